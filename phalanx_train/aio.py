@@ -1,0 +1,74 @@
+"""The two asyncio helpers on which an agent's event loop is built."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Bell:
+    """Rung after any change of shared state; waiters wake and test their own condition.
+
+    Conditions are levels, never edges, so a late or repeated ring does no harm.
+    """
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def ring(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Return at the next ring, or after `timeout` seconds."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._event.wait()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait for `condition` to hold, and say whether it did so in time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())
+
+    async def unless(self, condition: Callable[[], object], work: Coroutine[Any, Any, T]) -> T | None:
+        """Do `work`, but cancel it and return None if `condition` comes to hold first."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self.ring())
+        try:
+            await self.until(lambda: task.done() or condition())
+            return task.result() if task.done() else None
+        finally:
+            task.cancel()
+
+
+class Tasks:
+    """Background tasks that are cancelled together, and whose exceptions are never lost."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_error(error)
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def close(self) -> None:
+        while self._running:
+            self.cancel()
+            await asyncio.wait(self._running)

@@ -1,0 +1,151 @@
+"""The port on which an agent serves the other agents of its job.
+
+The server speaks first and names its incarnation, which is all that a liveness probe needs.
+Anything more requires proof that the caller holds the job's key.
+"""
+
+import asyncio
+import contextlib
+import functools
+import hmac
+import logging
+import operator
+import secrets
+import socket
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from phalanx_train.aio import Tasks
+from phalanx_train.net.address import Address, family_of, resolve
+from phalanx_train.net.frames import BadMessageError, Connection
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=msgspec.Struct)
+
+HANDSHAKE_TIMEOUT = 5.0
+
+
+class _Greeting(msgspec.Struct, tag=True):
+    incarnation: str
+    challenge: bytes
+
+
+class _Proof(msgspec.Struct, tag=True):
+    answer: bytes
+
+
+_GREETING = msgspec.msgpack.Decoder(_Greeting)
+_PROOF = msgspec.msgpack.Decoder(_Proof)
+
+
+class PeerGoneError(ConnectionError):
+    """The address refused the connection, or another incarnation answered there."""
+
+
+def _answer(key: str, challenge: bytes) -> bytes:
+    return hmac.digest(key.encode(), challenge, "sha256")
+
+
+async def dial(address: Address, incarnation: str, key: str) -> Connection:
+    """Connect to one incarnation of an agent."""
+    with contextlib.ExitStack() as on_failure:
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+            ip = await asyncio.to_thread(resolve, address.host)
+            sock = on_failure.enter_context(socket.socket(family_of(ip)))
+            connection = Connection(sock)
+            try:
+                await asyncio.get_running_loop().sock_connect(sock, (ip, address.port))
+            except ConnectionRefusedError:
+                raise PeerGoneError(f"{address} refused the connection") from None
+            greeting = await connection.receive(_GREETING)
+            if greeting.incarnation != incarnation:
+                raise PeerGoneError(f"another agent answers at {address}")
+            await connection.send(_Proof(_answer(key, greeting.challenge)))
+        on_failure.pop_all()
+    return connection
+
+
+class Pool:
+    """Connections to peers, reused for as long as each exchange on them ends cleanly."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._idle: defaultdict[str, list[Connection]] = defaultdict(list)
+
+    @contextlib.asynccontextmanager
+    async def connection(self, address: Address, incarnation: str) -> AsyncIterator[Connection]:
+        idle = self._idle[incarnation]
+        connection = idle.pop() if idle else await dial(address, incarnation, self._key)
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        idle.append(connection)
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().close()
+
+
+class PeerServer:
+    def __init__(self, listener: socket.socket, incarnation: str, tasks: Tasks) -> None:
+        self.key: str | None = None  # until the job's key is known, nobody gets past the greeting
+        self._listener = listener
+        self._incarnation = incarnation
+        self._tasks = tasks
+        self._routes: dict[type, Callable[[Connection, Any], Awaitable[None]]] = {}
+        self._requests: msgspec.msgpack.Decoder[Any] = _PROOF
+        self._warned = False
+        tasks.spawn(self._accept())
+
+    def route(self, request: type[M], handler: Callable[[Connection, M], Awaitable[None]]) -> None:
+        """Have `handler` answer requests of one type. If it raises OSError, the caller is cut off."""
+        self._routes[request] = handler
+        self._requests = msgspec.msgpack.Decoder(functools.reduce(operator.or_, self._routes, _Proof))
+
+    async def _accept(self) -> None:
+        with self._listener:
+            self._listener.setblocking(False)
+            while True:
+                try:
+                    sock, origin = await asyncio.get_running_loop().sock_accept(self._listener)
+                except OSError:  # out of descriptors, or the caller has gone already
+                    await asyncio.sleep(0.1)
+                else:
+                    self._tasks.spawn(self._serve(sock, origin[0]))
+
+    async def _serve(self, sock: socket.socket, origin: str) -> None:
+        with sock, contextlib.suppress(OSError):
+            try:
+                await self._converse(Connection(sock))
+            except BadMessageError as error:
+                if not self._warned:
+                    self._warned = True
+                    log.warning("dropped a connection from %s: %s; others will go unreported", origin, error)
+
+    async def _converse(self, connection: Connection) -> None:
+        challenge = secrets.token_bytes(16)
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+            await connection.send(_Greeting(self._incarnation, challenge))
+            proof = await connection.receive(_PROOF)
+        if self.key is None:
+            return
+        if not hmac.compare_digest(proof.answer, _answer(self.key, challenge)):
+            raise BadMessageError("it does not hold the job's key")
+        while True:
+            request = await connection.receive(self._requests)
+            if (handler := self._routes.get(type(request))) is None:
+                raise BadMessageError("it sent a request that this agent does not serve")
+            await handler(connection, request)
+
+
+async def closed(connection: Connection) -> None:
+    """Return when the other side closes a connection on which nothing was asked."""
+    with contextlib.suppress(OSError):
+        await connection.receive_into(memoryview(bytearray(1)))

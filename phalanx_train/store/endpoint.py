@@ -1,0 +1,113 @@
+"""What `--rdzv-endpoint` names, and how an agent comes to be connected to it."""
+
+import asyncio
+import errno
+import logging
+import os
+import time
+from dataclasses import dataclass
+
+from phalanx_train.errors import InfrastructureError, UsageError
+from phalanx_train.net.address import Address, is_local, is_loopback, listen, port_of
+from phalanx_train.store.client import GatewayStore, NotAStoreError, NotSentError
+from phalanx_train.store.mirror import RETRY_INTERVAL
+from phalanx_train.store.server import EmbeddedServer
+from phalanx_train.store.types import Span, StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+EMBEDDED_PORT = 29400
+ETCD_PORT = 2379
+_SQUATTER_TIMEOUT = 10.0  # an agent serves as soon as it has bound the port
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    members: tuple[Address, ...]
+    embedded: bool
+
+    def __str__(self) -> str:
+        return ("" if self.embedded else "etcd://") + ",".join(map(str, self.members))
+
+    @classmethod
+    def parse(cls, text: str) -> "Endpoint":
+        scheme, separator, rest = text.strip().partition("://")
+        if not separator:
+            return cls((Address.parse(text, EMBEDDED_PORT),), embedded=True)
+        if scheme.lower() == "etcds":
+            raise UsageError("etcds:// (etcd over TLS) is not supported yet")
+        if scheme.lower() != "etcd":
+            raise UsageError(f"{text!r} is neither HOST:PORT nor etcd://HOST:PORT,HOST:PORT")
+        members = tuple(Address.parse(member, ETCD_PORT) for member in rest.rstrip("/").split(","))
+        if any(member.port == 0 for member in members):
+            raise UsageError(f"{text!r} has port 0, where no etcd listens")
+        return cls(members, embedded=False)
+
+    def client(self, timeout: float) -> GatewayStore:
+        return GatewayStore(self.members, timeout, _secret() if self.embedded else "")
+
+
+def _secret() -> str:
+    return os.environ.get("PHALANX_SECRET", "")
+
+
+class StoreLink:
+    """An agent's connection to the store, and the embedded server too if this agent is its host."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.server: EmbeddedServer | None = None
+        self._client: GatewayStore | None = None
+        self._port_taken = False
+
+    async def open(self, is_host: bool | None, request_timeout: float, patience: float) -> GatewayStore:
+        """Serve the embedded store if its address is ours and free; then wait for the store to answer."""
+        started, announced = time.monotonic(), False
+        while True:
+            if self.endpoint.embedded and self.server is None and is_host is not False:
+                await self._try_to_serve(bool(is_host))
+            self._client = self._client or self.endpoint.client(request_timeout)
+            try:
+                await self._client.read(Span("/phalanx/"))
+                return self._client
+            except StoreUnavailableError as error:
+                waited = time.monotonic() - started
+                self._give_up_if_due(error, waited, patience)
+                if waited > 1 and not announced:
+                    announced = True
+                    log.info("waiting up to %g s for the store at %s: %s", patience, self.endpoint, error)
+                await asyncio.sleep(min(RETRY_INTERVAL + waited / 10, 1.0))
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.close()
+        if self.server:
+            await self.server.close()
+
+    async def _try_to_serve(self, insist: bool) -> None:
+        (address,) = self.endpoint.members
+        if not insist and not await asyncio.to_thread(is_local, address.host):
+            return
+        try:
+            listener = listen(*address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise InfrastructureError(f"cannot serve the store at {address}: {error}") from None
+            self._port_taken = True
+            return
+        self.endpoint = Endpoint((Address(address.host, port_of(listener)),), embedded=True)
+        self.server = EmbeddedServer(_secret())
+        await self.server.start(listener)
+        if not is_loopback(address.host) and not _secret():
+            log.warning("the store at %s is open to the network; set PHALANX_SECRET on every node", self.endpoint)
+
+    def _give_up_if_due(self, error: StoreUnavailableError, waited: float, patience: float) -> None:
+        squatted = self._port_taken and not self.server and not isinstance(error, NotSentError)
+        if squatted and (isinstance(error, NotAStoreError) or waited > min(patience, _SQUATTER_TIMEOUT)):
+            raise InfrastructureError(
+                f"{self.endpoint} is in use by a program that is not a Phalanx store; choose another port"
+            )
+        if waited > patience:
+            raise InfrastructureError(
+                f"no store answered at {self.endpoint} within {patience:g} s ({error}); check --rdzv-endpoint"
+            )

@@ -1,0 +1,174 @@
+"""The embedded store: a `MemoryStore` behind etcd's JSON gateway, served by one agent."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from phalanx_train.aio import Bell
+from phalanx_train.store import gateway
+from phalanx_train.store.memory import MemoryStore
+from phalanx_train.store.types import MAX_REQUEST_BYTES, CompactedError, LeaseLostError, StoreError
+
+log = logging.getLogger(__name__)
+
+MAX_TTL = 24 * 3600
+
+
+class EmbeddedServer:
+    def __init__(self, secret: str = "") -> None:
+        self._store = MemoryStore()
+        self._secret = secret.encode().hex()
+        self._incarnation = str(secrets.randbits(63))
+        self._leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}
+        self._changed = Bell()
+        self._warned = False
+        self._calls: dict[str, tuple[type, Callable[[Any], msgspec.Struct]]] = {
+            "/v3/kv/range": (gateway.Range, self._range),
+            "/v3/kv/txn": (gateway.Txn, self._txn),
+            "/v3/kv/compaction": (gateway.Compaction, self._compact),
+            "/v3/lease/grant": (gateway.Lease, self._grant),
+            "/v3/lease/keepalive": (gateway.Lease, self._renew),
+            "/v3/lease/revoke": (gateway.Lease, self._revoke),
+        }
+        self._runner = web.AppRunner(
+            self._application(self._handle),
+            access_log=None,
+            logger=self._quiet_logger(),
+            handler_cancellation=True,
+            shutdown_timeout=0.05,
+        )
+
+    async def start(self, listener: socket.socket) -> None:
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=4096).start()
+
+    async def deserted(self, timeout: float | None) -> None:
+        """Wait until no lease is left, which is when the last agent has gone."""
+        await self._changed.until(lambda: not self._leases, timeout)
+
+    async def close(self) -> None:
+        for _, timer in self._leases.values():
+            timer.cancel()
+        await self._runner.cleanup()
+
+    @staticmethod
+    def _application(handler: Callable[[web.Request], Awaitable[web.StreamResponse]]) -> web.Application:
+        application = web.Application(client_max_size=2 * MAX_REQUEST_BYTES)  # room for base64
+        application.router.add_route("*", "/{path:.*}", handler)
+        return application
+
+    def _quiet_logger(self) -> logging.Logger:
+        """aiohttp logs a traceback for each request that is not HTTP. Say it once, in a line."""
+
+        def report(record: logging.LogRecord) -> bool:
+            if record.levelno >= logging.WARNING:
+                self._warn_once(type(record.exc_info[1]).__name__ if record.exc_info else record.getMessage())
+            return False
+
+        logger = logging.Logger("aiohttp")
+        logger.addFilter(report)
+        return logger
+
+    def _warn_once(self, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("the embedded store refused a request (%s); others will go unreported", problem)
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        offered = request.headers.get(gateway.SECRET_HEADER, "").encode(errors="replace")
+        if self._secret and not hmac.compare_digest(offered, self._secret.encode()):
+            return _refusal(gateway.UNAUTHENTICATED, "PHALANX_SECRET is missing, or is not this store's")
+        if request.headers.get(gateway.INCARNATION_HEADER, "") not in ("", self._incarnation):
+            return _refusal(gateway.FAILED_PRECONDITION, "this is not the store that the job started on")
+        try:
+            body = await request.read()
+            if request.path == "/v3/watch":
+                return await self._watch(request, gateway.decode(body, gateway.Watch).create_request)
+            if request.path not in self._calls:
+                raise ValueError("no such call")
+            kind, call = self._calls[request.path]
+            return web.Response(body=msgspec.json.encode(call(gateway.decode(body, kind))))
+        except LeaseLostError as error:
+            return _refusal(gateway.NOT_FOUND, str(error))
+        except web.HTTPRequestEntityTooLarge:
+            return _refusal(gateway.INVALID_ARGUMENT, "request is too large")
+        except (StoreError, ValueError) as error:
+            self._warn_once(ascii(str(error))[1:-1][:200])
+            return _refusal(gateway.INVALID_ARGUMENT, str(error))
+
+    def _header(self) -> gateway.Header:
+        return gateway.Header(self._incarnation, self._store.revision)
+
+    def _range(self, request: gateway.Range) -> gateway.RangeResponse:
+        entries = self._store.read(request.span).entries
+        kvs = [gateway.KeyValue(entry.key.encode(), entry.value, entry.revision) for entry in entries]
+        return gateway.RangeResponse(self._header(), kvs)
+
+    def _txn(self, request: gateway.Txn) -> gateway.TxnResponse:
+        succeeded = self._store.transact(gateway.txn_from_wire(request)) is not None
+        self._changed.ring()
+        return gateway.TxnResponse(self._header(), succeeded)
+
+    def _compact(self, request: gateway.Compaction) -> gateway.Response:
+        self._store.compact(request.revision)
+        return gateway.Response(self._header())
+
+    def _grant(self, request: gateway.Lease) -> gateway.LeaseResponse:
+        if not 0 < request.ttl <= MAX_TTL:
+            raise ValueError(f"a lease's TTL must be from 1 to {MAX_TTL} seconds")
+        return self._wind(self._store.grant(), request.ttl)
+
+    def _renew(self, request: gateway.Lease) -> gateway.RenewResponse:
+        if request.id not in self._leases:
+            return gateway.RenewResponse(gateway.LeaseResponse(self._header(), request.id))
+        ttl, timer = self._leases[request.id]
+        timer.cancel()
+        return gateway.RenewResponse(self._wind(request.id, ttl))
+
+    def _wind(self, lease: int, ttl: int) -> gateway.LeaseResponse:
+        self._leases[lease] = ttl, asyncio.get_running_loop().call_later(ttl, self._revoke, gateway.Lease(lease))
+        return gateway.LeaseResponse(self._header(), lease, ttl)
+
+    def _revoke(self, request: gateway.Lease) -> gateway.Response:
+        if request.id not in self._leases:
+            raise LeaseLostError("requested lease not found")
+        self._leases.pop(request.id)[1].cancel()
+        self._store.revoke(request.id)
+        self._changed.ring()
+        return gateway.Response(self._header())
+
+    async def _watch(self, request: web.Request, watch: gateway.WatchCreate) -> web.StreamResponse:
+        span = watch.span
+        seen = watch.start_revision - 1 if watch.start_revision > 0 else self._store.revision
+        seen = max(seen, 1)  # an empty store is at revision 1
+        response = web.StreamResponse()
+
+        async def send(**result: Any) -> None:
+            answer = gateway.WatchResponse(gateway.WatchResult(self._header(), **result))
+            await response.write(msgspec.json.encode(answer) + b"\n")
+
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            await send(created=True)
+            try:
+                while True:
+                    while self._store.revision <= seen:
+                        await self._changed.wait()
+                    changes, seen = self._store.changes(span, seen), self._store.revision
+                    if changes:
+                        await send(events=[gateway.change_to_wire(change) for change in changes])
+            except CompactedError:
+                await send(canceled=True, compact_revision=seen + 2)
+        return response
+
+
+def _refusal(code: int, message: str) -> web.Response:
+    return web.Response(status=400, body=msgspec.json.encode(gateway.Error(message, code)))

@@ -1,0 +1,99 @@
+"""What goes into the store and what comes out. Pure data, shared with the protocol."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from phalanx_train.errors import InfrastructureError
+
+# etcd's defaults, which the embedded store enforces too.
+MAX_OPERATIONS = 128
+MAX_REQUEST_BYTES = 1536 * 1024
+
+
+class StoreError(InfrastructureError):
+    """The store refused a request, and asking again will not help."""
+
+
+class StoreUnavailableError(StoreError):
+    """No answer came. A transaction may or may not have been applied: read before trying again."""
+
+
+class StoreLostError(StoreError):
+    """Another store answers at the endpoint, without the history of the one that we knew."""
+
+
+class LeaseLostError(StoreError):
+    """The lease has expired, and its keys are gone."""
+
+
+class CompactedError(StoreError):
+    """The history that a watch needs has been discarded: read again, and watch from there."""
+
+
+class Span(NamedTuple):
+    """The keys from `start` up to, but without, `end`. With no `end`, the one key `start`."""
+
+    start: str
+    end: str = ""
+
+    @classmethod
+    def prefix(cls, prefix: str) -> "Span":
+        return cls(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
+
+    def holds(self, key: str) -> bool:
+        return self.start <= key < self.end if self.end else key == self.start
+
+
+class Entry(Struct, frozen=True):
+    key: str
+    value: bytes
+    revision: int  # of the last write
+
+
+class Snapshot(Struct, frozen=True):
+    revision: int
+    entries: tuple[Entry, ...]
+
+
+class Change(Struct, frozen=True):
+    key: str
+    value: bytes | None  # None for a deletion
+    revision: int
+
+
+class Guard(Struct, frozen=True):
+    """A test of the last write to every key in a span. Where there is no key, that is revision 0."""
+
+    span: Span
+    test: Literal["EQUAL", "LESS"]
+    revision: int
+
+
+def unchanged(key: str, revision: int) -> Guard:
+    return Guard(Span(key), "EQUAL", revision)
+
+
+def absent(span: Span) -> Guard:
+    return Guard(span, "EQUAL", 0)
+
+
+def unwritten_since(span: Span, revision: int) -> Guard:
+    return Guard(span, "LESS", revision + 1)
+
+
+class Put(Struct, frozen=True):
+    key: str
+    value: bytes
+    lease: int = 0
+
+
+class Delete(Struct, frozen=True):
+    span: Span
+
+
+class Txn(Struct, frozen=True):
+    """Writes that are applied together, at one revision, if every guard holds."""
+
+    guards: tuple[Guard, ...]
+    writes: tuple[Put | Delete, ...]
