@@ -1,0 +1,118 @@
+"""Joining a job: its current run if any agent of it lives, and otherwise a new one (rule 10)."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from itertools import islice
+
+from phalanx_train.engine.presence import Presence
+from phalanx_train.engine.settings import Settings
+from phalanx_train.errors import InfrastructureError, UsageError
+from phalanx_train.net.address import Address
+from phalanx_train.net.peers import PeerGoneError, dial
+from phalanx_train.protocol import agent as actions
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import Agent, Job, Peer
+from phalanx_train.protocol.view import Ledger, Seen
+from phalanx_train.store.interface import Store
+from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
+from phalanx_train.store.types import LeaseLostError, StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+_PROBES = 4
+_PROBE_TIMEOUT = 1.0
+_EXPIRY_SLACK = 1.0  # etcd deletes a lease's keys up to half a second late
+
+
+class Admission:
+    def __init__(self, store: Store, settings: Settings, presence: Presence, introduce: Callable[[Job], Agent]) -> None:
+        """`introduce` makes this agent's first record for a run."""
+        self._store = store
+        self._settings = settings
+        self._presence = presence
+        self._introduce = introduce
+        self._keys = Keys(settings.job_id)
+        self._ledger = Ledger(self._keys)
+        self._mirror = Mirror(store, self._keys.everything, lambda cs: self._ledger.apply(cs, time.monotonic()))
+        self._started = time.monotonic()
+
+    async def join(self) -> Job:
+        deadline = self._started + self._settings.read_timeout + 3 * self._settings.spec.lease_ttl
+        obstacle = "the agents that it lists neither answer nor expire"
+        while time.monotonic() < deadline:
+            try:
+                await self._mirror.refresh()
+                if job := await self._attempt():
+                    return job
+            except (StoreUnavailableError, LeaseLostError) as error:
+                obstacle = str(error)
+            await asyncio.sleep(RETRY_INTERVAL)
+        raise InfrastructureError(f"could not join job {self._settings.job_id}: {obstacle}")
+
+    async def _attempt(self) -> Job | None:
+        seen = self._ledger.job
+        if not self._ledger.agents:
+            return await self._found(seen)
+        if seen is None:
+            return None
+        job, record = seen.record, self._introduce(seen.record)
+        namesake = self._ledger.agents.get(self._keys.agent(record.peer.node))
+        if namesake and namesake.record.peer == record.peer:  # an earlier attempt's answer was lost
+            return await self._register(job, record, namesake.revision)
+        if namesake and (lives := await self._lives(job, namesake)) is not False:
+            if lives:
+                raise UsageError(f"job {self._settings.job_id} already has a live agent named {record.peer.node}")
+            return None
+        others = (other for other in self._ledger.agents.values() if other.record.run == job.run)
+        by_promise = sorted(others, key=lambda other: -other.revision)
+        if not any(await asyncio.gather(*(self._lives(job, other) for other in islice(by_promise, _PROBES)))):
+            if not any(self._outlived_a_lease(job, other) for other in by_promise):
+                return None
+        if difference := actions.disagreement(job.spec, self._settings.spec):
+            raise UsageError(f"cannot join job {self._settings.job_id}: {difference}")
+        return await self._register(job, record, namesake.revision if namesake else 0)
+
+    async def _register(self, job: Job, record: Agent, over: int) -> Job | None:
+        txn = actions.report(self._keys, record, over, self._presence.lease)
+        if revision := await self._store.transact(txn):
+            self._presence.registered(record, revision)
+            return job
+        return None
+
+    async def _found(self, previous: Seen[Job] | None) -> Job | None:
+        before = previous.record if previous else None
+        # Rule 8: after an outage, a running job is without agents until they register again.
+        if before and not before.phase.final and time.monotonic() < self._started + before.spec.lease_ttl:
+            return None
+        job = actions.new_run(before, self._settings.spec, secrets.token_hex(16), self._settings.node)
+        record = self._introduce(job)
+        revision = await self._store.transact(actions.found(self._keys, previous, job, record, self._presence.lease))
+        if revision is None:
+            return None
+        self._presence.registered(record, revision)
+        if before:
+            log.warning("no agent of the last launch of %s is left, so the job runs from the start", self._keys.job_id)
+        return job
+
+    async def _lives(self, job: Job, other: Seen[Agent]) -> bool | None:
+        """Whether an agent is alive; None while its record may be one that a killed agent left behind."""
+        answers = await _probe(other.record.peer, job.key)
+        return True if self._outlived_a_lease(job, other) and answers is None else answers
+
+    def _outlived_a_lease(self, job: Job, other: Seen[Agent]) -> bool:
+        return time.monotonic() > other.since + 2 * job.spec.lease_ttl + _EXPIRY_SLACK
+
+
+async def _probe(peer: Peer, key: str) -> bool | None:
+    with contextlib.suppress(OSError):
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT):
+                (await dial(Address(peer.host, peer.port), peer.incarnation, key)).close()
+        except PeerGoneError:
+            return False
+        return True
+    return None

@@ -1,0 +1,106 @@
+"""Runs `decide` against the store. It holds no policy, and no state that safety needs."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from phalanx_train.aio import Bell
+from phalanx_train.engine.presence import Presence
+from phalanx_train.protocol.decide import decide
+from phalanx_train.protocol.keys import CLAIMS, Keys
+from phalanx_train.protocol.records import Job, decode
+from phalanx_train.protocol.view import Deserted, Ledger, Seen, View
+from phalanx_train.store.interface import Store
+from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
+from phalanx_train.store.types import Change, Span, StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+STAGGER = 0.05  # seconds by which each engine lets the one before it go first
+
+
+class Engine:
+    def __init__(self, store: Store, keys: Keys, presence: Presence, bell: Bell) -> None:
+        self._store = store
+        self._presence = presence
+        self._bell = bell
+        self._ledger = Ledger(keys)
+        self._mirrors = [Mirror(store, span, self._apply) for span in (keys.everything, CLAIMS)]
+        self._changes = 0
+        self._deserted: tuple[Deserted, ...] = ()
+
+    async def run(self) -> None:
+        loops = [mirror.run() for mirror in self._mirrors] + [self._decide(), self._find_deserted()]
+        tasks = [asyncio.create_task(loop) for loop in loops]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _apply(self, changes: list[Change]) -> None:
+        self._ledger.apply(changes, time.monotonic())
+        self._changes += 1
+        self._bell.ring()
+
+    def _view(self) -> View | None:
+        view = self._ledger.view(time.monotonic(), self._presence.reachable_since, self._deserted)
+        return view if view and view.job.run == self._presence.record.run else None
+
+    async def _decide(self) -> None:
+        await self._bell.until(lambda: all(mirror.revision for mirror in self._mirrors))
+        due_since: tuple[int, float] | None = None  # the job's revision, and when it first needed a decision
+        while True:
+            known = (self._changes, self._presence.reachable_since, self._deserted)
+            view = self._view()
+            decision = decide(view) if view else None
+            pause = min(view.next_alarm() - view.now, 60.0) if view else 60.0
+            if view and decision:
+                if not due_since or due_since[0] != view.revision:
+                    due_since = view.revision, view.now
+                pause = due_since[1] + STAGGER * self._turn(view) - view.now
+                if pause <= 0:
+                    pause = RETRY_INTERVAL  # the watch brings the outcome, whatever it was
+                    with contextlib.suppress(StoreUnavailableError):
+                        landed = await self._store.transact(decision.txn)
+                        log.debug("%s%s", decision.says, "" if landed else " (aborted: the view was stale)")
+            else:
+                due_since = None
+            await self._bell.until(
+                lambda: known != (self._changes, self._presence.reachable_since, self._deserted),  # noqa: B023
+                pause,
+            )
+
+    def _turn(self, view: View) -> int:
+        engines = [node for node in view.job.engines if node in view.live]
+        me = self._presence.record.peer.node
+        return engines.index(me) if me in engines else len(engines)
+
+    async def _find_deserted(self) -> None:
+        """Look for jobs that own nodes of ours and have had no agent on two looks, a lease TTL apart."""
+        suspects: set[str] = set()
+        while True:
+            view = self._view()
+            ttl = view.job.spec.lease_ttl if view else 1
+            found = []
+            with contextlib.suppress(StoreUnavailableError):
+                if view and view.now >= view.reachable_since:
+                    found = [job for keys in _rivals(view) if (job := await self._if_deserted(keys))]
+            self._deserted = tuple(job for job in found if job.keys.job_id in suspects)
+            suspects = {job.keys.job_id for job in found}
+            self._bell.ring()
+            await asyncio.sleep(max([ttl, *(job.job.record.spec.lease_ttl for job in found if job.job)]))
+
+    async def _if_deserted(self, keys: Keys) -> Deserted | None:
+        if (await self._store.read(keys.agents)).entries:
+            return None
+        for entry in (await self._store.read(Span(keys.job))).entries:
+            return Deserted(keys, Seen(decode(entry.key, entry.value, Job), entry.revision))
+        return Deserted(keys, None)
+
+
+def _rivals(view: View) -> list[Keys]:
+    ours = {node for node, agent in view.live.items() if agent.peer.shared}
+    claims = view.claims.items()
+    return [Keys(job_id) for job_id, seen in claims if job_id != view.keys.job_id and ours & set(seen.record.nodes)]

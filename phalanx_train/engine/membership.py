@@ -1,0 +1,262 @@
+"""One agent's part in the protocol: it joins, follows the job's record, and answers each change."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from phalanx_train.aio import Bell, Tasks
+from phalanx_train.engine.admission import Admission
+from phalanx_train.engine.detector import Detector
+from phalanx_train.engine.engine import Engine
+from phalanx_train.engine.presence import Presence
+from phalanx_train.engine.settings import Settings
+from phalanx_train.errors import InfrastructureError
+from phalanx_train.net.address import Address, is_loopback, listen_in, port_of, route_to
+from phalanx_train.net.peers import PeerServer
+from phalanx_train.protocol import agent as actions
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import Accusation, Agent, Cause, Checkpoint, Fault, Holding, Job, Peer
+from phalanx_train.protocol.view import Ledger, Seen
+from phalanx_train.store.client import RefusedError
+from phalanx_train.store.endpoint import StoreLink
+from phalanx_train.store.interface import Store
+from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
+from phalanx_train.store.types import Change, Span, StoreError, StoreLostError, StoreUnavailableError, Txn
+
+log = logging.getLogger(__name__)
+
+
+class Holder(Protocol):
+    """What the protocol needs of the node's vault."""
+
+    def fence(self, epoch: int) -> None: ...
+    def begin(self, epoch: int, restore: Checkpoint) -> None: ...
+    def holdings(self) -> tuple[Holding, ...]: ...
+
+
+class Membership:
+    """All of it runs on one event loop. `bell` rings at every change that a caller could wait for."""
+
+    # Set by `join`.
+    me: Peer
+    store: Store
+    presence: Presence
+    peers: PeerServer
+    board: Seen[Job]
+
+    def __init__(self, settings: Settings, holder: Holder | None = None) -> None:
+        self.settings = settings
+        self.keys = Keys(settings.job_id)
+        self.link = StoreLink(settings.endpoint)
+        self.bell = Bell()
+        self.tasks = Tasks(self.fail)
+        self.error: BaseException | None = None  # why this agent cannot go on
+        self.joined = False
+        self.epoch = 0  # the last that it was given ranks in
+        self._holder = holder
+        self._ledger = Ledger(self.keys)
+        self._worker_listener: socket.socket | None = None
+        self._worker_port = 0
+
+    @property
+    def job(self) -> Job:
+        return self.board.record
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self.bell.ring()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for `condition`, or raise what has made this agent unable to go on."""
+        await self.bell.until(lambda: self.error or condition())
+        if self.error:
+            raise self.error
+
+    async def join(self, serve: Callable[[PeerServer], None] | None = None) -> None:
+        """Register with the job. `serve` adds routes to the agent's port before any peer can know of it."""
+        settings = self.settings
+        patience = min(settings.read_timeout, settings.spec.join_timeout)
+        self.store = await self.link.open(settings.is_host, settings.request_timeout, patience)
+        host = settings.local_addr or await asyncio.to_thread(_own_address, self.link.endpoint.members)
+        listener = listen_in(host, settings.agent_ports)
+        self.me = Peer(settings.node, secrets.token_hex(8), host, port_of(listener), settings.workers, settings.shared)
+        self.peers = PeerServer(listener, self.me.incarnation, self.tasks)
+        if serve:
+            serve(self.peers)
+        self._listen_for_workers()
+        self.presence = Presence(self.store, self.keys, settings.spec.lease_ttl, self.bell)
+        self.tasks.spawn(self.presence.keep_alive())
+        self.tasks.spawn(self._mind_the_store())
+        await self.until(lambda: self.presence.lease)
+        job = await Admission(self.store, settings, self.presence, self._introduce).join()
+        self.peers.key = job.key
+        self._detector = Detector(self.me, self.tasks, self._accuse)
+        self.tasks.spawn(self.presence.publish())
+        self.tasks.spawn(Mirror(self.store, self.keys.board, self._on_board).run())
+        await self.until(lambda: self.joined)
+        self.tasks.spawn(self._answer_accusations())
+        self.tasks.spawn(self._run_engine_when_due())
+
+    async def next_epoch(self) -> Job:
+        """Say that no worker runs here, and return the job once it has ranks for this node, or a verdict."""
+        if self.epoch and not self.is_over:
+            self.propose(Fault.RETRY, "its agent stopped the workers")
+        while True:
+            job = self.job
+            if job.phase.final:
+                return job
+            if (over := max(job.over, self.epoch)) > self.presence.record.stopped:
+                self._stopped(over)
+            if job.phase.active and job.epoch > over:
+                if self._holder:
+                    self._holder.begin(job.epoch, job.restore)
+                if self.me in job.members:
+                    self.epoch = job.epoch
+                    return job
+            await self.until(lambda: self.job is not job)  # noqa: B023
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the store has ended this node's epoch, in order to form another."""
+        return self.job.over >= self.epoch
+
+    def propose(self, fault: Fault, detail: str) -> None:
+        """Ask for this node's epoch to end. The first reason stands, unless a later one stops the job."""
+        earlier = self.presence.record.cause
+        if earlier and (earlier.fault is Fault.ABORT or (earlier.epoch == self.epoch and fault is not Fault.ABORT)):
+            return
+        self.presence.update(cause=Cause(fault, self.epoch, self.me.node, detail))
+
+    def take_worker_listener(self) -> socket.socket:
+        """The socket that the job's record names as this epoch's worker store, if this node is first."""
+        listener, self._worker_listener = self._worker_listener, None
+        assert listener is not None
+        return listener
+
+    async def leave(self, linger: float | None) -> None:
+        """Give up the lease. The embedded store's host then serves the others for up to `linger` seconds."""
+        await self.tasks.close()
+        if self._worker_listener:
+            self._worker_listener.close()
+        try:
+            with contextlib.suppress(StoreError):
+                if hasattr(self, "presence") and self.presence.lease and not self.presence.outage:
+                    await self.store.revoke(self.presence.lease)
+            if self.link.server:
+                await self.link.server.deserted(linger)
+        finally:
+            await self.link.close()
+
+    def _introduce(self, job: Job) -> Agent:
+        position = self.settings.position
+        return Agent(run=job.run, peer=self.me, position=position, stopped=job.over, worker_port=self._worker_port)
+
+    def _stopped(self, epoch: int) -> None:
+        # The fence comes first: a shard that arrived after the report could be sealed and yet unknown.
+        if self._holder:
+            self._holder.fence(epoch)
+        self._listen_for_workers()
+        holdings = self._holder.holdings() if self._holder else ()
+        self.presence.update(stopped=epoch, holdings=holdings, worker_port=self._worker_port)
+
+    def _listen_for_workers(self) -> None:
+        """Take a new port, since a worker of an epoch that is over may still dial the last one."""
+        old = self._worker_listener
+        self._worker_listener = listen_in(self.me.host, self.settings.worker_ports, after=self._worker_port)
+        self._worker_port = port_of(self._worker_listener)
+        if old:
+            old.close()
+
+    def _on_board(self, changes: list[Change]) -> None:
+        self._ledger.apply(changes, time.monotonic())
+        if self._ledger.job is None:
+            raise StoreLostError(f"the record of job {self.keys.job_id} has been deleted from the store")
+        if self._ledger.job.record.run != self.presence.record.run:
+            raise InfrastructureError(f"job {self.keys.job_id} was launched again while this agent was cut off")
+        if not self.joined or self._ledger.job is not self.board:
+            self.board, self.joined = self._ledger.job, True
+            self._detector.follow(self.job)
+        self.bell.ring()
+
+    async def _insist(self, txn: Txn) -> None:
+        while True:
+            with contextlib.suppress(StoreUnavailableError):
+                await self.store.transact(txn)
+                return
+            await asyncio.sleep(RETRY_INTERVAL)
+
+    async def _accuse(self, peer: Peer, evidence: str) -> None:
+        await self._insist(actions.accuse(self.keys, peer, Accusation(accuser=self.me.node, evidence=evidence)))
+
+    async def _answer_accusations(self) -> None:
+        key, answered = self.keys.accusation(self.me.incarnation), None
+        while True:
+            await self.bell.until(lambda: self._ledger.accusations.get(key) not in (None, answered))  # noqa: B023
+            answered = self._ledger.accusations[key]
+            await self._insist(actions.answer(self.keys, self.me))
+            log.warning(
+                "link fault: %s could not reach this node (%s)", answered.record.accuser, answered.record.evidence
+            )
+
+    async def _run_engine_when_due(self) -> None:
+        """Run the engine while the job names this node, or while none that it names is alive (rule 1)."""
+        while True:
+            interval = self.job.spec.lease_ttl * random.uniform(0.5, 1.0)
+            if await self.bell.until(lambda: self.me.node in self.job.engines, interval) or await self._engines_gone():
+                named = self.job.engines
+                engine = self.tasks.spawn(Engine(self.store, self.keys, self.presence, self.bell).run())
+                await self.bell.until(lambda: self.job.engines != named and self.me.node not in self.job.engines)  # noqa: B023
+                engine.cancel()
+
+    async def _engines_gone(self) -> bool:
+        with contextlib.suppress(StoreUnavailableError):
+            for node in self.job.engines:
+                if (await self.store.read(Span(self.keys.agent(node)))).entries:
+                    return False
+            return True
+        return False
+
+    async def _mind_the_store(self) -> None:
+        """Say when the store comes and goes, and give it up when waiting longer has no point."""
+        presence, endpoint = self.presence, self.link.endpoint
+        while True:
+            await self.bell.until(lambda: presence.outage)
+            if not endpoint.embedded:
+                log.warning("etcd does not answer (%s); workers go on, and seals pause", presence.outage)
+            await self.bell.until(lambda: not presence.outage or self._store_is_lost())
+            if presence.outage:
+                what = "the embedded store's host" if endpoint.embedded else "etcd"
+                advice = "; with etcd://, a job survives any node" if endpoint.embedded else ""
+                raise StoreLostError(f"lost {what}: {presence.outage}{advice}")
+            if not endpoint.embedded:
+                log.info("etcd answers again")
+
+    def _store_is_lost(self) -> bool:
+        presence, settings = self.presence, self.settings
+        if self.link.endpoint.embedded:  # it never comes back once its process has gone
+            return isinstance(presence.outage, RefusedError) or presence.silence > settings.read_timeout
+        if not self.joined:
+            return presence.silence > settings.read_timeout
+        record = presence.record
+        training = self.epoch > max(record.stopped, record.done)  # rule 8: then etcd alone never stops workers
+        return not training and presence.silence > self.job.spec.join_timeout
+
+
+def _own_address(store: tuple[Address, ...]) -> str:
+    """An address of this machine that the other agents can reach: the one from which it reaches the store."""
+    problem: OSError | None = None
+    for member in store:
+        try:
+            ip = route_to(member)
+        except OSError as error:
+            problem = error
+        else:
+            # The store's own host may know its name as a loopback address, which is no use to the others.
+            return member.host if is_loopback(ip) and not is_loopback(member.host) else ip
+    raise InfrastructureError(f"cannot tell this node's address ({problem}); give --local-addr")

@@ -1,0 +1,87 @@
+"""How one agent takes part in its job."""
+
+import math
+import os
+import re
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from phalanx_train.errors import UsageError
+from phalanx_train.net.address import ANY_PORT
+from phalanx_train.protocol.records import Spec
+from phalanx_train.store.endpoint import Endpoint
+
+MAX_NAME_LENGTH = 253
+
+
+def _private_name() -> str:
+    # Containers can share a host name and a pid.
+    return f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    endpoint: Endpoint
+    job_id: str
+    spec: Spec
+    workers: int = 1
+    node: str = field(default_factory=_private_name)
+    shared: bool = False
+    position: int | None = None
+    local_addr: str | None = None
+    is_host: bool | None = None  # None: whoever binds the endpoint first
+    read_timeout: float = 60.0  # for the store to answer at all
+    agent_ports: range = ANY_PORT
+    worker_ports: range = ANY_PORT
+
+    def __post_init__(self) -> None:
+        for flag, name in (("--rdzv-id", self.job_id), ("--node-id", self.node)):
+            if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+                raise UsageError(f"{flag} must be 1 to {MAX_NAME_LENGTH} printable characters, not {name[:40]!r}")
+
+    @property
+    def request_timeout(self) -> float:
+        """Short enough to try a second etcd member before the lease runs out."""
+        return min(max(self.spec.lease_ttl / 3, 1.0), 5.0)
+
+
+def _seconds(text: str) -> float:
+    if not 0 <= (seconds := float(text)) < math.inf:
+        raise ValueError
+    return seconds
+
+
+def _boolean(text: str) -> bool:
+    return ("0", "1", "false", "true", "f", "t", "no", "yes", "n", "y").index(text.lower()) % 2 == 1
+
+
+def _ports(text: str) -> range:
+    match = re.fullmatch(r"(\d+)-(\d+)", text)
+    if not match or not 0 < int(match[1]) < int(match[2]) < 65536:
+        raise ValueError
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+_OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "join_timeout": (_seconds, "a number of seconds"),
+    "last_call_timeout": (_seconds, "a number of seconds"),
+    "read_timeout": (_seconds, "a number of seconds"),
+    "is_host": (_boolean, "true or false"),
+    "agent_ports": (_ports, "a range such as 29600-29699"),
+    "worker_ports": (_ports, "a range such as 29500-29599"),
+}
+
+
+def parse_conf(conf: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """Sort `--rdzv-conf` into arguments of `Spec`, arguments of `Settings`, and keys without effect."""
+    values = {}
+    for key in _OPTIONS.keys() & conf.keys():
+        parse, expected = _OPTIONS[key]
+        try:
+            values[key] = parse(str(conf[key]))
+        except ValueError:
+            raise UsageError(f"--rdzv-conf {key} must be {expected}, not {conf[key]!r}") from None
+    for_spec = {key: values.pop(key) for key in Spec.__struct_fields__ if key in values}
+    return for_spec, values, sorted(conf.keys() - _OPTIONS.keys())

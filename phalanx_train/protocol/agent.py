@@ -1,0 +1,92 @@
+"""The transactions that an agent makes for itself: to join, to report, to accuse, to answer and to seal."""
+
+from collections.abc import Mapping
+
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import (
+    Accusation,
+    Agent,
+    Checkpoint,
+    Job,
+    Peer,
+    Phase,
+    Seal,
+    Spec,
+    encode,
+    manifest_hash,
+)
+from phalanx_train.protocol.view import Seen
+from phalanx_train.store.types import Delete, Put, Span, Txn, absent, unchanged
+
+
+def new_run(previous: Job | None, spec: Spec, key: str, founder: str) -> Job:
+    """The record of a launch that found no live agent. Epochs go on rising (rule 10)."""
+    run, epoch = (previous.run + 1, previous.epoch) if previous else (1, 0)
+    return Job(run=run, key=key, spec=spec, epoch=epoch, engines=(founder,))
+
+
+def found(keys: Keys, previous: Seen[Job] | None, job: Job, founder: Agent, lease: int) -> Txn:
+    """Start `job` and register its first agent, unless any other agent has come first."""
+    return Txn(
+        (unchanged(keys.job, previous.revision if previous else 0), absent(keys.agents)),
+        (
+            Put(keys.job, encode(job)),
+            Put(keys.agent(founder.peer.node), encode(founder), lease),
+            Delete(keys.seals),
+            Delete(keys.accusations),
+            Delete(Span(keys.claim)),
+        ),
+    )
+
+
+def disagreement(job: Spec, mine: Spec) -> str | None:
+    """The first setting on which a latecomer differs from the job, with both values."""
+
+    def settings(spec: Spec) -> dict[str, object]:
+        return {
+            "the Phalanx version": spec.version,
+            "--nnodes": f"{spec.min_nodes}:{spec.max_nodes}",
+            "--replicas": spec.replicas,
+            "--snapshot-every": spec.snapshot_every or "auto",
+            "--max-restarts": "not set" if spec.max_restarts is None else spec.max_restarts,
+            "--lease-ttl": spec.lease_ttl,
+        }
+
+    theirs = settings(job)
+    for name, value in settings(mine).items():
+        if value != theirs[name]:
+            return f"{name} is {value} here, but {theirs[name]} in the job"
+    return None
+
+
+def report(keys: Keys, agent: Agent, revision: int, lease: int) -> Txn:
+    """Write an agent's record over the one at `revision`, so that a late write cannot undo a newer one."""
+    key = keys.agent(agent.peer.node)
+    return Txn((unchanged(key, revision),), (Put(key, encode(agent), lease),))
+
+
+def accuse(keys: Keys, accused: Peer, accusation: Accusation) -> Txn:
+    """Rule 9. The first accusation is the one that counts, so that a second does not restart its clock."""
+    key = keys.accusation(accused.incarnation)
+    return Txn((absent(Span(key)),), (Put(key, encode(accusation)),))
+
+
+def answer(keys: Keys, accused: Peer) -> Txn:
+    return Txn((), (Delete(Span(keys.accusation(accused.incarnation))),))
+
+
+def seal(
+    keys: Keys, job: Seen[Job], checkpoint: Checkpoint, checksums: Mapping[int, str], previous: Checkpoint
+) -> Txn | None:
+    """Seal a checkpoint whose shards are all acknowledged, or None if its epoch is not the one that runs.
+
+    The guard on the job's record is the fence. Seals older than `previous` are deleted.
+    """
+    if (job.record.epoch, job.record.phase) != (checkpoint.epoch, Phase.RUN):
+        return None
+    key = keys.seal(checkpoint)
+    record = Seal(checkpoint=checkpoint, ranks=len(checksums), manifest=manifest_hash(checksums))
+    return Txn(
+        (unchanged(keys.job, job.revision), absent(Span(key))),
+        (Put(key, encode(record)), Delete(keys.seals_before(previous))),
+    )

@@ -1,0 +1,36 @@
+"""A decision, and the transactions that change the job's record."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from msgspec.structs import replace
+
+from phalanx_train.errors import ExitCode
+from phalanx_train.protocol.records import Job, Phase, encode
+from phalanx_train.protocol.view import View
+from phalanx_train.store.types import MAX_OPERATIONS, Delete, Guard, Put, Span, Txn, unchanged
+
+
+@dataclass(frozen=True)
+class Decision:
+    says: str
+    txn: Txn
+
+
+def rewrite(
+    view: View, job: Job, says: str, guards: Iterable[Guard] = (), writes: Iterable[Put | Delete] = ()
+) -> Decision:
+    """Replace the job's record, unless it has changed since the view (rule 1).
+
+    Guards come most important first: those that do not fit one transaction are left out (rule 2).
+    """
+    fitting = (unchanged(view.keys.job, view.revision), *islice(guards, MAX_OPERATIONS - 1))
+    return Decision(says, Txn(fitting, (Put(view.keys.job, encode(job)), *writes)))
+
+
+def conclude(view: View, job: Job, exit_code: ExitCode, reason: str = "", guards: Iterable[Guard] = ()) -> Decision:
+    """Give the verdict, and free the job's nodes."""
+    phase = Phase.SUCCEEDED if exit_code is ExitCode.SUCCESS else Phase.FAILED
+    job = replace(job, phase=phase, exit_code=exit_code, reason=reason)
+    return rewrite(view, job, f"{phase}: {reason}", guards, [Delete(Span(view.keys.claim))])

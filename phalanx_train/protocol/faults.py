@@ -1,0 +1,63 @@
+"""What ended an epoch, and whether the job may restart after it."""
+
+from phalanx_train.protocol.records import START, Cause, Fault, Job, Peer, Restarts
+from phalanx_train.protocol.view import Health, View
+
+MAX_FUTILE_RESTARTS = 3
+
+
+def reported(view: View) -> list[Cause]:
+    """Why members want the job's epoch to end, in the order in which the store heard."""
+    job = view.job
+    heard = [view.agents[member.node] for member in job.members if view.report(member)]
+    causes = (seen.record.cause for seen in sorted(heard, key=lambda seen: seen.revision))
+    # An agent that lags by an epoch still means it when it asks for the whole job to stop.
+    return [cause for cause in causes if cause and (cause.epoch == job.epoch or cause.fault is Fault.ABORT)]
+
+
+def is_gone(view: View, member: Peer) -> bool:
+    return view.is_lost(member) or (member.shared and member.node in view.taken)
+
+
+def first_loss(view: View) -> tuple[Peer, Cause] | None:
+    member = next((member for member in view.job.members if is_gone(view, member)), None)
+    if member is None:
+        return None
+    if view.health(member) is Health.SILENT:
+        detail = "the node fell silent and its lease expired"
+    elif accusation := view.accusations.get(member.incarnation):
+        detail = f"the node died ({accusation.record.evidence})"
+    elif view.is_lost(member):
+        detail = "the node's agent was started again"
+    else:
+        detail = "another job has taken the node"
+    return member, Cause(Fault.LOSS, view.job.epoch, member.node, detail)
+
+
+def root_cause(view: View) -> Cause | None:
+    """Sound once every member has answered or is gone: a node's loss explains the crashes around it."""
+    recorded = view.job.cause
+    if recorded and recorded.fault is Fault.LOSS:
+        return recorded
+    if loss := first_loss(view):
+        return loss[1]
+    causes = [cause for cause in (recorded, *reported(view)) if cause]
+    return next((cause for cause in causes if cause.fault is Fault.CRASH), recorded)
+
+
+def count_restart(view: View) -> Restarts:
+    before = view.job.restarts
+    sealed = view.seals[0].checkpoint if view.seals else START
+    return Restarts(before.count + 1, 0 if sealed > before.sealed else before.futile + 1, sealed)
+
+
+def refusal(job: Job, restarts: Restarts) -> str | None:
+    """Why the restart that would bring the count to `restarts` is not allowed, if it is not."""
+    limit = job.spec.max_restarts
+    if limit is not None:
+        return f"--max-restarts {limit} is used up" if restarts.count > limit else None
+    if not job.stateful:
+        return "without a State or --max-restarts, a job is not restarted"
+    if restarts.futile >= MAX_FUTILE_RESTARTS:
+        return f"that is {restarts.futile} failures in a row with no new checkpoint sealed"
+    return None

@@ -1,0 +1,213 @@
+"""The records that a job keeps in the store."""
+
+import hashlib
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from phalanx_train.errors import ExitCode, PhalanxError
+
+FORMAT = 1
+
+
+class RecordError(PhalanxError):
+    """The store holds a record that this version cannot read."""
+
+
+class Phase(StrEnum):
+    WAITING = "Waiting"
+    PLAN = "Plan"
+    RESTORE = "Restore"
+    RUN = "Run"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+    @property
+    def forming(self) -> bool:
+        """The job's epoch is over, and the next has not been committed."""
+        return self in (Phase.WAITING, Phase.PLAN)
+
+    @property
+    def active(self) -> bool:
+        """The job's epoch is the one whose workers may run."""
+        return self in (Phase.RESTORE, Phase.RUN)
+
+    @property
+    def final(self) -> bool:
+        return self in (Phase.SUCCEEDED, Phase.FAILED)
+
+
+class Checkpoint(Struct, frozen=True, order=True, array_like=True):
+    """A checkpoint's name. Of two that are both sealed, the greater descends from the lesser."""
+
+    epoch: int
+    step: int
+
+
+START = Checkpoint(0, 0)
+
+
+class Peer(Struct, frozen=True, array_like=True):
+    """One incarnation of an agent, and how to reach it."""
+
+    node: str
+    incarnation: str
+    host: str
+    port: int
+    workers: int
+    shared: bool = False  # the node has an explicit name, so other jobs may want it too
+
+
+class Fault(StrEnum):
+    CRASH = "crash"  # a worker failed: the one kind that counts as a restart
+    LOSS = "loss"  # a node died or fell silent
+    RETRY = "retry"  # an agent needs a new epoch, and the script is not to blame
+    ABORT = "abort"  # a signal, or an error that no restart can mend
+    CUT_OFF = "cut off"  # an agent has not reached a peer for the whole join timeout
+
+
+class Cause(Struct, frozen=True):
+    """Why an epoch ended."""
+
+    fault: Fault
+    epoch: int
+    node: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.detail}"
+
+
+class Holding(Struct, frozen=True, array_like=True):
+    """The shards of one checkpoint that a vault holds."""
+
+    checkpoint: Checkpoint
+    checksums: dict[int, str]  # by rank
+
+
+class Source(Struct, frozen=True, array_like=True):
+    """Where some shards of the checkpoint to restore can be fetched."""
+
+    peer: Peer
+    ranks: tuple[int, ...]
+
+
+class Spec(Struct, frozen=True):
+    """What the agents of a job were told on their command lines, and must agree on."""
+
+    version: str
+    min_nodes: int
+    max_nodes: int
+    replicas: int = 2
+    snapshot_every: int | None = None  # None is `auto`
+    max_restarts: int | None = None
+    lease_ttl: int = 5
+    join_timeout: float = 600.0
+    last_call_timeout: float = 30.0
+
+
+class Restarts(Struct, frozen=True):
+    count: int = 0
+    futile: int = 0  # the latest counted failures in a row that came with nothing new sealed
+    sealed: Checkpoint = START  # the newest seal at the last counted failure
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+
+
+class Job(Record, frozen=True, kw_only=True):
+    """The job's one authoritative record. Its epoch is the fencing token."""
+
+    run: int  # which launch of this id
+    key: str  # what a peer must prove that it holds
+    spec: Spec
+    epoch: int
+    phase: Phase = Phase.WAITING
+    reason: str = ""  # why it is waiting, or has failed
+    exit_code: ExitCode = ExitCode.SUCCESS
+    members: tuple[Peer, ...] = ()  # in rank order
+    keepers: tuple[Peer, ...] = ()  # spares that hold replicas, where the members are too few
+    silent: tuple[Peer, ...] = ()  # replaced without being known dead: they may yet hold shards
+    engines: tuple[str, ...] = ()
+    worker_port: int = 0  # of this epoch's worker store, on the first member
+    restore: Checkpoint = START
+    sources: tuple[Source, ...] = ()
+    cause: Cause | None = None  # of the last epoch's end
+    reached: int = 0  # the furthest step of that epoch
+    stateful: bool = False  # the script has made a `State`
+    restarts: Restarts = Restarts()
+
+    @property
+    def world_size(self) -> int:
+        return sum(member.workers for member in self.members)
+
+    @property
+    def over(self) -> int:
+        """The newest epoch that is over. The last one never is, so that its workers stop unfenced."""
+        return self.epoch if self.phase.forming else self.epoch - 1
+
+    def ranks(self, member: Peer) -> range:
+        first = sum(other.workers for other in self.members[: self.members.index(member)])
+        return range(first, first + member.workers)
+
+
+class Agent(Record, frozen=True, kw_only=True):
+    """What an agent says of itself, under its lease. Epochs in it only rise."""
+
+    run: int
+    peer: Peer
+    position: int | None = None  # from --node-rank
+    warm: bool = False
+    ready: int = 0  # the epoch whose workers it has started, and whose shards it holds
+    done: int = 0  # the epoch whose workers have all exited 0 here
+    cause: Cause | None = None  # why it wants an epoch to end
+    stopped: int = -1  # the epoch that it has fenced and killed. The fields below are as of then
+    worker_port: int = 0  # listening, and never used by an epoch
+    holdings: tuple[Holding, ...] = ()
+    reached: int = 0
+    stateful: bool = False
+
+
+class Seal(Record, frozen=True, kw_only=True):
+    """Says that every copy of every shard of a checkpoint was acknowledged. Its size is constant."""
+
+    checkpoint: Checkpoint
+    ranks: int
+    manifest: str
+
+
+class Accusation(Record, frozen=True, kw_only=True):
+    accuser: str
+    evidence: str
+
+
+class Claim(Record, frozen=True, kw_only=True):
+    """The shared nodes that one job owns."""
+
+    nodes: tuple[str, ...]
+
+
+def manifest_hash(checksums: Mapping[int, str]) -> str:
+    """A manifest is the list of its shards' checksums, so the holders' reports can rebuild it."""
+    return hashlib.sha256(msgspec.json.encode(sorted(checksums.items()))).hexdigest()
+
+
+R = TypeVar("R", bound=Record)
+
+
+def encode(record: Record) -> bytes:
+    return msgspec.json.encode(record)
+
+
+def decode(key: str, value: bytes, kind: type[R]) -> R:
+    try:
+        found = msgspec.json.decode(value, type=Record).format
+        if found != FORMAT:
+            raise RecordError(f"{key} has format {found}, and this Phalanx reads {FORMAT}; upgrade it")
+        return msgspec.json.decode(value, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RecordError(f"{key} in the store is not a Phalanx record ({error})") from None

@@ -1,0 +1,67 @@
+"""What an engine does when the job needs nothing of it. None of this ends the job's epoch."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from phalanx_train.protocol.decision import Decision, rewrite
+from phalanx_train.protocol.records import Cause, Fault, Peer, Phase, encode
+from phalanx_train.protocol.view import View
+from phalanx_train.store.types import Delete, Put, Span, Txn, absent, unchanged
+
+ENGINES = 3
+
+
+def upkeep(view: View) -> Decision | None:
+    return _appoint(view) or _free_deserted(view) or _forget_accusation(view)
+
+
+def choose_keepers(view: View, members: tuple[Peer, ...]) -> tuple[Peer, ...]:
+    """The spares that make up the number of replicas. A keeper stays one until it is lost or promoted."""
+    wanted = view.job.spec.replicas - len(members)
+    if wanted <= 0:
+        return ()
+    kept = [peer for peer in view.job.keepers if not view.is_lost(peer)]
+    candidates = dict.fromkeys([*kept, *(view.live[node].peer for node in sorted(view.live))])
+    return tuple(islice((peer for peer in candidates if peer not in members), wanted))
+
+
+def _appoint(view: View) -> Decision | None:
+    job = view.job
+    kept = [node for node in job.engines if node in view.live]
+    engines = tuple(islice(dict.fromkeys([*kept, *sorted(view.live)]), ENGINES)) or job.engines
+    keepers = choose_keepers(view, job.members) if job.phase.active else job.keepers
+    if (engines, keepers) == (job.engines, job.keepers):
+        return None
+    return rewrite(view, replace(job, engines=engines, keepers=keepers), f"Appoint: engines {', '.join(engines)}")
+
+
+def _free_deserted(view: View) -> Decision | None:
+    """Free the nodes of a job with no live agent, and end its epoch in case its agents were only cut off."""
+    for deserted in view.deserted:
+        keys, seen = deserted.keys, deserted.job
+        if (claim := view.claims.get(keys.job_id)) is None:
+            continue
+        guards = (
+            absent(keys.agents),
+            unchanged(keys.claim, claim.revision),
+            unchanged(keys.job, seen.revision if seen else 0),
+        )
+        writes: list[Put | Delete] = [Delete(Span(keys.claim))]
+        if seen and not seen.record.phase.final:
+            cause = Cause(Fault.LOSS, seen.record.epoch, claim.record.nodes[0], "every node of the job fell silent")
+            writes.append(Put(keys.job, encode(replace(seen.record, phase=Phase.PLAN, reason="", cause=cause))))
+        return Decision(f"Free: job {keys.job_id} has no live agent", Txn(guards, tuple(writes)))
+    return None
+
+
+def _forget_accusation(view: View) -> Decision | None:
+    """An accusation is the record of a death, and is kept for as long as anything names the dead."""
+    job = view.job
+    if not view.accusations:
+        return None
+    named = (*job.members, *job.keepers, *job.silent, *(seen.record.peer for seen in view.agents.values()))
+    for incarnation in sorted(view.accusations.keys() - {peer.incarnation for peer in named}):
+        delete = Delete(Span(view.keys.accusation(incarnation)))
+        return Decision("Forget: an accusation", Txn((unchanged(view.keys.job, view.revision),), (delete,)))
+    return None

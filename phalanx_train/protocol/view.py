@@ -1,0 +1,181 @@
+"""What an engine knows when it decides: the job's records, and how long it has known each."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from phalanx_train.protocol.keys import CLAIMS, Keys
+from phalanx_train.protocol.records import Accusation, Agent, Claim, Job, Peer, Record, Seal, decode
+from phalanx_train.store.types import Change, Guard, Span, absent, unchanged
+
+R = TypeVar("R", bound=Record)
+
+ANSWER_WINDOW = 0.2  # seconds in which the accused can answer (rule 9)
+SPARE_WINDOW = 0.5  # seconds for which a repair waits to hear from every spare
+
+
+@dataclass(frozen=True)
+class Seen(Generic[R]):
+    record: R
+    revision: int
+    since: float = 0.0  # on the engine's own clock
+
+
+class Health(Enum):
+    LIVE = auto()
+    IN_DOUBT = auto()  # accused a moment ago, or expired just after an outage
+    SILENT = auto()
+    DEAD = auto()
+
+
+@dataclass(frozen=True)
+class Deserted:
+    """Another job that has a claim, and in which no live agent has been seen for a lease TTL."""
+
+    keys: Keys
+    job: Seen[Job] | None
+
+
+@dataclass(frozen=True)
+class View:
+    """The job's records at one revision. Time only ever delays a decision; safety rests on guards."""
+
+    keys: Keys
+    job: Job
+    revision: int  # of the job's record
+    agents: Mapping[str, Seen[Agent]]  # by node
+    accusations: Mapping[str, Seen[Accusation]]  # by the incarnation of the accused
+    seals: tuple[Seal, ...]  # newest first
+    claims: Mapping[str, Seen[Claim]] = field(default_factory=dict)  # by job id
+    deserted: tuple[Deserted, ...] = ()
+    now: float = 0.0
+    forming_since: float = 0.0
+    reachable_since: float = -math.inf  # the end of the last store outage
+
+    @property
+    def waited(self) -> float:
+        """For how long the job has been between epochs, with the store at hand."""
+        return self.now - max(self.forming_since, self.reachable_since)
+
+    @cached_property
+    def taken(self) -> frozenset[str]:
+        """The shared nodes that other jobs own."""
+        others = (seen for job_id, seen in self.claims.items() if job_id != self.keys.job_id)
+        return frozenset(node for seen in others for node in seen.record.nodes)
+
+    @cached_property
+    def live(self) -> dict[str, Agent]:
+        records = (seen.record for seen in self.agents.values())
+        return {agent.peer.node: agent for agent in records if self.health(agent.peer) is Health.LIVE}
+
+    def health(self, peer: Peer) -> Health:
+        seen = self.agents.get(peer.node)
+        if seen and seen.record.peer != peer:
+            return Health.DEAD
+        if accusation := self.accusations.get(peer.incarnation):
+            stands = self.now >= max(accusation.since, self.reachable_since) + ANSWER_WINDOW
+            return Health.DEAD if stands else Health.IN_DOUBT
+        if seen:
+            return Health.LIVE
+        # Rule 8: an outage can expire every lease at once.
+        return Health.SILENT if self.now >= self.reachable_since + self.job.spec.lease_ttl else Health.IN_DOUBT
+
+    def is_lost(self, peer: Peer) -> bool:
+        return self.health(peer) in (Health.SILENT, Health.DEAD)
+
+    def report(self, peer: Peer) -> Agent | None:
+        """What this incarnation last said, if its lease still holds."""
+        seen = self.agents.get(peer.node)
+        return seen.record if seen and seen.record.peer == peer else None
+
+    def evidence(self, peer: Peer) -> Guard:
+        """A guard that fails if what `health` said of `peer` is out of date."""
+        if accusation := self.accusations.get(peer.incarnation):
+            return unchanged(self.keys.accusation(peer.incarnation), accusation.revision)
+        key = self.keys.agent(peer.node)
+        return unchanged(key, seen.revision) if (seen := self.agents.get(peer.node)) else absent(Span(key))
+
+    def last_call(self) -> float:
+        """When a first placement stops waiting for the maximum: a while after the minimum came."""
+        spec = self.job.spec
+        arrivals = sorted(self.agents[node].since for node in self.live)[spec.min_nodes - 1 :]
+        return arrivals[0] + spec.last_call_timeout if arrivals else math.inf
+
+    def next_alarm(self) -> float:
+        """The next moment at which the passing of time alone can change a decision."""
+        return min((alarm for alarm in self._alarms() if alarm > self.now), default=math.inf)
+
+    def _alarms(self) -> Iterator[float]:
+        yield self.reachable_since + self.job.spec.lease_ttl
+        yield from (max(seen.since, self.reachable_since) + ANSWER_WINDOW for seen in self.accusations.values())
+        if self.job.phase.forming:
+            yield self.now - self.waited + SPARE_WINDOW
+            yield self.now - self.waited + self.job.spec.join_timeout
+            yield self.last_call()
+
+
+class Ledger:
+    """Turns the store's changes into views, decoding each record once."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.keys = keys
+        self.job: Seen[Job] | None = None
+        self.agents: dict[str, Seen[Agent]] = {}  # by key, as are the next two
+        self.accusations: dict[str, Seen[Accusation]] = {}
+        self.seals: dict[str, Seen[Seal]] = {}
+        self.claims: dict[str, Seen[Claim]] = {}
+
+    def apply(self, changes: Iterable[Change], now: float) -> None:
+        keys = self.keys
+        for change in changes:
+            if change.key == keys.job:
+                self._apply_job(change, now)
+            elif keys.agents.holds(change.key):
+                before = self.agents.get(change.key)
+                after = _update(self.agents, change, Agent, now)
+                if before and after and before.record.peer == after.record.peer:
+                    self.agents[change.key] = Seen(after.record, after.revision, before.since)
+            elif keys.accusations.holds(change.key):
+                _update(self.accusations, change, Accusation, now)
+            elif keys.seals.holds(change.key):
+                _update(self.seals, change, Seal, now)
+            elif CLAIMS.holds(change.key):
+                _update(self.claims, change, Claim, now)
+
+    def view(self, now: float, reachable_since: float = -math.inf, deserted: tuple[Deserted, ...] = ()) -> View | None:
+        if self.job is None:
+            return None
+        job = self.job.record
+        return View(
+            keys=self.keys,
+            job=job,
+            revision=self.job.revision,
+            agents={seen.record.peer.node: seen for seen in self.agents.values() if seen.record.run == job.run},
+            accusations={key.rpartition("/")[2]: seen for key, seen in self.accusations.items()},
+            seals=tuple(self.seals[key].record for key in sorted(self.seals, reverse=True)),
+            claims={Keys.of(key).job_id: seen for key, seen in self.claims.items()},
+            deserted=deserted,
+            now=now,
+            forming_since=self.job.since,
+            reachable_since=reachable_since,
+        )
+
+    def _apply_job(self, change: Change, now: float) -> None:
+        if change.value is None:
+            self.job = None
+            return
+        job = decode(change.key, change.value, Job)
+        if self.job and (self.job.record.run, self.job.record.over) == (job.run, job.over):
+            now = self.job.since
+        self.job = Seen(job, change.revision, now)
+
+
+def _update(records: dict[str, Seen[R]], change: Change, kind: type[R], now: float) -> Seen[R] | None:
+    if change.value is None:
+        records.pop(change.key, None)
+        return None
+    records[change.key] = Seen(decode(change.key, change.value, kind), change.revision, now)
+    return records[change.key]
