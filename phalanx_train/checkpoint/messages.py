@@ -1,0 +1,67 @@
+"""What vaults and the sealer say to each other. Every request carries the sender's epoch as its token."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from phalanx_train.checkpoint.buffer import MAX_SHARD_BYTES
+from phalanx_train.checkpoint.vault import Keep
+from phalanx_train.protocol.records import Checkpoint
+
+Rank = Annotated[int, Meta(ge=0, lt=1 << 24)]
+Size = Annotated[int, Meta(gt=0, le=MAX_SHARD_BYTES)]
+
+
+class PutShard(Struct, tag=True):
+    """Answered by `Proceed`, after which the bytes follow, and then by `Stored`."""
+
+    checkpoint: Checkpoint  # its epoch is the token
+    rank: Rank
+    size: Size
+    checksum: str
+    keep: Keep  # the sender may have heard of a seal before the receiver has
+
+
+class FetchShard(Struct, tag=True):
+    """Answered by `Missing`, or by `Sending` and the bytes."""
+
+    token: int
+    checkpoint: Checkpoint
+    rank: Rank
+
+
+class Acknowledge(Struct, tag=True):
+    """Every copy of one node's shards is stored. Answered by `Settled`, once all nodes have said so."""
+
+    checkpoint: Checkpoint  # its epoch is the token
+    checksums: dict[Rank, str]
+
+
+class Proceed(Struct, tag=True):
+    pass
+
+
+class Stored(Struct, tag=True):
+    pass
+
+
+class Missing(Struct, tag=True):
+    pass
+
+
+class Sending(Struct, tag=True):
+    size: Size
+    checksum: str
+
+
+class Settled(Struct, tag=True):
+    keep: Keep
+
+
+class Stale(Struct, tag=True):
+    """The answer to any request whose epoch is over."""
+
+
+Reply = Proceed | Stored | Missing | Sending | Settled | Stale
+REPLY: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)

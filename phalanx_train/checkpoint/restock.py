@@ -1,0 +1,53 @@
+"""Fills a vault with the shards of the checkpoint that an epoch restores."""
+
+import asyncio
+import time
+
+from phalanx_train.checkpoint.transfer import Courier, verified
+from phalanx_train.checkpoint.vault import Slot, Vault
+from phalanx_train.planner import replica_holders
+from phalanx_train.protocol.records import Fault, Job, Peer
+
+RETRY_INTERVAL = 0.05
+
+
+class PlaneError(Exception):
+    """The checkpoint plane cannot go on in this epoch."""
+
+    def __init__(self, fault: Fault, detail: str) -> None:
+        super().__init__(detail)
+        self.fault = fault
+
+
+def holders_of(job: Job, owner: int) -> list[Peer]:
+    """The other nodes that hold a copy of the shards of the job's `owner`-th member."""
+    return replica_holders((*job.members, *job.keepers), owner, job.spec.replicas)
+
+
+def replicated_ranks(job: Job, holder: Peer) -> list[int]:
+    """The other nodes' ranks of which `holder` keeps a copy."""
+    owners = (member for index, member in enumerate(job.members) if holder in holders_of(job, index))
+    return [rank for member in owners for rank in job.ranks(member)]
+
+
+async def obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) -> Slot:
+    """A good copy of one shard: ours, or else that of the first peer that has one."""
+    if slot := await verified(vault, rank, job.restore):
+        return slot
+    shard = f"rank {rank}'s shard of step {job.restore.step}"
+    peers = [source.peer for source in job.sources if rank in source.ranks and source.peer != me]
+    # A holder that has died is found by planning again. If that did not help, it is the link that is broken.
+    replanned = job.cause is not None and job.cause.fault is Fault.RETRY
+    deadline = time.monotonic() + (job.spec.join_timeout if replanned else job.spec.lease_ttl)
+    while peers:
+        peer = peers.pop(0)
+        try:
+            if slot := await courier.fetch(peer, job.epoch, rank, job.restore):
+                return slot
+        except OSError as error:
+            if time.monotonic() > deadline:
+                fault = Fault.CUT_OFF if replanned else Fault.RETRY
+                raise PlaneError(fault, f"cannot fetch {shard} from {peer.node} ({error!r})") from None
+            peers.append(peer)
+            await asyncio.sleep(RETRY_INTERVAL)
+    raise PlaneError(Fault.RETRY, f"no good copy of {shard} could be had")

@@ -1,0 +1,80 @@
+"""Gathers one epoch's acknowledgements, on its first member, and seals each complete checkpoint."""
+
+import asyncio
+import logging
+from collections import defaultdict
+
+from phalanx_train.aio import Tasks
+from phalanx_train.checkpoint.messages import Acknowledge
+from phalanx_train.checkpoint.vault import Keep, Vault
+from phalanx_train.engine.membership import Membership
+from phalanx_train.protocol import agent as actions
+from phalanx_train.protocol.records import Checkpoint, Job
+from phalanx_train.store.mirror import RETRY_INTERVAL
+from phalanx_train.store.types import Span, StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+_OVERDUE = 60.0  # seconds
+
+
+class Sealer:
+    """At most one seal is in doubt at a time, so a vault never has to keep more than two checkpoints."""
+
+    def __init__(self, membership: Membership, vault: Vault, job: Job, tasks: Tasks) -> None:
+        self.epoch = job.epoch
+        self._membership = membership
+        self._vault = vault
+        self._tasks = tasks
+        self._world_size = job.world_size
+        self._rounds: defaultdict[Checkpoint, dict[int, str]] = defaultdict(dict)
+        self._keep = Keep(Checkpoint(job.epoch, 0), job.restore)
+        self._sealed = job.restore
+        self._doubtful: Checkpoint | None = None
+        self._unanswered = False
+
+    async def acknowledge(self, request: Acknowledge) -> Keep:
+        """Return once the snapshot is settled: sealed, or passed over because the store is away."""
+        checkpoint = request.checkpoint
+        if checkpoint > self._keep.as_of:
+            if checkpoint not in self._rounds:
+                self._tasks.spawn(self._settle(checkpoint, self._rounds[checkpoint]))
+            self._rounds[checkpoint] |= {r: c for r, c in request.checksums.items() if r < self._world_size}
+            self._membership.bell.ring()
+        await self._membership.bell.until(lambda: self._keep.as_of >= checkpoint or self._vault.over >= self.epoch)
+        self._vault.check(self.epoch)
+        return self._keep
+
+    async def _settle(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:
+        bell = self._membership.bell
+        if not await bell.until(lambda: len(checksums) == self._world_size, _OVERDUE):
+            late = min(set(range(self._world_size)) - checksums.keys())
+            log.warning("step %d still lacks rank %d's shard; does every rank call commit()?", checkpoint.step, late)
+            await bell.until(lambda: len(checksums) == self._world_size)
+        if self._doubtful is None:
+            self._doubtful, self._unanswered = checkpoint, False
+            self._tasks.spawn(self._seal(checkpoint, checksums))
+            # Rule 8: while the store is away, training goes on and seals pause.
+            await bell.until(lambda: not self._doubtful or self._unanswered or self._membership.presence.outage)
+        del self._rounds[checkpoint]
+        self._keep = Keep(checkpoint, self._sealed, self._doubtful)
+        bell.ring()
+
+    async def _seal(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:
+        """Try until the seal is known to be in the store. If the epoch ends first, this is cancelled."""
+        membership = self._membership
+        while True:
+            board = membership.board
+            try:
+                if txn := actions.seal(membership.keys, board, checkpoint, checksums, self._sealed):
+                    if await membership.store.transact(txn):
+                        break
+                    if (await membership.store.read(Span(membership.keys.seal(checkpoint)))).entries:
+                        break  # an earlier attempt landed
+                await membership.bell.until(lambda: membership.board is not board, 1.0)  # noqa: B023
+            except StoreUnavailableError:
+                self._unanswered = True
+                membership.bell.ring()
+                await asyncio.sleep(RETRY_INTERVAL)
+        self._sealed, self._doubtful = checkpoint, None
+        membership.bell.ring()

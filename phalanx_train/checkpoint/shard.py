@@ -1,0 +1,187 @@
+"""The shard format: one rank's part of a checkpoint, as a safetensors file.
+
+Beside the rank's pieces of tensors, the file has the tensor `__tree__` (a length, the encoded
+non-tensor state, and padding) and, in its metadata, each tensor's global shape and each piece's offset.
+The header depends on shapes alone, so it is built once and not at every snapshot.
+"""
+
+import math
+import struct
+from collections.abc import Mapping
+
+import msgspec
+import torch
+from msgspec import Struct
+
+from phalanx_train.checkpoint.buffer import MAX_SHARD_BYTES
+from phalanx_train.errors import StateError
+
+FORMAT = 1
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+_TREE = "__tree__"
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 64
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Whole(Struct, frozen=True, omit_defaults=True):
+    """A tensor of the state, of which a shard has all, some rows, or nothing."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    order: tuple[int, ...] | None = None  # of its dimensions in memory, if not the usual one
+    device: str = "cpu"  # the kind only: the node that restores it numbers its own
+    group: int | None = None  # if it is stored once for a data-parallel group: which
+
+    @classmethod
+    def of(cls, path: str, tensor: torch.Tensor, group: int | None = None) -> "Whole":
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.dtype not in _NAMES:
+            kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}, on {tensor.device}"
+            raise StateError(f"State cannot save the tensor {path} ({kind}): safetensors has no form for it")
+        order = None if tensor.is_contiguous() else tuple(tensor.dim_order())
+        return cls(_NAMES[tensor.dtype], tuple(tensor.shape), order, tensor.device.type, group)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return _DTYPES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.torch_dtype.itemsize
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        order = self.order or tuple(range(len(self.shape)))
+        return torch.empty_permuted(self.shape, order, dtype=self.torch_dtype, device=device)
+
+
+class Piece(Struct, frozen=True):
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, whole: Whole, rows: range | None = None) -> "Piece":
+        if rows is None:
+            return cls((0,) * len(whole.shape), whole.shape)
+        return cls((rows.start,) + (0,) * len(whole.shape[1:]), (len(rows), *whole.shape[1:]))
+
+    def within(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape == self.shape:
+            return tensor
+        return tensor[tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))]
+
+
+class _Entry(Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Index(Struct):
+    format: int
+    tensors: dict[str, Whole]
+    offsets: dict[str, tuple[int, ...]]
+
+
+class Layout:
+    """Where everything is in a shard."""
+
+    def __init__(self, tensors: Mapping[str, Whole], pieces: Mapping[str, Piece], tree_room: int) -> None:
+        self.tensors = dict(tensors)
+        self.pieces = dict(pieces)
+        self.tree_room = tree_room
+        entries: dict[str, _Entry] = {}
+        end = 0
+        # safetensors allows no gaps, so the widest elements go first and each piece is aligned.
+        for path in sorted(pieces, key=lambda path: (-tensors[path].torch_dtype.itemsize, path)):
+            start, end = end, end + math.prod(pieces[path].shape) * tensors[path].torch_dtype.itemsize
+            entries[path] = _Entry(tensors[path].dtype, pieces[path].shape, (start, end))
+        entries[_TREE] = _Entry("U8", (_LENGTH.size + tree_room,), (end, end + _LENGTH.size + tree_room))
+        index = _Index(FORMAT, self.tensors, {path: piece.offset for path, piece in pieces.items()})
+        header = msgspec.json.encode({"__metadata__": {"phalanx": msgspec.json.encode(index).decode()}} | entries)
+        header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
+        self.header = _LENGTH.pack(len(header)) + header
+        self._starts = {path: len(self.header) + entry.data_offsets[0] for path, entry in entries.items()}
+        self.size = len(self.header) + entries[_TREE].data_offsets[1]
+        if len(header) > MAX_HEADER_BYTES or self.size > MAX_SHARD_BYTES:
+            raise StateError(
+                f"a rank's state takes {self.size} bytes with a header of {len(header)}; "
+                f"the limits are {MAX_SHARD_BYTES} and {MAX_HEADER_BYTES}"
+            )
+
+    @classmethod
+    def read(cls, shard: memoryview) -> "Layout":
+        try:
+            (length,) = _LENGTH.unpack_from(shard)
+            if length > min(MAX_HEADER_BYTES, len(shard) - _LENGTH.size):
+                raise ValueError(f"its header claims {length} bytes")
+            fields = msgspec.json.decode(shard[_LENGTH.size : _LENGTH.size + length], type=dict[str, msgspec.Raw])
+            metadata = msgspec.json.decode(fields.pop("__metadata__"), type=dict[str, str])["phalanx"]
+            if (found := msgspec.json.decode(metadata, type=dict[str, object]).get("format")) != FORMAT:
+                raise StateError(f"the shard has format {found}, and this Phalanx reads {FORMAT}")
+            index = msgspec.json.decode(metadata, type=_Index)
+            entries = {path: msgspec.json.decode(raw, type=_Entry) for path, raw in fields.items()}
+            pieces = {path: Piece(offset, entries[path].shape) for path, offset in index.offsets.items()}
+            layout = cls(index.tensors, pieces, entries[_TREE].shape[0] - _LENGTH.size)
+            if layout.size != len(shard) or layout.header != shard[: len(layout.header)]:
+                raise ValueError("its header does not describe its contents")
+        except (ValueError, LookupError, struct.error) as error:
+            raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
+        return layout
+
+    def views(self, shard: memoryview) -> dict[str, torch.Tensor]:
+        """Each piece, as a tensor over the shard's own memory."""
+        memory = torch.frombuffer(shard, dtype=torch.uint8)
+        return {
+            path: view_as(memory[self._starts[path] :], self.tensors[path].torch_dtype, piece.shape)
+            for path, piece in self.pieces.items()
+        }
+
+    def write_frame(self, shard: memoryview, tree: bytes) -> None:
+        """Write all but the pieces."""
+        shard[: len(self.header)] = self.header
+        shard[self._starts[_TREE] :] = _LENGTH.pack(len(tree)) + tree.ljust(self.tree_room, b"\0")
+
+    def tree(self, shard: memoryview) -> memoryview:
+        (length,) = _LENGTH.unpack_from(shard, self._starts[_TREE])
+        return shard[self._starts[_TREE] + _LENGTH.size :][:length]
+
+
+def view_as(memory: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """The first bytes of `memory` as a tensor."""
+    return memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+
+def deal(tensors: Mapping[str, Whole], hands: int) -> list[dict[str, Piece]]:
+    """Split tensors that `hands` ranks all have into even shares of whole rows, widest elements first."""
+    shares: list[dict[str, Piece]] = [{} for _ in range(hands)]
+    total, before = sum(whole.nbytes for whole in tensors.values()), 0
+    for path in sorted(tensors, key=lambda path: (-tensors[path].torch_dtype.itemsize, path)):
+        whole = tensors[path]
+        row_bytes, row = whole.nbytes // whole.shape[0], 0
+        while row < whole.shape[0]:
+            hand = (before + row * row_bytes) * hands // total  # a row goes to the share in which it starts
+            share_end = -(-(hand + 1) * total // hands)
+            stop = min(whole.shape[0], -(-(share_end - before) // row_bytes))
+            shares[hand][path] = Piece.of(whole, range(row, stop))
+            row = stop
+        before += whole.nbytes
+    return shares

@@ -1,0 +1,154 @@
+"""Moving shards between vaults, checked against their checksums at the receiving end."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+
+from phalanx_train.aio import Bell
+from phalanx_train.checkpoint.messages import (
+    REPLY,
+    Acknowledge,
+    FetchShard,
+    Missing,
+    Proceed,
+    PutShard,
+    Sending,
+    Settled,
+    Stale,
+    Stored,
+)
+from phalanx_train.checkpoint.vault import Keep, Slot, Vault
+from phalanx_train.errors import StaleEpochError
+from phalanx_train.net.address import Address
+from phalanx_train.net.frames import BadMessageError, Connection
+from phalanx_train.net.peers import Pool
+from phalanx_train.protocol.records import Checkpoint, Peer
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=msgspec.Struct)
+Handler = Callable[[Connection, M], Awaitable[None]]
+
+_PATIENCE = 30.0  # seconds that any transfer gets, and more for its size at
+_SLOWEST_RATE = 10e6  # bytes a second
+
+
+def _time_limit(size: int) -> asyncio.Timeout:
+    return asyncio.timeout(_PATIENCE + size / _SLOWEST_RATE)
+
+
+def fenced(handler: Handler[M]) -> Handler[M]:
+    """Make a handler's `StaleEpochError` the caller's."""
+
+    async def answer(connection: Connection, request: M) -> None:
+        try:
+            await handler(connection, request)
+        except StaleEpochError:
+            await connection.send(Stale())
+
+    return answer
+
+
+async def verified(vault: Vault, rank: int, checkpoint: Checkpoint) -> Slot | None:
+    """The vault's copy of a shard. One that no longer matches its checksum is dropped."""
+    slot = vault.find(rank, checkpoint)
+    if slot and await slot.buffer.checksum() != slot.checksum:
+        log.warning("this node's copy of rank %d's shard of step %d is corrupt", rank, checkpoint.step)
+        vault.discard(slot)
+    return vault.find(rank, checkpoint)
+
+
+async def _receive(vault: Vault, connection: Connection, token: int, slot: Slot, checksum: str) -> None:
+    try:
+        async with _time_limit(slot.buffer.size):
+            await connection.receive_into(slot.buffer.view)
+        if await slot.buffer.checksum() != checksum:
+            raise ConnectionError(f"rank {slot.rank}'s shard arrived corrupt")
+        vault.fill(token, slot, checksum)
+    except BaseException:
+        vault.discard(slot)
+        raise
+
+
+class VaultService:
+    """Serves a vault to the job's other agents."""
+
+    def __init__(self, vault: Vault, bell: Bell) -> None:
+        self._vault = vault
+        self._bell = bell
+
+    async def put(self, connection: Connection, request: PutShard) -> None:
+        vault, token = self._vault, request.checkpoint.epoch
+        if not await self._bell.until(lambda: max(vault.epoch, vault.over) >= token, _PATIENCE):
+            raise TimeoutError  # the sender heard of its epoch first, and we have still not
+        vault.check(token)
+        vault.settle(request.keep)
+        if not vault.find(request.rank, request.checkpoint):
+            slot = vault.reserve(token, request.rank, request.checkpoint, request.size)
+            await connection.send(Proceed())
+            # A frozen sender must not hold our memory past its epoch.
+            receiving = _receive(vault, connection, token, slot, request.checksum)
+            await self._bell.unless(lambda: vault.over >= token, receiving)
+            if not slot.checksum:
+                raise ConnectionAbortedError
+        await connection.send(Stored())
+
+    async def fetch(self, connection: Connection, request: FetchShard) -> None:
+        self._vault.check(request.token)
+        slot = await verified(self._vault, request.rank, request.checkpoint)
+        if slot is None or slot.checksum is None:
+            await connection.send(Missing())
+            return
+        async with _time_limit(slot.buffer.size):
+            await connection.send(Sending(slot.buffer.size, slot.checksum))
+            await connection.send_bytes(slot.buffer.view)
+
+
+class Courier:
+    """Makes requests of other agents. Each raises OSError if it fails, or `StaleEpochError`."""
+
+    def __init__(self, vault: Vault, pool: Pool) -> None:
+        self._vault = vault
+        self._pool = pool
+
+    async def put(self, peer: Peer, slot: Slot) -> None:
+        assert slot.checksum
+        request = PutShard(slot.checkpoint, slot.rank, slot.buffer.size, slot.checksum, self._vault.keep)
+        async with _time_limit(slot.buffer.size), self._asking(peer, request) as connection:
+            if isinstance(await _reply(connection, peer, Proceed, Stored), Proceed):
+                await connection.send_bytes(slot.buffer.view)
+                await _reply(connection, peer, Stored)
+
+    async def fetch(self, peer: Peer, token: int, rank: int, checkpoint: Checkpoint) -> Slot | None:
+        """Copy a shard into our vault; None if the peer has no good copy."""
+        async with self._asking(peer, FetchShard(token, checkpoint, rank)) as connection:
+            async with asyncio.timeout(_PATIENCE):
+                reply = await _reply(connection, peer, Sending, Missing)
+            if not isinstance(reply, Sending):
+                return None
+            slot = self._vault.reserve(token, rank, checkpoint, reply.size)
+            await _receive(self._vault, connection, token, slot, reply.checksum)
+            return slot
+
+    async def acknowledge(self, sealer: Peer, request: Acknowledge) -> Keep:
+        async with self._asking(sealer, request) as connection:
+            return (await _reply(connection, sealer, Settled)).keep
+
+    @contextlib.asynccontextmanager
+    async def _asking(self, peer: Peer, request: msgspec.Struct) -> AsyncIterator[Connection]:
+        async with self._pool.connection(Address(peer.host, peer.port), peer.incarnation) as connection:
+            await connection.send(request)
+            yield connection
+
+
+async def _reply(connection: Connection, peer: Peer, *expected: type[M]) -> M:
+    reply = await connection.receive(REPLY)
+    if isinstance(reply, Stale):
+        raise StaleEpochError(f"{peer.node} says that the epoch is over")
+    if not isinstance(reply, expected):
+        raise BadMessageError(f"{peer.node} answered out of turn")
+    return reply

@@ -1,0 +1,120 @@
+"""The node's vault: the shards that it holds, and the fence that guards them."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from phalanx_train.checkpoint.buffer import Buffer
+from phalanx_train.errors import StaleEpochError
+from phalanx_train.protocol.records import START, Checkpoint, Holding
+
+SLOTS_PER_RANK = 3
+
+
+class VaultFullError(OSError):
+    """Every slot of the rank is kept or being written. That passes when a transfer ends."""
+
+
+class Keep(Struct, frozen=True, array_like=True):
+    """The sealer's word on what a vault must not overwrite."""
+
+    as_of: Checkpoint  # the snapshot that this settles
+    sealed: Checkpoint  # the newest known to be sealed
+    doubtful: Checkpoint | None = None  # one whose seal may have landed without an answer
+
+
+@dataclass(eq=False)
+class Slot:
+    rank: int
+    checkpoint: Checkpoint
+    buffer: Buffer
+    checksum: str | None = None  # None while it is being written
+
+
+class Vault:
+    """Three slots for each rank: the newest sealed checkpoint, the one being written, and the one before."""
+
+    def __init__(self) -> None:
+        self.over = 0  # tokens up to this epoch are stale
+        self.epoch = 0
+        self.keep = Keep(START, START)
+        self._slots: defaultdict[int, list[Slot]] = defaultdict(list)
+
+    def __bool__(self) -> bool:
+        return any(self._slots.values())
+
+    def check(self, token: int) -> None:
+        if token <= self.over:
+            raise StaleEpochError(f"epoch {token} is over")
+
+    def fence(self, epoch: int) -> None:
+        """End `epoch`. Half-written slots are given up, so that a zombie's writes land nowhere."""
+        if epoch > self.over:
+            self.over = epoch
+            self._drop([slot for slot in self._all() if slot.checksum is None])
+
+    def begin(self, epoch: int, restore: Checkpoint) -> None:
+        """Start `epoch`. What is newer than the checkpoint that it restores is a dead branch (rule 6)."""
+        if epoch > self.epoch:
+            self.epoch = epoch
+            self.keep = Keep(Checkpoint(epoch, 0), restore)
+            for slot in self._all():
+                if slot.checkpoint > restore:
+                    slot.checkpoint = START  # its memory is the first to be reused
+
+    def settle(self, keep: Keep) -> None:
+        """Heed the sealer. The first seal of an epoch frees the ranks that this node no longer holds."""
+        if keep.as_of > self.keep.as_of:
+            self.keep = keep
+            if keep.sealed.epoch == self.epoch:
+                for slots in list(self._slots.values()):
+                    if all(slot.checkpoint.epoch < self.epoch for slot in slots):
+                        self._drop(slots)
+
+    def reserve(self, token: int, rank: int, checkpoint: Checkpoint, size: int) -> Slot:
+        """A slot to write a shard into. It counts as held only after `fill`."""
+        self.check(token)
+        self._drop([slot for slot in self._slots[rank] if slot.checkpoint == checkpoint])
+        slots, buffer = self._slots[rank], None
+        kept = {self.keep.sealed, self.keep.doubtful} - {START}
+        spent = [slot for slot in slots if slot.checksum and slot.checkpoint not in kept]
+        oldest = min(spent, key=lambda slot: slot.checkpoint, default=None)
+        if oldest and (len(slots) >= SLOTS_PER_RANK or oldest.checkpoint == START):
+            slots.remove(oldest)
+            buffer = oldest.buffer if oldest.buffer.size == size else None
+        if len(slots) >= SLOTS_PER_RANK:
+            raise VaultFullError(f"no slot is free for rank {rank}")
+        slots.append(Slot(rank, checkpoint, buffer or Buffer(size)))
+        return slots[-1]
+
+    def fill(self, token: int, slot: Slot, checksum: str) -> None:
+        self.check(token)
+        if slot not in self._slots[slot.rank]:
+            raise VaultFullError(f"the slot of rank {slot.rank} has gone to a later transfer")
+        slot.checksum = checksum
+
+    def find(self, rank: int, checkpoint: Checkpoint) -> Slot | None:
+        slots = self._slots.get(rank, ())
+        return next((slot for slot in slots if slot.checkpoint == checkpoint and slot.checksum), None)
+
+    def discard(self, slot: Slot) -> None:
+        self._drop([slot])
+
+    def drop_before(self, checkpoint: Checkpoint) -> None:
+        self._drop([slot for slot in self._all() if slot.checkpoint < checkpoint])
+
+    def holdings(self) -> tuple[Holding, ...]:
+        checksums: defaultdict[Checkpoint, dict[int, str]] = defaultdict(dict)
+        for slot in self._all():
+            if slot.checksum and slot.checkpoint != START:
+                checksums[slot.checkpoint][slot.rank] = slot.checksum
+        return tuple(Holding(*item) for item in sorted(checksums.items()))
+
+    def _all(self) -> list[Slot]:
+        return [slot for slots in self._slots.values() for slot in slots]
+
+    def _drop(self, doomed: list[Slot]) -> None:
+        for slot in list(doomed):
+            if slot in self._slots[slot.rank]:
+                self._slots[slot.rank].remove(slot)

@@ -1,0 +1,63 @@
+"""At which steps a snapshot is taken. Every rank comes to the same answer."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+BUDGET = 0.02  # the share of training time for which `auto` may block
+_FIRST_INTERVAL = 10  # steps, while the cost of a snapshot is unknown
+_LONE_INTERVAL = 100  # steps, for ranks that have no process group to agree through
+
+
+class Every:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def run(self, step: int, snapshot: Callable[[int], None]) -> None:
+        if step % self._steps == 0:
+            snapshot(step)
+
+
+class Auto:
+    """At each snapshot the ranks agree on the step of the next. None waits for a seal: all skip instead."""
+
+    def __init__(self, world_size: int, device: torch.device, busy: Callable[[], bool]) -> None:
+        self._alone = world_size == 1
+        self._device = device
+        self._busy = busy
+        self._next = 0
+        self._cost = 0.0  # of the last snapshot, in seconds
+        self._since: tuple[int, float] | None = None  # the step and time at which it ended
+
+    def run(self, step: int, snapshot: Callable[[int], None]) -> None:
+        if step < self._next:
+            return
+        if not self._alone and not dist.is_initialized():
+            Every(_LONE_INTERVAL).run(step, snapshot)
+            return
+        started = time.perf_counter()
+        busy, interval = self._agree([int(self._busy()), self._interval(step, started)])
+        self._next = step + interval
+        if not busy:
+            # The agreement is left out of the cost: it is mostly the wait for the slowest rank,
+            # which the next step's first collective would have had instead.
+            started = time.perf_counter()
+            snapshot(step)
+            self._since = step, time.perf_counter()
+            self._cost = self._since[1] - started
+
+    def _interval(self, step: int, now: float) -> int:
+        if self._since is None:
+            return _FIRST_INTERVAL
+        step_time = (now - self._since[1]) / (step - self._since[0])
+        return max(1, math.ceil(self._cost / (BUDGET * max(step_time, 1e-9))))
+
+    def _agree(self, values: list[int]) -> list[int]:
+        if self._alone:
+            return values
+        greatest = torch.tensor(values, device="cpu" if "cpu:" in dist.get_backend_config() else self._device)
+        dist.all_reduce(greatest, dist.ReduceOp.MAX)
+        return greatest.tolist()

@@ -1,0 +1,104 @@
+"""How a worker talks to its agent: small messages, and descriptors, over a Unix socket."""
+
+import os
+import socket
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from phalanx_train.checkpoint.messages import Size
+from phalanx_train.errors import StaleEpochError
+
+M = TypeVar("M", bound=Struct)
+
+SOCKET_VARIABLE = "PHALANX_AGENT"
+EPOCH_VARIABLE = "PHALANX_EPOCH"
+MAX_PACKET_BYTES = 8192
+
+
+class Hello(Struct, tag=True):
+    epoch: int
+    rank: int
+
+
+class Welcome(Struct, tag=True):
+    """Comes with the control page, and with the rank's shard unless the epoch begins at the start."""
+
+    local_rank: int
+    snapshot_every: int | None
+    fence: bool
+
+
+class Reserve(Struct, tag=True):
+    step: int
+    size: Size
+
+
+class Granted(Struct, tag=True):
+    """Comes with the buffer to write the snapshot into, unless the job is stopping and wants no more."""
+
+    serial: int
+
+
+class Written(Struct, tag=True):
+    pass
+
+
+class Passed(Struct, tag=True):
+    milestone: Literal["restore", "first step"]
+
+
+class Fatal(Struct, tag=True):
+    """The worker is about to die of something that a restart cannot mend."""
+
+    message: str
+
+
+class Refused(Struct, tag=True):
+    reason: str
+
+
+Request = Hello | Reserve | Written | Passed | Fatal
+
+
+def socket_address(name: str) -> str:
+    """In the abstract namespace, which leaves no file behind."""
+    return "\0" + name
+
+
+class AgentLink:
+    def __init__(self, name: str, epoch: int) -> None:
+        self._epoch = epoch
+        self._replies = msgspec.msgpack.Decoder(Welcome | Granted | Refused)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.settimeout(None)  # whatever default the script has set
+        try:
+            self._socket.connect(socket_address(name))
+        except OSError:
+            raise self._gone() from None
+
+    def tell(self, message: Request) -> None:
+        try:
+            self._socket.send(msgspec.msgpack.encode(message))
+        except ConnectionError:
+            raise self._gone() from None
+
+    def ask(self, request: Request, expected: type[M]) -> tuple[M, list[int]]:
+        """The agent's reply and the descriptors in it. The agent ends any wait when the epoch ends."""
+        self.tell(request)
+        try:
+            packet, fds, _, _ = socket.recv_fds(self._socket, MAX_PACKET_BYTES, 2)
+        except ConnectionError:
+            raise self._gone() from None
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        if not packet:
+            raise self._gone()
+        reply = self._replies.decode(packet)
+        if not isinstance(reply, expected):
+            raise StaleEpochError(reply.reason)
+        return reply, fds
+
+    def _gone(self) -> StaleEpochError:
+        return StaleEpochError(f"the agent that started this worker in epoch {self._epoch} no longer answers it")

@@ -1,0 +1,93 @@
+"""Copies a rank's state into a buffer that its agent owns."""
+
+import mmap
+import os
+from dataclasses import dataclass
+
+import torch
+
+from phalanx_train.checkpoint.shard import Layout, Piece, Whole
+from phalanx_train.checkpoint.tree import flatten
+from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
+from phalanx_train.errors import StateError
+from phalanx_train.worker import sharing
+from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.link import AgentLink, Granted, Reserve, Written
+
+_PAGE = 4096
+
+
+@dataclass
+class _Mapping:
+    memory: memoryview
+    views: dict[str, torch.Tensor]
+
+
+class Snapshotter:
+    """Keeps the layout and its views from one snapshot to the next, so that a snapshot is little but copies."""
+
+    def __init__(self, contents: Contents, link: AgentLink) -> None:
+        self.last_step = 0
+        self._contents = contents
+        self._link = link
+        self._shared: dict[str, tuple[int, torch.Size]] | None = None  # by path: the group, and the shape confirmed
+        self._signature: list[object] = []
+        self._layout = Layout({}, {}, 0)
+        self._mappings: dict[int, _Mapping] = {}
+
+    def rehearse(self, step: int) -> None:
+        """Raise now what a snapshot would raise much later."""
+        for path, tensor in flatten(self._contents.capture(step))[0].items():
+            Whole.of(path, tensor)
+
+    @torch.no_grad()
+    def snapshot(self, step: int) -> None:
+        if step <= self.last_step:
+            raise StateError(f"state.step went back to {step}, after a snapshot of step {self.last_step}")
+        tensors, tree = flatten(self._contents.capture(step))
+        signature: list[object] = [(path, tensor.dtype, tensor.size()) for path, tensor in tensors.items()]
+        if signature != self._signature or len(tree) > self._layout.tree_room:
+            self._layout, self._signature = self._lay_out(tensors, len(tree)), signature
+            self._mappings.clear()
+        layout = self._layout
+        granted, fds = self._link.ask(Reserve(step, layout.size), Granted)
+        self.last_step = step
+        if fds:
+            mapping = self._map(granted.serial, fds[0])
+            for path, view in mapping.views.items():
+                view.copy_(layout.pieces[path].within(tensors[path]))
+            layout.write_frame(mapping.memory, tree)
+            self._link.tell(Written())
+
+    def _lay_out(self, tensors: dict[str, torch.Tensor], tree_size: int) -> Layout:
+        contents = self._contents
+        for path, tensor in tensors.items():
+            Whole.of(path, tensor)  # before any collective, which the other ranks would wait in
+        if self._shared is None:  # the epoch's first snapshot. Whatever appears later is stored for each rank
+            self._shared = {
+                path: (group, tensors[path].shape)
+                for group, wrapper in enumerate(contents.wrappers)
+                for path in sharing.confirm(wrapper, contents.objects.values(), tensors)
+            }
+        wholes, pieces = {}, {}
+        for path, tensor in tensors.items():
+            group, shape = self._shared.get(path, (None, None))
+            wholes[path] = Whole.of(path, tensor, group if tensor.shape == shape else None)
+            if wholes[path].group is None:
+                pieces[path] = Piece.of(wholes[path])
+        for group, wrapper in enumerate(contents.wrappers):
+            pieces |= sharing.shares(wrapper, group, wholes)[wrapper.group.rank()]
+        # Room to grow, since another size means other buffers.
+        return Layout(wholes, pieces, (tree_size * 5 // 4 // _PAGE + 1) * _PAGE)
+
+    def _map(self, serial: int, fd: int) -> _Mapping:
+        try:
+            if serial not in self._mappings:
+                if len(self._mappings) >= SLOTS_PER_RANK:
+                    del self._mappings[next(iter(self._mappings))]
+                mapped = mmap.mmap(fd, self._layout.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                mapped.madvise(mmap.MADV_DONTFORK)  # or a loader's worker would keep it alive
+                self._mappings[serial] = _Mapping(memoryview(mapped), self._layout.views(memoryview(mapped)))
+        finally:
+            os.close(fd)
+        return self._mappings[serial]
