@@ -1,0 +1,181 @@
+"""The agent: it meets the job's other agents, runs this node's workers in each epoch, and stops them."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+
+from torch.distributed.elastic.rendezvous import RendezvousClosedError
+
+from phalanx_launcher.desk import Desk, Shift
+from phalanx_launcher.narration import Recovery, narrate
+from phalanx_launcher.options import Options
+from phalanx_launcher.workers import Workers
+from phalanx_launcher.zygote.client import Zygote
+from phalanx_launcher.zygote.worker import can_interpret
+from phalanx_train.checkpoint.plane import EpochPlane, Plane
+from phalanx_train.checkpoint.vault import Vault
+from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.rendezvous import Epoch, RRPRendezvousHandler
+from phalanx_train.errors import ExitCode, PhalanxError
+from phalanx_train.protocol.records import Fault, Job
+from phalanx_train.worker.control import ControlPage
+
+log = logging.getLogger(__name__)
+
+
+def run_agent(options: Options) -> ExitCode:
+    async def main() -> ExitCode:
+        return await Agent(options).run()
+
+    return asyncio.run(main())
+
+
+class Agent:
+    def __init__(self, options: Options) -> None:
+        settings = options.settings
+        self._options = options
+        self._vault = Vault()
+        self._membership = Membership(settings, self._vault)
+        self._bell = self._membership.bell
+        self._handler = RRPRendezvousHandler(self._membership, asyncio.get_running_loop())
+        self._plane = Plane(self._membership, self._vault)
+        self._page = ControlPage.create(settings.workers)
+        self._desk = Desk(self._page, settings.spec.snapshot_every, options.fence)
+        self._warm = options.warm_start and can_interpret(options.command)
+        self._zygote = Zygote(self._bell, self._page, self._desk.name, self._warm, options.fence)
+        self._signals: list[signal.Signals] = []
+        self._last_stop: tuple[float, float] | None = None  # when the last epoch's stop began and ended
+        self._told_of_replicas = False
+
+    async def run(self) -> ExitCode:
+        membership, tasks = self._membership, self._membership.tasks
+        for number in self._options.signals:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        tasks.spawn(self._heed_signal())
+        tasks.spawn(self._zygote.run())
+        tasks.spawn(self._desk.run(tasks))
+        try:
+            await self._bell.unless(lambda: membership.error, membership.join(self._plane.serve))
+            await membership.until(lambda: membership.joined)
+            self._announce()
+            for duty in (self._plane.stand_by(), self._report_warmth(), narrate(membership)):
+                tasks.spawn(duty)
+            with contextlib.suppress(RendezvousClosedError):
+                while True:
+                    await self._run_epoch(await asyncio.to_thread(self._handler.next_rendezvous))
+            return self._verdict(membership.job)
+        finally:
+            await self._leave()
+
+    async def _run_epoch(self, epoch: Epoch) -> None:
+        membership, number = self._membership, epoch.job.epoch
+        began, ended = self._last_stop or (membership.board.since, None)
+        recovery = Recovery(epoch.job, epoch.ranks, began, ended)
+        self._page.begin()
+        plane = self._plane.enter(epoch.job, self._page.settle)
+        self._desk.shift = shift = Shift(number, epoch.ranks, plane, recovery.passed, self._on_fatal)
+        workers = Workers(self._options, epoch, self._zygote, self._bell)
+
+        def is_ending() -> bool:
+            cause = membership.presence.record.cause
+            proposed = cause is not None and cause.epoch == number
+            return proposed or workers.failed or membership.is_over or self._vault.over >= number or self._is_stopping()
+
+        await self._bell.unless(is_ending, self._supervise(workers, plane, shift, recovery))
+        await self._bell.until(is_ending)
+
+        began = time.monotonic()
+        stateful = epoch.job.stateful or bool(shift.present)
+        first: int | None = self._signals[0] if self._signals else signal.SIGTERM
+        if not self._is_stopping():
+            self._page.fence(number)
+            self._vault.fence(number)
+            first = None if stateful else signal.SIGTERM
+            if workers.failed:
+                membership.propose(Fault.CRASH, workers.first_failure())
+        await plane.close()
+        await workers.stop(first, hurry=lambda: len(self._signals) > 1)
+        self._desk.shift = None
+        membership.presence.update(reached=self._page.reached, stateful=stateful)
+        self._last_stop = began, time.monotonic()
+        recovery.report("recovered in" if membership.presence.record.done == number else "recovery cut short after")
+        if self._is_stopping():
+            await membership.bell.until(lambda: membership.job.phase.final or membership.error)
+
+    async def _supervise(self, workers: Workers, plane: EpochPlane, shift: Shift, recovery: Recovery) -> None:
+        presence = self._membership.presence
+        await workers.start()
+        recovery.spawned()
+        await self._bell.until(lambda: plane.stocked)
+        presence.update(ready=shift.epoch)
+        if not self._told_of_replicas:
+            await self._bell.until(lambda: shift.present or workers.succeeded)
+            self._tell_of_replicas(bool(shift.present))
+        await self._bell.until(lambda: workers.succeeded)
+        presence.update(done=shift.epoch)
+
+    def _is_stopping(self) -> bool:
+        """Whether the whole job, or this agent, is to end; as opposed to only the epoch."""
+        membership = self._membership
+        cause = membership.presence.record.cause
+        fatal = cause is not None and cause.fault is Fault.ABORT
+        return bool(self._signals or fatal or membership.error or membership.job.phase.final)
+
+    def _on_fatal(self, message: str) -> None:
+        self._membership.propose(Fault.ABORT, message)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        self._signals.append(number)
+        self._bell.ring()
+
+    async def _heed_signal(self) -> None:
+        """A member's signal stops the job. A spare just leaves."""
+        membership = self._membership
+        await self._bell.until(lambda: self._signals)
+        reason = f"stopped by {self._signals[0].name}"
+        if membership.joined and membership.me in membership.job.members:
+            membership.propose(Fault.ABORT, reason)
+            await self._bell.until(lambda: membership.job.phase.final, membership.job.spec.lease_ttl)
+        membership.fail(PhalanxError(reason))
+
+    async def _report_warmth(self) -> None:
+        presence = self._membership.presence
+        while self._warm:
+            await self._bell.until(lambda: self._zygote.ready != presence.record.warm)
+            presence.update(warm=self._zygote.ready)
+            if self._zygote.ready and self._membership.me not in self._membership.job.members:
+                log.info("warm")
+
+    def _announce(self) -> None:
+        link = self._membership.link
+        serving = ", which this agent serves" if link.server else ""
+        log.info("joined job %s at %s%s", self._options.settings.job_id, link.endpoint, serving)
+        if self._options.warm_start and not self._warm:
+            log.info("workers will start cold: the command is not a script or module of this Python")
+
+    def _tell_of_replicas(self, stateful: bool) -> None:
+        job = self._membership.job
+        self._told_of_replicas = True
+        if stateful and (agents := len(job.members) + len(job.keepers)) < job.spec.replicas:
+            log.warning("each shard has %d of %d copies, until more agents join", agents, job.spec.replicas)
+
+    def _verdict(self, job: Job) -> ExitCode:
+        if job.exit_code is ExitCode.SUCCESS:
+            log.info("the job succeeded in epoch %d, restart count %d", job.epoch, job.restarts.count)
+        else:
+            log.error("the job failed in epoch %d, restart count %d: %s", job.epoch, job.restarts.count, job.reason)
+        return job.exit_code
+
+    async def _leave(self) -> None:
+        """The embedded store's host serves the others until they have gone; if signalled, not for long."""
+        leaving = asyncio.create_task(self._membership.leave(linger=None))
+        leaving.add_done_callback(lambda _: self._bell.ring())
+        await self._bell.until(lambda: leaving.done() or self._signals or self._membership.error)
+        job_has_ended = self._membership.joined and self._membership.job.phase.final
+        patience = (self._options.torchrun.shutdown_timeout or 0) + 5 if job_has_ended else 1
+        await self._bell.until(lambda: leaving.done() or len(self._signals) > 1, patience)
+        leaving.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await leaving

@@ -1,0 +1,61 @@
+"""The entry points: they turn errors into one line and an exit code."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from phalanx_train.errors import ExitCode, PhalanxError, UsageError
+
+log = logging.getLogger(__name__)
+
+_handler = logging.StreamHandler()
+
+
+class _OneLine(logging.Formatter):
+    """Names and messages come from users and from other nodes: they stay text, and on one line."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def phalanx_run(argv: Sequence[str] | None = None) -> int:
+    def run(arguments: Sequence[str]) -> int:
+        if sys.platform != "linux":
+            raise UsageError(f"phalanx-run needs Linux, and this is {sys.platform}")
+        from phalanx_launcher.agent import run_agent
+        from phalanx_launcher.options import parse_options
+
+        options = parse_options(arguments)
+        _label(f"phalanx[{options.settings.node}]")
+        return run_agent(options)
+
+    return _main("phalanx-run", run, argv)
+
+
+def phalanx(argv: Sequence[str] | None = None) -> int:
+    from phalanx_launcher.operate import run_operator
+
+    return _main("phalanx", run_operator, argv)
+
+
+def _label(label: str) -> None:
+    _handler.setFormatter(_OneLine("%(label)s: %(message)s", defaults={"label": label}))
+
+
+def _main(name: str, command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
+    _label(name)
+    for package in ("phalanx_train", "phalanx_launcher"):
+        logger = logging.getLogger(package)
+        logger.addHandler(_handler)
+        logger.setLevel(logging.DEBUG if os.environ.get("LOGLEVEL", "").upper() == "DEBUG" else logging.INFO)
+        logger.propagate = False
+    try:
+        return int(command(sys.argv[1:] if argv is None else argv))
+    except PhalanxError as error:
+        log.error("error: %s", error)
+        return int(error.exit_code)
+    except KeyboardInterrupt:
+        log.error("stopped by SIGINT")
+        return int(ExitCode.FAILURE)

@@ -1,0 +1,118 @@
+"""The Unix socket at which the agent serves its workers' `State`s."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from phalanx_train.aio import Tasks
+from phalanx_train.checkpoint.plane import EpochPlane
+from phalanx_train.checkpoint.vault import Slot
+from phalanx_train.errors import StaleEpochError
+from phalanx_train.worker.control import ControlPage
+from phalanx_train.worker.link import (
+    MAX_PACKET_BYTES,
+    Fatal,
+    Granted,
+    Hello,
+    Passed,
+    Refused,
+    Request,
+    Reserve,
+    Welcome,
+    Written,
+    socket_address,
+)
+
+_REQUEST: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
+
+@dataclass
+class Shift:
+    """Whom the desk serves in one epoch, and whom it tells what they do."""
+
+    epoch: int
+    ranks: range
+    plane: EpochPlane
+    passed: Callable[[int, str], None]  # a rank has passed a milestone
+    fatal: Callable[[str], None]
+    present: set[int] = field(default_factory=set)  # the ranks that have made a State
+
+
+class Desk:
+    def __init__(self, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
+        self.name = f"phalanx-{secrets.token_hex(8)}"
+        self.shift: Shift | None = None
+        self._page = page
+        self._snapshot_every = snapshot_every
+        self._fence = fence
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(socket_address(self.name))
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+
+    async def run(self, tasks: Tasks) -> None:
+        with self._listener:
+            while True:
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                tasks.spawn(self._serve(connection))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(ConnectionError, BlockingIOError, msgspec.DecodeError, UnicodeError):
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            if _CREDENTIALS.unpack(credentials)[1] == os.getuid():  # the abstract namespace has no permissions
+                try:
+                    await self._converse(connection)
+                except StaleEpochError as error:
+                    _send(connection, Refused(str(error)))
+
+    async def _converse(self, connection: socket.socket) -> None:
+        request, shift = await _receive(connection), self.shift
+        if isinstance(request, Hello):
+            if shift is None or shift.epoch != request.epoch or request.rank not in shift.ranks:
+                raise StaleEpochError(f"this node has no rank {request.rank} in epoch {request.epoch}")
+            await self._welcome(connection, shift, request.rank)
+            await self._attend(connection, shift, request.rank)
+        elif isinstance(request, Fatal) and shift:
+            shift.fatal(request.message)
+
+    async def _welcome(self, connection: socket.socket, shift: Shift, rank: int) -> None:
+        if rank in shift.present:
+            raise StaleEpochError(f"another process has made rank {rank}'s State in epoch {shift.epoch}")
+        shift.present.add(rank)
+        shift.passed(rank, "start")
+        shard = await shift.plane.restored(rank)
+        welcome = Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence)
+        _send(connection, welcome, [self._page.fd, shard.buffer.fd] if shard else [self._page.fd])
+
+    async def _attend(self, connection: socket.socket, shift: Shift, rank: int) -> None:
+        slot: Slot | None = None
+        while True:
+            match await _receive(connection):
+                case Reserve(step, size):
+                    slot = await shift.plane.reserve(rank, step, size)
+                    _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
+                case Written() if slot:
+                    shift.plane.written(slot)
+                    slot = None
+                case Passed(milestone):
+                    shift.passed(rank, milestone)
+                case Fatal(message):
+                    shift.fatal(f"rank {rank}: {message}")
+
+
+async def _receive(connection: socket.socket) -> Request:
+    if packet := await asyncio.get_running_loop().sock_recv(connection, MAX_PACKET_BYTES):
+        return _REQUEST.decode(packet)
+    raise ConnectionResetError
+
+
+def _send(connection: socket.socket, reply: msgspec.Struct, fds: Sequence[int] = ()) -> None:
+    socket.send_fds(connection, [msgspec.msgpack.encode(reply)], fds)

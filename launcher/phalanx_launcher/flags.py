@@ -1,0 +1,96 @@
+"""The command line of `phalanx-run`: torchrun's own parser, with our flags added."""
+
+import math
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch.distributed.argparse_util import check_env, env
+from torch.distributed.run import get_args_parser
+
+from phalanx_train.errors import UsageError
+
+MAX_REPLICAS = 16
+MAX_LEASE_TTL = 3600
+_PLACEHOLDER = "\0"  # no real argument can hold it
+
+
+def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and len(text) < 19 and least <= int(text) <= most):
+            span = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
+            raise ArgumentTypeError(f"{text!r} is not a whole number {span}")
+        return int(text)
+
+    return parse
+
+
+def _steps_or_auto(text: str) -> int | None:
+    try:
+        return None if text == "auto" else _whole(1)(text)
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"{text!r} is neither `auto` nor a number of steps, 1 or more") from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise UsageError(message)
+
+
+def _parser() -> ArgumentParser:
+    parser = get_args_parser()
+    parser.prog = "phalanx-run"
+    parser.description = "torchrun, with recovery from the loss of a worker or a node"
+    parser.error = _refuse  # type: ignore[method-assign]
+    # What is not given means something else to us than torchrun's default does.
+    parser.set_defaults(
+        **{name: None for name in ("max_restarts", "node_rank") if f"PET_{name.upper()}" not in os.environ}
+    )
+    ours = parser.add_argument_group("Phalanx")
+
+    def add(flag: str, explanation: str, **options: Any) -> None:
+        ours.add_argument(*dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]), help=explanation, **options)
+
+    add("node-id", "This node's name. Jobs on one store share the nodes that have one.", action=env, metavar="NAME")
+    add(
+        "snapshot-every",
+        "Steps between snapshots, or `auto` (the default): as often as a 2%% cost allows.",
+        action=env,
+        type=_steps_or_auto,
+        default="auto",
+        metavar="N|auto",
+    )
+    add(
+        "replicas",
+        "RAM copies of each shard, the owner's included (default 2).",
+        action=env,
+        type=_whole(1, MAX_REPLICAS),
+        default="2",
+        metavar="N",
+    )
+    add(
+        "lease-ttl",
+        "How long a silent node keeps its place (default 5).",
+        action=env,
+        type=_whole(2, MAX_LEASE_TTL),
+        default="5",
+        metavar="SECONDS",
+    )
+    add("no-warm-start", "Start each worker as a new interpreter, not as a fork of the zygote.", action=check_env)
+    add("no-fence", "Do not check the epoch on every collective.", action=check_env)
+    return parser
+
+
+def parse_flags(argv: Sequence[str]) -> Namespace:
+    """Everything after the script's name is the script's, even if it looks like a flag of ours."""
+    try:
+        parser = _parser()
+    except ValueError as error:
+        raise UsageError(f"a PET_* variable for a switch must be 0 or 1 ({error})") from None
+    for index, word in enumerate(argv):
+        if not word.startswith("-"):
+            flags = parser.parse_args([*argv[: index + 1], _PLACEHOLDER])
+            if flags.training_script != _PLACEHOLDER:
+                flags.training_script_args = list(argv[index + 1 :])
+                return flags
+    return parser.parse_args(argv)

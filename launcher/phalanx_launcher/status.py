@@ -1,0 +1,113 @@
+"""`phalanx status`."""
+
+import asyncio
+import json
+import os
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from phalanx_train.errors import ExitCode, InfrastructureError, PhalanxError
+from phalanx_train.protocol.keys import JOBS, Keys
+from phalanx_train.protocol.view import ANSWER_WINDOW, Ledger, View
+from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.store.mirror import Mirror
+from phalanx_train.store.types import StoreUnavailableError
+
+_TIMEOUT = 5.0  # seconds for each member of the store
+
+
+def register(parser: ArgumentParser) -> None:
+    parser.description = "Show a job's phase, epoch, nodes and last sealed checkpoint."
+    for name, default, meaning in (("endpoint", "localhost", "store"), ("id", "none", "id")):
+        parser.add_argument(
+            f"--rdzv-{name}",
+            f"--rdzv_{name}",
+            default=os.environ.get(f"PET_RDZV_{name.upper()}", default),
+            help=f"the job's {meaning}, as given to phalanx-run",
+        )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=_run)
+
+
+def _run(flags: Namespace) -> ExitCode:
+    summary = summarise(asyncio.run(read_view(Endpoint.parse(flags.rdzv_endpoint), flags.rdzv_id)))
+    if flags.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _show(summary)
+    return ExitCode.SUCCESS
+
+
+async def read_view(endpoint: Endpoint, job_id: str) -> View:
+    store, ledger = endpoint.client(_TIMEOUT), Ledger(Keys(job_id.encode(errors="replace").decode()))
+    try:
+        await Mirror(store, ledger.keys.everything, lambda changes: ledger.apply(changes, 0)).refresh()
+        if view := ledger.view(now=ANSWER_WINDOW):
+            return view
+        jobs = sorted({Keys.of(entry.key).job_id for entry in (await store.read(JOBS)).entries})
+        raise PhalanxError(f"{endpoint} has no job {job_id}; its jobs are: {', '.join(jobs[:20]) or 'none'}")
+    except StoreUnavailableError as error:
+        raise InfrastructureError(f"no store answered at {endpoint}: {error}") from None
+    finally:
+        await store.close()
+
+
+def summarise(view: View) -> dict[str, Any]:
+    job = view.job
+    spares = [seen.record.peer for _, seen in sorted(view.agents.items()) if seen.record.peer not in job.members]
+    nodes = [
+        {
+            "node": peer.node,
+            "role": "member" if peer in job.members else "spare",
+            "ranks": list(job.ranks(peer)) if peer in job.members else [],
+            "health": "left" if job.phase.final and not view.report(peer) else view.health(peer).name.lower(),
+            "warm": bool((report := view.report(peer)) and report.warm),
+            "host": peer.host,
+            "port": peer.port,
+        }
+        for peer in (*job.members, *spares)
+    ]
+    sealed = view.seals[0].checkpoint if view.seals else None
+    return {
+        "job": view.keys.job_id,
+        "phase": job.phase.value,
+        "reason": job.reason or None,
+        "epoch": job.epoch,
+        "restarts": job.restarts.count,
+        "last_cause": str(job.cause) if job.cause else None,
+        "sealed": sealed and {"epoch": sealed.epoch, "step": sealed.step},
+        "nodes": nodes,
+    }
+
+
+def _text(value: object) -> Text:
+    """Names and messages are users' text: neither markup nor escape sequences."""
+    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value)))
+
+
+def _show(summary: dict[str, Any]) -> None:
+    sealed = summary["sealed"]
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column()
+    facts.add_column(overflow="fold")
+    for name, value in {
+        "job": summary["job"],
+        "phase": summary["phase"] + (f": {summary['reason']}" if summary["reason"] else ""),
+        "epoch": summary["epoch"],
+        "restarts": summary["restarts"],
+        "last seal": f"step {sealed['step']}, in epoch {sealed['epoch']}" if sealed else "none",
+        "last fault": summary["last_cause"] or "none",
+    }.items():
+        facts.add_row(name, _text(value))
+    nodes = Table(box=None, pad_edge=False)
+    for column in ("node", "role", "ranks", "health", "warm", "host"):
+        nodes.add_column(column, overflow="fold")
+    for node in summary["nodes"]:
+        ranks = "-".join(dict.fromkeys(map(str, node["ranks"][:1] + node["ranks"][-1:])))
+        cells = (node["node"], node["role"], ranks, node["health"], "yes" if node["warm"] else "no", node["host"])
+        nodes.add_row(*map(_text, cells))
+    Console().print(facts, "", nodes)

@@ -1,0 +1,1 @@
+"""The zygote: the parent of a node's workers, which has done their slow imports before it forks them."""
