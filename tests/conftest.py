@@ -1,0 +1,77 @@
+import contextlib
+import re
+
+import pytest
+from hypothesis import settings
+
+from tests.harness.etcd import Etcd
+from tests.harness.job import SCRIPTS, Job
+from tests.harness.machine import tool
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+STEPS = 20
+
+
+@pytest.fixture(scope="session")
+def etcd(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd"), 1) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def etcd_of_three(tmp_path):
+    with Etcd(tmp_path, 3) as cluster:
+        yield cluster
+
+
+@contextlib.contextmanager
+def checked_job(folder, endpoint=None):
+    """A job that must leave no process behind, and in which no agent may show a traceback."""
+    folder.mkdir()
+    job = Job(folder, endpoint)
+    try:
+        yield job
+    finally:
+        survivors = job.close()
+        for node in job.nodes:
+            print(f"---- {node.name} ----\n{node.log}")
+    assert not survivors
+    for node in job.nodes:
+        # A worker's traceback starts in its script; one of an agent or a zygote starts anywhere else.
+        starts = re.findall(r"^Traceback .*\n  File \"(.*?)\"", node.log, re.MULTILINE)
+        assert all(start.startswith((str(SCRIPTS), str(folder), "<frozen runpy>")) for start in starts), node.log
+
+
+@pytest.fixture
+def make_job(tmp_path):
+    with contextlib.ExitStack() as stack:
+        jobs = []
+
+        def make(endpoint=None):
+            jobs.append(stack.enter_context(checked_job(tmp_path / f"job{len(jobs)}", endpoint)))
+            return jobs[-1]
+
+        yield make
+
+
+@pytest.fixture
+def job(make_job):
+    """On the embedded store."""
+    return make_job()
+
+
+@pytest.fixture(params=["embedded", "etcd"])
+def job_on_either_store(request, make_job):
+    return make_job(request.getfixturevalue("etcd").endpoint if request.param == "etcd" else None)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """Each rank's final state when train.py runs on four ranks under torchrun, where State only counts."""
+    with checked_job(tmp_path_factory.mktemp("reference") / "job") as job:
+        flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
+        assert job.launch("torchrun", [tool("torchrun"), *flags, SCRIPTS / "train.py", STEPS]).exit_code() == 0
+        assert len(set(job.digests().values())) == 4
+        return job.digests()

@@ -1,0 +1,1 @@
+"""Real agents, workers and etcd members on loopback, for the tests and the benchmarks."""

@@ -1,0 +1,144 @@
+"""A job of real agents on loopback."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import subprocess
+
+import psutil
+
+from phalanx_launcher.status import read_view
+from phalanx_train.errors import PhalanxError
+from phalanx_train.store.endpoint import Endpoint
+from tests.harness.machine import PATIENCE, ROOT, eventually, free_port, freeze_tree, marked, send, tool
+from tests.harness.points import Points
+
+SCRIPTS = ROOT / "tests" / "scripts"
+
+
+class Node:
+    """One launcher, and everything under it."""
+
+    def __init__(self, name, command, env, log_path):
+        self.name, self._log_path = name, log_path
+        with open(log_path, "wb") as log:
+            self._popen = subprocess.Popen(
+                command, env=env, cwd=log_path.parent, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        self.agent = psutil.Process(self._popen.pid)
+        self._frozen = []
+
+    @property
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self._popen.poll() is None
+
+    def lines(self, text):
+        return [line for line in self.log.splitlines() if line.startswith("phalanx") and text in line]
+
+    def says(self, text):
+        """Wait for a line of the launcher's own, and return the first."""
+        eventually(lambda: not self.running or self.lines(text), f"{self.name} to say {text!r}")
+        assert self.lines(text), f"{self.name} ended without saying {text!r}"
+        return self.lines(text)[0]
+
+    def exit_code(self, timeout=PATIENCE):
+        return self._popen.wait(timeout)
+
+    def kill(self):
+        """All at once, as when the machine fails."""
+        send(freeze_tree(self.agent), signal.SIGKILL)
+        self._popen.wait(PATIENCE)
+
+    def freeze(self, whole=True):
+        self.agent.suspend()
+        self._frozen = freeze_tree(self.agent) if whole else [self.agent]
+
+    def thaw(self):
+        send(reversed(self._frozen), signal.SIGCONT)
+
+
+class Job:
+    def __init__(self, folder, endpoint=None):
+        self.folder = folder
+        self.id = f"test-{secrets.token_hex(4)}"
+        self.endpoint = endpoint or f"127.0.0.1:{free_port()}"
+        self.nodes = []
+        self.points = Points(lambda: any(node.running for node in self.nodes))
+        self._arguments = []
+
+    def configure(self, script, *arguments, **flags):
+        """Set what `start` launches: `configure("train.py", 20, nnodes=2, no_fence=True)`."""
+        flags = {"rdzv_endpoint": self.endpoint, "rdzv_id": self.id, "rdzv_backend": "c10d"} | flags
+        words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
+        self._arguments = [*words, str(SCRIPTS / script), *map(str, arguments)]
+
+    def launch(self, name, command, **env):
+        env = os.environ | {
+            "TEST_POINTS": self.points.address,
+            "TEST_NODE": name,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "TMPDIR": str(self.folder),
+            **env,
+        }
+        self.nodes.append(Node(name, list(map(str, command)), env, self.folder / f"{len(self.nodes)}-{name}.log"))
+        return self.nodes[-1]
+
+    def start(self, name, *flags, **env):
+        return self.launch(name, [tool("phalanx-run"), f"--node-id={self.named(name)}", *flags, *self._arguments], **env)
+
+    def named(self, name):
+        """Jobs on one etcd share the nodes that have the same name, and these tests must not."""
+        return f"{name}.{self.id}"
+
+    def gang(self, members="ab", spares=""):
+        """Start nodes that take ranks in this order, the first as the embedded store's host, and then spares."""
+        names = members + spares
+        ranks = [*range(len(members)), *[1000] * len(spares)]
+        flags = [(f"--node-rank={rank}", f"--rdzv-conf=is_host={rank == 0}") for rank in ranks]
+        return [self.start(name, *each) for name, each in zip(names, flags, strict=True)]
+
+    def view(self):
+        with contextlib.suppress(PhalanxError):
+            return asyncio.run(read_view(Endpoint.parse(self.endpoint), self.id))
+
+    def until(self, condition, what):
+        """Wait for a view of the store in which `condition` holds."""
+
+        def probe():
+            assert any(node.running for node in self.nodes), f"every agent ended before {what}"
+            return view if (view := self.view()) and condition(view) else None
+
+        return eventually(probe, what)
+
+    def sealed(self, step):
+        return self.until(lambda view: view.seals and view.seals[0].checkpoint.step >= step, f"the seal of step {step}")
+
+    def warm(self, *nodes):
+        names = [self.named(node.name) for node in nodes]
+        self.until(lambda view: all(name in view.live and view.live[name].warm for name in names), "warm agents")
+
+    def digests(self):
+        """The last word of each rank on its final state."""
+        return {point.rank: point.digest for point in self.points.seen("finished")}
+
+    def processes(self):
+        return marked("TEST_POINTS", self.points.address)
+
+    def close(self):
+        """Kill the launchers that still run, and return what outlives them."""
+        for node in self.nodes:
+            if node.running:
+                node.kill()
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not self.processes(), "the job's processes to end", timeout=10)
+        survivors = self.processes()
+        send(survivors, signal.SIGKILL)
+        self.points.close()
+        return survivors

@@ -1,0 +1,68 @@
+"""Ports, tools, waits and processes of the machine that the tests run on."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+PATIENCE = 90  # seconds: the bound on every wait, generous enough for a loaded machine
+
+# Below the kernel's ephemeral range, so that no outgoing connection takes a port between its choice and its use.
+_ports = itertools.cycle([20000 + (os.getpid() * 97 + n) % 9000 for n in range(9000)])
+
+
+def free_port():
+    for port in itertools.islice(_ports, 9000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no free port")
+
+
+def tool(name):
+    folders = [str(Path(sys.executable).parent), os.environ.get("PATH", ""), str(ROOT / ".tools" / "bin")]
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    assert found, f"{name} is not installed; `make test` sets it up"
+    return found
+
+
+def eventually(probe, what, timeout=PATIENCE):
+    """The first true result of `probe`, for what gives no event to wait on."""
+    deadline = time.monotonic() + timeout
+    while not (result := probe()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def send(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def freeze_tree(root):
+    """Stop a process and all its descendants, even as they fork."""
+    frozen = []
+    while fresh := [process for process in [root, *root.children(recursive=True)] if process not in frozen]:
+        send(fresh, signal.SIGSTOP)
+        frozen += fresh
+    return frozen
+
+
+def marked(variable, value):
+    """The live processes that have inherited a marker in their environment: the ones that we started."""
+
+    def has_marker(process):
+        with contextlib.suppress(psutil.Error):
+            return process.environ().get(variable) == value and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(has_marker, psutil.process_iter()))

@@ -1,0 +1,33 @@
+"""Lets the test that started a script see where its workers are, and hold them there."""
+
+import functools
+import json
+import os
+import socket
+import time
+
+
+@functools.cache
+def _line(pid):
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect("\0" + os.environ["TEST_POINTS"])
+    return connection.makefile("rw")
+
+
+def point(name, **fields):
+    """Returns the test's order, which is "go" unless it says otherwise."""
+    fields |= {
+        "name": name,
+        "node": os.environ.get("TEST_NODE"),
+        "rank": int(os.environ.get("RANK", 0)),
+        "epoch": int(os.environ.get("PHALANX_EPOCH", 0)),
+        "restarts": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+        "pid": os.getpid(),
+        "time": time.monotonic(),
+    }
+    line = _line(os.getpid())
+    print(json.dumps(fields), file=line, flush=True)
+    order = line.readline().strip()
+    if order == "crash":
+        raise RuntimeError("the test ordered a crash")
+    return order
