@@ -69,9 +69,9 @@ class Admission:
             return None
         others = (other for other in self._ledger.agents.values() if other.record.run == job.run)
         by_promise = sorted(others, key=lambda other: -other.revision)
-        if not any(await asyncio.gather(*(self._lives(job, other) for other in islice(by_promise, _PROBES)))):
-            if not any(self._outlived_a_lease(job, other) for other in by_promise):
-                return None
+        answers = await asyncio.gather(*(self._lives(job, other) for other in islice(by_promise, _PROBES)))
+        if not any(answers) and not any(self._outlived_a_lease(job, other) for other in by_promise):
+            return None
         if difference := actions.disagreement(job.spec, self._settings.spec):
             raise UsageError(f"cannot join job {self._settings.job_id}: {difference}")
         return await self._register(job, record, namesake.revision if namesake else 0)

@@ -28,7 +28,7 @@ class Wrapper:
 
     @property
     def group(self) -> ProcessGroup:
-        return self._ddp.process_group  # type: ignore[no-any-return]
+        return self._ddp.process_group
 
     @property
     def device(self) -> torch.device:

@@ -52,4 +52,4 @@ def _kernel(operator: Any) -> Callable[..., Any]:
         return operator.redispatch(keyset & below, *args, **kwargs)
 
     # The lazy form of `torch._dynamo.disable`: a compiled graph's collectives come through here too.
-    return torch._disable_dynamo(check_then_run)  # type: ignore[no-any-return]
+    return torch._disable_dynamo(check_then_run)

@@ -26,7 +26,7 @@ class Iterators:
         self._made: weakref.WeakKeyDictionary[Any, weakref.ref[Loader]] = weakref.WeakKeyDictionary()
         self._awaited: list[Note] = []
         for kind in {DataLoader, *map(type, self._stateful.values())}:
-            kind._get_iterator = self._wrap(kind._get_iterator)  # type: ignore[method-assign,assignment]
+            kind._get_iterator = self._wrap(kind._get_iterator)  # type: ignore[attr-defined]
 
     def capture(self) -> list[Note]:
         awaited = {label for label, _ in self._awaited}

@@ -91,7 +91,9 @@ class Job:
         return self.nodes[-1]
 
     def start(self, name, *flags, **env):
-        return self.launch(name, [tool("phalanx-run"), f"--node-id={self.named(name)}", *flags, *self._arguments], **env)
+        return self.launch(
+            name, [tool("phalanx-run"), f"--node-id={self.named(name)}", *flags, *self._arguments], **env
+        )
 
     def named(self, name):
         """Jobs on one etcd share the nodes that have the same name, and these tests must not."""

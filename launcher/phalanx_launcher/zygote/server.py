@@ -82,11 +82,11 @@ class _Zygote:
         """Returns only in a forked worker."""
         pending = b""
         while True:
-            readable, _, _ = select.select([self._channel, self._woken], [], [])
+            readable, _, _ = select.select([self._channel.fileno(), self._woken], [], [])
             if self._woken in readable:
                 os.read(self._woken, 4096)
                 self._reap()
-            if self._channel in readable:
+            if self._channel.fileno() in readable:
                 *lines, pending = (pending + self._receive()).split(b"\n")
                 for line in lines:
                     match messages.decode(line, messages.Command):
@@ -103,7 +103,7 @@ class _Zygote:
         with contextlib.suppress(ConnectionError):
             if data := self._channel.recv(1 << 16):
                 return data
-        self._die()
+        return self._die()
 
     def _spawn(self, launches: list[Launch]) -> Launch | None:
         zygote = os.getpid()
