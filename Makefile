@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint bench mutants clean
 
 run: .venv/installed
 	$(BIN)/python examples/lose_a_node.py
@@ -20,6 +20,9 @@ bench: .venv/installed $(ETCD)
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.endurance
+
+mutants: .venv/installed $(ETCD)
+	$(BIN)/python -m tests.fences.mutants
 
 clean:
 	rm -rf .venv .tools

@@ -11,7 +11,7 @@ from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint.messages import Acknowledge, FetchShard, PutShard, Settled
 from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, obtain, replicated_ranks
 from phalanx_train.checkpoint.sealer import Sealer
-from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
+from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced, verified
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import StaleEpochError
@@ -79,7 +79,7 @@ class Plane:
     async def _release_superseded(self) -> None:
         membership = self._membership
         with contextlib.suppress(StoreUnavailableError):
-            if self._vault and (seals := (await membership.store.read(membership.keys.seals)).entries):
+            if self._vault.nbytes and (seals := (await membership.store.read(membership.keys.seals)).entries):
                 self._vault.drop_before(decode(seals[-1].key, seals[-1].value, Seal).checkpoint)
 
 
@@ -180,8 +180,16 @@ class EpochPlane:
             job = self._membership.job
             return holders_of(job if job.epoch == self._job.epoch else self._job, self._index)
 
+        async def put(peer: Peer) -> None:
+            try:
+                await self._courier.put(peer, slot)
+            except OSError:
+                if not await verified(self._vault, slot.rank, slot.checkpoint):
+                    raise PlaneError(Fault.RETRY, f"the only copy of rank {slot.rank}'s snapshot is corrupt") from None
+                raise
+
         async def copy_to(peer: Peer) -> None:
-            copying = self._insist(peer, lambda: self._courier.put(peer, slot))
+            copying = self._insist(peer, lambda: put(peer))
             await self._membership.bell.unless(lambda: peer not in holders(), copying)
 
         for peer in holders():

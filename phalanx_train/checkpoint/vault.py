@@ -41,8 +41,9 @@ class Vault:
         self.keep = Keep(START, START)
         self._slots: defaultdict[int, list[Slot]] = defaultdict(list)
 
-    def __bool__(self) -> bool:
-        return any(self._slots.values())
+    @property
+    def nbytes(self) -> int:
+        return sum(slot.buffer.size for slot in self._all())
 
     def check(self, token: int) -> None:
         if token <= self.over:

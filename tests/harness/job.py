@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 
@@ -62,6 +63,15 @@ class Node:
     def thaw(self):
         send(reversed(self._frozen), signal.SIGCONT)
 
+    def shard_buffers(self):
+        """A path to each buffer of the agent's vault."""
+        found = {}
+        for path in Path(f"/proc/{self.agent.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "phalanx-shard" in os.readlink(path):
+                    found[path.stat().st_ino] = path
+        return list(found.values())
+
 
 class Job:
     def __init__(self, folder, endpoint=None):
@@ -69,14 +79,15 @@ class Job:
         self.id = f"test-{secrets.token_hex(4)}"
         self.endpoint = endpoint or f"127.0.0.1:{free_port()}"
         self.nodes = []
+        self.conf = ""  # what `gang` adds to --rdzv-conf
         self.points = Points(lambda: any(node.running for node in self.nodes))
-        self._arguments = []
+        self._flags, self._command = [], []
 
     def configure(self, script, *arguments, **flags):
         """Set what `start` launches: `configure("train.py", 20, nnodes=2, no_fence=True)`."""
         flags = {"rdzv_endpoint": self.endpoint, "rdzv_id": self.id, "rdzv_backend": "c10d"} | flags
-        words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
-        self._arguments = [*words, str(SCRIPTS / script), *map(str, arguments)]
+        self._flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
+        self._command = [SCRIPTS / script, *arguments]
 
     def launch(self, name, command, **env):
         env = os.environ | {
@@ -91,9 +102,8 @@ class Job:
         return self.nodes[-1]
 
     def start(self, name, *flags, **env):
-        return self.launch(
-            name, [tool("phalanx-run"), f"--node-id={self.named(name)}", *flags, *self._arguments], **env
-        )
+        command = [tool("phalanx-run"), *self._flags, f"--node-id={self.named(name)}", *flags, *self._command]
+        return self.launch(name, command, **env)
 
     def named(self, name):
         """Jobs on one etcd share the nodes that have the same name, and these tests must not."""
@@ -103,7 +113,7 @@ class Job:
         """Start nodes that take ranks in this order, the first as the embedded store's host, and then spares."""
         names = members + spares
         ranks = [*range(len(members)), *[1000] * len(spares)]
-        flags = [(f"--node-rank={rank}", f"--rdzv-conf=is_host={rank == 0}") for rank in ranks]
+        flags = [(f"--node-rank={rank}", f"--rdzv-conf=is_host={rank == 0},{self.conf}".rstrip(",")) for rank in ranks]
         return [self.start(name, *each) for name, each in zip(names, flags, strict=True)]
 
     def view(self):
@@ -129,6 +139,14 @@ class Job:
     def digests(self):
         """The last word of each rank on its final state."""
         return {point.rank: point.digest for point in self.points.seen("finished")}
+
+    def kill_worker(self, hold, sealed=None):
+        """Kill the worker that stands at `hold`, once a step is sealed if one is given."""
+        victim = hold.reached()
+        if sealed:
+            self.sealed(sealed)
+        os.kill(victim.pid, signal.SIGKILL)
+        return victim
 
     def processes(self):
         return marked("TEST_POINTS", self.points.address)

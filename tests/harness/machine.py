@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 90  # seconds: the bound on every wait, generous enough for a loaded machine
+PATIENCE = 60  # seconds: the bound on every wait, generous enough for a loaded machine
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes a port between its choice and its use.
 _ports = itertools.cycle([20000 + (os.getpid() * 97 + n) % 9000 for n in range(9000)])
@@ -25,6 +25,13 @@ def free_port():
             probe.bind(("127.0.0.1", port))
             return port
     raise RuntimeError("no free port")
+
+
+def free_ports(count):
+    while True:
+        ports = [free_port() for _ in range(count)]
+        if ports == list(range(ports[0], ports[0] + count)):
+            return ports
 
 
 def tool(name):

@@ -71,7 +71,7 @@ class Points:
             self._passed.append(point)
             self._news.notify_all()
         for hold in self._holds:
-            if _matches(point, hold.name, hold.fields) and not hold.released.is_set():
+            if _matches(point, hold.name, hold.fields):
                 hold.released.wait()
                 return hold.order
         return "go"

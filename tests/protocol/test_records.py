@@ -1,0 +1,40 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import Checkpoint, Job, RecordError, decode, encode
+from tests.protocol.stage import running
+
+names = st.text(st.characters(codec="utf-8"), min_size=1)
+checkpoints = st.builds(Checkpoint, st.integers(0, 10**9), st.integers(0, 10**12))
+JOB = running().job
+
+
+@given(names, names, names)
+def test_no_name_reaches_into_another_jobs_keys(job_id, suffix, node):
+    ours, theirs = Keys(job_id), Keys(job_id + suffix)
+    assert Keys.of(ours.agent(node)) == Keys.of(ours.claim) == ours
+    assert ours.agents.holds(ours.agent(node))
+    assert not ours.everything.holds(theirs.agent(node))
+
+
+@given(checkpoints, checkpoints)
+def test_seals_sort_as_their_checkpoints_do(one, other):
+    keys = Keys("job")
+    assert keys.seals_before(one).holds(keys.seal(other)) == (other < one)
+    assert keys.seals_after(one).holds(keys.seal(other)) == (other > one)
+
+
+def test_a_record_of_a_later_format_is_refused_by_name():
+    assert decode("k", encode(JOB), Job) == JOB
+    with pytest.raises(RecordError, match="k has format 2"):
+        decode("k", encode(JOB).replace(b'"format":1', b'"format":2'), Job)
+
+
+@given(st.integers(0, len(encode(JOB))), st.integers(0, 8), st.binary(max_size=8))
+def test_a_damaged_record_is_read_or_refused_and_nothing_else(at, cut, junk):
+    with contextlib.suppress(RecordError):
+        assert isinstance(decode("k", encode(JOB)[:at] + junk + encode(JOB)[at + cut :], Job), Job)

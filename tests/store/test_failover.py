@@ -1,0 +1,52 @@
+"""The client and its mirrors, while etcd members die and freeze."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from phalanx_train.net.address import Address
+from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
+from tests.harness.machine import PATIENCE
+
+
+def members(cluster, first):
+    ports = cluster.ports[first:] + cluster.ports[:first]
+    return [Address("127.0.0.1", port) for port in ports]
+
+
+async def insist(store, key, value):
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            with contextlib.suppress(StoreUnavailableError):
+                return await store.transact(Txn((), (Put(key, value),)))
+            await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+async def test_writes_watches_and_leases_move_on_when_the_leader_fails(etcd_of_three, connect, follow, root, fault):
+    leader = etcd_of_three.leader()
+    store = connect(*members(etcd_of_three, leader), timeout=2)
+    lease, follower = await store.grant(60), follow(store)
+    await insist(store, root + "a", b"1")
+    await follower.shows(a=b"1")
+
+    getattr(etcd_of_three, fault)(leader)
+    await insist(store, root + "a", b"2")
+    await follower.shows(a=b"2")
+    await store.renew(lease)
+
+
+async def test_a_watch_hears_that_the_quorum_is_lost_and_a_mirror_waits_for_it(etcd_of_three, connect, follow, root):
+    store = connect(*members(etcd_of_three, 0), timeout=2)
+    follower, revision = follow(store), await insist(store, root + "a", b"1")
+    watch = connect(members(etcd_of_three, 0)[0]).watch(Span(root), revision)
+    assert await anext(watch) == []
+
+    etcd_of_three.kill(1)
+    etcd_of_three.kill(2)
+    with pytest.raises(StoreUnavailableError):
+        await asyncio.wait_for(anext(watch), PATIENCE)
+    etcd_of_three.start(1)
+    await insist(store, root + "a", b"2")
+    await follower.shows(a=b"2")
