@@ -21,27 +21,8 @@ import phalanx_train as phalanx  # phalanx
 
 CONTEXT = 64
 ALPHABET = " .abcdefghijklmnopqrstuvwxyz"
-NUMBERS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-    "thirteen",
-    "fourteen",
-    "fifteen",
-    "sixteen",
-    "seventeen",
-    "eighteen",
-]
+DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+NUMBERS = (*DIGITS, "ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen")
 
 
 def make_text(sentences: int = 2000) -> Tensor:
@@ -112,9 +93,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small GPT.")
     for flag, default in {"steps": 200, "batch": 8, "width": 64, "layers": 2, "log-every": 20}.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"default {default}")
+    parser.add_argument("--cpu", action="store_true", help="leave the GPUs alone")
     args = parser.parse_args()
 
-    device = choose_device()
+    device = torch.device("cpu") if args.cpu else choose_device()
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     rank = dist.get_rank()
     torch.manual_seed(rank)

@@ -106,7 +106,9 @@ def test_a_state_that_contains_itself_is_refused():
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(["F64", "U8"]), st.lists(st.integers(1, 9), min_size=1, max_size=2)), min_size=1),
+    st.lists(
+        st.tuples(st.sampled_from(["F64", "U8"]), st.lists(st.integers(1, 9), min_size=1, max_size=2)), min_size=1
+    ),
     st.integers(1, 9),
 )
 def test_shares_cover_each_row_once_and_are_even_to_within_a_row(specs, hands):

@@ -36,7 +36,9 @@ def test_a_worker_of_an_old_epoch_cannot_join_the_new_epochs_group(job):
     assert {point.epoch for point in job.points.seen("finished")} == {2}
 
 
-@pytest.mark.parametrize(("flags", "outcome"), [({}, "StaleEpochError"), ({"no_fence": True}, "ran")], ids=["on", "off"])
+@pytest.mark.parametrize(
+    ("flags", "outcome"), [({}, "StaleEpochError"), ({"no_fence": True}, "ran")], ids=["on", "off"]
+)
 def test_every_collective_of_an_old_epoch_raises(job, flags, outcome):
     bystander = job.points.hold("bystander")
     job.configure("outlive.py", nproc_per_node=3, max_restarts=1, **flags)

@@ -58,7 +58,13 @@ def test_any_value_of_any_flag_is_taken_or_refused_and_nothing_else(flag, value)
 
 
 def test_every_flag_of_ours_is_also_a_pet_variable(monkeypatch):
-    for name, value in {"SNAPSHOT_EVERY": "7", "REPLICAS": "3", "LEASE_TTL": "9", "NODE_ID": "n", "NO_FENCE": "1"}.items():
+    for name, value in {
+        "SNAPSHOT_EVERY": "7",
+        "REPLICAS": "3",
+        "LEASE_TTL": "9",
+        "NODE_ID": "n",
+        "NO_FENCE": "1",
+    }.items():
         monkeypatch.setenv(f"PET_{name}", value)
     options = parse("--replicas=4")
     spec = options.settings.spec

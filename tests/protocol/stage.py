@@ -7,7 +7,18 @@ from msgspec.structs import replace
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import START, Accusation, Agent, Cause, Checkpoint, Fault, Holding, Peer, Phase, Spec
+from phalanx_train.protocol.records import (
+    START,
+    Accusation,
+    Agent,
+    Cause,
+    Checkpoint,
+    Fault,
+    Holding,
+    Peer,
+    Phase,
+    Spec,
+)
 from phalanx_train.protocol.view import Ledger
 from phalanx_train.store.memory import MemoryStore
 from phalanx_train.store.types import Span

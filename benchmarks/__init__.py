@@ -1,0 +1,1 @@
+"""Each benchmark prints its figures beside its target, and exits 1 if it misses. docs/benchmarks.md has the method."""

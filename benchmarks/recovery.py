@@ -1,0 +1,68 @@
+"""From a kill to the first new step on all four ranks, under phalanx-run and under tuned torchrun."""
+
+import argparse
+import os
+import signal
+import statistics
+import sys
+import time
+
+from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
+from tests.harness.job import Job, Node
+from tests.harness.machine import eventually, tool
+
+RANKS, KILL_AT = 4, 30
+TARGETS = {"worker": 10, "node": 8}
+TUNING = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=1"
+
+
+def start(job: Job, launcher: str, name: str, mode: str) -> Node:
+    flags = ["--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    flags += [f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}"]
+    conf, env = f"is_host={name == 'a'}", {}
+    if launcher == "torchrun":
+        flags += ["--monitor-interval=0.02", "--shutdown-timeout=1"]
+        conf += f",{TUNING}"
+        env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "LOGLEVEL": "INFO"}
+    return job.launch(name, [tool(launcher), *flags, f"--rdzv-conf={conf}", WORKLOADS / "mlp.py", mode], **env)
+
+
+def measure(launcher: str, victim: str, mode: str) -> float:
+    with fresh_job() as job:
+        idle = job.points.hold("step", step=1, fresh=True)
+        last = job.points.hold("step", step=KILL_AT, fresh=True, node="b")
+        _, b = (start(job, launcher, name, mode) for name in "ab")
+        idle.reached(RANKS)
+        spare = start(job, launcher, "c", mode)
+        ready = "Rendezvous'ing worker group" if launcher == "torchrun" else ": warm"
+        eventually(lambda: ready in spare.log, "the spare to stand by")
+        idle.release()
+        worker = last.reached(2)
+        killed_at = time.monotonic()
+        if victim == "node":
+            b.kill()
+        else:
+            os.kill(worker.pid, signal.SIGKILL)
+        last.release()
+        steps = job.points.wait("step", RANKS, timeout=120, first=True, fresh=False, world=RANKS)
+        return max(step.time for step in steps[:RANKS]) - killed_at
+
+
+def compare(victim: str, mode: str, target: float, runs: int) -> bool:
+    pairs = [(measure("phalanx-run", victim, mode), measure("torchrun", victim, "disk")) for _ in range(runs)]
+    ours, theirs = zip(*pairs, strict=True)
+    ratio = statistics.median(theirs) / statistics.median(ours)
+    print(f"{victim} killed: phalanx-run ({mode}) {spread(ours, 's')}, torchrun {spread(theirs, 's')}")
+    return verdict(f"{ratio:.1f}x faster; the target is {target}x", ratio >= target)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    runs = parser.parse_args().runs
+    held = [compare(victim, "state", target, runs) for victim, target in TARGETS.items()]
+    return 0 if all(held) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import phalanx_train as phalanx
+from phalanx_train.worker import cadence, fence
+from tests.harness.machine import PATIENCE
+
+
+def test_importing_the_library_does_not_import_torch():
+    check = "import sys, phalanx_train; phalanx_train.StaleEpochError; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], timeout=PATIENCE).returncode == 0
+
+
+def test_outside_phalanx_run_a_state_counts_steps_and_still_checks_its_objects():
+    state = phalanx.State(model=torch.nn.Linear(1, 1))
+    state.commit()
+    assert state.step == 1
+    with pytest.raises(phalanx.StateError, match="cannot save best, which is a float"):
+        phalanx.State(best=0.5)
+
+
+def test_the_fence_finds_the_operators_behind_torchs_collectives():
+    expected = {"allreduce_", "broadcast_", "_allgather_base_", "_reduce_scatter_base_", "alltoall_", "send", "barrier"}
+    assert expected <= set(fence.collectives())
+
+
+def snapshots_of_auto(monkeypatch, cost, busy):
+    """The steps at which `auto` snapshots, when a step takes a second."""
+    taken, now = [], [0.0]
+    monkeypatch.setattr(cadence.time, "perf_counter", lambda: now[0])
+
+    def snapshot(step):
+        taken.append(step)
+        now[0] += cost
+
+    auto = cadence.Auto(1, torch.device("cpu"), lambda: busy(step))
+    for step in range(1, 1001):
+        now[0] += 1
+        auto.run(step, snapshot)
+    return taken
+
+
+@pytest.mark.parametrize(("cost", "interval"), [(0.01, 1), (0.49, 25)])
+def test_auto_snapshots_as_often_as_two_percent_allows(monkeypatch, cost, interval):
+    taken = snapshots_of_auto(monkeypatch, cost, lambda _: False)
+    assert taken == [1, *range(11, 1001, interval)]
+
+
+def test_auto_skips_a_snapshot_rather_than_wait_for_a_seal(monkeypatch):
+    taken = snapshots_of_auto(monkeypatch, 0.01, lambda step: 100 <= step < 200)
+    assert [step for step in taken if 99 <= step <= 200] == [99, 200]
