@@ -8,7 +8,7 @@ run: .venv/installed
 	$(BIN)/python examples/lose_a_node.py
 
 test: .venv/installed $(ETCD)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

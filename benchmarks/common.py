@@ -21,7 +21,7 @@ def fresh_job(endpoint: str | None = None) -> Iterator[Job]:
             yield job
         except BaseException:
             for node in job.nodes:
-                print(f"---- {node.name} ----\n{node.log}")
+                print(f"---- {node.name} ----\n{node.log[-3000:]}")
             raise
         finally:
             job.close()

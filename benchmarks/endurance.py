@@ -42,7 +42,7 @@ def main() -> int:
         early, late = (Sample(*map(max, zip(*part, strict=True))) for part in (series[:WARM_UP], series[WARM_UP:]))
         held += [
             verdict(
-                f"{node.name}: private memory {early.private_mib:.1f} MiB at first, {late.private_mib:.1f} at most after",
+                f"{node.name}: {early.private_mib:.1f} MiB of memory at first, {late.private_mib:.1f} at most after",
                 late.private_mib <= early.private_mib + SLACK_MIB,
             ),
             verdict(

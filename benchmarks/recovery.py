@@ -33,9 +33,10 @@ def measure(launcher: str, victim: str, mode: str) -> float:
         last = job.points.hold("step", step=KILL_AT, fresh=True, node="b")
         _, b = (start(job, launcher, name, mode) for name in "ab")
         idle.reached(RANKS)
-        spare = start(job, launcher, "c", mode)
-        ready = "Rendezvous'ing worker group" if launcher == "torchrun" else ": warm"
-        eventually(lambda: ready in spare.log, "the spare to stand by")
+        if victim == "node":  # beside a spare, torchrun never recovers from a worker's death: it restarts for ever
+            spare = start(job, launcher, "c", mode)
+            ready = "Rendezvous'ing worker group" if launcher == "torchrun" else ": warm"
+            eventually(lambda: ready in spare.log, "the spare to stand by")
         idle.release()
         worker = last.reached(2)
         killed_at = time.monotonic()
@@ -44,7 +45,7 @@ def measure(launcher: str, victim: str, mode: str) -> float:
         else:
             os.kill(worker.pid, signal.SIGKILL)
         last.release()
-        steps = job.points.wait("step", RANKS, timeout=120, first=True, fresh=False, world=RANKS)
+        steps = job.points.wait("step", RANKS, first=True, fresh=False, world=RANKS)
         return max(step.time for step in steps[:RANKS]) - killed_at
 
 

@@ -16,7 +16,7 @@ class Every:
     def __init__(self, steps: int) -> None:
         self._steps = steps
 
-    def run(self, step: int, snapshot: Callable[[int], None]) -> None:
+    def run(self, step: int, snapshot: Callable[[int], float]) -> None:
         if step % self._steps == 0:
             snapshot(step)
 
@@ -32,22 +32,19 @@ class Auto:
         self._cost = 0.0  # of the last snapshot, in seconds
         self._since: tuple[int, float] | None = None  # the step and time at which it ended
 
-    def run(self, step: int, snapshot: Callable[[int], None]) -> None:
+    def run(self, step: int, snapshot: Callable[[int], float]) -> None:
         if step < self._next:
             return
         if not self._alone and not dist.is_initialized():
             Every(_LONE_INTERVAL).run(step, snapshot)
             return
-        started = time.perf_counter()
-        busy, interval = self._agree([int(self._busy()), self._interval(step, started)])
+        busy, interval = self._agree([int(self._busy()), self._interval(step, time.perf_counter())])
         self._next = step + interval
         if not busy:
             # The agreement is left out of the cost: it is mostly the wait for the slowest rank,
             # which the next step's first collective would have had instead.
-            started = time.perf_counter()
-            snapshot(step)
+            self._cost = snapshot(step)
             self._since = step, time.perf_counter()
-            self._cost = self._since[1] - started
 
     def _interval(self, step: int, now: float) -> int:
         if self._since is None:

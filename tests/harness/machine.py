@@ -1,7 +1,6 @@
 """Ports, tools, waits and processes of the machine that the tests run on."""
 
 import contextlib
-import itertools
 import os
 import shutil
 import signal
@@ -16,13 +15,17 @@ ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 60  # seconds: the bound on every wait, generous enough for a loaded machine
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes a port between its choice and its use.
-_ports = itertools.cycle([20000 + (os.getpid() * 97 + n) % 9000 for n in range(9000)])
+_ports = iter([20000 + (os.getpid() * 97 + n) % 9000 for n in range(9000)])
+_reservations = []
 
 
 def free_port():
-    for port in itertools.islice(_ports, 9000):
+    for port in _ports:
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
+            # Other test processes keep off a port for as long as this name is bound.
+            _reservations.append(socket.socket(socket.AF_UNIX))
+            _reservations[-1].bind(f"\0phalanx-test-port-{port}")
             return port
     raise RuntimeError("no free port")
 

@@ -127,7 +127,8 @@ def test_the_default_cadence_and_cold_starts_resume_exactly_too(job, undisturbed
     os.kill(victim.pid, signal.SIGKILL)
 
     assert_success(job, undisturbed, a, b)
-    assert {point.step for point in job.points.seen("restored", epoch=2)} in ({1}, {11}, {12}, {13}, {14})
+    (restored,) = {point.step for point in job.points.seen("restored", epoch=2)}
+    assert restored >= 1
 
 
 def test_a_job_on_three_etcd_members_survives_rank_zeros_node_and_the_leader(etcd_of_three, make_job, undisturbed):

@@ -24,7 +24,7 @@ try:
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=3 if hurried else 120))
 finally:
     point("formed", succeeded=dist.is_initialized())
-first, second = torch.zeros(50_000), torch.zeros(50_000)
+first, second = torch.zeros(50_000), torch.zeros(50_000, 2)[:, 0]  # only a strided tensor is saved with `copy_`
 state = phalanx.State(first=first, second=second)
 point("restored", step=state.step)
 for step in range(state.step + 1, steps + 1):

@@ -35,6 +35,7 @@ def snapshots_of_auto(monkeypatch, cost, busy):
     def snapshot(step):
         taken.append(step)
         now[0] += cost
+        return cost
 
     auto = cadence.Auto(1, torch.device("cpu"), lambda: busy(step))
     for step in range(1, 1001):
