@@ -104,7 +104,7 @@ class Snapshotter:
 
 
 def _copy(view: torch.Tensor, source: torch.Tensor) -> None:
-    if source.is_cpu and source.is_contiguous() and not (source.is_conj() or source.is_neg()):
+    if source.is_cpu and source.is_contiguous() and source.data_ptr() and not (source.is_conj() or source.is_neg()):
         # For tensors of ordinary size this takes a quarter less time than `copy_`.
         ctypes.memmove(view.data_ptr(), source.data_ptr(), view.nbytes)
     else:
