@@ -80,13 +80,14 @@ def seal(
 ) -> Txn | None:
     """Seal a checkpoint whose shards are all acknowledged, or None if its epoch is not the one that runs.
 
-    The guard on the job's record is the fence. Seals older than `previous` are deleted.
+    The guard on the job's record is the fence. Seals older than `previous` are deleted, and the other
+    guard keeps an attempt that was long under way from bringing one of them back.
     """
     if (job.record.epoch, job.record.phase) != (checkpoint.epoch, Phase.RUN):
         return None
     key = keys.seal(checkpoint)
     record = Seal(checkpoint=checkpoint, ranks=len(checksums), manifest=manifest_hash(checksums))
     return Txn(
-        (unchanged(keys.job, job.revision), absent(Span(key))),
+        (unchanged(keys.job, job.revision), absent(Span(key, keys.seals.end))),
         (Put(key, encode(record)), Delete(keys.seals_before(previous))),
     )

@@ -16,7 +16,8 @@ def reported(view: View) -> list[Cause]:
 
 
 def is_gone(view: View, member: Peer) -> bool:
-    return view.is_lost(member) or (member.shared and member.node in view.taken)
+    # A job that runs owns its members, so a rival's claim on one is old news from the other watch.
+    return view.is_lost(member) or (view.job.phase.forming and member.shared and member.node in view.taken)
 
 
 def first_loss(view: View) -> tuple[Peer, Cause] | None:

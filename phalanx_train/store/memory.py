@@ -50,8 +50,9 @@ class MemoryStore:
         return lease
 
     def revoke(self, lease: int) -> None:
-        self._leases.discard(lease)
-        self._apply({key: None for key, held in self._lease_of.items() if held == lease})
+        if lease in self._leases:
+            self._leases.remove(lease)
+            self._apply({key: None for key, held in self._lease_of.items() if held == lease})
 
     def changes(self, span: Span, after: int) -> list[Change]:
         missed = self.revision - after

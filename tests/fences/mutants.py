@@ -14,8 +14,9 @@ MUTANTS = [
     ("cannot_join_the_new", "engine/membership.py", "after=self._worker_port", "after=0"),
     ("every_collective and not off", "worker/fence.py", "if _armed and _armed[0].over >= _armed[1]:", "if False:"),
     ("takes_no_shard", "checkpoint/vault.py", "if token <= self.over:", "if False:"),
+    ("stopped_by_the_vault", "checkpoint/vault.py", "if token <= self.over:", "if False:"),
     ("gives_no_shard", "checkpoint/transfer.py", "self._vault.check(request.token)", "pass"),
-    ("takes_no_seal", "protocol/agent.py", "(unchanged(keys.job, job.revision), absent(Span(key)))", "()"),
+    ("takes_no_seal", "protocol/agent.py", "unchanged(keys.job, job.revision), absent(", "absent("),
 ]
 
 
@@ -28,7 +29,7 @@ def is_caught(test, file, check, replacement):
         assert source.read_text().count(check) == 1, f"{file} no longer has the check {check!r}"
         source.write_text(source.read_text().replace(check, replacement))
         env = os.environ | {"PYTHONPATH": f"{copy}:{copy / 'launcher'}"}
-        command = [sys.executable, "-m", "pytest", "-x", "--tb=no", "-rf", "tests/fences", "-k", test]
+        command = [sys.executable, "-m", "pytest", "-x", "--tb=no", "-rf", "-k", test]
         output = subprocess.run(command, cwd=copy, env=env | {"COLUMNS": "250"}, capture_output=True, text=True).stdout
     failures = [line for line in output.splitlines() if line.startswith("FAILED")]
     print(f"without the check in {file}: {failures[0] if failures else 'NO TEST FAILED'}")
