@@ -28,6 +28,10 @@ class InfrastructureError(PhalanxError):
     exit_code = ExitCode.INFRASTRUCTURE
 
 
+class SupersededError(InfrastructureError):
+    """While this agent was cut off, another took its name, or its job was launched again."""
+
+
 class StateError(PhalanxError):
     """`State` cannot save an object, or the checkpoint does not fit the objects."""
 

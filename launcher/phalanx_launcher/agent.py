@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import signal
 import time
@@ -18,7 +19,7 @@ from phalanx_train.checkpoint.plane import EpochPlane, Plane
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.engine.rendezvous import Epoch, RRPRendezvousHandler
-from phalanx_train.errors import ExitCode, PhalanxError
+from phalanx_train.errors import ExitCode, PhalanxError, SupersededError
 from phalanx_train.protocol.records import Fault, Job
 from phalanx_train.worker.control import ControlPage
 
@@ -46,7 +47,8 @@ class Agent:
         self._warm = options.warm_start and can_interpret(options.command)
         self._zygote = Zygote(self._bell, self._page, self._desk.name, self._warm, options.fence)
         self._signals: list[signal.Signals] = []
-        self._last_stop: tuple[float, float] | None = None  # when the last epoch's stop began and ended
+        self._attempts = itertools.count()
+        self._last_stop: dict[int, tuple[float, float]] = {}  # when the stop of this node's last epoch began and ended
         self._told_of_replicas = False
 
     async def run(self) -> ExitCode:
@@ -66,12 +68,15 @@ class Agent:
                 while True:
                     await self._run_epoch(await asyncio.to_thread(self._handler.next_rendezvous))
             return self._verdict(membership.job)
+        except PhalanxError as error:
+            log.error("error: %s", error)  # now, since the store's host may be long in leaving
+            return error.exit_code
         finally:
             await self._leave()
 
     async def _run_epoch(self, epoch: Epoch) -> None:
         membership, number = self._membership, epoch.job.epoch
-        began, ended = self._last_stop or (membership.board.since, None)
+        began, ended = self._last_stop.get(number - 1, (membership.board.since, None))
         recovery = Recovery(epoch.job, epoch.ranks, began, ended)
         self._page.begin()
         plane = self._plane.enter(epoch.job, self._page.settle)
@@ -89,24 +94,26 @@ class Agent:
         began = time.monotonic()
         stateful = epoch.job.stateful or bool(shift.present)
         first: int | None = self._signals[0] if self._signals else signal.SIGTERM
-        if not self._is_stopping():
+        # The job has gone on without these workers: a handler that saved now could overwrite newer files.
+        zombies = membership.job.epoch > number or isinstance(membership.error, SupersededError)
+        if zombies or not self._is_stopping():
             self._page.fence(number)
             self._vault.fence(number)
-            first = None if stateful else signal.SIGTERM
+            first = None if stateful or zombies else signal.SIGTERM
             if workers.failed:
                 membership.propose(Fault.CRASH, workers.first_failure())
         await plane.close()
         await workers.stop(first, hurry=lambda: len(self._signals) > 1)
         self._desk.shift = None
         membership.presence.update(reached=self._page.reached, stateful=stateful)
-        self._last_stop = began, time.monotonic()
+        self._last_stop = {number: (began, time.monotonic())}
         recovery.report("recovered in" if membership.presence.record.done == number else "recovery cut short after")
         if self._is_stopping():
             await membership.bell.until(lambda: membership.job.phase.final or membership.error)
 
     async def _supervise(self, workers: Workers, plane: EpochPlane, shift: Shift, recovery: Recovery) -> None:
         presence = self._membership.presence
-        await workers.start()
+        await workers.start(next(self._attempts))
         recovery.spawned()
         await self._bell.until(lambda: plane.stocked)
         presence.update(ready=shift.epoch)
@@ -173,9 +180,19 @@ class Agent:
         leaving = asyncio.create_task(self._membership.leave(linger=None))
         leaving.add_done_callback(lambda _: self._bell.ring())
         await self._bell.until(lambda: leaving.done() or self._signals or self._membership.error)
-        job_has_ended = self._membership.joined and self._membership.job.phase.final
-        patience = (self._options.torchrun.shutdown_timeout or 0) + 5 if job_has_ended else 1
-        await self._bell.until(lambda: leaving.done() or len(self._signals) > 1, patience)
+        await self._bell.until(lambda: leaving.done() or len(self._signals) > 1, self._patience())
         leaving.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await leaving
+
+    def _patience(self) -> float | None:
+        membership = self._membership
+        if not membership.joined:
+            return 1
+        job = membership.job
+        if job.phase.final:
+            return (self._options.torchrun.shutdown_timeout or 0) + 5
+        if membership.link.server and job.members and membership.me not in job.members:
+            log.info("serving the store until the job ends; another signal ends both")
+            return None
+        return 1

@@ -44,7 +44,7 @@ class Recovery:
         for phase, end in self._ends.items():
             phases.append(f"{phase} {end - last:.3f}")
             last = end
-        lost = job.reached - job.restore.step
+        lost = "an unknown number of" if job.reached is None else job.reached - job.restore.step
         origin = "the start" if job.restore == START else f"step {job.restore.step}"
         state = f" from {origin}, {lost} step{'' if lost == 1 else 's'} lost" if job.stateful else ""
         log.warning(

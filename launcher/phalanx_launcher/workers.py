@@ -21,6 +21,7 @@ from phalanx_train.engine.rendezvous import Epoch
 from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.worker.link import EPOCH_VARIABLE
 
+_RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
 _MAX_DETAIL = 500  # characters of a worker's error that go into the job's record
 
 
@@ -39,7 +40,7 @@ def environment(options: Options, epoch: Epoch, local_rank: int) -> dict[str, st
         "ROLE_WORLD_SIZE": job.world_size,
         "MASTER_ADDR": epoch.master.master_addr,
         "MASTER_PORT": epoch.master.master_port,
-        "TORCHELASTIC_RESTART_COUNT": job.restarts.count,
+        _RESTART_COUNT: job.restarts.count,
         "TORCHELASTIC_MAX_RESTARTS": config.max_restarts,
         "TORCHELASTIC_RUN_ID": options.settings.job_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
@@ -69,14 +70,19 @@ class Workers:
         self._tails: list[TailLog] = []
         self._error_files: dict[int, str] = {}
 
-    async def start(self) -> None:
+    async def start(self, attempt: int) -> None:
+        """`attempt` names the log folder. Torch empties it, and the restart count does not rise with every epoch."""
         options, local_ranks = self._options, range(len(self._epoch.ranks))
         envs = {local_rank: environment(options, self._epoch, local_rank) for local_rank in local_ranks}
         assert options.torchrun.logs_specs
+        for env in envs.values():
+            env[_RESTART_COUNT] = str(attempt)
         try:
             logs = options.torchrun.logs_specs.reify(envs)
         except OSError as error:
             raise InfrastructureError(f"cannot make the workers' log folder: {error}") from None
+        for env in envs.values():
+            env[_RESTART_COUNT] = str(self._epoch.job.restarts.count)
         self._error_files = logs.error_files
         for files, stream in ((logs.tee_stdouts, sys.stdout), (logs.tee_stderrs, sys.stderr)):
             self._tails.append(TailLog(options.torchrun.role, files, stream, self._prefixes()).start())

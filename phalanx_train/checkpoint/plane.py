@@ -7,6 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint.messages import Acknowledge, FetchShard, PutShard, Settled
 from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, obtain, replicated_ranks
@@ -17,7 +19,7 @@ from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
-from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer, Seal, decode
+from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer, Seal, Source, decode
 from phalanx_train.store.types import StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -56,31 +58,36 @@ class Plane:
         return sealer if sealer and sealer.epoch == epoch else None
 
     async def stand_by(self) -> None:
-        """As a keeper, copy what each epoch restores. As a released node, hold on until there is a successor."""
-        membership, stocked = self._membership, 0
+        """As a keeper, catch up with the newest seal. As a released node, hold on until there is a successor."""
+        membership = self._membership
         while True:
             job = membership.job
             if job.phase.active and membership.me not in job.members:
-                if membership.me not in job.keepers:
-                    await self._release_superseded()
-                elif stocked < job.epoch:
-                    stocked = job.epoch
-                    await membership.bell.unless(lambda: self._vault.over >= stocked, self._stock(job))  # noqa: B023
+                with contextlib.suppress(StoreUnavailableError):
+                    if membership.me in job.keepers:
+                        await membership.bell.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
+                    elif self._vault.nbytes and (sealed := await self._sealed()):
+                        self._vault.drop_before(sealed[0])
             await membership.bell.until(lambda: membership.job is not job, job.spec.lease_ttl)  # noqa: B023
 
-    async def _stock(self, job: Job) -> None:
+    async def _catch_up(self, job: Job) -> None:
+        """Fetch what was restored or sealed before the members knew of this keeper."""
         me = self._membership.me
         await self._membership.bell.until(lambda: self._vault.epoch >= job.epoch)
-        # A keeper that comes late finds the checkpoint gone, and is sent its successors anyway.
+        if not (sealed := await self._sealed()) or sealed[-1].epoch > job.epoch:
+            return
+        if sealed[-1].epoch == job.epoch:
+            owners = tuple(Source(member, tuple(job.ranks(member))) for member in job.members)
+            job = replace(job, restore=sealed[-1], sources=owners)
         with contextlib.closing(Pool(job.key)) as pool, contextlib.suppress(PlaneError, StaleEpochError):
-            for rank in replicated_ranks(job, me) if job.restore != START else ():
-                await obtain(self._vault, Courier(self._vault, pool), job, me, rank)
+            for rank in replicated_ranks(job, me):
+                if not self._vault.find(rank, job.restore):
+                    await obtain(self._vault, Courier(self._vault, pool), job, me, rank)
 
-    async def _release_superseded(self) -> None:
-        membership = self._membership
-        with contextlib.suppress(StoreUnavailableError):
-            if self._vault.nbytes and (seals := (await membership.store.read(membership.keys.seals)).entries):
-                self._vault.drop_before(decode(seals[-1].key, seals[-1].value, Seal).checkpoint)
+    async def _sealed(self) -> list[Checkpoint]:
+        """Oldest first."""
+        seals = await self._membership.store.read(self._membership.keys.seals)
+        return [decode(entry.key, entry.value, Seal).checkpoint for entry in seals.entries]
 
 
 class EpochPlane:
@@ -116,9 +123,14 @@ class EpochPlane:
     async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
         """A slot for a snapshot, once the rank's last one is settled. None if the job is stopping."""
         last = self._last_step.get(rank, 0)
-        await self._membership.bell.until(
-            lambda: self._vault.keep.as_of.step >= last or self._closed or self._is_over()
-        )
+
+        def is_settled() -> bool:
+            return self._vault.keep.as_of.step >= last or self._closed or self._is_over()
+
+        while not await self._membership.bell.until(is_settled, 2 * self._job.spec.lease_ttl):
+            if late := [other for other in self._ranks if self._last_step.get(other, 0) < last]:
+                log.warning("step %d still lacks rank %d's shard; does every rank call commit()?", last, late[0])
+                await self._membership.bell.until(is_settled)
         self._vault.check(self._job.epoch)
         if self._closed:
             return None

@@ -11,7 +11,7 @@ from phalanx_train.engine.membership import Membership
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.records import Checkpoint, Job
 from phalanx_train.store.mirror import RETRY_INTERVAL
-from phalanx_train.store.types import Span, StoreUnavailableError
+from phalanx_train.store.types import Span, StoreFullError, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,9 @@ class Sealer:
                     if (await membership.store.read(Span(membership.keys.seal(checkpoint)))).entries:
                         break  # an earlier attempt landed
                 await membership.bell.until(lambda: membership.board is not board, 1.0)  # noqa: B023
-            except StoreUnavailableError:
+            except StoreUnavailableError as error:
+                if isinstance(error, StoreFullError) and not self._unanswered:
+                    log.warning("%s; workers go on, and seals pause until it is compacted", error)
                 self._unanswered = True
                 membership.bell.ring()
                 await asyncio.sleep(RETRY_INTERVAL)

@@ -16,8 +16,9 @@ from phalanx_train.engine.detector import Detector
 from phalanx_train.engine.engine import Engine
 from phalanx_train.engine.presence import Presence
 from phalanx_train.engine.settings import Settings
-from phalanx_train.errors import InfrastructureError
-from phalanx_train.net.address import Address, is_loopback, listen_in, port_of, route_to
+from phalanx_train.errors import SupersededError
+from phalanx_train.net.address import listen_in, port_of
+from phalanx_train.net.identity import own_address
 from phalanx_train.net.peers import PeerServer
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.keys import Keys
@@ -83,7 +84,7 @@ class Membership:
         settings = self.settings
         patience = min(settings.read_timeout, settings.spec.join_timeout)
         self.store = await self.link.open(settings.is_host, settings.request_timeout, patience)
-        host = settings.local_addr or await asyncio.to_thread(_own_address, self.link.endpoint.members)
+        host = await own_address(settings.local_addr, self.link.endpoint.members, patience)
         listener = listen_in(host, settings.agent_ports)
         self.me = Peer(settings.node, secrets.token_hex(8), host, port_of(listener), settings.workers, settings.shared)
         self.peers = PeerServer(listener, self.me.incarnation, self.tasks)
@@ -178,7 +179,7 @@ class Membership:
         if self._ledger.job is None:
             raise StoreLostError(f"the record of job {self.keys.job_id} has been deleted from the store")
         if self._ledger.job.record.run != self.presence.record.run:
-            raise InfrastructureError(f"job {self.keys.job_id} was launched again while this agent was cut off")
+            raise SupersededError(f"job {self.keys.job_id} was launched again while this agent was cut off")
         if not self.joined or self._ledger.job is not self.board:
             self.board, self.joined = self._ledger.job, True
             self._detector.follow(self.job)
@@ -246,17 +247,3 @@ class Membership:
         record = presence.record
         training = self.epoch > max(record.stopped, record.done)  # rule 8: then etcd alone never stops workers
         return not training and presence.silence > self.job.spec.join_timeout
-
-
-def _own_address(store: tuple[Address, ...]) -> str:
-    """An address of this machine that the other agents can reach: the one from which it reaches the store."""
-    problem: OSError | None = None
-    for member in store:
-        try:
-            ip = route_to(member)
-        except OSError as error:
-            problem = error
-        else:
-            # The store's own host may know its name as a loopback address, which is no use to the others.
-            return member.host if is_loopback(ip) and not is_loopback(member.host) else ip
-    raise InfrastructureError(f"cannot tell this node's address ({problem}); give --local-addr")

@@ -9,13 +9,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from phalanx_train.aio import Bell
-from phalanx_train.errors import InfrastructureError
+from phalanx_train.errors import SupersededError
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Agent, decode
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL
-from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableError
+from phalanx_train.store.types import LeaseLostError, Span, StoreFullError, StoreUnavailableError
 
 
 class Presence:
@@ -32,6 +32,7 @@ class Presence:
         self._renewed_at = self._unbroken_since = time.monotonic()
         self._published: tuple[Agent, int] | None = None  # with the lease that it is under
         self._revision = 0
+        self._full: StoreFullError | None = None  # why the last report was refused
 
     @property
     def silence(self) -> float:
@@ -70,6 +71,8 @@ class Presence:
                 renewed = True
         if not renewed:
             self.lease = await self._store.grant(self._ttl)
+        if self._full:
+            raise self._full.with_traceback(None)  # a store that takes no report is as good as away
         if not renewed or self.reachable_since == math.inf:
             self._unbroken_since = time.monotonic()
         self._renewed_at = asked_at
@@ -83,7 +86,9 @@ class Presence:
                     self._published, self._revision = (record, lease), revision
                 else:
                     self._revision = await self._read_revision()
-            except (StoreUnavailableError, LeaseLostError):
+                self._full = None
+            except (StoreUnavailableError, LeaseLostError) as error:
+                self._full = error if isinstance(error, StoreFullError) else None
                 self._published = None  # what the store holds is unknown
                 await asyncio.sleep(RETRY_INTERVAL)
 
@@ -91,6 +96,6 @@ class Presence:
         me = self.record.peer
         for entry in (await self._store.read(Span(self._keys.agent(me.node)))).entries:
             if decode(entry.key, entry.value, Agent).peer != me:
-                raise InfrastructureError(f"another agent has joined the job as {me.node} while this one was cut off")
+                raise SupersededError(f"another agent has joined the job as {me.node} while this one was cut off")
             return entry.revision
         return 0

@@ -137,7 +137,7 @@ class Job(Record, frozen=True, kw_only=True):
     restore: Checkpoint = START
     sources: tuple[Source, ...] = ()
     cause: Cause | None = None  # of the last epoch's end
-    reached: int = 0  # the furthest step of that epoch
+    reached: int | None = 0  # the furthest step of that epoch, unless no member lived to tell
     stateful: bool = False  # the script has made a `State`
     restarts: Restarts = Restarts()
 

@@ -76,11 +76,18 @@ def reform(view: View) -> Decision | None:
         worker_port=answered[members[0].node].worker_port,
         restore=restore,
         sources=sources,
-        # An epoch that died before its first step leaves the mark of the one before it.
-        reached=max(job.reached if restore == job.restore else 0, restore.step, *(r.reached for r in reports)),
+        reached=_reached(job, restore, [report for report in reports if report.stopped >= job.epoch]),
         restarts=restarts,
     )
     return _commit(view, successor)
+
+
+def _reached(job: Job, restore: Checkpoint, survivors: list[Agent]) -> int | None:
+    if job.members and not survivors:
+        return None
+    # An epoch that died before its first step leaves the mark of the one before it.
+    earlier = job.reached if restore == job.restore else None
+    return max(earlier or 0, restore.step, *(survivor.reached for survivor in survivors))
 
 
 def _commit(view: View, job: Job) -> Decision:

@@ -18,6 +18,7 @@ from phalanx_train.store.types import (
     Snapshot,
     Span,
     StoreError,
+    StoreFullError,
     StoreLostError,
     StoreUnavailableError,
     Txn,
@@ -196,6 +197,8 @@ def _error(member: Address, error: gateway.Error) -> StoreError:
     kind = _REFUSALS.get(error.code, StoreUnavailableError)
     if "too many requests" in error.message:  # shares its code with a full database, but passes
         kind = StoreUnavailableError
+    elif "database space exceeded" in error.message:
+        kind = StoreFullError
     return kind(f"the store at {member} says: {error.message or 'an unnamed error'}")
 
 

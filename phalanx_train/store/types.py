@@ -19,6 +19,10 @@ class StoreUnavailableError(StoreError):
     """No answer came. A transaction may or may not have been applied: read before trying again."""
 
 
+class StoreFullError(StoreUnavailableError):
+    """etcd takes no writes until its operator has made room."""
+
+
 class StoreLostError(StoreError):
     """Another store answers at the endpoint, without the history of the one that we knew."""
 

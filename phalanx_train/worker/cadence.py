@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from phalanx_train.worker.contents import Contents
+
 BUDGET = 0.02  # the share of training time for which `auto` may block
 _FIRST_INTERVAL = 10  # steps, while the cost of a snapshot is unknown
 _LONE_INTERVAL = 100  # steps, for ranks that have no process group to agree through
@@ -24,11 +26,13 @@ class Every:
 class Auto:
     """At each snapshot the ranks agree on the step of the next. None waits for a seal: all skip instead."""
 
-    def __init__(self, world_size: int, device: torch.device, busy: Callable[[], bool]) -> None:
+    def __init__(self, world_size: int, contents: Contents, restored: int, busy: Callable[[], bool]) -> None:
         self._alone = world_size == 1
-        self._device = device
+        self._contents = contents
+        self._device = contents.device
         self._busy = busy
-        self._next = 0
+        # A resumed job keeps to its plan, or a script that always fails at one step would always seal something first.
+        self._next = restored + contents.interval
         self._cost = 0.0  # of the last snapshot, in seconds
         self._since: tuple[int, float] | None = None  # the step and time at which it ended
 
@@ -39,7 +43,7 @@ class Auto:
             Every(_LONE_INTERVAL).run(step, snapshot)
             return
         busy, interval = self._agree([int(self._busy()), self._interval(step, time.perf_counter())])
-        self._next = step + interval
+        self._next, self._contents.interval = step + interval, interval
         if not busy:
             # The agreement is left out of the cost: it is mostly the wait for the slowest rank,
             # which the next step's first collective would have had instead.
@@ -48,7 +52,7 @@ class Auto:
 
     def _interval(self, step: int, now: float) -> int:
         if self._since is None:
-            return _FIRST_INTERVAL
+            return self._contents.interval or _FIRST_INTERVAL
         step_time = (now - self._since[1]) / (step - self._since[0])
         return max(1, math.ceil(self._cost / (BUDGET * max(step_time, 1e-9))))
 

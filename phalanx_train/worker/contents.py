@@ -17,6 +17,7 @@ class Contents:
         self.objects = objects
         self.wrappers = find_wrappers(objects.values())
         self.iterators = Iterators(objects)
+        self.interval = 0  # the steps that `auto` plans from this snapshot to the next
 
     @property
     def device(self) -> torch.device:
@@ -34,6 +35,7 @@ class Contents:
         state = {name: state_of(each) for name, each in self.objects.items()}
         state[OWN] = {
             "step": step,
+            "interval": self.interval,
             "optimizers": self.optimizers(),
             "ddp": [wrapper.capture() for wrapper in self.wrappers],
             "iterators": self.iterators.capture(),

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from phalanx_train.worker import random_state
 
 Loader = DataLoader[Any]
-Note = tuple[str, torch.Tensor | None]  # which loader, and the state of its own generator
+Note = tuple[str, torch.Tensor | None, bool]  # which loader, its own generator's state, and if a pass is under way
 
 
 class Iterators:
@@ -29,13 +29,15 @@ class Iterators:
             kind._get_iterator = self._wrap(kind._get_iterator)  # type: ignore[attr-defined]
 
     def capture(self) -> list[Note]:
-        awaited = {label for label, _ in self._awaited}
-        loaders = [loader for name, loader in self._stateful.items() if name not in awaited]
+        awaited = {note[0] for note in self._awaited}
+        loaders = [(loader, True) for name, loader in self._stateful.items() if name not in awaited]
         for iterator, reference in self._made.items():
             loader = reference()
-            if loader is not None and self._label(loader) not in self._stateful and _under_way(iterator, loader):
-                loaders.append(loader)
-        notes = [(self._label(each), each.generator and each.generator.get_state()) for each in loaders]
+            if loader is not None and self._label(loader) not in self._stateful:
+                under_way = _under_way(iterator, loader)
+                if under_way or loader.persistent_workers:
+                    loaders.append((loader, under_way))
+        notes = [(self._label(each), each.generator and each.generator.get_state(), mid) for each, mid in loaders]
         return self._awaited + notes
 
     def reinstate(self, notes: list[Note]) -> None:
@@ -48,14 +50,10 @@ class Iterators:
     def _wrap(self, make: Callable[[Loader], Any]) -> Callable[[Loader], Any]:
         @functools.wraps(make)
         def make_iterator(loader: Loader) -> Any:
-            labels, label = [label for label, _ in self._awaited], self._label(loader)
+            labels, label = [note[0] for note in self._awaited], self._label(loader)
             if label in labels:
-                _, own_generator = self._awaited.pop(labels.index(label))
-                before = random_state.capture()
-                iterator = make(loader)
-                random_state.reinstate(before)
-                if loader.generator and own_generator is not None:
-                    loader.generator.set_state(own_generator)
+                _, own_state, under_way = self._awaited.pop(labels.index(label))
+                iterator = (_resume_pass if under_way else _start_pass)(make, loader, own_state)
             else:
                 iterator = make(loader)
             self._made[iterator] = weakref.ref(loader)
@@ -64,10 +62,30 @@ class Iterators:
         return make_iterator
 
 
+def _resume_pass(make: Callable[[Loader], Any], loader: Loader, own_state: torch.Tensor | None) -> Any:
+    before = random_state.capture()
+    iterator = make(loader)
+    random_state.reinstate(before)
+    if loader.generator and own_state is not None:
+        loader.generator.set_state(own_state)
+    return iterator
+
+
+def _start_pass(make: Callable[[Loader], Any], loader: Loader, own_state: torch.Tensor | None) -> Any:
+    """The original kept its workers, so it draws its sampler's seed next, and none for them."""
+    generator = loader.generator
+    if generator and own_state is not None:
+        generator.set_state(own_state)
+    loader.generator = torch.Generator()  # the sampler keeps the one that it was given
+    loader.generator.seed()
+    try:
+        return make(loader)
+    finally:
+        loader.generator = generator
+
+
 def _under_way(iterator: Any, loader: Loader) -> bool:
-    """Whether the next batch comes from this iterator, and not from a new one."""
-    if loader.persistent_workers:
-        return True
+    """Whether the iterator's pass has batches left."""
     try:
         return bool(iterator._num_yielded < len(loader))
     except TypeError:  # a data set of unknown length

@@ -48,6 +48,7 @@ def restore(contents: Contents, fd: int) -> int:
     for name, saved in contents.objects.items():
         if not isinstance(saved, torch.Tensor):
             _load(name, saved, state[name])
+    contents.interval = own["interval"]
     contents.iterators.reinstate(own["iterators"])
     random_state.reinstate(own["random"])
     return int(own["step"])

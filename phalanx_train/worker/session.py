@@ -57,7 +57,7 @@ class Session:
             self._cadence = Every(every)
         else:
             world_size = int(os.environ["WORLD_SIZE"])
-            self._cadence = Auto(world_size, contents.device, lambda: self._page.settled < snapshotter.last_step)
+            self._cadence = Auto(world_size, contents, step, lambda: self._page.settled < snapshotter.last_step)
         self._link.tell(Passed("restore"))
         return step
 

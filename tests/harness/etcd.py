@@ -61,6 +61,12 @@ class Etcd:
         for member in members:
             self._processes[member].send_signal(signal.SIGCONT)
 
+    def set_full(self, full):
+        """Raise or clear the alarm with which etcd refuses writes once its database has reached its quota."""
+        alarm = {"action": "ACTIVATE" if full else "DEACTIVATE", "memberID": 1, "alarm": "NOSPACE"}
+        url = f"http://127.0.0.1:{self.ports[0]}/v3/maintenance/alarm"
+        _direct.open(url, json.dumps(alarm).encode(), timeout=PATIENCE).close()
+
     def leader(self):
         return eventually(lambda: [member for member in self._processes if self._leads(member)], "an etcd leader")[0]
 

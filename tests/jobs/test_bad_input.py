@@ -109,3 +109,28 @@ def test_garbage_at_every_port_and_unfit_latecomers_cost_a_job_nothing(job):
     assert [point.step for point in job.points.seen("restored", epoch=2)] == [2, 2]
     assert len(a.lines("the embedded store refused a request")) == len(a.lines("dropped a connection")) == 1
     assert "Exception raised from" not in a.log
+
+
+def test_a_local_address_that_is_not_this_machines(job):
+    job.configure("count.py", 1, nnodes=2, local_addr="192.0.2.1")  # which is only bound to, never dialled
+    assert "--local-addr 192.0.2.1 is not an address of this machine" in only_error(job.start("a"), 2)
+
+
+def test_the_stores_host_says_its_own_error_before_the_others_have_left(job):
+    job.configure("count.py", 1, nnodes=2, no_warm_start=True)
+    host = job.start("a", "--rdzv-conf=is_host=1", f"--log-dir={job.folder / 'logs'}")
+    host.says("joined")
+    (job.folder / "logs").rename(job.folder / "moved")
+    (job.folder / "logs").touch()
+    other = job.start("b", "--rdzv-conf=is_host=0")
+    assert "cannot make the workers' log folder" in host.says("error")
+    assert other.running
+
+
+def test_a_rank_that_never_commits_is_named(job):
+    script = job.folder / "uneven.py"
+    script.write_text(
+        "import os, phalanx_train\nstate = phalanx_train.State()\nwhile os.environ['RANK'] == '0': state.commit()"
+    )
+    job.configure(script, nproc_per_node=2, snapshot_every=1, lease_ttl=2)
+    job.start("a").says("step 1 still lacks rank 1's shard")

@@ -54,6 +54,29 @@ def test_a_script_that_always_crashes_is_given_up_after_three_tries(job):
     assert "3 failures in a row with no new checkpoint sealed" in node.says("the job failed in epoch 3")
 
 
+def test_a_resumed_job_keeps_to_its_planned_snapshots_so_a_bug_at_one_step_is_given_up(job):
+    job.points.hold("step", step=9).release("crash")
+    first = job.points.hold("step", epoch=1, step=2)
+    job.configure("count.py", 20)
+    node = job.start("a")
+    job.sealed(1)
+    first.release()
+    assert node.exit_code() == 1
+    assert [point.step for point in job.points.seen("restored")] == [0, 1, 1, 1]
+
+
+def test_a_spare_that_serves_the_store_goes_on_serving_after_a_signal(job):
+    hold = job.points.hold("formed")
+    job.configure("plain.py", no_warm_start=True)
+    host, member = job.start("h", "--node-rank=9", "--rdzv-conf=is_host=1"), job.start("a", "--rdzv-conf=is_host=0")
+    hold.reached()
+    host.says("standing by")
+    host.agent.terminate()
+    host.says("serving the store until the job ends")
+    hold.release()
+    assert (member.exit_code(), host.exit_code()) == (0, 1)
+
+
 def test_a_signal_to_a_member_stops_the_job_and_one_to_a_spare_does_not(job):
     hold = job.points.hold("formed")
     job.configure("plain.py", nnodes=2, no_warm_start=True)

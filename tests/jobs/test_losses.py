@@ -116,3 +116,19 @@ def test_workers_train_through_an_outage_that_expires_every_lease(etcd_of_three,
     os.kill(after.reached().pid, signal.SIGKILL)
     assert (a.exit_code(), b.exit_code()) == (0, 0)
     assert min(point.step for point in job.points.seen("restored", epoch=2)) >= 20
+
+
+def test_a_full_etcd_pauses_seals_and_costs_nothing(etcd_of_three, make_job):
+    job = make_job(etcd_of_three.endpoint)
+    last = job.points.hold("finished")
+    hold, a, b = standing_at_step_4(job)
+    etcd_of_three.set_full(True)
+    hold.release()
+    last.reached(2)
+    assert "seals pause" in a.says("database space exceeded")
+    last.release()
+    b.says("database space exceeded")
+    etcd_of_three.set_full(False)
+
+    assert (a.exit_code(), b.exit_code()) == (0, 0)
+    assert a.lines("succeeded in epoch 1")

@@ -8,6 +8,7 @@ import pytest
 
 from phalanx_train.protocol.records import Phase
 from tests.conftest import STEPS
+from tests.harness.machine import eventually
 
 
 def launch(job, spares="c", **flags):
@@ -56,7 +57,7 @@ def test_a_spare_takes_a_killed_nodes_ranks_and_no_restart_is_counted(job_on_eit
     job = job_on_either_store
     # Step 7 is the last of the loader's first pass, so the restore lands on or beside that edge.
     hold = job.points.hold("step", epoch=1, step=8, rank=2)
-    a, b, c = launch(job, max_restarts=0, lease_ttl=60)
+    a, b, c = launch(job, max_restarts=0, lease_ttl=60, log_dir=job.folder / "logs", redirects=1)
     job.warm(c)
     hold.reached()
     b.kill()
@@ -65,9 +66,10 @@ def test_a_spare_takes_a_killed_nodes_ranks_and_no_restart_is_counted(job_on_eit
     assert ranks_by_node(job, 2) == {"a": [0, 1], "c": [2, 3]}
     assert steps_redone(job) <= 2
     assert f"cause: {job.named('b')}: the node died" in c.says("recovered")
+    assert len(list(job.folder.glob("logs/*/attempt_*/0/stdout.log"))) == 4, "each node keeps each epoch's logs"
 
 
-def test_a_replacement_that_dies_while_it_restores_is_replaced_in_turn(job_on_either_store, undisturbed):
+def test_a_replacement_that_dies_before_it_has_loaded_is_replaced_in_turn(job_on_either_store, undisturbed):
     job = job_on_either_store
     first = job.points.hold("step", epoch=1, step=12, rank=2)
     second = job.points.hold("build", epoch=2, rank=3)
@@ -83,6 +85,31 @@ def test_a_replacement_that_dies_while_it_restores_is_replaced_in_turn(job_on_ei
 
     assert_success(job, undisturbed, a, d)
     assert not job.points.seen("restored", epoch=2)
+    assert ranks_by_node(job, 3) == {"a": [0, 1], "d": [2, 3]}
+    assert steps_redone(job) <= 2
+
+
+def test_a_replacement_that_dies_while_it_fetches_is_replaced_in_turn(job_on_either_store, undisturbed):
+    job = job_on_either_store
+    hold = job.points.hold("step", epoch=1, step=12, rank=2)
+    job.configure("train.py", STEPS, nnodes=2, nproc_per_node=2, snapshot_every=1, lease_ttl=60, rdzv_conf="is_host=0")
+    # Too small to replace anyone, this one serves the store and runs the engine while the only source stands still.
+    host = job.start("h", "--nproc-per-node=1", "--node-rank=9", "--rdzv-conf=is_host=1", "--no-warm-start")
+    a, b, c = (job.start(name, f"--node-rank={rank}") for name, rank in (("a", 0), ("b", 1), ("c", 9)))
+    job.warm(c)
+    hold.reached()
+    c.freeze()
+    b.kill()
+    job.until(lambda view: view.job.phase is Phase.WAITING and job.named("h") in view.job.engines, "Waiting")
+    a.freeze()
+    c.thaw()
+    job.points.wait("start", 2, epoch=2, node="c")
+    assert job.view().job.phase is Phase.RESTORE
+    c.kill()
+    a.thaw()
+    d = job.start("d")
+
+    assert_success(job, undisturbed, a, d, host)
     assert ranks_by_node(job, 3) == {"a": [0, 1], "d": [2, 3]}
     assert steps_redone(job) <= 2
 
@@ -198,3 +225,20 @@ def test_a_lone_member_keeps_its_replicas_on_a_spare(etcd, make_job, undisturbed
 
     assert_success(job, undisturbed, b)
     assert min(point.step for point in job.points.seen("restored", epoch=2)) >= 7
+    assert "an unknown number of steps lost" in b.says("recovered")
+
+
+def test_a_spare_that_comes_after_the_seal_fetches_it(etcd, make_job):
+    job = make_job(etcd.endpoint)
+    hold = job.points.hold("step", epoch=1, step=7)
+    job.configure("count.py", 8, snapshot_every=5, no_warm_start=True)
+    a = job.start("a")
+    hold.reached()
+    job.sealed(5)
+    b = job.start("b")
+    sealed = {path.read_bytes() for path in a.shard_buffers()}
+    eventually(lambda: {path.read_bytes() for path in b.shard_buffers()} == sealed, "the spare's copy")
+    a.kill()
+
+    assert b.exit_code() == 0
+    assert [point.step for point in job.points.seen("restored")] == [0, 5]

@@ -50,6 +50,15 @@ if recipe == "epochs":  # a plain loader, a commit for each pass, and the module
         for batch in loader:
             train(ddp, *batch)
         finish_step(state)
+elif recipe == "persistent":  # a shuffled plain loader that keeps its worker from pass to pass
+    ddp = nn.parallel.DistributedDataParallel(net)
+    optim = torch.optim.SGD(net.parameters(), lr=0.1)
+    loader = DataLoader(data, batch_size=12, shuffle=True, num_workers=1, persistent_workers=True)
+    state = phalanx.State(model=ddp, optim=optim, average=average)
+    while state.step < steps:
+        for batch in loader:
+            train(ddp, *batch)
+        finish_step(state)
 elif recipe == "accumulation":  # a stateful loader with a generator of its own and no workers, tied and frozen weights
     net.append(nn.Linear(8, 8).to(device)).append(nn.Linear(8, 8).to(device))
     net[-1].weight = net[-2].weight
