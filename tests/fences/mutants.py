@@ -16,7 +16,7 @@ MUTANTS = [
     ("takes_no_shard", "checkpoint/vault.py", "if token <= self.over:", "if False:"),
     ("stopped_by_the_vault", "checkpoint/vault.py", "if token <= self.over:", "if False:"),
     ("gives_no_shard", "checkpoint/transfer.py", "self._vault.check(request.token)", "pass"),
-    ("takes_no_seal", "protocol/agent.py", "unchanged(keys.job, job.revision), absent(", "absent("),
+    ("takes_no_seal", "protocol/agent.py", "unchanged(keys.job, job.revision)", "absent(Span(key))"),
 ]
 
 
