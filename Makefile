@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
+TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
+JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
-.PHONY: run test lint bench mutants clean
+.PHONY: run test verify lint bench mutants clean
 
 run: .venv/installed
 	$(BIN)/python examples/lose_a_node.py
 
-test: .venv/installed $(ETCD)
+test: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+verify: .venv/installed $(ETCD) $(TLC) $(JAVA)
+	$(BIN)/pytest -m '' -s --timeout 0 tests/specs tests/simulation
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,7 +26,7 @@ bench: .venv/installed $(ETCD)
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.endurance
 
-mutants: .venv/installed $(ETCD)
+mutants: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/python -m tests.fences.mutants
 
 clean:
@@ -34,3 +39,9 @@ clean:
 
 .tools/bin/etcd:
 	scripts/fetch-etcd .tools
+
+.tools/tla2tools.jar: | .venv/installed
+	scripts/fetch-tlc $(BIN)/python .tools
+
+.tools/bin/java:
+	scripts/fetch-java .tools

@@ -5,8 +5,10 @@ import pytest
 from hypothesis import settings
 
 from tests.harness.etcd import Etcd
+from tests.harness.history import changes_of
 from tests.harness.job import SCRIPTS, Job
 from tests.harness.machine import tool
+from tests.specs.trace import History, validate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -44,16 +46,28 @@ def checked_job(folder, endpoint=None):
         assert all(start.startswith((str(SCRIPTS), str(folder), "<frozen runpy>")) for start in starts), node.log
 
 
+@pytest.fixture(scope="session")
+def histories():
+    """What each test's jobs wrote to etcd. TLC checks it all against the spec once the tests have run."""
+    by_test = {}
+    yield by_test
+    if by_test:
+        divergence = validate(list(by_test.values()))
+        assert not divergence, f"{list(by_test)[divergence.history]}: {divergence}"
+
+
 @pytest.fixture
-def make_job(tmp_path):
+def make_job(tmp_path, histories, request):
+    jobs = []
+
+    def make(endpoint=None):
+        jobs.append(stack.enter_context(checked_job(tmp_path / f"job{len(jobs)}", endpoint)))
+        return jobs[-1]
+
     with contextlib.ExitStack() as stack:
-        jobs = []
-
-        def make(endpoint=None):
-            jobs.append(stack.enter_context(checked_job(tmp_path / f"job{len(jobs)}", endpoint)))
-            return jobs[-1]
-
         yield make
+    if on_etcd := [job for job in jobs if job.began_at]:
+        histories[request.node.name] = History(changes_of(on_etcd))
 
 
 @pytest.fixture

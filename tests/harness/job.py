@@ -13,6 +13,7 @@ import psutil
 from phalanx_launcher.status import read_view
 from phalanx_train.errors import PhalanxError
 from phalanx_train.store.endpoint import Endpoint
+from tests.harness.history import revision_of
 from tests.harness.machine import PATIENCE, ROOT, eventually, free_port, freeze_tree, marked, send, tool
 from tests.harness.points import Points
 
@@ -78,6 +79,7 @@ class Job:
         self.folder = folder
         self.id = f"test-{secrets.token_hex(4)}"
         self.endpoint = endpoint or f"127.0.0.1:{free_port()}"
+        self.began_at = revision_of(self.endpoint)
         self.nodes = []
         self.conf = ""  # what `gang` adds to --rdzv-conf
         self.points = Points(lambda: any(node.running for node in self.nodes))

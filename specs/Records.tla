@@ -1,0 +1,275 @@
+------------------------------ MODULE Records ------------------------------
+(* The store's records, and every transaction on them: phalanx_train/protocol. *)
+(* RRP.tla says who makes these transactions and when. Trace.tla holds the     *)
+(* history of a real store against them. Rules are those of docs/protocol.md.  *)
+(*                                                                             *)
+(* There is no clock, so whatever the code does after a wait may happen at     *)
+(* once. A guard compares values where the code compares revisions, so it      *)
+(* passes whenever the code's does.                                            *)
+EXTENDS Naturals, Sequences, FiniteSets
+
+\* By job: [job |-> its record, agents |-> reports, accused |-> peers, seals |-> seals, claim |-> nodes].
+VARIABLE store
+
+Range(sequence) == {sequence[i] : i \in DOMAIN sequence}
+
+\* A checkpoint is <<epoch, step>>, and a shard is <<checkpoint, rank>>.
+Start == <<0, 0>>
+Before(c, d) == c[1] < d[1] \/ (c[1] = d[1] /\ c[2] < d[2])
+Newest(checkpoints) == IF checkpoints = {} THEN Start
+                       ELSE CHOOSE c \in checkpoints : \A d \in checkpoints : ~Before(c, d)
+
+NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, keepers |-> {}, silent |-> {},
+          restore |-> Start, spec |-> [min |-> 0, max |-> 0, replicas |-> 0]]
+Empty == [job |-> NoJob, agents |-> {}, accused |-> {}, seals |-> {}, claim |-> {}]
+
+\* "Lost" is Failed for want of a checkpoint.
+Forming(job) == job.phase \in {"Waiting", "Plan"}
+Active(job)  == job.phase \in {"Restore", "Run"}
+Final(job)   == job.phase \in {"Succeeded", "Failed", "Lost"}
+Over(job)    == IF Forming(job) THEN job.epoch ELSE job.epoch - 1
+
+RECURSIVE World(_)
+World(gang) == IF gang = <<>> THEN 0 ELSE Head(gang).workers + World(Tail(gang))
+
+Taken(j) == UNION {store[k].claim : k \in DOMAIN store \ {j}}
+-----------------------------------------------------------------------------
+(* A view v is one job's records as they were at some revision. An engine     *)
+(* hears of the nodes that other jobs have `taken` through another watch.     *)
+
+Members(v)    == Range(v.job.members)
+Sealed(v)     == {seal.name : seal \in v.seals}
+Reports(v)    == {r \in v.agents : r.run = v.job.run}
+Of(v, node)   == {r \in Reports(v) : r.peer.node = node}
+Said(v, p)    == {r \in Reports(v) : r.peer = p}
+Live(v)       == {r \in Reports(v) : r.peer \notin v.accused}
+Answered(v)   == {r \in Live(v) : r.stopped >= v.job.epoch}
+Peers(rs)     == {r.peer : r \in rs}
+Lost(v, p)    == p \in v.accused \/ Said(v, p) = {}
+Silent(v, p)  == p \notin v.accused /\ Of(v, p.node) = {}
+Holders(v)    == Members(v) \cup v.job.keepers \cup v.job.silent
+
+IsTaken(p, taken) == p.shared /\ p.node \in taken
+Gone(v, taken, p) == Lost(v, p) \/ IsTaken(p, taken)
+Free(v, taken)    == {r \in Answered(v) : ~IsTaken(r.peer, taken)}
+
+AllSay(v, Says(_)) == \A m \in Members(v) : \E r \in Said(v, m) : Says(r)
+OneSays(v, Says(_)) == \E m \in Members(v) : \E r \in Said(v, m) : Says(r)
+AllStopped(v, taken) == \A m \in Members(v) : m \in Peers(Answered(v)) \/ Gone(v, taken, m)
+AllHeard(v) == Answered(v) = Live(v)
+
+\* The guards.
+SameJob(v, now) == v.job = now.job
+Evidence(v, now, p) == IF p \in v.accused THEN p \in now.accused ELSE Of(v, p.node) = Of(now, p.node)
+Unclaimed(j, taken) == Taken(j) \subseteq taken
+-----------------------------------------------------------------------------
+(* The planner may choose any gang that these allow.                          *)
+
+RECURSIVE Lineups(_, _)
+Lineups(peers, n) == IF n = 0 THEN {<<>>}
+                     ELSE UNION {{<<p>> \o rest : rest \in Lineups(peers \ {p}, n - 1)} : p \in peers}
+
+Placements(v, taken) ==
+    UNION {Lineups(Peers({r \in Free(v, taken) : ~r.reserve}), n) : n \in v.job.spec.min..v.job.spec.max}
+
+\* Rule 7. A node whose agent was started again takes its own place; a place that no spare fits is closed up.
+RECURSIVE Mend(_, _, _)
+Mend(v, gang, free) ==
+    IF gang = <<>> THEN {<<>>}
+    ELSE LET fits == {p \in free : p.workers = Head(gang).workers}
+             own == {p \in fits : p.node = Head(gang).node}
+             heirs == IF own # {} THEN own ELSE {p \in fits : \A m \in Members(v) : m.node # p.node}
+         IN IF heirs = {} THEN Mend(v, Tail(gang), free)
+            ELSE UNION {{<<p>> \o rest : rest \in Mend(v, Tail(gang), free \ {p})} : p \in heirs}
+
+Repairs(v, taken) ==
+    LET least == IF v.seals = {} THEN v.job.spec.min ELSE Len(v.job.members)
+    IN {gang \in Mend(v, v.job.members, Peers(Free(v, taken))) : Len(gang) >= least}
+
+Gangs(v, taken) == IF v.job.members = <<>> THEN Placements(v, taken) ELSE Repairs(v, taken)
+
+\* Spares make up the number of replicas. One that is accused or has expired may keep its post for a moment.
+Keepers(v, gang) ==
+    LET wanted == IF v.job.spec.replicas > Len(gang) THEN v.job.spec.replicas - Len(gang) ELSE 0
+        spares == Peers(Live(v)) \ Range(gang)
+    IN IF wanted = 0 THEN {{}}
+       ELSE {keepers \in SUBSET (spares \cup (v.job.keepers \ Range(gang))) :
+                /\ v.job.keepers \cap spares \subseteq keepers
+                /\ Cardinality(keepers) <= wanted
+                /\ Cardinality(keepers) = wanted \/ spares \subseteq keepers}
+
+Available(v) ==
+    LET held == UNION {r.holdings : r \in Answered(v)}
+    IN {seal.name : seal \in {s \in v.seals : \A rank \in 0..(s.ranks - 1) : <<s.name, rank>> \in held}}
+
+\* Rules 4 and 5. A seal is passed over only once every live agent has said what it holds.
+CanRestore(v) == v.seals = {} \/ Newest(Sealed(v)) \in Available(v) \/ (AllHeard(v) /\ Available(v) # {})
+Unrestorable(v) == v.seals # {} /\ AllHeard(v) /\ Available(v) = {}
+MayReturn(v) == \E p \in Holders(v) : Silent(v, p)
+
+\* Who may still hold the newest seal. An accusation too young to stand counts as silence.
+StillSilent(v, taken) ==
+    LET holders == IF v.seals = {} THEN {}
+                   ELSE IF Newest(Sealed(v))[1] = v.job.epoch THEN Members(v) \cup v.job.keepers ELSE Holders(v)
+        doubtful == {p \in holders \cap v.accused : p \notin Members(v) \/ IsTaken(p, taken)}
+    IN {{p \in holders : Silent(v, p)} \cup some : some \in SUBSET doubtful}
+-----------------------------------------------------------------------------
+(* An engine's transactions, decided on a view that may be out of date.       *)
+
+Rewrite(j, job) == store' = [store EXCEPT ![j].job = job]
+Enter(j, v, phase) == Rewrite(j, [v.job EXCEPT !.phase = phase])
+Conclude(j, v, phase) == store' = [store EXCEPT ![j].job = [v.job EXCEPT !.phase = phase], ![j].claim = {}]
+
+Detect(j, v) ==
+    /\ Active(v.job)    \* rule 3: in Restore as in Run
+    /\ \/ \E m \in Members(v) : Lost(v, m) /\ Evidence(v, store[j], m)
+       \/ OneSays(v, LAMBDA r : r.ends = v.job.epoch)
+    /\ Enter(j, v, "Plan")
+
+Run(j, v) == v.job.phase = "Restore" /\ AllSay(v, LAMBDA r : r.ready = v.job.epoch) /\ Enter(j, v, "Run")
+
+Succeed(j, v) == Active(v.job) /\ AllSay(v, LAMBDA r : r.done = v.job.epoch) /\ Conclude(j, v, "Succeeded")
+
+Appoint(j, v) ==
+    /\ Active(v.job)
+    /\ \E keepers \in Keepers(v, v.job.members) \ {v.job.keepers} : Rewrite(j, [v.job EXCEPT !.keepers = keepers])
+
+Wait(j, v, taken) ==
+    /\ v.job.phase = "Plan" /\ AllStopped(v, taken)
+    /\ \/ Unrestorable(v) /\ MayReturn(v)
+       \/ CanRestore(v) /\ Gangs(v, taken) = {}
+    /\ Enter(j, v, "Waiting")
+
+Resume(j, v, taken) ==
+    /\ v.job.phase = "Waiting" /\ AllStopped(v, taken) /\ CanRestore(v) /\ Gangs(v, taken) # {}
+    /\ Enter(j, v, "Plan")
+
+\* Rule 2: free, claim, raise the epoch and name the checkpoint, at once.
+Commit(j, v, taken) ==
+    /\ v.job.phase = "Plan" /\ AllStopped(v, taken) /\ CanRestore(v)
+    /\ \E gang \in Gangs(v, taken) : \E keepers \in Keepers(v, gang), silent \in StillSilent(v, taken) :
+        LET restore == Newest(Available(v))
+            claim == {p.node : p \in {m \in Range(gang) : m.shared}}
+        IN /\ claim # {} => Unclaimed(j, taken)
+           /\ \A p \in Range(gang) : Evidence(v, store[j], p)
+           /\ \A p \in Members(v) \ Range(gang) : Evidence(v, store[j], p)
+           /\ store' = [store EXCEPT
+                  ![j].job = [v.job EXCEPT !.epoch = @ + 1, !.phase = "Restore", !.members = gang,
+                                           !.keepers = keepers, !.silent = silent, !.restore = restore],
+                  ![j].claim = claim,
+                  ![j].seals = {seal \in @ : ~Before(restore, seal.name)}]    \* rule 6
+
+Mourn(j, v, taken) ==
+    /\ Forming(v.job) /\ AllStopped(v, taken) /\ Unrestorable(v) /\ ~MayReturn(v)
+    /\ \A m \in Members(v) : Evidence(v, store[j], m)
+    /\ Conclude(j, v, "Lost")
+
+Abort(j, v) == ~Final(v.job) /\ OneSays(v, LAMBDA r : r.fatal) /\ Conclude(j, v, "Failed")
+
+Decide(j, v, taken) ==
+    /\ SameJob(v, store[j])    \* rule 1
+    /\ \/ Detect(j, v) \/ Run(j, v) \/ Succeed(j, v) \/ Abort(j, v) \/ Appoint(j, v)
+       \/ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken) \/ Mourn(j, v, taken)
+
+\* By this engine's clock, it is too early to start without the most nodes that the job may have.
+Linger(j, v, taken) ==
+    /\ SameJob(v, store[j]) /\ v.job.phase = "Plan" /\ v.job.members = <<>>
+    /\ \A gang \in Gangs(v, taken) : Len(gang) < v.job.spec.max
+    /\ Enter(j, v, "Waiting")
+
+\* The join timeout has passed, or the restarts are used up.
+GiveUp(j) == Forming(store[j].job) /\ Conclude(j, store[j], "Failed")
+
+\* By another job's engine. The epoch ends too, since the agents may only be cut off.
+Evict(j) ==
+    /\ store[j].claim # {} /\ store[j].agents = {}
+    /\ store' = [store EXCEPT ![j].claim = {}, ![j].job.phase = "Plan"]
+-----------------------------------------------------------------------------
+(* An agent's own transactions.                                               *)
+
+\* Rule 10.
+Found(j, spec, r) ==
+    /\ store[j].agents = {}
+    /\ LET job == [NoJob EXCEPT !.run = store[j].job.run + 1, !.epoch = store[j].job.epoch,
+                                !.phase = "Waiting", !.spec = spec]
+       IN r.run = job.run /\ store' = [store EXCEPT ![j] = [Empty EXCEPT !.job = job, !.agents = {r}]]
+
+Others(j, node) == {r \in store[j].agents : r.peer.node # node}
+
+Report(j, r) == store' = [store EXCEPT ![j].agents = Others(j, r.peer.node) \cup {r}]
+Expire(j, node) == store' = [store EXCEPT ![j].agents = Others(j, node)]
+
+\* Rule 9. An engine also withdraws an accusation, once no record names the accused.
+Accuse(j, p)   == p \notin store[j].accused /\ store' = [store EXCEPT ![j].accused = @ \cup {p}]
+Withdraw(j, p) == p \in store[j].accused /\ store' = [store EXCEPT ![j].accused = @ \ {p}]
+
+\* The fence on seals. The seal before this one is kept, and older ones are deleted.
+Seal(j, seal) ==
+    LET job == store[j].job
+        previous == Newest(Sealed(store[j]))
+    IN /\ job.phase = "Run" /\ seal.name[1] = job.epoch
+       /\ seal.name[2] > previous[2] /\ seal.ranks = World(job.members)
+       /\ store' = [store EXCEPT ![j].seals = {s \in @ : s.name = previous} \cup {seal}]
+
+\* What a report may say: RRP.tla shows that its agents keep to this.
+Credible(j, r) ==
+    LET job == store'[j].job
+    IN /\ r.run <= job.run /\ \A epoch \in {r.stopped, r.ready, r.done, r.ends} : epoch <= job.epoch
+       /\ Active(job) /\ r.stopped = job.epoch => r.ends = job.epoch \/ r.fatal
+       /\ Active(job) /\ job.epoch \in {r.ready, r.done} => r.peer \in Range(job.members)
+       /\ \A shard \in r.holdings : shard[1][1] <= r.stopped
+       /\ \A old \in store[j].agents : old.peer = r.peer =>
+              /\ r.stopped >= old.stopped /\ r.ready >= old.ready /\ r.done >= old.done /\ r.ends >= old.ends
+              /\ r.stopped = old.stopped => r.holdings = old.holdings
+-----------------------------------------------------------------------------
+(* The next-state relation, for engines that may hold any of `views` and      *)
+(* believe any of `beliefs` to be taken.                                      *)
+
+Transaction(j, views, beliefs) ==
+    \/ \E r \in store'[j].agents \ store[j].agents :
+           Credible(j, r) /\ (Report(j, r) \/ Found(j, store'[j].job.spec, r))
+    \/ \E r \in store[j].agents : Expire(j, r.peer.node)
+    \/ \E p \in store'[j].accused : Accuse(j, p)
+    \/ \E p \in store[j].accused : Withdraw(j, p)
+    \/ \E seal \in store'[j].seals : Seal(j, seal)
+    \/ GiveUp(j) \/ Evict(j)
+    \/ \E v \in views, taken \in beliefs : Decide(j, v, taken) \/ Linger(j, v, taken)
+-----------------------------------------------------------------------------
+(* What can be seen to hold in the store alone.                               *)
+
+Uses(j) == IF Active(store[j].job) THEN {p.node : p \in {m \in Members(store[j]) : m.shared}} ELSE {}
+Owns(j) == store[j].claim \cup Uses(j)
+Commits(j) == store'[j].job.epoch # store[j].job.epoch /\ Active(store'[j].job)
+
+OneOwner == \A j, k \in DOMAIN store : j = k \/ Owns(j) \cap Owns(k) = {}
+
+\* A job gives a node up by its own Commit or verdict, or when it has no agent left.
+NoTheft == [][\A j \in DOMAIN store : store[j].claim \subseteq store'[j].claim
+                  \/ Commits(j) \/ Final(store'[j].job) \/ store[j].agents = {}]_store
+
+EpochsRise == [][\A j \in DOMAIN store :
+                  LET old == store[j].job
+                      new == store'[j].job
+                  IN /\ new.epoch >= old.epoch
+                     /\ Active(new) /\ new.epoch = old.epoch => Active(old) /\ new.members = old.members]_store
+
+SealsAreCurrent == [][\A j \in DOMAIN store : \A c \in Sealed(store'[j]) \ Sealed(store[j]) :
+                       /\ store[j].job.phase = "Run" /\ c[1] = store[j].job.epoch
+                       /\ Before(Newest(Sealed(store[j])), c)]_store
+
+\* Commit names agents that hold a lease, and that have fenced the epoch before.
+MembersAreFit == [][\A j \in DOMAIN store : Commits(j) => \A m \in Members(store'[j]) :
+                     \E r \in Said(store[j], m) : r.stopped >= store[j].job.epoch]_store
+
+\* Rule 8: an agent that has come back in time keeps its epoch and its place.
+EpochsEndForCause ==
+    [][\A j \in DOMAIN store : Active(store[j].job) /\ store'[j].job.phase = "Plan" =>
+        \E m \in Members(store[j]) : Lost(store[j], m) \/ \E r \in Said(store[j], m) : r.ends = store[j].job.epoch]_store
+
+SurvivorsStay(EverTaken(_)) ==
+    \A j \in DOMAIN store : Commits(j) => \A i \in DOMAIN store[j].job.members :
+        LET old == store[j].job.members
+            new == store'[j].job.members
+        IN \/ Gone(store[j], EverTaken(j), old[i])
+           \/ IF Len(new) = Len(old) THEN new[i] = old[i] ELSE old[i] \in Range(new)
+=============================================================================

@@ -1,0 +1,175 @@
+"""An agent without its event loop: each method is one thing that it can do next, and says whether it did.
+
+What it decides, sends, mirrors and holds is production code. Only the order of things is written here again.
+"""
+
+import contextlib
+import math
+
+from msgspec.structs import replace
+
+from phalanx_train.engine.detector import neighbours
+from phalanx_train.protocol import agent as actions
+from phalanx_train.protocol.decide import decide
+from phalanx_train.protocol.keys import CLAIMS, Keys
+from phalanx_train.protocol.records import Accusation, Agent, Cause, Fault, Job, decode
+from phalanx_train.protocol.view import Deserted, Ledger, Seen
+from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableError
+from tests.simulation.line import Watch
+from tests.simulation.shards import Shards
+
+NO_ANSWER = contextlib.suppress(StoreUnavailableError, LeaseLostError)
+
+
+class SimulatedAgent:
+    def __init__(self, world, job_id, peer):
+        self.world, self.keys, self.peer = world, Keys(job_id), peer
+        self.up, self.record, self.epoch = True, None, 0
+        self.ledger, self.shards = Ledger(self.keys), Shards(self)
+        self._published, self._revision, self._deserted = None, 0, ()
+        self.lease, self._renewed_at, self._unbroken_since = world.store.grant(), world.now, world.now
+        self._watches = {
+            name: Watch(world.store, span, lambda changes: self.ledger.apply(changes, world.now))
+            for name, span in (("job", self.keys.everything), ("claims", CLAIMS))
+        }
+
+    @property
+    def job(self):
+        return self.ledger.job.record
+
+    @property
+    def awake(self):
+        return self.up and self.peer.node not in self.world.paused
+
+    @property
+    def connected(self):
+        return self.awake and self.peer.node not in self.world.cut
+
+    def update(self, **changes):
+        self.record = replace(self.record, **changes)
+
+    def propose(self, fault):
+        earlier = self.record.cause
+        if earlier and (earlier.fault is Fault.ABORT or (earlier.epoch == self.epoch and fault is not Fault.ABORT)):
+            return False
+        self.update(cause=Cause(fault, self.epoch, self.peer.node, "simulated"))
+        return True
+
+    def end(self):
+        self.up = False
+        for watch in self._watches.values():
+            watch.close()
+
+    def pass_time(self):
+        """Renew the lease, or let it run out."""
+        world, overdue = self.world, self.world.now - self._renewed_at > self.world.TTL
+        if self.connected:
+            if not self.lease:
+                self.lease, self._unbroken_since = world.store.grant(), world.now
+            self._renewed_at = world.now
+        elif overdue and self.lease:
+            self._revoke()
+
+    def join(self, spec):
+        """Rule 10, on a fresh read. False if the job lists only agents that have died."""
+        world, seen = self.world, self.ledger.job
+        if not self.ledger.agents:
+            job = actions.new_run(seen and seen.record, spec, "key", self.peer.node)
+            self.record = Agent(run=job.run, peer=self.peer, stopped=job.over)
+            txn = actions.found(self.keys, seen, job, self.record, self.lease)
+        elif any(
+            each.record.run == self.job.run and world.is_up(each.record.peer) for each in self.ledger.agents.values()
+        ):
+            self.record = Agent(run=self.job.run, peer=self.peer, stopped=self.job.over)
+            namesake = self.ledger.agents.get(self.keys.agent(self.peer.node))
+            txn = actions.report(self.keys, self.record, namesake.revision if namesake else 0, self.lease)
+        else:
+            return False
+        self._revision, self._published = world.line.send(txn, "ok"), (self.record, self.lease)
+        return self.hear("job", "all")
+
+    def hear(self, what, how):
+        return self.connected and self._watches[what].deliver(how)
+
+    def react(self):
+        """Stop the workers of an epoch that is over, and start those of the next."""
+        job, before = self.job, (self.record, self.shards.vault.epoch)
+        if job.run != self.record.run or job.phase.final:
+            self.end()
+            if self.peer.node not in self.world.cut:
+                self._revoke()
+            return True
+        cause = self.record.cause
+        if self.shards.job and max(job.over, self.shards.vault.over, cause.epoch if cause else 0) < self.epoch:
+            return False
+        self.shards.job = None
+        if job.over < self.epoch:
+            self.propose(Fault.RETRY)
+        if (over := max(job.over, self.epoch)) > self.record.stopped:
+            self.shards.vault.fence(over)
+            self.update(stopped=over, holdings=self.shards.vault.holdings())
+        if job.phase.active and job.epoch > over:
+            self.shards.vault.begin(job.epoch, job.restore)
+            if self.peer in job.members:
+                self.epoch = job.epoch
+                self.shards.enter(job)
+        return before != (self.record, self.shards.vault.epoch)
+
+    def publish(self, fate):
+        if not self.connected or not self.lease or self._published == (self.record, self.lease):
+            return False
+        self._published = None
+        with NO_ANSWER:
+            txn = actions.report(self.keys, self.record, self._revision, self.lease)
+            if revision := self.world.line.send(txn, fate):
+                self._published, self._revision = (self.record, self.lease), revision
+            else:
+                entries = self.world.store.read(Span(self.keys.agent(self.peer.node))).entries
+                self._revision = entries[0].revision if entries else 0
+        return True
+
+    def decide(self, fate):
+        if not self.connected or self.job.run != self.record.run:
+            return False
+        broken = not self.lease or self.world.now - self._renewed_at > self.world.TTL
+        view = self.ledger.view(self.world.now, math.inf if broken else self._unbroken_since, self._deserted)
+        if (decision := decide(view)) is None:
+            return False
+        with NO_ANSWER:
+            self.world.line.send(decision.txn, fate)
+        return True
+
+    def survey(self):
+        """Look for jobs that have a claim and no agent."""
+        store, before, self._deserted = self.world.store, self._deserted, ()
+        for keys in map(Keys.of, self.ledger.claims if self.connected else ()):
+            if keys != self.keys and not store.read(keys.agents).entries:
+                (entry,) = store.read(Span(keys.job)).entries
+                self._deserted += (Deserted(keys, Seen(decode(entry.key, entry.value, Job), entry.revision)),)
+        return before != self._deserted
+
+    def notice(self, fate):
+        """Rule 9: accuse a neighbour whose port refuses."""
+        for peer in neighbours(self.job, self.peer):
+            if not self.world.is_up(peer) and peer.incarnation not in self.ledger.accusations:
+                return self.accuse(peer, fate)
+        return False
+
+    def accuse(self, peer, fate):
+        if self.connected:
+            with NO_ANSWER:
+                accusation = Accusation(accuser=self.peer.node, evidence="refused")
+                self.world.line.send(actions.accuse(self.keys, peer, accusation), fate)
+        return self.connected
+
+    def answer(self, fate):
+        if not self.connected or self.keys.accusation(self.peer.incarnation) not in self.ledger.accusations:
+            return False
+        with NO_ANSWER:
+            self.world.line.send(actions.answer(self.keys, self.peer), fate)
+        return True
+
+    def _revoke(self):
+        self.world.store.revoke(self.lease)
+        self.lease = 0
+        self.world.referee.follow()

@@ -1,0 +1,111 @@
+"""The properties of specs/, under the same names, checked on a simulated world after every step."""
+
+from collections import defaultdict
+from itertools import combinations
+
+from phalanx_train.checkpoint.restock import holders_of
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import START, Phase
+from phalanx_train.protocol.view import Ledger
+from phalanx_train.store.types import Span
+
+EVERYTHING = Span.prefix("/")
+
+
+class ViolationError(AssertionError):
+    """Its first argument names the property."""
+
+
+def require(name, holds):
+    if not holds:
+        raise ViolationError(name)
+
+
+class Referee:
+    def __init__(self, world):
+        self.views = {}
+        self.rotten, self.slandered = set(), set()
+        self._world, self._revision, self._ledgers = world, world.store.revision, {}
+        self._lineage = defaultdict(set)
+        self._kept = {}  # by job: the copies that vaults had of its newest seal, when it became the newest
+
+    def follow(self):
+        """Judge the store's latest revision."""
+        changes = self._world.store.changes(EVERYTHING, self._revision)
+        self._revision = self._world.store.revision
+        for job_id in sorted({Keys.of(change.key).job_id for change in changes}):
+            ledger = self._ledgers.setdefault(job_id, Ledger(Keys(job_id)))
+            ledger.apply([change for change in changes if Keys.of(change.key).job_id == job_id], 0)
+            old, new = self.views.get(job_id), ledger.view(1)
+            self.views[job_id] = new
+            if old:
+                self._judge(job_id, old, new, registered=bool(old.agents) or len(ledger.agents) > 1)
+        require("OneOwner", not any(_owns(a) & _owns(b) for a, b in combinations(self.views.values(), 2)))
+
+    def check_vaults(self):
+        for copies in self._kept.values():
+            require("SealsAreKept", all(self._has(*copy) for copy in copies))
+
+    def is_intact(self, view):
+        """Whether the agents that are up hold a whole sealed checkpoint between them, or none is sealed."""
+        vaults = [agent.shards.vault for agent in self._world.staff(view)]
+        wholes = ([any(v.find(rank, s.checkpoint) for v in vaults) for rank in range(s.ranks)] for s in view.seals)
+        return not view.seals or any(map(all, wholes))
+
+    def _judge(self, job_id, old, new, registered):
+        before, after = old.job, new.job
+        commits = after.phase.active and after.epoch != before.epoch
+        require("EpochsRise", after.epoch >= before.epoch)
+        if after.phase.active and not commits:
+            require("EpochsRise", before.phase.active and after.members == before.members)
+        require("NoTheft", _claim(old) <= _claim(new) or commits or after.phase.final or not old.agents)
+        if after.run != before.run:
+            require("LiveRunsStand", not registered)
+            self._lineage[job_id], self._kept[job_id] = set(), []
+        if before.phase.active and after.phase is Phase.PLAN:
+            reports = [old.report(member) for member in before.members]
+            asked = any(report and report.cause and report.cause.epoch == before.epoch for report in reports)
+            require("EpochsEndForCause", asked or any(map(old.is_lost, before.members)))
+        if after.reason.startswith("the checkpoint is lost") and not before.phase.final:
+            require("NoFalseLoss", not self.is_intact(old) or job_id in self.slandered)
+        if commits:
+            self._judge_commit(job_id, old, after)
+        for seal in set(new.seals) - set(old.seals):
+            self._judge_seal(job_id, old, seal.checkpoint)
+
+    def _judge_commit(self, job_id, old, job):
+        reports = map(old.report, job.members)
+        require("MembersAreFit", all(report and report.stopped >= old.job.epoch for report in reports))
+        for place, member in enumerate(old.job.members):
+            stays = job.members[place] == member if len(job.members) == len(old.job.members) else member in job.members
+            require("SurvivorsKeepRanks", stays or old.is_lost(member) or not _claim(old) >= {member.node})
+        require("OwnLineage", job.restore in (self._lineage[job_id] or {START}))
+        self._lineage[job_id] = {sealed for sealed in self._lineage[job_id] if sealed <= job.restore}
+        sources = ((source.peer, job.restore, rank) for source in job.sources for rank in source.ranks)
+        self._kept[job_id] = list(sources)
+
+    def _judge_seal(self, job_id, old, checkpoint):
+        job, lineage = old.job, self._lineage[job_id]
+        require("SealsAreCurrent", job.phase is Phase.RUN and checkpoint.epoch == job.epoch)
+        require("SealsAreCurrent", all(sealed < checkpoint for sealed in lineage))
+        self._kept[job_id] = [
+            (peer, checkpoint, rank)
+            for index, owner in enumerate(job.members)
+            for peer in (owner, *holders_of(job, index))
+            for rank in job.ranks(owner)
+            if peer in job.members  # a keeper may have been appointed since
+        ]
+        require("SealsAreComplete", all(self._has(*copy) for copy in self._kept[job_id]))
+        lineage.add(checkpoint)
+
+    def _has(self, peer, checkpoint, rank):
+        agent = self._world.by_peer[peer]
+        return not agent.up or agent.shards.vault.find(rank, checkpoint) or (peer, checkpoint, rank) in self.rotten
+
+
+def _claim(view):
+    return {node for seen in view.claims.values() for node in seen.record.nodes}
+
+
+def _owns(view):
+    return _claim(view) | {member.node for member in view.job.members if member.shared and view.job.phase.active}

@@ -1,0 +1,132 @@
+"""Scenarios: drawn from a seed, replayed from a file, and shrunk when they fail."""
+
+import random
+from pathlib import Path
+
+from tests.simulation.line import FATES
+from tests.simulation.world import World
+
+FOLDER = Path(__file__).parent / "scenarios"
+_DRAWS = 6000
+
+# Each {} is filled at random. The weights are of duties, which always go on, and of faults, which a seed picks from.
+_DUTIES = {
+    "{job} {node} hear job {how}": 60,
+    "{job} {node} hear claims {how}": 6,
+    "{job} {node} react": 40,
+    "{job} {node} stock": 25,
+    "{job} {node} publish {fate}": 50,
+    "{job} {node} decide {fate}": 40,
+    "{job} {node} snapshot": 25,
+    "{job} {node} replicate": 100,
+    "{job} {node} seal {fate}": 40,
+    "{job} {node} notice {fate}": 3,
+    "{job} {node} answer {fate}": 15,
+    "{job} {node} survey": 4,
+    "launch {job} {node}": 3,
+    "arrive {index}": 1.5,
+    "heal {node}": 3,
+    "tick 0.1": 8,
+    "tick 2": 5,
+}
+_FAULTS = {
+    "kill {node}": 0.6,
+    "pause {node}": 0.8,
+    "disconnect {node}": 0.8,
+    "isolate {node}": 0.4,
+    "outage": 0.15,
+    "tick 700": 0.03,
+    "{job} {node} die": 0.6,
+    "{job} {node} crash": 1.5,
+    "{job} {node} rot {index}": 2,
+    "{job} {node} slander {other} {fate}": 0.6,
+    "{job} {node} finish": 1,
+    "{job} {node} abort": 0.1,
+}
+
+
+class ScenarioError(AssertionError):
+    def __init__(self, seed, events, broken):
+        self.seed, self.events, self.broken = seed, events, broken
+        super().__init__(f"seed {seed} breaks {broken}; shrunk, as a file for {FOLDER.name}/:\n{self.text}")
+
+    @property
+    def text(self):
+        return "\n".join([f"# {self.broken}", *self.events, ""])
+
+    def save(self, folder=FOLDER):
+        path = folder / f"seed-{self.seed}.txt"
+        path.write_text(self.text)
+        return path
+
+
+def explore(seed):
+    """Play one seed to its end, and return the store's history."""
+    played = []
+    try:
+        with World() as world:
+            for event in _draw(random.Random(seed)):
+                played.append(event)
+                if not world.play(event):
+                    played.pop()
+            return world.history
+    except Exception as error:
+        raise ScenarioError(seed, shrink(played, repr(error)), repr(error)) from error
+
+
+def replay(events):
+    with World() as world:
+        for event in events:
+            world.play(event)
+        return world.history
+
+
+def read(path):
+    lines = (line.partition("#")[0].strip() for line in path.read_text(encoding="utf-8-sig").splitlines())
+    return list(filter(None, lines))
+
+
+def shrink(events, broken):
+    """Leave out ever shorter stretches of events, for as long as the same thing breaks."""
+
+    def still_breaks(fewer):
+        try:
+            replay(fewer)
+        except Exception as error:
+            return repr(error) == broken
+        return False
+
+    for word in sorted({word for event in events for word in event.split()}):  # a node, a job, a kind of fault
+        if still_breaks(fewer := [event for event in events if word not in event.split()]):
+            events = fewer
+    size = len(events)
+    while size:
+        before = len(events)
+        for start in reversed(range(0, len(events), size)):
+            if still_breaks(fewer := events[:start] + events[start + size :]):
+                events = fewer
+        size = size // 2 or int(len(events) < before)
+    return events
+
+
+def _draw(dice):
+    jobs = "AB"[: dice.randint(1, 2)]
+    nodes = [f"{dice.choice('nnnnnnnw')}{number}" for number in range(dice.randint(2, 5))]
+    sharing = "shared" if len(jobs) > 1 or dice.random() < 0.3 else "private"
+    for job in jobs:
+        most = dice.randint(1, max(1, min(3, len(nodes) - len(jobs) + 1)))
+        yield f"job {job} {dice.choice([most, most, 1])} {most} {dice.choice([1, 2, 2, 2, 3])} {sharing}"
+    yield from (f"launch {job} {node}" for job in jobs for node in nodes if dice.random() < 0.8)
+
+    weights = _DUTIES | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.5}
+    unlucky = dice.choice([0, 0.5, 2])
+    for template in dice.choices(list(weights), list(weights.values()), k=_DRAWS):
+        yield template.format(
+            job=dice.choice(jobs),
+            node=dice.choice(nodes),
+            other=dice.choice(nodes),
+            how=dice.choice(["one", "all", "all", "again", "afresh"]),
+            fate=dice.choices(FATES, [10, unlucky, unlucky])[0],
+            index=dice.randrange(3),
+        )
+    yield "settle"

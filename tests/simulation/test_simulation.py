@@ -1,0 +1,54 @@
+"""The simulation repeats itself, keeps its old finds, and would find a guard missing from the production code."""
+
+import subprocess
+import sys
+
+import pytest
+
+from phalanx_train.protocol import agent, decision, reform
+from phalanx_train.store.types import Span, absent
+from tests.harness.machine import PATIENCE, ROOT
+from tests.simulation import scenario
+
+ALWAYS = absent(Span("nothing"))
+
+
+@pytest.mark.parametrize("path", sorted(scenario.FOLDER.iterdir()), ids=lambda path: path.stem)
+def test_a_scenario_breaks_nothing(path):
+    assert scenario.replay([*scenario.read(path), "settle"])
+
+
+def test_a_scenario_reads_the_same_as_an_editor_may_save_it(tmp_path):
+    (tmp_path / "saved").write_bytes(b"\xef\xbb\xbf# why\r\n\r\nkill n1  # and why\r\n  settle ")
+    assert scenario.read(tmp_path / "saved") == ["kill n1", "settle"]
+
+
+def test_a_seed_gives_the_same_history_in_every_process():
+    program = "from tests.simulation.scenario import explore; print([explore(seed) for seed in range(3)])"
+    command = [sys.executable, "-c", program]
+    runs = {subprocess.check_output(command, cwd=ROOT, env={"PYTHONHASHSEED": n}, timeout=PATIENCE) for n in "12"}
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "stand_in", "broken"),
+    [
+        (decision, "unchanged", lambda *_: ALWAYS, "EpochsRise"),
+        (reform, "unwritten_since", lambda *_: ALWAYS, "OneOwner"),
+        (reform, "sources_of", lambda *_: None, "NoFalseLoss"),
+        (reform, "replan", lambda *_: None, "Recovers"),
+        (agent, "unchanged", lambda *_: ALWAYS, "SealsAreCurrent"),
+    ],
+    ids=["the guard on the record", "the guard on claims", "holders", "the planner", "the fence on seals"],
+)
+def test_a_planted_bug_is_found_and_shrunk_to_a_scenario(monkeypatch, tmp_path, module, name, stand_in, broken):
+    with monkeypatch.context() as planted:
+        planted.setattr(module, name, stand_in)
+        with pytest.raises(scenario.ScenarioError, match=rf"seed \d+ breaks .*{broken}") as found:
+            for seed in range(100):
+                scenario.explore(seed)
+        events = scenario.read(found.value.save(tmp_path))
+        assert len(events) < 100
+        with pytest.raises(AssertionError, match=broken):
+            scenario.replay(events)
+    scenario.replay(events)

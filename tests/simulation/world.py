@@ -1,0 +1,176 @@
+"""Jobs, nodes, a clock and one store. Each event is a line of text, and one that cannot happen does nothing.
+
+job A 1 2 2 shared      a job of one to two nodes, with two replicas, on nodes that other jobs may share
+launch A n1             start A's agent on a node; one whose name begins with w has two workers
+A n1 publish delayed    that agent does one thing: see `act`
+kill n1                 and the other methods under "The environment"
+"""
+
+from phalanx_train.protocol.records import Fault, Peer, Phase, Spec
+from phalanx_train.store.memory import MemoryStore
+from tests.simulation.agent import SimulatedAgent
+from tests.simulation.line import Line
+from tests.simulation.referee import EVERYTHING, Referee, require
+
+DUTIES = (
+    "hear job all",
+    "hear claims all",
+    "react",
+    "stock",
+    "publish ok",
+    "answer ok",
+    "survey",
+    "decide ok",
+    "snapshot",
+    "replicate",
+    "seal ok",
+)
+_ROUNDS = 60
+
+
+class World:
+    TTL = 5
+
+    def __init__(self):
+        self.now, self.store = 0.0, MemoryStore(history=1_000_000)
+        self.referee = Referee(self)
+        self.line = Line(self.store, self.referee.follow)
+        self.specs, self.agents, self.by_peer = {}, {}, {}
+        self.paused, self.cut, self.isolated = set(), set(), set()  # cut from the store; isolated from peers
+        self._shared = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for agent in self.by_peer.values():
+            agent.end()
+
+    @property
+    def history(self):
+        return self.store.changes(EVERYTHING, 1)
+
+    def is_up(self, peer):
+        return self.by_peer[peer].up
+
+    def staff(self, view):
+        agents = (agent for agent in self.agents.values() if agent.keys == view.keys)
+        return [agent for agent in agents if agent.up and agent.record.run == view.job.run]
+
+    def play(self, event):
+        first, *words = event.split()
+        happened = self.act(first, *words) if first.isupper() else getattr(self, first)(*words)
+        self.referee.check_vaults()
+        return happened
+
+    def act(self, job_id, node, verb, *words):
+        agent = self.agents.get((job_id, node))
+        if not agent or not agent.awake:
+            return False
+        match verb, words:
+            case (("stock" | "snapshot" | "replicate" | "seal"), _):
+                return getattr(agent.shards, verb)(*words)
+            case "rot", [index]:
+                return agent.shards.rot(int(index))
+            case (("crash" | "abort"), _):
+                return bool(agent.shards.job) and agent.propose(Fault(verb))
+            case "finish", _:
+                agent.update(done=agent.record.ready)
+                return True
+            case "die", _:
+                agent.end()
+                return True
+            case "slander", [other, fate]:
+                self.referee.slandered.add(job_id)
+                return (job_id, other) in self.agents and agent.accuse(self.agents[job_id, other].peer, fate)
+        return getattr(agent, verb)(*words)
+
+    def settle(self):
+        """Stop all faults, and let every agent do its duties in turn, until each job that can trains again."""
+        self.heal()
+        newest = {job_id: view.seals[:1] for job_id, view in self.referee.views.items()}
+
+        def trains(view):
+            is_live = all(self.is_up(member) for member in view.job.members)
+            return view.job.phase is Phase.RUN and is_live and view.seals[:1] not in ((), newest[view.keys.job_id])
+
+        for turn in range(_ROUNDS):
+            self.tick(0.5)
+            for job_id, node in list(self.agents):
+                for duty in DUTIES:
+                    self.play(f"{job_id} {node} {duty}")
+            if turn > 2 * self.TTL and all(
+                trains(view) or not self._can_train(view) for view in self.referee.views.values()
+            ):
+                return True
+        return require("Recovers", False)
+
+    def _can_train(self, view):
+        job, staff = view.job, self.staff(view)
+        others = [other for other in self.referee.views.values() if other is not view and self.staff(other)]
+        rivals = sum(other.job.spec.max_nodes for other in others if self._shared[view.keys.job_id])
+        # Only a node of the same width replaces another, so no more is promised than the narrow ones can do.
+        wide = any(member.workers > 1 and not self.is_up(member) for member in job.members)
+        need = len(job.members) if view.seals else job.spec.min_nodes
+        has_room = sum(agent.peer.workers == 1 for agent in staff) >= need + rivals and not (
+            wide or (rivals and job.world_size > len(job.members))
+        )
+        return not job.phase.final and has_room and self.referee.is_intact(view)
+
+    # The environment.
+
+    def job(self, job_id, least, most, replicas, sharing):
+        self.specs[job_id] = Spec("0", int(least), int(most), int(replicas), None, 20, self.TTL, 600, 1)
+        self._shared[job_id] = sharing == "shared"
+        return True
+
+    def launch(self, job_id, node):
+        earlier = self.agents.get((job_id, node))
+        if job_id not in self.specs or (earlier and earlier.up) or node in self.paused | self.cut:
+            return False
+        peer = Peer(node, f"{node}-{len(self.by_peer)}", "host", 1, 2 if node[0] == "w" else 1, self._shared[job_id])
+        agent = self.by_peer[peer] = SimulatedAgent(self, job_id, peer)
+        if not agent.join(self.specs[job_id]):
+            self.by_peer.pop(peer).end()
+            return False
+        self.agents[job_id, node] = agent
+        return True
+
+    def tick(self, seconds):
+        self.now += float(seconds)
+        for agent in self.by_peer.values():
+            agent.pass_time()
+        return True
+
+    def arrive(self, index):
+        return self.line.arrive(int(index))
+
+    def kill(self, node):
+        doomed = [agent for agent in self.agents.values() if agent.peer.node == node and agent.up]
+        for agent in doomed:
+            agent.end()
+        return bool(doomed)
+
+    def pause(self, node):
+        return _add(self.paused, node)
+
+    def disconnect(self, node):
+        return _add(self.cut, node)
+
+    def isolate(self, node):
+        return _add(self.isolated, node)
+
+    def outage(self):
+        return any([self.disconnect(node) for _, node in self.agents])  # noqa: C419
+
+    def heal(self, *nodes):
+        ailing = self.paused | self.cut | self.isolated
+        for ailment in (self.paused, self.cut, self.isolated):
+            ailment -= set(nodes) or ailing
+        return ailing != self.paused | self.cut | self.isolated
+
+
+def _add(nodes, node):
+    fresh = node not in nodes
+    nodes.add(node)
+    return fresh

@@ -1,0 +1,69 @@
+"""Each guard and each retry of the spec, taken out, and the property that TLC must then report broken."""
+
+from typing import NamedTuple
+
+
+class Mutant(NamedTuple):
+    without: str
+    breaks: str
+    model: str  # one of the quick ones, in all of which the whole spec holds
+    module: str
+    text: str
+    replacement: str = "TRUE"
+
+
+GUARDS = [
+    Mutant("the guard on the job's record", "EpochsRise", "one fault", "Records", "v.job = now.job"),
+    Mutant("Commit's guard on claims", "OneOwner", "contention", "Records", "claim # {} => Unclaimed(j, taken)"),
+    Mutant("Commit's guard on its members", "MembersAreFit", "second fault", "Records",
+           r"\A p \in Range(gang) : Evidence(v, store[j], p)"),
+    Mutant("Commit's guard on the replaced", "SurvivorsKeepRanks", "one fault", "Records",
+           r"\A p \in Members(v) \ Range(gang) : Evidence(v, store[j], p)"),
+    Mutant("Detect's guard on the lost", "EpochsEndForCause", "one fault", "Records",
+           r"Lost(v, m) /\ Evidence(v, store[j], m)", "Lost(v, m)"),
+    Mutant("the wait for agents to stop", "MembersAreFit", "one fault", "Records", "r.stopped >= v.job.epoch"),
+    Mutant("the cause with which an agent stops early", "KeepsToRecords", "one fault", "RRP",
+           "!.report.ends = a.epoch]", "!.report.ends = 0]"),
+    Mutant("the fence on seals", "SealsAreCurrent", "one fault", "Records",
+           r'job.phase = "Run" /\ seal.name[1] = job.epoch'),
+    Mutant("the guard against a later seal", "SealsAreCurrent", "rollback", "Records", "seal.name[2] > previous[2]"),
+    Mutant("the wait for every acknowledgement", "SealsAreComplete", "one fault", "RRP",
+           r"\A rank \in 0..(world - 1) : <<c, rank>> \in acked[j]"),
+    Mutant("the fence on forming a group", "GroupsHaveOneEpoch", "one fault", "RRP", "Meets(a, b) == a.epoch = b.epoch",
+           "Meets(a, b) == TRUE"),
+    Mutant("the fence on collectives", "ZombiesAreInert", "one fault", "RRP", "Current(b, b.epoch)"),
+    Mutant("the fence on puts", "ZombiesAreInert", "one fault", "RRP", "Current(agent[j][holder.node], a.epoch)"),
+    Mutant("the fence on fetches", "ZombiesAreInert", "lost copy", "RRP", r"Current(a, token) /\ shard", "shard"),
+    Mutant("the deletion of later seals", "NoDeadBranch", "rollback", "Records", "~Before(restore, seal.name)"),
+    Mutant("the test that shards can be had", "EpochsAreFew", "rollback", "Records", r"<<s.name, rank>> \in held"),
+    Mutant("the refusal to go back to the start", "OwnLineage", "rollback", "Records",
+           r"(AllHeard(v) /\ Available(v) # {})", "AllHeard(v)"),
+    Mutant("the wait for silent holders", "NoFalseLoss", "silence", "Records", "~MayReturn(v)"),
+    Mutant("Mourn's guard on the members", "NoFalseLoss", "silence", "Records",
+           r"\A m \in Members(v) : Evidence(v, store[j], m)"),
+    Mutant("Evict's guard on agents", "NoTheft", "desertion", "Records",
+           r"claim # {} /\ store[j].agents = {}", "claim # {}"),
+    Mutant("Evict's end of the epoch", "OneOwner", "desertion", "Records", ', ![j].job.phase = "Plan"', ""),
+    Mutant("Found's guard on agents", "LiveRunsStand", "relaunch", "Records", "    /\\ store[j].agents = {}\n", ""),
+    Mutant("Found's keeping of the epoch", "EpochsRise", "relaunch", "Records",
+           "!.epoch = store[j].job.epoch", "!.epoch = 0"),
+    Mutant("Found's deletion of seals", "NoDeadBranch", "relaunch", "Records",
+           "[Empty EXCEPT !.job = job,", "[@ EXCEPT !.job = job,"),
+]  # fmt: skip
+
+RETRIES = [
+    Mutant("Detect", "Recovers", "one fault", "Records", r"\/ Detect(j, v) ", ""),
+    Mutant("Detect in Restore", "Recovers", "second fault", "Records",
+           r"Active(v.job)    \* rule 3", r'v.job.phase = "Run"    \* rule 3'),
+    Mutant("reading again after a failed guard", "Recovers", "one fault", "RRP",
+           "view[j] # store[j]", "view[j] = Empty"),
+    Mutant("hearing of claims again", "Recovers", "desertion", "RRP", "heard[j] # Taken(j)", "FALSE"),
+    Mutant("leaving Waiting", "Recovers", "desertion", "Records", r"\/ Resume(j, v, taken) ", ""),
+    Mutant("a new epoch after a failed fetch", "Recovers", "rollback", "RRP",
+           "ELSE Become(j, n, Ending(a))", "ELSE FALSE"),
+    Mutant("registering again", "Recovers", "silence", "RRP", r"\/ Register(j, n) ", ""),
+    Mutant("answering an accusation", "Recovers", "slander", "RRP", r"\/ Answer(j, n) ", ""),
+    Mutant("freeing a deserted job's nodes", "Recovers", "desertion", "RRP", r" \/ Sweep(j)", ""),
+]  # fmt: skip
+
+MUTANTS = GUARDS + RETRIES

@@ -1,0 +1,31 @@
+"""The spec of the protocol that we run holds, and fails without any one of its guards and retries."""
+
+import pytest
+
+from tests.specs.models import ACTIONS, FULL, INVARIANTS, LIVENESS, QUICK
+from tests.specs.mutants import MUTANTS
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_every_property_holds(name):
+    result = QUICK[name].check()
+    print(f"{name}: {result.states:,} states")
+    assert result.broken is None, result.output
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("name", FULL)
+def test_every_property_holds_in_a_larger_model(name):
+    result = FULL[name].check(workers="auto", timeout=7200)
+    print(f"{name}: {result.states:,} states")
+    assert result.broken is None, result.output
+
+
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: f"without {mutant.without}")
+def test_a_mutant_breaks_its_property(mutant):
+    edit = mutant.module, mutant.text, mutant.replacement
+    assert QUICK[mutant.model].check(only=mutant.breaks, edit=edit).broken == mutant.breaks
+
+
+def test_every_property_has_a_mutant_that_breaks_it():
+    assert {mutant.breaks for mutant in MUTANTS} == {*INVARIANTS, *ACTIONS, LIVENESS}

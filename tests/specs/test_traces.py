@@ -1,0 +1,113 @@
+"""What the production code writes to a store is what the spec allows, and TLC can tell when it is not."""
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import Checkpoint, Job, Phase, Seal, decode, encode
+from tests.conftest import checked_job
+from tests.harness.history import changes_of
+from tests.harness.machine import eventually
+from tests.simulation import scenario
+from tests.specs.trace import History, validate
+
+CAMPAIGN_TRANSITIONS, BATCH = 100_000, 100
+
+
+def validate_seeds(seeds):
+    """Returns the number of transitions."""
+    histories = [History(scenario.explore(seed)) for seed in seeds]
+    divergence = validate(histories)
+    assert not divergence, f"seed {seeds[divergence.history]}: {divergence}"
+    return sum(len(history.revisions) for history in histories)
+
+
+def test_simulated_runs_keep_to_the_spec():
+    assert validate_seeds(range(40)) > 3000
+
+
+def test_the_scenario_files_keep_to_the_spec():
+    assert not validate([History(scenario.replay(scenario.read(path))) for path in scenario.FOLDER.iterdir()])
+
+
+@pytest.mark.campaign
+def test_a_hundred_thousand_simulated_transitions_keep_to_the_spec():
+    transitions = seeds = 0
+    while transitions < CAMPAIGN_TRANSITIONS:
+        try:
+            transitions += validate_seeds(range(seeds, seeds + BATCH))
+        except scenario.ScenarioError as error:
+            error.save()
+            raise
+        seeds += BATCH
+    print(f"{transitions:,} transitions from {seeds:,} seeds")
+
+
+@pytest.fixture(scope="module")
+def real(etcd, tmp_path_factory):
+    """The changes of a job on etcd that loses a worker, then a node, then for a while another, and succeeds."""
+    with checked_job(tmp_path_factory.mktemp("trace") / "job", etcd.endpoint) as job:
+        holds = [job.points.hold("step", epoch=epoch, step=3 * epoch) for epoch in (1, 2, 3)]
+        job.configure("count.py", 12, nnodes=2, snapshot_every=1, lease_ttl=3)
+        a, b, c = job.gang("ab", spares="c")
+        job.warm(c)
+        job.kill_worker(holds[0], sealed=2)
+        holds[1].reached(2)
+        b.kill()
+        holds[2].reached(2)
+        job.sealed(8)
+        a.freeze()
+        eventually(lambda: c.lines(f"waiting: no spare can replace {job.named('a')}"), "the job to wait")
+        a.thaw()
+        assert (a.exit_code(), c.exit_code()) == (0, 0)
+        return changes_of([job])
+
+
+def test_a_real_run_on_etcd_keeps_to_the_spec(real):
+    history = History(real)
+    assert all(what in str(history) for what in ('"accuse"', '"expiry"', '"Waiting"', '"unseal"', '"Succeeded"'))
+    assert not validate([history])
+
+
+def commits(changes):
+    jobs = ((i, decode(c.key, c.value, Job)) for i, c in enumerate(changes) if c.key == Keys.of(c.key).job)
+    return {job.epoch: (index, job) for index, job in reversed(list(jobs)) if job.phase is Phase.RESTORE}
+
+
+def rewrite_commit(changes, epoch, edit):
+    index, job = commits(changes)[epoch]
+    changes[index] = replace(changes[index], value=encode(replace(job, **edit(job))))
+    return index
+
+
+def swap_the_ranks(changes):
+    return rewrite_commit(changes, 3, lambda job: {"members": job.members[::-1]})
+
+
+def restore_an_older_seal(changes):
+    return rewrite_commit(changes, 2, lambda job: {"restore": Checkpoint(1, job.restore.step - 1)})
+
+
+def commit_before_anyone_has_stopped(changes):
+    index, _ = commits(changes)[2]
+    changes[:index] = [change for change in changes[:index] if b'"stopped":1' not in (change.value or b"")]
+    return commits(changes)[2][0]
+
+
+def seal_with_an_old_token(changes):
+    index = next(i for i, change in enumerate(changes) if "/seals/000000000002" in change.key)
+    seal = msgspec.json.decode(changes[index].value, type=Seal)
+    changes[index] = replace(changes[index], value=encode(replace(seal, checkpoint=Checkpoint(1, 99))))
+    return index
+
+
+@pytest.mark.parametrize(
+    "doctor", [swap_the_ranks, restore_an_older_seal, commit_before_anyone_has_stopped, seal_with_an_old_token]
+)
+def test_a_doctored_trace_is_rejected_where_it_was_doctored(real, doctor):
+    changes = list(real)
+    revision = changes[doctor(changes)].revision
+    divergence = validate([History(changes)])
+    assert divergence.broken == "KeepsToRecords"
+    assert divergence.writes == History(change for change in changes if change.revision <= revision).revisions[-1]

@@ -1,0 +1,126 @@
+"""Has TLC check a store's history against the spec. This only renames and omits: it knows none of the rules."""
+
+import re
+from dataclasses import dataclass
+from itertools import groupby
+from urllib.parse import unquote
+
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import Agent, Claim, Fault, Job, Seal, decode
+from tests.harness import tlc
+
+PROPERTIES = (
+    "KeepsToRecords",
+    "NoTheft",
+    "EpochsRise",
+    "SealsAreCurrent",
+    "MembersAreFit",
+    "EpochsEndForCause",
+    "SurvivorsKeepRanks",
+)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    broken: str
+    history: int
+    writes: str
+    output: str
+
+    def __str__(self):
+        return f"history {self.history} breaks {self.broken} with {self.writes}\n{self.output[-5000:]}"
+
+
+def validate(histories, **options):
+    """The first divergence in these `History`s, or None."""
+    constants = {"Histories": _tuple(f"\n{history}" for history in histories)}
+    result = tlc.check("Trace", constants, ["OneOwner"], PROPERTIES, **options)
+    if result.broken is None:
+        assert result.states == sum(len(history.revisions) + 1 for history in histories), "TLC did not read it all"
+        return None
+    index, revision = (int(re.findall(rf"{name} = (\d+)", result.output)[-1]) - 1 for name in ("history", "revision"))
+    return Divergence(result.broken, index, histories[index].revisions[revision], result.output)
+
+
+class History:
+    """A store's changes in TLA+. Revisions that change nothing that the spec speaks of are left out."""
+
+    def __init__(self, changes):
+        self._jobs, self._nodes, self._lives = {}, {}, {}  # numbers for names
+        self._peers, self._specs, self._last = {}, {}, {}
+        self.revisions = []
+        for _, revision in groupby(changes, key=lambda change: change.revision):
+            ordered = sorted(revision, key=lambda change: change.key != Keys.of(change.key).job)
+            if writes := [write for change in ordered if (write := self._write(change))]:
+                self.revisions.append(_tuple(writes))
+
+    def __str__(self):
+        return f"[jobs |-> {len(self._jobs)}, revisions |-> <<" + ",\n".join(self.revisions) + ">>]"
+
+    def _write(self, change):
+        keys = Keys.of(change.key)
+        what, value = self._project(keys, change.key, change.value)
+        write = _tuple([_number(self._jobs, keys.job_id), f'"{what}"', value])
+        repeated, self._last[change.key] = self._last.get(change.key) == write, write
+        return None if repeated else write
+
+    def _project(self, keys, key, value):
+        name = unquote(key.rpartition("/")[2])
+        if key == keys.job:
+            return "job", self._job(keys, decode(key, value, Job))
+        if key == keys.claim:
+            return "claim", _set(map(self._node, decode(key, value, Claim).nodes if value else ()))
+        if keys.agents.holds(key):
+            return ("report", self._report(keys, decode(key, value, Agent))) if value else ("expiry", self._node(name))
+        if keys.accusations.holds(key):
+            return "accuse" if value else "withdraw", self._peers[name]
+        if value:
+            seal = decode(key, value, Seal)
+            return "seal", _tuple([_checkpoint(seal.checkpoint), seal.ranks])
+        return "unseal", _tuple(map(int, name.split("-")))
+
+    def _job(self, keys, job):
+        spec = self._specs[keys] = job.spec
+        phase = "Lost" if job.reason.startswith("the checkpoint is lost") else job.phase
+        members, keepers, silent = (list(map(self._peer, peers)) for peers in (job.members, job.keepers, job.silent))
+        fields = job.run, job.epoch, f'"{phase}"', _tuple(members), _set(keepers), _set(silent)
+        return _call("J", *fields, _checkpoint(job.restore), spec.min_nodes, spec.max_nodes, spec.replicas)
+
+    def _report(self, keys, agent):
+        cause, reserve = agent.cause, (agent.position or 0) >= self._specs[keys].max_nodes
+        epochs = agent.stopped, agent.ready, agent.done, cause.epoch if cause else 0
+        fatal = cause is not None and cause.fault in (Fault.ABORT, Fault.CUT_OFF)
+        shards = (_tuple([_checkpoint(held.checkpoint), rank]) for held in agent.holdings for rank in held.checksums)
+        return _call("R", self._peer(agent.peer), agent.run, reserve, *epochs, fatal, _set(shards))
+
+    def _peer(self, peer):
+        life = _number(self._lives, peer.incarnation)
+        self._peers[peer.incarnation] = _call("P", self._node(peer.node), life, peer.workers, peer.shared)
+        return self._peers[peer.incarnation]
+
+    def _node(self, name):
+        return _number(self._nodes, name)
+
+
+def _number(numbers, name):
+    return numbers.setdefault(name, len(numbers) + 1)
+
+
+def _join(items):
+    return ", ".join(str(item).upper() if isinstance(item, bool) else str(item) for item in items)
+
+
+def _call(operator, *arguments):
+    return f"{operator}({_join(arguments)})"
+
+
+def _tuple(items):
+    return f"<<{_join(items)}>>"
+
+
+def _set(items):
+    return f"{{{_join(items)}}}"
+
+
+def _checkpoint(checkpoint):
+    return _tuple([checkpoint.epoch, checkpoint.step])
