@@ -100,7 +100,8 @@ Begin(j, n) ==
         needs == IF job.restore = Start THEN {} ELSE {<<job.restore, r>> : r \in ranks}
     IN /\ InRun(j, n) /\ Active(job) /\ Me(j, n) \in Range(job.members)
        /\ agent[j][n].epoch < job.epoch /\ a.report.stopped = Over(job)
-       /\ IF \A shard \in needs : \E m \in Nodes : Serves(agent[j][m], job.epoch, shard)
+       /\ IF \A shard \in needs \ a.shards : \E source \in job.sources :
+                 source[2] = shard[2] /\ IsUp(j, source[1]) /\ Serves(agent[j][source[1].node], job.epoch, shard)
           THEN Become(j, n, [a EXCEPT !.shards = @ \cup needs, !.report.ready = job.epoch])
           ELSE Become(j, n, Ending(a))    \* the retry when a source has died, or its copy is corrupt
 
@@ -227,8 +228,6 @@ Spec == Init /\ [][Next]_vars /\ Diligence /\ \A j \in Jobs : WF_vars(Catchup(j)
 \* So a history that Trace.tla accepts is one of the same transactions, on the same guards.
 KeepsToRecords == [][\E j \in Jobs : Transaction(j, {store[j], view[j]}, {Taken(j), heard[j]})]_store
 
-SurvivorsKeepRanks == [][SurvivorsStay(LAMBDA j : heard[j] \cup Taken(j))]_store
-
 SealsAreComplete ==
     [][\A j \in Jobs : \A c \in Sealed(store'[j]) \ Sealed(store[j]) :
         LET gang == store[j].job.members
@@ -276,7 +275,7 @@ HasRoom(j) ==
 
 Recovers == <>[](\A j \in Jobs : HasRoom(j) /\ Intact(j) /\ ~Final(store[j].job) => Runs(j))
 
-\* Silence is waited out: a checkpoint that exists is given up only if a holder stands accused.
+\* A checkpoint that exists is called lost only if a holder stands accused.
 NoFalseLoss ==
     [][\A j \in Jobs : store'[j].job.phase = "Lost" /\ store[j].job.phase # "Lost" /\ Intact(j) =>
         \E n \in Nodes : agent[j][n].shards # {} /\ Me(j, n) \in store[j].accused]_vars

@@ -6,7 +6,7 @@
 (* There is no clock, so whatever the code does after a wait may happen at     *)
 (* once. A guard compares values where the code compares revisions, so it      *)
 (* passes whenever the code's does.                                            *)
-EXTENDS Naturals, Sequences, FiniteSets
+EXTENDS Integers, Sequences, FiniteSets
 
 \* By job: [job |-> its record, agents |-> reports, accused |-> peers, seals |-> seals, claim |-> nodes].
 VARIABLE store
@@ -20,7 +20,7 @@ Newest(checkpoints) == IF checkpoints = {} THEN Start
                        ELSE CHOOSE c \in checkpoints : \A d \in checkpoints : ~Before(c, d)
 
 NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, keepers |-> {}, silent |-> {},
-          restore |-> Start, spec |-> [min |-> 0, max |-> 0, replicas |-> 0]]
+          restore |-> Start, sources |-> {}, spec |-> [min |-> 0, max |-> 0, replicas |-> 0]]
 Empty == [job |-> NoJob, agents |-> {}, accused |-> {}, seals |-> {}, claim |-> {}]
 
 \* "Lost" is Failed for want of a checkpoint.
@@ -61,7 +61,8 @@ AllHeard(v) == Answered(v) = Live(v)
 \* The guards.
 SameJob(v, now) == v.job = now.job
 Evidence(v, now, p) == IF p \in v.accused THEN p \in now.accused ELSE Of(v, p.node) = Of(now, p.node)
-Unclaimed(j, taken) == Taken(j) \subseteq taken
+NoNews(v, now) == now.agents \subseteq v.agents /\ v.accused \subseteq now.accused
+NoNewClaims(j, taken) == Taken(j) \subseteq taken /\ store[j].claim \cap taken = {}
 -----------------------------------------------------------------------------
 (* The planner may choose any gang that these allow.                          *)
 
@@ -150,18 +151,19 @@ Commit(j, v, taken) ==
     /\ \E gang \in Gangs(v, taken) : \E keepers \in Keepers(v, gang), silent \in StillSilent(v, taken) :
         LET restore == Newest(Available(v))
             claim == {p.node : p \in {m \in Range(gang) : m.shared}}
-        IN /\ claim # {} => Unclaimed(j, taken)
-           /\ \A p \in Range(gang) : Evidence(v, store[j], p)
+            sources == UNION {{<<r.peer, shard[2]>> : shard \in {s \in r.holdings : s[1] = restore}} : r \in Answered(v)}
+        IN /\ \A p \in Range(gang) : Evidence(v, store[j], p)
            /\ \A p \in Members(v) \ Range(gang) : Evidence(v, store[j], p)
            /\ store' = [store EXCEPT
                   ![j].job = [v.job EXCEPT !.epoch = @ + 1, !.phase = "Restore", !.members = gang,
-                                           !.keepers = keepers, !.silent = silent, !.restore = restore],
+                                           !.keepers = keepers, !.silent = silent,
+                                           !.restore = restore, !.sources = sources],
                   ![j].claim = claim,
                   ![j].seals = {seal \in @ : ~Before(restore, seal.name)}]    \* rule 6
 
 Mourn(j, v, taken) ==
     /\ Forming(v.job) /\ AllStopped(v, taken) /\ Unrestorable(v) /\ ~MayReturn(v)
-    /\ \A m \in Members(v) : Evidence(v, store[j], m)
+    /\ NoNews(v, store[j])
     /\ Conclude(j, v, "Lost")
 
 Abort(j, v) == ~Final(v.job) /\ OneSays(v, LAMBDA r : r.fatal) /\ Conclude(j, v, "Failed")
@@ -169,7 +171,8 @@ Abort(j, v) == ~Final(v.job) /\ OneSays(v, LAMBDA r : r.fatal) /\ Conclude(j, v,
 Decide(j, v, taken) ==
     /\ SameJob(v, store[j])    \* rule 1
     /\ \/ Detect(j, v) \/ Run(j, v) \/ Succeed(j, v) \/ Abort(j, v) \/ Appoint(j, v)
-       \/ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken) \/ Mourn(j, v, taken)
+       \/ /\ Forming(v.job) /\ NoNewClaims(j, taken)
+          /\ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken) \/ Mourn(j, v, taken)
 
 \* By this engine's clock, it is too early to start without the most nodes that the job may have.
 Linger(j, v, taken) ==
@@ -266,10 +269,17 @@ EpochsEndForCause ==
     [][\A j \in DOMAIN store : Active(store[j].job) /\ store'[j].job.phase = "Plan" =>
         \E m \in Members(store[j]) : Lost(store[j], m) \/ \E r \in Said(store[j], m) : r.ends = store[j].job.epoch]_store
 
-SurvivorsStay(EverTaken(_)) ==
-    \A j \in DOMAIN store : Commits(j) => \A i \in DOMAIN store[j].job.members :
+\* Rule 7. Only a job that was evicted has members that it does not own.
+SurvivorsKeepRanks ==
+    [][\A j \in DOMAIN store : Commits(j) => \A i \in DOMAIN store[j].job.members :
         LET old == store[j].job.members
             new == store'[j].job.members
-        IN \/ Gone(store[j], EverTaken(j), old[i])
-           \/ IF Len(new) = Len(old) THEN new[i] = old[i] ELSE old[i] \in Range(new)
+        IN \/ Lost(store[j], old[i]) \/ (old[i].shared /\ old[i].node \notin store[j].claim)
+           \/ IF Len(new) = Len(old) THEN new[i] = old[i] ELSE old[i] \in Range(new)]_store
+
+\* Rule 5: no rollback passes a seal that the new members hold whole.
+NewestIsRestored ==
+    [][\A j \in DOMAIN store : Commits(j) => \A seal \in store[j].seals :
+        LET held == UNION {r.holdings : r \in {r \in Reports(store[j]) : r.peer \in Members(store'[j])}}
+        IN Before(store'[j].job.restore, seal.name) => \E rank \in 0..(seal.ranks - 1) : <<seal.name, rank>> \notin held]_store
 =============================================================================

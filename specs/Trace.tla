@@ -18,9 +18,9 @@ P(node, life, workers, shared) == [node |-> node, life |-> life, workers |-> wor
 R(peer, run, reserve, stopped, ready, done, ends, fatal, holdings) ==
     [peer |-> peer, run |-> run, reserve |-> reserve, stopped |-> stopped, ready |-> ready, done |-> done,
      ends |-> ends, fatal |-> fatal, holdings |-> holdings]
-J(run, epoch, phase, members, keepers, silent, restore, min, max, replicas) ==
+J(run, epoch, phase, members, keepers, silent, restore, sources, min, max, replicas) ==
     [run |-> run, epoch |-> epoch, phase |-> phase, members |-> members, keepers |-> keepers, silent |-> silent,
-     restore |-> restore, spec |-> [min |-> min, max |-> max, replicas |-> replicas]]
+     restore |-> restore, sources |-> sources, spec |-> [min |-> min, max |-> max, replicas |-> replicas]]
 
 Write(s, what, value) ==
     CASE what = "job"      -> [s EXCEPT !.job = value]
@@ -51,5 +51,4 @@ Next ==
 Spec == Init /\ [][Next]_vars
 
 KeepsToRecords == [][\E j \in DOMAIN store : Transaction(j, views[j], beliefs[j])]_store
-SurvivorsKeepRanks == [][SurvivorsStay(LAMBDA j : UNION beliefs[j])]_store
 =============================================================================

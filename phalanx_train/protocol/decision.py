@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -25,7 +25,8 @@ def rewrite(
 
     Guards come most important first: those that do not fit one transaction are left out (rule 2).
     """
-    fitting = (unchanged(view.keys.job, view.revision), *islice(guards, MAX_OPERATIONS - 1))
+    needed = chain([unchanged(view.keys.job, view.revision)], view.no_new_claims(), guards)
+    fitting = tuple(islice(needed, MAX_OPERATIONS))
     return Decision(says, Txn(fitting, (Put(view.keys.job, encode(job)), *writes)))
 
 

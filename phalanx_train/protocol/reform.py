@@ -9,12 +9,11 @@ from phalanx_train.errors import ExitCode
 from phalanx_train.planner import place, replan
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
 from phalanx_train.protocol.faults import count_restart, is_gone, refusal, root_cause
-from phalanx_train.protocol.keys import CLAIMS
 from phalanx_train.protocol.lineage import describe_missing, sources_of
 from phalanx_train.protocol.records import START, Agent, Checkpoint, Claim, Fault, Job, Peer, Phase, Source, encode
 from phalanx_train.protocol.upkeep import choose_keepers
 from phalanx_train.protocol.view import SPARE_WINDOW, Health, View
-from phalanx_train.store.types import Delete, Guard, Put, Span, unwritten_since
+from phalanx_train.store.types import Delete, Put, Span
 from phalanx_train.topology import Node, Tree
 
 
@@ -93,16 +92,14 @@ def _reached(job: Job, restore: Checkpoint, survivors: list[Agent]) -> int | Non
 def _commit(view: View, job: Job) -> Decision:
     """Free, claim, raise the epoch and name the checkpoint, in one transaction (rule 2)."""
     keys = view.keys
-    guards: list[Guard] = []
     writes: list[Put | Delete] = [Delete(keys.seals_after(job.restore))]  # rule 6
     if shared := tuple(member.node for member in job.members if member.shared):
-        guards.append(unwritten_since(CLAIMS, max((seen.revision for seen in view.claims.values()), default=0)))
         writes.append(Put(keys.claim, encode(Claim(nodes=shared))))
     else:
         writes.append(Delete(Span(keys.claim)))
     before, after = set(view.job.members), set(job.members)
     newcomers_first = sorted(job.members, key=lambda member: member in before)
-    guards += map(view.evidence, [*(member for member in view.job.members if member not in after), *newcomers_first])
+    guards = map(view.evidence, [*(member for member in view.job.members if member not in after), *newcomers_first])
     return rewrite(view, job, f"Commit: epoch {job.epoch} from step {job.restore.step}", guards, writes)
 
 
@@ -111,7 +108,7 @@ def _hold(view: View, job: Job, obstacle: _Pending | _Short | _Lost) -> Decision
     after = f" (after {job.cause})" if job.cause else ""
     if isinstance(obstacle, _Lost) or view.waited >= timeout:
         waited = "" if isinstance(obstacle, _Lost) else f"gave up waiting after {timeout:g} s: "
-        evidence = map(view.evidence, job.members)
+        evidence = view.no_news() if isinstance(obstacle, _Lost) else list(map(view.evidence, job.members))
         return conclude(view, job, ExitCode.INFRASTRUCTURE, waited + obstacle.reason + after, evidence)
     waiting = replace(job, phase=Phase.WAITING, reason=obstacle.reason)
     if isinstance(obstacle, _Short) and waiting != view.job:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Accusation, Agent, Claim, Job, Peer, Record, Seal, decode
-from phalanx_train.store.types import Change, Guard, Span, absent, unchanged
+from phalanx_train.store.types import Change, Guard, Span, absent, unchanged, unwritten_since
 
 R = TypeVar("R", bound=Record)
 
@@ -97,6 +97,19 @@ class View:
             return unchanged(self.keys.accusation(peer.incarnation), accusation.revision)
         key = self.keys.agent(peer.node)
         return unchanged(key, seen.revision) if (seen := self.agents.get(peer.node)) else absent(Span(key))
+
+    def no_new_claims(self) -> list[Guard]:
+        """What a decision needs if it can have rested on `taken`, which comes through a watch of its own."""
+        peers = (*self.job.members, *(seen.record.peer for seen in self.agents.values()))
+        if not self.job.phase.forming or not any(peer.shared for peer in peers):
+            return []
+        return [unwritten_since(CLAIMS, max((seen.revision for seen in self.claims.values()), default=0))]
+
+    def no_news(self) -> list[Guard]:
+        """Guards that fail if any agent has come back or spoken, or any of the accused has answered."""
+        reports = unwritten_since(self.keys.agents, max((seen.revision for seen in self.agents.values()), default=0))
+        accused = sorted(self.accusations.items())
+        return [reports, *(unchanged(self.keys.accusation(name), seen.revision) for name, seen in accused)]
 
     def last_call(self) -> float:
         """When a first placement stops waiting for the maximum: a while after the minimum came."""

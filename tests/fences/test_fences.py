@@ -13,7 +13,9 @@ from phalanx_train.protocol.records import START, Checkpoint, Phase
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.endpoint import Endpoint
 from tests.conftest import checked_job
+from tests.harness.history import changes_of
 from tests.harness.machine import PATIENCE, free_ports
+from tests.specs.trace import History
 
 
 def test_a_worker_of_an_old_epoch_cannot_join_the_new_epochs_group(job):
@@ -52,7 +54,7 @@ def test_every_collective_of_an_old_epoch_raises(job, flags, outcome):
 
 
 @pytest.fixture(scope="module", params=["embedded", "etcd"])
-def second_epoch(request, etcd, tmp_path_factory):
+def second_epoch(request, etcd, histories, tmp_path_factory):
     """A live job that stands still in its second epoch, and the view that a zombie of the first would have."""
     endpoint = etcd.endpoint if request.param == "etcd" else None
     with checked_job(tmp_path_factory.mktemp("fences") / "job", endpoint) as job:
@@ -67,6 +69,8 @@ def second_epoch(request, etcd, tmp_path_factory):
         yield job, old
         second.release()
         assert [node.exit_code() for node in nodes] == [0, 0]
+    if endpoint:
+        histories["second_epoch"] = History(changes_of([job]))
 
 
 async def test_a_vault_takes_no_shard_with_an_old_token(second_epoch):

@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.harness.machine import ROOT, tool
 
 SPECS = ROOT / "specs"
+CORES = len(os.sched_getaffinity(0))
 _BRIEF, _LONG = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"], ["-XX:+UseParallelGC"]
 
 

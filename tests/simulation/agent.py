@@ -45,6 +45,10 @@ class SimulatedAgent:
     def connected(self):
         return self.awake and self.peer.node not in self.world.cut
 
+    @property
+    def aborted(self):
+        return self.record.cause is not None and self.record.cause.fault is Fault.ABORT
+
     def update(self, **changes):
         self.record = replace(self.record, **changes)
 

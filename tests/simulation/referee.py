@@ -1,5 +1,6 @@
 """The properties of specs/, under the same names, checked on a simulated world after every step."""
 
+import math
 from collections import defaultdict
 from itertools import combinations
 
@@ -24,7 +25,7 @@ def require(name, holds):
 class Referee:
     def __init__(self, world):
         self.views = {}
-        self.rotten, self.slandered = set(), set()
+        self.rotten = set()
         self._world, self._revision, self._ledgers = world, world.store.revision, {}
         self._lineage = defaultdict(set)
         self._kept = {}  # by job: the copies that vaults had of its newest seal, when it became the newest
@@ -35,8 +36,8 @@ class Referee:
         self._revision = self._world.store.revision
         for job_id in sorted({Keys.of(change.key).job_id for change in changes}):
             ledger = self._ledgers.setdefault(job_id, Ledger(Keys(job_id)))
-            ledger.apply([change for change in changes if Keys.of(change.key).job_id == job_id], 0)
-            old, new = self.views.get(job_id), ledger.view(1)
+            ledger.apply([change for change in changes if Keys.of(change.key).job_id == job_id], self._world.now)
+            old, new = self.views.get(job_id), ledger.view(math.inf)
             self.views[job_id] = new
             if old:
                 self._judge(job_id, old, new, registered=bool(old.agents) or len(ledger.agents) > 1)
@@ -66,19 +67,33 @@ class Referee:
             reports = [old.report(member) for member in before.members]
             asked = any(report and report.cause and report.cause.epoch == before.epoch for report in reports)
             require("EpochsEndForCause", asked or any(map(old.is_lost, before.members)))
-        if after.reason.startswith("the checkpoint is lost") and not before.phase.final:
-            require("NoFalseLoss", not self.is_intact(old) or job_id in self.slandered)
+        if after.phase is Phase.FAILED and not before.phase.final:
+            self._judge_failure(old, after)
         if commits:
             self._judge_commit(job_id, old, after)
         for seal in set(new.seals) - set(old.seals):
             self._judge_seal(job_id, old, seal.checkpoint)
+        require("NoDeadBranch", {seal.checkpoint for seal in new.seals} <= self._lineage[job_id])
+
+    def _judge_failure(self, old, job):
+        if job.reason.startswith("the checkpoint is lost"):
+            holders = [agent.peer for agent in self._world.staff(old) if agent.shards.vault.holdings()]
+            named = (*job.members, *job.keepers, *job.silent)
+            accused = any(peer.incarnation in old.accusations for peer in holders)
+            written_off = any(peer not in named and not old.report(peer) for peer in holders)
+            require("NoFalseLoss", not self.is_intact(old) or accused or written_off)
+        else:
+            timed_out = old.job.phase.forming and self._world.now >= old.forming_since + job.spec.join_timeout
+            aborted = any(self._world.by_peer[member].aborted for member in job.members)
+            require("VerdictsHaveCause", timed_out or aborted or job.restarts.count == job.spec.max_restarts)
 
     def _judge_commit(self, job_id, old, job):
         reports = map(old.report, job.members)
         require("MembersAreFit", all(report and report.stopped >= old.job.epoch for report in reports))
         for place, member in enumerate(old.job.members):
             stays = job.members[place] == member if len(job.members) == len(old.job.members) else member in job.members
-            require("SurvivorsKeepRanks", stays or old.is_lost(member) or not _claim(old) >= {member.node})
+            evicted = member.shared and member.node not in _claim(old)
+            require("SurvivorsKeepRanks", stays or old.is_lost(member) or evicted)
         require("OwnLineage", job.restore in (self._lineage[job_id] or {START}))
         self._lineage[job_id] = {sealed for sealed in self._lineage[job_id] if sealed <= job.restore}
         sources = ((source.peer, job.restore, rank) for source in job.sources for rank in source.ranks)

@@ -9,6 +9,7 @@ from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.records import START, Checkpoint, Fault
 from phalanx_train.store.types import Span, StoreUnavailableError
+from tests.simulation.referee import require
 
 
 class Shards:
@@ -77,6 +78,7 @@ class Shards:
 
     def write(self, token, rank, checkpoint):
         self.vault.fill(token, self.vault.reserve(token, rank, checkpoint, 1), _checksum(checkpoint, rank))
+        require("ZombiesAreInert", token > self.vault.over)
 
     def _acknowledge(self, checkpoint):
         if not (first := self._reach(self.job.members[0])):
@@ -101,6 +103,7 @@ class Shards:
             if rank in source.ranks and (holder := self._reach(source.peer)):
                 holder.vault.check(job.epoch)
                 if holder.vault.find(rank, job.restore):
+                    require("ZombiesAreInert", job.epoch > holder.vault.over)
                     self.write(job.epoch, rank, job.restore)
                     return True
         return False

@@ -1,11 +1,16 @@
 """The simulation repeats itself, keeps its old finds, and would find a guard missing from the production code."""
 
+import math
 import subprocess
 import sys
 
 import pytest
 
+from phalanx_train.checkpoint.vault import Vault
+from phalanx_train.planner import replan
 from phalanx_train.protocol import agent, decision, reform
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Span, absent
 from tests.harness.machine import PATIENCE, ROOT
 from tests.simulation import scenario
@@ -34,12 +39,16 @@ def test_a_seed_gives_the_same_history_in_every_process():
     ("module", "name", "stand_in", "broken"),
     [
         (decision, "unchanged", lambda *_: ALWAYS, "EpochsRise"),
-        (reform, "unwritten_since", lambda *_: ALWAYS, "OneOwner"),
-        (reform, "sources_of", lambda *_: None, "NoFalseLoss"),
-        (reform, "replan", lambda *_: None, "Recovers"),
+        (View, "no_new_claims", lambda _: [], "OneOwner"),
         (agent, "unchanged", lambda *_: ALWAYS, "SealsAreCurrent"),
+        (Vault, "check", lambda *_: None, "ZombiesAreInert"),
+        (Keys, "seals_after", lambda *_: Span("nothing"), "NoDeadBranch"),
+        (reform, "sources_of", lambda *_: None, "NoFalseLoss"),
+        (View, "waited", math.inf, "VerdictsHaveCause"),
+        (reform, "replan", lambda *_: None, "Recovers"),
+        (reform, "replan", lambda *args: (gang := replan(*args)) and gang[::-1], "SurvivorsKeepRanks"),
     ],
-    ids=["the guard on the record", "the guard on claims", "holders", "the planner", "the fence on seals"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_planted_bug_is_found_and_shrunk_to_a_scenario(monkeypatch, tmp_path, module, name, stand_in, broken):
     with monkeypatch.context() as planted:

@@ -1,7 +1,7 @@
 """Jobs, nodes, a clock and one store. Each event is a line of text, and one that cannot happen does nothing.
 
 job A 1 2 2 shared      a job of one to two nodes, with two replicas, on nodes that other jobs may share
-launch A n1             start A's agent on a node; one whose name begins with w has two workers
+launch A n1             start A's agent on a node; w1 would have two workers, and p1 would be private
 A n1 publish delayed    that agent does one thing: see `act`
 kill n1                 and the other methods under "The environment"
 """
@@ -81,7 +81,6 @@ class World:
                 agent.end()
                 return True
             case "slander", [other, fate]:
-                self.referee.slandered.add(job_id)
                 return (job_id, other) in self.agents and agent.accuse(self.agents[job_id, other].peer, fate)
         return getattr(agent, verb)(*words)
 
@@ -128,7 +127,8 @@ class World:
         earlier = self.agents.get((job_id, node))
         if job_id not in self.specs or (earlier and earlier.up) or node in self.paused | self.cut:
             return False
-        peer = Peer(node, f"{node}-{len(self.by_peer)}", "host", 1, 2 if node[0] == "w" else 1, self._shared[job_id])
+        workers, shared = 2 if node[0] == "w" else 1, self._shared[job_id] and node[0] != "p"
+        peer = Peer(node, f"{node}-{len(self.by_peer)}", "host", 1, workers, shared)
         agent = self.by_peer[peer] = SimulatedAgent(self, job_id, peer)
         if not agent.join(self.specs[job_id]):
             self.by_peer.pop(peer).end()

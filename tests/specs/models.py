@@ -15,6 +15,7 @@ ACTIONS = (
     "MembersAreFit",
     "EpochsEndForCause",
     "SurvivorsKeepRanks",
+    "NewestIsRestored",
     "GroupsHaveOneEpoch",
     "ZombiesAreInert",
     "LiveRunsStand",
@@ -72,6 +73,8 @@ QUICK = {
     "silence": Model(2, [ONE], [{EXPIRY, LINK}], steps=1),
     "slander": Model(2, [PAIR], [{LINK}, {LINK}]),
     "contention": Model(2, [ONE, LATE], [{DEATH}]),
+    "race": Model(2, [LATE, LATE], []),
+    "old news": Model(2, [ONE, LATE], [{KILL}, {CRASH}]),
     "desertion": Model(1, [ONE, LATE], [{KILL, EXPIRY}]),
     "relaunch": Model(2, [Gang(1, 2)], [{KILL, EXIT, SIGNAL, CLOCK}], steps=1, relaunch=True),
 }
@@ -82,9 +85,10 @@ FULL = {
     "dead branch": Model(3, [PAIR], [{ROT}, {EXPIRY}, {CRASH}], steps=2),
     "three ranks": Model(4, [Gang(2, 3, (1, 2, 3))], [ANY], steps=1),
     "shrinking": Model(3, [Gang(1, 2, (1, 2))], [{DEATH}, {DEATH}], steps=1),
+    "two spares for two": Model(3, [ONE, LATE], [{DEATH}]),
     "one spare for two": Model(3, [ONE, Gang(1, 1, (2,))], [{DEATH}, {DEATH}]),
     "relaunch in an outage": Model(2, [ONE], [{DEATH}, {EXPIRY}], steps=1, relaunch=True),
 }
 
 if __name__ == "__main__":
-    print((QUICK | FULL)[sys.argv[1]].check(timeout=None, workers="auto").output)
+    print((QUICK | FULL)[sys.argv[1]].check(timeout=None, workers=tlc.CORES).output)

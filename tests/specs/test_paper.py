@@ -19,7 +19,7 @@ def test_six_leaves_have_the_papers_number_of_states():
 
 @pytest.mark.campaign
 def test_seven_leaves_have_the_papers_number_of_states():
-    result = check(7, workers="auto", timeout=3600)
+    result = check(7, workers=tlc.CORES, timeout=3600)
     assert (result.broken, result.states) == (None, 834_050)
 
 

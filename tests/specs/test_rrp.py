@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness import tlc
 from tests.specs.models import ACTIONS, FULL, INVARIANTS, LIVENESS, QUICK
 from tests.specs.mutants import MUTANTS
 
@@ -16,7 +17,7 @@ def test_every_property_holds(name):
 @pytest.mark.campaign
 @pytest.mark.parametrize("name", FULL)
 def test_every_property_holds_in_a_larger_model(name):
-    result = FULL[name].check(workers="auto", timeout=7200)
+    result = FULL[name].check(workers=tlc.CORES, timeout=7200)
     print(f"{name}: {result.states:,} states")
     assert result.broken is None, result.output
 

@@ -89,6 +89,10 @@ def restore_an_older_seal(changes):
     return rewrite_commit(changes, 2, lambda job: {"restore": Checkpoint(1, job.restore.step - 1)})
 
 
+def name_no_source(changes):
+    return rewrite_commit(changes, 3, lambda _: {"sources": ()})
+
+
 def commit_before_anyone_has_stopped(changes):
     index, _ = commits(changes)[2]
     changes[:index] = [change for change in changes[:index] if b'"stopped":1' not in (change.value or b"")]
@@ -103,7 +107,8 @@ def seal_with_an_old_token(changes):
 
 
 @pytest.mark.parametrize(
-    "doctor", [swap_the_ranks, restore_an_older_seal, commit_before_anyone_has_stopped, seal_with_an_old_token]
+    "doctor",
+    [swap_the_ranks, restore_an_older_seal, name_no_source, commit_before_anyone_has_stopped, seal_with_an_old_token],
 )
 def test_a_doctored_trace_is_rejected_where_it_was_doctored(real, doctor):
     changes = list(real)

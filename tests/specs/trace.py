@@ -17,6 +17,7 @@ PROPERTIES = (
     "MembersAreFit",
     "EpochsEndForCause",
     "SurvivorsKeepRanks",
+    "NewestIsRestored",
 )
 
 
@@ -84,7 +85,8 @@ class History:
         phase = "Lost" if job.reason.startswith("the checkpoint is lost") else job.phase
         members, keepers, silent = (list(map(self._peer, peers)) for peers in (job.members, job.keepers, job.silent))
         fields = job.run, job.epoch, f'"{phase}"', _tuple(members), _set(keepers), _set(silent)
-        return _call("J", *fields, _checkpoint(job.restore), spec.min_nodes, spec.max_nodes, spec.replicas)
+        sources = _set(_tuple([self._peer(source.peer), rank]) for source in job.sources for rank in source.ranks)
+        return _call("J", *fields, _checkpoint(job.restore), sources, spec.min_nodes, spec.max_nodes, spec.replicas)
 
     def _report(self, keys, agent):
         cause, reserve = agent.cause, (agent.position or 0) >= self._specs[keys].max_nodes
