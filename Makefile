@@ -4,7 +4,7 @@ ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
 TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
-.PHONY: run test verify lint bench mutants clean
+.PHONY: run test verify slurm lint bench mutants clean
 
 run: .venv/installed
 	$(BIN)/python examples/lose_a_node.py
@@ -20,6 +20,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+slurm: .venv/installed
+	$(BIN)/pytest -m slurm tests/slurm
 
 bench: .venv/installed $(ETCD)
 	$(BIN)/python -m benchmarks.recovery

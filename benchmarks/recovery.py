@@ -1,4 +1,4 @@
-"""From a kill to the first new step on all four ranks, under phalanx-run and under tuned torchrun."""
+"""From a launch, and from a kill, to the first new step on all four ranks, under phalanx-run and under tuned torchrun."""
 
 import argparse
 import os
@@ -12,7 +12,8 @@ from tests.harness.job import Job, Node
 from tests.harness.machine import eventually, tool
 
 RANKS, KILL_AT = 4, 30
-TARGETS = {"worker": 10, "node": 8}
+TARGETS = {("worker", "state"): 10, ("worker", "disk"): 8, ("node", "state"): 8}
+LAUNCH_TARGET = 0.7
 TUNING = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=1"
 
 
@@ -49,6 +50,22 @@ def measure(launcher: str, victim: str, mode: str) -> float:
         return max(step.time for step in steps[:RANKS]) - killed_at
 
 
+def launch(launcher: str) -> float:
+    with fresh_job() as job:
+        flags = ["--standalone", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
+        flags += ["--monitor-interval=0.02"] * (launcher == "torchrun")
+        launched_at = time.monotonic()
+        job.launch("a", [tool(launcher), *flags, WORKLOADS / "mlp.py", "disk"])
+        return max(step.time for step in job.points.wait("step", RANKS, step=1)) - launched_at
+
+
+def compare_launches(runs: int) -> bool:
+    ours, theirs = zip(*((launch("phalanx-run"), launch("torchrun")) for _ in range(runs)), strict=True)
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    print(f"launch: phalanx-run {spread(ours, 's')}, torchrun {spread(theirs, 's')}")
+    return verdict(f"{ratio:.2f}x torchrun's time; the target is {LAUNCH_TARGET}x", ratio <= LAUNCH_TARGET)
+
+
 def compare(victim: str, mode: str, target: float, runs: int) -> bool:
     pairs = [(measure("phalanx-run", victim, mode), measure("torchrun", victim, "disk")) for _ in range(runs)]
     ours, theirs = zip(*pairs, strict=True)
@@ -61,7 +78,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
     runs = parser.parse_args().runs
-    held = [compare(victim, "state", target, runs) for victim, target in TARGETS.items()]
+    held = [compare_launches(runs), *(compare(*case, target, runs) for case, target in TARGETS.items())]
     return 0 if all(held) else 1
 
 

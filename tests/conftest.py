@@ -43,7 +43,8 @@ def checked_job(folder, endpoint=None):
     for node in job.nodes:
         # A worker's traceback starts in its script; one of an agent or a zygote starts anywhere else.
         starts = re.findall(r"^Traceback .*\n  File \"(.*?)\"", node.log, re.MULTILINE)
-        assert all(start.startswith((str(SCRIPTS), str(folder), "<frozen runpy>")) for start in starts), node.log
+        others = (str(SCRIPTS), str(folder), "<frozen runpy>", tool("torchrun"))
+        assert all(start.startswith(others) for start in starts), node.log
 
 
 @pytest.fixture(scope="session")

@@ -4,37 +4,44 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import signal
 import time
 
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
+from phalanx_launcher import events, failures
 from phalanx_launcher.desk import Desk, Shift
+from phalanx_launcher.lessons import Lessons
 from phalanx_launcher.narration import Recovery, narrate
 from phalanx_launcher.options import Options
 from phalanx_launcher.workers import Workers
 from phalanx_launcher.zygote.client import Zygote
+from phalanx_launcher.zygote.messages import Recipe
+from phalanx_launcher.zygote.source import Script
+from phalanx_launcher.zygote.starter import Starter
 from phalanx_launcher.zygote.worker import can_interpret
 from phalanx_train.checkpoint.plane import EpochPlane, Plane
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.engine.rendezvous import Epoch, RRPRendezvousHandler
 from phalanx_train.errors import ExitCode, PhalanxError, SupersededError
+from phalanx_train.net.address import is_loopback
+from phalanx_train.net.peers import PeerServer
 from phalanx_train.protocol.records import Fault, Job
-from phalanx_train.worker.control import ControlPage
 
 log = logging.getLogger(__name__)
 
 
-def run_agent(options: Options) -> ExitCode:
+def run_agent(options: Options, starter: Starter) -> ExitCode:
     async def main() -> ExitCode:
-        return await Agent(options).run()
+        return await Agent(options, starter).run()
 
     return asyncio.run(main())
 
 
 class Agent:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, starter: Starter) -> None:
         settings = options.settings
         self._options = options
         self._vault = Vault()
@@ -42,10 +49,13 @@ class Agent:
         self._bell = self._membership.bell
         self._handler = RRPRendezvousHandler(self._membership, asyncio.get_running_loop())
         self._plane = Plane(self._membership, self._vault)
-        self._page = ControlPage.create(settings.workers)
-        self._desk = Desk(self._page, settings.spec.snapshot_every, options.fence)
+        self._page = starter.page
+        self._desk = Desk(starter.socket_name, self._page, settings.spec.snapshot_every, options.fence)
         self._warm = options.warm_start and can_interpret(options.command)
-        self._zygote = Zygote(self._bell, self._page, self._desk.name, self._warm, options.fence)
+        prologue = Script(options.command[2:]).prologue() if self._warm else {}
+        recipe = Recipe(self._warm, options.fence, os.environ.get("OMP_NUM_THREADS"), prologue)
+        self._zygote = Zygote(self._bell, starter, recipe)
+        self._lessons = Lessons(self._membership, self._zygote)
         self._signals: list[signal.Signals] = []
         self._attempts = itertools.count()
         self._last_stop: dict[int, tuple[float, float]] = {}  # when the stop of this node's last epoch began and ended
@@ -53,17 +63,21 @@ class Agent:
 
     async def run(self) -> ExitCode:
         membership, tasks = self._membership, self._membership.tasks
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            asyncio.get_running_loop().add_signal_handler(number, self._zygote.forward, number)
         for number in self._options.signals:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         tasks.spawn(self._heed_signal())
         tasks.spawn(self._zygote.run())
         tasks.spawn(self._desk.run(tasks))
         try:
-            await self._bell.unless(lambda: membership.error, membership.join(self._plane.serve))
+            await self._bell.unless(lambda: membership.error, membership.join(self._serve))
             await membership.until(lambda: membership.joined)
             self._announce()
-            for duty in (self._plane.stand_by(), self._report_warmth(), narrate(membership)):
-                tasks.spawn(duty)
+            tasks.spawn(self._plane.stand_by())
+            tasks.spawn(narrate(membership))
+            for duty in (self._report_warmth, self._lessons.teach, self._lessons.attend) if self._warm else ():
+                tasks.spawn(duty())
             with contextlib.suppress(RendezvousClosedError):
                 while True:
                     await self._run_epoch(await asyncio.to_thread(self._handler.next_rendezvous))
@@ -73,6 +87,10 @@ class Agent:
             return error.exit_code
         finally:
             await self._leave()
+
+    def _serve(self, peers: PeerServer) -> None:
+        self._plane.serve(peers)
+        self._lessons.serve(peers)
 
     async def _run_epoch(self, epoch: Epoch) -> None:
         membership, number = self._membership, epoch.job.epoch
@@ -96,14 +114,17 @@ class Agent:
         first: int | None = self._signals[0] if self._signals else signal.SIGTERM
         # The job has gone on without these workers: a handler that saved now could overwrite newer files.
         zombies = membership.job.epoch > number or isinstance(membership.error, SupersededError)
-        if zombies or not self._is_stopping():
+        if reforming := zombies or not self._is_stopping():
             self._page.fence(number)
             self._vault.fence(number)
             first = None if stateful or zombies else signal.SIGTERM
-            if workers.failed:
-                membership.propose(Fault.CRASH, workers.first_failure())
+            if workers.failed and (failure := workers.first_failure()):
+                membership.blame(failure, failures.describe(failure))
         await plane.close()
         await workers.stop(first, hurry=lambda: len(self._signals) > 1)
+        # The worker that failed first may be one that had not yet ended.
+        if reforming and (failure := workers.first_failure()) and not failure.echo:
+            membership.blame(failure, failures.describe(failure))
         self._desk.shift = None
         membership.presence.update(reached=self._page.reached, stateful=stateful)
         self._last_stop = {number: (began, time.monotonic())}
@@ -149,15 +170,18 @@ class Agent:
 
     async def _report_warmth(self) -> None:
         presence = self._membership.presence
-        while self._warm:
+        while True:
             await self._bell.until(lambda: self._zygote.ready != presence.record.warm)
             presence.update(warm=self._zygote.ready)
+            await self._bell.until(lambda: self._membership.job.members or not self._zygote.ready)
             if self._zygote.ready and self._membership.me not in self._membership.job.members:
                 log.info("warm")
 
     def _announce(self) -> None:
         link = self._membership.link
         serving = ", which this agent serves" if link.server else ""
+        if link.server and self._options.settings.spec.max_nodes > 1 and is_loopback(link.endpoint.members[0].host):
+            serving += " to this machine alone"
         log.info("joined job %s at %s%s", self._options.settings.job_id, link.endpoint, serving)
         if self._options.warm_start and not self._warm:
             log.info("workers will start cold: the command is not a script or module of this Python")
@@ -173,6 +197,9 @@ class Agent:
             log.info("the job succeeded in epoch %d, restart count %d", job.epoch, job.restarts.count)
         else:
             log.error("the job failed in epoch %d, restart count %d: %s", job.epoch, job.restarts.count, job.reason)
+            if job.cause and job.cause.failure:
+                failures.report(job.cause.failure)
+        events.tell(self._options, job, job.phase.upper())
         return job.exit_code
 
     async def _leave(self) -> None:

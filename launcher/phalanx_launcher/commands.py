@@ -1,7 +1,9 @@
 """The entry points: they turn errors into one line and an exit code."""
 
+import contextlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -24,12 +26,18 @@ def phalanx_run(argv: Sequence[str] | None = None) -> int:
     def run(arguments: Sequence[str]) -> int:
         if sys.platform != "linux":
             raise UsageError(f"phalanx-run needs Linux, and this is {sys.platform}")
-        from phalanx_launcher.agent import run_agent
-        from phalanx_launcher.options import parse_options
+        for warning in (signal.SIGUSR1, signal.SIGUSR2):  # there are no workers to pass it to yet
+            signal.signal(warning, lambda *_: None)
+        from phalanx_launcher.zygote.starter import Starter
 
-        options = parse_options(arguments)
-        _label(f"phalanx[{options.settings.node}]")
-        return run_agent(options)
+        with contextlib.closing(Starter()) as starter:
+            starter.guess(arguments)
+            from phalanx_launcher.agent import run_agent
+            from phalanx_launcher.options import parse_options
+
+            options = parse_options(arguments)
+            _label(f"phalanx[{options.settings.node}]")
+            return run_agent(options, starter)
 
     return _main("phalanx-run", run, argv)
 
@@ -49,7 +57,7 @@ def _main(name: str, command: Callable[[Sequence[str]], int], argv: Sequence[str
     for package in ("phalanx_train", "phalanx_launcher"):
         logger = logging.getLogger(package)
         logger.addHandler(_handler)
-        logger.setLevel(logging.DEBUG if os.environ.get("LOGLEVEL", "").upper() == "DEBUG" else logging.INFO)
+        logger.setLevel(logging.getLevelNamesMapping().get(os.environ.get("LOGLEVEL", "").upper(), logging.INFO))
         logger.propagate = False
     try:
         return int(command(sys.argv[1:] if argv is None else argv))

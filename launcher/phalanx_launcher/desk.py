@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import socket
 import struct
 from collections.abc import Callable, Sequence
@@ -47,14 +46,13 @@ class Shift:
 
 
 class Desk:
-    def __init__(self, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
-        self.name = f"phalanx-{secrets.token_hex(8)}"
+    def __init__(self, name: str, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
         self.shift: Shift | None = None
         self._page = page
         self._snapshot_every = snapshot_every
         self._fence = fence
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(socket_address(self.name))
+        self._listener.bind(socket_address(name))
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
 

@@ -1,5 +1,6 @@
 """The command line of `phalanx-run`: torchrun's own parser, with our flags added."""
 
+import functools
 import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -43,9 +44,8 @@ def _parser() -> ArgumentParser:
     parser.description = "torchrun, with recovery from the loss of a worker or a node"
     parser.error = _refuse  # type: ignore[method-assign]
     # What is not given means something else to us than torchrun's default does.
-    parser.set_defaults(
-        **{name: None for name in ("max_restarts", "node_rank") if f"PET_{name.upper()}" not in os.environ}
-    )
+    unset = ("max_restarts", "node_rank", "master_addr", "monitor_interval", "start_method")
+    parser.set_defaults(**{name: None for name in unset if f"PET_{name.upper()}" not in os.environ})
     ours = parser.add_argument_group("Phalanx")
 
     def add(flag: str, explanation: str, **options: Any) -> None:
@@ -81,6 +81,18 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+@functools.cache
+def _torchrun_flags() -> list[str]:
+    return [flag for action in get_args_parser()._actions for flag in action.option_strings]
+
+
+def _spelt_out(word: str) -> str:
+    """An abbreviation that torchrun takes keeps its meaning, although a flag of ours may begin the same way."""
+    name, equals, value = word.partition("=")
+    meant = [flag for flag in _torchrun_flags() if name.startswith("--") and flag.startswith(name)]
+    return meant[0] + equals + value if len(meant) == 1 else word
+
+
 def parse_flags(argv: Sequence[str]) -> Namespace:
     """Everything after the script's name is the script's, even if it looks like a flag of ours."""
     try:
@@ -89,7 +101,7 @@ def parse_flags(argv: Sequence[str]) -> Namespace:
         raise UsageError(f"a PET_* variable for a switch must be 0 or 1 ({error})") from None
     for index, word in enumerate(argv):
         if not word.startswith("-"):
-            flags = parser.parse_args([*argv[: index + 1], _PLACEHOLDER])
+            flags = parser.parse_args([*map(_spelt_out, argv[: index + 1]), _PLACEHOLDER])
             if flags.training_script != _PLACEHOLDER:
                 flags.training_script_args = list(argv[index + 1 :])
                 return flags

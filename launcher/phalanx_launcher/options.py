@@ -8,33 +8,30 @@ import signal
 import sys
 import uuid
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.launcher.api import LaunchConfig
-from torch.distributed.run import config_from_args
+from torch.distributed.run import config_from_args, determine_local_world_size
 
+from phalanx_launcher.devices import bound_cpus, visible_devices
 from phalanx_launcher.flags import parse_flags
+from phalanx_launcher.zygote.source import RUN_PATH
 from phalanx_train import __version__
 from phalanx_train.engine.settings import Settings, parse_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.protocol.records import Spec
 from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.worker.control import MAX_WORKERS_PER_NODE
 
 log = logging.getLogger(__name__)
 
 MAX_NODES = 4096
-MAX_WORKERS_PER_NODE = 1024
 _STATIC_PORT = 29500
 _BACKENDS = ("static", "c10d", "rrp", "etcd", "etcd-v2")
-_UNSUPPORTED: dict[str, object] = {
-    "numa_binding": None,
-    "duplicate_stdout_filters": [],
-    "duplicate_stderr_filters": [],
-    "event_log_handler": "null",
-}
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,8 @@ class Options:
     torchrun: LaunchConfig  # logs, role, signals and the shutdown timeout, as torchrun reads them
     command: tuple[str, ...]
     signals: tuple[signal.Signals, ...]
+    devices: tuple[str, ...]  # by local rank, if each sees only its own
+    cpus: tuple[list[int], ...]  # by local rank, if they are bound
     warm_start: bool
     fence: bool
 
@@ -55,9 +54,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     signals = _signals(flags.signals_to_handle)
     endpoint, job_id = _meeting_place(flags, most)
     config = _torchrun_config(flags)
-    if not 0 < config.nproc_per_node <= MAX_WORKERS_PER_NODE:
-        raise UsageError(f"--nproc-per-node must be from 1 to {MAX_WORKERS_PER_NODE}, not {config.nproc_per_node}")
-    for_spec, for_settings = _conf(flags, config)
+    for_spec, for_settings, idle_keys = _conf(flags, config)
     if flags.node_id is not None:
         for_settings |= {"node": flags.node_id, "shared": True}
     spec = Spec(
@@ -68,17 +65,46 @@ def parse_options(argv: Sequence[str]) -> Options:
         job_id,
         spec,
         config.nproc_per_node,
+        role=flags.role,
         position=flags.node_rank,
         local_addr=flags.local_addr,
         **for_settings,
     )
-    return Options(settings, config, command, signals, not flags.no_warm_start, not flags.no_fence)
+    devices, cpus = visible_devices(config), bound_cpus(config)
+    for notice in _without_effect(flags, idle_keys):
+        log.warning("%s", notice)
+    if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
+    return Options(settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence)
+
+
+def _without_effect(flags: Namespace, idle_keys: list[str]) -> Iterator[str]:
+    """No flag is ignored in silence."""
+    if flags.monitor_interval is not None:
+        yield "--monitor-interval has no effect: a worker's exit is noticed at once"
+    if flags.start_method is not None:
+        yield "--start-method has no effect: workers are forked from a zygote, unless --no-warm-start is given"
+    if flags.standalone and (flags.rdzv_endpoint or flags.rdzv_id != "none" or flags.rdzv_backend != "static"):
+        yield "--rdzv-backend, --rdzv-endpoint and --rdzv-id have no effect beside --standalone"
+    uses_master = flags.rdzv_backend == "static" and not flags.rdzv_endpoint and not flags.standalone
+    if not uses_master and (flags.master_addr is not None or flags.master_port is not None):
+        yield "--master-addr and --master-port have no effect but with a static rendezvous and no --rdzv-endpoint"
+    if flags.run_path and (flags.module or flags.no_python):
+        yield "--module and --no-python have no effect beside --run-path"
+    if idle_keys:
+        yield f"--rdzv-conf {', '.join(idle_keys)}: no effect here; --lease-ttl sets how long a silent node is kept"
 
 
 def _check(flags: Namespace) -> None:
-    for name, default in _UNSUPPORTED.items():
-        if getattr(flags, name) != default:
-            raise UsageError(f"--{name.replace('_', '-')} is not supported yet")
+    try:
+        get_logging_handler(flags.event_log_handler)
+    except KeyError:
+        raise UsageError(f"--event-log-handler must be null or console, not {flags.event_log_handler!r}") from None
+    if flags.start_method not in (None, "spawn", "fork", "forkserver"):  # argparse does not check a PET_* value
+        raise UsageError(f"--start-method must be spawn, fork or forkserver, not {flags.start_method!r}")
+    if flags.log_dir == os.devnull and (flags.duplicate_stdout_filters or flags.duplicate_stderr_filters):
+        raise UsageError(f"--duplicate-stdout-filters and --duplicate-stderr-filters need a --log-dir but {os.devnull}")
     for name in ("max_restarts", "node_rank", "shutdown_timeout", "monitor_interval", "master_port"):
         if not 0 <= (value := getattr(flags, name) or 0) < (65536 if name == "master_port" else 2**31):
             raise UsageError(f"--{name.replace('_', '-')} cannot be {value}")
@@ -112,7 +138,7 @@ def _command(flags: Namespace) -> tuple[str, ...]:
         raise UsageError(
             f"cannot run {script}: " + ("it is not readable" if os.path.exists(script) else "no such file")
         )
-    return (python, "-u", script, *arguments)
+    return (python, "-u", *(["-m", RUN_PATH] if flags.run_path else []), script, *arguments)
 
 
 def _signals(names: str) -> tuple[signal.Signals, ...]:
@@ -128,11 +154,13 @@ def _signals(names: str) -> tuple[signal.Signals, ...]:
 def _meeting_place(flags: Namespace, most_nodes: int) -> tuple[Endpoint, str]:
     """The store and the job's id, by torchrun's rules."""
     static, text = flags.rdzv_backend == "static", flags.rdzv_endpoint
+    if flags.standalone and _node_counts(flags.nnodes)[0] > 1:
+        raise UsageError(f"--standalone is for one node, and no other could join it: --nnodes is {flags.nnodes}")
     if flags.standalone or (static and not text and flags.master_port is None and most_nodes == 1):
         return Endpoint.parse("localhost:0"), str(uuid.uuid4())
     if static and not text:
         port = _STATIC_PORT if flags.master_port is None else flags.master_port
-        text = str(Address(flags.master_addr.strip("[]"), port))
+        text = str(Address(("127.0.0.1" if flags.master_addr is None else flags.master_addr).strip("[]"), port))
     if flags.rdzv_backend.startswith("etcd") and "://" not in text:
         text = f"etcd://{text or 'localhost'}"
     endpoint = Endpoint.parse(text or "localhost")
@@ -145,20 +173,24 @@ def _torchrun_config(flags: Namespace) -> LaunchConfig:
     # torchrun warns of flags that it would ignore and we do not, so it is shown none of those.
     settled = {"rdzv_backend": "static", "node_rank": 0, "max_restarts": flags.max_restarts or 0}
     try:
-        return config_from_args(Namespace(**vars(flags) | settled))[0]
+        workers = determine_local_world_size(flags.nproc_per_node)
+        if not 0 < workers <= MAX_WORKERS_PER_NODE:
+            raise UsageError(f"--nproc-per-node must be from 1 to {MAX_WORKERS_PER_NODE}, not {workers}")
+        # With several workers it would set OMP_NUM_THREADS, and say so in five lines, before all is checked.
+        config = config_from_args(Namespace(**vars(flags) | settled | {"nproc_per_node": "1"}))[0]
+        return replace(config, nproc_per_node=workers)
     except (ValueError, TypeError, OSError) as error:
         raise UsageError(str(error)) from None
 
 
-def _conf(flags: Namespace, config: LaunchConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+def _conf(flags: Namespace, config: LaunchConfig) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     conf = dict(config.rdzv_configs)
     del conf["rank"]
-    timeout = conf.pop("timeout")
-    if flags.rdzv_backend == "static" and not flags.rdzv_endpoint:  # there, one timeout covers both waits
+    timeout = conf.pop("timeout")  # 900, a number, unless it was given
+    if flags.rdzv_backend == "static" and (not flags.rdzv_endpoint or isinstance(timeout, str)):  # it covers both waits
         conf = {"join_timeout": timeout, "read_timeout": timeout} | conf
+    elif isinstance(timeout, str):
+        conf.setdefault("join_timeout", timeout)
     if flags.rdzv_backend == "static" and flags.node_rank:
         conf.setdefault("is_host", False)
-    for_spec, for_settings, idle = parse_conf(conf)
-    if idle:
-        log.warning("--rdzv-conf %s: no effect here; --lease-ttl sets how long a silent node is kept", ", ".join(idle))
-    return for_spec, for_settings
+    return parse_conf(conf)

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
@@ -37,3 +39,14 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def signal_if_handled(pid: int, number: int) -> None:
+    """Signal the process if it has a handler; or else, as under a shell script, its nearest descendants that do."""
+    with contextlib.suppress(OSError, psutil.Error):
+        caught = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.MULTILINE)
+        if caught and int(caught[1], 16) >> (number - 1) & 1:
+            os.kill(pid, number)
+        else:
+            for child in psutil.Process(pid).children():
+                signal_if_handled(child.pid, number)

@@ -1,64 +1,36 @@
-"""One epoch's workers on this node: their environment, their logs, and how they are stopped."""
+"""One epoch's workers on this node: how they are started and stopped, and which of them failed first."""
 
 import asyncio
 import contextlib
-import logging
+import math
 import os
-import signal
-import sys
+import tempfile
+import time
+import uuid
 from collections.abc import Callable
-from string import Template
 
-from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
-from torch.distributed.elastic.multiprocessing.tail_log import TailLog
+from msgspec.structs import replace
+from torch.distributed.elastic.timer import FileTimerServer
 from torch.distributed.elastic.utils import macros
 
+from phalanx_launcher import events, failures
+from phalanx_launcher.environment import environment, gloo_interface
+from phalanx_launcher.logs import Logs
 from phalanx_launcher.options import Options
 from phalanx_launcher.zygote.client import Zygote
-from phalanx_launcher.zygote.messages import Launch
+from phalanx_launcher.zygote.messages import Launch, Raised
 from phalanx_train.aio import Bell
 from phalanx_train.engine.rendezvous import Epoch
-from phalanx_train.errors import InfrastructureError, UsageError
-from phalanx_train.worker.link import EPOCH_VARIABLE
+from phalanx_train.protocol.records import Failure
 
-_RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
-_MAX_DETAIL = 500  # characters of a worker's error that go into the job's record
+_TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 
 
-def environment(options: Options, epoch: Epoch, local_rank: int) -> dict[str, str]:
-    """What torchrun gives a worker, and the epoch."""
-    job, config, rank = epoch.job, options.torchrun, epoch.ranks[local_rank]
-    variables = {
-        "RANK": rank,
-        "LOCAL_RANK": local_rank,
-        "GROUP_RANK": epoch.rank,
-        "ROLE_RANK": rank,
-        "ROLE_NAME": config.role,
-        "WORLD_SIZE": job.world_size,
-        "LOCAL_WORLD_SIZE": len(epoch.ranks),
-        "GROUP_WORLD_SIZE": epoch.world_size,
-        "ROLE_WORLD_SIZE": job.world_size,
-        "MASTER_ADDR": epoch.master.master_addr,
-        "MASTER_PORT": epoch.master.master_port,
-        _RESTART_COUNT: job.restarts.count,
-        "TORCHELASTIC_MAX_RESTARTS": config.max_restarts,
-        "TORCHELASTIC_RUN_ID": options.settings.job_id,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": config.signals_to_handle,
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
-        EPOCH_VARIABLE: job.epoch,
-    }
-    if config.virtual_local_rank:
-        variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": _visible_device(local_rank)}
-    return {name: str(value) for name, value in variables.items()}
+class _Watchdog(FileTimerServer):
+    """Kills a worker that overstays a timer that it has set. Torch's would then kill the agent too."""
 
-
-def _visible_device(local_rank: int) -> str:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return str(local_rank)
-    if local_rank >= len(devices := visible.split(",")):
-        raise UsageError(f"--virtual-local-rank: CUDA_VISIBLE_DEVICES={visible} has no GPU for local rank {local_rank}")
-    return devices[local_rank].strip()
+    def _reap_worker(self, worker_pid: int, signal: int) -> bool:
+        return worker_pid == os.getpid() or super()._reap_worker(worker_pid, signal)
 
 
 class Workers:
@@ -67,30 +39,28 @@ class Workers:
         self._epoch = epoch
         self._zygote = zygote
         self._bell = bell
-        self._tails: list[TailLog] = []
-        self._error_files: dict[int, str] = {}
+        self._logs: Logs | None = None
+        self._timers: FileTimerServer | None = None
+        self._stopped_at = math.inf
+        zygote.forget_workers()
 
     async def start(self, attempt: int) -> None:
-        """`attempt` names the log folder. Torch empties it, and the restart count does not rise with every epoch."""
-        options, local_ranks = self._options, range(len(self._epoch.ranks))
-        envs = {local_rank: environment(options, self._epoch, local_rank) for local_rank in local_ranks}
-        assert options.torchrun.logs_specs
-        for env in envs.values():
-            env[_RESTART_COUNT] = str(attempt)
-        try:
-            logs = options.torchrun.logs_specs.reify(envs)
-        except OSError as error:
-            raise InfrastructureError(f"cannot make the workers' log folder: {error}") from None
-        for env in envs.values():
-            env[_RESTART_COUNT] = str(self._epoch.job.restarts.count)
-        self._error_files = logs.error_files
-        for files, stream in ((logs.tee_stdouts, sys.stdout), (logs.tee_stderrs, sys.stderr)):
-            self._tails.append(TailLog(options.torchrun.role, files, stream, self._prefixes()).start())
+        options, epoch = self._options, self._epoch
+        extra = await asyncio.to_thread(gloo_interface, epoch.job, epoch.job.members[epoch.rank]) | self._serve_timers()
+        envs = {index: environment(options, epoch, index) | extra for index in range(len(epoch.ranks))}
+        self._logs = Logs(options.torchrun, envs, attempt)
         launches = [
-            Launch(macros.substitute(list(options.command), str(i)), envs[i], logs.stdouts[i], logs.stderrs[i])
-            for i in local_ranks
+            Launch(
+                macros.substitute(list(options.command), str(index)),
+                env,
+                self._logs.paths.stdouts[index],
+                self._logs.paths.stderrs[index],
+                list(options.signals),
+                options.cpus[index] if options.cpus else [],
+            )
+            for index, env in envs.items()
         ]
-        await self._zygote.spawn(self._epoch.job.epoch, launches)
+        await self._zygote.spawn(epoch.job.epoch, launches)
 
     @property
     def succeeded(self) -> bool:
@@ -98,41 +68,49 @@ class Workers:
 
     @property
     def failed(self) -> bool:
-        return any(self._zygote.exits.values())
+        return any(exited.code for exited in self._zygote.exits.values())
 
-    def first_failure(self) -> str:
-        local_rank, code = next((local_rank, code) for local_rank, code in self._zygote.exits.items() if code)
-        how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
-        recorded = self._recorded_error(local_rank, code)
-        return f"rank {self._epoch.ranks[local_rank]} {how}" + (f" ({recorded})" if recorded else "")
+    def first_failure(self) -> Failure | None:
+        """Of those that came before `stop`. After it, this knows also of workers that were still on their way out."""
+        found = (self._failure(index) for index in range(len(self._epoch.ranks)))
+        return min(filter(None, found), key=lambda failure: failure.order, default=None)
 
     async def stop(self, first: int | None, hurry: Callable[[], object]) -> None:
         """Send the signal `first`, if any, and allow the shutdown timeout unless in a `hurry`. Then kill."""
+        self._stopped_at = time.time()
         if first is not None and self._zygote.running:
             self._zygote.signal(first)
             await self._bell.until(lambda: not self._zygote.running or hurry(), self._options.torchrun.shutdown_timeout)
         await self._zygote.sweep()
-        for tail in self._tails:
-            await asyncio.to_thread(tail.stop)
+        if self._logs:
+            await self._logs.close()
+            self._tell()
+        if self._timers:
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(self._timers.stop)
 
-    def _prefixes(self) -> dict[int, str] | None:
-        config = self._options.torchrun
-        if not config.log_line_prefix_template:
+    def _failure(self, index: int) -> Failure | None:
+        raised, exited = self._zygote.raised.get(index), self._zygote.exits.get(index)
+        if exited and exited.code == 0:
             return None
-        template = Template(config.log_line_prefix_template)
-        ranks = enumerate(self._epoch.ranks)
-        return {i: template.safe_substitute(role_name=config.role, rank=rank, local_rank=i) for i, rank in ranks}
+        if self._logs:
+            raised = failures.recorded(self._logs.paths.error_files[index]) or raised
+        if exited and exited.at < self._stopped_at:
+            raised = replace(raised or Raised(exited.at, 0, "", ""), code=exited.code)
+        if not raised or raised.at >= self._stopped_at:
+            return None
+        return failures.failure_of(self._epoch.ranks[index], raised)
 
-    def _recorded_error(self, local_rank: int, code: int) -> str:
-        """What `@record` wrote, if the script uses it and the file is whole."""
-        logging.getLogger(ProcessFailure.__module__).disabled = True  # it logs a traceback for a torn file
-        with contextlib.suppress(ValueError, LookupError, TypeError, OSError):
-            failure = ProcessFailure(local_rank, 0, code, self._error_files[local_rank])
-            message = failure.error_file_data["message"]
-            if isinstance(message, dict):
-                return str(message["message"])[:_MAX_DETAIL].encode(errors="replace").decode()
-        return ""
+    def _tell(self) -> None:
+        for index, rank in enumerate(self._epoch.ranks):
+            code = exited.code if (exited := self._zygote.exits.get(index)) else None
+            state = "SUCCEEDED" if code == 0 else "FAILED" if self._failure(index) else "TERMINATED"
+            events.tell(self._options, self._epoch.job, state, rank, code)
 
-
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+    def _serve_timers(self) -> dict[str, str]:
+        if os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") != "1":
+            return {}
+        path = os.environ.get(_TIMER_FILE) or os.path.join(tempfile.gettempdir(), f"watchdog_timer_{uuid.uuid4()}")
+        self._timers = _Watchdog(path, self._options.settings.job_id, max_interval=0.1)
+        self._timers.start()
+        return {_TIMER_FILE: path}

@@ -22,7 +22,7 @@ from phalanx_train.net.identity import own_address
 from phalanx_train.net.peers import PeerServer
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Accusation, Agent, Cause, Checkpoint, Fault, Holding, Job, Peer
+from phalanx_train.protocol.records import Accusation, Agent, Cause, Checkpoint, Failure, Fault, Holding, Job, Peer
 from phalanx_train.protocol.view import Ledger, Seen
 from phalanx_train.store.client import RefusedError
 from phalanx_train.store.endpoint import StoreLink
@@ -86,7 +86,8 @@ class Membership:
         self.store = await self.link.open(settings.is_host, settings.request_timeout, patience)
         host = await own_address(settings.local_addr, self.link.endpoint.members, patience)
         listener = listen_in(host, settings.agent_ports)
-        self.me = Peer(settings.node, secrets.token_hex(8), host, port_of(listener), settings.workers, settings.shared)
+        incarnation, port = secrets.token_hex(8), port_of(listener)
+        self.me = Peer(settings.node, incarnation, host, port, settings.workers, settings.shared, settings.role)
         self.peers = PeerServer(listener, self.me.incarnation, self.tasks)
         if serve:
             serve(self.peers)
@@ -133,6 +134,13 @@ class Membership:
         if earlier and (earlier.fault is Fault.ABORT or (earlier.epoch == self.epoch and fault is not Fault.ABORT)):
             return
         self.presence.update(cause=Cause(fault, self.epoch, self.me.node, detail))
+
+    def blame(self, failure: Failure, detail: str) -> None:
+        """Report a crash in this node's epoch, or put a better account in place of the last."""
+        earlier = self.presence.record.cause
+        stands = earlier and (earlier.fault is Fault.ABORT or earlier.epoch == self.epoch)
+        if not (earlier and stands) or earlier.fault is Fault.CRASH:
+            self.presence.update(cause=Cause(Fault.CRASH, self.epoch, self.me.node, detail, failure))
 
     def take_worker_listener(self) -> socket.socket:
         """The socket that the job's record names as this epoch's worker store, if this node is first."""

@@ -29,6 +29,7 @@ class Settings:
     workers: int = 1
     node: str = field(default_factory=_private_name)
     shared: bool = False
+    role: str = "default"
     position: int | None = None
     local_addr: str | None = None
     is_host: bool | None = None  # None: whoever binds the endpoint first
@@ -37,7 +38,7 @@ class Settings:
     worker_ports: range = ANY_PORT
 
     def __post_init__(self) -> None:
-        for flag, name in (("--rdzv-id", self.job_id), ("--node-id", self.node)):
+        for flag, name in (("--rdzv-id", self.job_id), ("--node-id", self.node), ("--role", self.role)):
             if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
                 raise UsageError(f"{flag} must be 1 to {MAX_NAME_LENGTH} printable characters, not {name[:40]!r}")
 
@@ -76,6 +77,10 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
 
 def parse_conf(conf: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """Sort `--rdzv-conf` into arguments of `Spec`, arguments of `Settings`, and keys without effect."""
+    if tls := sorted({"cacert", "cert", "key"} & conf.keys()) or ["protocol"] * (conf.get("protocol") == "https"):
+        raise UsageError(f"--rdzv-conf {tls[0]}: etcd over TLS is not supported yet")
+    if conf.get("store_type", "tcp") != "tcp":
+        raise UsageError("--rdzv-conf store_type must be tcp: agents meet through a store on the network, not a file")
     values = {}
     for key in _OPTIONS.keys() & conf.keys():
         parse, expected = _OPTIONS[key]

@@ -36,14 +36,17 @@ def first_loss(view: View) -> tuple[Peer, Cause] | None:
 
 
 def root_cause(view: View) -> Cause | None:
-    """Sound once every member has answered or is gone: a node's loss explains the crashes around it."""
+    """Sound once every member has answered or is gone: a node's loss explains the crashes around it.
+
+    Of crashes, it is the earliest that is not an echo of another.
+    """
     recorded = view.job.cause
     if recorded and recorded.fault is Fault.LOSS:
         return recorded
     if loss := first_loss(view):
         return loss[1]
-    causes = [cause for cause in (recorded, *reported(view)) if cause]
-    return next((cause for cause in causes if cause.fault is Fault.CRASH), recorded)
+    crashes = (cause for cause in reported(view) if cause.fault is Fault.CRASH)
+    return min(crashes, key=lambda cause: cause.failure.order if cause.failure else (True, 0.0), default=recorded)
 
 
 def count_restart(view: View) -> Restarts:

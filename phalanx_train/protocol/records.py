@@ -59,6 +59,7 @@ class Peer(Struct, frozen=True, array_like=True):
     port: int
     workers: int
     shared: bool = False  # the node has an explicit name, so other jobs may want it too
+    role: str = "default"
 
 
 class Fault(StrEnum):
@@ -69,6 +70,22 @@ class Fault(StrEnum):
     CUT_OFF = "cut off"  # an agent has not reached a peer for the whole join timeout
 
 
+class Failure(Struct, frozen=True):
+    """How a worker failed."""
+
+    rank: int
+    code: int  # its exit code; negative for a signal
+    at: float  # on its node's wall clock
+    echo: bool = False  # its error only says that another rank has gone
+    message: str = ""
+    trace: str = ""
+
+    @property
+    def order(self) -> tuple[bool, float]:
+        """The least is the root cause."""
+        return self.echo, self.at
+
+
 class Cause(Struct, frozen=True):
     """Why an epoch ended."""
 
@@ -76,6 +93,7 @@ class Cause(Struct, frozen=True):
     epoch: int
     node: str
     detail: str
+    failure: Failure | None = None
 
     def __str__(self) -> str:
         return f"{self.node}: {self.detail}"

@@ -143,7 +143,16 @@ def _place(view: View, answered: dict[str, Agent]) -> tuple[Peer, ...] | _Short:
     least = spec.min_nodes if view.now >= view.last_call() else spec.max_nodes
     if gang := place(_tree(view, answered), free, least, spec.max_nodes):
         return tuple(answered[node].peer for node in gang)
-    return _Short(f"{len(free)} of {least} nodes are here ({_names(free)}){_owned_elsewhere(view, answered)}")
+    return _Short(f"{_roll_call(free, least, spec.max_nodes)}{_owned_elsewhere(view, answered)}")
+
+
+def _roll_call(free: dict[str, Agent], least: int, most: int) -> str:
+    here = {node: agent.position for node, agent in free.items() if (agent.position or 0) < most}
+    count = f"{len(here)} of {least} nodes are here ({_names(here)})"
+    if not here or None in here.values():
+        return count
+    missing = [str(position) for position in range(most) if position not in here.values()]
+    return f"{count}; missing are those of --node-rank {', '.join(missing[:8])}{', ...' * (len(missing) > 8)}"
 
 
 def _repair(view: View, answered: dict[str, Agent]) -> tuple[Peer, ...] | _Pending | _Short:

@@ -3,6 +3,7 @@
 import mmap
 import os
 
+MAX_WORKERS_PER_NODE = 1024
 _OVER, _SETTLED, _PROGRESS = range(3)
 
 
@@ -12,9 +13,9 @@ class ControlPage:
         self._words = memoryview(mmap.mmap(fd, 0)).cast("q")
 
     @classmethod
-    def create(cls, workers: int) -> "ControlPage":
+    def create(cls) -> "ControlPage":
         fd = os.memfd_create("phalanx-control")
-        os.ftruncate(fd, 8 * (_PROGRESS + workers))
+        os.ftruncate(fd, 8 * (_PROGRESS + MAX_WORKERS_PER_NODE))
         return cls(fd)
 
     @property

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -84,6 +85,7 @@ class Job:
         self.conf = ""  # what `gang` adds to --rdzv-conf
         self.points = Points(lambda: any(node.running for node in self.nodes))
         self._flags, self._command = [], []
+        self._scratch = tempfile.TemporaryDirectory()  # short, since multiprocessing puts its sockets there
 
     def configure(self, script, *arguments, **flags):
         """Set what `start` launches: `configure("train.py", 20, nnodes=2, no_fence=True)`."""
@@ -97,9 +99,11 @@ class Job:
             "TEST_NODE": name,
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
-            "TMPDIR": str(self.folder),
+            "PYTHONDONTWRITEBYTECODE": "",
+            "TMPDIR": self._scratch.name,
             **env,
         }
+        env = {variable: value for variable, value in env.items() if value is not None}
         self.nodes.append(Node(name, list(map(str, command)), env, self.folder / f"{len(self.nodes)}-{name}.log"))
         return self.nodes[-1]
 
@@ -163,4 +167,5 @@ class Job:
         survivors = self.processes()
         send(survivors, signal.SIGKILL)
         self.points.close()
+        self._scratch.cleanup()
         return survivors

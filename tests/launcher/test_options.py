@@ -1,11 +1,14 @@
 """Command lines: what they mean, and that nonsense gets one line and exit code 2."""
 
 import contextlib
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.run import get_args_parser
 
+from phalanx_launcher.flags import parse_flags
 from phalanx_launcher.options import parse_options
 from phalanx_train.engine.settings import parse_conf
 from phalanx_train.errors import UsageError
@@ -19,6 +22,15 @@ VALUED = [
     *("master-addr", "master-port", "local-addr", "node-id", "snapshot-every", "replicas", "lease-ttl", "redirects"),
     *("tee", "local-ranks-filter", "signals-to-handle", "shutdown-timeout", "logs-specs", "monitor-interval"),
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def scratch(tmp_path_factory):
+    """Parsing makes a log folder, and may set OMP_NUM_THREADS."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("logs")))
+        yield
 
 
 def parse(*flags):
@@ -43,12 +55,20 @@ def parse(*flags):
         ("--rdzv-conf=join_timeout=soon", "join_timeout must be a number of seconds"),
         ("--node-id=", "--node-id must be"),
         ("--signals-to-handle=SIGKILL", "not a signal that can be caught"),
+        ("--numa-binding=node --nproc-per-node=99", "binds each worker near its GPU"),
+        ("--event-log-handler=kafka", "must be null or console"),
+        ("--standalone --nnodes=2", "--standalone is for one node"),
+        ("--rdzv-conf=protocol=https", "TLS is not supported"),
+        ("--rdzv-conf=store_type=file", "store_type must be tcp"),
+        ("--rdzv-backend=zeus", "--rdzv-backend must be one of"),
+        ("--log-dir=/dev/null --duplicate-stdout-filters=x", "need a --log-dir"),
+        ("--tee=9", "9"),
         ("--no-such-flag", "unrecognized arguments: --no-such-flag"),
     ],
 )
 def test_nonsense_is_refused_with_its_cause(flag, complaint):
     with pytest.raises(UsageError, match=complaint):
-        parse(flag)
+        parse(*flag.split())
 
 
 @given(st.sampled_from(VALUED), st.text("0123456789:,=-./[]e aé\n", max_size=8))
@@ -92,3 +112,44 @@ def test_rdzv_conf_is_sorted_into_what_it_sets_and_what_it_does_not():
         {"is_host": False, "worker_ports": range(2000, 2002)},
         ["store_type"],
     )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--monitor-interval=1",
+        "--start-method=fork",
+        "--rdzv-id=x --standalone",
+        "--master-port=1234 --rdzv-backend=c10d",
+        "--no-python --run-path",
+        "--rdzv-conf=keep_alive_interval=1",
+    ],
+)
+def test_a_flag_without_effect_gets_one_line(flags, caplog):
+    parse(*flags.split())
+    (line,) = caplog.messages
+    assert re.match(r"--[a-z-]+", flags)[0] in line and "no effect" in line
+
+
+def test_everything_after_the_script_is_the_scripts():
+    arguments = ("--r=16", "--nnodes", "7", "-m", "--", "-h")
+    options = parse_options(["--role", "x", __file__, *arguments])
+    assert options.command[2:] == (__file__, *arguments) and options.settings.spec.max_nodes == 1
+
+
+@pytest.mark.parametrize("backend", ["etcd", "etcd-v2"])
+def test_torchruns_etcd_backends_mean_our_etcd_store(backend):
+    endpoint = parse(f"--rdzv-backend={backend}", "--rdzv-endpoint=host", "--rdzv-id=x").settings.endpoint
+    assert str(endpoint) == "etcd://host:2379"
+
+
+def test_every_abbreviation_that_torchrun_takes_means_the_same():
+    parser = get_args_parser()
+    spellings = {flag: action for action in parser._actions for flag in action.option_strings if flag[1] == "-"}
+    del spellings["--help"]
+    for flag, action in spellings.items():
+        value = [] if action.nargs == 0 else [next(iter(action.choices or "3"))]
+        for short in (flag[:length] for length in range(3, len(flag) + 1)):
+            if short == flag or sum(other.startswith(short) for other in [*spellings, "--help"]) == 1:
+                line = [short, *value, "train.py"]
+                assert getattr(parse_flags(line), action.dest) == getattr(parser.parse_args(line), action.dest), short

@@ -7,65 +7,62 @@ import os
 import signal
 import socket
 import subprocess
-import sys
+import time
+from collections.abc import Iterable
 
 import psutil
 
 from phalanx_launcher.processes import adopt_orphans, descendants, kill_all
 from phalanx_launcher.zygote import messages
-from phalanx_launcher.zygote.messages import Exited, Launch, Ready, Signal, Spawn, Spawned, Sweep, Swept
+from phalanx_launcher.zygote.messages import Exited, Launch, Learnt, Mismatch, Raised, Recipe, Seen
+from phalanx_launcher.zygote.starter import Starter
 from phalanx_train.aio import Bell
 from phalanx_train.errors import InfrastructureError
-from phalanx_train.worker.control import ControlPage
 from phalanx_train.worker.link import SOCKET_VARIABLE
 
 log = logging.getLogger(__name__)
 
-# The working directory must not shadow what the zygote imports.
-_BOOT = (
-    "import sys; sys.path[:] = [folder for folder in sys.path if folder]; "
-    "from phalanx_launcher.zygote.server import main; main()"
-)
 _SWEEP_TIMEOUT = 60.0  # a process that frees much GPU memory is slow to die
+_MAX_LESSON, _MAX_ENTRY = 50_000, 256
+_MAX_LINE_BYTES = 1 << 24
 
 
 class Zygote:
-    def __init__(self, bell: Bell, page: ControlPage, socket_name: str, warm: bool, fence: bool) -> None:
+    def __init__(self, bell: Bell, starter: Starter, recipe: Recipe) -> None:
         self.ready = False
         self.pids: list[int] = []  # of the current workers, by local rank
-        self.exits: dict[int, int] = {}  # their exit codes, in the order in which they ended
+        self.exits: dict[int, Exited] = {}
+        self.raised: dict[int, Raised] = {}
+        self.lesson: dict[str, None] = {}  # in order
+        self.learnt = Learnt(0, [], {})
         self._bell = bell
-        self._arguments = [str(page.fd), str(int(warm)), str(int(fence))]
-        self._page = page
-        self._socket_name = socket_name
+        self._starter = starter
+        self._recipe = recipe
         self._writer: asyncio.StreamWriter | None = None
         self._expected = 0  # how many workers have been asked for and not swept
+        self._cold_because: str | None = None
         adopt_orphans()
 
     async def run(self) -> None:
         """Keep a zygote alive. Its workers die with it, and are reported as killed."""
         while True:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), *self._arguments],
-                    env=os.environ | {SOCKET_VARIABLE: self._socket_name},
-                    pass_fds=(theirs.fileno(), self._page.fd),
-                    start_new_session=True,
-                )
+            _, process, channel = self._starter.start(self._recipe)
             try:
-                await self._listen(ours)
+                await self._listen(channel)
             finally:
-                was_ready, self.ready = self.ready, False
+                was_ready, self.ready, self.learnt = self.ready, False, Learnt(0, [], {})
                 await self._bury(process)
             if not was_ready and process.returncode != -signal.SIGKILL:
                 raise InfrastructureError(f"the zygote could not start (exit code {process.returncode})")
             log.warning("the zygote died (exit code %d); starting another", process.returncode)
 
+    def forget_workers(self) -> None:
+        self.pids, self.exits, self.raised = [], {}, {}
+
     async def spawn(self, epoch: int, launches: list[Launch]) -> None:
         await self._bell.until(lambda: self.ready)
-        self.pids, self.exits, self._expected = [], {}, len(launches)
-        self._send(Spawn(epoch, launches))
+        self._expected = len(launches)
+        self._send(messages.Spawn(epoch, launches))
         await self._bell.until(lambda: self.pids)
 
     @property
@@ -73,36 +70,71 @@ class Zygote:
         return len(self.exits) < self._expected
 
     def signal(self, number: int) -> None:
-        self._send(Signal(number))
+        self._send(messages.Signal(number))
+
+    def forward(self, number: int) -> None:
+        self._send(messages.Forward(number))
 
     async def sweep(self) -> None:
         """Return when the workers, and everything that they started, are dead."""
         if self._expected:
-            self._send(Sweep())
+            self._send(messages.Sweep())
             if not await self._bell.until(lambda: not self._expected, _SWEEP_TIMEOUT):
                 raise InfrastructureError(f"this node's workers are not dead {_SWEEP_TIMEOUT:g} s after SIGKILL")
-        self.pids, self.exits = [], {}
+        self.pids = []
+
+    def note(self, entries: Iterable[str]) -> None:
+        """Add to the lesson, whether from this node's workers or from another's."""
+        if len(self.lesson) < _MAX_LESSON:
+            self.lesson |= dict.fromkeys(entry for entry in entries if len(entry) <= _MAX_ENTRY and entry.isprintable())
+            self._bell.ring()
+
+    async def learn(self) -> Learnt:
+        before = self.learnt
+        self._send(messages.Learn(list(self.lesson)))
+        await self._bell.until(lambda: self.learnt is not before or not self.ready)
+        return self.learnt
 
     def _send(self, command: messages.Command) -> None:
         if self.ready and self._writer:
             self._writer.write(messages.encode(command))
 
     async def _listen(self, channel: socket.socket) -> None:
-        reader, self._writer = await asyncio.open_unix_connection(sock=channel)
+        reader, self._writer = await asyncio.open_unix_connection(sock=channel, limit=_MAX_LINE_BYTES)
         with contextlib.closing(self._writer), contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
             while True:
-                match messages.decode(await reader.readuntil(), messages.Event):
-                    case Ready(cold_because):
+                match event := messages.decode(await reader.readuntil(), messages.Event):
+                    case messages.Ready():
                         self.ready = True
-                        if cold_because:
-                            log.warning("workers will start cold: %s", cold_because)
-                    case Spawned(pids):
+                    case messages.Spawned(pids, cold_because):
                         self.pids = pids
-                    case Exited(local_rank, code):
-                        self.exits[local_rank] = code
-                    case Swept():
+                        self._tell_why_cold(cold_because, "workers start cold")
+                    case messages.Noted(local_rank, notes):
+                        self._take_notes(local_rank, notes)
+                    case Exited():
+                        self.exits[event.local_rank] = event
+                    case messages.Swept():
                         self._expected = 0
+                    case Learnt():
+                        self.learnt = event
                 self._bell.ring()
+
+    def _take_notes(self, local_rank: int, notes: list[messages.Note]) -> None:
+        for note in notes:
+            match note:
+                case Seen(entries):
+                    self.note(entries)
+                case Raised():
+                    self.raised[local_rank] = note
+                case Mismatch(reason, True):
+                    self._tell_why_cold(reason, "workers start again, cold, so their first lines run twice")
+                case Mismatch(reason, False):
+                    self._tell_why_cold(reason, "too late for these workers, but their successors start cold")
+
+    def _tell_why_cold(self, reason: str | None, what: str) -> None:
+        if reason and reason != self._cold_because:
+            log.warning("%s: %s", what, reason)
+        self._cold_because = reason
 
     async def _bury(self, process: subprocess.Popen[bytes]) -> None:
         """With the zygote gone, its orphans are our children. Other children of this process are left alone."""
@@ -116,7 +148,7 @@ class Zygote:
             kill_all(orphans)
             await asyncio.to_thread(psutil.wait_procs, orphans, 1.0)
         for local_rank in range(self._expected):
-            self.exits.setdefault(local_rank, -signal.SIGKILL)
+            self.exits.setdefault(local_rank, Exited(local_rank, -signal.SIGKILL, time.time()))
         self._expected = 0
         self._bell.ring()
 
@@ -124,7 +156,7 @@ class Zygote:
         def is_ours(process: psutil.Process) -> bool:
             with contextlib.suppress(psutil.Error, OSError):
                 in_a_workers_session = os.getsid(process.pid) in self.pids
-                return in_a_workers_session or process.environ().get(SOCKET_VARIABLE) == self._socket_name
+                return in_a_workers_session or process.environ().get(SOCKET_VARIABLE) == self._starter.socket_name
             return False
 
         return list(filter(is_ours, descendants()))

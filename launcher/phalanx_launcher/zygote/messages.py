@@ -1,4 +1,4 @@
-"""What an agent and its zygote say to each other, one JSON line at a time."""
+"""What an agent, its zygote and a warm worker say to each other, one JSON line at a time."""
 
 import json
 from typing import Any
@@ -6,12 +6,26 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+MAX_MESSAGE = 500  # characters of a worker's error that go into the job's record
+MAX_TRACE = 4000  # and of its traceback
+
+
+class Recipe(Struct, frozen=True):
+    """How a zygote is to start: the first thing that it is told."""
+
+    warm: bool
+    fence: bool
+    omp_threads: str | None
+    prologue: dict[str, str]  # the variables that the script sets before its imports
+
 
 class Launch(Struct):
     command: list[str]
     env: dict[str, str]  # on top of the zygote's own
     stdout: str  # a file, or "" for the agent's own stream
     stderr: str
+    handled: list[int]  # the signals that the agent handles
+    cpus: list[int]  # none for any
 
 
 class Spawn(Struct, tag=True):
@@ -23,34 +37,86 @@ class Signal(Struct, tag=True):
     number: int
 
 
+class Forward(Struct, tag=True):
+    """Send a signal that is not meant to stop anything, to the workers that have a handler for it."""
+
+    number: int
+
+
 class Sweep(Struct, tag=True):
     """Kill the workers and all that they have started. Answered by `Swept`."""
 
 
+class Learn(Struct, tag=True):
+    """Preload what can be of a lesson, which audition.py describes. Answered by `Learnt`."""
+
+    lesson: list[str]
+
+
 class Ready(Struct, tag=True):
-    cold_because: str | None
+    pass
 
 
 class Spawned(Struct, tag=True):
     pids: list[int]
+    cold_because: str | None
 
 
 class Exited(Struct, tag=True):
     local_rank: int
     code: int  # negative for a signal
+    at: float
 
 
 class Swept(Struct, tag=True):
     pass
 
 
-Command = Spawn | Signal | Sweep
-Event = Ready | Spawned | Exited | Swept
+class Learnt(Struct, tag=True):
+    length: int  # of the lesson
+    modules: list[str]
+    refused: dict[str, str]  # by package: why
 
 
-# The standard library's JSON, because it alone carries arguments and paths that are not valid UTF-8.
+class Seen(Struct, tag=True):
+    """More of a lesson."""
+
+    entries: list[str]
+
+
+class Mismatch(Struct, tag=True):
+    """A warm worker came to its first preloaded import in another state than the zygote had been in."""
+
+    reason: str
+    started_again: bool
+
+
+class Raised(Struct, tag=True):
+    """A warm worker's script has failed."""
+
+    at: float
+    code: int
+    message: str
+    trace: str
+
+
+Note = Seen | Mismatch | Raised
+
+
+class Noted(Struct, tag=True):
+    local_rank: int
+    notes: list[Note]
+
+
+Command = Spawn | Signal | Forward | Sweep | Learn
+Event = Ready | Spawned | Exited | Swept | Learnt | Noted
+
+# Bound now, since a worker's script may replace what is in `json`. It alone carries text that is not valid UTF-8.
+_dumps = json.JSONEncoder().encode
+
+
 def encode(message: Struct) -> bytes:
-    return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+    return _dumps(msgspec.to_builtins(message)).encode() + b"\n"
 
 
 def decode(line: bytes, kind: Any) -> Any:

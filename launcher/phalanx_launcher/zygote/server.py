@@ -1,122 +1,186 @@
 """The zygote's process. It has one thread, and is the last to die: it kills what the agent leaves behind."""
 
 import contextlib
-import gc
 import importlib
 import os
 import select
 import signal
 import socket
 import sys
-from typing import NoReturn
+import time
+from typing import NamedTuple, NoReturn
 
-from phalanx_launcher.processes import adopt_orphans, descendants, die_with, kill_all
-from phalanx_launcher.zygote import messages, worker
-from phalanx_launcher.zygote.messages import Exited, Launch, Ready, Signal, Spawn, Spawned, Sweep, Swept
+from phalanx_launcher.processes import adopt_orphans, descendants, die_with, kill_all, signal_if_handled
+from phalanx_launcher.zygote import audition, messages, worker
+from phalanx_launcher.zygote.messages import (
+    Exited,
+    Forward,
+    Launch,
+    Learn,
+    Learnt,
+    Mismatch,
+    Noted,
+    Ready,
+    Recipe,
+    Signal,
+    Spawn,
+    Spawned,
+    Sweep,
+    Swept,
+)
+from phalanx_launcher.zygote.notebook import Notebook
+from phalanx_launcher.zygote.source import Script
+from phalanx_launcher.zygote.stock import CORE, Stock
 from phalanx_train.worker.control import ControlPage
-
-# DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
-PRELOADED = ("torch", "torch._dynamo", "phalanx_train.worker.state")
 
 # Slurm and Kubernetes signal every process of a job. It is the agent's part to act on that.
 _LEFT_TO_THE_AGENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_READING_INTERVAL = 0.5  # seconds between looks at the workers' notebooks
+
+
+class _Birth(NamedTuple):
+    epoch: int
+    launch: Launch
+    notebook: Notebook | None  # None for a cold start
 
 
 def main() -> None:
-    channel, page_fd, warm, fence = map(int, sys.argv[1:])
+    channel, page_fd = map(int, sys.argv[1:])
     os.set_inheritable(page_fd, False)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_AGENT)
     adopt_orphans()
-    cold_because = _preload(bool(fence)) if warm else None
     zygote = _Zygote(socket.socket(fileno=channel))
-    zygote.send(Ready(cold_because))
-    epoch, launch = zygote.serve()
+    epoch, launch, notebook = zygote.serve()
 
     # From here on, this is a worker.
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     worker.prepare(launch)
-    if not warm or cold_because:
-        worker.execute(launch.command)
-    if fence:
-        importlib.import_module("phalanx_train.worker.fence").arm(ControlPage(page_fd), epoch)
-    worker.interpret(launch.command)
-
-
-def _preload(fence: bool) -> str | None:
-    """Do the slow imports. Returns why workers must start cold after all, if they must."""
-    # Asking the CUDA runtime whether there is a GPU would make it unusable in a fork; asking NVML does not.
-    variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
-    was_set = variable in os.environ
-    os.environ.setdefault(variable, "1")
-    gc.disable()
-    try:
-        for name in PRELOADED:
-            importlib.import_module(name)
-        if fence:
-            importlib.import_module("phalanx_train.worker.fence").install()
-    except Exception as error:
-        return f"preloading failed ({error!r})"
-    finally:
-        gc.freeze()  # so that a worker's collector does not touch, and so copy, the pages that it shares
-        gc.enable()
-        if not was_set:
-            del os.environ[variable]
-    return "importing torch started CUDA" if sys.modules["torch"].cuda.is_initialized() else None
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if not notebook:
+        worker.execute(launch.command, os.environ)
+    if zygote.recipe.fence:
+        sys.modules["phalanx_train.worker.fence"].arm(ControlPage(page_fd), epoch)
+    worker.interpret(launch.command, zygote.stock, notebook)
 
 
 class _Zygote:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._workers: dict[int, int] = {}  # local ranks by pid
+        self._notebooks: list[Notebook] = []
+        self._lesson: list[str] = []  # that is yet to be learnt
+        self._audition: int | None = None
+        self._cold_because: str | None = None  # for good
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._pending = b""
+        (line,) = self._receive()
+        self.recipe: Recipe = messages.decode(line, Recipe)
+        self.stock = Stock(self.recipe.prologue)
 
-    def send(self, event: messages.Event) -> None:
+    def serve(self) -> _Birth:
+        """Returns only in a forked worker."""
+        if self.recipe.warm:
+            self._preload([*CORE])
+            if self.recipe.fence and not self._cold_because:
+                importlib.import_module("phalanx_train.worker.fence").install()
+        self._send(Ready())
+        while True:
+            if self._lesson and self._audition is None:
+                self._audition = audition.start(self.stock, self._lesson)
+            watched = [fd for fd in (self._channel.fileno(), self._woken, self._audition) if fd is not None]
+            readable, _, _ = select.select(watched, [], [], _READING_INTERVAL if self._notebooks else None)
+            self._read_notebooks()
+            if self._woken in readable:
+                os.read(self._woken, 4096)
+                self._reap()
+            if self._channel.fileno() in readable:
+                for line in self._receive():
+                    if birth := self._obey(messages.decode(line, messages.Command)):
+                        return birth
+            elif self._audition in readable:
+                self._learn()
+
+    def _obey(self, command: messages.Command) -> _Birth | None:
+        match command:
+            case Spawn(epoch, launches):
+                return self._spawn(epoch, launches)
+            case Signal(number):
+                self._signal(number)
+            case Forward(number):
+                for pid in self._workers:
+                    signal_if_handled(pid, number)
+            case Sweep():
+                self._sweep()
+                self._read_notebooks()
+                self._notebooks = []
+                self._send(Swept())
+            case Learn(lesson) if self._cold_because or not audition.has_candidates(lesson):
+                self._send(Learnt(len(lesson), [], {}))
+            case Learn(lesson):
+                self._lesson = lesson
+        return None
+
+    def _preload(self, names: list[str]) -> None:
+        try:
+            for name in names:
+                self.stock.load(name)
+        except Exception as error:
+            self._cold_because = f"preloading failed ({error!r})"
+        else:
+            if sys.modules["torch"].cuda.is_initialized():
+                self._cold_because = "importing torch started CUDA"
+
+    def _learn(self) -> None:
+        """The workers go unwatched for as long as these imports take, which their successors would need anyway."""
+        assert self._audition is not None
+        with open(self._audition, "rb") as pipe:
+            verdict, self._audition = pipe.readline(), None
+        learnt = messages.decode(verdict, Learnt) if verdict.endswith(b"\n") else Learnt(len(self._lesson), [], {})
+        self._preload(learnt.modules)
+        if learnt.length == len(self._lesson):
+            self._lesson = []
+        self._send(learnt)
+
+    def _send(self, event: messages.Event) -> None:
         try:
             self._channel.sendall(messages.encode(event))
         except ConnectionError:
             self._die()
 
-    def serve(self) -> tuple[int, Launch]:
-        """Returns only in a forked worker."""
-        pending = b""
-        while True:
-            readable, _, _ = select.select([self._channel.fileno(), self._woken], [], [])
-            if self._woken in readable:
-                os.read(self._woken, 4096)
-                self._reap()
-            if self._channel.fileno() in readable:
-                *lines, pending = (pending + self._receive()).split(b"\n")
-                for line in lines:
-                    match messages.decode(line, messages.Command):
-                        case Spawn(epoch, launches):
-                            if launch := self._spawn(launches):
-                                return epoch, launch
-                        case Signal(number):
-                            self._signal(number)
-                        case Sweep():
-                            self._sweep()
-                            self.send(Swept())
-
-    def _receive(self) -> bytes:
+    def _receive(self) -> list[bytes]:
+        lines: list[bytes] = []
         with contextlib.suppress(ConnectionError):
-            if data := self._channel.recv(1 << 16):
-                return data
-        return self._die()
+            while not lines and (data := self._channel.recv(1 << 16)):
+                *lines, self._pending = (self._pending + data).split(b"\n")
+        return lines or self._die()
 
-    def _spawn(self, launches: list[Launch]) -> Launch | None:
-        zygote = os.getpid()
+    def _read_notebooks(self) -> None:
+        for local_rank, notebook in enumerate(self._notebooks):
+            if notes := notebook.read():
+                mismatches = (note.reason for note in notes if isinstance(note, Mismatch))
+                self._cold_because = self._cold_because or next(mismatches, None)
+                self._send(Noted(local_rank, notes))
+
+    def _spawn(self, epoch: int, launches: list[Launch]) -> _Birth | None:
+        zygote, cold_because = os.getpid(), self._objection(launches) if self.recipe.warm else None
+        warm = self.recipe.warm and not cold_because
+        self._notebooks = [Notebook() for _ in launches if warm]
         for local_rank, launch in enumerate(launches):
             pid = os.fork()
             if pid == 0:
                 os.setsid()
                 die_with(zygote)
                 self._let_go()
-                return launch
+                return _Birth(epoch, launch, self._notebooks[local_rank] if warm else None)
             self._workers[pid] = local_rank
-        self.send(Spawned(list(self._workers)))
+        self._send(Spawned(list(self._workers), cold_because))
         return None
+
+    def _objection(self, launches: list[Launch]) -> str | None:
+        # The ranks' variables differ in value, but not in which of them are set.
+        env = {**os.environ, **launches[-1].env}
+        return self._cold_because or self.stock.objection_to_script(Script(launches[-1].command[2:]), env)
 
     def _let_go(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -124,13 +188,20 @@ class _Zygote:
         os.close(self._woken)
         os.close(self._waker)
         self._channel.close()
+        self._end_audition()
+
+    def _end_audition(self) -> None:
+        if self._audition is not None:
+            os.close(self._audition)
+            self._audition = None
 
     def _reap(self) -> bool:
         """Collect the children that have ended, and say whether any remain."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in self._workers:
-                    self.send(Exited(self._workers.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
+                    self._read_notebooks()
+                    self._send(Exited(self._workers.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]), time.time()))
         except ChildProcessError:
             return False
         return True
@@ -143,8 +214,10 @@ class _Zygote:
                 os.kill(pid, number)
 
     def _sweep(self) -> None:
+        """An audition dies with the rest, and is begun again."""
         self._signal(signal.SIGKILL)
         self._workers.clear()
+        self._end_audition()
         while self._reap():
             # Whatever a dying process forks in the meantime comes to us, and is found on the next round.
             kill_all(descendants())

@@ -6,18 +6,24 @@ import os
 import runpy
 import signal
 import sys
+import time
+import traceback
 import types
+from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
-from phalanx_launcher.zygote.messages import Launch
+from phalanx_launcher.zygote.curtain import Curtain
+from phalanx_launcher.zygote.messages import MAX_MESSAGE, MAX_TRACE, Launch, Raised
+from phalanx_launcher.zygote.notebook import Notebook
+from phalanx_launcher.zygote.stock import Stock
 
 _OURS = os.path.dirname(__file__)
 
 
-def can_interpret(command: tuple[str, ...]) -> bool:
+def can_interpret(command: Sequence[str]) -> bool:
     """Whether a fork of this interpreter can stand in for the command."""
-    if command[:2] != (sys.executable, "-u"):
+    if tuple(command[:2]) != (sys.executable, "-u"):
         return False
     return command[2] == "-m" or (os.path.isfile(command[2]) and not command[2].endswith((".pyc", ".pyz", ".zip")))
 
@@ -29,39 +35,60 @@ def prepare(launch: Launch) -> None:
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             os.dup2(file, stream)
             os.close(file)
+    for number in launch.handled:  # as under nohup, they may have been ignored when the zygote started
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    if launch.cpus:
+        os.sched_setaffinity(0, launch.cpus)
 
 
-def execute(command: list[str]) -> NoReturn:
+def execute(command: list[str], env: Mapping[str, str]) -> NoReturn:
     """A cold start."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvp(command[0], command)
+        os.execvpe(command[0], command, env)
     except OSError as error:
         print(f"phalanx-run: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         os._exit(127)
 
 
-def interpret(command: list[str]) -> None:
+def interpret(command: list[str], stock: Stock, notebook: Notebook) -> None:
     """A warm start: do what `python -u ...` would. The interpreter then exits as it always does."""
+    env, folder = dict(os.environ), os.getcwd()
+
+    def start_cold() -> NoReturn:
+        os.chdir(folder)
+        execute(command, env)
+
     _reseed()
+    notebook.open()
     importlib.invalidate_caches()
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.orig_argv = list(command)
+    curtain = Curtain(stock, notebook, start_cold)
+    sys.meta_path.insert(0, curtain)
     try:
-        if command[2] == "-m":
-            _enter(os.getcwd(), ["-m", *command[4:]])
-            runpy._run_module_as_main(command[3])  # type: ignore[attr-defined]
-        else:
-            path = os.path.join(os.getcwd(), command[2])
-            _enter(os.path.dirname(os.path.realpath(path)), command[2:])
-            loader = SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
-    except BaseException:
+        _run(command)
+    except BaseException as error:
+        _note_failure(notebook, error)
         _hide_our_frames()
         raise
+    finally:
+        curtain.lift()  # for the preloaded modules' own exit handlers
+
+
+def _run(command: list[str]) -> None:
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.orig_argv = list(command)
+    if command[2] == "-m":
+        _enter(os.getcwd(), ["-m", *command[4:]])
+        runpy._run_module_as_main(command[3])  # type: ignore[attr-defined]
+    else:
+        path = os.path.join(os.getcwd(), command[2])
+        _enter(os.path.dirname(os.path.realpath(path)), command[2:])
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
 def _enter(folder: str, argv: list[str]) -> None:
@@ -77,12 +104,30 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
+def _note_failure(notebook: Notebook, error: BaseException) -> None:
+    """Now, since the errors that this one causes on other ranks can end them sooner than this process ends."""
+    at = time.time()
+    if not isinstance(error, SystemExit):
+        message = f"{type(error).__name__}: {error}"
+        trace = "".join(traceback.format_exception(type(error), error, _without_our_frames(error.__traceback__)))
+        notebook.write(Raised(at, 1, message[:MAX_MESSAGE], trace[-MAX_TRACE:]), urgent=True)
+    elif not isinstance(error.code, int | None):
+        notebook.write(Raised(at, 1, str(error.code)[:MAX_MESSAGE], ""), urgent=True)
+    elif code := (error.code or 0) % 256:
+        notebook.write(Raised(at, code, "", ""), urgent=True)
+
+
+def _without_our_frames(trace: types.TracebackType | None) -> types.TracebackType | None:
+    while trace and trace.tb_frame.f_code.co_filename.startswith((_OURS, "<string>")):
+        trace = trace.tb_next
+    return trace
+
+
 def _hide_our_frames() -> None:
     hook = sys.excepthook
 
     def trimmed(kind: type[BaseException], error: BaseException, trace: types.TracebackType | None) -> None:
-        while trace and trace.tb_frame.f_code.co_filename.startswith((_OURS, "<string>")):
-            trace = trace.tb_next
+        trace = _without_our_frames(trace)
         hook(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = trimmed

@@ -1,0 +1,55 @@
+"""Where one epoch's workers write, and the copies of that which `--tee` and the filters ask for."""
+
+import asyncio
+import contextlib
+import sys
+from string import Template
+
+from torch.distributed.elastic.multiprocessing.tail_log import TailLog
+from torch.distributed.launcher.api import LaunchConfig
+
+from phalanx_launcher.environment import RESTART_COUNT
+from phalanx_train.errors import InfrastructureError
+
+_TAIL_INTERVAL = 0.02
+
+
+class Logs:
+    def __init__(self, config: LaunchConfig, envs: dict[int, dict[str, str]], attempt: int) -> None:
+        """Adds to `envs` what the logs spec adds. `attempt` names the folder, which torch empties first."""
+        self._tails: list[TailLog] = []
+        self._files = contextlib.ExitStack()
+        restart_count = envs[0][RESTART_COUNT]  # which does not rise with every epoch
+        for env in envs.values():
+            env[RESTART_COUNT] = str(attempt)
+        try:
+            assert config.logs_specs
+            self.paths = config.logs_specs.reify(envs)
+            self._follow(config, envs)
+        except OSError as error:
+            raise InfrastructureError(f"cannot make the workers' log folder: {error}") from None
+        for env in envs.values():
+            env[RESTART_COUNT] = restart_count
+
+    async def close(self) -> None:
+        await asyncio.gather(*(asyncio.to_thread(tail.stop) for tail in self._tails))
+        self._files.close()
+
+    def _follow(self, config: LaunchConfig, envs: dict[int, dict[str, str]]) -> None:
+        paths, prefixes = self.paths, None
+        if template := config.log_line_prefix_template:
+            fill = Template(template).safe_substitute
+            prefixes = {i: fill(role_name=config.role, rank=env["RANK"], local_rank=i) for i, env in envs.items()}
+        for files, stream, needles, filtered in (
+            (paths.tee_stdouts, sys.stdout, config.duplicate_stdout_filters, paths.filtered_stdout),
+            (paths.tee_stderrs, sys.stderr, config.duplicate_stderr_filters, paths.filtered_stderr),
+        ):
+            if files:
+                self._tails.append(TailLog(config.role, files, stream, prefixes, _TAIL_INTERVAL).start())
+            if needles:
+
+                def is_wanted(line: str, needles: list[str] = needles) -> bool:
+                    return any(needle in line for needle in needles)
+
+                copy = self._files.enter_context(open(filtered, "w", buffering=1, errors="replace"))  # noqa: SIM115
+                self._tails.append(TailLog(config.role, files, copy, prefixes, _TAIL_INTERVAL, is_wanted).start())

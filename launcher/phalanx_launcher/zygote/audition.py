@@ -1,0 +1,145 @@
+"""Tries, in throwaway forks, which of the script's imports the zygote can do for it.
+
+A lesson is what a worker did, in order: `name` is an import, `=NAME` a variable that differed from the
+zygote's from then on, and `-name` a package that came from somewhere else than the zygote would take it.
+"""
+
+import contextlib
+import importlib.util
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from phalanx_launcher.processes import die_with
+from phalanx_launcher.zygote import messages
+from phalanx_launcher.zygote.messages import Learnt
+from phalanx_launcher.zygote.source import is_installed, is_standard
+from phalanx_launcher.zygote.stock import Stock, file_of
+
+_TIME_LIMIT = 120  # seconds for one import
+_FORK_SAFE_THREADS = {"jemalloc_bg_thd"}  # Arrow's
+_PASSED_OVER = "\n"  # the import fails, as it must have in the script
+
+
+def has_candidates(lesson: list[str]) -> bool:
+    return any(map(_is_installed, {entry.partition(".")[0] for entry in lesson if entry not in sys.modules}))
+
+
+def start(stock: Stock, lesson: list[str]) -> int:
+    """Returns a pipe on which a `Learnt` will come, unless the audition is killed."""
+    verdict, writer = os.pipe()
+    zygote = os.getpid()
+    if os.fork() == 0:
+        try:
+            die_with(zygote)
+            os.nice(10)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            with open(writer, "wb") as pipe:
+                pipe.write(messages.encode(_audition(stock, lesson)))
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(writer)
+    return verdict
+
+
+def _audition(stock: Stock, lesson: list[str]) -> Learnt:
+    learnt = Learnt(len(lesson), [], {})
+    changed: set[str] = set()
+    foreign = {entry[1:] for entry in lesson if entry.startswith("-")}
+    for entry in lesson:
+        package = entry.partition(".")[0]
+        if entry.startswith("="):
+            changed.add(entry[1:])
+        elif entry not in sys.modules and package not in {*foreign, *learnt.refused} and _is_installed(package):
+            flaw = _in_a_fork(stock, entry, changed - stock.exports.keys(), foreign)
+            if not flaw:
+                learnt.modules.append(entry)
+            elif flaw != _PASSED_OVER:
+                learnt.refused[package] = flaw
+    return learnt
+
+
+def _is_installed(package: str) -> bool:
+    with contextlib.suppress(ImportError, ValueError):
+        if package.isidentifier() and (spec := importlib.util.find_spec(package)):
+            return all(map(is_installed, spec.submodule_search_locations or [spec.origin or ""]))
+    return False
+
+
+def _in_a_fork(stock: Stock, name: str, changed: set[str], foreign: set[str]) -> str:
+    """Import `name`, or say what is wrong with it. If nothing is, it is the fork that returns."""
+    reader, writer = os.pipe()
+    parent = os.getpid()
+    if child := os.fork():
+        os.close(writer)
+        _, status = os.waitpid(child, 0)
+        os.set_blocking(reader, False)
+        with open(reader, "rb", buffering=0) as pipe:
+            flaw = pipe.read(4096)
+        if not flaw and status == 0:  # the fork has finished the audition
+            os._exit(0)
+        return flaw.decode() if flaw else "crashes or hangs as it loads"
+
+    def refuse(flaw: str) -> NoReturn:
+        os.write(writer, flaw.encode(errors="replace")[:1000])
+        os._exit(1)
+
+    def on_read(variable: str) -> None:
+        if variable in changed:
+            refuse(f"reads {variable} as it loads")
+
+    die_with(parent)
+    signal.alarm(_TIME_LIMIT)
+    env, before, modules = stock.env, _process_state(), set(sys.modules)
+    stock.env = dict.fromkeys(changed, "") | env  # so that copying the whole environment counts as reading them
+    try:
+        stock.load(name, on_read)
+    except BaseException:
+        refuse(_PASSED_OVER)
+    stock.env = env
+    for module in sys.modules.keys() - modules:
+        file = file_of(sys.modules[module])
+        if module in foreign or (file and not is_installed(file) and not is_standard(file)):
+            refuse(f"imports {module}, which is not an installed package")
+    for flaw, state in _process_state().items():
+        if state != before[flaw]:
+            refuse(f"{flaw} as it loads")
+    signal.alarm(0)
+    os.close(reader)
+    os.close(writer)
+    return ""
+
+
+def _process_state() -> dict[str, object]:
+    """What an import must leave as it is, since a fork would lose it, or share it with the other workers."""
+    torch, numpy_random = sys.modules["torch"], sys.modules.get("numpy.random")
+    python_draws = random.getstate()
+    if (child := os.fork()) == 0:  # OpenBLAS ends its threads at a fork, and so is safe
+        os._exit(0)
+    os.waitpid(child, 0)
+    threads = [Path(task, "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
+    files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    return {
+        "starts CUDA": torch.cuda.is_initialized() or any(file.startswith("/dev/nvidia-uvm") for file in files),
+        "starts a thread": (threading.active_count(), sum(name not in _FORK_SAFE_THREADS for name in threads)),
+        "starts a process": psutil.Process().children(),
+        "opens a file or a socket": sum(not file.startswith("/dev/") for file in files),
+        "seeds or draws random numbers": (
+            python_draws,
+            torch.get_rng_state().tolist(),
+            numpy_random and pickle.dumps(numpy_random.get_state()),
+        ),
+        "sets a signal handler": [signal.getsignal(number) for number in signal.valid_signals()],
+        "replaces a standard stream": (sys.stdin, sys.stdout, sys.stderr),
+        "changes the working directory or sys.path": (os.getcwd(), sys.path[:1]),
+    }

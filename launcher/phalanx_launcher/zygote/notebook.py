@@ -1,0 +1,37 @@
+"""Where a warm worker leaves notes for its zygote. It is shared memory, so it outlasts a kill and takes no file."""
+
+import mmap
+import os
+
+from phalanx_launcher.zygote import messages
+from phalanx_launcher.zygote.messages import Note
+
+_SIZE = 1 << 20
+_RESERVE = 1 << 16  # kept for the note of a failure
+
+
+class Notebook:
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, _SIZE)
+        self._author = 0
+
+    def open(self) -> None:
+        """From now on this process writes, and its forks do not."""
+        self._author = os.getpid()
+
+    @property
+    def is_ours(self) -> bool:
+        return os.getpid() == self._author
+
+    def write(self, note: Note, urgent: bool = False) -> None:
+        line = messages.encode(note)
+        if self.is_ours and self._memory.tell() + len(line) <= _SIZE - (0 if urgent else _RESERVE):
+            self._memory.write(line)
+
+    def read(self) -> list[Note]:
+        """The whole notes that have been added since the last time."""
+        start = self._memory.tell()
+        blank = self._memory.find(b"\0", start)
+        end = self._memory.rfind(b"\n", start, _SIZE if blank < 0 else blank)
+        lines = self._memory.read(end + 1 - start).splitlines() if end >= 0 else []
+        return [messages.decode(line, Note) for line in lines]

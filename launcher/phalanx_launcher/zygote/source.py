@@ -1,0 +1,169 @@
+"""What can be told, without running a script, of the environment variables that it sets."""
+
+import ast
+import functools
+import os
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+RUN_PATH = "phalanx_launcher.run_path"
+_MAX_FILES = 200
+_MAX_FILE_BYTES = 1 << 20
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class Write(NamedTuple):
+    variable: str
+    value: str | None  # None unless it is a literal
+    after: frozenset[str] = frozenset()  # the packages imported by then
+
+
+def is_installed(path: str | Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(os.fspath(path).split(os.sep))
+
+
+def is_standard(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY + os.sep) and not is_installed(path)
+
+
+class Script:
+    def __init__(self, arguments: Sequence[str]) -> None:
+        """`arguments` are what follows `python -u`."""
+        if list(arguments[:2]) == ["-m", RUN_PATH]:
+            arguments = arguments[2:]
+        is_module = arguments[0] == "-m"
+        self.folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(arguments[0]))
+        """What Python puts first on `sys.path`."""
+        own = (entry for entry in sys.path if entry and not is_installed(entry) and not is_standard(entry + os.sep))
+        self._roots = [Path(self.folder), *map(Path, own)]
+        if is_module:
+            self._files = _locate(f"{arguments[1]}.__main__", [Path(self.folder), *map(Path, sys.path)])
+        else:
+            self._files = [Path(arguments[0])]
+
+    def prologue(self) -> dict[str, str]:
+        """The variables that it always sets to literals before it imports anything but the standard library."""
+        values: dict[str, str] = {}
+        for statement in (statement for file in self._files for statement in _parse(file)):
+            if any(name.partition(".")[0] not in sys.stdlib_module_names for name in _imports(statement)):
+                break
+            for write in _writes(statement.value if isinstance(statement, ast.Expr) else statement):
+                if write.value is not None:
+                    values[write.variable] = write.value
+        return values
+
+    def writes(self) -> list[Write]:
+        """Every write to a variable named by a literal, here and in the user's modules that this imports."""
+        found: list[Write] = []
+        in_functions: list[Write] = []  # taken to run last
+        imported: set[str] = set()
+        visited: set[Path] = set()
+
+        def visit(file: Path) -> None:
+            if file in visited or len(visited) >= _MAX_FILES:
+                return
+            visited.add(file)
+            at_top, deferred = _outline(file, _stamp(file))
+            in_functions.extend(deferred)
+            for event in at_top:
+                if isinstance(event, Write):
+                    found.append(event._replace(after=frozenset(imported)))
+                    continue
+                name = event.lstrip(".")
+                imported.update([name, name.partition(".")[0]])
+                level = min(len(event) - len(name), len(file.absolute().parents))
+                if not name.startswith("phalanx_"):
+                    for module in _locate(name, [file.absolute().parents[level - 1]] if level else self._roots):
+                        visit(module)
+
+        for file in self._files:
+            visit(file)
+        return found + [write._replace(after=frozenset(imported)) for write in in_functions]
+
+
+def _locate(module: str, roots: Sequence[Path]) -> list[Path]:
+    """The files that importing `module` runs, as far as they exist."""
+    parts = module.split(".")
+    for root in roots:
+        stems = [root.joinpath(*parts[: length + 1]) for length in range(len(parts))]
+        if files := [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")) if _stamp(file)]:
+            return files
+    return []
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _parse(file: Path) -> list[ast.stmt]:
+    """Nothing for what cannot be read or parsed: running it will say why."""
+    try:
+        if not file.is_file() or file.stat().st_size > _MAX_FILE_BYTES:
+            return []
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(file.read_bytes()).body
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+
+
+@functools.lru_cache(2 * _MAX_FILES)
+def _outline(file: Path, _stamp: object) -> tuple[list[Write | str], list[Write]]:
+    """A module's own writes and imports, in order; and the writes in its functions."""
+    at_top: list[Write | str] = []
+    deferred: list[Write] = []
+    pending: list[ast.AST] = list(reversed(_parse(file)))
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            deferred += (write for inner in ast.walk(node) for write in _writes(inner))
+        else:
+            at_top += [*_imports(node), *_writes(node)]
+            pending += reversed(list(ast.iter_child_nodes(node)))
+    return at_top, deferred
+
+
+def _imports(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Import(names):
+            return [alias.name for alias in names]
+        case ast.ImportFrom(module, names, level):
+            return ["." * level + ".".join(filter(None, [module, alias.name])) for alias in names]
+    return []
+
+
+def _writes(node: ast.AST) -> Iterator[Write]:
+    match node:
+        case ast.Assign(targets, value):
+            for target in targets:
+                if isinstance(target, ast.Subscript) and _is_environ(target.value):
+                    yield from _write(target.slice, value)
+        case ast.Call(ast.Attribute(owner, "setdefault"), [key, value]) if _is_environ(owner):
+            yield from (write for write in _write(key, value) if write.variable not in os.environ)
+        case ast.Call(ast.Attribute(owner, "update"), arguments, keywords) if _is_environ(owner):
+            for literal in (argument for argument in arguments if isinstance(argument, ast.Dict)):
+                for name, value in zip(literal.keys, literal.values, strict=True):
+                    yield from _write(name, value)
+            for keyword in keywords:
+                yield from _write(ast.Constant(keyword.arg), keyword.value)
+
+
+def _is_environ(node: ast.AST) -> bool:
+    return "environ" in (getattr(node, "attr", None), getattr(node, "id", None))
+
+
+def _write(key: ast.AST | None, value: ast.AST) -> Iterator[Write]:
+    if (variable := _literal(key)) and "=" not in variable:
+        yield Write(variable, _literal(value))
+
+
+def _literal(node: ast.AST | None) -> str | None:
+    value = node.value if isinstance(node, ast.Constant) else None
+    return value if isinstance(value, str) and value.isprintable() else None

@@ -1,0 +1,75 @@
+"""Starts zygotes. It imports no torch, so that the first can do its imports while the agent does its own."""
+
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from phalanx_launcher.zygote import messages
+from phalanx_launcher.zygote.messages import Recipe
+from phalanx_launcher.zygote.source import Script
+from phalanx_train.worker.control import ControlPage
+from phalanx_train.worker.link import SOCKET_VARIABLE
+
+# The working directory must not shadow what the zygote imports.
+_BOOT = "import sys; sys.flags.safe_path or sys.path.pop(0); from phalanx_launcher.zygote.server import main; main()"
+
+
+class Started(NamedTuple):
+    recipe: Recipe
+    process: subprocess.Popen[bytes]
+    channel: socket.socket
+
+
+class Starter:
+    """Also holds what all of a node's zygotes share with their agent."""
+
+    def __init__(self) -> None:
+        self.page = ControlPage.create()
+        self.socket_name = f"phalanx-{secrets.token_hex(8)}"
+        self._early: Started | None = None
+
+    def guess(self, argv: Sequence[str]) -> None:
+        """Start the zygote that this command line most likely asks for. Only torch can parse it for sure."""
+        line = " ".join(argv)
+        entries = (argv[at:] for at, word in enumerate(argv) if _is_script(word) or (word == "-m" and argv[at + 1 :]))
+        if (entry := next(entries, None)) and not re.search(r"--no.(warm|python)", line):
+            given = re.search(r"--nproc[\w-]*[= ](\S+)", line)
+            several = (given[1] if given else os.environ.get("PET_NPROC_PER_NODE", "1")) != "1"
+            omp_threads = os.environ.get("OMP_NUM_THREADS", "1" if several else None)
+            fence = not re.search(r"--no.fence", line)
+            self._early = self._start(Recipe(True, fence, omp_threads, Script(entry).prologue()))
+
+    def start(self, recipe: Recipe) -> Started:
+        if self._early and self._early.recipe == recipe:
+            started, self._early = self._early, None
+            return started
+        self.close()
+        return self._start(recipe)
+
+    def close(self) -> None:
+        if self._early:
+            self._early.process.kill()
+            self._early.process.wait()
+            self._early.channel.close()
+            self._early = None
+
+    def _start(self, recipe: Recipe) -> Started:
+        env = os.environ | {SOCKET_VARIABLE: self.socket_name}
+        if recipe.omp_threads is not None:
+            env["OMP_NUM_THREADS"] = recipe.omp_threads
+        ours, theirs = socket.socketpair()
+        with theirs:
+            fds = theirs.fileno(), self.page.fd
+            command = [sys.executable, "-u", "-c", _BOOT, *map(str, fds)]
+            process = subprocess.Popen(command, env=env, pass_fds=fds, start_new_session=True)
+            ours.sendall(messages.encode(recipe))
+        return Started(recipe, process, ours)
+
+
+def _is_script(word: str) -> bool:
+    return word.endswith(".py") and os.path.isfile(word)

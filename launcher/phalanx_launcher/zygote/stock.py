@@ -1,0 +1,159 @@
+"""The modules that a zygote has imported, and the conditions under which a worker may use them."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+from phalanx_launcher.zygote.source import Script
+
+# DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
+CORE = ("torch", "torch._dynamo", "phalanx_train.worker.state")
+
+# What torch's native libraries read as they load, which cannot be traced; and what tqdm scans for.
+_UNTRACED = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "MKLDNN_", "DNNL_", "ONEDNN_", "OPENBLAS_", "GOTO_", "NPY_", "ATEN_", "TQDM_"),
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
+    *("TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "TORCH_SHOW_CPP_STACKTRACES", "TORCH_CUSTOM_TERMINATE"),
+    *("TORCH_ALLOW_TF32_", "TORCH_BLAS_", "TORCH_LINALG_", "TORCH_ROCM_"),
+)
+# Asking the CUDA runtime whether there is a GPU would make it unusable in a fork; asking NVML does not.
+_FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+
+
+class Stock:
+    def __init__(self, prologue: Mapping[str, str]) -> None:
+        self.env = {**os.environ, **prologue}
+        """The environment in which everything is imported: the one that the script will have made by then."""
+        self.exports: dict[str, str] = {}  # what learnt packages have set as they loaded
+        self._readers: dict[str, str] = {}  # by variable: the import that first read it
+        self._output = {1: b"", 2: b""}
+        self._bare = set(sys.modules)
+        self._stamps: dict[str, tuple[str, int | None]] = {}  # by package: its file, and when that was written
+
+    def load(self, name: str, on_read: Callable[[str], None] | None = None) -> None:
+        reader = name if name in CORE else name.partition(".")[0]
+
+        def note(variable: str) -> None:
+            self._readers.setdefault(variable, reader)
+            if on_read:
+                on_read(variable)
+
+        given = _FORK_SAFE | self.env | self.exports
+        with _frozen_afterwards(), self._holding_output(), _environment(given, note) as left:
+            importlib.import_module(name)
+        if name not in CORE:  # torch sets its one variable again when it needs it
+            self.exports |= dict(left.items() - given.items())
+        for package, module in list(sys.modules.items()):
+            if package not in self._stamps and "." not in package and (file := file_of(module)):
+                self._stamps[package] = file, _written_at(file)
+
+    def objection_to_script(self, script: Script, env: Mapping[str, str]) -> str | None:
+        """Why a fork would not behave as a new interpreter would, as far as can be told beforehand."""
+        for package, (file, written_at) in self._stamps.items():
+            if package not in sys.stdlib_module_names and _written_at(file) != written_at:
+                return f"{package} has changed on disk"
+        for variable, value, after in script.writes():
+            reader = self._reader_of(variable)
+            if reader and reader not in after and (value is None or value != self.env.get(variable)):
+                return f"the script sets {variable}, which {reader} reads as it loads"
+        return self.objection({**env, **script.prologue()}, [] if sys.flags.safe_path else [script.folder])
+
+    def objection(self, env: Mapping[str, str], new_folders: Iterable[str]) -> str | None:
+        """Why the imports would have gone otherwise in `env`, with more folders at the front of `sys.path`."""
+        for variable in sorted({variable for variable, _ in env.items() ^ self.env.items()}):
+            if reader := self._reader_of(variable):
+                return f"{variable} is not as it was when {reader} was preloaded"
+        for folder in new_folders:
+            with contextlib.suppress(OSError):
+                for package in {name.partition(".")[0] for name in os.listdir(folder or ".")} & self._stamps.keys():
+                    spec = PathFinder.find_spec(package, [folder])
+                    if spec and spec.origin and not os.path.samefile(spec.origin, self._stamps[package][0]):
+                        return f"{spec.origin} shadows the preloaded {package}"
+        return None
+
+    def hide(self) -> dict[str, ModuleType]:
+        """Take out of `sys.modules` what has been loaded, but for the standard library."""
+        names = [name for name in sys.modules if name not in self._bare and name != "__mp_main__"]
+        return {name: sys.modules.pop(name) for name in names if name.partition(".")[0] not in sys.stdlib_module_names}
+
+    def replay(self) -> None:
+        """Do in this worker what the imports did outside their modules."""
+        for variable, value in self.exports.items():
+            os.environ.setdefault(variable, value)
+        for stream, said in self._output.items():
+            with contextlib.suppress(OSError):
+                os.write(stream, said)
+
+    def _reader_of(self, variable: str) -> str | None:
+        return "torch" if variable.startswith(_UNTRACED) else self._readers.get(variable)
+
+    @contextlib.contextmanager
+    def _holding_output(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for stream in self._output:
+                held = stack.enter_context(tempfile.TemporaryFile())
+                original = os.dup(stream)
+                os.dup2(held.fileno(), stream)
+                stack.callback(self._release, stream, original, held.fileno())
+            yield
+
+    def _release(self, stream: int, original: int, held: int) -> None:
+        os.dup2(original, stream)
+        os.close(original)
+        self._output[stream] += os.pread(held, os.fstat(held).st_size, 0)
+
+
+def file_of(module: object) -> str | None:
+    """Without waking a lazy module."""
+    with contextlib.suppress(AttributeError):
+        spec = object.__getattribute__(module, "__spec__")
+        return spec.origin if spec.has_location else None
+    return None
+
+
+def _written_at(file: str) -> int | None:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def _frozen_afterwards() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # so that a worker's collector does not touch, and so copy, the pages that it shares
+        gc.enable()
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str], on_read: Callable[[str], None]) -> Iterator[dict[str, str]]:
+    """Have `values` be the environment for a while. What is yielded is filled with how it was left."""
+    plain: Any = type(os.environ)
+
+    class Traced(plain):  # type: ignore[misc]
+        def __getitem__(self, variable: str) -> Any:
+            if sys._getframe(2).f_globals.get("__name__") != "tqdm.utils":  # it looks at them all
+                on_read(variable)
+            return super().__getitem__(variable)
+
+    before, left = dict(os.environ), dict[str, str]()
+    os.environ.update(values)
+    os.environ.__class__ = Traced
+    try:
+        yield left
+    finally:
+        os.environ.__class__ = plain
+        left.update(os.environ)
+        for variable in left.keys() - before.keys():
+            del os.environ[variable]
+        os.environ.update(before)
