@@ -1,0 +1,14 @@
+"""How a simulation lets its caller watch."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Track(Protocol):
+    def __call__(self, items: Sequence[T], description: str) -> Iterable[T]: ...
+
+
+def untracked(items: Sequence[T], description: str) -> Iterable[T]:
+    return items

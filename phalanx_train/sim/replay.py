@@ -1,0 +1,125 @@
+"""Run a fleet through a trace. Repairs accumulate: a spare that is taken is gone until some node comes back."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import IntEnum
+from random import Random
+
+from phalanx_train.errors import UsageError
+from phalanx_train.planner import Cluster, Placement
+from phalanx_train.sim.ettr import Regime
+from phalanx_train.sim.fleet import Fleet
+from phalanx_train.sim.policies import Outcome, Policy, Score, inflation, judge, score
+from phalanx_train.sim.progress import Track, untracked
+from phalanx_train.sim.trace import Trace
+from phalanx_train.topology import Tree
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """Means are over time and GPUs. Levels and inflation are relative to each gang's first placement."""
+
+    score: Score
+    ettr: float
+    waiting: float  # the share of time without enough nodes
+    mean_inflation: float
+
+
+class _Change(IntEnum):
+    """The order within one instant."""
+
+    RETURN = 0
+    FAIL = 1
+    RETURN_AT_ONCE = 2
+
+
+@dataclass(eq=False)
+class _Gang:
+    first: Placement
+    placement: Placement
+    lost: set[str] = field(default_factory=set)
+    since: float = 0.0  # when it last began to wait, or its last recovery ends
+
+
+def locate(trace: Trace, tree: Tree, seed: int) -> Trace:
+    """Give each of the trace's nodes that the tree does not name a place in it, at random."""
+    traced = trace.nodes
+    if len(traced) > len(tree.nodes):
+        raise UsageError(f"the trace names {len(traced)} nodes, and the cluster has {len(tree.nodes)}")
+    strangers = [node for node in traced if node not in tree.nodes]
+    vacant = sorted(tree.nodes.keys() - traced)
+    names = dict(zip(strangers, Random(f"places {seed}").sample(vacant, len(strangers)), strict=True))
+    return Trace([each._replace(node=names.get(each.node, each.node)) for each in trace.outages], trace.duration)
+
+
+def replay(fleet: Fleet, trace: Trace, policy: Policy, regime: Regime, seed: int, track: Track = untracked) -> Replayed:
+    """The trace must name the fleet's nodes. A failure during a recovery starts it again. The fleet is not changed."""
+    instants = defaultdict(list)
+    for node, start, end in trace.outages:
+        instants[start, _Change.FAIL].append(node)
+        instants[end, _Change.RETURN if end > start else _Change.RETURN_AT_ONCE].append(node)
+    run = _Run(fleet, policy, regime, Random(f"blind {seed}"), trace.duration)
+    for (now, change), nodes in track(sorted(instants.items()), f"Replay: {policy}"):
+        for node in nodes:
+            (run.fail if change is _Change.FAIL else run.bring_back)(node, now)
+        run.repair(now)
+    return run.finish()
+
+
+class _Run:
+    def __init__(self, fleet: Fleet, policy: Policy, regime: Regime, rng: Random, duration: float) -> None:
+        self._layout, self._duration = fleet.layout, duration
+        self._policy, self._regime, self._rng = policy, regime, rng
+        self._cluster = Cluster(fleet.cluster.tree, fleet.cluster.free, fleet.cluster.spares)
+        self._gangs = [_Gang(placement, placement) for placement in fleet.gangs]
+        self._owners = {node: gang for gang in self._gangs for node in gang.placement.nodes}
+        self._waiting: list[_Gang] = []
+        self._outcomes: list[Outcome] = []
+        self._kept = self._waited = self._inflated = 0.0  # in node-seconds
+
+    def fail(self, node: str, now: float) -> None:
+        self._cluster.take([node])
+        if gang := self._owners.get(node):
+            if gang not in self._waiting:
+                self._kept += float(self._regime.kept(now - gang.since)) * len(gang.first.nodes)
+                gang.since = now
+                self._waiting.append(gang)
+            gang.lost.add(node)
+
+    def bring_back(self, node: str, now: float) -> None:
+        if gang := self._owners.get(node):
+            gang.lost.remove(node)
+        else:
+            self._cluster.release([node])
+
+    def repair(self, now: float) -> None:
+        for gang in list(self._waiting):
+            if gang.lost:
+                after = self._policy.repair(self._cluster, gang.placement, self._layout, sorted(gang.lost), self._rng)
+                if not after:
+                    continue
+                self._move(gang, after, now)
+            self._waiting.remove(gang)
+            self._waited += (now - gang.since) * len(gang.first.nodes)
+            gang.since = now + self._regime.recovery
+
+    def finish(self) -> Replayed:
+        # Every outage has ended by now, so no gang still waits.
+        for gang in self._gangs:
+            self._kept += max(self._duration - gang.since, 0) * (1 - self._regime.overhead) * len(gang.first.nodes)
+        total = self._duration * len(self._owners)
+        return Replayed(score(self._outcomes), self._kept / total, self._waited / total, 1 + self._inflated / total)
+
+    def _move(self, gang: _Gang, after: Placement, now: float) -> None:
+        before = gang.placement
+        self._outcomes.append(judge(gang.first, before, after, self._layout))
+        # Charged to the end of the trace: a later move corrects it.
+        change = inflation(gang.first, after.level) - inflation(gang.first, before.level)
+        self._inflated += change * (self._duration - now) * len(after.nodes)
+        old, new = set(before.nodes), set(after.nodes)
+        for node in old - new:
+            del self._owners[node]
+        self._owners.update(dict.fromkeys(new - old, gang))
+        self._cluster.take(new - old)
+        self._cluster.release(old - new - gang.lost)
+        gang.placement, gang.lost = after, set()
