@@ -1,0 +1,105 @@
+"""What the inputs say of each node, merged. They may add to each other, but not disagree."""
+
+from collections import defaultdict
+from typing import Any
+
+from phalanx_train.errors import UsageError
+from phalanx_train.topology import hostlist
+from phalanx_train.topology.readers.values import about, origin, refusal, text
+from phalanx_train.topology.tree import Node
+
+MAX_DEPTH = 32
+MAX_GPUS = 1024  # of one node
+
+_DISAGREEMENTS = {
+    "path": "is in two places",
+    "block": "is in two places",
+    "nvlink": "is in two NVLink domains",
+    "slots": "has two numbers of GPUs",
+    "rails": "has two sets of rails",
+}
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.notices: list[str] = []
+        self.flat = False
+        """An input says that there is no fabric, so it need name no node."""
+        self.names: dict[str, object] = {}
+        """By node: the value that first named it."""
+        self._facts: dict[str, dict[str, tuple[Any, object]]] = defaultdict(dict)
+        self._expanded = 0
+
+    def next_file(self) -> None:
+        self._expanded = 0
+
+    def expand(self, value: object, what: str) -> list[str]:
+        """A hostlist, or a list of them. All those of a file count towards one limit."""
+        patterns = [text(each, what) for each in (value if isinstance(value, list) else [value])]
+        for pattern in patterns:
+            try:
+                self._expanded += hostlist.count(pattern)
+            except UsageError as error:
+                raise refusal(pattern, str(error)) from None
+            if self._expanded > hostlist.MAX_NAMES:
+                raise refusal(pattern, f"the file's hostlists expand past the limit of {hostlist.MAX_NAMES:,} names")
+        return [name for pattern in patterns for name in hostlist.expand(pattern)]
+
+    def add(
+        self,
+        names: list[str],
+        source: object,
+        *,
+        path: tuple[str, ...] = (),
+        block: tuple[str, ...] = (),
+        nvlink: str = "",
+        slots: int = 0,
+        rails: tuple[str, ...] = (),
+    ) -> None:
+        """`block` is a path that ends in an NVLink domain; it gives way to both. What is empty is unknown."""
+        if max(len(path), len(block)) > MAX_DEPTH:
+            raise refusal(source, f"domains nest past the limit of {MAX_DEPTH} levels")
+        if max(slots, len(rails)) > MAX_GPUS:
+            raise refusal(source, f"{max(slots, len(rails))} GPUs are past the limit of {MAX_GPUS} for a node")
+        if slots and rails and slots != len(rails):
+            raise refusal(source, f"{len(rails)} rails are given for {slots} GPUs; name one NIC for each GPU")
+        facts: dict[str, Any] = {"nvlink": str(nvlink), "slots": slots or len(rails)}
+        facts |= {"path": tuple(map(str, path)), "block": tuple(map(str, block)), "rails": tuple(map(str, rails))}
+        names = list(map(str, names))
+        for name in names:
+            self.names.setdefault(name, source)
+        if len(self.names) > hostlist.MAX_NAMES:
+            raise refusal(source, f"the cluster grows past the limit of {hostlist.MAX_NAMES:,} nodes")
+        for kind, fact in facts.items():
+            if fact:
+                self._record(names, kind, fact, source)
+
+    def notice(self, source: object, message: str) -> None:
+        self.notices.append(about(source, message))
+
+    def notice_of(self, names: list[str], message: str) -> None:
+        """One notice for any number of nodes."""
+        if names:
+            others = f" and {len(names) - 1} more" * (len(names) > 1)
+            self.notice(self.names[names[0]], f"{names[0]}{others}: {message}")
+
+    def node(self, name: str) -> Node:
+        facts = {kind: known[name][0] for kind, known in self._facts.items() if name in known}
+        if block := facts.pop("block", ()):
+            facts = {"path": block, "nvlink": block[-1]} | facts
+        return Node(name, **facts)
+
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(map(self.node, self.names))
+
+    def _record(self, names: list[str], kind: str, fact: object, source: object) -> None:
+        known, claim = self._facts[kind], (fact, source)
+        for name in names:
+            earlier, said_by = known.setdefault(name, claim)
+            if earlier != fact:
+                there = f" at {origin(said_by)}" if origin(said_by) else ""
+                raise refusal(source, f"{name} {_DISAGREEMENTS[kind]}: {_show(fact)} here, and {_show(earlier)}{there}")
+
+
+def _show(fact: object) -> str:
+    return "/".join(fact) if isinstance(fact, tuple) else str(fact)

@@ -1,0 +1,101 @@
+"""Checked access to parsed input. Values from a file know their line; those from an API do not, and work as well."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from phalanx_train.errors import UsageError
+
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Text(str):
+    origin: str  # FILE:LINE
+    quoted = False
+
+    @classmethod
+    def at(cls, origin: str, value: str) -> Self:
+        made = cls(value)
+        made.origin = origin
+        return made
+
+
+class Table(dict[str, Any]):
+    origin: str
+
+
+class Items(list[Any]):
+    origin: str
+
+
+def origin(value: object) -> str:
+    return getattr(value, "origin", "")
+
+
+def about(value: object, message: str) -> str:
+    return f"{origin(value)}: {message}" if origin(value) else message
+
+
+def refusal(value: object, cause: str) -> UsageError:
+    return UsageError(about(value, cause))
+
+
+def absent(value: object) -> bool:
+    return value is None or (isinstance(value, Text) and not value.quoted and value in ("", "~", "null"))
+
+
+def table(value: object, what: str) -> Mapping[str, Any]:
+    if absent(value):
+        return {}
+    if not isinstance(value, Mapping):
+        raise refusal(value, f"{what} must be a mapping of keys to values")
+    return value
+
+
+def fields(value: object, what: str) -> dict[str, Any]:
+    """A mapping whose keys are a format's, not the user's: in lower case, and without those that have no value."""
+    found: dict[str, Any] = {}
+    for key, item in table(value, what).items():
+        if not absent(item) and found.setdefault(key.lower(), item) is not item:
+            raise refusal(key, f"{key} is given twice")
+    return found
+
+
+def only(value: object, what: str, known: tuple[str, ...]) -> dict[str, Any]:
+    for key in table(value, what):
+        if key.lower() not in known:
+            raise refusal(key, f"{what} has no key {key[:80]}; its keys are {', '.join(known)}")
+    return fields(value, what)
+
+
+def dig(value: object, *keys: str) -> Any:
+    for parent, key in zip(("this", *keys), keys, strict=False):
+        value = fields(value, parent).get(key.lower())
+    return value
+
+
+def items(value: object, what: str) -> list[Any]:
+    if absent(value):
+        return []
+    if not isinstance(value, list):
+        raise refusal(value, f"{what} must be a list")
+    return value
+
+
+def text(value: object, what: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str | int):
+        raise refusal(value, f"{what} must be text; quote it if it starts with a bracket")
+    return value if isinstance(value, str) else str(value)
+
+
+def number(value: object, what: str) -> int:
+    digits = text(value, what) or "0"
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 19):
+        raise refusal(value, f"{what} must be a whole number, not {digits[:40]}")
+    return int(digits)
+
+
+def flag(value: object) -> bool | None:
+    """None if it is neither true nor false."""
+    return _FLAGS.get(str(value).lower())
