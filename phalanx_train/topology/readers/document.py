@@ -55,7 +55,7 @@ def _build(content: str, file: str) -> list[Any]:
     anchors: dict[str, tuple[Any, int]] = {}
     aliased = 0
     for event in yaml.parse(content, _LOADER):
-        here = f"{file}:{event.start_mark.line + 1}"
+        here = f"{file}:{event.start_mark.line + 1 if event.start_mark else 1}"
         value: Any
         if isinstance(event, yaml.ScalarEvent):
             value, size, anchor = Text.at(here, event.value), 1, event.anchor
