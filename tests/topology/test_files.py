@@ -60,6 +60,8 @@ def test_documents_lists_and_wrappers_are_alike(nodes):
         (["domains: &d\n  r: {domains: *d}"], "a:2: the alias *d makes a cycle"),
         (["# hello\nname,rack\nn1,r1"], "a:2: unknown format"),
         ([b"\x7fELF\x00\xff"], "a:1: unknown format"),
+        (["domains:\n  p:\n\tnodes: n\n    gpus: 8"], "line 3 is indented with a tab"),
+        (["domains:\n        p:\n\tnodes: n"], "a:3: this line is indented with a tab and others with spaces"),
         (["# nothing"], "a:1: the file is empty"),
         (["kind: Pod"], "a: no node is named"),
         (["kind: List\nitems:\n- kind: Node"], "a:3: this node has no metadata.name"),

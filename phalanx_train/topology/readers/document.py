@@ -30,24 +30,35 @@ class _Open:
 def parse(content: str, file: str) -> list[Any]:
     """The documents that are not empty."""
     if content.lstrip().startswith(("{", "[")):  # JSON escapes some characters as a pair, which YAML refuses
-        content = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), content)
+        content = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), content).replace("\t", " ")
     try:
-        return [document for document in _build(_without_tabs(content), file) if not absent(document)]
+        return [document for document in _build(_without_tabs(content, file), file) if not absent(document)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; inside {...} or [...], a hostlist needs quotes" * ("flow" in (error.context or ""))
+        if tab := _first_tab(content):
+            hint += f"; line {tab} is indented with a tab, so try spaces"
         raise UsageError(f"{file}:{line}: unknown format, or broken YAML or JSON: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = content.count("\n", 0, max(content.find(chr(error.character)), 0)) + 1
         raise UsageError(f"{file}:{line}: unknown format: the character {error.character:#x} is not text") from None
 
 
-def _without_tabs(content: str) -> str:
+def _without_tabs(content: str, file: str) -> str:
     """YAML forbids them in indentation. A tab is wider than any run of spaces that was left beside it."""
     if "\t" not in content:
         return content
     spaces = max(map(len, re.findall(r"^\t*( *)[^\s#]", content, re.MULTILINE)), default=0)
+    if spaces >= 8 and (line := _first_tab(content)):
+        raise UsageError(
+            f"{file}:{line}: this line is indented with a tab and others with spaces; use one or the other"
+        )
     return content.expandtabs(2 if spaces < 2 else 4 if spaces < 4 else 8)
+
+
+def _first_tab(content: str) -> int | None:
+    match = re.search(r"^\t[ \t]*[^\s#]", content, re.MULTILINE)
+    return content.count("\n", 0, match.start()) + 1 if match else None
 
 
 def _build(content: str, file: str) -> list[Any]:
