@@ -1,4 +1,4 @@
-"""From a launch, and from a kill, to the first new step on all four ranks, under phalanx-run and under tuned torchrun."""
+"""From a launch, and from a kill, to the first new step on all ranks, under phalanx-run and under tuned torchrun."""
 
 import argparse
 import os

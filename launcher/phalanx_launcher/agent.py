@@ -100,6 +100,8 @@ class Agent:
         plane = self._plane.enter(epoch.job, self._page.settle)
         self._desk.shift = shift = Shift(number, epoch.ranks, plane, recovery.passed, self._on_fatal)
         workers = Workers(self._options, epoch, self._zygote, self._bell)
+        if membership.link.server:
+            membership.link.server.on_torch_client = lambda port: self._on_torch_client(workers, port)
 
         def is_ending() -> bool:
             cause = membership.presence.record.cause
@@ -121,7 +123,7 @@ class Agent:
             if workers.failed and (failure := workers.first_failure()):
                 membership.blame(failure, failures.describe(failure))
         await plane.close()
-        await workers.stop(first, hurry=lambda: len(self._signals) > 1)
+        await workers.stop(first, hurry=lambda: len(self._signals) > 1, fenced=reforming)
         # The worker that failed first may be one that had not yet ended.
         if reforming and (failure := workers.first_failure()) and not failure.echo:
             membership.blame(failure, failures.describe(failure))
@@ -153,6 +155,14 @@ class Agent:
 
     def _on_fatal(self, message: str) -> None:
         self._membership.propose(Fault.ABORT, message)
+
+    def _on_torch_client(self, workers: Workers, port: int) -> None:
+        """The worker would go on trying for half an hour."""
+        if workers.is_calling_from(port):
+            self._on_fatal(
+                "the script meets its ranks at the launcher's own port, and not at MASTER_PORT, which is new in each "
+                "epoch; give init_process_group no init_method, and do not set MASTER_PORT"
+            )
 
     def _on_signal(self, number: signal.Signals) -> None:
         self._signals.append(number)

@@ -26,6 +26,7 @@ def phalanx_run(argv: Sequence[str] | None = None) -> int:
     def run(arguments: Sequence[str]) -> int:
         if sys.platform != "linux":
             raise UsageError(f"phalanx-run needs Linux, and this is {sys.platform}")
+        _open_closed_streams()
         for warning in (signal.SIGUSR1, signal.SIGUSR2):  # there are no workers to pass it to yet
             signal.signal(warning, lambda *_: None)
         from phalanx_launcher.zygote.starter import Starter
@@ -46,6 +47,13 @@ def phalanx(argv: Sequence[str] | None = None) -> int:
     from phalanx_launcher.operate import run_operator
 
     return _main("phalanx", run_operator, argv)
+
+
+def _open_closed_streams() -> None:
+    """Or else the first file that we open would become a worker's standard input."""
+    while (lowest := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(lowest, True)
+    os.close(lowest)
 
 
 def _label(label: str) -> None:

@@ -41,6 +41,14 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
+def names_of(processes: Iterable[psutil.Process]) -> str:
+    names = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            names.append(f"{process.name()} ({process.pid})")
+    return ", ".join(names)
+
+
 def signal_if_handled(pid: int, number: int) -> None:
     """Signal the process if it has a handler; or else, as under a shell script, its nearest descendants that do."""
     with contextlib.suppress(OSError, psutil.Error):

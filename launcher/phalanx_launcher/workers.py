@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
 import tempfile
@@ -9,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable
 
+import psutil
 from msgspec.structs import replace
 from torch.distributed.elastic.timer import FileTimerServer
 from torch.distributed.elastic.utils import macros
@@ -17,11 +19,14 @@ from phalanx_launcher import events, failures
 from phalanx_launcher.environment import environment, gloo_interface
 from phalanx_launcher.logs import Logs
 from phalanx_launcher.options import Options
+from phalanx_launcher.processes import names_of
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import Launch, Raised
 from phalanx_train.aio import Bell
 from phalanx_train.engine.rendezvous import Epoch
 from phalanx_train.protocol.records import Failure
+
+log = logging.getLogger(__name__)
 
 _TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 
@@ -75,12 +80,14 @@ class Workers:
         found = (self._failure(index) for index in range(len(self._epoch.ranks)))
         return min(filter(None, found), key=lambda failure: failure.order, default=None)
 
-    async def stop(self, first: int | None, hurry: Callable[[], object]) -> None:
+    async def stop(self, first: int | None, hurry: Callable[[], object], fenced: bool) -> None:
         """Send the signal `first`, if any, and allow the shutdown timeout unless in a `hurry`. Then kill."""
         self._stopped_at = time.time()
         if first is not None and self._zygote.running:
             self._zygote.signal(first)
             await self._bell.until(lambda: not self._zygote.running or hurry(), self._options.torchrun.shutdown_timeout)
+        if first is not None and self.succeeded and not fenced:
+            await self._wait_for_leftovers(hurry)
         await self._zygote.sweep()
         if self._logs:
             await self._logs.close()
@@ -88,6 +95,26 @@ class Workers:
         if self._timers:
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(self._timers.stop)
+
+    def is_calling_from(self, port: int) -> bool:
+        for process in self._zygote.offspring():
+            with contextlib.suppress(psutil.Error):
+                if any(each.laddr and each.laddr.port == port for each in process.net_connections("tcp")):
+                    return True
+        return False
+
+    async def _wait_for_leftovers(self, hurry: Callable[[], object]) -> None:
+        """Under torchrun they would live on, and one of them may be uploading the result."""
+        began, patience, told = time.monotonic(), self._options.torchrun.shutdown_timeout or 0, False
+        while left := self._zygote.offspring():
+            waited = time.monotonic() - began
+            if hurry() or waited > patience:
+                log.warning("killing what the workers left running: %s", names_of(left))
+                return
+            if waited > 1 and not told:
+                told = True
+                log.info("waiting up to %g s for what the workers left running: %s", patience, names_of(left))
+            await asyncio.to_thread(psutil.wait_procs, left, 0.2)
 
     def _failure(self, index: int) -> Failure | None:
         raised, exited = self._zygote.raised.get(index), self._zygote.exits.get(index)

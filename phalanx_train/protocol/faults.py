@@ -45,7 +45,8 @@ def root_cause(view: View) -> Cause | None:
         return recorded
     if loss := first_loss(view):
         return loss[1]
-    crashes = (cause for cause in reported(view) if cause.fault is Fault.CRASH)
+    crashes = [cause for cause in reported(view) if cause.fault is Fault.CRASH]
+    crashes.sort(key=lambda cause: not recorded or cause.node != recorded.node)  # in a tie, the one first heard of
     return min(crashes, key=lambda cause: cause.failure.order if cause.failure else (True, 0.0), default=recorded)
 
 

@@ -20,11 +20,33 @@ from phalanx_train.store.types import MAX_REQUEST_BYTES, CompactedError, LeaseLo
 log = logging.getLogger(__name__)
 
 MAX_TTL = 24 * 3600
+_TCP_STORE_GREETING = b"\0\xce\xf7\x85\x3c"  # how a client of torch's TCPStore begins
+
+
+class _Porter(asyncio.Protocol):
+    """Hands each connection to the HTTP server, and tells of a caller that takes us for torchrun's store."""
+
+    def __init__(self, http: Callable[[], asyncio.Protocol], on_torch_client: Callable[[int], None]) -> None:
+        self._http = http
+        self._on_torch_client = on_torch_client
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        if data.startswith(_TCP_STORE_GREETING):
+            self._on_torch_client(self._transport.get_extra_info("peername")[1])
+        handler = self._http()
+        self._transport.set_protocol(handler)
+        handler.connection_made(self._transport)
+        handler.data_received(data)
 
 
 class EmbeddedServer:
     def __init__(self, secret: str = "") -> None:
+        self.on_torch_client: Callable[[int], None] = lambda port: None
         self._store = MemoryStore()
+        self._listening: asyncio.Server | None = None
         self._secret = secret.encode().hex()
         self._incarnation = str(secrets.randbits(63))
         self._leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}
@@ -48,7 +70,11 @@ class EmbeddedServer:
 
     async def start(self, listener: socket.socket) -> None:
         await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=4096).start()
+        http = self._runner.server
+        assert http
+        self._listening = await asyncio.get_running_loop().create_server(
+            lambda: _Porter(http, self.on_torch_client), sock=listener, backlog=4096
+        )
 
     async def deserted(self, timeout: float | None) -> None:
         """Wait until no lease is left, which is when the last agent has gone."""
@@ -57,6 +83,8 @@ class EmbeddedServer:
     async def close(self) -> None:
         for _, timer in self._leases.values():
             timer.cancel()
+        if self._listening:
+            self._listening.close()
         await self._runner.cleanup()
 
     @staticmethod

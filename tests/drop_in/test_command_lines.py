@@ -14,7 +14,10 @@ from tests.harness.machine import ROOT, eventually
 TWO = "--nproc-per-node 2"
 PACKAGE = {"pkg/__init__.py": "", "pkg/main.py": (ROOT / "tests/scripts/witness.py").read_text()}
 CASES = {
-    "arguments": ([["--nproc-per-node=2", "witness.py", "${local_rank}", "a b", "", "--lr=1", "\udcff"]], {}),
+    "arguments": (
+        [["--nproc-per-node=2", "witness.py", "--", "${local_rank}", "--", "a b", "", "--lr=1", "\udcff"]],
+        {},
+    ),
     "underscores, abbreviations, tee and filters": (
         [
             "--nproc_per_node=3 --stand --rol trainer --log_dir logs -t 3 --local_ranks_filter 0,2 "

@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from tests.harness.job import SCRIPTS
+from tests.harness.machine import tool
 
 PREAMBLE = f"""
 import atexit, os, signal, sys, time
@@ -114,3 +115,32 @@ def test_a_worker_that_overstays_its_file_timer_is_killed_and_the_agent_is_not(j
     node = job.start("a", TORCHELASTIC_ENABLE_FILE_TIMER="1")
     assert node.exit_code() == 1
     assert "rank 0 was killed by SIGKILL" in node.says("the job failed")
+
+
+def test_what_a_successful_worker_leaves_running_gets_the_shutdown_timeout(job):
+    (job.folder / "upload.py").write_text(
+        "import subprocess\n"
+        "subprocess.Popen('until test -e go; do sleep 0.05; done; touch uploaded', shell=True)\n"
+        "subprocess.Popen(['tail', '-f', '/dev/null'], start_new_session=True)\n"
+    )
+    job.configure(job.folder / "upload.py", shutdown_timeout=5)
+    node = job.start("a")
+    node.says("waiting up to 5 s for what the workers left running")
+    (job.folder / "go").touch()
+    assert node.exit_code() == 0 and (job.folder / "uploaded").exists()
+    assert "tail" in node.says("killing what the workers left running")
+
+
+def test_a_script_that_dials_the_master_port_of_its_command_line_is_told_at_once(job):
+    (job.folder / "fixed.py").write_text(
+        f"import torch\ntorch.distributed.init_process_group('gloo', 'tcp://{job.endpoint}', rank=0, world_size=1)"
+    )
+    job.configure(job.folder / "fixed.py", rdzv_backend="static")
+    node = job.start("a")
+    assert node.exit_code() == 1
+    assert "give init_process_group no init_method" in node.says("the job failed")
+
+
+def test_a_closed_standard_input_reads_as_empty(job):
+    (job.folder / "reads.py").write_text("import os, sys; sys.exit(len(os.read(0, 1)))")
+    assert job.launch("a", ["sh", "-c", '"$0" reads.py <&-', tool("phalanx-run")]).exit_code() == 0

@@ -93,7 +93,18 @@ def test_multiprocessing_and_loader_workers_can_spawn(make_job):
         ),
         (
             {"s.py": f"import os\nos.environ['_'.join(['OMP', 'NUM', 'THREADS'])] = '2'\n{THREADS}"},
+            "start cold: before it imports torch, the script sets variables whose names only running it would tell",
+        ),
+        (
+            {"s.py": f"import os\ndef tune():\n    os.environ[str('OMP_NUM_THREADS')] = '2'\ntune()\n{THREADS}"},
             "start again, cold, so their first lines run twice: OMP_NUM_THREADS is not as it was",
+        ),
+        (
+            {
+                "s.py": "import os, tempfile, torch\nos.mkdir('t')\nos.environ[str('TMPDIR')] = os.path.abspath('t')\n"
+                "print('@', tempfile.gettempdir())"
+            },
+            None,
         ),
         (
             {
@@ -119,6 +130,8 @@ def test_multiprocessing_and_loader_workers_can_spawn(make_job):
         "after them",
         "in a module",
         "by a computed name",
+        "in a function",
+        "TMPDIR",
         "before a lazy import",
         "shadow",
         "vendored",
@@ -142,12 +155,19 @@ def test_the_zygote_learns_only_what_a_fork_can_use_and_edits_are_seen(job):
     loaded_in = "import os; pid = os.getpid()\n"
     write(
         installed,
-        heavy=loaded_in + "print('heavy says hello'); os.environ['SET_BY_HEAVY'] = 'yes'; home = os.getenv('ITS_HOME')",
+        heavy=f"{loaded_in}import __main__ as main\n"
+        "print('heavy says hello'); os.environ['SET_BY_HEAVY'] = 'yes'; home = os.getenv('ITS_HOME')",
         ranked=loaded_in + "rank = os.environ.get('RANK')",
         copier=loaded_in + "rank = dict(os.environ).get('RANK')",
         tuned=loaded_in + "level = os.getenv('LEVEL')",
         threaded=loaded_in + "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()",
         seeder=loaded_in + "import random; random.seed(0)",
+        parser=loaded_in + "import argparse; argparse.ArgumentParser().parse_known_args()",
+        logger=loaded_in + "import logging; logging.basicConfig()",
+        doubler=loaded_in + "import torch; torch.set_default_dtype(torch.float64)",
+        reader=loaded_in + "open('own.py').close()",
+        scratcher=loaded_in + "import tempfile; tempfile.mkdtemp()",
+        writer=loaded_in + "with open('journal', 'a') as file: file.write('x')",
         unused="open('imported', 'w')",
     )
     write(job.folder, own="edition = 1")
@@ -155,7 +175,8 @@ def test_the_zygote_learns_only_what_a_fork_can_use_and_edits_are_seen(job):
         textwrap.dedent("""
         import importlib.util, os
         os.environ["ITS_HOME"] = "/there"
-        import heavy, ranked, copier, threaded, seeder, own
+        import heavy, ranked, copier, threaded, seeder, parser, logger, doubler, reader, scratcher, writer, own
+        assert heavy.main.heavy is heavy
         os.environ[str.upper("level")] = "high"
         import tuned
         from probe import point
@@ -186,7 +207,13 @@ def test_the_zygote_learns_only_what_a_fork_can_use_and_edits_are_seen(job):
     assert node.lines("start cold: heavy has changed on disk")
     refusals = dict(re.findall(r": (\w+) is not preloaded, so each restart imports it: it (.*) as it loads", node.log))
     assert refusals.pop("copier").startswith("reads ")
+    assert refusals.pop("scratcher").startswith("makes ") and (job.folder / "journal").read_text() == "xxx"
     assert refusals == {
+        "parser": "reads sys.argv",
+        "logger": "sets up the root logger",
+        "doubler": "changes torch's defaults",
+        "reader": f"reads {job.folder}/own.py",
+        "writer": f"writes {job.folder}/journal",
         "ranked": "reads RANK",
         "tuned": "reads LEVEL",
         "threaded": "starts a thread",

@@ -7,25 +7,19 @@ zygote's from then on, and `-name` a package that came from somewhere else than 
 import contextlib
 import importlib.util
 import os
-import pickle
-import random
 import signal
 import sys
-import threading
 import traceback
-from pathlib import Path
 from typing import NoReturn
-
-import psutil
 
 from phalanx_launcher.processes import die_with
 from phalanx_launcher.zygote import messages
+from phalanx_launcher.zygote.manners import watching
 from phalanx_launcher.zygote.messages import Learnt
 from phalanx_launcher.zygote.source import is_installed, is_standard
 from phalanx_launcher.zygote.stock import Stock, file_of
 
 _TIME_LIMIT = 120  # seconds for one import
-_FORK_SAFE_THREADS = {"jemalloc_bg_thd"}  # Arrow's
 _PASSED_OVER = "\n"  # the import fails, as it must have in the script
 
 
@@ -100,46 +94,21 @@ def _in_a_fork(stock: Stock, name: str, changed: set[str], foreign: set[str]) ->
 
     die_with(parent)
     signal.alarm(_TIME_LIMIT)
-    env, before, modules = stock.env, _process_state(), set(sys.modules)
+    env, modules = stock.env, set(sys.modules)
     stock.env = dict.fromkeys(changed, "") | env  # so that copying the whole environment counts as reading them
-    try:
-        stock.load(name, on_read)
-    except BaseException:
-        refuse(_PASSED_OVER)
+    with watching(lambda flaw: refuse(f"{flaw} as it loads")):
+        try:
+            stock.load(name, on_read)
+        except BaseException:
+            refuse(_PASSED_OVER)
     stock.env = env
+    for variable in sorted(changed & stock.exports.keys()):
+        refuse(f"sets {variable}, which the script has set")
     for module in sys.modules.keys() - modules:
         file = file_of(sys.modules[module])
         if module in foreign or (file and not is_installed(file) and not is_standard(file)):
             refuse(f"imports {module}, which is not an installed package")
-    for flaw, state in _process_state().items():
-        if state != before[flaw]:
-            refuse(f"{flaw} as it loads")
     signal.alarm(0)
     os.close(reader)
     os.close(writer)
     return ""
-
-
-def _process_state() -> dict[str, object]:
-    """What an import must leave as it is, since a fork would lose it, or share it with the other workers."""
-    torch, numpy_random = sys.modules["torch"], sys.modules.get("numpy.random")
-    python_draws = random.getstate()
-    if (child := os.fork()) == 0:  # OpenBLAS ends its threads at a fork, and so is safe
-        os._exit(0)
-    os.waitpid(child, 0)
-    threads = [Path(task, "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
-    files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return {
-        "starts CUDA": torch.cuda.is_initialized() or any(file.startswith("/dev/nvidia-uvm") for file in files),
-        "starts a thread": (threading.active_count(), sum(name not in _FORK_SAFE_THREADS for name in threads)),
-        "starts a process": psutil.Process().children(),
-        "opens a file or a socket": sum(not file.startswith("/dev/") for file in files),
-        "seeds or draws random numbers": (
-            python_draws,
-            torch.get_rng_state().tolist(),
-            numpy_random and pickle.dumps(numpy_random.get_state()),
-        ),
-        "sets a signal handler": [signal.getsignal(number) for number in signal.valid_signals()],
-        "replaces a standard stream": (sys.stdin, sys.stdout, sys.stderr),
-        "changes the working directory or sys.path": (os.getcwd(), sys.path[:1]),
-    }

@@ -39,6 +39,7 @@ class Zygote:
         self._starter = starter
         self._recipe = recipe
         self._writer: asyncio.StreamWriter | None = None
+        self._pid = 0
         self._expected = 0  # how many workers have been asked for and not swept
         self._cold_because: str | None = None
         adopt_orphans()
@@ -47,6 +48,7 @@ class Zygote:
         """Keep a zygote alive. Its workers die with it, and are reported as killed."""
         while True:
             _, process, channel = self._starter.start(self._recipe)
+            self._pid = process.pid
             try:
                 await self._listen(channel)
             finally:
@@ -82,6 +84,15 @@ class Zygote:
             if not await self._bell.until(lambda: not self._expected, _SWEEP_TIMEOUT):
                 raise InfrastructureError(f"this node's workers are not dead {_SWEEP_TIMEOUT:g} s after SIGKILL")
         self.pids = []
+
+    def offspring(self) -> list[psutil.Process]:
+        """The workers and what they have started. The zygote and its auditions have a session of their own."""
+        found = []
+        for process in self._ours():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) != self._pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
 
     def note(self, entries: Iterable[str]) -> None:
         """Add to the lesson, whether from this node's workers or from another's."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUN_PATH = "phalanx_launcher.run_path"
+UNKNOWN = "="  # stands for a variable whose name is computed; no real name can be this
 _MAX_FILES = 200
 _MAX_FILE_BYTES = 1 << 20
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -20,6 +21,7 @@ class Write(NamedTuple):
     variable: str
     value: str | None  # None unless it is a literal
     after: frozenset[str] = frozenset()  # the packages imported by then
+    before: frozenset[str] = frozenset()  # and those imported later
 
 
 def is_installed(path: str | Path) -> bool:
@@ -57,7 +59,7 @@ class Script:
         return values
 
     def writes(self) -> list[Write]:
-        """Every write to a variable named by a literal, here and in the user's modules that this imports."""
+        """Every write to a variable, here and in the user's modules that this imports."""
         found: list[Write] = []
         in_functions: list[Write] = []  # taken to run last
         imported: set[str] = set()
@@ -82,6 +84,7 @@ class Script:
 
         for file in self._files:
             visit(file)
+        found = [write._replace(before=frozenset(imported - write.after)) for write in found]
         return found + [write._replace(after=frozenset(imported)) for write in in_functions]
 
 
@@ -148,11 +151,16 @@ def _writes(node: ast.AST) -> Iterator[Write]:
         case ast.Call(ast.Attribute(owner, "setdefault"), [key, value]) if _is_environ(owner):
             yield from (write for write in _write(key, value) if write.variable not in os.environ)
         case ast.Call(ast.Attribute(owner, "update"), arguments, keywords) if _is_environ(owner):
-            for literal in (argument for argument in arguments if isinstance(argument, ast.Dict)):
-                for name, value in zip(literal.keys, literal.values, strict=True):
-                    yield from _write(name, value)
+            for argument in arguments:
+                if isinstance(argument, ast.Dict):
+                    for name, value in zip(argument.keys, argument.values, strict=True):
+                        yield from _write(name, value)
+                else:
+                    yield Write(UNKNOWN, None)
             for keyword in keywords:
                 yield from _write(ast.Constant(keyword.arg), keyword.value)
+        case ast.Call(ast.Name("load_dotenv") | ast.Attribute(_, "load_dotenv")):
+            yield Write(UNKNOWN, None)
 
 
 def _is_environ(node: ast.AST) -> bool:
@@ -162,6 +170,8 @@ def _is_environ(node: ast.AST) -> bool:
 def _write(key: ast.AST | None, value: ast.AST) -> Iterator[Write]:
     if (variable := _literal(key)) and "=" not in variable:
         yield Write(variable, _literal(value))
+    else:
+        yield Write(UNKNOWN, None)
 
 
 def _literal(node: ast.AST | None) -> str | None:

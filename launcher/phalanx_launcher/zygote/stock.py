@@ -5,13 +5,12 @@ import gc
 import importlib
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
-from phalanx_launcher.zygote.source import Script
+from phalanx_launcher.zygote.source import UNKNOWN, Script
 
 # DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
 CORE = ("torch", "torch._dynamo", "phalanx_train.worker.state")
@@ -59,7 +58,9 @@ class Stock:
         for package, (file, written_at) in self._stamps.items():
             if package not in sys.stdlib_module_names and _written_at(file) != written_at:
                 return f"{package} has changed on disk"
-        for variable, value, after in script.writes():
+        for variable, value, after, before in script.writes():
+            if variable == UNKNOWN and "torch" in before:
+                return "before it imports torch, the script sets variables whose names only running it would tell"
             reader = self._reader_of(variable)
             if reader and reader not in after and (value is None or value != self.env.get(variable)):
                 return f"the script sets {variable}, which {reader} reads as it loads"
@@ -85,8 +86,7 @@ class Stock:
 
     def replay(self) -> None:
         """Do in this worker what the imports did outside their modules."""
-        for variable, value in self.exports.items():
-            os.environ.setdefault(variable, value)
+        os.environ.update(self.exports)
         for stream, said in self._output.items():
             with contextlib.suppress(OSError):
                 os.write(stream, said)
@@ -98,16 +98,16 @@ class Stock:
     def _holding_output(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for stream in self._output:
-                held = stack.enter_context(tempfile.TemporaryFile())
-                original = os.dup(stream)
-                os.dup2(held.fileno(), stream)
-                stack.callback(self._release, stream, original, held.fileno())
+                held, original = os.memfd_create("output"), os.dup(stream)
+                os.dup2(held, stream)
+                stack.callback(self._release, stream, original, held)
             yield
 
     def _release(self, stream: int, original: int, held: int) -> None:
         os.dup2(original, stream)
         os.close(original)
         self._output[stream] += os.pread(held, os.fstat(held).st_size, 0)
+        os.close(held)
 
 
 def file_of(module: object) -> str | None:

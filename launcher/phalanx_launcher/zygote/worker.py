@@ -6,6 +6,7 @@ import os
 import runpy
 import signal
 import sys
+import tempfile
 import time
 import traceback
 import types
@@ -62,6 +63,7 @@ def interpret(command: list[str], stock: Stock, notebook: Notebook) -> None:
         execute(command, env)
 
     _reseed()
+    tempfile.tempdir = None  # the script may set TMPDIR
     notebook.open()
     importlib.invalidate_caches()
     curtain = Curtain(stock, notebook, start_cold)
@@ -77,8 +79,9 @@ def interpret(command: list[str], stock: Stock, notebook: Notebook) -> None:
 
 
 def _run(command: list[str]) -> None:
-    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    main = sys.modules["__main__"]  # emptied and not replaced, since a preloaded package may hold it
+    vars(main).clear()
+    vars(main).update(vars(types.ModuleType("__main__")), __builtins__=builtins, __annotations__={})
     sys.orig_argv = list(command)
     if command[2] == "-m":
         _enter(os.getcwd(), ["-m", *command[4:]])
@@ -92,7 +95,7 @@ def _run(command: list[str]) -> None:
 
 
 def _enter(folder: str, argv: list[str]) -> None:
-    sys.argv = argv
+    sys.argv[:] = argv
     if not sys.flags.safe_path:
         sys.path.insert(0, folder)
 
