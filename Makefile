@@ -28,6 +28,7 @@ bench: .venv/installed $(ETCD)
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.endurance
+	$(BIN)/python -m benchmarks.placement
 
 mutants: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/python -m tests.fences.mutants

@@ -1,6 +1,6 @@
 """Phalanx: training that goes on through the loss of a worker or a node.
 
-Importing this package does not import torch; asking for `State` does.
+Importing this package does not import torch; asking for `State` or `device_mesh` does.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from phalanx_train.errors import PhalanxError, StaleEpochError, StateError
 
 if TYPE_CHECKING:
+    from phalanx_train.worker.mesh import device_mesh
     from phalanx_train.worker.state import State
 
 __version__ = "0.1.0"
-__all__ = ["PhalanxError", "StaleEpochError", "State", "StateError"]
+__all__ = ["PhalanxError", "StaleEpochError", "State", "StateError", "device_mesh"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from phalanx_train.worker.state import State
 
         return State
+    if name == "device_mesh":
+        from phalanx_train.worker.mesh import device_mesh
+
+        return device_mesh
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,6 +10,7 @@ CONSTANTS
     Gang,       \* by job: the nodes that it starts on, or <<>> if it starts by waiting for them
     Faults,     \* a sequence of sets: the kinds that the first, the second, ... fault may be of
     MaxStep,    \* each step is a snapshot
+    Located,    \* whether the nodes know their places, so that a gang may move
     Relaunch    \* whether an agent that has ended may be started again
 Jobs == DOMAIN Size
 
@@ -23,8 +24,8 @@ VARIABLES
 nodes == <<agent, acked>>
 vars == <<store, agent, acked, view, heard, faults, lineage>>
 
-Peer(n, life) == [node |-> n, life |-> life, workers |-> 1, shared |-> TRUE]
-SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1]    \* so no keepers
+Peer(n, life) == [node |-> n, life |-> life, workers |-> 1, shared |-> TRUE, located |-> Located]
+SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1, grid |-> FALSE]    \* so no keepers
 
 (* `report.stopped` is the fence of the agent's vault and workers. `epoch` is *)
 (* the token of its workers, which live on as zombies until it starts others. *)

@@ -19,8 +19,8 @@ Before(c, d) == c[1] < d[1] \/ (c[1] = d[1] /\ c[2] < d[2])
 Newest(checkpoints) == IF checkpoints = {} THEN Start
                        ELSE CHOOSE c \in checkpoints : \A d \in checkpoints : ~Before(c, d)
 
-NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, keepers |-> {}, silent |-> {},
-          restore |-> Start, sources |-> {}, spec |-> [min |-> 0, max |-> 0, replicas |-> 0]]
+NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, moved |-> FALSE, keepers |-> {},
+          silent |-> {}, restore |-> Start, sources |-> {}, spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE]]
 Empty == [job |-> NoJob, agents |-> {}, accused |-> {}, seals |-> {}, claim |-> {}]
 
 \* "Lost" is Failed for want of a checkpoint.
@@ -47,7 +47,7 @@ Answered(v)   == {r \in Live(v) : r.stopped >= v.job.epoch}
 Peers(rs)     == {r.peer : r \in rs}
 Lost(v, p)    == p \in v.accused \/ Said(v, p) = {}
 Silent(v, p)  == p \notin v.accused /\ Of(v, p.node) = {}
-Holders(v)    == Members(v) \cup v.job.keepers \cup v.job.silent
+Holders(v)    == Members(v) \cup v.job.keepers \cup v.job.silent \cup {source[1] : source \in v.job.sources}
 
 IsTaken(p, taken) == p.shared /\ p.node \in taken
 Gone(v, taken, p) == Lost(v, p) \/ IsTaken(p, taken)
@@ -80,12 +80,18 @@ Mend(v, gang, free) ==
     ELSE LET fits == {p \in free : p.workers = Head(gang).workers}
              own == {p \in fits : p.node = Head(gang).node}
              heirs == IF own # {} THEN own ELSE {p \in fits : \A m \in Members(v) : m.node # p.node}
-         IN IF heirs = {} THEN Mend(v, Tail(gang), free)
-            ELSE UNION {{<<p>> \o rest : rest \in Mend(v, Tail(gang), free \ {p})} : p \in heirs}
+             holes == {m \in Range(gang) : m.workers = Head(gang).workers /\ \A p \in fits : p.node # m.node}
+         IN UNION {{<<p>> \o rest : rest \in Mend(v, Tail(gang), free \ {p})} : p \in heirs}
+            \cup IF own = {} /\ Cardinality(heirs) < Cardinality(holes) THEN Mend(v, Tail(gang), free) ELSE {}
 
-Repairs(v, taken) ==
-    LET least == IF v.seals = {} THEN v.job.spec.min ELSE Len(v.job.members)
-    IN {gang \in Mend(v, v.job.members, Peers(Free(v, taken))) : Len(gang) >= least}
+Least(v) == IF v.seals = {} THEN v.job.spec.min ELSE Len(v.job.members)
+Repairs(v, taken) == {gang \in Mend(v, v.job.members, Peers(Free(v, taken))) : Len(gang) >= Least(v)}
+
+\* With a topology, or a grid of TP and PP, a repair may move a block or the whole gang, and says so.
+Shaped(v) == v.job.spec.grid \/ \E p \in Members(v) \cup Peers(Reports(v)) : p.located
+Moves(v, taken) ==
+    IF Shaped(v) /\ \E m \in Members(v) : Gone(v, taken, m)
+    THEN UNION {Lineups(Peers(Free(v, taken)), n) : n \in Least(v)..Len(v.job.members)} ELSE {}
 
 Gangs(v, taken) == IF v.job.members = <<>> THEN Placements(v, taken) ELSE Repairs(v, taken)
 
@@ -148,7 +154,8 @@ Resume(j, v, taken) ==
 \* Rule 2: free, claim, raise the epoch and name the checkpoint, at once.
 Commit(j, v, taken) ==
     /\ v.job.phase = "Plan" /\ AllStopped(v, taken) /\ CanRestore(v)
-    /\ \E gang \in Gangs(v, taken) : \E keepers \in Keepers(v, gang), silent \in StillSilent(v, taken) :
+    /\ \E moved \in BOOLEAN : \E gang \in (IF moved THEN Moves(v, taken) ELSE Gangs(v, taken)) :
+       \E keepers \in Keepers(v, gang), silent \in StillSilent(v, taken) :
         LET restore == Newest(Available(v))
             claim == {p.node : p \in {m \in Range(gang) : m.shared}}
             sources == UNION {{<<r.peer, shard[2]>> : shard \in {s \in r.holdings : s[1] = restore}} : r \in Answered(v)}
@@ -156,7 +163,7 @@ Commit(j, v, taken) ==
            /\ \A p \in Members(v) \ Range(gang) : Evidence(v, store[j], p)
            /\ store' = [store EXCEPT
                   ![j].job = [v.job EXCEPT !.epoch = @ + 1, !.phase = "Restore", !.members = gang,
-                                           !.keepers = keepers, !.silent = silent,
+                                           !.moved = moved, !.keepers = keepers, !.silent = silent,
                                            !.restore = restore, !.sources = sources],
                   ![j].claim = claim,
                   ![j].seals = {seal \in @ : ~Before(restore, seal.name)}]    \* rule 6
@@ -174,10 +181,11 @@ Decide(j, v, taken) ==
        \/ /\ Forming(v.job) /\ NoNewClaims(j, taken)
           /\ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken) \/ Mourn(j, v, taken)
 
-\* By this engine's clock, it is too early to start without the most nodes that the job may have.
+\* By this engine's clock, it is too early to start without the most nodes that the job may have;
+\* or no gang has the shape that it needs, of which this spec knows nothing.
 Linger(j, v, taken) ==
-    /\ SameJob(v, store[j]) /\ v.job.phase = "Plan" /\ v.job.members = <<>>
-    /\ \A gang \in Gangs(v, taken) : Len(gang) < v.job.spec.max
+    /\ SameJob(v, store[j]) /\ v.job.phase = "Plan"
+    /\ Shaped(v) \/ (v.job.members = <<>> /\ \A gang \in Gangs(v, taken) : Len(gang) < v.job.spec.max)
     /\ Enter(j, v, "Waiting")
 
 \* The join timeout has passed, or the restarts are used up.
@@ -269,12 +277,13 @@ EpochsEndForCause ==
     [][\A j \in DOMAIN store : Active(store[j].job) /\ store'[j].job.phase = "Plan" =>
         \E m \in Members(store[j]) : Lost(store[j], m) \/ \E r \in Said(store[j], m) : r.ends = store[j].job.epoch]_store
 
-\* Rule 7. Only a job that was evicted has members that it does not own.
+\* Rule 7. Only a job that was evicted has members that it does not own. A move is the other exception.
 SurvivorsKeepRanks ==
     [][\A j \in DOMAIN store : Commits(j) => \A i \in DOMAIN store[j].job.members :
         LET old == store[j].job.members
             new == store'[j].job.members
         IN \/ Lost(store[j], old[i]) \/ (old[i].shared /\ old[i].node \notin store[j].claim)
+           \/ store'[j].job.moved /\ Shaped(store[j])
            \/ IF Len(new) = Len(old) THEN new[i] = old[i] ELSE old[i] \in Range(new)]_store
 
 \* Rule 5: no rollback passes a seal that the new members hold whole.

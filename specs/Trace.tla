@@ -14,13 +14,15 @@ VARIABLES
 vars == <<store, history, revision, views, beliefs>>
 
 \* Short forms, in which histories are written.
-P(node, life, workers, shared) == [node |-> node, life |-> life, workers |-> workers, shared |-> shared]
+P(node, life, workers, shared, located) ==
+    [node |-> node, life |-> life, workers |-> workers, shared |-> shared, located |-> located]
 R(peer, run, reserve, stopped, ready, done, ends, fatal, holdings) ==
     [peer |-> peer, run |-> run, reserve |-> reserve, stopped |-> stopped, ready |-> ready, done |-> done,
      ends |-> ends, fatal |-> fatal, holdings |-> holdings]
-J(run, epoch, phase, members, keepers, silent, restore, sources, min, max, replicas) ==
-    [run |-> run, epoch |-> epoch, phase |-> phase, members |-> members, keepers |-> keepers, silent |-> silent,
-     restore |-> restore, sources |-> sources, spec |-> [min |-> min, max |-> max, replicas |-> replicas]]
+J(run, epoch, phase, members, moved, keepers, silent, restore, sources, min, max, replicas, grid) ==
+    [run |-> run, epoch |-> epoch, phase |-> phase, members |-> members, moved |-> moved, keepers |-> keepers,
+     silent |-> silent, restore |-> restore, sources |-> sources,
+     spec |-> [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid]]
 
 Write(s, what, value) ==
     CASE what = "job"      -> [s EXCEPT !.job = value]

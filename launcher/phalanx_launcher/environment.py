@@ -10,7 +10,7 @@ from phalanx_launcher.options import Options
 from phalanx_train.engine.rendezvous import Epoch
 from phalanx_train.net.address import Address, is_local, is_loopback, resolve, route_to
 from phalanx_train.protocol.records import Job, Peer
-from phalanx_train.worker.link import EPOCH_VARIABLE
+from phalanx_train.worker.link import EPOCH_VARIABLE, PP_VARIABLE, TP_VARIABLE
 
 RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -39,6 +39,8 @@ def environment(options: Options, epoch: Epoch, local_rank: int) -> dict[str, st
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         EPOCH_VARIABLE: job.epoch,
     }
+    if job.spec.tp * job.spec.pp > 1:
+        variables |= {TP_VARIABLE: job.spec.tp, PP_VARIABLE: job.spec.pp}
     if options.devices:
         variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": options.devices[local_rank]}
     return {name: str(value) for name, value in variables.items()}

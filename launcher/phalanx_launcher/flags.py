@@ -52,6 +52,12 @@ def _parser() -> ArgumentParser:
         ours.add_argument(*dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]), help=explanation, **options)
 
     add("node-id", "This node's name. Jobs on one store share the nodes that have one.", action=env, metavar="NAME")
+    add("topology", "A file that describes the fabric. Repeat it to merge several.", action="append", metavar="FILE")
+    add("topology-path", "This node's place in the fabric, widest domain first.", action=env, metavar="A/B/C")
+    for flag, kind in (("tp", "tensor"), ("pp", "pipeline")):
+        add(
+            flag, f"The degree of {kind} parallelism (default 1).", action=env, type=_whole(1), default="1", metavar="N"
+        )
     add(
         "snapshot-every",
         "Steps between snapshots, or `auto` (the default): as often as a 2%% cost allows.",
@@ -101,8 +107,9 @@ def parse_flags(argv: Sequence[str]) -> Namespace:
         raise UsageError(f"a PET_* variable for a switch must be 0 or 1 ({error})") from None
     for index, word in enumerate(argv):
         if not word.startswith("-"):
-            flags = parser.parse_args([*map(_spelt_out, argv[: index + 1]), _PLACEHOLDER])
+            dashes = ["--"] * (list(argv[index + 1 : index + 2]) == ["--"])  # argparse may drop them
+            flags = parser.parse_args([*map(_spelt_out, argv[: index + 1]), *dashes, _PLACEHOLDER])
             if flags.training_script != _PLACEHOLDER:
-                flags.training_script_args = list(argv[index + 1 :])
+                flags.training_script_args[-1:] = argv[index + 1 + len(dashes) :]
                 return flags
     return parser.parse_args(argv)

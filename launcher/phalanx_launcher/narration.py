@@ -65,7 +65,7 @@ async def narrate(membership: Membership) -> None:
                 continue
             news = f"waiting: {job.reason}" + (f" (after {job.cause})" if job.cause else "")
         elif job.phase.active:
-            news = "" if membership.me in job.members else "standing by as a spare"
+            news = job.placed and f"placed {job.placed}" if membership.me in job.members else "standing by as a spare"
         elif job.phase is Phase.PLAN:
             news = said
         if news and news != said:

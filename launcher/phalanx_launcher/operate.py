@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from typing import NoReturn
 
-from phalanx_launcher import status
+from phalanx_launcher import plan, sim, status, topology
 from phalanx_train import __version__
 from phalanx_train.errors import UsageError
 
@@ -15,9 +15,14 @@ class _Parser(ArgumentParser):
 
 
 def run_operator(argv: Sequence[str]) -> int:
-    parser = _Parser(prog="phalanx", description="Look at jobs that phalanx-run runs.")
+    parser = _Parser(
+        prog="phalanx", description="Look at jobs that phalanx-run runs, and at the clusters that they run on."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     status.register(commands.add_parser("status", help="show a job's epoch, nodes and last seal"))
+    topology.register(commands.add_parser("topology", help="compile topology files, and draw the tree"))
+    plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
+    sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
     flags = parser.parse_args(argv)
     return int(flags.run(flags))

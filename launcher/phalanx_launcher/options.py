@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from phalanx_train.topology.locate import locate
 from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.launcher.api import LaunchConfig
 from torch.distributed.run import config_from_args, determine_local_world_size
@@ -23,6 +24,7 @@ from phalanx_train import __version__
 from phalanx_train.engine.settings import Settings, parse_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address
+from phalanx_train.planner import Layout
 from phalanx_train.protocol.records import Spec
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.worker.control import MAX_WORKERS_PER_NODE
@@ -57,6 +59,9 @@ def parse_options(argv: Sequence[str]) -> Options:
     for_spec, for_settings, idle_keys = _conf(flags, config)
     if flags.node_id is not None:
         for_settings |= {"node": flags.node_id, "shared": True}
+    for_spec |= _layout(flags, config.nproc_per_node, least, most)
+    files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
+    here, notices = locate(files, flags.topology_path, flags.node_id)
     spec = Spec(
         __version__, least, most, flags.replicas, flags.snapshot_every, flags.max_restarts, flags.lease_ttl, **for_spec
     )
@@ -66,17 +71,28 @@ def parse_options(argv: Sequence[str]) -> Options:
         spec,
         config.nproc_per_node,
         role=flags.role,
+        path=here.path,
+        nvlink=here.nvlink,
         position=flags.node_rank,
         local_addr=flags.local_addr,
         **for_settings,
     )
     devices, cpus = visible_devices(config), bound_cpus(config)
-    for notice in _without_effect(flags, idle_keys):
+    for notice in (*notices, *_without_effect(flags, idle_keys)):
         log.warning("%s", notice)
     if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
         os.environ["OMP_NUM_THREADS"] = "1"
         log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
     return Options(settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence)
+
+
+def _layout(flags: Namespace, workers: int, least: int, most: int) -> dict[str, int]:
+    if flags.tp * flags.pp == 1:
+        return {}
+    if not Layout(workers, flags.tp, flags.pp).templates(least, most):
+        grid = f"--tp {flags.tp} x --pp {flags.pp}"
+        raise UsageError(f"--nnodes {flags.nnodes} with {workers} workers on each is not a whole multiple of {grid}")
+    return {"tp": flags.tp, "pp": flags.pp, "workers": workers}
 
 
 def _without_effect(flags: Namespace, idle_keys: list[str]) -> Iterator[str]:

@@ -66,6 +66,7 @@ def summarise(view: View) -> dict[str, Any]:
             "ranks": list(job.ranks(peer)) if peer in job.members else [],
             "health": "left" if job.phase.final and not view.report(peer) else view.health(peer).name.lower(),
             "warm": bool((report := view.report(peer)) and report.warm),
+            "path": list(peer.rack),
             "host": peer.host,
             "port": peer.port,
         }
@@ -77,6 +78,7 @@ def summarise(view: View) -> dict[str, Any]:
         "phase": job.phase.value,
         "reason": job.reason or None,
         "epoch": job.epoch,
+        "placed": job.placed or None,
         "restarts": job.restarts.count,
         "last_cause": str(job.cause) if job.cause else None,
         "sealed": sealed and {"epoch": sealed.epoch, "step": sealed.step},
@@ -103,6 +105,8 @@ def _show(summary: dict[str, Any]) -> None:
         "last fault": summary["last_cause"] or "none",
     }.items():
         facts.add_row(name, _text(value))
+    if summary["placed"]:
+        facts.add_row("placed", _text(summary["placed"]))
     nodes = Table(box=None, pad_edge=False)
     for column in ("node", "role", "ranks", "health", "warm", "host"):
         nodes.add_column(column, overflow="fold")

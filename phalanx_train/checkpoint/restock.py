@@ -1,6 +1,7 @@
 """Fills a vault with the shards of the checkpoint that an epoch restores."""
 
 import asyncio
+import functools
 import time
 
 from phalanx_train.checkpoint.transfer import Courier, verified
@@ -21,13 +22,20 @@ class PlaneError(Exception):
 
 def holders_of(job: Job, owner: int) -> list[Peer]:
     """The other nodes that hold a copy of the shards of the job's `owner`-th member."""
-    return replica_holders((*job.members, *job.keepers), owner, job.spec.replicas)
+    return _holders((*job.members, *job.keepers), job.spec.replicas)[owner]
 
 
 def replicated_ranks(job: Job, holder: Peer) -> list[int]:
     """The other nodes' ranks of which `holder` keeps a copy."""
-    owners = (member for index, member in enumerate(job.members) if holder in holders_of(job, index))
-    return [rank for member in owners for rank in job.ranks(member)]
+    holders = _holders((*job.members, *job.keepers), job.spec.replicas)
+    return [
+        rank for member, its in zip(job.members, holders, strict=False) if holder in its for rank in job.ranks(member)
+    ]
+
+
+@functools.lru_cache(2)
+def _holders(peers: tuple[Peer, ...], copies: int) -> list[list[Peer]]:
+    return [[peers[index] for index in holders] for holders in replica_holders([peer.rack for peer in peers], copies)]
 
 
 async def obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) -> Slot:

@@ -15,7 +15,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
 
 def neighbours(job: Job, me: Peer) -> list[Peer]:
     """The peers that follow `me` in the ring of all that the job depends on. A spare starts anywhere."""
-    ring = [*job.members, *job.keepers, *job.silent]
+    ring = list(job.holders)
     if job.phase.final or not ring:
         return []
     start = ring.index(me) if me in ring else zlib.crc32(me.incarnation.encode()) % len(ring)

@@ -86,8 +86,8 @@ class Membership:
         self.store = await self.link.open(settings.is_host, settings.request_timeout, patience)
         host = await own_address(settings.local_addr, self.link.endpoint.members, patience)
         listener = listen_in(host, settings.agent_ports)
-        incarnation, port = secrets.token_hex(8), port_of(listener)
-        self.me = Peer(settings.node, incarnation, host, port, settings.workers, settings.shared, settings.role)
+        about = settings.workers, settings.shared, settings.role, settings.path, settings.nvlink
+        self.me = Peer(settings.node, secrets.token_hex(8), host, port_of(listener), *about)
         self.peers = PeerServer(listener, self.me.incarnation, self.tasks)
         if serve:
             serve(self.peers)

@@ -30,6 +30,8 @@ class Settings:
     node: str = field(default_factory=_private_name)
     shared: bool = False
     role: str = "default"
+    path: tuple[str, ...] = ()
+    nvlink: str | None = None
     position: int | None = None
     local_addr: str | None = None
     is_host: bool | None = None  # None: whoever binds the endpoint first

@@ -1,39 +1,70 @@
-"""A gang's first placement, and its repair."""
+"""Place: deepest fit on exact free counts, with buddy alignment as the tie-break."""
 
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping, Sequence
 
-from phalanx_train.topology import Node, Tree
-
-Placement = tuple[str, ...]
-"""The gang's nodes, in rank order."""
-
-
-def place(tree: Tree, free: Collection[str], least: int, most: int) -> Placement | None:
-    """The largest gang of `least` to `most` nodes, or None. A node positioned past `most` is a spare."""
-    nodes = [name for name, node in tree.nodes.items() if name in free and (node.position or 0) < most]
-    return tuple(nodes[:most]) if len(nodes) >= least else None
+from phalanx_train.planner.cluster import Cluster
+from phalanx_train.planner.gang import Layout, Placement
+from phalanx_train.topology import NVLINK, Domain
 
 
-def replan(
-    tree: Tree,
-    gang: Placement,
-    lost: Collection[str],
-    free: Collection[str],
-    least: int,
-    preferred: Collection[str] = (),
-) -> Placement | None:
-    """Repair `gang`: a free node of the same size takes each lost node's place, and survivors stay put.
+def place(cluster: Cluster, layout: Layout, least: int, most: int) -> Placement | None:
+    """The largest gang of `least` to `most` nodes, at the lowest level that holds it; or None if none fits."""
+    capacity = cluster.capacities(layout.block)
+    room = capacity[cluster.tree.root] * layout.block
+    if not (sizes := layout.templates(least, min(most, room))):
+        return None
+    blocks = sizes[0] // layout.block
+    # Of the domains at that level, the fullest: the emptier ones are left for larger gangs.
+    fitting = (domain for domain in cluster.counts if capacity[domain] >= blocks)
+    domain = min(fitting, key=lambda domain: (domain.level, capacity[domain]))
+    nodes = carve(cluster, capacity, domain, blocks, layout.block)
+    return Placement(cluster.tree, tuple(sorted(nodes, key=cluster.tree.order.__getitem__)))
 
-    A place that no spare fits is closed up if `least` nodes remain; otherwise there is no repair.
-    Among equal spares, the `preferred` go first.
-    """
-    spares: list[Node] = [node for name, node in tree.nodes.items() if name in free and name not in gang]
-    spares.sort(key=lambda node: node.name not in preferred)
-    repaired = []
-    for name in gang:
-        if name not in lost:
-            repaired.append(name)
-        elif spare := next((node for node in spares if node.slots == tree.nodes[name].slots), None):
-            spares.remove(spare)
-            repaired.append(spare.name)
-    return tuple(repaired) if len(repaired) >= least else None
+
+def why_not(cluster: Cluster, layout: Layout, least: int, most: int) -> str:
+    """The cause, for a request that `place` has refused."""
+    if not (sizes := layout.templates(least, most)):
+        span = f"{least}" if least == most else f"{least} to {most}"
+        return f"{span} nodes of {layout.slots} ranks cannot be split by --tp {layout.tp} and --pp {layout.pp}"
+    need, free = sizes[-1], len(cluster.free)
+    if free < need:
+        return f"{need} nodes are needed, and {free} are free"
+    if (found := cluster.capacities(layout.block, keep_spares=False)[cluster.tree.root]) * layout.block < need:
+        return (
+            f"--tp {layout.tp} needs {need // layout.block} sets of {layout.block} free nodes, "
+            f"each within one NVLink domain, and there are {found}"
+        )
+    return f"{need} nodes are needed, and too many of the {free} that are free are kept as spares"
+
+
+def carve(cluster: Cluster, capacity: Mapping[Domain, int], domain: Domain, blocks: int, block: int) -> Iterator[str]:
+    """Take from as few parts of the domain as can be: the largest whole, and the rest from the tightest fit."""
+    parts = {child: capacity[child] for child in domain.children} | {domain: cluster.loose_blocks(domain, block)}
+    while blocks:
+        fitting = [part for part, room in parts.items() if room >= blocks]
+        part = min(fitting, key=parts.__getitem__) if fitting else max(parts, key=parts.__getitem__)
+        taken = min(parts.pop(part), blocks)
+        blocks -= taken
+        if part is domain:
+            yield from _buddies(domain.nodes, cluster.free, taken * block)
+        else:
+            yield from carve(cluster, capacity, part, taken, block)
+
+
+def _buddies(nodes: Sequence[str], free: set[str], count: int) -> list[str]:
+    """Halve the nodes at a power of two, and prefer the half that is already broken into."""
+    available = [node for node in nodes if node in free]
+    if count in (0, len(available)):
+        return available[:count]
+    middle = 1 << (len(nodes) - 1).bit_length() - 1
+    halves = [(half, sum(node in free for node in half)) for half in (nodes[:middle], nodes[middle:])]
+    if fitting := [(half, room) for half, room in halves if room >= count]:
+        return _buddies(max(fitting, key=lambda each: len(each[0]) - each[1])[0], free, count)
+    (larger, room), (smaller, _) = sorted(halves, key=lambda each: -each[1])
+    return _buddies(larger, free, room) + _buddies(smaller, free, count - room)
+
+
+def keeps_tp_groups_whole(placement: Placement, layout: Layout) -> bool:
+    homes = [placement.tree.home[node] for node in placement.nodes]
+    blocks = (homes[first : first + layout.block] for first in range(0, len(homes), layout.block))
+    return layout.block == 1 or all(len(set(each)) == 1 and each[0].level == NVLINK for each in blocks)

@@ -1,11 +1,22 @@
 """Where a node's shards are copied."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def replica_holders(ring: Sequence[T], owner: int, copies: int) -> list[T]:
-    """The nodes that hold the other `copies - 1` copies of what `ring[owner]` writes: those that follow it."""
-    return [ring[(owner + distance) % len(ring)] for distance in range(1, min(copies, len(ring)))]
+def replica_holders(paths: Sequence[tuple[str, ...]], copies: int) -> list[list[int]]:
+    """For each node, given its domains: the indices of those that hold the other `copies - 1` copies of its shards.
+
+    Every node holds as many copies as it sends, so that no vault needs more memory than another. Within that,
+    as many first copies as can be go to another rack: all, unless one rack has more than half of the nodes.
+    """
+    count = len(paths)
+    largest = count
+    for depth in range(1, max(map(len, paths), default=0) + 1):  # the widest domains that split the gang evenly
+        if 2 * largest > count:
+            largest = max(Counter(path[:depth] for path in paths).values())
+    ring = sorted(range(count), key=paths.__getitem__)
+    first = min(largest, count - largest) or 1
+    shifts = [*range(first, count), *range(1, first)][: copies - 1]
+    places = {node: place for place, node in enumerate(ring)}
+    return [[ring[(places[node] + shift) % count] for shift in shifts] for node in range(count)]

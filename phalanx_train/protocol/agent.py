@@ -46,6 +46,9 @@ def disagreement(job: Spec, mine: Spec) -> str | None:
         return {
             "the Phalanx version": spec.version,
             "--nnodes": f"{spec.min_nodes}:{spec.max_nodes}",
+            "--tp": spec.tp,
+            "--pp": spec.pp,
+            "--nproc-per-node": spec.workers,
             "--replicas": spec.replicas,
             "--snapshot-every": spec.snapshot_every or "auto",
             "--max-restarts": "not set" if spec.max_restarts is None else spec.max_restarts,

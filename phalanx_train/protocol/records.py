@@ -1,6 +1,7 @@
 """The records that a job keeps in the store."""
 
 import hashlib
+import zlib
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import TypeVar
@@ -11,6 +12,7 @@ from msgspec import Struct
 from phalanx_train.errors import ExitCode, PhalanxError
 
 FORMAT = 1
+_PLAIN_BYTES, _MAX_INFLATED_BYTES = 64 << 10, 128 << 20
 
 
 class RecordError(PhalanxError):
@@ -60,6 +62,13 @@ class Peer(Struct, frozen=True, array_like=True):
     workers: int
     shared: bool = False  # the node has an explicit name, so other jobs may want it too
     role: str = "default"
+    path: tuple[str, ...] = ()  # its place in the fabric, widest domain first
+    nvlink: str | None = None
+
+    @property
+    def rack(self) -> tuple[str, ...]:
+        """All of its domains; none if its place is unknown."""
+        return self.path if self.nvlink is None else (*self.path, self.nvlink)
 
 
 class Fault(StrEnum):
@@ -125,6 +134,9 @@ class Spec(Struct, frozen=True):
     lease_ttl: int = 5
     join_timeout: float = 600.0
     last_call_timeout: float = 30.0
+    tp: int = 1
+    pp: int = 1
+    workers: int = 1  # on each node. Nodes may differ, and this is 1, unless tp or pp is above 1
 
 
 class Restarts(Struct, frozen=True):
@@ -148,6 +160,8 @@ class Job(Record, frozen=True, kw_only=True):
     reason: str = ""  # why it is waiting, or has failed
     exit_code: ExitCode = ExitCode.SUCCESS
     members: tuple[Peer, ...] = ()  # in rank order
+    placed: str = ""  # why these, where there was a topology to choose by
+    moved: bool = False  # survivors have not all kept their ranks
     keepers: tuple[Peer, ...] = ()  # spares that hold replicas, where the members are too few
     silent: tuple[Peer, ...] = ()  # replaced without being known dead: they may yet hold shards
     engines: tuple[str, ...] = ()
@@ -167,6 +181,12 @@ class Job(Record, frozen=True, kw_only=True):
     def over(self) -> int:
         """The newest epoch that is over. The last one never is, so that its workers stop unfenced."""
         return self.epoch if self.phase.forming else self.epoch - 1
+
+    @property
+    def holders(self) -> tuple[Peer, ...]:
+        """Whoever may have shards that the job needs, nodes that it has moved off included."""
+        sources = (source.peer for source in self.sources)
+        return tuple(dict.fromkeys((*self.members, *self.keepers, *self.silent, *sources)))
 
     def ranks(self, member: Peer) -> range:
         first = sum(other.workers for other in self.members[: self.members.index(member)])
@@ -218,14 +238,21 @@ R = TypeVar("R", bound=Record)
 
 
 def encode(record: Record) -> bytes:
-    return msgspec.json.encode(record)
+    """JSON; deflated if it is large, so that the record of any gang fits one request to etcd."""
+    text = msgspec.json.encode(record)
+    return zlib.compress(text, 1) if len(text) > _PLAIN_BYTES else text
+
+
+def _inflate(value: bytes) -> bytes:
+    return zlib.decompressobj().decompress(value, _MAX_INFLATED_BYTES) if value.startswith(b"x") else value
 
 
 def decode(key: str, value: bytes, kind: type[R]) -> R:
     try:
+        value = _inflate(value)
         found = msgspec.json.decode(value, type=Record).format
         if found != FORMAT:
             raise RecordError(f"{key} has format {found}, and this Phalanx reads {FORMAT}; upgrade it")
         return msgspec.json.decode(value, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError, zlib.error) as error:
         raise RecordError(f"{key} in the store is not a Phalanx record ({error})") from None

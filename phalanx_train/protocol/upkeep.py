@@ -17,12 +17,16 @@ def upkeep(view: View) -> Decision | None:
 
 
 def choose_keepers(view: View, members: tuple[Peer, ...]) -> tuple[Peer, ...]:
-    """The spares that make up the number of replicas. A keeper stays one until it is lost or promoted."""
+    """The spares that make up the number of replicas. A keeper stays one until it is lost or promoted.
+
+    Those in another rack go first.
+    """
     wanted = view.job.spec.replicas - len(members)
     if wanted <= 0:
         return ()
     kept = [peer for peer in view.job.keepers if not view.is_lost(peer)]
-    candidates = dict.fromkeys([*kept, *(view.live[node].peer for node in sorted(view.live))])
+    spares = (view.live[node].peer for node in sorted(view.live))
+    candidates = dict.fromkeys([*kept, *sorted(spares, key=lambda peer: peer.rack == members[0].rack)])
     return tuple(islice((peer for peer in candidates if peer not in members), wanted))
 
 
@@ -60,7 +64,7 @@ def _forget_accusation(view: View) -> Decision | None:
     job = view.job
     if not view.accusations:
         return None
-    named = (*job.members, *job.keepers, *job.silent, *(seen.record.peer for seen in view.agents.values()))
+    named = (*job.holders, *(seen.record.peer for seen in view.agents.values()))
     for incarnation in sorted(view.accusations.keys() - {peer.incarnation for peer in named}):
         delete = Delete(Span(view.keys.accusation(incarnation)))
         return Decision("Forget: an accusation", Txn((unchanged(view.keys.job, view.revision),), (delete,)))

@@ -14,6 +14,7 @@ from phalanx_train.store.types import Change, Guard, Span, absent, unchanged, un
 R = TypeVar("R", bound=Record)
 
 ANSWER_WINDOW = 0.2  # seconds in which the accused can answer (rule 9)
+JOINING_WINDOW = 1.0  # seconds without a newcomer, before a first placement on a topology
 SPARE_WINDOW = 0.5  # seconds for which a repair waits to hear from every spare
 
 
@@ -117,6 +118,12 @@ class View:
         arrivals = sorted(self.agents[node].since for node in self.live)[spec.min_nodes - 1 :]
         return arrivals[0] + spec.last_call_timeout if arrivals else math.inf
 
+    def quiet_from(self) -> float:
+        """When a first placement may go ahead, so that the best nodes win and not the earliest."""
+        if not any(agent.peer.rack for agent in self.live.values()):
+            return -math.inf
+        return max(self.agents[node].since for node in self.live) + JOINING_WINDOW
+
     def next_alarm(self) -> float:
         """The next moment at which the passing of time alone can change a decision."""
         return min((alarm for alarm in self._alarms() if alarm > self.now), default=math.inf)
@@ -128,6 +135,7 @@ class View:
             yield self.now - self.waited + SPARE_WINDOW
             yield self.now - self.waited + self.job.spec.join_timeout
             yield self.last_call()
+            yield self.quiet_from()
 
 
 class Ledger:

@@ -25,11 +25,11 @@ from phalanx_train.store.types import Span
 
 
 class Stage:
-    def __init__(self, nodes, size=2, job_id="job", store=None, shared=False, **spec):
+    def __init__(self, nodes, size=2, job_id="job", store=None, shared=False, racks=(), **spec):
         self.store = store or MemoryStore(history=10_000)
         self.keys, self.spec = Keys(job_id), Spec("0", size, size, **spec)
         self.now, self.reachable_since = 0.0, -math.inf
-        self.agents, self.leases = {}, {}
+        self.agents, self.leases, self._racks = {}, {}, dict(racks)
         self._ledger, self._seen, self._shared = Ledger(self.keys), 1, shared
         for node in nodes:
             self.join(node)
@@ -54,7 +54,9 @@ class Stage:
         return "".join(member.node for member in self.job.members)
 
     def join(self, node):
-        peer = Peer(node, f"{node}{self.store.revision}", "127.0.0.1", 1, 1, self._shared)
+        peer = Peer(
+            node, f"{node}{self.store.revision}", "127.0.0.1", 1, 1, self._shared, path=tuple(self._racks.get(node, ""))
+        )
         self.leases[node] = self.store.grant()
         if self.view and self._ledger.agents:
             self.agents[node] = Agent(run=self.job.run, peer=peer, stopped=self.job.over)

@@ -78,9 +78,8 @@ class Referee:
     def _judge_failure(self, old, job):
         if job.reason.startswith("the checkpoint is lost"):
             holders = [agent.peer for agent in self._world.staff(old) if agent.shards.vault.holdings()]
-            named = (*job.members, *job.keepers, *job.silent)
             accused = any(peer.incarnation in old.accusations for peer in holders)
-            written_off = any(peer not in named and not old.report(peer) for peer in holders)
+            written_off = any(peer not in job.holders and not old.report(peer) for peer in holders)
             require("NoFalseLoss", not self.is_intact(old) or accused or written_off)
         else:
             timed_out = old.job.phase.forming and self._world.now >= old.forming_since + job.spec.join_timeout
@@ -93,7 +92,7 @@ class Referee:
         for place, member in enumerate(old.job.members):
             stays = job.members[place] == member if len(job.members) == len(old.job.members) else member in job.members
             evicted = member.shared and member.node not in _claim(old)
-            require("SurvivorsKeepRanks", stays or old.is_lost(member) or evicted)
+            require("SurvivorsKeepRanks", stays or old.is_lost(member) or evicted or (job.moved and member.rack))
         require("OwnLineage", job.restore in (self._lineage[job_id] or {START}))
         self._lineage[job_id] = {sealed for sealed in self._lineage[job_id] if sealed <= job.restore}
         sources = ((source.peer, job.restore, rank) for source in job.sources for rank in source.ranks)

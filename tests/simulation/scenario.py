@@ -111,7 +111,8 @@ def shrink(events, broken):
 
 def _draw(dice):
     jobs = "AB"[: dice.randint(1, 2)]
-    nodes = [f"{dice.choice('nnnnnnpw')}{number}" for number in range(dice.randint(2, 5))]
+    racks = dice.choice([[""], ["@r", "@s"]])
+    nodes = [f"{dice.choice('nnnnnnpw')}{number}{dice.choice(racks)}" for number in range(dice.randint(2, 5))]
     sharing = "shared" if len(jobs) > 1 or dice.random() < 0.3 else "private"
     for job in jobs:
         most = dice.randint(1, max(1, min(3, len(nodes) - len(jobs) + 1)))

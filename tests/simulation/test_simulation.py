@@ -3,12 +3,13 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.planner import replan
-from phalanx_train.protocol import agent, decision, reform
+from phalanx_train.protocol import agent, decision, reform, staffing
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Span, absent
@@ -16,6 +17,10 @@ from tests.harness.machine import PATIENCE, ROOT
 from tests.simulation import scenario
 
 ALWAYS = absent(Span("nothing"))
+
+
+def reversed_ranks(repair):
+    return repair and replace(repair, placement=replace(repair.placement, nodes=repair.placement.nodes[::-1]))
 
 
 @pytest.mark.parametrize("path", sorted(scenario.FOLDER.iterdir()), ids=lambda path: path.stem)
@@ -45,8 +50,8 @@ def test_a_seed_gives_the_same_history_in_every_process():
         (Keys, "seals_after", lambda *_: Span("nothing"), "NoDeadBranch"),
         (reform, "sources_of", lambda *_: None, "NoFalseLoss"),
         (View, "waited", math.inf, "VerdictsHaveCause"),
-        (reform, "replan", lambda *_: None, "Recovers"),
-        (reform, "replan", lambda *args: (gang := replan(*args)) and gang[::-1], "SurvivorsKeepRanks"),
+        (staffing, "replan", lambda *_: None, "Recovers"),
+        (staffing, "replan", lambda *args: reversed_ranks(replan(*args)), "SurvivorsKeepRanks"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

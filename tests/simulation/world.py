@@ -1,7 +1,7 @@
 """Jobs, nodes, a clock and one store. Each event is a line of text, and one that cannot happen does nothing.
 
 job A 1 2 2 shared      a job of one to two nodes, with two replicas, on nodes that other jobs may share
-launch A n1             start A's agent on a node; w1 would have two workers, and p1 would be private
+launch A n1             start A's agent on a node; w1 has two workers, p1 is private, n1@r is in rack r
 A n1 publish delayed    that agent does one thing: see `act`
 kill n1                 and the other methods under "The environment"
 """
@@ -128,7 +128,7 @@ class World:
         if job_id not in self.specs or (earlier and earlier.up) or node in self.paused | self.cut:
             return False
         workers, shared = 2 if node[0] == "w" else 1, self._shared[job_id] and node[0] != "p"
-        peer = Peer(node, f"{node}-{len(self.by_peer)}", "host", 1, workers, shared)
+        peer = Peer(node, f"{node}-{len(self.by_peer)}", "host", 1, workers, shared, path=tuple(node.split("@")[1:]))
         agent = self.by_peer[peer] = SimulatedAgent(self, job_id, peer)
         if not agent.join(self.specs[job_id]):
             self.by_peer.pop(peer).end()

@@ -43,6 +43,7 @@ class Model:
     faults: list[set[str]]
     steps: int = 0
     relaunch: bool = False
+    located: bool = False
 
     def check(self, only=None, **options):
         """Check every property, or `only` one."""
@@ -52,6 +53,7 @@ class Model:
             "Gang": _sequence(_sequence(map(str, gang.start)) for gang in self.gangs),
             "Faults": _sequence("{" + ", ".join(f'"{kind}"' for kind in sorted(kinds)) + "}" for kinds in self.faults),
             "MaxStep": self.steps,
+            "Located": str(self.located).upper(),
             "Relaunch": str(self.relaunch).upper(),
         }
         invariants, actions = ([name for name in names if only in (None, name)] for names in (INVARIANTS, ACTIONS))
@@ -72,6 +74,7 @@ QUICK = {
     "rollback": Model(1, [ONE], [{CRASH}, {ROT}, {ROT}], steps=3),
     "silence": Model(2, [ONE], [{EXPIRY, LINK}], steps=1),
     "slander": Model(2, [PAIR], [{LINK}, {LINK}]),
+    "moving": Model(3, [PAIR], [{DEATH}], steps=1, located=True),
     "contention": Model(2, [ONE, LATE], [{DEATH}]),
     "race": Model(2, [LATE, LATE], []),
     "old news": Model(2, [ONE, LATE], [{KILL}, {CRASH}]),

@@ -84,9 +84,10 @@ class History:
         spec = self._specs[keys] = job.spec
         phase = "Lost" if job.reason.startswith("the checkpoint is lost") else job.phase
         members, keepers, silent = (list(map(self._peer, peers)) for peers in (job.members, job.keepers, job.silent))
-        fields = job.run, job.epoch, f'"{phase}"', _tuple(members), _set(keepers), _set(silent)
+        fields = job.run, job.epoch, f'"{phase}"', _tuple(members), job.moved, _set(keepers), _set(silent)
         sources = _set(_tuple([self._peer(source.peer), rank]) for source in job.sources for rank in source.ranks)
-        return _call("J", *fields, _checkpoint(job.restore), sources, spec.min_nodes, spec.max_nodes, spec.replicas)
+        settings = spec.min_nodes, spec.max_nodes, spec.replicas, spec.tp * spec.pp > 1
+        return _call("J", *fields, _checkpoint(job.restore), sources, *settings)
 
     def _report(self, keys, agent):
         cause, reserve = agent.cause, (agent.position or 0) >= self._specs[keys].max_nodes
@@ -97,7 +98,9 @@ class History:
 
     def _peer(self, peer):
         life = _number(self._lives, peer.incarnation)
-        self._peers[peer.incarnation] = _call("P", self._node(peer.node), life, peer.workers, peer.shared)
+        self._peers[peer.incarnation] = _call(
+            "P", self._node(peer.node), life, peer.workers, peer.shared, bool(peer.rack)
+        )
         return self._peers[peer.incarnation]
 
     def _node(self, name):

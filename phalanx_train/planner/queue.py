@@ -1,0 +1,51 @@
+"""The order in which waiting gangs are placed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from phalanx_train.planner.cluster import Cluster
+from phalanx_train.planner.gang import Layout, Placement
+from phalanx_train.planner.placement import place
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Waiting(Generic[T]):
+    job: T
+    layout: Layout
+    nodes: int
+    overtaken: int = 0
+
+
+class FairQueue(Generic[T]):
+    """First come, first served, but a gang that fits may pass one that does not, `patience` times at most.
+
+    After that nothing is admitted until it fits, so no gang that the cluster can hold is starved.
+    """
+
+    def __init__(self, patience: int = 8) -> None:
+        self._patience = patience
+        self._waiting: list[_Waiting[T]] = []
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, job: T, layout: Layout, nodes: int) -> None:
+        self._waiting.append(_Waiting(job, layout, nodes))
+
+    def admit(self, cluster: Cluster) -> Iterator[tuple[T, Placement]]:
+        """Place the gangs whose turn it is, and take their nodes."""
+        passed: list[_Waiting[T]] = []
+        for entry in list(self._waiting):
+            if any(earlier.overtaken >= self._patience for earlier in passed):
+                return
+            if placement := place(cluster, entry.layout, entry.nodes, entry.nodes):
+                cluster.take(placement.nodes)
+                self._waiting.remove(entry)
+                for earlier in passed:
+                    earlier.overtaken += 1
+                yield entry.job, placement
+            else:
+                passed.append(entry)
