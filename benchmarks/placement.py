@@ -13,16 +13,18 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.common import spread, verdict
-from phalanx_train.planner import Placement, Remedy
+from phalanx_train.planner import Cluster, Placement, Remedy
 from phalanx_train.sim.experiments import compare, draw, residue
 from phalanx_train.sim.fleet import Fleet, populate, reference_tree
 from phalanx_train.sim.timing import Latency, time_replan
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Put, Txn, unchanged
+from phalanx_train.topology import Tree
 from tests.harness.etcd import Etcd
 
 NODES, FILL, SPARES_PER_POD = 16_384, 0.904, 1
@@ -81,6 +83,13 @@ def speed(large: list[Fleet], small: list[Fleet], commit_us: float) -> list[bool
     return results
 
 
+def rebuilding(nodes: int) -> None:
+    """A live engine keeps nothing between decisions: it makes the tree of its own job's agents for each."""
+    tree = reference_tree(nodes)
+    runs = timeit.repeat(lambda: Cluster(Tree(tree.nodes.values()), ()), number=1, repeat=9)
+    print(f"measured: making the tree of a job of {nodes:,} nodes takes {spread([1000 * each for each in runs], 'ms')}")
+
+
 async def time_commits(endpoint: str, gangs: list[Placement]) -> list[float]:
     store, revision, seconds = Endpoint.parse(endpoint).client(10), 0, []
     try:
@@ -110,6 +119,8 @@ def main() -> int:
         commits = [1000 * each for each in asyncio.run(time_commits(etcd.endpoint, large[0].gangs))]
     print(f"\nmeasured: one etcd commit takes {spread(commits, 'ms')}")
     results += speed(large, small, 1000 * statistics.median(commits))
+    for nodes in (256, 4096):
+        rebuilding(nodes)
     return 0 if all(results) else 1
 
 

@@ -72,6 +72,9 @@ def _main(name: str, command: Callable[[Sequence[str]], int], argv: Sequence[str
     except PhalanxError as error:
         log.error("error: %s", error)
         return int(error.exit_code)
+    except BrokenPipeError:  # as under `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return int(ExitCode.FAILURE)
     except KeyboardInterrupt:
         log.error("stopped by SIGINT")
         return int(ExitCode.FAILURE)

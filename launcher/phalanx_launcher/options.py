@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from phalanx_train.topology.locate import locate
 from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.launcher.api import LaunchConfig
 from torch.distributed.run import config_from_args, determine_local_world_size
@@ -27,6 +26,7 @@ from phalanx_train.net.address import Address
 from phalanx_train.planner import Layout
 from phalanx_train.protocol.records import Spec
 from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.topology.locate import locate
 from phalanx_train.worker.control import MAX_WORKERS_PER_NODE
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,11 @@ def parse_options(argv: Sequence[str]) -> Options:
     for_spec |= _layout(flags, config.nproc_per_node, least, most)
     files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
     here, notices = locate(files, flags.topology_path, flags.node_id)
+    if Layout(config.nproc_per_node, flags.tp).block > 1 and here.nvlink is None:
+        raise UsageError(
+            f"--tp {flags.tp} would span nodes of {config.nproc_per_node} workers, and this node is in no NVLink "
+            "domain of several; name one with `nvlink` in a --topology file"
+        )
     spec = Spec(
         __version__, least, most, flags.replicas, flags.snapshot_every, flags.max_restarts, flags.lease_ttl, **for_spec
     )

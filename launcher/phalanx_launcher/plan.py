@@ -1,15 +1,18 @@
 """`phalanx plan`."""
 
 import json
+import logging
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from phalanx_train.topology.compiler import compile_files
-
+from phalanx_launcher.topology import read_nodes
 from phalanx_train.errors import ExitCode, InfrastructureError, UsageError
 from phalanx_train.planner import Cluster, Layout, Placement, Workload, place, replan, volume_cost, why_not
 from phalanx_train.topology import LEAF_SWITCH, Domain, Tree, hostlist
+
+log = logging.getLogger(__name__)
 
 
 def register(parser: ArgumentParser) -> None:
@@ -57,12 +60,14 @@ def _plan(flags: Namespace) -> dict[str, Any]:
     for name in ("gpus_per_node", "ranks", "min_ranks", "tp", "pp"):
         if (value := getattr(flags, name)) is not None and not 0 < value < 2**24:
             raise UsageError(f"--{name.replace('_', '-')} cannot be {value}")
-    nodes, files = compile_files(flags.topology).nodes, ", ".join(flags.topology)
+    nodes, files = read_nodes(flags.topology), ", ".join(flags.topology)
     counts = {node.slots for node in nodes} - {0}
     if not (slots := flags.gpus_per_node or (counts.pop() if len(counts) == 1 else 0)):
         raise UsageError(f"{files} gives no one number of GPUs for a node; give --gpus-per-node")
     if flags.ranks % (flags.tp * flags.pp):
         raise UsageError(f"--ranks {flags.ranks} is not a whole multiple of --tp {flags.tp} x --pp {flags.pp}")
+    if (flags.min_ranks or 0) > flags.ranks:
+        raise UsageError(f"--min-ranks {flags.min_ranks} is more than --ranks {flags.ranks}")
     tree = Tree(replace(node, slots=slots) for node in nodes)
     busy, failed = (_known(tree, flag, getattr(flags, flag), files) for flag in ("busy", "fail"))
     too_small = {node.name for node in nodes if 0 < node.slots < slots}
@@ -73,8 +78,11 @@ def _plan(flags: Namespace) -> dict[str, Any]:
     least = min(-(-(flags.min_ranks or flags.ranks) // slots), most)
     if not (placement := place(cluster, layout, least, most)):
         raise UsageError(f"{flags.ranks} ranks do not fit {files}: {why_not(cluster, layout, least, most)}")
+    if len(placement.nodes) > 1 and not placement.span.path and tree.root.children:
+        log.warning("the gang spans domains that no switch in %s joins; they are taken to be connected", files)
     if not (lost := failed & set(placement.nodes)):
         why = "the narrowest domain that has room, and of those the fullest"
+        why += "; there is no room for all of the ranks" * (len(placement.nodes) < most)
         return _describe(placement, placement, layout, flags.ranks, why + "; no node of it fails" * bool(failed))
     cluster.take([*placement.nodes, *failed])
     if not (repair := replan(cluster, placement, layout, lost, least)):
@@ -92,7 +100,7 @@ def _describe(placement: Placement, before: Placement, layout: Layout, ranks: in
         "dp": ranks // (layout.tp * layout.pp),
         "span": list(placement.span.path),
         "level": placement.level,
-        "cost": volume_cost(placement, layout, Workload()),
+        "cost": volume_cost(placement, layout, Workload(), ranks),
         "why": why,
         "before": list(before.nodes),
         "level_before": before.level,
@@ -109,9 +117,12 @@ def _known(tree: Tree, flag: str, text: str, files: str) -> set[str]:
 
 def _spares(tree: Tree, rules: list[str]) -> dict[Domain, int]:
     spares: dict[Domain, int] = {}
+    # Some clouds label each host, which makes a "switch" of one node.
+    sizes = Counter(domain for home in tree.home.values() for domain in home.upwards())
+    leaf = min((d.level for d, size in sizes.items() if size > 1 and d.level >= LEAF_SWITCH), default=LEAF_SWITCH)
     for rule in rules:
         name, _, count = rule.rpartition("=")
-        domains = [d for d in tree.root.downwards() if ("/".join(d.path) == name if name else d.level == LEAF_SWITCH)]
+        domains = [d for d in tree.root.downwards() if ("/".join(d.path) == name if name else d.level == leaf)]
         if not (count.isascii() and count.isdigit() and len(count) < 9 and domains):
             raise UsageError(f"--spares {rule} is neither N nor DOMAIN=N, for a domain's whole path such as pod1/rack2")
         spares |= dict.fromkeys(domains, int(count))

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from phalanx_train.errors import ExitCode
-from phalanx_train.topology import Domain, Tree, hostlist
+from phalanx_train.topology import Domain, Node, Tree, hostlist
 from phalanx_train.topology.compiler import compile_files
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,15 @@ def register(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
 
 
-def _run(flags: Namespace) -> ExitCode:
-    compiled = compile_files(flags.files)
+def read_nodes(files: list[str]) -> tuple[Node, ...]:
+    compiled = compile_files(files)
     for notice in compiled.notices:
         log.warning("%s", notice)
-    tree = Tree(compiled.nodes)
+    return compiled.nodes
+
+
+def _run(flags: Namespace) -> ExitCode:
+    tree = Tree(read_nodes(flags.files))
     if flags.json:
         nodes = {
             name: {"path": node.path, "gpus": node.slots or None, "nvlink": node.nvlink, "rails": node.rails}

@@ -8,6 +8,7 @@ from phalanx_train.checkpoint.transfer import Courier, verified
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.planner import replica_holders
 from phalanx_train.protocol.records import Fault, Job, Peer
+from phalanx_train.protocol.staffing import tree_of
 
 RETRY_INTERVAL = 0.05
 
@@ -35,7 +36,9 @@ def replicated_ranks(job: Job, holder: Peer) -> list[int]:
 
 @functools.lru_cache(2)
 def _holders(peers: tuple[Peer, ...], copies: int) -> list[list[Peer]]:
-    return [[peers[index] for index in holders] for holders in replica_holders([peer.rack for peer in peers], copies)]
+    tree = tree_of(peers)
+    paths = [tree.home[peer.node].path for peer in peers]
+    return [[peers[index] for index in holders] for holders in replica_holders(paths, copies)]
 
 
 async def obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) -> Slot:

@@ -31,10 +31,10 @@ def step_seconds(workload: Workload, dp: int, dp_level: int, tp_level: int = NOD
     return workload.tp_gb / bandwidth(tp_level) + 2 * (dp - 1) / dp * workload.dp_gb / bandwidth(dp_level)
 
 
-def volume_cost(placement: Placement, layout: Layout, workload: Workload) -> float:
+def volume_cost(placement: Placement, layout: Layout, workload: Workload, ranks: int | None = None) -> float:
     """The cost C: each ring's traffic between neighbouring ranks, weighted by 1 / bandwidth. In GPU-seconds a step."""
     nodes, total = placement.nodes, 0.0
-    for dimension, groups in layout.groups(len(nodes) * layout.slots):
+    for dimension, groups in layout.groups(ranks or len(nodes) * layout.slots):
         size = len(groups[0])
         volume = {"tp": workload.tp_gb, "dp": 2 * (size - 1) / size * workload.dp_gb, "pp": workload.pp_gb}[dimension]
         for group in groups if size > 1 else ():

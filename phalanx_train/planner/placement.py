@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from phalanx_train.planner.cluster import Cluster
 from phalanx_train.planner.gang import Layout, Placement
 from phalanx_train.topology import NVLINK, Domain
+from phalanx_train.topology.tree import natural
 
 
 def place(cluster: Cluster, layout: Layout, least: int, most: int) -> Placement | None:
@@ -19,6 +20,36 @@ def place(cluster: Cluster, layout: Layout, least: int, most: int) -> Placement 
     domain = min(fitting, key=lambda domain: (domain.level, capacity[domain]))
     nodes = carve(cluster, capacity, domain, blocks, layout.block)
     return Placement(cluster.tree, tuple(sorted(nodes, key=cluster.tree.order.__getitem__)))
+
+
+def place_around(
+    cluster: Cluster, layout: Layout, pinned: Mapping[str, int], least: int, most: int
+) -> Placement | None:
+    """The largest gang that has the `pinned` nodes, which are not free, at their indices, and the nearest between.
+
+    A node whose index is taken, or is past the end of a smaller gang, gets the first that is left.
+    """
+    tree, block = cluster.tree, layout.block
+    if not (sizes := layout.templates(least, min(most, len(pinned) + len(cluster.free)))):
+        return None
+    gang: dict[int, str] = {}
+    displaced = []
+    for node in sorted(pinned, key=lambda node: (pinned[node], natural(node))):
+        if pinned[node] >= sizes[0] or gang.setdefault(pinned[node], node) != node:
+            displaced.append(node)
+    gang |= zip([index for index in range(sizes[0]) if index not in gang], displaced, strict=False)
+
+    rest, near = Cluster(tree, cluster.free), gang[min(gang)]
+    blocks = [range(first, first + block) for first in range(0, sizes[0], block)]
+    for indices in sorted(blocks, key=gang.keys().isdisjoint):  # a pinned node has the first pick of its neighbours
+        holes = [index for index in indices if index not in gang]
+        near = next((gang[index] for index in indices if index in gang), near)
+        if len(holes) == block > 1 and (whole := place(rest, Layout(layout.slots, layout.tp), block, block)):
+            near = whole.nodes[0]
+        for hole in holes:
+            gang[hole] = next(node for domain in tree.home[near].upwards() for node in rest.free_in(domain))
+            rest.take([gang[hole]])
+    return Placement(tree, tuple(gang[index] for index in range(sizes[0])))
 
 
 def why_not(cluster: Cluster, layout: Layout, least: int, most: int) -> str:

@@ -18,6 +18,7 @@ class Remedy(StrEnum):
     """In the order in which they are tried."""
 
     SPARE = "a spare inside the gang's span"
+    LONE = "the nearest spare, since a gang of one node keeps its level anywhere"
     BLOCK = "a move of the TP block inside the gang's span, since its NVLink domain has no spare"
     GANG = "a move of the whole gang, which keeps its level"
     WIDER = "the nearest spare, which is outside the gang's span"
@@ -48,7 +49,7 @@ def replan(
     patched = Placement(gang.tree, tuple(filter(None, nodes)))
     whole = len(patched.nodes) == len(nodes)
     if whole and inside:
-        return Repair(patched, Remedy.BLOCK if moved_a_block else Remedy.SPARE)
+        return Repair(patched, Remedy.BLOCK if moved_a_block else Remedy.SPARE if len(nodes) > 1 else Remedy.LONE)
     if whole:
         moved = _afresh(cluster, gang, layout, lost, len(nodes)) if workload else None
         if workload and moved and moved.level <= gang.level < patched.level:

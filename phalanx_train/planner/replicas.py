@@ -1,6 +1,5 @@
 """Where a node's shards are copied."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 
@@ -11,12 +10,8 @@ def replica_holders(paths: Sequence[tuple[str, ...]], copies: int) -> list[list[
     as many first copies as can be go to another rack: all, unless one rack has more than half of the nodes.
     """
     count = len(paths)
-    largest = count
-    for depth in range(1, max(map(len, paths), default=0) + 1):  # the widest domains that split the gang evenly
-        if 2 * largest > count:
-            largest = max(Counter(path[:depth] for path in paths).values())
     ring = sorted(range(count), key=paths.__getitem__)
-    first = min(largest, count - largest) or 1
+    first = count // 2 if len(set(paths)) > 1 else 1  # half way round leaves every domain, at every level, if any does
     shifts = [*range(first, count), *range(1, first)][: copies - 1]
     places = {node: place for place, node in enumerate(ring)}
     return [[ring[(places[node] + shift) % count] for shift in shifts] for node in range(count)]

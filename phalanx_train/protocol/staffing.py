@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from phalanx_train.planner import Cluster, Layout, Placement, Remedy, place, replan, why_not
-from phalanx_train.planner.placement import keeps_tp_groups_whole
+from phalanx_train.planner.placement import keeps_tp_groups_whole, place_around
 from phalanx_train.protocol.faults import is_gone
 from phalanx_train.protocol.obstacles import Pending, Short, names
 from phalanx_train.protocol.records import Agent, Peer
 from phalanx_train.protocol.view import SPARE_WINDOW, View
 from phalanx_train.topology import Node, Tree
-from phalanx_train.topology.tree import natural
 
 
 class Gang(NamedTuple):
@@ -30,20 +29,17 @@ def staff(view: View, answered: dict[str, Agent]) -> Gang | Pending | Short:
 def _place(view: View, free: dict[str, Agent]) -> Gang | Pending | Short:
     spec = view.job.spec
     least, most = spec.min_nodes if view.now >= view.last_call() else spec.max_nodes, spec.max_nodes
-    tree, layout = _tree(agent.peer for agent in free.values()), Layout(spec.workers, spec.tp, spec.pp)
+    tree, layout = tree_of(agent.peer for agent in free.values()), Layout(spec.workers, spec.tp, spec.pp)
     # --node-rank pins a node to its place in the gang or, past the last, makes it a spare.
     positions = {node: agent.position for node, agent in free.items() if agent.position is not None}
-    pinned = sorted((node for node in positions if positions[node] < most), key=lambda n: (positions[n], natural(n)))
+    pinned = {node: position for node, position in positions.items() if position < most}
     cluster = Cluster(tree, free.keys() - positions.keys())
     if len(pinned) + len(cluster.free) < least:
         return Short(_roll_call(free, least, most))
     if view.now < view.quiet_from():
         return Pending("nodes are still joining")
     if pinned:
-        rest = place(cluster, Layout(), 1, most - len(pinned))
-        nodes = (*pinned, *(rest.nodes if rest else ()))
-        sizes = layout.templates(least, min(len(nodes), most))
-        placement = Placement(tree, nodes[: sizes[0]]) if sizes else None
+        placement = place_around(cluster, layout, pinned, least, most)
         if not placement or not keeps_tp_groups_whole(placement, layout):
             return Short(f"in the order of --node-rank, these nodes do not make whole groups of --tp {spec.tp}")
     elif not (placement := place(cluster, layout, least, most)):
@@ -69,7 +65,7 @@ def _repair(view: View, answered: dict[str, Agent], free: dict[str, Agent]) -> G
         return Pending("a spare has not answered")
     # A node whose agent was started again takes its own place back.
     lost = {m.node for m in job.members if m.node not in free or free[m.node].peer.workers != m.workers}
-    tree = _tree([*(agent.peer for agent in free.values()), *job.members])
+    tree = tree_of([*(agent.peer for agent in free.values()), *job.members])
     before = Placement(tree, tuple(member.node for member in job.members))
     # A sealed checkpoint is restored at the world size that wrote it.
     least = len(job.members) if view.seals else spec.min_nodes
@@ -90,7 +86,7 @@ def _gang(placement: Placement, free: dict[str, Agent], why: str) -> Gang:
     return Gang(members, f"in {placement.span}, by {why}" if any(peer.rack for peer in members) else "")
 
 
-def _tree(peers: Iterable[Peer]) -> Tree:
+def tree_of(peers: Iterable[Peer]) -> Tree:
     return Tree(
         {peer.node: Node(peer.node, peer.workers, path=peer.path, nvlink=peer.nvlink) for peer in peers}.values()
     )

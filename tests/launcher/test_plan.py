@@ -54,6 +54,7 @@ def test_it_says_why(plan):
         ("--ranks 80", "topology.conf: 10 nodes are needed, and 9 are free"),
         ("--ranks 16 --tp 16", "each within one NVLink domain, and there are 0"),
         ("--ranks 12 --tp 8", "not a whole multiple"),
+        ("--ranks 8 --min-ranks 9", "--min-ranks 9 is more than"),
         ("--ranks 0", "--ranks cannot be 0"),
         ("--ranks 8 --busy m1", "--busy names m1"),
         ("--ranks 8 --spares nowhere=1", "--spares nowhere=1"),

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phalanx_train.planner import Cluster, FairQueue, Layout, Placement, Workload, place, volume_cost, why_not
+from phalanx_train.planner.placement import place_around
 from phalanx_train.topology import LEAF_SWITCH, NODE, NVLINK, Node, Tree
 from tests.planner.trees import racks, ragged, subsets, tp_groups_are_whole
 
@@ -115,3 +116,11 @@ def test_small_gangs_pass_a_large_one_only_so_often():
     assert not list(queue.admit(cluster))
     cluster.release(tree.nodes)
     assert [job for job, _ in queue.admit(cluster)] == ["large"] and len(queue) == 1
+
+
+def test_a_pinned_node_keeps_its_index_and_gets_its_neighbours():
+    tree = Tree(Node(name, 1, path=(name[0],), nvlink=name[0]) for name in ("p1", "p2", "q1", "q2", "q3", "r1"))
+    cluster = Cluster(tree, tree.nodes.keys() - {"q2"})
+    assert place_around(cluster, Layout(), {"q2": 1}, 2, 2).nodes == ("q1", "q2")
+    assert place_around(cluster, Layout(tp=2), {"q2": 2}, 4, 4).nodes == ("p1", "p2", "q2", "q1")
+    assert place_around(Cluster(tree, ["r1"]), Layout(), {"q2": 3}, 2, 4).nodes == ("q2", "r1")

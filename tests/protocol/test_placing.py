@@ -10,6 +10,7 @@ from phalanx_train.protocol.records import (
     Agent,
     Checkpoint,
     Holding,
+    Job,
     Peer,
     Phase,
     Seal,
@@ -44,6 +45,14 @@ def test_replicas_and_keepers_go_to_another_rack():
         stage.wait(1)
         stage.run()
         assert "".join(holders_of(stage.job, index)[0].node for index in range(size)) == holders
+
+
+def test_replicas_leave_their_nvlink_domain_where_each_host_has_a_label_of_its_own():
+    members = tuple(
+        Peer(f"n{i}", "", "", 1, 1, path=("block", f"host{7 * i % 32}"), nvlink="ab"[i < 18]) for i in range(32)
+    )
+    job = Job(run=1, key="", spec=Spec("0", 32, 32), epoch=1, members=members)
+    assert sum(holders_of(job, i)[0].nvlink != member.nvlink for i, member in enumerate(members)) == 2 * 14
 
 
 def test_a_job_that_has_moved_waits_for_the_silent_node_that_it_left_with_its_checkpoint():

@@ -91,3 +91,10 @@ def test_mig_devices_are_not_gpus_and_old_slices_are_read():
 def test_objects_from_the_api_are_refused_without_a_line():
     with pytest.raises(UsageError, match=r"^n1 has two numbers of GPUs: 2 here, and 8$"):
         compile_objects([node("n1", {}, gpus=8), GPUS])
+
+
+def test_nodes_without_a_gpu_are_left_out_where_others_have_some():
+    control = {"kind": "Node", "metadata": {"name": "control"}, "status": {"capacity": {"cpu": "4"}}}
+    compiled = compile_objects([control, node("n1", {}, gpus="8")])
+    assert [each.name for each in compiled.nodes] == ["n1"] and "no GPU" in compiled.notices[0]
+    assert [each.name for each in compile_objects([control]).nodes] == ["control"]

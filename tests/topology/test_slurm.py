@@ -63,3 +63,8 @@ def test_any_forest_reads_back_whatever_the_order_of_its_lines(paths, choices, r
         lines.append(f"SwitchName=s{index} Nodes=n{index}" + f" Switches={children}" * bool(children))
     random.shuffle(lines)
     assert paths("\n".join(lines)) == {f"n{index}": "/".join(f"s{s}" for s in path) for index, path in above.items()}
+
+
+def test_scontrol_lists_the_nodes_under_every_switch(paths):
+    shown = "SwitchName=s1 Level=0 LinkSpeed=1 Nodes=n1\nSwitchName=top Level=1 LinkSpeed=1 Nodes=n1 Switches=s1"
+    assert paths(shown) == {"n1": "top/s1"}

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def snapshots_of_auto(monkeypatch, cost, busy):
         now[0] += cost
         return cost
 
-    auto = cadence.Auto(1, torch.device("cpu"), lambda: busy(step))
+    auto = cadence.Auto(1, types.SimpleNamespace(device="cpu", interval=0), 0, lambda: busy(step))
     for step in range(1, 1001):
         now[0] += 1
         auto.run(step, snapshot)

@@ -1,7 +1,6 @@
 """From flags to a simulation, and from its result to the screen."""
 
 import json
-import logging
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -13,6 +12,7 @@ from rich.progress import Progress
 from phalanx_launcher.sim import plots, views
 from phalanx_launcher.sim.flags import MAX_NODES
 from phalanx_launcher.sim.report import Report, show
+from phalanx_launcher.topology import read_nodes
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.sim.ettr import GPU_MTBF, HOUR, Regime
 from phalanx_train.sim.experiments import draw, residue, run_experiments
@@ -25,9 +25,6 @@ from phalanx_train.sim.tables import reproduce
 from phalanx_train.sim.timing import Latency, time_place, time_replan
 from phalanx_train.sim.trace import read_trace
 from phalanx_train.topology import Tree
-from phalanx_train.topology.compiler import compile_files
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _Result = tuple[dict[str, Any], Report]
@@ -110,10 +107,7 @@ def _fleet(flags: Namespace, track: Track) -> Fleet:
 def _tree(flags: Namespace) -> Tree:
     if not flags.topology:
         return reference_tree(flags.nodes, flags.gpus_per_node or _GPUS_PER_NODE)
-    compiled = compile_files(flags.topology)
-    for notice in compiled.notices:
-        log.warning("%s", notice)
-    nodes, files = compiled.nodes, ", ".join(flags.topology)
+    nodes, files = read_nodes(flags.topology), ", ".join(flags.topology)
     if not 1 <= len(nodes) <= MAX_NODES:
         raise UsageError(f"{files}: there are {len(nodes):,} nodes, and the simulator takes 1 to {MAX_NODES:,}")
     sizes = {flags.gpus_per_node} if flags.gpus_per_node else {node.slots for node in nodes} - {0}

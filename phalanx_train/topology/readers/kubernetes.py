@@ -22,7 +22,9 @@ def read(documents: Iterable[Any], survey: Survey) -> None:
         for kind, each in _flatten(document, ""):
             objects[kind].append(each)
     nodes = objects["node"] + [node for cluster in objects["cluster"] for node in _kind_nodes(cluster)]
-    labels.read(nodes, objects["topology"], survey)
+    specs = (dig(each, "spec") for each in objects["resourceslice"])
+    sliced = {text(dig(spec, "nodeName"), "nodeName") for spec in specs if dig(spec, "driver") == "gpu.nvidia.com"}
+    labels.read(nodes, objects["topology"], sliced, survey)
     dra.read(objects["resourceslice"], survey)
 
 

@@ -1,7 +1,7 @@
 """A Kubernetes node's place, from its labels."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from phalanx_train.topology.readers.survey import Survey
@@ -15,22 +15,39 @@ _NVLINK = ("nvidia.com/gpu.clique", "accelerator.topograph.run/domain", "network
 _HOSTNAME = "kubernetes.io/hostname"
 
 
-def read(nodes: Sequence[Any], topologies: Sequence[Any], survey: Survey) -> None:
-    """`topologies` are Kueue's. The first whose labels a node has decides its path, before any vendor's labels do."""
+def read(nodes: Sequence[Any], topologies: Sequence[Any], sliced: Collection[str], survey: Survey) -> None:
+    """`topologies` are Kueue's. The first whose labels a node has decides its path, before any vendor's labels do.
+
+    The `sliced` nodes have GPUs by their ResourceSlices, whatever their capacity says.
+    """
     schemes = list(filter(None, map(_levels, topologies)))
-    unplaced = []
+    unplaced, left_out = [], []
+    some_have_gpus = bool(sliced) or any(map(_gpus, nodes))
     for node in nodes:
         if not (name := text(dig(node, "metadata", "name"), "a node's name")):
             raise refusal(node, "this node has no metadata.name")
-        labels = {key: value for key, value in fields(dig(node, "metadata", "labels"), "labels").items() if value}
+        if some_have_gpus and not _gpus(node) and name not in sliced and dig(node, "status", "capacity"):
+            left_out.append(node)
+            continue
+        labels = _labels(node)
         path = tuple(text(labels[key], key) for key in _fabric_keys(labels, schemes))
         nvlink = next((text(labels[key], key) for key in _NVLINK if key in labels), "")
-        # Time slicing and MIG change the capacity, but not the label.
-        gpus = labels.get("nvidia.com/gpu.count") or dig(node, "status", "capacity", "nvidia.com/gpu")
-        survey.add([name], node, path=path, nvlink=nvlink, slots=number(gpus, "the number of GPUs"))
+        survey.add([name], node, path=path, nvlink=nvlink, slots=_gpus(node))
         if not (nvlink or survey.node(name).path):
             unplaced.append(name)
+    if left_out:
+        survey.notice(left_out[0], f"this node and {len(left_out) - 1} more have no GPU, and are left out")
     survey.notice_of(unplaced, "no known label gives a place in the fabric; a Kueue Topology can name other labels")
+
+
+def _labels(node: object) -> dict[str, Any]:
+    return {key: value for key, value in fields(dig(node, "metadata", "labels"), "labels").items() if value}
+
+
+def _gpus(node: object) -> int:
+    """Time slicing and MIG change the capacity, but not the label."""
+    gpus = _labels(node).get("nvidia.com/gpu.count") or dig(node, "status", "capacity", "nvidia.com/gpu")
+    return number(gpus, "the number of GPUs")
 
 
 def _levels(topology: object) -> list[str]:

@@ -30,7 +30,8 @@ def read_conf(content: str, file: str, survey: Survey) -> None:
         if kind == "blocksizes":
             sizes = [Text.at(line.origin, size.strip()) for size in given[kind].split(",")]
         else:
-            group = _group(line, given[kind], given.get("nodes"), given.get("switches"), survey)
+            nodes = given.get("nodes") if given.get("level", "0") == "0" else None  # scontrol repeats its children's
+            group = _group(line, given[kind], nodes, given.get("switches"), survey)
             (switches if kind == "switchname" else blocks).append(group)
     add_switches(switches, survey)
     add_blocks(blocks, sizes, survey)
