@@ -1,7 +1,9 @@
-"""The two asyncio helpers on which an agent's event loop is built."""
+"""The asyncio helpers on which an agent's event loop is built."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -72,3 +74,18 @@ class Tasks:
         while self._running:
             self.cancel()
             await asyncio.wait(self._running)
+
+
+async def in_background(work: Callable[..., T], *arguments: object) -> T:
+    """Like `asyncio.to_thread`, but a call that hangs, as on a dead mount, does not keep the process from ending."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(*arguments))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

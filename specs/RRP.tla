@@ -11,6 +11,7 @@ CONSTANTS
     Faults,     \* a sequence of sets: the kinds that the first, the second, ... fault may be of
     MaxStep,    \* each step is a snapshot
     Located,    \* whether the nodes know their places, so that a gang may move
+    Cold,       \* whether the jobs have a cold tier
     Relaunch    \* whether an agent that has ended may be started again
 Jobs == DOMAIN Size
 
@@ -25,7 +26,7 @@ nodes == <<agent, acked>>
 vars == <<store, agent, acked, view, heard, faults, lineage>>
 
 Peer(n, life) == [node |-> n, life |-> life, workers |-> 1, shared |-> TRUE, located |-> Located]
-SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1, grid |-> FALSE]    \* so no keepers
+SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1, grid |-> FALSE, cold |-> Cold]    \* so no keepers
 
 (* `report.stopped` is the fence of the agent's vault and workers. `epoch` is *)
 (* the token of its workers, which live on as zombies until it starts others. *)
@@ -237,9 +238,10 @@ SealsAreComplete ==
 
 NoDeadBranch == \A j \in Jobs : Sealed(store[j]) \subseteq lineage[j]
 
-\* The start counts only while nothing has been sealed.
+\* The start counts only while nothing has been sealed, or where it stands for the cold tier.
 OwnLineage == [][\A j \in Jobs : Commits(j) =>
-                  store'[j].job.restore \in (IF lineage[j] = {} THEN {Start} ELSE lineage[j])]_vars
+                  store'[j].job.restore \in (IF lineage[j] = {} THEN {Start} ELSE lineage[j])
+                      \/ Cold /\ store'[j].job.restore = Start]_vars
 
 \* Once an agent has fenced an epoch, none of that epoch's workers, puts or fetches involves it.
 ZombiesAreInert ==

@@ -20,7 +20,8 @@ Newest(checkpoints) == IF checkpoints = {} THEN Start
                        ELSE CHOOSE c \in checkpoints : \A d \in checkpoints : ~Before(c, d)
 
 NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, moved |-> FALSE, keepers |-> {},
-          silent |-> {}, restore |-> Start, sources |-> {}, spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE]]
+          silent |-> {}, restore |-> Start, sources |-> {},
+          spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE, cold |-> FALSE]]
 Empty == [job |-> NoJob, agents |-> {}, accused |-> {}, seals |-> {}, claim |-> {}]
 
 \* "Lost" is Failed for want of a checkpoint.
@@ -110,9 +111,11 @@ Available(v) ==
     IN {seal.name : seal \in {s \in v.seals : \A rank \in 0..(s.ranks - 1) : <<s.name, rank>> \in held}}
 
 \* Rules 4 and 5. A seal is passed over only once every live agent has said what it holds.
-CanRestore(v) == v.seals = {} \/ Newest(Sealed(v)) \in Available(v) \/ (AllHeard(v) /\ Available(v) # {})
+\* With a cold tier, Start stands for the newest checkpoint there, of which this spec knows nothing.
 Unrestorable(v) == v.seals # {} /\ AllHeard(v) /\ Available(v) = {}
 MayReturn(v) == \E p \in Holders(v) : Silent(v, p)
+GoesCold(v) == v.job.spec.cold /\ Unrestorable(v) /\ ~MayReturn(v)
+CanRestore(v) == v.seals = {} \/ Newest(Sealed(v)) \in Available(v) \/ (AllHeard(v) /\ Available(v) # {}) \/ GoesCold(v)
 
 \* Who may still hold the newest seal. An accusation too young to stand counts as silence.
 StillSilent(v, taken) ==
@@ -169,7 +172,7 @@ Commit(j, v, taken) ==
                   ![j].seals = {seal \in @ : ~Before(restore, seal.name)}]    \* rule 6
 
 Mourn(j, v, taken) ==
-    /\ Forming(v.job) /\ AllStopped(v, taken) /\ Unrestorable(v) /\ ~MayReturn(v)
+    /\ Forming(v.job) /\ AllStopped(v, taken) /\ Unrestorable(v) /\ ~MayReturn(v) /\ ~v.job.spec.cold
     /\ NoNews(v, store[j])
     /\ Conclude(j, v, "Lost")
 

@@ -19,10 +19,10 @@ P(node, life, workers, shared, located) ==
 R(peer, run, reserve, stopped, ready, done, ends, fatal, holdings) ==
     [peer |-> peer, run |-> run, reserve |-> reserve, stopped |-> stopped, ready |-> ready, done |-> done,
      ends |-> ends, fatal |-> fatal, holdings |-> holdings]
-J(run, epoch, phase, members, moved, keepers, silent, restore, sources, min, max, replicas, grid) ==
+J(run, epoch, phase, members, moved, keepers, silent, restore, sources, min, max, replicas, grid, cold) ==
     [run |-> run, epoch |-> epoch, phase |-> phase, members |-> members, moved |-> moved, keepers |-> keepers,
      silent |-> silent, restore |-> restore, sources |-> sources,
-     spec |-> [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid]]
+     spec |-> [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid, cold |-> cold]]
 
 Write(s, what, value) ==
     CASE what = "job"      -> [s EXCEPT !.job = value]

@@ -21,7 +21,8 @@ from phalanx_launcher.zygote.messages import Recipe
 from phalanx_launcher.zygote.source import Script
 from phalanx_launcher.zygote.starter import Starter
 from phalanx_launcher.zygote.worker import can_interpret
-from phalanx_train.checkpoint.plane import EpochPlane, Plane
+from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_train.checkpoint.plane import Plane
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.engine.rendezvous import Epoch, RRPRendezvousHandler
@@ -48,7 +49,7 @@ class Agent:
         self._membership = Membership(settings, self._vault)
         self._bell = self._membership.bell
         self._handler = RRPRendezvousHandler(self._membership, asyncio.get_running_loop())
-        self._plane = Plane(self._membership, self._vault)
+        self._plane = Plane(self._membership, self._vault, options.shelf)
         self._page = starter.page
         self._desk = Desk(starter.socket_name, self._page, settings.spec.snapshot_every, options.fence)
         self._warm = options.warm_start and can_interpret(options.command)
@@ -86,6 +87,7 @@ class Agent:
             log.error("error: %s", error)  # now, since the store's host may be long in leaving
             return error.exit_code
         finally:
+            await self._archive()
             await self._leave()
 
     def _serve(self, peers: PeerServer) -> None:
@@ -99,6 +101,7 @@ class Agent:
         self._page.begin()
         plane = self._plane.enter(epoch.job, self._page.settle)
         self._desk.shift = shift = Shift(number, epoch.ranks, plane, recovery.passed, self._on_fatal)
+        recovery.first_step = lambda: shift.first_step
         workers = Workers(self._options, epoch, self._zygote, self._bell)
         if membership.link.server:
             membership.link.server.on_torch_client = lambda port: self._on_torch_client(workers, port)
@@ -144,6 +147,7 @@ class Agent:
             await self._bell.until(lambda: shift.present or workers.succeeded)
             self._tell_of_replicas(bool(shift.present))
         await self._bell.until(lambda: workers.succeeded)
+        await plane.drain(self._membership.job.spec.join_timeout)
         presence.update(done=shift.epoch)
 
     def _is_stopping(self) -> bool:
@@ -211,6 +215,12 @@ class Agent:
                 failures.report(job.cause.failure)
         events.tell(self._options, job, job.phase.upper())
         return job.exit_code
+
+    async def _archive(self) -> None:
+        """Not for a spare that leaves a job that goes on. A further signal cuts it short."""
+        membership, signals = self._membership, len(self._signals)
+        if membership.joined and (membership.job.phase.final or membership.presence.outage):
+            await self._bell.unless(lambda: len(self._signals) > max(signals, 1), self._plane.archive())
 
     async def _leave(self) -> None:
         """The embedded store's host serves the others until they have gone; if signalled, not for long."""

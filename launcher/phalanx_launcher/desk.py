@@ -5,25 +5,29 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from phalanx_train.aio import Tasks
-from phalanx_train.checkpoint.plane import EpochPlane
+from phalanx_train.checkpoint.buffer import Buffer
+from phalanx_train.checkpoint.epoch import EpochPlane
 from phalanx_train.checkpoint.vault import Slot
-from phalanx_train.errors import StaleEpochError
+from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.worker.control import ControlPage
 from phalanx_train.worker.link import (
     MAX_PACKET_BYTES,
+    Borrow,
     Fatal,
     Granted,
     Hello,
+    Lent,
     Passed,
     Refused,
     Request,
     Reserve,
+    Weigh,
     Welcome,
     Written,
     socket_address,
@@ -43,6 +47,8 @@ class Shift:
     passed: Callable[[int, str], None]  # a rank has passed a milestone
     fatal: Callable[[str], None]
     present: set[int] = field(default_factory=set)  # the ranks that have made a State
+    restored: set[int] = field(default_factory=set)
+    first_step: int = 0  # that the epoch restores
 
 
 class Desk:
@@ -86,24 +92,41 @@ class Desk:
             raise StaleEpochError(f"another process has made rank {rank}'s State in epoch {shift.epoch}")
         shift.present.add(rank)
         shift.passed(rank, "start")
-        shard = await shift.plane.restored(rank)
-        welcome = Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence)
-        _send(connection, welcome, [self._page.fd, shard.buffer.fd] if shard else [self._page.fd])
+        lender = await shift.plane.lender()
+        shift.first_step, saved_ranks = (lender.origin.step, lender.origin.ranks) if lender else (0, 0)
+        _send(connection, Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks), [self._page.fd])
 
     async def _attend(self, connection: socket.socket, shift: Shift, rank: int) -> None:
         slot: Slot | None = None
+        lender = await shift.plane.lender()
         while True:
-            match await _receive(connection):
-                case Reserve(step, size):
-                    slot = await shift.plane.reserve(rank, step, size)
-                    _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
-                case Written() if slot:
-                    shift.plane.written(slot)
-                    slot = None
-                case Passed(milestone):
-                    shift.passed(rank, milestone)
-                case Fatal(message):
-                    shift.fatal(f"rank {rank}: {message}")
+            try:
+                match await _receive(connection):
+                    case Borrow(saved_rank, header_only) if lender and saved_rank < lender.origin.ranks:
+                        await _lend(connection, lender.lend(saved_rank, header_only))
+                    case Weigh(size):
+                        shift.plane.weigh(size)
+                        _send(connection, Granted(0))
+                    case Reserve(step, size):
+                        slot = await shift.plane.reserve(rank, step, size)
+                        _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
+                    case Written() if slot:
+                        shift.plane.written(slot)
+                        slot = None
+                    case Passed(milestone):
+                        shift.passed(rank, milestone)
+                        shift.restored.add(rank)
+                        if lender and len(shift.restored) == len(shift.ranks):
+                            lender.forget()
+                    case Fatal(message):
+                        shift.fatal(f"rank {rank}: {message}")
+            except StateError as error:
+                _send(connection, Refused(str(error), stale=False))
+
+
+async def _lend(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:
+    buffer = await fetching
+    _send(connection, Lent(), [buffer.fd])
 
 
 async def _receive(connection: socket.socket) -> Request:

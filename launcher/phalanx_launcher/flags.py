@@ -1,5 +1,6 @@
 """The command line of `phalanx-run`: torchrun's own parser, with our flags added."""
 
+import contextlib
 import functools
 import math
 import os
@@ -14,6 +15,7 @@ from phalanx_train.errors import UsageError
 
 MAX_REPLICAS = 16
 MAX_LEASE_TTL = 3600
+COLD_EVERY = 600.0
 _PLACEHOLDER = "\0"  # no real argument can hold it
 
 
@@ -32,6 +34,13 @@ def _steps_or_auto(text: str) -> int | None:
         return None if text == "auto" else _whole(1)(text)
     except ArgumentTypeError:
         raise ArgumentTypeError(f"{text!r} is neither `auto` nor a number of steps, 1 or more") from None
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -74,6 +83,8 @@ def _parser() -> ArgumentParser:
         default="2",
         metavar="N",
     )
+    add("cold-dir", "A shared folder, or an s3://, gs:// or az:// URL, for checkpoints that outlast the job.", action=env, metavar="PATH|URL")
+    add("cold-every", f"The time between cold checkpoints (default {COLD_EVERY:g}).", action=env, type=_seconds, metavar="SECONDS")
     add(
         "lease-ttl",
         "How long a silent node keeps its place (default 5).",

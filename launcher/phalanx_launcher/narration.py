@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
 from phalanx_train.engine.membership import Membership
 from phalanx_train.protocol.records import START, Job, Phase
@@ -16,6 +17,7 @@ class Recovery:
     """Times one recovery on this node, and reports it in one line."""
 
     def __init__(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> None:
+        self.first_step: Callable[[], int] = lambda: 0
         self._job = job
         self._ranks = ranks
         self._started = learnt_at
@@ -44,8 +46,9 @@ class Recovery:
         for phase, end in self._ends.items():
             phases.append(f"{phase} {end - last:.3f}")
             last = end
-        lost = "an unknown number of" if job.reached is None else job.reached - job.restore.step
-        origin = "the start" if job.restore == START else f"step {job.restore.step}"
+        step = job.restore.step or self.first_step()
+        lost = "an unknown number of" if job.reached is None else max(job.reached - step, 0)
+        origin = f"step {step}{' in the cold tier' * (job.restore == START)}" if step else "the start"
         state = f" from {origin}, {lost} step{'' if lost == 1 else 's'} lost" if job.stateful else ""
         log.warning(
             "%s %.2f s: epoch %d%s, restart count %d; cause: %s [%s]",

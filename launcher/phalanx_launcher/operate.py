@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from typing import NoReturn
 
-from phalanx_launcher import plan, sim, status, topology
+from phalanx_launcher import export, plan, sim, status, topology
 from phalanx_train import __version__
 from phalanx_train.errors import UsageError
 
@@ -24,5 +24,6 @@ def run_operator(argv: Sequence[str]) -> int:
     topology.register(commands.add_parser("topology", help="compile topology files, and draw the tree"))
     plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
     sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
+    export.register(commands.add_parser("export", help="write a cold checkpoint's weights as ordinary safetensors"))
     flags = parser.parse_args(argv)
     return int(flags.run(flags))

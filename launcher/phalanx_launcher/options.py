@@ -17,9 +17,11 @@ from torch.distributed.launcher.api import LaunchConfig
 from torch.distributed.run import config_from_args, determine_local_world_size
 
 from phalanx_launcher.devices import bound_cpus, visible_devices
-from phalanx_launcher.flags import parse_flags
+from phalanx_launcher.flags import COLD_EVERY, parse_flags
 from phalanx_launcher.zygote.source import RUN_PATH
 from phalanx_train import __version__
+from phalanx_train.checkpoint.cold.place import Folder, open_place
+from phalanx_train.checkpoint.cold.shelf import Shelf
 from phalanx_train.engine.settings import Settings, parse_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address
@@ -46,6 +48,7 @@ class Options:
     cpus: tuple[list[int], ...]  # by local rank, if they are bound
     warm_start: bool
     fence: bool
+    shelf: Shelf | None  # the cold tier
 
 
 def parse_options(argv: Sequence[str]) -> Options:
@@ -60,6 +63,8 @@ def parse_options(argv: Sequence[str]) -> Options:
     if flags.node_id is not None:
         for_settings |= {"node": flags.node_id, "shared": True}
     for_spec |= _layout(flags, config.nproc_per_node, least, most)
+    if shelf := _shelf(flags):
+        for_spec["cold_every"] = COLD_EVERY if flags.cold_every is None else flags.cold_every
     files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
     here, notices = locate(files, flags.topology_path, flags.node_id)
     if Layout(config.nproc_per_node, flags.tp).block > 1 and here.nvlink is None:
@@ -88,7 +93,20 @@ def parse_options(argv: Sequence[str]) -> Options:
     if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
         os.environ["OMP_NUM_THREADS"] = "1"
         log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
-    return Options(settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence)
+    return Options(settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence, shelf)
+
+
+def _shelf(flags: Namespace) -> Shelf | None:
+    if flags.cold_dir is None:
+        if flags.cold_every is not None:
+            raise UsageError("--cold-every needs --cold-dir")
+        return None
+    place = open_place(flags.cold_dir)
+    if isinstance(place, Folder):
+        nearest = next(folder for folder in (place.root, *place.root.parents) if os.path.lexists(folder))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UsageError(f"--cold-dir {place}: {nearest} is not a folder that can be written to")
+    return Shelf(place)
 
 
 def _layout(flags: Namespace, workers: int, least: int, most: int) -> dict[str, int]:

@@ -9,6 +9,7 @@ import weakref
 import xxhash
 
 MAX_SHARD_BYTES = 1 << 40
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _CHECKSUM_CHUNK = 64 << 20
 _serials = itertools.count(1)
 

@@ -36,6 +36,17 @@ class Acknowledge(Struct, tag=True):
 
     checkpoint: Checkpoint  # its epoch is the token
     checksums: dict[Rank, str]
+    archiving: bool = False  # the node is still writing an earlier checkpoint to the cold tier
+
+
+class AskOrigin(Struct, tag=True):
+    """Asks the first member which cold checkpoint the epoch restores. Answered by `Chosen`."""
+
+    token: int
+
+
+class Chosen(Struct, tag=True):
+    folder: str  # "" for the start
 
 
 class Proceed(Struct, tag=True):
@@ -63,5 +74,5 @@ class Stale(Struct, tag=True):
     """The answer to any request whose epoch is over."""
 
 
-Reply = Proceed | Stored | Missing | Sending | Settled | Stale
+Reply = Proceed | Stored | Missing | Sending | Settled | Chosen | Stale
 REPLY: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)

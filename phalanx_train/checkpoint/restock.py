@@ -16,8 +16,9 @@ RETRY_INTERVAL = 0.05
 class PlaneError(Exception):
     """The checkpoint plane cannot go on in this epoch."""
 
-    def __init__(self, fault: Fault, detail: str) -> None:
+    def __init__(self, fault: Fault, detail: str, spoilt: str = "") -> None:
         super().__init__(detail)
+        self.spoilt = spoilt
         self.fault = fault
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 
 from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint.messages import Acknowledge
@@ -21,7 +22,7 @@ _OVERDUE = 60.0  # seconds
 class Sealer:
     """At most one seal is in doubt at a time, so a vault never has to keep more than two checkpoints."""
 
-    def __init__(self, membership: Membership, vault: Vault, job: Job, tasks: Tasks) -> None:
+    def __init__(self, membership: Membership, vault: Vault, job: Job, tasks: Tasks, cold_is_due: Callable[[], bool]) -> None:
         self.epoch = job.epoch
         self._membership = membership
         self._vault = vault
@@ -32,6 +33,8 @@ class Sealer:
         self._sealed = job.restore
         self._doubtful: Checkpoint | None = None
         self._unanswered = False
+        self._cold_is_due = cold_is_due
+        self._archiving = False  # some node has said so, of the snapshot that is being settled
 
     async def acknowledge(self, request: Acknowledge) -> Keep:
         """Return once the snapshot is settled: sealed, or passed over because the store is away."""
@@ -39,6 +42,7 @@ class Sealer:
         if checkpoint > self._keep.as_of:
             if checkpoint not in self._rounds:
                 self._tasks.spawn(self._settle(checkpoint, self._rounds[checkpoint]))
+            self._archiving |= request.archiving
             self._rounds[checkpoint] |= {r: c for r, c in request.checksums.items() if r < self._world_size}
             self._membership.bell.ring()
         await self._membership.bell.until(lambda: self._keep.as_of >= checkpoint or self._vault.over >= self.epoch)
@@ -57,7 +61,8 @@ class Sealer:
             # Rule 8: while the store is away, training goes on and seals pause.
             await bell.until(lambda: not self._doubtful or self._unanswered or self._membership.presence.outage)
         del self._rounds[checkpoint]
-        self._keep = Keep(checkpoint, self._sealed, self._doubtful)
+        cold = self._sealed == checkpoint and not self._archiving and self._cold_is_due()
+        self._keep, self._archiving = Keep(checkpoint, self._sealed, self._doubtful, cold), False
         bell.ring()
 
     async def _seal(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:

@@ -8,16 +8,18 @@ The header depends on shapes alone, so it is built once and not at every snapsho
 import math
 import struct
 from collections.abc import Mapping
+from typing import Annotated
 
 import msgspec
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from phalanx_train.checkpoint.buffer import MAX_SHARD_BYTES
+from phalanx_train.checkpoint import dtensors
+from phalanx_train.checkpoint.buffer import MAX_HEADER_BYTES, MAX_SHARD_BYTES
 from phalanx_train.errors import StateError
 
 FORMAT = 1
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+OWN = "__phalanx__"  # the entry of the state that is not the script's
 
 _TREE = "__tree__"
 _LENGTH = struct.Struct("<Q")
@@ -44,21 +46,33 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class Whole(Struct, frozen=True, omit_defaults=True):
-    """A tensor of the state, of which a shard has all, some rows, or nothing."""
+    """A tensor of the state, of which a shard has all, one block, or nothing."""
 
     dtype: str
     shape: tuple[int, ...]
     order: tuple[int, ...] | None = None  # of its dimensions in memory, if not the usual one
     device: str = "cpu"  # the kind only: the node that restores it numbers its own
     group: int | None = None  # if it is stored once for a data-parallel group: which
+    shards: dtensors.Shards | None = None  # if it was a DTensor
 
     @classmethod
     def of(cls, path: str, tensor: torch.Tensor, group: int | None = None) -> "Whole":
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.dtype not in _NAMES:
             kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}, on {tensor.device}"
             raise StateError(f"State cannot save the tensor {path} ({kind}): safetensors has no form for it")
+        if dtensors.is_dtensor(tensor):
+            try:
+                shards = dtensors.shards_of(tensor)
+            except ValueError as error:
+                raise StateError(f"State cannot save {path}, which is {error}") from None
+            return cls(_NAMES[tensor.dtype], tuple(tensor.shape), None, tensor.device.type, None, shards)
         order = None if tensor.is_contiguous() else tuple(tensor.dim_order())
         return cls(_NAMES[tensor.dtype], tuple(tensor.shape), order, tensor.device.type, group)
+
+    @property
+    def is_per_rank(self) -> bool:
+        """Whether each rank has saved all of its own."""
+        return self.group is None and self.shards is None
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -83,10 +97,36 @@ class Piece(Struct, frozen=True):
             return cls((0,) * len(whole.shape), whole.shape)
         return cls((rows.start,) + (0,) * len(whole.shape[1:]), (len(rows), *whole.shape[1:]))
 
+    @classmethod
+    def held_by(cls, tensor: torch.Tensor) -> "Piece":
+        """What this rank has of it: all, unless it is a DTensor."""
+        offset = dtensors.offset_of(tensor) if dtensors.is_dtensor(tensor) else (0,) * tensor.dim()
+        shape = tuple(dtensors.local(tensor).shape)
+        return cls(offset, shape if len(shape) == len(offset) else offset)  # a rank outside the mesh has nothing
+
+    @property
+    def end(self) -> tuple[int, ...]:
+        return tuple(start + size for start, size in zip(self.offset, self.shape, strict=True))
+
+    def __and__(self, other: "Piece") -> "Piece | None":
+        offset, end = tuple(map(max, self.offset, other.offset)), map(min, self.end, other.end)
+        shape = tuple(stop - start for start, stop in zip(offset, end, strict=True))
+        return Piece(offset, shape) if all(size > 0 for size in shape) else None
+
+    def relative_to(self, outer: "Piece") -> "Piece":
+        return Piece(tuple(start - origin for start, origin in zip(self.offset, outer.offset, strict=True)), self.shape)
+
     def within(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape == self.shape:
             return tensor
-        return tensor[tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))]
+        return tensor[tuple(map(slice, self.offset, self.end))]
+
+
+class Grid(Struct, frozen=True):
+    """The job's --tp and --pp."""
+
+    tp: Annotated[int, Meta(gt=0)] = 1
+    pp: Annotated[int, Meta(gt=0)] = 1
 
 
 class _Entry(Struct):
@@ -97,6 +137,7 @@ class _Entry(Struct):
 
 class _Index(Struct):
     format: int
+    grid: Grid
     tensors: dict[str, Whole]
     offsets: dict[str, tuple[int, ...]]
 
@@ -104,31 +145,34 @@ class _Index(Struct):
 class Layout:
     """Where everything is in a shard."""
 
-    def __init__(self, tensors: Mapping[str, Whole], pieces: Mapping[str, Piece], tree_room: int) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Whole], pieces: Mapping[str, Piece], tree_room: int, grid: Grid | None = None
+    ) -> None:
         self.tensors = dict(tensors)
         self.pieces = dict(pieces)
         self.tree_room = tree_room
-        entries: dict[str, _Entry] = {}
-        end = 0
-        # safetensors allows no gaps, so the widest elements go first and each piece is aligned.
-        for path in sorted(pieces, key=lambda path: (-tensors[path].torch_dtype.itemsize, path)):
-            start, end = end, end + math.prod(pieces[path].shape) * tensors[path].torch_dtype.itemsize
-            entries[path] = _Entry(tensors[path].dtype, pieces[path].shape, (start, end))
-        entries[_TREE] = _Entry("U8", (_LENGTH.size + tree_room,), (end, end + _LENGTH.size + tree_room))
-        index = _Index(FORMAT, self.tensors, {path: piece.offset for path, piece in pieces.items()})
-        header = msgspec.json.encode({"__metadata__": {"phalanx": msgspec.json.encode(index).decode()}} | entries)
-        header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
-        self.header = _LENGTH.pack(len(header)) + header
-        self._starts = {path: len(self.header) + entry.data_offsets[0] for path, entry in entries.items()}
-        self.size = len(self.header) + entries[_TREE].data_offsets[1]
-        if len(header) > MAX_HEADER_BYTES or self.size > MAX_SHARD_BYTES:
+        self.grid = grid or Grid()
+        index = _Index(FORMAT, self.grid, self.tensors, {path: piece.offset for path, piece in pieces.items()})
+        entries = {path: (tensors[path].dtype, piece.shape) for path, piece in pieces.items()}
+        entries[_TREE] = "U8", (_LENGTH.size + tree_room,)
+        self.header, self._spans = arrange(entries, {"phalanx": msgspec.json.encode(index).decode()})
+        self.size = max(span.stop for span in self._spans.values())
+        if len(self.header) > MAX_HEADER_BYTES or self.size > MAX_SHARD_BYTES:
             raise StateError(
-                f"a rank's state takes {self.size} bytes with a header of {len(header)}; "
+                f"a rank's state takes {self.size} bytes with a header of {len(self.header)}; "
                 f"the limits are {MAX_SHARD_BYTES} and {MAX_HEADER_BYTES}"
             )
 
     @classmethod
     def read(cls, shard: memoryview) -> "Layout":
+        layout = cls.describe(shard)
+        if layout.size != len(shard):
+            raise StateError(f"the shard has {len(shard)} bytes, and its header describes {layout.size}")
+        return layout
+
+    @classmethod
+    def describe(cls, shard: memoryview) -> "Layout":
+        """From the header alone."""
         try:
             (length,) = _LENGTH.unpack_from(shard)
             if length > min(MAX_HEADER_BYTES, len(shard) - _LENGTH.size):
@@ -140,10 +184,14 @@ class Layout:
             index = msgspec.json.decode(metadata, type=_Index)
             entries = {path: msgspec.json.decode(raw, type=_Entry) for path, raw in fields.items()}
             pieces = {path: Piece(offset, entries[path].shape) for path, offset in index.offsets.items()}
-            layout = cls(index.tensors, pieces, entries[_TREE].shape[0] - _LENGTH.size)
-            if layout.size != len(shard) or layout.header != shard[: len(layout.header)]:
+            layout = cls(index.tensors, pieces, entries[_TREE].shape[0] - _LENGTH.size, index.grid)
+            if layout.header != shard[: len(layout.header)]:
                 raise ValueError("its header does not describe its contents")
-        except (ValueError, LookupError, struct.error) as error:
+            for path, piece in pieces.items():
+                bounds = zip(piece.offset, piece.end, index.tensors[path].shape, strict=True)
+                if not all(0 <= start <= stop <= size for start, stop, size in bounds):
+                    raise ValueError(f"its piece of {path} lies outside that tensor")
+        except (ValueError, LookupError, RecursionError, struct.error) as error:
             raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
         return layout
 
@@ -151,18 +199,34 @@ class Layout:
         """Each piece, as a tensor over the shard's own memory."""
         memory = torch.frombuffer(shard, dtype=torch.uint8)
         return {
-            path: view_as(memory[self._starts[path] :], self.tensors[path].torch_dtype, piece.shape)
+            path: view_as(memory[self._spans[path].start :], self.tensors[path].torch_dtype, piece.shape)
             for path, piece in self.pieces.items()
         }
 
     def write_frame(self, shard: memoryview, tree: bytes) -> None:
         """Write all but the pieces."""
         shard[: len(self.header)] = self.header
-        shard[self._starts[_TREE] :] = _LENGTH.pack(len(tree)) + tree.ljust(self.tree_room, b"\0")
+        shard[self._spans[_TREE]] = _LENGTH.pack(len(tree)) + tree.ljust(self.tree_room, b"\0")
 
     def tree(self, shard: memoryview) -> memoryview:
-        (length,) = _LENGTH.unpack_from(shard, self._starts[_TREE])
-        return shard[self._starts[_TREE] + _LENGTH.size :][:length]
+        room = shard[self._spans[_TREE]]
+        return room[_LENGTH.size :][: _LENGTH.unpack_from(room)[0]]
+
+
+def arrange(
+    tensors: Mapping[str, tuple[str, tuple[int, ...]]], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, slice]]:
+    """A safetensors header for tensors of these dtypes and shapes, and where in the file each one then is."""
+    entries, end = {}, 0
+    # safetensors allows no gaps, so the widest elements go first and each tensor is aligned.
+    for name in sorted(tensors, key=lambda name: (-_DTYPES[tensors[name][0]].itemsize, name)):
+        dtype, shape = tensors[name]
+        start, end = end, end + math.prod(shape) * _DTYPES[dtype].itemsize
+        entries[name] = _Entry(dtype, shape, (start, end))
+    text = msgspec.json.encode({"__metadata__": metadata, **entries})
+    text += b" " * (-(_LENGTH.size + len(text)) % _ALIGNMENT)
+    header = _LENGTH.pack(len(text)) + text
+    return header, {name: slice(*(len(header) + at for at in entry.data_offsets)) for name, entry in entries.items()}
 
 
 def view_as(memory: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

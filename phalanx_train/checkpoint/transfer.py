@@ -12,6 +12,8 @@ from phalanx_train.aio import Bell
 from phalanx_train.checkpoint.messages import (
     REPLY,
     Acknowledge,
+    AskOrigin,
+    Chosen,
     FetchShard,
     Missing,
     Proceed,
@@ -35,6 +37,7 @@ Handler = Callable[[Connection, M], Awaitable[None]]
 
 _PATIENCE = 30.0  # seconds that any transfer gets, and more for its size at
 _SLOWEST_RATE = 10e6  # bytes a second
+_PART = 4 << 20
 
 
 def _time_limit(size: int) -> asyncio.Timeout:
@@ -115,12 +118,16 @@ class Courier:
         self._vault = vault
         self._pool = pool
 
-    async def put(self, peer: Peer, slot: Slot) -> None:
+    async def put(self, peer: Peer, slot: Slot, pace: Callable[[int], Awaitable[None]] | None = None) -> None:
+        """`pace` is told the size of each part that has been sent, and may wait."""
         assert slot.checksum
         request = PutShard(slot.checkpoint, slot.rank, slot.buffer.size, slot.checksum, self._vault.keep)
         async with _time_limit(slot.buffer.size), self._asking(peer, request) as connection:
             if isinstance(await _reply(connection, peer, Proceed, Stored), Proceed):
-                await connection.send_bytes(slot.buffer.view)
+                for start in range(0, slot.buffer.size, _PART):
+                    if pace and start:
+                        await pace(_PART)
+                    await connection.send_bytes(slot.buffer.view[start : start + _PART])
                 await _reply(connection, peer, Stored)
 
     async def fetch(self, peer: Peer, token: int, rank: int, checkpoint: Checkpoint) -> Slot | None:
@@ -137,6 +144,10 @@ class Courier:
     async def acknowledge(self, sealer: Peer, request: Acknowledge) -> Keep:
         async with self._asking(sealer, request) as connection:
             return (await _reply(connection, sealer, Settled)).keep
+
+    async def ask_origin(self, first: Peer, token: int) -> str:
+        async with self._asking(first, AskOrigin(token)) as connection:
+            return (await _reply(connection, first, Chosen)).folder
 
     @contextlib.asynccontextmanager
     async def _asking(self, peer: Peer, request: msgspec.Struct) -> AsyncIterator[Connection]:

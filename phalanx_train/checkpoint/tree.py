@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
+from phalanx_train.checkpoint.dtensors import is_dtensor
 from phalanx_train.errors import StateError
 
 MAX_TREE_BYTES = 1 << 30
@@ -25,9 +26,23 @@ _SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
 _MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
 
 
+class _Found(dict[str, torch.Tensor]):
+    """By path. A tensor that is met again keeps its first."""
+
+    def __init__(self) -> None:
+        self._paths: dict[int, str] = {}
+
+    def add(self, path: str, tensor: torch.Tensor) -> str:
+        if id(tensor) not in self._paths:
+            while path in self:  # as for the keys 0 and "0"
+                path += "'"
+            self[path], self._paths[id(tensor)] = tensor, path
+        return self._paths[id(tensor)]
+
+
 def flatten(root: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], bytes]:
     """The tensors by path (`optim/state/0/exp_avg`), and the encoded rest."""
-    tensors: dict[str, torch.Tensor] = {}
+    tensors = _Found()
     tree = {name: _encode(value, name, tensors, 0) for name, value in root.items()}
     try:
         encoded = msgspec.msgpack.encode(tree)
@@ -43,13 +58,10 @@ def unflatten(encoded: bytes | memoryview, tensor: Callable[[str], object]) -> d
     return {name: _decode(node, tensor) for name, node in msgspec.msgpack.decode(encoded).items()}
 
 
-def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor], depth: int) -> Any:
+def _encode(value: Any, path: str, tensors: _Found, depth: int) -> Any:
     kind = type(value)
     if kind in _TENSORS:
-        while path in tensors:  # as for the keys 0 and "0"
-            path += "'"
-        tensors[path] = value
-        return ["tensor", path]
+        return ["tensor", tensors.add(path, value)]
     if kind in _PLAIN:
         return value
     if kind is int:
@@ -67,7 +79,7 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor], depth: int)
     if kind in _SEQUENCE_TAGS or kind is deque:
         items = [_encode(item, f"{path}/{index}", tensors, depth) for index, item in enumerate(value)]
         return ["deque", items, value.maxlen] if kind is deque else [_SEQUENCE_TAGS[kind], items]
-    return _encode_leaf(value, path)
+    return ["tensor", tensors.add(path, value)] if is_dtensor(value) else _encode_leaf(value, path)
 
 
 def _encode_leaf(value: Any, path: str) -> list[Any]:
@@ -85,7 +97,7 @@ def _encode_leaf(value: Any, path: str) -> list[Any]:
             return ["range", value.start, value.stop, value.step]
     kind = f"{type(value).__module__}.{type(value).__qualname__}"
     raise StateError(
-        f"State cannot save {path}, which is a {kind}. A state dict may hold plain tensors, "
+        f"State cannot save {path}, which is a {kind}. A state dict may hold plain tensors, DTensors, "
         "NumPy arrays, numbers, strings, and lists, tuples, sets and dicts of those"
     )
 

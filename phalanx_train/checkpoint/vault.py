@@ -1,5 +1,6 @@
 """The node's vault: the shards that it holds, and the fence that guards them."""
 
+import os
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ class Keep(Struct, frozen=True, array_like=True):
     as_of: Checkpoint  # the snapshot that this settles
     sealed: Checkpoint  # the newest known to be sealed
     doubtful: Checkpoint | None = None  # one whose seal may have landed without an answer
+    cold: bool = False  # `sealed` is to go to the cold tier
 
 
 @dataclass(eq=False)
@@ -30,6 +32,7 @@ class Slot:
     checkpoint: Checkpoint
     buffer: Buffer
     checksum: str | None = None  # None while it is being written
+    pinned: bool = False  # the cold tier is reading its buffer
 
 
 class Vault:
@@ -44,6 +47,10 @@ class Vault:
     @property
     def nbytes(self) -> int:
         return sum(slot.buffer.size for slot in self._all())
+
+    @property
+    def resident(self) -> int:
+        return sum(os.fstat(slot.buffer.fd).st_blocks * 512 for slot in self._all())
 
     def check(self, token: int) -> None:
         if token <= self.over:
@@ -83,7 +90,7 @@ class Vault:
         oldest = min(spent, key=lambda slot: slot.checkpoint, default=None)
         if oldest and (len(slots) >= SLOTS_PER_RANK or oldest.checkpoint == START):
             slots.remove(oldest)
-            buffer = oldest.buffer if oldest.buffer.size == size else None
+            buffer = oldest.buffer if oldest.buffer.size == size and not oldest.pinned else None
         if len(slots) >= SLOTS_PER_RANK:
             raise VaultFullError(f"no slot is free for rank {rank}")
         slots.append(Slot(rank, checkpoint, buffer or Buffer(size)))
@@ -105,12 +112,17 @@ class Vault:
     def drop_before(self, checkpoint: Checkpoint) -> None:
         self._drop([slot for slot in self._all() if slot.checkpoint < checkpoint])
 
-    def holdings(self) -> tuple[Holding, ...]:
-        checksums: defaultdict[Checkpoint, dict[int, str]] = defaultdict(dict)
-        for slot in self._all():
+    def shards(self) -> dict[Checkpoint, list[Slot]]:
+        """Those that are whole, oldest first."""
+        slots: defaultdict[Checkpoint, list[Slot]] = defaultdict(list)
+        for slot in sorted(self._all(), key=lambda slot: slot.checkpoint):
             if slot.checksum and slot.checkpoint != START:
-                checksums[slot.checkpoint][slot.rank] = slot.checksum
-        return tuple(Holding(*item) for item in sorted(checksums.items()))
+                slots[slot.checkpoint].append(slot)
+        return slots
+
+    def holdings(self) -> tuple[Holding, ...]:
+        held = self.shards().items()
+        return tuple(Holding(name, {slot.rank: slot.checksum or "" for slot in slots}) for name, slots in held)
 
     def _all(self) -> list[Slot]:
         return [slot for slots in self._slots.values() for slot in slots]

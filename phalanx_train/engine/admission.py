@@ -94,7 +94,7 @@ class Admission:
         if revision is None:
             return None
         self._presence.registered(record, revision)
-        if before:
+        if before and job.spec.cold_every is None:
             log.warning("no agent of the last launch of %s is left, so the job runs from the start", self._keys.job_id)
         return job
 

@@ -128,12 +128,12 @@ class Membership:
         """Whether the store has ended this node's epoch, in order to form another."""
         return self.job.over >= self.epoch
 
-    def propose(self, fault: Fault, detail: str) -> None:
+    def propose(self, fault: Fault, detail: str, spoilt: str = "") -> None:
         """Ask for this node's epoch to end. The first reason stands, unless a later one stops the job."""
         earlier = self.presence.record.cause
         if earlier and (earlier.fault is Fault.ABORT or (earlier.epoch == self.epoch and fault is not Fault.ABORT)):
             return
-        self.presence.update(cause=Cause(fault, self.epoch, self.me.node, detail))
+        self.presence.update(cause=Cause(fault, self.epoch, self.me.node, detail, spoilt=spoilt))
 
     def blame(self, failure: Failure, detail: str) -> None:
         """Report a crash in this node's epoch, or put a better account in place of the last."""

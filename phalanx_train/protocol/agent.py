@@ -53,6 +53,8 @@ def disagreement(job: Spec, mine: Spec) -> str | None:
             "--snapshot-every": spec.snapshot_every or "auto",
             "--max-restarts": "not set" if spec.max_restarts is None else spec.max_restarts,
             "--lease-ttl": spec.lease_ttl,
+            "--cold-dir": "not set" if spec.cold_every is None else "set",
+            "--cold-every": spec.cold_every,
         }
 
     theirs = settings(job)

@@ -46,6 +46,8 @@ def root_cause(view: View) -> Cause | None:
     if loss := first_loss(view):
         return loss[1]
     crashes = [cause for cause in reported(view) if cause.fault is Fault.CRASH]
+    if all(cause.failure and cause.failure.echo for cause in crashes):  # of workers that their agent has stopped
+        crashes = [cause for cause in reported(view) if cause.fault is Fault.RETRY and cause.spoilt] or crashes
     crashes.sort(key=lambda cause: not recorded or cause.node != recorded.node)  # in a tie, the one first heard of
     return min(crashes, key=lambda cause: cause.failure.order if cause.failure else (True, 0.0), default=recorded)
 

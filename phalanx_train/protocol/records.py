@@ -76,7 +76,7 @@ class Fault(StrEnum):
     LOSS = "loss"  # a node died or fell silent
     RETRY = "retry"  # an agent needs a new epoch, and the script is not to blame
     ABORT = "abort"  # a signal, or an error that no restart can mend
-    CUT_OFF = "cut off"  # an agent has not reached a peer for the whole join timeout
+    CUT_OFF = "cut off"  # a peer or the cold tier has been out of an agent's reach for the whole join timeout
 
 
 class Failure(Struct, frozen=True):
@@ -103,6 +103,7 @@ class Cause(Struct, frozen=True):
     node: str
     detail: str
     failure: Failure | None = None
+    spoilt: str = ""  # a cold checkpoint that was found corrupt
 
     def __str__(self) -> str:
         return f"{self.node}: {self.detail}"
@@ -137,6 +138,7 @@ class Spec(Struct, frozen=True):
     tp: int = 1
     pp: int = 1
     workers: int = 1  # on each node. Nodes may differ, and this is 1, unless tp or pp is above 1
+    cold_every: float | None = None  # seconds; None without a cold tier
 
 
 class Restarts(Struct, frozen=True):
@@ -166,10 +168,12 @@ class Job(Record, frozen=True, kw_only=True):
     silent: tuple[Peer, ...] = ()  # replaced without being known dead: they may yet hold shards
     engines: tuple[str, ...] = ()
     worker_port: int = 0  # of this epoch's worker store, on the first member
-    restore: Checkpoint = START
+    restore: Checkpoint = START  # with a cold tier, START stands for the newest checkpoint there, if any
     sources: tuple[Source, ...] = ()
     cause: Cause | None = None  # of the last epoch's end
     reached: int | None = 0  # the furthest step of that epoch, unless no member lived to tell
+    progressed: bool = False  # something has been sealed in this run, so it may not go back to step 0
+    spoilt: tuple[str, ...] = ()  # the cold checkpoints that were found corrupt
     stateful: bool = False  # the script has made a `State`
     restarts: Restarts = Restarts()
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from phalanx_train.errors import ExitCode
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
-from phalanx_train.protocol.faults import count_restart, is_gone, refusal, root_cause
+from phalanx_train.protocol.faults import count_restart, is_gone, refusal, reported, root_cause
 from phalanx_train.protocol.lineage import describe_missing, sources_of
 from phalanx_train.protocol.obstacles import Lost, Pending, Short, names
 from phalanx_train.protocol.records import START, Agent, Checkpoint, Claim, Fault, Job, Peer, Phase, Source, encode
@@ -57,6 +57,8 @@ def reform(view: View) -> Decision | None:
         sources=sources,
         reached=_reached(job, restore, [report for report in reports if report.stopped >= job.epoch]),
         restarts=restarts,
+        progressed=job.progressed or bool(view.seals),
+        spoilt=tuple(sorted({*job.spoilt, *(cause.spoilt for cause in reported(view) if cause.spoilt)})),
     )
     return _commit(view, successor)
 
@@ -99,7 +101,7 @@ def _hold(view: View, job: Job, obstacle: Pending | Short | Lost) -> Decision | 
 def _choose_checkpoint(
     view: View, answered: dict[str, Agent]
 ) -> tuple[Checkpoint, tuple[Source, ...]] | Pending | Short | Lost:
-    """The newest sealed checkpoint that can be had (rule 5), or the start if none was sealed (rule 4)."""
+    """The newest sealed checkpoint that can be had (rule 5), or else the cold tier or the start (rule 4)."""
     if not view.seals:
         return START, ()
     holders = view.job.holders
@@ -113,6 +115,8 @@ def _choose_checkpoint(
     missing = describe_missing(view.seals[0], answered.values())
     if silent := [peer.node for peer in holders if view.health(peer) is Health.SILENT]:
         return Short(f"{missing}; silent {names(silent)} may return with it")
+    if view.job.spec.cold_every is not None:
+        return START, ()
     return Lost(f"the checkpoint is lost: {missing}; a higher --replicas survives more at once")
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from phalanx_train.worker.contents import Contents
 
-BUDGET = 0.02  # the share of training time for which `auto` may block
+BUDGET = 0.02  # the share of training time that `auto` may cost
 _FIRST_INTERVAL = 10  # steps, while the cost of a snapshot is unknown
 _LONE_INTERVAL = 100  # steps, for ranks that have no process group to agree through
 
@@ -26,7 +26,9 @@ class Every:
 class Auto:
     """At each snapshot the ranks agree on the step of the next. None waits for a seal: all skip instead."""
 
-    def __init__(self, world_size: int, contents: Contents, restored: int, busy: Callable[[], bool]) -> None:
+    def __init__(self, world_size: int, contents: Contents, restored: int, busy: Callable[[], bool], aftermath: Callable[[], float]) -> None:
+        """`aftermath` is the seconds that the last snapshot took from training once it had returned."""
+        self._aftermath = aftermath
         self._alone = world_size == 1
         self._contents = contents
         self._device = contents.device
@@ -54,7 +56,7 @@ class Auto:
         if self._since is None:
             return self._contents.interval or _FIRST_INTERVAL
         step_time = (now - self._since[1]) / (step - self._since[0])
-        return max(1, math.ceil(self._cost / (BUDGET * max(step_time, 1e-9))))
+        return max(1, math.ceil((self._cost + self._aftermath()) / (BUDGET * max(step_time, 1e-9))))
 
     def _agree(self, values: list[int]) -> list[int]:
         if self._alone:

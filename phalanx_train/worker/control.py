@@ -4,7 +4,7 @@ import mmap
 import os
 
 MAX_WORKERS_PER_NODE = 1024
-_OVER, _SETTLED, _PROGRESS = range(3)
+_OVER, _SETTLED, _EFFORT, _PROGRESS = range(4)
 
 
 class ControlPage:
@@ -29,6 +29,11 @@ class ControlPage:
         return self._words[_SETTLED]
 
     @property
+    def effort(self) -> float:
+        """The CPU seconds that the agent spent on that snapshot."""
+        return self._words[_EFFORT] / 1e9
+
+    @property
     def reached(self) -> int:
         """The furthest step that any worker of the node has committed in this epoch."""
         return max(self._words[_PROGRESS:])
@@ -36,7 +41,8 @@ class ControlPage:
     def fence(self, epoch: int) -> None:
         self._words[_OVER] = epoch
 
-    def settle(self, step: int) -> None:
+    def settle(self, step: int, effort: float) -> None:
+        self._words[_EFFORT] = int(effort * 1e9)
         self._words[_SETTLED] = step
 
     def advance(self, local_rank: int, step: int) -> None:

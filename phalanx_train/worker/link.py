@@ -7,8 +7,8 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from phalanx_train.checkpoint.messages import Size
-from phalanx_train.errors import StaleEpochError
+from phalanx_train.checkpoint.messages import Rank, Size
+from phalanx_train.errors import StaleEpochError, StateError
 
 M = TypeVar("M", bound=Struct)
 
@@ -24,11 +24,29 @@ class Hello(Struct, tag=True):
 
 
 class Welcome(Struct, tag=True):
-    """Comes with the control page, and with the rank's shard unless the epoch begins at the start."""
+    """Comes with the control page."""
 
     local_rank: int
     snapshot_every: int | None
     fence: bool
+    saved_ranks: int  # of the checkpoint to restore; 0 at the start
+
+
+class Borrow(Struct, tag=True):
+    """A shard of the checkpoint to restore. Answered by `Lent`, which comes with it."""
+
+    rank: Rank
+    header_only: bool
+
+
+class Lent(Struct, tag=True):
+    pass
+
+
+class Weigh(Struct, tag=True):
+    """Whether there would be room for shards of this size. Answered by `Granted`, without a buffer."""
+
+    size: Size
 
 
 class Reserve(Struct, tag=True):
@@ -58,9 +76,10 @@ class Fatal(Struct, tag=True):
 
 class Refused(Struct, tag=True):
     reason: str
+    stale: bool = True  # or else it is the state that is at fault
 
 
-Request = Hello | Reserve | Written | Passed | Fatal
+Request = Hello | Borrow | Weigh | Reserve | Written | Passed | Fatal
 
 
 def socket_address(name: str) -> str:
@@ -71,7 +90,7 @@ def socket_address(name: str) -> str:
 class AgentLink:
     def __init__(self, name: str, epoch: int) -> None:
         self._epoch = epoch
-        self._replies = msgspec.msgpack.Decoder(Welcome | Granted | Refused)
+        self._replies = msgspec.msgpack.Decoder(Welcome | Lent | Granted | Refused)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)  # whatever default the script has set
         try:
@@ -98,7 +117,7 @@ class AgentLink:
             raise self._gone()
         reply = self._replies.decode(packet)
         if not isinstance(reply, expected):
-            raise StaleEpochError(reply.reason)
+            raise (StaleEpochError if reply.stale else StateError)(reply.reason)
         return reply, fds
 
     def _gone(self) -> StaleEpochError:

@@ -1,6 +1,8 @@
 """A `State`'s dealings with the agent, under `phalanx-run`."""
 
 import contextlib
+import copy
+import functools
 import os
 import sys
 import traceback
@@ -12,6 +14,7 @@ from typing import Any
 
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.worker import fence
+from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.cadence import Auto, Every
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.control import ControlPage
@@ -31,6 +34,12 @@ from phalanx_train.worker.snapshot import Snapshotter
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 
+@functools.cache
+def current() -> "Session | None":
+    """None outside `phalanx-run`."""
+    return Session() if SOCKET_VARIABLE in os.environ else None
+
+
 class Session:
     """There is one for each worker process."""
 
@@ -39,29 +48,47 @@ class Session:
         self._link = AgentLink(os.environ[SOCKET_VARIABLE], self._epoch)
         self._opened = self._stepped = False
         self._report_state_errors()
+        self._welcome, (page,) = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
+        self._page = ControlPage(page)
+        if self._welcome.fence:
+            fence.arm(self._page, self._epoch)
+        self._saved = Borrowed(self._link, self._welcome.saved_ranks) if self._welcome.saved_ranks else None
+
+    def preview(self, name: str) -> Any:
+        """What the checkpoint has under `name`, before there is a State; None at the start. It must be per-rank."""
+        if self._saved is None:
+            return None
+        home = self._saved.home
+        state = home.state(dict.fromkeys(home.layout.tensors) | home.views)
+        if name not in state:
+            raise StateError(f"the checkpoint does not match the script: it has no {name!r}")
+        return copy.deepcopy(state[name])
 
     def open(self, objects: Mapping[str, Any]) -> int:
         """Restore the objects, and return the step that they are at."""
         if self._opened:
             raise StateError("a script can have only one State; pass all of its objects to that one")
         self._opened = True
-        self._welcome, fds = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
-        self._page = ControlPage(fds[0])
-        if self._welcome.fence:
-            fence.arm(self._page, self._epoch)
         contents = Contents(objects)
-        step = restore(contents, fds[1]) if fds[1:] else 0
+        step = restore(contents, self._saved) if self._saved else 0
+        self._saved = None
         self._snapshotter = snapshotter = Snapshotter(contents, self._link)
         self._cadence: Every | Auto
         if every := self._welcome.snapshot_every:
             self._cadence = Every(every)
         else:
-            world_size = int(os.environ["WORLD_SIZE"])
-            self._cadence = Auto(world_size, contents, step, lambda: self._page.settled < snapshotter.last_step)
+            on_cpu = contents.device.type == "cpu"  # where the agent's work takes cores from training
+            self._cadence = Auto(
+                int(os.environ["WORLD_SIZE"]),
+                contents,
+                step,
+                busy=lambda: self._page.settled < snapshotter.last_step,
+                aftermath=lambda: self._page.effort if on_cpu else snapshotter.copier.lag,
+            )
         self._link.tell(Passed("restore"))
         return step
 
-    def commit(self, step: int) -> None:
+    def commit(self, step: int, snapshot: bool) -> None:
         if self._page.over >= self._epoch:
             raise fence.stale(self._epoch)
         self._page.advance(self._welcome.local_rank, step)
@@ -69,6 +96,8 @@ class Session:
             self._stepped = True
             self._link.tell(Passed("first step"))
         self._cadence.run(step, self._snapshotter.snapshot)
+        if snapshot and self._snapshotter.last_step != step:
+            self._snapshotter.snapshot(step)
         if step == 1 and not self._snapshotter.last_step:
             self._snapshotter.rehearse(step)
 

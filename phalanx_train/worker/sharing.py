@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from phalanx_train.checkpoint.dtensors import is_dtensor
 from phalanx_train.checkpoint.shard import Piece, Whole, deal, view_as
 from phalanx_train.errors import StateError
 from phalanx_train.worker.ddp import Wrapper
@@ -15,7 +16,7 @@ def confirm(wrapper: Wrapper, objects: Iterable[object], tensors: Mapping[str, t
     """The paths of the tensors that should be identical across the group, and are. A collective."""
     if wrapper.group.size() == 1:
         return []
-    expected = {_identity(tensor) for tensor in wrapper.identical(objects)}
+    expected = {_identity(tensor) for tensor in wrapper.identical(objects)} - {()}
     paths = [path for path, t in tensors.items() if t.dim() and t.numel() and _identity(t) in expected]
     signature = repr([(path, tensors[path].shape, tensors[path].dtype) for path in paths])
     if not all(_agreed(wrapper, [xxhash.xxh3_64_intdigest(signature.encode())])) or not paths:
@@ -55,7 +56,7 @@ def assemble(
 
 
 def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    return (tensor.data_ptr(), tensor.shape, tensor.dtype) if tensor.layout is torch.strided else ()
+    return (tensor.data_ptr(), tensor.shape, tensor.dtype) if tensor.layout is torch.strided and not is_dtensor(tensor) else ()
 
 
 def _checksum(tensor: torch.Tensor) -> int:

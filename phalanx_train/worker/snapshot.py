@@ -1,6 +1,5 @@
 """Copies a rank's state into a buffer that its agent owns."""
 
-import ctypes
 import itertools
 import mmap
 import os
@@ -9,13 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
+from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.shard import Layout, Piece, Whole
 from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from phalanx_train.errors import StateError
 from phalanx_train.worker import sharing
+from phalanx_train.worker.borrowed import current_grid
 from phalanx_train.worker.contents import Contents
-from phalanx_train.worker.link import AgentLink, Granted, Reserve, Written
+from phalanx_train.worker.copier import Copier, CudaCopier
+from phalanx_train.worker.link import AgentLink, Granted, Reserve, Weigh, Written
 
 _PAGE = 4096
 
@@ -33,16 +35,19 @@ class Snapshotter:
         self.last_step = 0
         self._contents = contents
         self._link = link
+        device = contents.device
+        self.copier = CudaCopier(device, contents.optimizers.values()) if device.type == "cuda" else Copier()
         self._shared: dict[str, tuple[int, torch.Size]] | None = None  # by path: the group, and the shape confirmed
         self._signature: list[object] = []
         self._layout = Layout({}, {}, 0)
         self._mappings: dict[int, _Mapping] = {}
         self._count = itertools.count()
 
+    @torch.no_grad()
     def rehearse(self, step: int) -> None:
         """Raise now what a snapshot would raise much later."""
-        for path, tensor in flatten(self._contents.capture(step))[0].items():
-            Whole.of(path, tensor)
+        self._fit(*flatten(self._contents.capture(step)))
+        self._link.ask(Weigh(self._layout.size), Granted)
 
     @torch.no_grad()
     def snapshot(self, step: int) -> float:
@@ -50,24 +55,29 @@ class Snapshotter:
         started, setup = time.perf_counter(), 0.0
         if step <= self.last_step:
             raise StateError(f"state.step went back to {step}, after a snapshot of step {self.last_step}")
+        self.copier.join()
         tensors, tree = flatten(self._contents.capture(step))
         captured = time.perf_counter()
-        signature: list[object] = [(path, tensor.dtype, tensor.size()) for path, tensor in tensors.items()]
-        if signature != self._signature or len(tree) > self._layout.tree_room:
-            self._layout, self._signature = self._lay_out(tensors, len(tree)), signature
-            self._mappings.clear()
-        layout = self._layout
+        sources, layout = self._fit(tensors, tree), self._layout
         granted, fds = self._link.ask(Reserve(step, layout.size), Granted)
         self.last_step = step
         if fds:
             mapping = self._map(granted.serial, fds[0])
             if (taken := next(self._count)) < SLOTS_PER_RANK:
                 setup = time.perf_counter() - (captured if taken else started)
-            for path, view in mapping.views.items():
-                _copy(view, layout.pieces[path].within(tensors[path]))
             layout.write_frame(mapping.memory, tree)
-            self._link.tell(Written())
+            copies = {path: (view, layout.pieces[path].within(sources[path])) for path, view in mapping.views.items()}
+            self.copier.copy(copies, tensors, then=lambda: self._link.tell(Written()))
         return time.perf_counter() - started - setup
+
+    def _fit(self, tensors: dict[str, torch.Tensor], tree: bytes) -> dict[str, torch.Tensor]:
+        """Make sure that the layout fits, and return what this rank has of each tensor."""
+        sources = {path: local(tensor) for path, tensor in tensors.items()}
+        signature: list[object] = [(path, source.dtype, source.size()) for path, source in sources.items()]
+        if signature != self._signature or len(tree) > self._layout.tree_room:
+            self._layout, self._signature = self._lay_out(tensors, len(tree)), signature
+            self._mappings.clear()
+        return sources
 
     def _lay_out(self, tensors: dict[str, torch.Tensor], tree_size: int) -> Layout:
         contents = self._contents
@@ -77,18 +87,18 @@ class Snapshotter:
             self._shared = {
                 path: (group, tensors[path].shape)
                 for group, wrapper in enumerate(contents.wrappers)
-                for path in sharing.confirm(wrapper, contents.objects.values(), tensors)
+                for path in sharing.confirm(wrapper, contents.optimizers.values(), tensors)
             }
         wholes, pieces = {}, {}
         for path, tensor in tensors.items():
             group, shape = self._shared.get(path, (None, None))
             wholes[path] = Whole.of(path, tensor, group if tensor.shape == shape else None)
             if wholes[path].group is None:
-                pieces[path] = Piece.of(wholes[path])
+                pieces[path] = Piece.held_by(tensor)
         for group, wrapper in enumerate(contents.wrappers):
             pieces |= sharing.shares(wrapper, group, wholes)[wrapper.group.rank()]
         # Room to grow, since another size means other buffers.
-        return Layout(wholes, pieces, (tree_size * 5 // 4 // _PAGE + 1) * _PAGE)
+        return Layout(wholes, pieces, (tree_size * 5 // 4 // _PAGE + 1) * _PAGE, current_grid())
 
     def _map(self, serial: int, fd: int) -> _Mapping:
         try:
@@ -98,14 +108,8 @@ class Snapshotter:
                 mapped = mmap.mmap(fd, self._layout.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
                 mapped.madvise(mmap.MADV_DONTFORK)  # or a loader's worker would keep it alive
                 self._mappings[serial] = _Mapping(memoryview(mapped), self._layout.views(memoryview(mapped)))
+                self.copier.prepare(self._mappings[serial], memoryview(mapped))
         finally:
             os.close(fd)
+        self._mappings[serial] = self._mappings.pop(serial)  # so that the one longest unused is the first to go
         return self._mappings[serial]
-
-
-def _copy(view: torch.Tensor, source: torch.Tensor) -> None:
-    if source.is_cpu and source.is_contiguous() and source.data_ptr() and not (source.is_conj() or source.is_neg()):
-        # For tensors of ordinary size this takes a quarter less time than `copy_`.
-        ctypes.memmove(view.data_ptr(), source.data_ptr(), view.nbytes)
-    else:
-        view.copy_(source)

@@ -1,16 +1,11 @@
 """`phalanx.State`: the three lines that make a script resume exactly."""
 
-import functools
-import os
 from typing import Any
 
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.link import SOCKET_VARIABLE
-from phalanx_train.worker.session import Session
-
-_session = functools.cache(Session)
+from phalanx_train.worker import session
 
 
 class State:
@@ -28,16 +23,20 @@ class State:
     """
 
     def __init__(self, /, **objects: Any) -> None:
-        self._session = _session() if SOCKET_VARIABLE in os.environ else None
+        self._session = session.current()
         for name, each in objects.items():
             _check(name, each)
         self.step = self._session.open(objects) if self._session else 0
 
-    def commit(self) -> None:
-        """Count a finished step, and take a snapshot if one is due."""
+    def commit(self, *, snapshot: bool = False) -> None:
+        """Count a finished step, and take a snapshot if one is due.
+
+        Args:
+            snapshot: take one whether or not it is due, as after the last step. All ranks must agree.
+        """
         self.step += 1
         if self._session:
-            self._session.commit(self.step)
+            self._session.commit(self.step, snapshot)
 
 
 def _check(name: str, candidate: object) -> None:

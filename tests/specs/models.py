@@ -44,6 +44,7 @@ class Model:
     steps: int = 0
     relaunch: bool = False
     located: bool = False
+    cold: bool = False
 
     def check(self, only=None, **options):
         """Check every property, or `only` one."""
@@ -54,6 +55,7 @@ class Model:
             "Faults": _sequence("{" + ", ".join(f'"{kind}"' for kind in sorted(kinds)) + "}" for kinds in self.faults),
             "MaxStep": self.steps,
             "Located": str(self.located).upper(),
+            "Cold": str(self.cold).upper(),
             "Relaunch": str(self.relaunch).upper(),
         }
         invariants, actions = ([name for name in names if only in (None, name)] for names in (INVARIANTS, ACTIONS))
@@ -75,6 +77,7 @@ QUICK = {
     "silence": Model(2, [ONE], [{EXPIRY, LINK}], steps=1),
     "slander": Model(2, [PAIR], [{LINK}, {LINK}]),
     "moving": Model(3, [PAIR], [{DEATH}], steps=1, located=True),
+    "going cold": Model(2, [ONE], [{DEATH, EXPIRY, ROT}, {CRASH}], steps=1, cold=True),
     "contention": Model(2, [ONE, LATE], [{DEATH}]),
     "race": Model(2, [LATE, LATE], []),
     "old news": Model(2, [ONE, LATE], [{KILL}, {CRASH}]),

@@ -86,7 +86,7 @@ class History:
         members, keepers, silent = (list(map(self._peer, peers)) for peers in (job.members, job.keepers, job.silent))
         fields = job.run, job.epoch, f'"{phase}"', _tuple(members), job.moved, _set(keepers), _set(silent)
         sources = _set(_tuple([self._peer(source.peer), rank]) for source in job.sources for rank in source.ranks)
-        settings = spec.min_nodes, spec.max_nodes, spec.replicas, spec.tp * spec.pp > 1
+        settings = spec.min_nodes, spec.max_nodes, spec.replicas, spec.tp * spec.pp > 1, spec.cold_every is not None
         return _call("J", *fields, _checkpoint(job.restore), sources, *settings)
 
     def _report(self, keys, agent):

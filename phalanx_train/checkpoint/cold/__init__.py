@@ -1,0 +1,1 @@
+"""The cold tier: sealed checkpoints in a folder or a bucket, readable without the store."""

@@ -1,0 +1,106 @@
+"""Where cold checkpoints are kept. Every call blocks, and fails with OSError."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from phalanx_train.errors import UsageError
+
+
+class Place(Protocol):
+    """One level of folders, with files in them. A file appears whole or not at all, and is durable by then."""
+
+    def folders(self) -> list[str]: ...
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """By file."""
+
+    def read(self, folder: str, file: str, into: memoryview) -> None:
+        """As much of the file's beginning as fills `into`."""
+
+    def write(self, folder: str, file: str, data: memoryview) -> None: ...
+
+    def create(self, folder: str, file: str, data: bytes) -> bool:
+        """Write, unless the file is there."""
+
+    def remove(self, folder: str, first: str) -> None:
+        """A folder, beginning with the file `first`."""
+
+
+def open_place(location: str) -> Place:
+    scheme, separator, rest = location.partition("://")
+    if not separator or scheme == "file":
+        if not (path := rest if separator else location):
+            raise UsageError("the cold folder's name is empty")
+        return Folder(Path(path).expanduser().absolute())
+    from phalanx_train.checkpoint.cold.bucket import Bucket
+
+    return Bucket(location)
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def folders(self) -> list[str]:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.root) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+        return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):  # another node's draft
+                    sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+    def read(self, folder: str, file: str, into: memoryview) -> None:
+        with open(self.root / folder / file, "rb") as source:
+            if source.readinto(into) < len(into):
+                raise OSError(f"{self.root / folder / file} has grown shorter")
+
+    def write(self, folder: str, file: str, data: memoryview) -> None:
+        with self._draft(folder, data) as draft:
+            draft.replace(draft.with_name(file))
+
+    def create(self, folder: str, file: str, data: bytes) -> bool:
+        with self._draft(folder, data) as draft:
+            try:
+                os.link(draft, draft.with_name(file))
+            except FileExistsError:
+                return False
+            except OSError:  # a file system without hard links. Rivals write the same bytes
+                draft.replace(draft.with_name(file))
+        return True
+
+    def remove(self, folder: str, first: str) -> None:
+        if not (self.root / folder).is_symlink():
+            (self.root / folder / first).unlink(missing_ok=True)
+            shutil.rmtree(self.root / folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _draft(self, folder: str, data: bytes | memoryview) -> Iterator[Path]:
+        draft = self.root / folder / f".draft-{secrets.token_hex(8)}"
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(draft, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+        for changed in (draft.parent, self.root):
+            descriptor = os.open(changed, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

@@ -1,0 +1,40 @@
+"""The one module that looks inside a DTensor. Importing that class is slow, so it is known by its methods."""
+
+from typing import Any
+
+import torch
+
+Shards = tuple[int | None, ...]  # for each dimension of a mesh: which of the tensor's it splits, if any
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and hasattr(value, "_local_tensor")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shards_of(tensor: Any) -> Shards:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError("a DTensor with a Partial placement, which has yet to be reduced")
+    return tuple(getattr(placement, "dim", None) for placement in tensor.placements)
+
+
+def offset_of(tensor: Any) -> tuple[int, ...]:
+    """Of this rank's part, as torch.distributed.checkpoint plans it."""
+    if not local(tensor).numel():
+        return (0,) * tensor.dim()
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets)
+
+
+def empty_beside(model: Any, shape: tuple[int, ...], dtype: torch.dtype, shards: Shards) -> torch.Tensor | None:
+    """A DTensor on the mesh of `model`, if that has as many dimensions."""
+    from torch.distributed import tensor
+
+    if len(shards) != model.device_mesh.ndim:
+        return None
+    placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in shards]
+    return tensor.empty(shape, dtype=dtype, device_mesh=model.device_mesh, placements=placements)

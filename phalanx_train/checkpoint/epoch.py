@@ -1,0 +1,220 @@
+"""A member's part in one epoch's checkpoints: the restore, and each snapshot from its worker to its seal."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from phalanx_train.aio import Tasks
+from phalanx_train.checkpoint import memory
+from phalanx_train.checkpoint.cold.archivist import Archivist
+from phalanx_train.checkpoint.lender import Lender
+from phalanx_train.checkpoint.messages import Acknowledge
+from phalanx_train.checkpoint.origin import ColdReader, FromColdTier, FromVaults, Origin
+from phalanx_train.checkpoint.pacer import Pacer
+from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, replicated_ranks
+from phalanx_train.checkpoint.sealer import Sealer
+from phalanx_train.checkpoint.transfer import Courier, verified
+from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault
+from phalanx_train.engine.membership import Membership
+from phalanx_train.errors import StaleEpochError, StateError
+from phalanx_train.net.peers import Pool
+from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class EpochPlane:
+    """What lasts for one epoch in which the node has ranks."""
+
+    def __init__(
+        self,
+        membership: Membership,
+        vault: Vault,
+        archivist: Archivist | None,
+        job: Job,
+        on_settled: Callable[[int, float], None],
+    ) -> None:
+        """`on_settled` is told the step, and the CPU seconds that this agent spent on it."""
+        self._membership = membership
+        self._vault = vault
+        self._archivist = archivist
+        self._job = job
+        self._on_settled = on_settled
+        self._index = job.members.index(membership.me)
+        self._ranks = job.ranks(membership.me)
+        self._tasks = Tasks(self._failed)
+        self._pool = Pool(job.key)
+        self._courier = Courier(vault, self._pool)
+        self._pacer = Pacer(membership.bell, lambda: self._awaited)
+        self._stored: dict[Checkpoint, dict[int, str]] = {}
+        self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
+        self._began = START, 0.0  # the latest snapshot, and this process's CPU time when it came
+        self._weighed = 0
+        self._lender: Lender | None = None
+        self._closed = self._awaited = False
+        self.stocked = self._settled_on_origin = job.restore == START and not archivist
+        self.chosen: str | None = None  # the cold checkpoint that the epoch restores; "" for none
+        self.sealer = None
+        if self._index == 0:
+            self.sealer = Sealer(membership, vault, job, self._tasks, lambda: bool(archivist and archivist.is_due))
+        if not self.stocked:
+            self._tasks.spawn(self._stock())
+
+    async def lender(self) -> Lender | None:
+        """Of the checkpoint to restore; None at the start."""
+        await self._membership.bell.until(lambda: self._settled_on_origin or self._is_over())
+        self._vault.check(self._job.epoch)
+        return self._lender
+
+    def weigh(self, size: int) -> None:
+        """Refuse shards of a size that would end in the kernel's killing something."""
+        if size > self._weighed:
+            shards = len(self._ranks) + len(replicated_ranks(self._job, self._membership.me))
+            if (need := SLOTS_PER_RANK * shards * size) > (room := memory.room(self._vault.resident)):
+                raise StateError(
+                    f"the state does not fit this node's memory: {SLOTS_PER_RANK} checkpoints of {shards} shards of "
+                    f"{size >> 20} MiB take {need >> 20} MiB, and there is room for {max(room, 0) >> 20} MiB"
+                )
+            self._weighed = size
+
+    async def drain(self, patience: float) -> None:
+        """Let the last snapshot that all of this node's ranks took be sealed, if the cold tier is to have it."""
+        if self._archivist and len(self._last_step) == len(self._ranks):
+            await self._membership.bell.until(lambda: self._hurry_to(min(self._last_step.values())), patience)
+
+    async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
+        """A slot for a snapshot, once the rank's last one is settled. None if the job is stopping."""
+        last = self._last_step.get(rank, 0)
+
+        def is_settled() -> bool:
+            return self._hurry_to(last)
+
+        while not await self._membership.bell.until(is_settled, 2 * self._job.spec.lease_ttl):
+            if late := [other for other in self._ranks if self._last_step.get(other, 0) < last]:
+                log.warning("step %d still lacks rank %d's shard; does every rank call commit()?", last, late[0])
+                await self._membership.bell.until(is_settled)
+        self._vault.check(self._job.epoch)
+        if self._closed:
+            return None
+        self.weigh(size)
+        self._last_step[rank] = step
+        return self._vault.reserve(self._job.epoch, rank, Checkpoint(self._job.epoch, step), size)
+
+    def written(self, slot: Slot) -> None:
+        """The worker has finished with its slot. One that dies first leaves it unfilled, and it is never sealed."""
+        if self._closed:
+            return
+        if slot.checkpoint > self._began[0]:
+            self._began, self._awaited = (slot.checkpoint, time.process_time()), False
+            self._pacer.begin(slot.buffer.size * len(self._ranks) * (self._job.spec.replicas - 1))
+        self._tasks.spawn(self._store(slot))
+
+    async def close(self) -> None:
+        self._closed = True
+        self._membership.bell.ring()
+        await self._tasks.close()
+        self._pool.close()
+        if self._lender:
+            self._lender.forget()
+
+    def _hurry_to(self, step: int) -> bool:
+        """Whether the snapshot of `step` needs no more waiting for. If it does, it is no longer paced."""
+        settled = self._vault.keep.as_of.step >= step or self._closed or self._is_over()
+        if not settled and not self._awaited:
+            self._awaited = True
+            self._membership.bell.ring()
+        return settled
+
+    def _is_over(self) -> bool:
+        return self._vault.over >= self._job.epoch
+
+    def _failed(self, error: BaseException) -> None:
+        if isinstance(error, StaleEpochError):
+            self._vault.fence(self._job.epoch)
+            self._membership.bell.ring()
+        elif isinstance(error, PlaneError):
+            self._membership.propose(error.fault, str(error), error.spoilt)
+        else:
+            self._membership.fail(error)
+
+    async def _stock(self) -> None:
+        """Our own shards first, since workers wait for them; then the replicas (rule 5)."""
+        bell, origin = self._membership.bell, await self._find_origin()
+        self._lender = origin and Lender(origin, self._tasks, bell, lambda: self._closed or self._is_over())
+        self._settled_on_origin = True
+        bell.ring()
+        if self._lender and self._job.restore != START:
+            for rank in (*self._ranks, *replicated_ranks(self._job, self._membership.me)):
+                await self._lender.lend(rank)
+        self.stocked = True
+        bell.ring()
+
+    async def _find_origin(self) -> Origin | None:
+        job, first = self._job, self._job.members[0]
+        if job.restore != START or not self._archivist:
+            return FromVaults(self._vault, self._courier, job, self._membership.me)
+        reader, shelf = ColdReader(job), self._archivist.shelf
+        if self._index == 0:
+            self.chosen = await reader.choose(shelf)
+            self._membership.bell.ring()
+        else:
+            self.chosen = await self._insist(first, lambda: self._courier.ask_origin(first, job.epoch))
+        return FromColdTier(job, await reader.open(shelf, self.chosen)) if self.chosen else None
+
+    async def _store(self, slot: Slot) -> None:
+        checksum = await slot.buffer.checksum()
+        self._vault.fill(self._job.epoch, slot, checksum)
+        await self._replicate(slot)
+        stored = self._stored.setdefault(slot.checkpoint, {})
+        stored[slot.rank] = checksum
+        if len(stored) == len(self._ranks):
+            archivist, sealer = self._archivist, self._job.members[0]
+            request = Acknowledge(slot.checkpoint, self._stored.pop(slot.checkpoint), bool(archivist and archivist.busy))
+            keep = await self._insist(sealer, lambda: self._courier.acknowledge(sealer, request))
+            self._vault.settle(keep)
+            if archivist and keep.cold:
+                archivist.begin(keep.sealed, self._ranks)
+            self._on_settled(keep.as_of.step, time.process_time() - self._began[1])
+            self._membership.bell.ring()
+
+    async def _replicate(self, slot: Slot) -> None:
+        """Copy a shard to its holders. Keepers come and go within an epoch, so they are looked up afresh."""
+
+        def holders() -> list[Peer]:
+            job = self._membership.job
+            return holders_of(job if job.epoch == self._job.epoch else self._job, self._index)
+
+        async def put(peer: Peer) -> None:
+            try:
+                await self._courier.put(peer, slot, self._pacer.sent)
+            except OSError:
+                if not await verified(self._vault, slot.rank, slot.checkpoint):
+                    raise PlaneError(Fault.RETRY, f"the only copy of rank {slot.rank}'s snapshot is corrupt") from None
+                raise
+
+        async def copy_to(peer: Peer) -> None:
+            copying = self._insist(peer, lambda: put(peer))
+            await self._membership.bell.unless(lambda: peer not in holders(), copying)
+
+        for peer in holders():
+            await copy_to(peer)
+
+    async def _insist(self, peer: Peer, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Try until it works. A dead peer ends the epoch, and this with it; a broken link ends the job."""
+        started, warned, spec = time.monotonic(), False, self._job.spec
+        while True:
+            try:
+                return await attempt()
+            except OSError as error:
+                waited = time.monotonic() - started
+                problem = f"cannot reach {peer.node} at {peer.host}, port {peer.port} ({error!r})"
+                if waited > spec.join_timeout:
+                    raise PlaneError(Fault.CUT_OFF, f"for {waited:.0f} s, {problem}") from None
+                if waited > 2 * spec.lease_ttl and not warned:
+                    warned = True
+                    log.warning("%s; no checkpoint can be sealed until it answers", problem)
+                await asyncio.sleep(min(RETRY_INTERVAL + waited / 10, 1.0))

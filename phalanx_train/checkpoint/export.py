@@ -1,0 +1,109 @@
+"""Turns one module of a cold checkpoint into an ordinary safetensors file. It needs the memory of two shards."""
+
+import functools
+import mmap
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from phalanx_train.checkpoint.cold.shelf import Volume
+from phalanx_train.checkpoint.gather import Saved, Shard, Want, differing, gather, same
+from phalanx_train.checkpoint.shard import Layout, Piece, Whole, arrange, view_as
+from phalanx_train.errors import StateError, UsageError
+
+# What torch.compile and activation checkpointing add to the names.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+class Exporter:
+    def __init__(self, volume: Volume, ranks: Sequence[int], name: str | None) -> None:
+        """`name` is the module's in `State`, and may be left out if there is only one."""
+        self._volume = volume
+        self.layout = functools.cache(self._layout)
+        about = self.shard(ranks[0]).own["modules"]
+        modules = list(about)
+        if (name := name or (modules[0] if len(modules) == 1 else None)) not in modules:
+            raise UsageError(f"--module must name one of the modules in {volume}: {', '.join(modules) or 'it has none'}")
+        self._name = str(name)
+        self.config: str | None = about[name]["config"]
+        """A Hugging Face model's config.json."""
+        stages = defaultdict(list)  # ranks that hold other layers are another stage, whether or not --pp said so
+        for rank in ranks:
+            layout = self.layout(rank)
+            paths = frozenset(path for path in layout.tensors if path.startswith(f"{name}/"))
+            stages[rank * layout.grid.pp // len(volume.manifest.shards), paths].append(rank)
+        self._stages = list(stages.values())
+
+    def shard(self, rank: int) -> Shard:
+        buffer = self._volume.shard(rank)
+        return Shard(buffer.fd)
+
+    def write(self, target: Path) -> int:
+        """Returns the number of tensors. The target appears whole, or not at all."""
+        stages = [self._keys(self.shard(ranks[0])) for ranks in self._stages]
+        wholes = {key: saved.whole for keys in reversed(stages) for key, saved in keys.items()}
+        header, spans = arrange({key: (whole.dtype, whole.shape) for key, whole in wholes.items()}, {"format": "pt"})
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            with open(draft, "xb+") as file:
+                file.write(header)
+                file.flush()
+                os.posix_fallocate(file.fileno(), 0, max((span.stop for span in spans.values()), default=len(header)))
+                memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+                views = {
+                    key: view_as(memory[spans[key].start :], whole.torch_dtype, whole.shape)
+                    for key, whole in wholes.items()
+                }
+                for index, ranks in enumerate(self._stages):
+                    self._fill(ranks, stages[index], views, {key for keys in stages[:index] for key in keys})
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        return len(wholes)
+
+    def _fill(
+        self, ranks: list[int], keys: Mapping[str, Saved], views: Mapping[str, torch.Tensor], written: set[str]
+    ) -> None:
+        home = self.shard(ranks[0])
+        buffers = {self._plain(home, key) for key in self._about(home)["buffers"]}
+        own = [saved.path for key, saved in keys.items() if saved.whole.is_per_rank and key not in buffers]
+        if own and len(ranks) > 1 and (path := differing(own, home, self.shard(ranks[-1]))):
+            raise StateError(f"{path} differs between ranks {ranks[0]} and {ranks[-1]}; choose one with --ranks")
+        wants: dict[str, Want] = {}
+        for key, (path, whole) in keys.items():
+            wants.setdefault(path, Want(Piece.of(whole), _scratch(whole) if key in written else views[key]))
+        gather(wants, home, ranks[1:], self)
+        for key, (path, _) in keys.items():
+            if key not in written:
+                views[key].copy_(wants[path].into)  # a tied weight is written under each of its names
+            elif not same(views[key], wants[path].into):
+                raise StateError(f"two pipeline stages have different tensors named {key}; choose one with --ranks")
+
+    def _keys(self, shard: Shard) -> dict[str, Saved]:
+        state = shard.outline().get(self._name, {})
+        return {self._plain(shard, key): saved for key, saved in state.items() if isinstance(saved, Saved)}
+
+    def _plain(self, shard: Shard, key: str) -> str:
+        for prefix in sorted(self._about(shard)["wrappers"], key=len, reverse=True):
+            if key.startswith(f"{prefix}module."):
+                key = prefix + key.removeprefix(f"{prefix}module.")
+        return _WRAPPERS.sub("", key)
+
+    def _about(self, shard: Shard) -> Any:
+        return shard.own["modules"].get(self._name, {"wrappers": [], "buffers": []})
+
+    def _layout(self, rank: int) -> Layout:
+        try:
+            return Layout.describe(memoryview(self._volume.header(rank)))
+        except StateError:
+            return self.shard(rank).layout
+
+
+def _scratch(whole: Whole) -> torch.Tensor:
+    return torch.empty(whole.shape, dtype=whole.torch_dtype)

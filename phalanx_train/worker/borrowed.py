@@ -1,0 +1,57 @@
+"""The checkpoint that a worker's epoch restores, and which of its ranks this worker descends from."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from functools import cached_property
+
+from phalanx_train.checkpoint.gather import Shard
+from phalanx_train.checkpoint.shard import Grid, Layout
+from phalanx_train.errors import StateError
+from phalanx_train.worker.link import PP_VARIABLE, TP_VARIABLE, AgentLink, Borrow, Lent
+
+
+def current_grid() -> Grid:
+    return Grid(*(int(os.environ.get(variable, 1)) for variable in (TP_VARIABLE, PP_VARIABLE)))
+
+
+class Borrowed:
+    """At another world size, a rank's *home* is a saved rank of its pipeline stage, with its index in a TP group."""
+
+    def __init__(self, link: AgentLink, saved_ranks: int) -> None:
+        self._link = link
+        rank, ranks, pp = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), current_grid().pp
+        self.resized = ranks != saved_ranks
+        grid = self.layout(0).grid if self.resized else (home := self.shard(rank)).layout.grid
+        if grid.pp != pp:
+            raise StateError(f"the checkpoint was saved with --pp {grid.pp}, and cannot be loaded with --pp {pp}")
+        stage, index = divmod(rank, ranks // pp)
+        self._stage = range(saved_ranks // pp * stage, saved_ranks // pp * (stage + 1))
+        self._rank = self._stage[index % len(self._stage)]
+        self.is_newcomer = index >= len(self._stage)
+        self.home = self.shard(self._rank) if self.resized else home
+        self.peers = [peer for peer in self._stage[self._rank % grid.tp :: grid.tp] if peer != self._rank]
+        """The saved ranks that were data-parallel with the home."""
+
+    @cached_property
+    def others(self) -> list[int]:
+        """Where to look for what the home lacks: its peers first."""
+        return [*self.peers, *sorted(set(self._stage) - {self._rank, *self.peers})]
+
+    def shard(self, rank: int) -> Shard:
+        with self._borrow(rank, header_only=False) as fd:
+            return Shard(fd)
+
+    def layout(self, rank: int) -> Layout:
+        with self._borrow(rank, header_only=True) as fd, contextlib.suppress(StateError):
+            return Layout.describe(memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ)))
+        return self.shard(rank).layout
+
+    @contextlib.contextmanager
+    def _borrow(self, rank: int, header_only: bool) -> Iterator[int]:
+        _, (fd,) = self._link.ask(Borrow(rank, header_only), Lent)
+        try:
+            yield fd
+        finally:
+            os.close(fd)

@@ -1,0 +1,107 @@
+"""Matches a checkpoint with the script's objects, and finds a tensor to fill for each one that was saved."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from phalanx_train.checkpoint.dtensors import empty_beside, is_dtensor
+from phalanx_train.checkpoint.gather import Saved, Shard
+from phalanx_train.checkpoint.shard import OWN, Whole
+from phalanx_train.errors import StateError
+from phalanx_train.worker.contents import Contents, state_of
+
+
+class Targets:
+    """They are the script's own where it has them, so that no second copy of the model is made."""
+
+    def __init__(self, contents: Contents, home: Shard) -> None:
+        """Raises on a mismatch, and changes nothing."""
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.parameters: list[str] = []
+        outline, device = home.outline(), contents.device
+        _compare_kinds(contents, outline)
+        for name, each in contents.objects.items():
+            if isinstance(each, torch.Tensor):
+                self._match(name, each, outline[name], required=True)
+            elif isinstance(each, torch.nn.Module):
+                self._match_module(name, each, outline[name])
+            elif optimizer := contents.optimizers.get(name):
+                self._match_optimizer(optimizer, outline[name])
+            elif any(saved.whole.shards is not None for saved, _ in _pairs(outline[name], None)):
+                for saved, live in _pairs(outline[name], state_of(each)):
+                    if saved.whole.shards is not None and isinstance(live, torch.Tensor):
+                        self._match(saved.path, live, saved, required=True)
+        for path, whole in home.layout.tensors.items():
+            if path not in self.tensors:
+                if whole.shards is not None:
+                    raise mismatch(f"{path} was a DTensor, and the script has no tensor that shows how to split it")
+                self.tensors[path] = whole.empty(device if whole.device == device.type else "cpu")
+
+    def _match_module(self, name: str, module: torch.nn.Module, saved: object) -> None:
+        if not isinstance(saved, dict):
+            raise mismatch(f"{name} is a module in the script, but not in the checkpoint")
+        live, buffers = state_of(module), dict(module.named_buffers(remove_duplicate=False))
+        _compare_names(name, live, saved)
+        for key, value in live.items():
+            if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+                # A module may resize a buffer or its extra state as it loads, so that is left to the module.
+                is_parameter = key not in buffers and not key.endswith("_extra_state")
+                self._match(f"{name}.{key}", value, saved[key], required=is_parameter)
+                self.parameters += [saved[key].path] if is_parameter else []
+
+    def _match_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any) -> None:
+        """A new optimizer has no state yet. Its parameters show how that is to be split."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        indices = [index for group in saved.get("param_groups", ()) for index in group.get("params", ())]
+        for index, parameter in zip(indices, parameters, strict=False):
+            for (path, whole), _ in _pairs(saved.get("state", {}).get(index), None):
+                if (target := _beside(parameter, whole)) is not None:
+                    self.tensors[path] = target
+
+    def _match(self, name: str, live: torch.Tensor, saved: object, required: bool) -> None:
+        if isinstance(saved, Saved) and (saved.whole.shape, saved.whole.torch_dtype) == (live.shape, live.dtype):
+            self.tensors[saved.path] = live
+        elif required:
+            found = f"{saved.whole.torch_dtype} {saved.whole.shape}" if isinstance(saved, Saved) else "not a tensor"
+            raise mismatch(f"{name} is {live.dtype} {tuple(live.shape)} in the script, but {found} in the checkpoint")
+
+
+def mismatch(detail: str) -> StateError:
+    return StateError(f"the checkpoint does not match the script: {detail}")
+
+
+def _beside(parameter: torch.Tensor, whole: Whole) -> torch.Tensor | None:
+    if not is_dtensor(parameter):
+        return None if whole.shards is None else whole.empty(parameter.device)
+    if whole.shape == parameter.shape and (whole.shape or whole.shards is not None):
+        return torch.empty_like(parameter, dtype=whole.torch_dtype)
+    return None if whole.shards is None else empty_beside(parameter, whole.shape, whole.torch_dtype, whole.shards)
+
+
+def _pairs(saved: object, live: Any) -> Iterator[tuple[Saved, object]]:
+    """Each saved tensor, with what is in its place in `live`."""
+    if isinstance(saved, Saved):
+        yield saved, live
+    elif isinstance(saved, dict | list | tuple):
+        theirs = live if isinstance(live, dict) else dict(enumerate(live if isinstance(live, list | tuple) else ()))
+        for key, item in saved.items() if isinstance(saved, dict) else enumerate(saved):
+            yield from _pairs(item, theirs.get(key))
+
+
+def _compare_kinds(contents: Contents, outline: Mapping[str, Any]) -> None:
+    own = outline[OWN]
+    _compare_names("State", contents.objects, outline.keys() - {OWN})
+    if len(own["ddp"]) != len(contents.wrappers):
+        counts = f"{len(own['ddp'])} DDP wrappers, and the script has {len(contents.wrappers)} when it makes its State"
+        raise mismatch(f"it was saved with {counts}")
+    for name, optimizer in contents.optimizers.items():
+        if own["optimizers"].get(name) != (kind := type(optimizer).__name__):
+            raise mismatch(f"{name} is {kind} in the script, but {own['optimizers'].get(name)} in the checkpoint")
+
+
+def _compare_names(owner: str, live: Any, saved: Any) -> None:
+    for names, where in ((set(live) - set(saved), "script"), (set(saved) - set(live), "checkpoint")):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise mismatch(f"{owner} has {min(names)!r}{more} only in the {where}")
