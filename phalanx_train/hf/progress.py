@@ -1,0 +1,50 @@
+"""What a Trainer knows of its run, apart from its model, optimizer, scheduler and scaler."""
+
+import json
+import time
+from collections import Counter
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer_callback import ExportableState
+
+from phalanx_train.hf import internals
+
+
+class Progress:
+    def __init__(self, trainer: Trainer) -> None:
+        self.earlier_seconds = 0.0  # that training took up to the checkpoint
+        self.saved_ranks: int = trainer.args.world_size
+        self._trainer = trainer
+        self._began = time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "state": json.dumps(vars(self._trainer.state), default=_plain),
+            "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
+            "tallies": internals.tallies(self._trainer),
+            "seconds": self.earlier_seconds + time.monotonic() - self._began,
+            "ranks": self._trainer.args.world_size,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Trainer has already read its own state, from the stub."""
+        self.earlier_seconds, self.saved_ranks = saved["seconds"], saved["ranks"]
+        internals.set_tallies(self._trainer, saved["tallies"])
+        for name, callback in self._callbacks().items():
+            for attribute, value in saved["callbacks"].get(name, {}).items():
+                setattr(callback, attribute, value)
+
+    def _callbacks(self) -> dict[str, ExportableState]:
+        found, counts = {}, Counter[str]()
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                kind = type(callback).__name__
+                found[f"{kind}.{counts[kind]}"] = callback
+                counts[kind] += 1
+        return found
+
+
+def _plain(value: Any) -> Any:
+    """Scripts log arrays, tensors and plots, which must not end the job."""
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

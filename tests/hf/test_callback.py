@@ -1,0 +1,123 @@
+"""What needs no job: the callback outside phalanx-run, its refusals, and what it saves of a PEFT model."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+
+from phalanx_train.errors import StateError
+
+
+@pytest.fixture
+def hf():
+    """Imported late, so that collecting the other tests does not pay for transformers."""
+    return importlib.import_module("phalanx_train.hf")
+
+
+@pytest.fixture
+def under_an_agent():
+    with mock.patch("phalanx_train.worker.session.current") as current:
+        current().preview.return_value = None
+        current().open.return_value = 0
+        yield current()
+
+
+class Line(torch.nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).square().mean()}
+
+
+@pytest.fixture
+def make_trainer(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    def make(*callbacks, **options):
+        torch.manual_seed(0)
+        options = {"max_steps": 3, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True} | options
+        data = [{"x": row} for row in torch.randn(16, 4)]
+        args = TrainingArguments(str(tmp_path), **options)
+        return Trainer(Line(4, 4), args, train_dataset=data, eval_dataset=data, callbacks=list(callbacks))
+
+    return make
+
+
+def test_outside_phalanx_run_it_does_nothing(hf, make_trainer, tmp_path):
+    callback = hf.PhalanxCallback()
+    plain, trainer = make_trainer(), make_trainer(callback)
+    for _ in range(2):
+        assert callback.resume_path() is None
+        plain.train()
+        trainer.train(resume_from_checkpoint=callback.resume_path())
+    assert torch.equal(trainer.model.weight, plain.model.weight)
+    assert vars(trainer).keys() == vars(plain).keys() and not list(tmp_path.iterdir())
+
+
+def test_it_commits_each_step_forces_the_last_and_then_lets_go(hf, make_trainer, under_an_agent):
+    plain, trainer = make_trainer(), make_trainer(hf.PhalanxCallback())
+    plain.train()
+    trainer.train()
+    assert [call.args for call in under_an_agent.commit.mock_calls] == [(1, False), (2, False), (3, True)]
+    assert vars(trainer).keys() == vars(plain).keys()
+    with pytest.raises(StateError, match=r"serves one call of train\(\)"):
+        trainer.train()
+
+
+def test_a_job_can_begin_from_a_checkpoint_of_trainers_own(hf, make_trainer, under_an_agent, tmp_path):
+    make_trainer(max_steps=2, save_strategy="steps").train()
+    callback = hf.PhalanxCallback()
+    make_trainer(callback).train(resume_from_checkpoint=callback.resume_path() or str(tmp_path / "checkpoint-2"))
+    assert [call.args for call in under_an_agent.commit.mock_calls] == [(3, True)]
+
+
+def test_a_run_that_stopped_early_stays_stopped(hf, make_trainer, under_an_agent):
+    from transformers import EarlyStoppingCallback
+
+    def train():
+        callback, stopper = hf.PhalanxCallback(), EarlyStoppingCallback(2, early_stopping_threshold=100)
+        trainer = make_trainer(callback, stopper, max_steps=9, eval_strategy="steps", eval_steps=1, **best)
+        trainer.can_return_loss = True
+        trainer.train(resume_from_checkpoint=callback.resume_path())
+        return trainer.state.global_step
+
+    best, saved = {"metric_for_best_model": "loss"}, {}
+    under_an_agent.commit.side_effect = lambda *_: saved.update(
+        under_an_agent.open.call_args.args[0]["trainer"].state_dict()
+    )
+    assert train() == 3
+    under_an_agent.preview.return_value = saved
+    under_an_agent.open.side_effect = lambda objects: objects["trainer"].load_state_dict(saved)
+    assert train() == 3
+
+
+def test_a_trainer_that_lacks_the_callback_cannot_resume_from_its_path(hf, make_trainer, under_an_agent):
+    under_an_agent.preview.return_value = {"state": '{"global_step": 1, "train_batch_size": 8}'}
+    callback = hf.PhalanxCallback()
+    with pytest.raises(StateError, match="must be among the Trainer's callbacks"):
+        make_trainer().train(resume_from_checkpoint=callback.resume_path())
+    with pytest.raises(StateError, match="there is a checkpoint of step 1"):
+        make_trainer(callback).train()
+
+
+@pytest.mark.parametrize(
+    ("objects", "options", "complaint"),
+    [
+        ({}, {"auto_find_batch_size": True}, "does not work with auto_find_batch_size"),
+        ({"model": torch.zeros(1)}, {}, "saves the Trainer's own model"),
+    ],
+)
+def test_what_cannot_resume_is_refused_before_a_step(hf, make_trainer, under_an_agent, objects, options, complaint):
+    with pytest.raises(StateError, match=complaint):
+        make_trainer(hf.PhalanxCallback(**objects), **options).train()
+    assert not under_an_agent.commit.called
+
+
+def test_a_peft_models_frozen_weights_are_left_out(hf, make_trainer, under_an_agent):
+    trainer = make_trainer(hf.PhalanxCallback())
+    trainer.model.peft_config = {"default": object()}
+    trainer.model.weight.requires_grad_(False)
+    trainer.train()
+    saved = under_an_agent.open.call_args.args[0]["model"]
+    assert list(saved.state_dict()) == ["bias"]
+    saved.load_state_dict({"bias": torch.ones(4)})
+    assert torch.equal(trainer.model.bias, torch.ones(4))
