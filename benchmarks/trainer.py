@@ -1,0 +1,59 @@
+"""A Trainer job, from a worker's death to the first new step on all ranks, under phalanx-run and tuned torchrun."""
+
+import argparse
+import os
+import signal
+import statistics
+import sys
+import time
+
+from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
+from benchmarks.recovery import KILL_AT, RANKS, TUNING
+from tests.harness.job import Job, Node
+from tests.harness.machine import eventually, tool
+
+TARGET = 8
+
+
+def start(job: Job, launcher: str, name: str) -> Node:
+    flags = ["--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    flags += [f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}"]
+    conf, mode, env = f"is_host={name == 'a'}", "state", {}
+    if launcher == "torchrun":
+        flags += ["--monitor-interval=0.02", "--shutdown-timeout=1"]
+        conf, mode, env = f"{conf},{TUNING}", "disk", {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    return job.launch(name, [tool(launcher), *flags, f"--rdzv-conf={conf}", WORKLOADS / "trainer.py", mode], **env)
+
+
+def measure(launcher: str) -> float:
+    with fresh_job() as job:
+        idle = job.points.hold("step", step=1, fresh=True)
+        last = job.points.hold("step", step=KILL_AT, fresh=True, node="b")
+        nodes = [start(job, launcher, name) for name in "ab"]
+        idle.reached(RANKS)
+        if launcher == "phalanx-run":  # a job's first seconds go to preloading what the script has imported
+            eventually(lambda: all(any("transformers" in x for x in n.lines("now with")) for n in nodes), "warm agents")
+        idle.release()
+        worker = last.reached(2)
+        killed_at = time.monotonic()
+        os.kill(worker.pid, signal.SIGKILL)
+        last.release()
+        steps = job.points.wait("step", RANKS, first=True, fresh=False, world=RANKS)
+        seconds = max(step.time for step in steps[:RANKS]) - killed_at
+        if launcher == "phalanx-run":
+            print(nodes[0].says("recovered in"))
+        return seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    pairs = [(measure("phalanx-run"), measure("torchrun")) for _ in range(parser.parse_args().runs)]
+    ours, theirs = zip(*pairs, strict=True)
+    ratio = statistics.median(theirs) / statistics.median(ours)
+    print(f"Trainer, worker killed: phalanx-run {spread(ours, 's')}, torchrun {spread(theirs, 's')}")
+    return 0 if verdict(f"{ratio:.1f}x faster; the target is {TARGET}x", ratio >= TARGET) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
