@@ -30,11 +30,13 @@ def phalanx_run(argv: Sequence[str] | None = None) -> int:
         for warning in (signal.SIGUSR1, signal.SIGUSR2):  # there are no workers to pass it to yet
             signal.signal(warning, lambda *_: None)
         from phalanx_launcher.zygote.starter import Starter
+        from phalanx_launcher.zygote.stock import frozen_afterwards
 
         with contextlib.closing(Starter()) as starter:
             starter.guess(arguments)
-            from phalanx_launcher.agent import run_agent
-            from phalanx_launcher.options import parse_options
+            with frozen_afterwards():
+                from phalanx_launcher.agent import run_agent
+                from phalanx_launcher.options import parse_options
 
             options = parse_options(arguments)
             _label(f"phalanx[{options.settings.node}]")

@@ -15,13 +15,14 @@ from phalanx_launcher.zygote.source import UNKNOWN, Script
 # DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
 CORE = ("torch", "torch._dynamo", "phalanx_train.worker.state")
 
-# What torch's native libraries read as they load, which cannot be traced; and what tqdm scans for.
+# What torch's native libraries read as they load, which cannot be traced; and what the `_SCANNERS` look for.
 _UNTRACED = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "MKLDNN_", "DNNL_", "ONEDNN_", "OPENBLAS_", "GOTO_", "NPY_", "ATEN_", "TQDM_"),
     *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
     *("TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "TORCH_SHOW_CPP_STACKTRACES", "TORCH_CUSTOM_TERMINATE"),
-    *("TORCH_ALLOW_TF32_", "TORCH_BLAS_", "TORCH_LINALG_", "TORCH_ROCM_"),
+    *("TORCH_ALLOW_TF32_", "TORCH_BLAS_", "TORCH_LINALG_", "TORCH_ROCM_", "NETWORKX_"),
 )
+_SCANNERS = ("tqdm.utils", "networkx.utils.backends")  # modules that go through all variables
 # Asking the CUDA runtime whether there is a GPU would make it unusable in a fork; asking NVML does not.
 _FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
@@ -45,7 +46,7 @@ class Stock:
                 on_read(variable)
 
         given = _FORK_SAFE | self.env | self.exports
-        with _frozen_afterwards(), self._holding_output(), _environment(given, note) as left:
+        with frozen_afterwards(), self._holding_output(), _environment(given, note) as left:
             importlib.import_module(name)
         if name not in CORE:  # torch sets its one variable again when it needs it
             self.exports |= dict(left.items() - given.items())
@@ -126,7 +127,8 @@ def _written_at(file: str) -> int | None:
 
 
 @contextlib.contextmanager
-def _frozen_afterwards() -> Iterator[None]:
+def frozen_afterwards() -> Iterator[None]:
+    """For imports, a third of whose time the collector would take, then and at exit."""
     gc.disable()
     try:
         yield
@@ -142,7 +144,7 @@ def _environment(values: Mapping[str, str], on_read: Callable[[str], None]) -> I
 
     class Traced(plain):  # type: ignore[misc]
         def __getitem__(self, variable: str) -> Any:
-            if sys._getframe(2).f_globals.get("__name__") != "tqdm.utils":  # it looks at them all
+            if sys._getframe(2).f_globals.get("__name__") not in _SCANNERS:
                 on_read(variable)
             return super().__getitem__(variable)
 
