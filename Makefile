@@ -4,13 +4,16 @@ ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
 TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
-.PHONY: run test verify slurm lint bench mutants clean
+.PHONY: run test test-long verify slurm lint bench mutants clean
 
 run: .venv/installed
 	$(BIN)/python examples/lose_a_node.py
 
 test: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-long: .venv/installed $(ETCD) $(TLC) $(JAVA)
+	$(BIN)/pytest -m campaign --ignore tests/specs --ignore tests/simulation
 
 verify: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest -m '' -s --timeout 0 tests/specs tests/simulation
@@ -27,6 +30,8 @@ slurm: .venv/installed
 bench: .venv/installed $(ETCD)
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.commit
+	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.trainer
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.placement
 

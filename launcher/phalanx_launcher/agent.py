@@ -147,7 +147,7 @@ class Agent:
             await self._bell.until(lambda: shift.present or workers.succeeded)
             self._tell_of_replicas(bool(shift.present))
         await self._bell.until(lambda: workers.succeeded)
-        await plane.drain(self._membership.job.spec.join_timeout)
+        await plane.drain()
         presence.update(done=shift.epoch)
 
     def _is_stopping(self) -> bool:

@@ -94,7 +94,11 @@ class Desk:
         shift.passed(rank, "start")
         lender = await shift.plane.lender()
         shift.first_step, saved_ranks = (lender.origin.step, lender.origin.ranks) if lender else (0, 0)
-        _send(connection, Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks), [self._page.fd])
+        _send(
+            connection,
+            Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks),
+            [self._page.fd],
+        )
 
     async def _attend(self, connection: socket.socket, shift: Shift, rank: int) -> None:
         slot: Slot | None = None

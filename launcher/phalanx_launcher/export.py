@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 def register(parser: ArgumentParser) -> None:
     parser.description = "Write a module of a cold checkpoint as ordinary safetensors, whole and without its wrappers."
-    parser.add_argument("source", metavar="COLD", help="a --cold-dir, for its newest checkpoint, or one checkpoint in it")
+    parser.add_argument(
+        "source", metavar="COLD", help="a --cold-dir, for its newest checkpoint, or one checkpoint in it"
+    )
     parser.add_argument("target", metavar="OUT", type=Path, help="a .safetensors file, or a folder for from_pretrained")
     parser.add_argument("--module", metavar="NAME", help="its name in State, if there are several")
     parser.add_argument("--ranks", metavar="A[-B]", help="read only these, where ranks hold different weights")

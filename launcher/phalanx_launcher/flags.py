@@ -83,8 +83,19 @@ def _parser() -> ArgumentParser:
         default="2",
         metavar="N",
     )
-    add("cold-dir", "A shared folder, or an s3://, gs:// or az:// URL, for checkpoints that outlast the job.", action=env, metavar="PATH|URL")
-    add("cold-every", f"The time between cold checkpoints (default {COLD_EVERY:g}).", action=env, type=_seconds, metavar="SECONDS")
+    add(
+        "cold-dir",
+        "A shared folder, or an s3://, gs:// or az:// URL, for checkpoints that outlast the job.",
+        action=env,
+        metavar="PATH|URL",
+    )
+    add(
+        "cold-every",
+        f"The time between cold checkpoints (default {COLD_EVERY:g}).",
+        action=env,
+        type=_seconds,
+        metavar="SECONDS",
+    )
     add(
         "lease-ttl",
         "How long a silent node keeps its place (default 5).",

@@ -93,7 +93,9 @@ def parse_options(argv: Sequence[str]) -> Options:
     if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
         os.environ["OMP_NUM_THREADS"] = "1"
         log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
-    return Options(settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence, shelf)
+    return Options(
+        settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence, shelf
+    )
 
 
 def _shelf(flags: Namespace) -> Shelf | None:

@@ -17,13 +17,18 @@ _serials = itertools.count(1)
 class Buffer:
     """A memfd, so that the size of /dev/shm does not matter. It is freed with its last reference."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, touched: bool = False) -> None:
         self.serial = next(_serials)
         self.size = size
         self.fd = os.memfd_create("phalanx-shard")
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, size)
-        self.view = memoryview(mmap.mmap(self.fd, size))
+        self.view = memoryview(mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE * touched))
+
+    def shrunk(self, size: int) -> "Buffer":
+        os.ftruncate(self.fd, size)
+        self.size, self.view = size, self.view[:size]
+        return self
 
     async def checksum(self) -> str:
         digest = xxhash.xxh3_64()

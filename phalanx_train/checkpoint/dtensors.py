@@ -25,7 +25,7 @@ def shards_of(tensor: Any) -> Shards:
 def offset_of(tensor: Any) -> tuple[int, ...]:
     """Of this rank's part, as torch.distributed.checkpoint plans it."""
     if not local(tensor).numel():
-        return (0,) * tensor.dim()
+        return (0,) * len(tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()
     return tuple(chunk.offsets)
 

@@ -15,7 +15,7 @@ from phalanx_train.checkpoint.origin import ColdReader, FromColdTier, FromVaults
 from phalanx_train.checkpoint.pacer import Pacer
 from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, replicated_ranks
 from phalanx_train.checkpoint.sealer import Sealer
-from phalanx_train.checkpoint.transfer import Courier, verified
+from phalanx_train.checkpoint.transfer import Courier, allowance, verified
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import StaleEpochError, StateError
@@ -81,9 +81,10 @@ class EpochPlane:
                 )
             self._weighed = size
 
-    async def drain(self, patience: float) -> None:
+    async def drain(self) -> None:
         """Let the last snapshot that all of this node's ranks took be sealed, if the cold tier is to have it."""
         if self._archivist and len(self._last_step) == len(self._ranks):
+            patience = allowance(self._weighed * len(self._ranks))
             await self._membership.bell.until(lambda: self._hurry_to(min(self._last_step.values())), patience)
 
     async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
@@ -144,7 +145,7 @@ class EpochPlane:
     async def _stock(self) -> None:
         """Our own shards first, since workers wait for them; then the replicas (rule 5)."""
         bell, origin = self._membership.bell, await self._find_origin()
-        self._lender = origin and Lender(origin, self._tasks, bell, lambda: self._closed or self._is_over())
+        self._lender = Lender(origin, self._tasks, bell, lambda: self._closed or self._is_over()) if origin else None
         self._settled_on_origin = True
         bell.ring()
         if self._lender and self._job.restore != START:
@@ -173,7 +174,9 @@ class EpochPlane:
         stored[slot.rank] = checksum
         if len(stored) == len(self._ranks):
             archivist, sealer = self._archivist, self._job.members[0]
-            request = Acknowledge(slot.checkpoint, self._stored.pop(slot.checkpoint), bool(archivist and archivist.busy))
+            request = Acknowledge(
+                slot.checkpoint, self._stored.pop(slot.checkpoint), self._weighed, bool(archivist and archivist.busy)
+            )
             keep = await self._insist(sealer, lambda: self._courier.acknowledge(sealer, request))
             self._vault.settle(keep)
             if archivist and keep.cold:

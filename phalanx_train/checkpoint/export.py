@@ -28,7 +28,9 @@ class Exporter:
         about = self.shard(ranks[0]).own["modules"]
         modules = list(about)
         if (name := name or (modules[0] if len(modules) == 1 else None)) not in modules:
-            raise UsageError(f"--module must name one of the modules in {volume}: {', '.join(modules) or 'it has none'}")
+            raise UsageError(
+                f"--module must name one of the modules in {volume}: {', '.join(modules) or 'it has none'}"
+            )
         self._name = str(name)
         self.config: str | None = about[name]["config"]
         """A Hugging Face model's config.json."""

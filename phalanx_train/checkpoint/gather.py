@@ -93,7 +93,9 @@ def gather(wants: Mapping[str, Want], home: Shard, others: Collection[int], shar
 
 def differing(paths: Iterable[str], one: Shard, other: Shard) -> str | None:
     """The first of these tensors that the two do not both have, bit for bit."""
-    return next((path for path in paths if path not in other.views or not same(one.views[path], other.views[path])), None)
+    return next(
+        (path for path in paths if path not in other.views or not same(one.views[path], other.views[path])), None
+    )
 
 
 def same(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -36,6 +36,7 @@ class Acknowledge(Struct, tag=True):
 
     checkpoint: Checkpoint  # its epoch is the token
     checksums: dict[Rank, str]
+    largest: Annotated[int, Meta(ge=0, le=MAX_SHARD_BYTES)] = 0  # the size of its largest shard
     archiving: bool = False  # the node is still writing an earlier checkpoint to the cold tier
 
 

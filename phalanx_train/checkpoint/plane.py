@@ -1,10 +1,14 @@
 """A node's part in the job's checkpoints, for as long as its agent lives."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from phalanx_train.aio import in_background
+from phalanx_train.checkpoint import memory
+from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.cold.archivist import Archivist
 from phalanx_train.checkpoint.cold.shelf import Shelf
 from phalanx_train.checkpoint.epoch import EpochPlane
@@ -16,8 +20,10 @@ from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
-from phalanx_train.protocol.records import Checkpoint, Job, Seal, Source, decode
+from phalanx_train.protocol.records import START, Job, Seal, Source, decode
 from phalanx_train.store.types import StoreError, StoreUnavailableError
+
+log = logging.getLogger(__name__)
 
 
 class Plane:
@@ -26,7 +32,7 @@ class Plane:
     def __init__(self, membership: Membership, vault: Vault, shelf: Shelf | None) -> None:
         self._membership = membership
         self._vault = vault
-        self._archivist = shelf and Archivist(membership, vault, shelf)
+        self._archivist = Archivist(membership, vault, shelf) if shelf else None
         self._epoch = 0
         self._current: EpochPlane | None = None
 
@@ -46,10 +52,11 @@ class Plane:
     async def archive(self) -> None:
         """The job has stopped for good."""
         if self._archivist and self._vault.nbytes:
-            sealed = []
+            sealed = None
             with contextlib.suppress(StoreError):
-                sealed = [] if self._membership.presence.outage else await self._sealed()
-            await self._archivist.finish(max(sealed, default=None))
+                if not self._membership.presence.outage:
+                    sealed = max((seal.checkpoint for seal in await self._seals()), default=START)
+            await self._archivist.finish(sealed)
 
     async def _acknowledge(self, connection: Connection, request: Acknowledge) -> None:
         if sealer := (await self._reached(request.checkpoint.epoch, lambda plane: plane.sealer)).sealer:
@@ -62,7 +69,9 @@ class Plane:
     async def _reached(self, token: int, condition: Callable[[EpochPlane], object]) -> EpochPlane:
         """The caller may have heard of its epoch first."""
         bell = self._membership.bell
-        await bell.until(lambda: self._vault.over >= token or (self._epoch == token and self._current and condition(self._current)))
+        await bell.until(
+            lambda: self._vault.over >= token or (self._epoch == token and self._current and condition(self._current))
+        )
         self._vault.check(token)
         assert self._current
         return self._current
@@ -76,15 +85,16 @@ class Plane:
                 with contextlib.suppress(StoreUnavailableError):
                     if membership.me in job.keepers:
                         await membership.bell.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
-                    elif self._vault.nbytes and (sealed := await self._sealed()):
-                        self._vault.drop_before(sealed[0])
+                    elif (self._vault.nbytes or not self._vault.primed) and (seals := await self._seals()):
+                        self._vault.drop_before(seals[0].checkpoint)
+                        await self._prime(job, seals[-1].largest)
             await membership.bell.until(lambda: membership.job is not job, job.spec.lease_ttl)  # noqa: B023
 
     async def _catch_up(self, job: Job) -> None:
         """Fetch what was restored or sealed before the members knew of this keeper."""
         me = self._membership.me
         await self._membership.bell.until(lambda: self._vault.epoch >= job.epoch)
-        if not (sealed := await self._sealed()) or sealed[-1].epoch > job.epoch:
+        if not (sealed := [seal.checkpoint for seal in await self._seals()]) or sealed[-1].epoch > job.epoch:
             return
         if sealed[-1].epoch == job.epoch:
             owners = tuple(Source(member, tuple(job.ranks(member))) for member in job.members)
@@ -94,7 +104,15 @@ class Plane:
                 if not self._vault.find(rank, job.restore):
                     await obtain(self._vault, Courier(self._vault, pool), job, me, rank)
 
-    async def _sealed(self) -> list[Checkpoint]:
+    async def _prime(self, job: Job, size: int) -> None:
+        """Have the memory for a restore at hand: the kernel gives pages more slowly than the network fills them."""
+        vault, count = self._vault, self._membership.me.workers * min(job.spec.replicas, len(job.members))
+        if size and not vault.nbytes and 2 * count * size < memory.room(0):
+            while len(vault.primed) < count and self._membership.job is job:
+                vault.primed.append(await in_background(Buffer, size, True))
+            log.debug("has the memory for %d shards at hand", len(vault.primed))
+
+    async def _seals(self) -> list[Seal]:
         """Oldest first."""
         seals = await self._membership.store.read(self._membership.keys.seals)
-        return [decode(entry.key, entry.value, Seal).checkpoint for entry in seals.entries]
+        return [decode(entry.key, entry.value, Seal) for entry in seals.entries]

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import time
 
 from phalanx_train.checkpoint.transfer import Courier, verified
@@ -9,6 +10,8 @@ from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.planner import replica_holders
 from phalanx_train.protocol.records import Fault, Job, Peer
 from phalanx_train.protocol.staffing import tree_of
+
+log = logging.getLogger(__name__)
 
 RETRY_INTERVAL = 0.05
 
@@ -54,7 +57,9 @@ async def obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) 
     while peers:
         peer = peers.pop(0)
         try:
+            began = time.monotonic()
             if slot := await courier.fetch(peer, job.epoch, rank, job.restore):
+                log.debug("has fetched %s from %s in %.3f s", shard, peer.node, time.monotonic() - began)
                 return slot
         except OSError as error:
             if time.monotonic() > deadline:

@@ -22,7 +22,9 @@ _OVERDUE = 60.0  # seconds
 class Sealer:
     """At most one seal is in doubt at a time, so a vault never has to keep more than two checkpoints."""
 
-    def __init__(self, membership: Membership, vault: Vault, job: Job, tasks: Tasks, cold_is_due: Callable[[], bool]) -> None:
+    def __init__(
+        self, membership: Membership, vault: Vault, job: Job, tasks: Tasks, cold_is_due: Callable[[], bool]
+    ) -> None:
         self.epoch = job.epoch
         self._membership = membership
         self._vault = vault
@@ -33,6 +35,7 @@ class Sealer:
         self._sealed = job.restore
         self._doubtful: Checkpoint | None = None
         self._unanswered = False
+        self._largest = 0
         self._cold_is_due = cold_is_due
         self._archiving = False  # some node has said so, of the snapshot that is being settled
 
@@ -42,6 +45,7 @@ class Sealer:
         if checkpoint > self._keep.as_of:
             if checkpoint not in self._rounds:
                 self._tasks.spawn(self._settle(checkpoint, self._rounds[checkpoint]))
+            self._largest = max(self._largest, request.largest)
             self._archiving |= request.archiving
             self._rounds[checkpoint] |= {r: c for r, c in request.checksums.items() if r < self._world_size}
             self._membership.bell.ring()
@@ -71,7 +75,7 @@ class Sealer:
         while True:
             board = membership.board
             try:
-                if txn := actions.seal(membership.keys, board, checkpoint, checksums, self._sealed):
+                if txn := actions.seal(membership.keys, board, checkpoint, checksums, self._sealed, self._largest):
                     if await membership.store.transact(txn):
                         break
                     if (await membership.store.read(Span(membership.keys.seal(checkpoint)))).entries:

@@ -40,8 +40,12 @@ _SLOWEST_RATE = 10e6  # bytes a second
 _PART = 4 << 20
 
 
+def allowance(size: int) -> float:
+    return _PATIENCE + size / _SLOWEST_RATE
+
+
 def _time_limit(size: int) -> asyncio.Timeout:
-    return asyncio.timeout(_PATIENCE + size / _SLOWEST_RATE)
+    return asyncio.timeout(allowance(size))
 
 
 def fenced(handler: Handler[M]) -> Handler[M]:

@@ -42,6 +42,7 @@ class Vault:
         self.over = 0  # tokens up to this epoch are stale
         self.epoch = 0
         self.keep = Keep(START, START)
+        self.primed: list[Buffer] = []  # that a spare has touched in advance
         self._slots: defaultdict[int, list[Slot]] = defaultdict(list)
 
     @property
@@ -50,7 +51,8 @@ class Vault:
 
     @property
     def resident(self) -> int:
-        return sum(os.fstat(slot.buffer.fd).st_blocks * 512 for slot in self._all())
+        buffers = (*self.primed, *(slot.buffer for slot in self._all()))
+        return sum(os.fstat(buffer.fd).st_blocks * 512 for buffer in buffers)
 
     def check(self, token: int) -> None:
         if token <= self.over:
@@ -93,7 +95,7 @@ class Vault:
             buffer = oldest.buffer if oldest.buffer.size == size and not oldest.pinned else None
         if len(slots) >= SLOTS_PER_RANK:
             raise VaultFullError(f"no slot is free for rank {rank}")
-        slots.append(Slot(rank, checkpoint, buffer or Buffer(size)))
+        slots.append(Slot(rank, checkpoint, buffer or self._fresh(size)))
         return slots[-1]
 
     def fill(self, token: int, slot: Slot, checksum: str) -> None:
@@ -123,6 +125,10 @@ class Vault:
     def holdings(self) -> tuple[Holding, ...]:
         held = self.shards().items()
         return tuple(Holding(name, {slot.rank: slot.checksum or "" for slot in slots}) for name, slots in held)
+
+    def _fresh(self, size: int) -> Buffer:
+        primed = self.primed.pop() if self.primed else None
+        return primed.shrunk(size) if primed and primed.size >= size else Buffer(size)
 
     def _all(self) -> list[Slot]:
         return [slot for slots in self._slots.values() for slot in slots]

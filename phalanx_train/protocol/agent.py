@@ -81,7 +81,12 @@ def answer(keys: Keys, accused: Peer) -> Txn:
 
 
 def seal(
-    keys: Keys, job: Seen[Job], checkpoint: Checkpoint, checksums: Mapping[int, str], previous: Checkpoint
+    keys: Keys,
+    job: Seen[Job],
+    checkpoint: Checkpoint,
+    checksums: Mapping[int, str],
+    previous: Checkpoint,
+    largest: int = 0,
 ) -> Txn | None:
     """Seal a checkpoint whose shards are all acknowledged, or None if its epoch is not the one that runs.
 
@@ -91,7 +96,7 @@ def seal(
     if (job.record.epoch, job.record.phase) != (checkpoint.epoch, Phase.RUN):
         return None
     key = keys.seal(checkpoint)
-    record = Seal(checkpoint=checkpoint, ranks=len(checksums), manifest=manifest_hash(checksums))
+    record = Seal(checkpoint=checkpoint, ranks=len(checksums), manifest=manifest_hash(checksums), largest=largest)
     return Txn(
         (unchanged(keys.job, job.revision), absent(Span(key, keys.seals.end))),
         (Put(key, encode(record)), Delete(keys.seals_before(previous))),

@@ -220,6 +220,7 @@ class Seal(Record, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     ranks: int
     manifest: str
+    largest: int = 0  # bytes of a shard, for spares to have ready
 
 
 class Accusation(Record, frozen=True, kw_only=True):

@@ -26,7 +26,14 @@ class Every:
 class Auto:
     """At each snapshot the ranks agree on the step of the next. None waits for a seal: all skip instead."""
 
-    def __init__(self, world_size: int, contents: Contents, restored: int, busy: Callable[[], bool], aftermath: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        world_size: int,
+        contents: Contents,
+        restored: int,
+        busy: Callable[[], bool],
+        aftermath: Callable[[], float],
+    ) -> None:
         """`aftermath` is the seconds that the last snapshot took from training once it had returned."""
         self._aftermath = aftermath
         self._alone = world_size == 1

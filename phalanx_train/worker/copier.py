@@ -106,7 +106,9 @@ class CudaCopier(Copier):
         if self._waiter:
             self._waiter.join()
 
-    def _finish(self, began: torch.cuda.Event, copied: torch.cuda.Event, _held: Copies, then: Callable[[], None]) -> None:
+    def _finish(
+        self, began: torch.cuda.Event, copied: torch.cuda.Event, _held: Copies, then: Callable[[], None]
+    ) -> None:
         """It holds the sources, so that their memory is not given to other tensors too soon."""
         copied.synchronize()
         self.lag = began.elapsed_time(copied) / 1000

@@ -108,6 +108,7 @@ class Session:
         def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
             if isinstance(error, StateError):
                 frames = list(takewhile(lambda f: not f.filename.startswith(_PACKAGE), traceback.extract_tb(trace)))
+                frames = [frame for frame in frames if "-packages" + os.sep not in frame.filename] or frames
                 where = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
                 with contextlib.suppress(StaleEpochError):
                     self._link.tell(Fatal(f"{where}{error}"[: MAX_PACKET_BYTES // 8]))

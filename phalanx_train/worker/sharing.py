@@ -56,7 +56,11 @@ def assemble(
 
 
 def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    return (tensor.data_ptr(), tensor.shape, tensor.dtype) if tensor.layout is torch.strided and not is_dtensor(tensor) else ()
+    return (
+        (tensor.data_ptr(), tensor.shape, tensor.dtype)
+        if tensor.layout is torch.strided and not is_dtensor(tensor)
+        else ()
+    )
 
 
 def _checksum(tensor: torch.Tensor) -> int:

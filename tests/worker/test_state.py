@@ -36,9 +36,9 @@ def snapshots_of_auto(monkeypatch, cost, busy):
     def snapshot(step):
         taken.append(step)
         now[0] += cost
-        return cost
+        return cost / 2  # the other half is the agent's
 
-    auto = cadence.Auto(1, types.SimpleNamespace(device="cpu", interval=0), 0, lambda: busy(step))
+    auto = cadence.Auto(1, types.SimpleNamespace(device="cpu", interval=0), 0, lambda: busy(step), lambda: cost / 2)
     for step in range(1, 1001):
         now[0] += 1
         auto.run(step, snapshot)

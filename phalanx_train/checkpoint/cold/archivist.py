@@ -42,7 +42,8 @@ class Archivist:
         if checkpoint > self._last and not self.busy:
             previous, self._last, self._began_at = self._last, checkpoint, time.monotonic()
             self._writing = self._membership.tasks.spawn(self._routine(checkpoint, slots, previous))
-            _pin(slots, self._writing)
+            _pin(slots, True)
+            self._writing.add_done_callback(lambda _: _pin(slots, False))
 
     async def finish(self, sealed: Checkpoint | None) -> None:
         """Write what this node has of the newest seal, replicas included, since their owners may be dead.
@@ -54,7 +55,9 @@ class Archivist:
             await self._writing
         own = job.ranks(me) if me in job.members else range(0)
         known = self._vault.keep.sealed
-        for checkpoint, slots in self._vault.shards().items():
+        held = self._vault.shards()
+        _pin([slot for slots in held.values() for slot in slots], True)
+        for checkpoint, slots in held.items():
             if checkpoint == sealed or (sealed is None and checkpoint >= known):
                 folder, began = self._folder(checkpoint), time.monotonic()
                 with self._warning(checkpoint, "it is not saved"):
@@ -64,11 +67,12 @@ class Archivist:
 
     async def _routine(self, checkpoint: Checkpoint, slots: list[Slot], previous: Checkpoint) -> None:
         with self._warning(checkpoint, "training goes on"):
-            is_first = any(slot.rank == 0 for slot in slots)
-            if is_first and previous.epoch == checkpoint.epoch:
-                if not await in_background(self.shelf.is_finished, self._folder(previous)):
-                    log.warning(_UNFINISHED, self.shelf.place, self._folder(previous))
+            earlier = self._folder(previous)
+            checks = previous.epoch == checkpoint.epoch and any(slot.rank == 0 for slot in slots)  # one node does
+            if checks and not await in_background(self.shelf.is_finished, earlier):
+                log.warning(_UNFINISHED, self.shelf.place, earlier)
             await self._write(checkpoint, slots, range(self._membership.job.world_size))
+            log.debug("has written its shards of step %d", checkpoint.step)
 
     async def _write(self, checkpoint: Checkpoint, slots: Sequence[Slot], own: range) -> None:
         shelf, folder = self.shelf, self._folder(checkpoint)
@@ -107,11 +111,6 @@ class Archivist:
             log.warning("cannot write step %d to %s (%s); %s", checkpoint.step, self.shelf.place, error, outcome)
 
 
-def _pin(slots: list[Slot], until: asyncio.Task[None]) -> None:
-    def release(_: object) -> None:
-        for slot in slots:
-            slot.pinned = False
-
+def _pin(slots: list[Slot], pinned: bool) -> None:
     for slot in slots:
-        slot.pinned = True
-    until.add_done_callback(release)
+        slot.pinned = pinned

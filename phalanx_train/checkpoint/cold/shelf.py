@@ -60,6 +60,8 @@ class Volume:
         self._place = place
         sizes = place.sizes(folder)
         self.manifest = self._read_manifest(sizes.get(MANIFEST))
+        if self.manifest.step != step_of(folder):
+            raise DamagedError(f"{self}/{MANIFEST} is that of step {self.manifest.step}")
         for rank, entry in enumerate(self.manifest.shards):
             if (size := sizes.get(self._file(rank))) != entry.size:
                 problem = "is missing" if size is None else f"has {size} bytes, not {entry.size}"

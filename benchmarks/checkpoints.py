@@ -1,0 +1,124 @@
+"""What checkpoints cost: beside DCP's `async_save`, in throughput, in a restore, and in a worker's memory."""
+
+import argparse
+import mmap
+import os
+import re
+import socket
+import statistics
+import sys
+import threading
+import time
+from itertools import pairwise
+
+from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
+from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
+
+ROUNDS, SMALL, LARGE, RESTORED = 7, 256, 2560, 512  # the sizes are in MiB
+LINEAR, BUDGET, SHARE_OF_LOOPBACK, SECOND_COPY = 1.25, 0.02, 0.5, 0.1
+SECONDS = 300
+
+
+def blocking(mib: int) -> tuple[float, float]:
+    with fresh_job() as job:
+        holds = [job.points.hold("idle", step=step) for step in range(SLOTS_PER_RANK + ROUNDS + 1)]
+        job.configure(WORKLOADS / "against_dcp.py", mib, snapshot_every=1, replicas=1)
+        job.start("a")
+        for step, hold in enumerate(holds):
+            hold.reached()
+            if step:
+                job.sealed(step)
+            if hold is not holds[-1]:
+                hold.release()
+        rounds = job.points.seen("timed")[SLOTS_PER_RANK:]
+    ours, theirs = [1000 * each.ours for each in rounds], [1000 * each.theirs for each in rounds]
+    print(f"{mib} MiB: commit() {spread(ours, 'ms')}; async_save {spread(theirs, 'ms')}")
+    return statistics.median(ours), statistics.median(theirs)
+
+
+def against_dcp() -> list[bool]:
+    small, large = blocking(SMALL), blocking(LARGE)
+    growth = large[0] / small[0] / (LARGE / SMALL)
+    return [
+        *(
+            verdict(f"commit() takes {ours / theirs:.2f}x async_save's time", ours < theirs)
+            for ours, theirs in (small, large)
+        ),
+        verdict(f"a byte of the larger state takes {growth:.2f}x as long; linear is up to {LINEAR}x", growth <= LINEAR),
+    ]
+
+
+def overhead() -> list[bool]:
+    """Two runs differ by more than 2% anyway. So the steps just after each snapshot are set against those before."""
+    with fresh_job() as job:
+        job.configure(WORKLOADS / "steady.py", SECONDS, nnodes=2)
+        assert [node.exit_code(2 * SECONDS) for node in job.gang("ab")] == [0, 0]
+        ends, snapshots = (getattr(job.points.seen("finished")[0], name) for name in ("ends", "snapshots"))
+    costs, lost, whole = [], 0.0, 0.0
+    for first, following in pairwise(snapshots[SLOTS_PER_RANK:]):
+        middle = (first + following) // 2  # replication is over by then
+        quiet = (ends[following - 1] - ends[middle - 1]) / (following - middle)
+        taken = ends[following - 1] - ends[first - 1]
+        costs.append(100 * (1 - quiet * (following - first) / taken))
+        lost, whole = lost + taken * costs[-1] / 100, whole + taken
+    print(f"auto: a snapshot every {whole / len(costs):.1f} s; the cost of each interval {spread(costs, '%')}")
+    return [verdict(f"auto costs {lost / whole:.1%} of throughput; the target is {BUDGET:.0%}", lost / whole <= BUDGET)]
+
+
+def loopback(size: int) -> float:
+    """Seconds for `sendfile` to `recv_into`, into memory that has been touched."""
+    source, into = os.memfd_create("raw"), memoryview(mmap.mmap(-1, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    with open(source, "r+b") as file, socket.create_server(("127.0.0.1", 0)) as server:
+        file.write(into)
+        with socket.create_connection(server.getsockname()) as sender, server.accept()[0] as receiver:
+            file.seek(0)
+            began = time.perf_counter()
+            threading.Thread(target=sender.sendfile, args=(file,)).start()
+            while into:
+                into = into[receiver.recv_into(into) :]
+            return time.perf_counter() - began
+
+
+def fetch() -> tuple[float, int]:
+    """The seconds in which a spare fetches a dead node's shard, and the most that a worker's private memory grew."""
+    with fresh_job() as job:
+        hold = job.points.hold("saved", epoch=1)
+        job.configure(WORKLOADS / "restoring.py", RESTORED, snapshot_every=1, nnodes=2, lease_ttl=2)
+        flags = [
+            ("a", "--node-rank=0", "--rdzv-conf=is_host=1"),
+            *((n, f"--node-rank={r}", "--rdzv-conf=is_host=0") for n, r in (("b", 1), ("c", 9))),
+        ]
+        _, b, c = (job.start(*each, LOGLEVEL="DEBUG") for each in flags)
+        hold.reached(2)
+        c.says("has the memory for")
+        job.warm(c)
+        starting = job.points.hold("starting", epoch=2)  # the workers' own start would take the two cores
+        b.kill()
+        seconds = float(re.findall(r"in ([0-9.]+) s", c.says("has fetched rank 1"))[0])
+        starting.release()
+        return seconds, max(point.growth for point in job.points.wait("saved", 4))
+
+
+def restoring() -> list[bool]:
+    size = RESTORED << 20
+    runs = [(*fetch(), loopback(size)) for _ in range(5)]
+    ours, raw = ([size / run[index] / 1e9 for run in runs] for index in (0, 2))
+    print(f"restore from a peer {spread(ours, 'GB/s')}; raw loopback {spread(raw, 'GB/s')}")
+    share, growth = statistics.median(ours) / statistics.median(raw), max(run[1] for run in runs)
+    return [
+        verdict(f"{share:.2f} of raw loopback; the target is {SHARE_OF_LOOPBACK}", share >= SHARE_OF_LOOPBACK),
+        verdict(f"a worker's private memory grew by {growth / 2**20:.1f} MiB at most", growth < SECOND_COPY * size),
+    ]
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (against_dcp, overhead, restoring)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    results = [held for name, part in parts.items() if only in (None, name) for held in part()]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""What keeps snapshots from costing training its network, its memory or its weights."""
+
+import os
+
+import pytest
+import torch
+
+from phalanx_train.checkpoint import memory, pacer
+from phalanx_train.checkpoint.buffer import Buffer
+from phalanx_train.checkpoint.vault import Keep, Vault
+from phalanx_train.protocol.records import Checkpoint
+from phalanx_train.worker.copier import Steady
+
+
+async def test_replication_is_spread_over_a_quarter_of_the_time_between_snapshots(monkeypatch):
+    now = [100.0]
+
+    class Clock:
+        async def until(self, hurry, seconds):
+            now[0] += 0 if hurry() else seconds
+
+    async def seconds_to_send(after):
+        now[0] += after
+        began = now[0]
+        paced.begin(1000)
+        for _ in range(10):
+            await paced.sent(100)
+        return now[0] - began
+
+    monkeypatch.setattr(pacer, "time", type("Time", (), {"monotonic": lambda: now[0]}))
+    paced = pacer.Pacer(Clock(), lambda: now[0] > 5000)
+    assert [await seconds_to_send(after) for after in (0, 8, 600, 6000)] == pytest.approx([0, 2, pacer.MAX_SECONDS, 0])
+
+
+def test_a_control_groups_limit_bounds_the_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    assert memory.room(0) > 700
+    (tmp_path / "memory").mkdir()
+    for folder, limit in ((tmp_path, "memory.max"), (tmp_path / "memory", "memory.limit_in_bytes")):
+        (folder / limit).write_text("1000\n")
+        (folder / "memory.stat").write_text("anon 300\ntotal_rss 300\nfile 500\n")
+    assert memory.room(0) == 700
+
+
+def test_a_buffer_that_the_cold_tier_reads_is_not_written_again():
+    vault, slots = Vault(), []
+    for step in range(1, 6):
+        slots.append(vault.reserve(1, 0, Checkpoint(1, step), 64))
+        vault.fill(1, slots[-1], "sum")
+        vault.settle(Keep(Checkpoint(1, step), Checkpoint(1, step)))
+        slots[0].pinned = True
+    assert slots[3].buffer is not slots[0].buffer and slots[4].buffer is slots[1].buffer
+
+
+def test_only_what_waits_for_the_optimizer_may_be_copied_on_a_side_stream():
+    model, held = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)), []
+    optim = torch.optim.SGD(model.parameters(), momentum=0.9)
+    steady = Steady([optim], before_step=lambda: held.append(model[0].bias.clone()))
+    for step in range(3):
+        with torch.no_grad():
+            if step == 1:
+                model[0].weight.clamp_(-1, 1)
+        before = model[0].bias.clone()
+        model(torch.randn(3, 2)).square().sum().backward()
+        optim.step()
+        assert torch.equal(held[step], before)
+        steady.watch({**model.state_dict(), "momentum": optim.state[model[0].bias]["momentum_buffer"]})
+    assert steady.paths == {"0.bias", "1.weight", "1.bias", "momentum"}
+
+
+def test_a_spare_restores_into_the_memory_that_it_has_touched():
+    vault = Vault()
+    vault.primed = [small := Buffer(4096, touched=True), large := Buffer(1 << 20, touched=True)]
+    assert vault.resident == 4096 + (1 << 20)
+    first, second = (vault.reserve(1, rank, Checkpoint(1, 1), 9000).buffer for rank in (0, 1))
+    assert first is large and len(first.view) == os.fstat(first.fd).st_size == 9000 and second is not small
