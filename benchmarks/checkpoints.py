@@ -14,7 +14,7 @@ from itertools import pairwise
 from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 
-ROUNDS, SMALL, LARGE, RESTORED = 7, 256, 2560, 512  # the sizes are in MiB
+ROUNDS, SMALL, LARGE, RESTORED = 7, 256, 2560, 513  # the sizes are in MiB
 LINEAR, BUDGET, SHARE_OF_LOOPBACK, SECOND_COPY = 1.25, 0.02, 0.5, 0.1
 SECONDS = 300
 
@@ -107,7 +107,9 @@ def restoring() -> list[bool]:
     share, growth = statistics.median(ours) / statistics.median(raw), max(run[1] for run in runs)
     return [
         verdict(f"{share:.2f} of raw loopback; the target is {SHARE_OF_LOOPBACK}", share >= SHARE_OF_LOOPBACK),
-        verdict(f"a worker's private memory grew by {growth / 2**20:.1f} MiB at most", growth < SECOND_COPY * size),
+        verdict(
+            f"State raises a worker's peak memory by {growth / 2**20:.1f} MiB at most", growth < SECOND_COPY * size
+        ),
     ]
 
 

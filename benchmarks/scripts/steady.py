@@ -14,8 +14,8 @@ dist.init_process_group("gloo")
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16))))
 optim = torch.optim.AdamW(model.parameters(), fused=True)
 snapshots: list[int] = []
-model.register_state_dict_pre_hook(lambda *_: snapshots.append(len(ends)))
 ends: list[float] = []
+model.register_state_dict_pre_hook(lambda *_: snapshots.append(len(ends)))
 state = phalanx.State(model=model, optim=optim)
 done, deadline = torch.zeros(1), time.monotonic() + float(sys.argv[1])
 while not done:

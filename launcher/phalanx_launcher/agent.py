@@ -220,7 +220,9 @@ class Agent:
         """Not for a spare that leaves a job that goes on. A further signal cuts it short."""
         membership, signals = self._membership, len(self._signals)
         if membership.joined and (membership.job.phase.final or membership.presence.outage):
-            await self._bell.unless(lambda: len(self._signals) > max(signals, 1), self._plane.archive())
+            await self._bell.unless(
+                lambda: len(self._signals) > max(signals, 1), self._plane.archive(self._page.reached)
+            )
 
     async def _leave(self) -> None:
         """The embedded store's host serves the others until they have gone; if signalled, not for long."""

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from phalanx_train.checkpoint.cold.place import open_place
-from phalanx_train.checkpoint.cold.shelf import Shelf, Volume, step_of
+from phalanx_train.checkpoint.cold.shelf import MANIFEST, Shelf, Volume, step_of
 from phalanx_train.errors import ExitCode, PhalanxError, UsageError
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ def _run(flags: Namespace) -> ExitCode:
         weights.parent.mkdir(parents=True, exist_ok=True)
         count = exporter.write(weights)
         config = weights.with_name("config.json")
-        if exporter.config and not is_file and (flags.force or not config.exists()):
-            config.write_text(exporter.config)
+        if not is_file and (flags.force or not config.exists()) and (text := exporter.config()):
+            config.write_text(text)
     except OSError as error:
         raise PhalanxError(f"cannot export {flags.source} to {flags.target}: {error}") from None
     if flags.json:
@@ -52,8 +52,9 @@ def _run(flags: Namespace) -> ExitCode:
 
 
 def _find(source: str) -> Volume:
-    parent, separator, folder = source.rstrip("/").rpartition("/")
-    if step_of(folder) is not None:
+    is_copy = "://" not in source and Path(source, MANIFEST).is_file()
+    parent, separator, folder = (str(Path(source).resolve()) if is_copy else source.rstrip("/")).rpartition("/")
+    if is_copy or step_of(folder) is not None:
         return Volume(open_place(parent + separator or "."), folder)
     if volume := Shelf(open_place(source)).newest(lambda problem: log.warning("%s", problem)):
         return volume

@@ -21,7 +21,7 @@ from phalanx_launcher.flags import COLD_EVERY, parse_flags
 from phalanx_launcher.zygote.source import RUN_PATH
 from phalanx_train import __version__
 from phalanx_train.checkpoint.cold.place import Folder, open_place
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.shelf import Shelf, step_of
 from phalanx_train.engine.settings import Settings, parse_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address
@@ -104,6 +104,9 @@ def _shelf(flags: Namespace) -> Shelf | None:
             raise UsageError("--cold-every needs --cold-dir")
         return None
     place = open_place(flags.cold_dir)
+    is_copy = isinstance(place, Folder) and any(place.root.glob("rank-*.safetensors"))
+    if is_copy or step_of(str(place).rpartition("/")[2]) is not None:
+        raise UsageError(f"--cold-dir {place} is one checkpoint; give a folder that holds it, under its step-... name")
     if isinstance(place, Folder):
         nearest = next(folder for folder in (place.root, *place.root.parents) if os.path.lexists(folder))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):

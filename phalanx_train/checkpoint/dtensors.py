@@ -22,6 +22,11 @@ def shards_of(tensor: Any) -> Shards:
     return tuple(getattr(placement, "dim", None) for placement in tensor.placements)
 
 
+def team_of(tensor: Any) -> tuple[int, int]:
+    ranks = tensor.device_mesh.mesh
+    return int(ranks.min()), ranks.numel()
+
+
 def offset_of(tensor: Any) -> tuple[int, ...]:
     """Of this rank's part, as torch.distributed.checkpoint plans it."""
     if not local(tensor).numel():

@@ -1,6 +1,7 @@
 """Turns one module of a cold checkpoint into an ordinary safetensors file. It needs the memory of two shards."""
 
 import functools
+import json
 import mmap
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from phalanx_train.checkpoint.cold.shelf import Volume
-from phalanx_train.checkpoint.gather import Saved, Shard, Want, differing, gather, same
+from phalanx_train.checkpoint.gather import Saved, Shard, Want, dispute, gather, same
 from phalanx_train.checkpoint.shard import Layout, Piece, Whole, arrange, view_as
 from phalanx_train.errors import StateError, UsageError
 
@@ -32,8 +33,7 @@ class Exporter:
                 f"--module must name one of the modules in {volume}: {', '.join(modules) or 'it has none'}"
             )
         self._name = str(name)
-        self.config: str | None = about[name]["config"]
-        """A Hugging Face model's config.json."""
+        self._config: str | None = about[name]["config"]
         stages = defaultdict(list)  # ranks that hold other layers are another stage, whether or not --pp said so
         for rank in ranks:
             layout = self.layout(rank)
@@ -44,6 +44,20 @@ class Exporter:
     def shard(self, rank: int) -> Shard:
         buffer = self._volume.shard(rank)
         return Shard(buffer.fd)
+
+    def config(self) -> str | None:
+        """A Hugging Face model's config.json, with the dtype that the weights now have."""
+        if self._config is None:
+            return None
+        wholes = (
+            whole
+            for path, whole in self.layout(self._stages[0][0]).tensors.items()
+            if path.startswith(f"{self._name}/")
+        )
+        dtypes = [
+            str(whole.torch_dtype).removeprefix("torch.") for whole in wholes if whole.torch_dtype.is_floating_point
+        ]
+        return json.dumps(json.loads(self._config) | ({"dtype": dtypes[0]} if dtypes else {}), indent=2) + "\n"
 
     def write(self, target: Path) -> int:
         """Returns the number of tensors. The target appears whole, or not at all."""
@@ -74,9 +88,9 @@ class Exporter:
     ) -> None:
         home = self.shard(ranks[0])
         buffers = {self._plain(home, key) for key in self._about(home)["buffers"]}
-        own = [saved.path for key, saved in keys.items() if saved.whole.is_per_rank and key not in buffers]
-        if own and len(ranks) > 1 and (path := differing(own, home, self.shard(ranks[-1]))):
-            raise StateError(f"{path} differs between ranks {ranks[0]} and {ranks[-1]}; choose one with --ranks")
+        weights = [saved.path for key, saved in keys.items() if key not in buffers]
+        if found := dispute(weights, home, ranks[:0:-1], self, len(ranks)):
+            raise StateError(f"{found[0]} differs between ranks {ranks[0]} and {found[1]}; choose one with --ranks")
         wants: dict[str, Want] = {}
         for key, (path, whole) in keys.items():
             wants.setdefault(path, Want(Piece.of(whole), _scratch(whole) if key in written else views[key]))

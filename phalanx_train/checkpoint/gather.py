@@ -91,11 +91,29 @@ def gather(wants: Mapping[str, Want], home: Shard, others: Collection[int], shar
         raise StateError(f"the checkpoint's shards do not cover {min(filled)}")
 
 
-def differing(paths: Iterable[str], one: Shard, other: Shard) -> str | None:
-    """The first of these tensors that the two do not both have, bit for bit."""
-    return next(
-        (path for path in paths if path not in other.views or not same(one.views[path], other.views[path])), None
-    )
+def dispute(
+    paths: Iterable[str], home: Shard, others: Iterable[int], shards: Shards, ranks: int
+) -> tuple[str, int] | None:
+    """A tensor, and a rank that has another under its name. `ranks` is the size of a team that leaves nobody out.
+
+    Each is compared with the first of `others` that holds the same piece for another team, or for itself.
+    """
+    wholes, pieces = home.layout.tensors, home.layout.pieces
+    unsure = {path for path in paths if path in pieces and (wholes[path].team or (0, 1))[1] < ranks}
+    for rank in others:
+        if not unsure:
+            break
+        layout = shards.layout(rank)
+        if missing := unsure - layout.tensors.keys():
+            return min(missing), rank
+        apart = (path for path in unsure if not wholes[path].team or wholes[path].team != layout.tensors[path].team)
+        if rivals := sorted(path for path in apart if not wholes[path].team or layout.pieces.get(path) == pieces[path]):
+            other = shards.shard(rank)
+            for path in rivals:
+                if path not in other.views or not same(home.views[path], other.views[path]):
+                    return path, rank
+            unsure -= set(rivals)
+    return None
 
 
 def same(one: torch.Tensor, other: torch.Tensor) -> bool:

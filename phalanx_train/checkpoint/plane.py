@@ -20,7 +20,7 @@ from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
-from phalanx_train.protocol.records import START, Job, Seal, Source, decode
+from phalanx_train.protocol.records import START, Job, Phase, Seal, Source, decode
 from phalanx_train.store.types import StoreError, StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -49,14 +49,19 @@ class Plane:
         self._membership.bell.ring()
         return self._current
 
-    async def archive(self) -> None:
-        """The job has stopped for good."""
+    async def archive(self, reached: int) -> None:
+        """The job has stopped for good, and this node's workers had `reached` that step."""
         if self._archivist and self._vault.nbytes:
             sealed = None
             with contextlib.suppress(StoreError):
                 if not self._membership.presence.outage:
                     sealed = max((seal.checkpoint for seal in await self._seals()), default=START)
             await self._archivist.finish(sealed)
+            if sealed and sealed.step < reached and self._membership.job.phase is Phase.SUCCEEDED:
+                advice = "give the last commit() snapshot=True to keep the final weights"
+                log.warning(
+                    "the job ended at step %d, but its last snapshot was of step %d; %s", reached, sealed.step, advice
+                )
 
     async def _acknowledge(self, connection: Connection, request: Acknowledge) -> None:
         if sealer := (await self._reached(request.checkpoint.epoch, lambda plane: plane.sealer)).sealer:

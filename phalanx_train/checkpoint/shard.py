@@ -54,9 +54,12 @@ class Whole(Struct, frozen=True, omit_defaults=True):
     device: str = "cpu"  # the kind only: the node that restores it numbers its own
     group: int | None = None  # if it is stored once for a data-parallel group: which
     shards: dtensors.Shards | None = None  # if it was a DTensor
+    team: tuple[int, int] | None = None  # if several ranks hold it between them: the first, and how many
 
     @classmethod
-    def of(cls, path: str, tensor: torch.Tensor, group: int | None = None) -> "Whole":
+    def of(
+        cls, path: str, tensor: torch.Tensor, group: int | None = None, team: tuple[int, int] | None = None
+    ) -> "Whole":
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.dtype not in _NAMES:
             kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}, on {tensor.device}"
             raise StateError(f"State cannot save the tensor {path} ({kind}): safetensors has no form for it")
@@ -65,14 +68,17 @@ class Whole(Struct, frozen=True, omit_defaults=True):
                 shards = dtensors.shards_of(tensor)
             except ValueError as error:
                 raise StateError(f"State cannot save {path}, which is {error}") from None
-            return cls(_NAMES[tensor.dtype], tuple(tensor.shape), None, tensor.device.type, None, shards)
+            return cls(
+                _NAMES[tensor.dtype],
+                tuple(tensor.shape),
+                None,
+                tensor.device.type,
+                None,
+                shards,
+                dtensors.team_of(tensor),
+            )
         order = None if tensor.is_contiguous() else tuple(tensor.dim_order())
-        return cls(_NAMES[tensor.dtype], tuple(tensor.shape), order, tensor.device.type, group)
-
-    @property
-    def is_per_rank(self) -> bool:
-        """Whether each rank has saved all of its own."""
-        return self.group is None and self.shards is None
+        return cls(_NAMES[tensor.dtype], tuple(tensor.shape), order, tensor.device.type, group, None, team)
 
     @property
     def torch_dtype(self) -> torch.dtype:

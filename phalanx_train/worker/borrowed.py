@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 
+from msgspec.structs import astuple
+
 from phalanx_train.checkpoint.gather import Shard
 from phalanx_train.checkpoint.shard import Grid, Layout
 from phalanx_train.errors import StateError
@@ -21,16 +23,19 @@ class Borrowed:
 
     def __init__(self, link: AgentLink, saved_ranks: int) -> None:
         self._link = link
-        rank, ranks, pp = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), current_grid().pp
-        self.resized = ranks != saved_ranks
-        grid = self.layout(0).grid if self.resized else (home := self.shard(rank)).layout.grid
+        rank, ranks, (tp, pp) = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), astuple(current_grid())
+        own = self.shard(rank) if ranks == saved_ranks else None
+        grid = (own.layout if own else self.layout(0)).grid
+        self.resized = (ranks, tp) != (saved_ranks, grid.tp)
         if grid.pp != pp:
             raise StateError(f"the checkpoint was saved with --pp {grid.pp}, and cannot be loaded with --pp {pp}")
         stage, index = divmod(rank, ranks // pp)
         self._stage = range(saved_ranks // pp * stage, saved_ranks // pp * (stage + 1))
         self._rank = self._stage[index % len(self._stage)]
-        self.is_newcomer = index >= len(self._stage)
-        self.home = self.shard(self._rank) if self.resized else home
+        self.stage_size = len(self._stage)
+        self.inherits_draws = index < self.stage_size and tp == grid.tp
+        """A further heir would repeat the first one's draws, and a new TP group's ranks would not draw alike."""
+        self.home = own or self.shard(self._rank)
         self.peers = [peer for peer in self._stage[self._rank % grid.tp :: grid.tp] if peer != self._rank]
         """The saved ranks that were data-parallel with the home."""
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from phalanx_train.worker.contents import Contents
 
-BUDGET = 0.02  # the share of training time that `auto` may cost
+BUDGET = 0.015  # of training time. The rest of the 2% is for what cannot be timed, such as caches gone cold
 _FIRST_INTERVAL = 10  # steps, while the cost of a snapshot is unknown
 _LONE_INTERVAL = 100  # steps, for ranks that have no process group to agree through
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.shard import OWN
 from phalanx_train.worker import random_state
 from phalanx_train.worker.ddp import find_wrappers
@@ -55,6 +57,19 @@ def state_of(saved: Any) -> Any:
     return saved if isinstance(saved, torch.Tensor) else saved.state_dict()
 
 
+def buffers_in(state: Mapping[str, object], module: torch.nn.Module) -> set[str]:
+    """The keys of its buffers, which wrappers may have renamed."""
+
+    def address(value: object) -> int:
+        if isinstance(value, torch.Tensor) and not is_lazy(value) and value.layout is torch.strided:
+            return local(value).data_ptr()
+        return 0
+
+    named = dict(module.named_buffers(remove_duplicate=False))
+    addresses = set(map(address, named.values())) - {0}
+    return {key for key, value in state.items() if key in named or address(value) in addresses}
+
+
 def _unwrapped(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """Accelerate's wrapper passes everything on to the real one."""
     inner = vars(optimizer).get("optimizer")
@@ -74,6 +89,6 @@ def _about(module: torch.nn.Module) -> dict[str, Any]:
     configs = (vars(each).get("config") for key, each in inner.items() if set(key.split(".")) <= _WRAPPING)
     return {
         "wrappers": [key and f"{key}." for key, each in inner.items() if isinstance(each, DistributedDataParallel)],
-        "buffers": [key for key, _ in module.named_buffers(remove_duplicate=False)],
+        "buffers": sorted(buffers_in(module.state_dict(), module)) if any(True for _ in module.buffers()) else [],
         "config": next((config.to_json_string() for config in configs if hasattr(config, "to_json_string")), None),
     }

@@ -43,6 +43,8 @@ class Steady:
         self._before_step = before_step
         self._watched: dict[str, tuple[torch.Tensor, int]] = {}
         self._unsteady: set[str] = set()
+        self._surprise: str | None = None
+        self._lock = threading.RLock()
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(self._on_step)
 
@@ -55,19 +57,33 @@ class Steady:
             for tensor in (parameter, *optimizer.state.get(parameter, {}).values())
             if isinstance(tensor, torch.Tensor)
         }
+        self._surprise = None
         self._watched = {path: (t, t._version) for path, t in tensors.items() if local(t).data_ptr() in owned}
+
+    def surprise(self) -> str | None:
+        """A tensor that was taken to be steady, and has been changed since `watch` by other than an optimizer."""
+        with self._lock:
+            return self._surprise or min(self.paths.intersection(self._changed()), default=None)
+
+    def _changed(self) -> set[str]:
+        return {path for path, (tensor, version) in self._watched.items() if tensor._version != version}
 
     def _on_step(self, *_: object) -> None:
         self._before_step()
-        if self._watched:
-            self._unsteady.update(path for path, (t, version) in self._watched.items() if t._version != version)
-            self.paths, self._watched = self._watched.keys() - self._unsteady, {}
+        with self._lock:
+            if self._watched:
+                self._surprise = self.surprise()
+                self._unsteady |= self._changed()
+                self.paths, self._watched = self._watched.keys() - self._unsteady, {}
 
 
 class CudaCopier(Copier):
     """Steady tensors are copied on a side stream, which the next optimizer step waits for; the rest on the current."""
 
-    def __init__(self, device: torch.device, optimizers: Collection[torch.optim.Optimizer]) -> None:
+    def __init__(
+        self, device: torch.device, optimizers: Collection[torch.optim.Optimizer], fail: Callable[[str], None]
+    ) -> None:
+        self._fail = fail
         self._device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         self._side = torch.cuda.Stream(self._device)
         self._copied: torch.cuda.Event | None = None
@@ -113,7 +129,12 @@ class CudaCopier(Copier):
         copied.synchronize()
         self.lag = began.elapsed_time(copied) / 1000
         with contextlib.suppress(StaleEpochError):
-            then()
+            if path := self._steady.surprise():
+                self._fail(
+                    f"{path} was changed while a snapshot was copying it; give the commit() before that snapshot=True"
+                )
+            else:
+                then()
 
     def _hold_the_step(self) -> None:
         if self._copied:

@@ -6,6 +6,7 @@ A resumed run must therefore take its first step with the regrouped buckets.
 This is the one module that uses DDP's private names.
 """
 
+import functools
 import gc
 import logging
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,11 @@ class Wrapper:
     @property
     def group(self) -> ProcessGroup:
         return self._ddp.process_group
+
+    @functools.cached_property
+    def team(self) -> tuple[int, int]:
+        ranks = torch.distributed.get_process_group_ranks(self.group)
+        return min(ranks), len(ranks)
 
     @property
     def device(self) -> torch.device:

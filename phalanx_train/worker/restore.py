@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from phalanx_train.checkpoint.dtensors import local
-from phalanx_train.checkpoint.gather import Want, differing, gather
+from phalanx_train.checkpoint.gather import Want, dispute, gather
 from phalanx_train.checkpoint.shard import OWN, Piece
 from phalanx_train.worker import random_state, sharing
 from phalanx_train.worker.borrowed import Borrowed
@@ -38,23 +38,22 @@ def restore(contents: Contents, saved: Borrowed) -> int:
     own = state.pop(OWN)
     for name, each in contents.objects.items():
         if saved.resized and isinstance(each, DataLoader):
-            log.warning("phalanx: the world size has changed, so %s begins its pass again", name)
+            log.warning("phalanx: the data-parallel layout has changed, so %s begins its pass again", name)
         elif not isinstance(each, torch.Tensor):
             _load(name, each, state[name])
     contents.interval = own["interval"]
     if not saved.resized:
         contents.iterators.reinstate(own["iterators"])
-    if not saved.is_newcomer:  # or it would draw what its home's heir draws
+    if saved.inherits_draws:
         random_state.reinstate(own["random"])
     return int(own["step"])
 
 
 def _check_replicas(targets: Targets, saved: Borrowed) -> None:
-    """A parameter that the script has split by hand would be loaded as if it were whole."""
-    unconfirmed = [path for path in targets.parameters if saved.home.layout.tensors[path].is_per_rank]
-    if unconfirmed and saved.peers and (path := differing(unconfirmed, saved.home, saved.shard(saved.peers[-1]))):
+    """Of weights that the script has split by hand, one part would be loaded as if it were all."""
+    if found := dispute(targets.parameters, saved.home, saved.peers[::-1], saved, saved.stage_size):
         raise mismatch(
-            f"{path} differs between data-parallel ranks and is no DTensor, so it loads only at the world size that "
+            f"{found[0]} differs between data-parallel ranks, so it loads only at the world size that "
             "saved it. If the ranks are pipeline stages or TP groups, give --pp or --tp"
         )
 

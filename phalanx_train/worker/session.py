@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import logging
 import os
 import sys
 import traceback
@@ -30,6 +31,8 @@ from phalanx_train.worker.link import (
 )
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.snapshot import Snapshotter
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
@@ -96,8 +99,12 @@ class Session:
             self._stepped = True
             self._link.tell(Passed("first step"))
         self._cadence.run(step, self._snapshotter.snapshot)
-        if snapshot and self._snapshotter.last_step != step:
-            self._snapshotter.snapshot(step)
+        if snapshot:
+            if self._snapshotter.last_step != step:
+                self._snapshotter.snapshot(step)
+            self._snapshotter.copier.join()  # the script may go on to change its weights by other means
+            if self._snapshotter.declined:
+                log.warning("phalanx: step %d is not saved, since the job is stopping", step)
         if step == 1 and not self._snapshotter.last_step:
             self._snapshotter.rehearse(step)
 

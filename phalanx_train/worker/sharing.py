@@ -1,6 +1,6 @@
 """Stores once what a data-parallel group keeps identical: each rank saves a share, and gets the rest back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,8 @@ from phalanx_train.checkpoint.dtensors import is_dtensor
 from phalanx_train.checkpoint.shard import Piece, Whole, deal, view_as
 from phalanx_train.errors import StateError
 from phalanx_train.worker.ddp import Wrapper
+
+_BATCH_BYTES = 16 << 20
 
 
 def confirm(wrapper: Wrapper, objects: Iterable[object], tensors: Mapping[str, torch.Tensor]) -> list[str]:
@@ -39,20 +41,38 @@ def assemble(
     """Fill `targets` from every rank's share, of which this rank has `mine`. A collective."""
     if not all(_agreed(wrapper, [xxhash.xxh3_64_intdigest(repr(dealt).encode())])):
         raise StateError("the ranks of a DDP group saved different sets of tensors, so the checkpoint is unusable")
-    places = [{path: piece.within(targets[path]) for path, piece in share.items()} for share in dealt]
-    sizes = [sum(place.nbytes for place in share.values()) for share in places]
-    staging = torch.empty(max(sizes), dtype=torch.uint8, device=wrapper.device)
-    for rank, (share, size) in enumerate(zip(places, sizes, strict=True)):
-        staged, start = {}, 0
-        for path, place in share.items():
-            staged[path] = view_as(staging[start:], place.dtype, tuple(place.shape))
-            start += place.nbytes
-            if rank == wrapper.group.rank():
-                staged[path].copy_(mine[path])
-        if size:
-            dist.broadcast(staging[:size], group=wrapper.group, group_src=rank)
-        for path, place in share.items():
-            place.copy_(staged[path])
+    for rank, share in enumerate(dealt):
+        for batch in _batches({path: piece.within(targets[path]) for path, piece in share.items()}):
+            first = next(iter(batch.values()))
+            in_place = len(batch) == 1 and first.is_contiguous() and first.device == wrapper.device
+            size = sum(place.nbytes for place in batch.values())
+            staging = (
+                first.view(-1).view(torch.uint8)
+                if in_place
+                else torch.empty(size, dtype=torch.uint8, device=wrapper.device)
+            )
+            staged, start = {}, 0
+            for path, place in batch.items():
+                staged[path] = view_as(staging[start:], place.dtype, tuple(place.shape))
+                start += place.nbytes
+                if rank == wrapper.group.rank():
+                    staged[path].copy_(mine[path])
+            dist.broadcast(staging, group=wrapper.group, group_src=rank)
+            for path, place in () if in_place else batch.items():
+                place.copy_(staged[path])
+
+
+def _batches(places: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+    """Small tensors travel together, and no second copy of the state is made for that."""
+    batch: dict[str, torch.Tensor] = {}
+    size = 0
+    for path, place in places.items():
+        if batch and size + place.nbytes > _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+        batch[path], size = place, size + place.nbytes
+    if batch:
+        yield batch
 
 
 def _identity(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -17,7 +17,7 @@ from phalanx_train.worker import sharing
 from phalanx_train.worker.borrowed import current_grid
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.copier import Copier, CudaCopier
-from phalanx_train.worker.link import AgentLink, Granted, Reserve, Weigh, Written
+from phalanx_train.worker.link import AgentLink, Fatal, Granted, Reserve, Weigh, Written
 
 _PAGE = 4096
 
@@ -33,10 +33,15 @@ class Snapshotter:
 
     def __init__(self, contents: Contents, link: AgentLink) -> None:
         self.last_step = 0
+        self.declined = False  # the job is stopping, and has taken no snapshot of `last_step`
         self._contents = contents
         self._link = link
         device = contents.device
-        self.copier = CudaCopier(device, contents.optimizers.values()) if device.type == "cuda" else Copier()
+        self.copier = (
+            CudaCopier(device, contents.optimizers.values(), lambda why: link.tell(Fatal(why)))
+            if device.type == "cuda"
+            else Copier()
+        )
         self._shared: dict[str, tuple[int, torch.Size]] | None = None  # by path: the group, and the shape confirmed
         self._signature: list[object] = []
         self._layout = Layout({}, {}, 0)
@@ -68,6 +73,7 @@ class Snapshotter:
             layout.write_frame(mapping.memory, tree)
             copies = {path: (view, layout.pieces[path].within(sources[path])) for path, view in mapping.views.items()}
             self.copier.copy(copies, tensors, then=lambda: self._link.tell(Written()))
+        self.declined = not fds
         return time.perf_counter() - started - setup
 
     def _fit(self, tensors: dict[str, torch.Tensor], tree: bytes) -> dict[str, torch.Tensor]:
@@ -92,9 +98,10 @@ class Snapshotter:
         wholes, pieces = {}, {}
         for path, tensor in tensors.items():
             group, shape = self._shared.get(path, (None, None))
-            wholes[path] = Whole.of(path, tensor, group if tensor.shape == shape else None)
-            if wholes[path].group is None:
-                pieces[path] = Piece.held_by(tensor)
+            if group is not None and tensor.shape == shape:
+                wholes[path] = Whole.of(path, tensor, group, contents.wrappers[group].team)
+            else:
+                wholes[path], pieces[path] = Whole.of(path, tensor), Piece.held_by(tensor)
         for group, wrapper in enumerate(contents.wrappers):
             pieces |= sharing.shares(wrapper, group, wholes)[wrapper.group.rank()]
         # Room to grow, since another size means other buffers.

@@ -9,7 +9,7 @@ from phalanx_train.checkpoint.dtensors import empty_beside, is_dtensor
 from phalanx_train.checkpoint.gather import Saved, Shard
 from phalanx_train.checkpoint.shard import OWN, Whole
 from phalanx_train.errors import StateError
-from phalanx_train.worker.contents import Contents, state_of
+from phalanx_train.worker.contents import Contents, buffers_in, state_of
 
 
 class Targets:
@@ -24,6 +24,7 @@ class Targets:
         for name, each in contents.objects.items():
             if isinstance(each, torch.Tensor):
                 self._match(name, each, outline[name], required=True)
+                self.parameters += [outline[name].path] if each.requires_grad else []
             elif isinstance(each, torch.nn.Module):
                 self._match_module(name, each, outline[name])
             elif optimizer := contents.optimizers.get(name):
@@ -41,7 +42,8 @@ class Targets:
     def _match_module(self, name: str, module: torch.nn.Module, saved: object) -> None:
         if not isinstance(saved, dict):
             raise mismatch(f"{name} is a module in the script, but not in the checkpoint")
-        live, buffers = state_of(module), dict(module.named_buffers(remove_duplicate=False))
+        live = state_of(module)
+        buffers = buffers_in(live, module)
         _compare_names(name, live, saved)
         for key, value in live.items():
             if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):

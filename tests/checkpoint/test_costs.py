@@ -66,6 +66,9 @@ def test_only_what_waits_for_the_optimizer_may_be_copied_on_a_side_stream():
         assert torch.equal(held[step], before)
         steady.watch({**model.state_dict(), "momentum": optim.state[model[0].bias]["momentum_buffer"]})
     assert steady.paths == {"0.bias", "1.weight", "1.bias", "momentum"}
+    assert steady.surprise() is None
+    model[1].bias.detach().zero_()
+    assert steady.surprise() == "1.bias"
 
 
 def test_a_spare_restores_into_the_memory_that_it_has_touched():

@@ -54,10 +54,11 @@ def test_when_every_node_dies_a_relaunch_resumes_and_passes_over_a_half_written_
         node.kill()
     (max(cold.iterdir()) / "manifest.json").unlink()
 
-    second.configure("count.py", 9, nproc_per_node=2, cold_dir=cold, **FLAGS)
+    second.configure("count.py", 9, nproc_per_node=2, cold_dir=cold, **FLAGS | {"snapshot_every": 4})
     node = second.start("a")
     assert node.exit_code() == 0 and restored(second) == {3}
-    assert node.lines("is half written") and node.lines("step 9 is in the cold tier")
+    assert node.lines("is half written") and node.lines("step 8 is in the cold tier")
+    assert node.lines("the job ended at step 9, but its last snapshot was of step 8")
 
 
 def test_an_s3_outage_does_not_stop_training_and_a_relaunch_resumes_from_s3(make_job, s3):
@@ -127,19 +128,27 @@ def test_a_small_dev_shm_and_a_full_disk_do_not_stop_training_but_too_little_mem
     weights = torch.ones(20 << 20)
     state = phalanx.State(weights=weights)
     state.commit()
-    point("saved")
+    for step in (1, 2, 3, 4):
+        point("saved", step=step)
+        if step < 4:
+            state.commit()
     weights.data = torch.ones(1).expand(1 << 37)
     state.commit()
     """
     (job.folder / "big.py").write_text(textwrap.dedent(script))
     (job.folder / "cold").mkdir()
-    hold = job.points.hold("saved")
-    mounts = 'mount -t tmpfs -o size=64m none /dev/shm && mount -t tmpfs -o size=1m none cold && exec "$@"'
+    holds = [job.points.hold("saved", step=step) for step in (1, 2, 3, 4)]
+    mounts = "mount -t tmpfs -o size=64m none /dev/shm && mount -t tmpfs -o size=200m none cold"
+    mounts += ' && fallocate -l 190m cold/junk && exec "$@"'
     flags = ["--cold-dir=cold", "--cold-every=0", "--snapshot-every=1", "--no-warm-start", "big.py"]
     command = [tool("unshare"), "--map-root-user", "--mount", "sh", "-c", mounts, "-", tool("phalanx-run"), *flags]
     node = job.launch("a", command, PYTHONPATH=str(SCRIPTS))
     assert "No space left on device" in node.says("cannot write step 1")
-    hold.release()
+    Path(f"/proc/{node.agent.pid}/cwd/cold/junk").unlink()  # which leaves room for two checkpoints
+    for step, hold in enumerate(holds, start=2):
+        hold.release()
+        if hold is not holds[-1]:
+            node.says(f"has written its shards of step {step}")
     assert node.exit_code() == 1
     assert "3 checkpoints of 1 shards of 524288 MiB take 1572864 MiB, and there is room for" in node.says("job failed")
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from phalanx_launcher.operate import run_operator
 from phalanx_train.checkpoint.cold.place import Folder, open_place
-from phalanx_train.checkpoint.cold.shelf import DamagedError, Shelf
+from phalanx_train.checkpoint.cold.shelf import DamagedError, Shelf, step_of
 from phalanx_train.errors import PhalanxError, UsageError
 from tests.cold.writer import content, shelve
 from tests.harness.machine import PATIENCE, ROOT
@@ -82,6 +82,12 @@ def test_a_bucket_keeps_two_checkpoints_and_one_manifest_wins(s3):
     assert shelf.newest(print).shard(0).view == content(4, 0, 40 << 20)
 
 
+def test_pruning_keeps_the_good_checkpoint_and_not_a_newer_damaged_one(shelf):
+    next(manifest_of(shelf).parent.glob("rank-00001*")).write_bytes(b"cut")
+    shelve(shelf, 3)
+    assert list(map(step_of, shelf.folders())) == [3, 1]
+
+
 def test_pruning_leaves_other_files_and_later_steps_alone(shelf):
     for name in ("notes", "step-1", "step-000000000009-ffffffff"):
         (shelf.place.root / name).mkdir()
@@ -145,7 +151,8 @@ def test_a_location_that_cannot_work_is_refused_without_its_secrets(location):
 
 
 def test_a_checkpoint_of_version_1_exports(tmp_path, capsys):
-    assert run_operator(["export", str(VERSION_1), str(tmp_path / "w.safetensors"), "--module=sharded", "--json"]) == 0
+    kept = shutil.copytree(next(VERSION_1.iterdir()), tmp_path / "best")
+    assert run_operator(["export", str(kept), str(tmp_path / "w.safetensors"), "--module=sharded", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["step"] == 2
     weights = safetensors.torch.load_file(tmp_path / "w.safetensors")
     assert torch.equal(weights["weight"], torch.arange(15.0).view(5, 3) - 1.25)

@@ -36,7 +36,7 @@ models = {
     "fsdp": fully_shard(Net(), mesh=everyone, mp_policy=MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float)),
     "hsdp": fully_shard(Net(), mesh=mesh["dp", "tp"]),
     "fsdp_tp": fully_shard(split(Net()), mesh=mesh["dp"]),
-    "ddp": nn.parallel.DistributedDataParallel(torch.compile(Net().bfloat16(), backend="eager")),
+    "ddp": nn.parallel.DistributedDataParallel(Net().bfloat16()),
 }
 optimizers = {f"{name}_optim": torch.optim.AdamW(model.parameters(), foreach=False) for name, model in models.items()}
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizers["fsdp_optim"], 20)

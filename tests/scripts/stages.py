@@ -1,4 +1,4 @@
-"""Two pipeline stages, each with DDP and buffers of each rank's own. Their layers have the same names and shapes."""
+"""Two compiled pipeline stages, with DDP and each rank's own buffers. Their layers have the same names and shapes."""
 
 import hashlib
 import sys
@@ -14,7 +14,7 @@ mesh = phalanx.device_mesh()
 stage, pipe = mesh["pp"].get_local_rank(), mesh.get_group("pp")
 torch.manual_seed(dist.get_rank())
 net = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5))
-model = nn.parallel.DistributedDataParallel(net, process_group=mesh.get_group("dp"))
+model = nn.parallel.DistributedDataParallel(torch.compile(net, backend="eager"), process_group=mesh.get_group("dp"))
 optim = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 state = phalanx.State(model=model, optim=optim)
 

@@ -10,8 +10,8 @@ from phalanx_train.errors import PhalanxError
 STEPS = 6
 
 
-def run(job, script, ranks, steps=STEPS, **flags):
-    job.configure(script, steps, nproc_per_node=ranks, snapshot_every=1, **flags)
+def run(job, script, ranks, argument=STEPS, **flags):
+    job.configure(script, argument, nproc_per_node=ranks, snapshot_every=1, **flags)
     return job.start("a")
 
 
@@ -36,7 +36,7 @@ def test_fsdp2_hsdp_and_tp_survive_a_node_load_on_two_and_six_ranks_and_export(m
 
     for name, weights in torch.load(undisturbed.folder / "weights.pt").items():
         assert run_operator(["export", str(cold), str(tmp_path / name), "--module", name]) == 0
-        plain = {key.removeprefix("module._orig_mod."): each for key, each in weights.items()}
+        plain = {key.removeprefix("module."): each for key, each in weights.items()}
         exported = safetensors.torch.load_file(tmp_path / name / "model.safetensors")
         torch.testing.assert_close(exported, plain, rtol=0, atol=0)
 
@@ -67,6 +67,25 @@ def test_pipeline_stages_keep_their_own_state_at_any_size(make_job, tmp_path):
     stage = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.BatchNorm1d(5))
     stage.load_state_dict(safetensors.torch.load_file(export[-1]))
     assert stage[1].num_batches_tracked == STEPS
+
+
+def test_weights_that_differ_between_groups_of_ranks_are_neither_resized_nor_exported_as_one(make_job, tmp_path):
+    assert run(make_job(), "apart.py", 4, "pairs", cold_dir=tmp_path / "cold").exit_code() == 0
+    for name in ("sharded", "replicated"):
+        export = ["export", str(tmp_path / "cold"), str(tmp_path / name), "--module", name]
+        with pytest.raises(PhalanxError, match="differs between ranks 0 and 2"):
+            run_operator(export)
+        assert run_operator([*export, "--ranks=2-3"]) == 0
+    node = run(make_job(), "apart.py", 2, "pairs", cold_dir=tmp_path / "cold")
+    assert node.exit_code() == 1 and node.lines("differs between data-parallel ranks")
+
+
+def test_with_another_tp_a_groups_ranks_draw_alike(make_job, tmp_path):
+    for tp, draws in ((1, 2), (2, 1)):
+        job = make_job()
+        assert run(job, "apart.py", 2, "buffers", tp=tp, cold_dir=tmp_path / "cold").exit_code() == 0
+        assert len(set(job.digests().values())) == draws
+    assert job.nodes[0].lines("resuming from step 1")
 
 
 @pytest.mark.gpu

@@ -45,7 +45,7 @@ def snapshots_of_auto(monkeypatch, cost, busy):
     return taken
 
 
-@pytest.mark.parametrize(("cost", "interval"), [(0.01, 1), (0.49, 25)])
+@pytest.mark.parametrize(("cost", "interval"), [(0.01, 1), (0.49, 33)])
 def test_auto_snapshots_as_often_as_two_percent_allows(monkeypatch, cost, interval):
     taken = snapshots_of_auto(monkeypatch, cost, lambda _: False)
     assert taken == [1, *range(11, 1001, interval)]

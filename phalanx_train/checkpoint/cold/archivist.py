@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import hashlib
 import logging
 import time
 from collections.abc import Iterator, Sequence
 
 from phalanx_train.aio import in_background
-from phalanx_train.checkpoint.cold.shelf import Shelf, folder_name
+from phalanx_train.checkpoint.cold.shelf import MANIFEST, Shelf, folder_name
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.protocol.records import START, Checkpoint
@@ -61,8 +62,11 @@ class Archivist:
             if checkpoint == sealed or (sealed is None and checkpoint >= known):
                 folder, began = self._folder(checkpoint), time.monotonic()
                 with self._warning(checkpoint, "it is not saved"):
-                    await self._write(checkpoint, sorted(slots, key=lambda slot: slot.rank not in own), own)
-                    if checkpoint == (sealed or known):
+                    slots.sort(key=lambda slot: slot.rank not in own)
+                    if checkpoint != (sealed or known):  # it may never be whole, so nothing makes way for it
+                        await self._write(checkpoint, slots, own)
+                    else:
+                        await self._write_making_room(checkpoint, slots, own)
                         await self._await_peers(folder, _PEER_PATIENCE + 2 * (time.monotonic() - began))
 
     async def _routine(self, checkpoint: Checkpoint, slots: list[Slot], previous: Checkpoint) -> None:
@@ -71,8 +75,18 @@ class Archivist:
             checks = previous.epoch == checkpoint.epoch and any(slot.rank == 0 for slot in slots)  # one node does
             if checks and not await in_background(self.shelf.is_finished, earlier):
                 log.warning(_UNFINISHED, self.shelf.place, earlier)
-            await self._write(checkpoint, slots, range(self._membership.job.world_size))
+                await in_background(self.shelf.place.remove, earlier, MANIFEST)
+            await self._write_making_room(checkpoint, slots, range(self._membership.job.world_size))
             log.debug("has written its shards of step %d", checkpoint.step)
+
+    async def _write_making_room(self, checkpoint: Checkpoint, slots: Sequence[Slot], own: range) -> None:
+        try:
+            await self._write(checkpoint, slots, own)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            await in_background(self.shelf.prune, checkpoint.step, self._membership.job.spoilt)
+            await self._write(checkpoint, slots, own)
 
     async def _write(self, checkpoint: Checkpoint, slots: Sequence[Slot], own: range) -> None:
         shelf, folder = self.shelf, self._folder(checkpoint)
@@ -87,7 +101,7 @@ class Archivist:
                 await in_background(shelf.put, folder, slot.rank, slot.checksum, slot.buffer)
         if await in_background(shelf.finish, folder, checkpoint.step, self._membership.job.world_size):
             log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, shelf.place, folder)
-            await in_background(shelf.prune, checkpoint.step)
+            await in_background(shelf.prune, checkpoint.step, self._membership.job.spoilt)
 
     async def _await_peers(self, folder: str, patience: float) -> None:
         """Only so as to say it if they never come. They may be beyond the store's reach, so this has to poll."""

@@ -60,7 +60,7 @@ class Volume:
         self._place = place
         sizes = place.sizes(folder)
         self.manifest = self._read_manifest(sizes.get(MANIFEST))
-        if self.manifest.step != step_of(folder):
+        if step_of(folder) not in (None, self.manifest.step):
             raise DamagedError(f"{self}/{MANIFEST} is that of step {self.manifest.step}")
         for rank, entry in enumerate(self.manifest.shards):
             if (size := sizes.get(self._file(rank))) != entry.size:
@@ -155,10 +155,17 @@ class Shelf:
         manifest = Manifest(FORMAT, step, tuple(shelved[rank] for rank in range(ranks)))
         return self.place.create(folder, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
-    def prune(self, step: int) -> None:
-        """Of those before `step`, keep only the newest that was finished."""
+    def prune(self, step: int, spoilt: Collection[str] = ()) -> None:
+        """Of those before `step`, keep only the newest that is good, as far as is known."""
         older = [folder for folder in self.folders() if (step_of(folder) or 0) < step]
-        kept = next(filter(self.is_finished, older), None)
+        kept = next((folder for folder in older if folder not in spoilt and self._opens(folder)), None)
         for folder in older:
             if folder != kept:
                 self.place.remove(folder, first=MANIFEST)
+
+    def _opens(self, folder: str) -> bool:
+        try:
+            Volume(self.place, folder)
+        except PhalanxError as error:
+            return not isinstance(error, DamagedError)  # a newer format is not ours to judge
+        return True
