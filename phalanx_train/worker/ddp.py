@@ -76,7 +76,8 @@ class Wrapper:
         ddp.reducer._reset_state()  # in case the script has already run a backward pass
         ddp.reducer.prepare_for_forward()
         ddp.reducer.prepare_for_backward([])
-        for index in captured["order"].tolist():
+        self._order = captured["order"].tolist()  # asking DDP for it would take as much memory as the gradients
+        for index in self._order:
             parameter = self._parameters[index]
             parameter.grad = None
             parameter.backward(self._zeros_for(parameter))
