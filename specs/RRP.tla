@@ -241,7 +241,7 @@ NoDeadBranch == \A j \in Jobs : Sealed(store[j]) \subseteq lineage[j]
 \* The start counts only while nothing has been sealed, or where it stands for the cold tier.
 OwnLineage == [][\A j \in Jobs : Commits(j) =>
                   store'[j].job.restore \in (IF lineage[j] = {} THEN {Start} ELSE lineage[j])
-                      \/ Cold /\ store'[j].job.restore = Start]_vars
+                      \/ (Cold /\ store'[j].job.restore = Start)]_vars
 
 \* Once an agent has fenced an epoch, none of that epoch's workers, puts or fetches involves it.
 ZombiesAreInert ==

@@ -77,8 +77,9 @@ def job(make_job):
     return make_job()
 
 
-@pytest.fixture(params=["embedded", "etcd"])
+@pytest.fixture(params=[pytest.param("embedded", marks=pytest.mark.campaign), "etcd"])
 def job_on_either_store(request, make_job):
+    """CI takes etcd, whose history TLC checks; most other tests are on the embedded store."""
     return make_job(request.getfixturevalue("etcd").endpoint if request.param == "etcd" else None)
 
 

@@ -52,12 +52,14 @@ def test_a_command_line_does_what_it_does_under_torchrun(make_job, lines, env):
     assert ("cold" in ours.log) == ("--no-python" in lines[0])
 
 
+@pytest.mark.campaign
 def test_one_worker_keeps_its_threads_and_several_get_one_each(make_job):
     for workers, threads in ((1, None), (2, "1")):
         _, outcome = assert_same(make_job, f"--nproc-per-node {workers} witness.py", OMP_NUM_THREADS=None)
         assert {seen["env"].get("OMP_NUM_THREADS") for seen in outcome.workers.values()} == {threads}
 
 
+@pytest.mark.campaign
 def test_run_path_runs_the_script_through_runpy_and_records_its_failure(make_job):
     outcomes = []
     for twin in twins(make_job, {"fails.py": "import witness, runpy; print('@', __name__, __spec__); 1 / 0"}):

@@ -73,6 +73,7 @@ def test_slurms_warning_reaches_the_workers_that_listen_and_the_job_goes_on(job)
     assert {point.rank: point.heard for point in job.points.seen("finished", epoch=1)} == {0: [10, 12], 1: []}
 
 
+@pytest.mark.campaign
 def test_slow_endings_outlast_every_timeout_but_their_own(make_job):
     """Two jobs, so that they wait at the same time."""
     saving, straggling = make_job(), make_job()

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import PATIENCE, free_port, tool
 
@@ -26,6 +28,7 @@ def test_stock_torchrun_meets_through_rrp_and_a_spare_takes_a_dead_nodes_rank(et
     assert job.view().job.phase == "Succeeded"
 
 
+@pytest.mark.campaign
 def test_accelerate_launch_meets_through_rrp(job):
     flags = ["--multi_gpu", "--num_processes=2", "--num_machines=2", "--rdzv_backend=rrp"]
     flags += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]

@@ -54,6 +54,7 @@ def test_a_script_that_always_crashes_is_given_up_after_three_tries(job):
     assert "3 failures in a row with no new checkpoint sealed" in node.says("the job failed in epoch 3")
 
 
+@pytest.mark.campaign
 def test_a_resumed_job_keeps_to_its_planned_snapshots_so_a_bug_at_one_step_is_given_up(job):
     job.points.hold("step", step=9).release("crash")
     first = job.points.hold("step", epoch=1, step=2)
@@ -65,6 +66,7 @@ def test_a_resumed_job_keeps_to_its_planned_snapshots_so_a_bug_at_one_step_is_gi
     assert [point.step for point in job.points.seen("restored")] == [0, 1, 1, 1]
 
 
+@pytest.mark.campaign
 def test_a_spare_that_serves_the_store_goes_on_serving_after_a_signal(job):
     hold = job.points.hold("formed")
     job.configure("plain.py", no_warm_start=True)
@@ -123,6 +125,7 @@ def test_an_id_can_be_launched_again_and_its_epochs_go_on_rising(etcd, make_job)
     assert [(point.epoch, point.step) for point in job.points.seen("restored")] == [(1, 0), (2, 0), (3, 0)]
 
 
+@pytest.mark.campaign
 def test_a_spare_that_two_jobs_share_goes_to_one_and_then_to_the_other(etcd, make_job):
     jobs, shared = [make_job(etcd.endpoint), make_job(etcd.endpoint)], []
     holds = [job.points.hold("formed") for job in jobs]

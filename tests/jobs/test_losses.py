@@ -62,7 +62,7 @@ def test_when_every_holder_of_a_shard_dies_the_job_stops_and_says_so(job_on_eith
     assert not job.points.seen("start", epoch=2)
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("freeze", marks=pytest.mark.campaign)])
 def test_losing_the_embedded_stores_host_stops_the_job_and_says_so(job, fault):
     job.conf = "read_timeout=8"
     _, a, b, c = standing_at_step_4(job, spares="c")
@@ -118,6 +118,7 @@ def test_workers_train_through_an_outage_that_expires_every_lease(etcd_of_three,
     assert min(point.step for point in job.points.seen("restored", epoch=2)) >= 20
 
 
+@pytest.mark.campaign
 def test_a_full_etcd_pauses_seals_and_costs_nothing(etcd_of_three, make_job):
     job = make_job(etcd_of_three.endpoint)
     last = job.points.hold("finished")

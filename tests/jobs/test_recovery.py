@@ -146,6 +146,7 @@ def test_a_resume_is_exact_from_every_step_while_the_spare_disturbs_nothing(job,
     assert len(c.lines("standing by")) == 1
 
 
+@pytest.mark.campaign
 def test_the_default_cadence_and_cold_starts_resume_exactly_too(job, undisturbed):
     hold = job.points.hold("step", epoch=1, step=15, rank=1)
     a, b = launch(job, spares="", snapshot_every="auto", no_warm_start=True)
@@ -168,6 +169,7 @@ def test_a_job_on_three_etcd_members_survives_rank_zeros_node_and_the_leader(etc
     first.reached()
     a.kill()
     second.reached()
+    job.sealed(9)  # or it could be this seal that waits out the election, and step 10 would be passed over
     etcd_of_three.kill(etcd_of_three.leader())
     second.release()
     victim = last.reached()
@@ -228,6 +230,7 @@ def test_a_lone_member_keeps_its_replicas_on_a_spare(etcd, make_job, undisturbed
     assert "an unknown number of steps lost" in b.says("recovered")
 
 
+@pytest.mark.campaign
 def test_a_spare_that_comes_after_the_seal_fetches_it(etcd, make_job):
     job = make_job(etcd.endpoint)
     hold = job.points.hold("step", epoch=1, step=7)

@@ -19,7 +19,9 @@ def hosts(job, epoch):
     return [point.node for point in sorted(job.points.seen("restored", epoch=epoch), key=lambda point: point.rank)]
 
 
-@pytest.mark.parametrize("spares", ["xy", "yx"], ids=["far first", "near first"])
+@pytest.mark.parametrize(
+    "spares", ["xy", pytest.param("yx", marks=pytest.mark.campaign)], ids=["far first", "near first"]
+)
 def test_the_near_spare_is_taken_in_whichever_order_the_two_joined(etcd, make_job, spares):
     job = make_job(etcd.endpoint)
     hold = job.points.hold("step", epoch=1, step=3)
@@ -35,6 +37,7 @@ def test_the_near_spare_is_taken_in_whichever_order_the_two_joined(etcd, make_jo
     assert a.lines("placed in pod1, by the nearest spare")
 
 
+@pytest.mark.campaign
 def test_a_gang_whose_rack_has_no_spare_moves_whole_and_resumes(etcd, make_job):
     job = make_job(etcd.endpoint)
     hold = job.points.hold("step", epoch=1, step=3)

@@ -21,7 +21,10 @@ def assert_resumes_exactly(make_job, recipe, ranks, *arguments):
     assert job.digests() == undisturbed.digests()
 
 
-@pytest.mark.parametrize("recipe", ["epochs", "persistent", "accumulation", "drift"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["epochs", "accumulation", *(pytest.param(each, marks=pytest.mark.campaign) for each in ("persistent", "drift"))],
+)
 def test_on_three_ranks(make_job, recipe):
     assert_resumes_exactly(make_job, recipe, 3)
 
