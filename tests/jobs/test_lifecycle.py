@@ -95,7 +95,7 @@ def test_a_signal_to_a_member_stops_the_job_and_one_to_a_spare_does_not(job):
     assert f"{job.named('b')}: stopped by SIGINT" in a.says("the job failed")
 
 
-@pytest.mark.parametrize("victim", ["agent", "zygote"])
+@pytest.mark.parametrize("victim", ["agent", pytest.param("zygote", marks=pytest.mark.campaign)])
 def test_nothing_outlives_a_killed_agent_or_zygote(job, victim):
     hold = job.points.hold("formed", epoch=1)
     job.configure("plain.py", nproc_per_node=2, max_restarts=1)

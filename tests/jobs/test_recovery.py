@@ -114,7 +114,7 @@ def test_a_replacement_that_dies_while_it_fetches_is_replaced_in_turn(job_on_eit
     assert steps_redone(job) <= 2
 
 
-@pytest.mark.parametrize("victim", ["worker", "node"])
+@pytest.mark.parametrize("victim", [pytest.param("worker", marks=pytest.mark.campaign), "node"])
 def test_a_fault_before_the_first_seal_restores_the_start(job_on_either_store, undisturbed, victim):
     job = job_on_either_store
     hold = job.points.hold("step", epoch=1, step=1, rank=2)

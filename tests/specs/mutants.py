@@ -42,7 +42,7 @@ GUARDS = [
     Mutant("the test that shards can be had", "EpochsAreFew", "rollback", "Records", r"<<s.name, rank>> \in held"),
     Mutant("the refusal to go back to the start", "OwnLineage", "rollback", "Records",
            r"(AllHeard(v) /\ Available(v) # {})", "AllHeard(v)"),
-    Mutant("the wait for silent holders", "NoFalseLoss", "silence", "Records", "~MayReturn(v)"),
+    Mutant("the wait for silent holders", "NoFalseLoss", "silence", "Records", r"~MayReturn(v) /\ ~v.job.spec.cold"),
     Mutant("Mourn's guard against news", "NoFalseLoss", "silence", "Records", "NoNews(v, store[j])"),
     Mutant("Evict's guard on agents", "NoTheft", "desertion", "Records",
            r"claim # {} /\ store[j].agents = {}", "claim # {}"),
