@@ -17,7 +17,7 @@ LAUNCH_TARGET = 0.7
 TUNING = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=1"
 
 
-def start(job: Job, launcher: str, name: str, mode: str) -> Node:
+def start(job: Job, launcher: str, name: str, mode: str, script: str = "mlp.py") -> Node:
     flags = ["--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
     flags += [f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}"]
     conf, env = f"is_host={name == 'a'}", {}
@@ -25,7 +25,7 @@ def start(job: Job, launcher: str, name: str, mode: str) -> Node:
         flags += ["--monitor-interval=0.02", "--shutdown-timeout=1"]
         conf += f",{TUNING}"
         env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "LOGLEVEL": "INFO"}
-    return job.launch(name, [tool(launcher), *flags, f"--rdzv-conf={conf}", WORKLOADS / "mlp.py", mode], **env)
+    return job.launch(name, [tool(launcher), *flags, f"--rdzv-conf={conf}", WORKLOADS / script, mode], **env)
 
 
 def measure(launcher: str, victim: str, mode: str) -> float:

@@ -7,29 +7,19 @@ import statistics
 import sys
 import time
 
-from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
-from benchmarks.recovery import KILL_AT, RANKS, TUNING
-from tests.harness.job import Job, Node
-from tests.harness.machine import eventually, tool
+from benchmarks.common import fresh_job, spread, verdict
+from benchmarks.recovery import KILL_AT, RANKS, start
+from tests.harness.machine import eventually
 
 TARGET = 8
-
-
-def start(job: Job, launcher: str, name: str) -> Node:
-    flags = ["--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
-    flags += [f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}"]
-    conf, mode, env = f"is_host={name == 'a'}", "state", {}
-    if launcher == "torchrun":
-        flags += ["--monitor-interval=0.02", "--shutdown-timeout=1"]
-        conf, mode, env = f"{conf},{TUNING}", "disk", {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    return job.launch(name, [tool(launcher), *flags, f"--rdzv-conf={conf}", WORKLOADS / "trainer.py", mode], **env)
 
 
 def measure(launcher: str) -> float:
     with fresh_job() as job:
         idle = job.points.hold("step", step=1, fresh=True)
         last = job.points.hold("step", step=KILL_AT, fresh=True, node="b")
-        nodes = [start(job, launcher, name) for name in "ab"]
+        mode = "disk" if launcher == "torchrun" else "state"
+        nodes = [start(job, launcher, name, mode, "trainer.py") for name in "ab"]
         idle.reached(RANKS)
         if launcher == "phalanx-run":  # a job's first seconds go to preloading what the script has imported
             eventually(lambda: all(any("transformers" in x for x in n.lines("now with")) for n in nodes), "warm agents")

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
+from phalanx_launcher.text import printable
 from phalanx_train.errors import ExitCode, PhalanxError, UsageError
 
 log = logging.getLogger(__name__)
@@ -15,11 +16,8 @@ _handler = logging.StreamHandler()
 
 
 class _OneLine(logging.Formatter):
-    """Names and messages come from users and from other nodes: they stay text, and on one line."""
-
     def formatMessage(self, record: logging.LogRecord) -> str:
-        line = super().formatMessage(record)
-        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+        return printable(super().formatMessage(record))
 
 
 def phalanx_run(argv: Sequence[str] | None = None) -> int:

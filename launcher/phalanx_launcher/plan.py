@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from phalanx_launcher.text import printable
 from phalanx_launcher.topology import read_nodes
 from phalanx_train.errors import ExitCode, InfrastructureError, UsageError
 from phalanx_train.planner import Cluster, Layout, Placement, Workload, place, replan, volume_cost, why_not
@@ -52,7 +53,7 @@ def _run(flags: Namespace) -> ExitCode:
         lines["before"] = f"{hostlist.compress(answer['before'])} (level {answer['level_before']})"
         lines["moved"] = f"{answer['ranks_moved']} ranks"
     for name, value in lines.items():
-        print(f"{name:8}{''.join(char if char.isprintable() else ascii(char)[1:-1] for char in value)}")
+        print(f"{name:8}{printable(value)}")
     return ExitCode.SUCCESS
 
 

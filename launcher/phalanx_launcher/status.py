@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from phalanx_launcher.text import printable
 from phalanx_train.errors import ExitCode, InfrastructureError, PhalanxError
 from phalanx_train.protocol.keys import JOBS, Keys
 from phalanx_train.protocol.view import ANSWER_WINDOW, Ledger, View
@@ -88,7 +89,7 @@ def summarise(view: View) -> dict[str, Any]:
 
 def _text(value: object) -> Text:
     """Names and messages are users' text: neither markup nor escape sequences."""
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value)))
+    return Text(printable(str(value)))
 
 
 def _show(summary: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from phalanx_launcher.text import printable
 from phalanx_train.errors import ExitCode
 from phalanx_train.topology import Domain, Node, Tree, hostlist
 from phalanx_train.topology.compiler import compile_files
@@ -41,8 +42,7 @@ def _run(flags: Namespace) -> ExitCode:
         return ExitCode.SUCCESS
     encoding = sys.stdout.encoding or "utf-8"
     for line in _draw(tree, ("├─ ", "│  ", "└─ ") if encoding.lower().startswith("utf") else ("|- ", "|  ", "`- ")):
-        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
     return ExitCode.SUCCESS
 
 

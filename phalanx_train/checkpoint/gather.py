@@ -32,7 +32,11 @@ class Shard:
     @cached_property
     def own(self) -> Any:
         """What Phalanx saved for itself."""
-        return self.state(self.views | dict.fromkeys(self.layout.tensors.keys() - self.views.keys()))[OWN]
+        return self.held()[OWN]
+
+    def held(self) -> dict[str, Any]:
+        """The state, with this shard's pieces for its tensors, and None where it has none."""
+        return self.state(dict.fromkeys(self.layout.tensors) | self.views)
 
     def state(self, tensors: Mapping[str, object]) -> dict[str, Any]:
         try:

@@ -61,8 +61,7 @@ class Session:
         """What the checkpoint has under `name`, before there is a State; None at the start. It must be per-rank."""
         if self._saved is None:
             return None
-        home = self._saved.home
-        state = home.state(dict.fromkeys(home.layout.tensors) | home.views)
+        state = self._saved.home.held()
         if name not in state:
             raise StateError(f"the checkpoint does not match the script: it has no {name!r}")
         return copy.deepcopy(state[name])
