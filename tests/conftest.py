@@ -32,7 +32,7 @@ def etcd_of_three(tmp_path):
 def checked_job(folder, endpoint=None):
     """A job that must leave no process behind, and in which no agent may show a traceback."""
     folder.mkdir()
-    job = Job(folder, endpoint)
+    job = Job(folder, endpoint, fork=True)
     try:
         yield job
     finally:

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.status import read_view
+from phalanx_launcher.jobs import read_view
 from phalanx_train.errors import PhalanxError
 from phalanx_train.store.endpoint import Endpoint
+from tests.harness import forked
 from tests.harness.history import revision_of
 from tests.harness.machine import PATIENCE, ROOT, eventually, free_port, freeze_tree, marked, send, tool
 from tests.harness.points import Points
@@ -24,11 +25,14 @@ SCRIPTS = ROOT / "tests" / "scripts"
 class Node:
     """One launcher, and everything under it."""
 
-    def __init__(self, name, command, env, log_path):
+    def __init__(self, name, command, env, log_path, fork=False):
         self.name, self._log_path = name, log_path
         with open(log_path, "wb") as log:
-            self._popen = subprocess.Popen(
-                command, env=env, cwd=log_path.parent, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._popen = (
+                forked.Forked(command, env, log_path)
+                if fork
+                else subprocess.Popen(command, env=env, cwd=log_path.parent, **streams)
             )
         self.agent = psutil.Process(self._popen.pid)
         self._frozen = []
@@ -76,8 +80,9 @@ class Node:
 
 
 class Job:
-    def __init__(self, folder, endpoint=None):
+    def __init__(self, folder, endpoint=None, fork=False):
         self.folder = folder
+        self.fork = fork  # whether `start` may save each agent its imports
         self.id = f"test-{secrets.token_hex(4)}"
         self.endpoint = endpoint or f"127.0.0.1:{free_port()}"
         self.began_at = revision_of(self.endpoint)
@@ -93,7 +98,7 @@ class Job:
         self._flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
         self._command = [SCRIPTS / script, *arguments]
 
-    def launch(self, name, command, **env):
+    def launch(self, name, command, fork=False, **env):
         env = os.environ | {
             "TEST_POINTS": self.points.address,
             "TEST_NODE": name,
@@ -104,12 +109,13 @@ class Job:
             **env,
         }
         env = {variable: value for variable, value in env.items() if value is not None}
-        self.nodes.append(Node(name, list(map(str, command)), env, self.folder / f"{len(self.nodes)}-{name}.log"))
+        log_path = self.folder / f"{len(self.nodes)}-{name}.log"
+        self.nodes.append(Node(name, list(map(str, command)), env, log_path, fork))
         return self.nodes[-1]
 
     def start(self, name, *flags, **env):
         command = [tool("phalanx-run"), *self._flags, f"--node-id={self.named(name)}", *flags, *self._command]
-        return self.launch(name, command, **env)
+        return self.launch(name, command, self.fork and forked.can_stand_in(env), **env)
 
     def named(self, name):
         """Jobs on one etcd share the nodes that have the same name, and these tests must not."""

@@ -35,7 +35,7 @@ def run(tmp_path_factory):
         job.points.hold("resume", epoch=LAST + 1).release("forget")
         a, b, spare = gang.start(job)
         job.points.wait("plain finished", RANKS, timeout=180)
-        scratch = Path(a.agent.environ()["TMPDIR"])
+        scratch = Path(a.agent.children()[0].environ()["TMPDIR"])
         for node in (a, spare):  # or each restart would import transformers again
             node.says("transformers")
         for hold, (_, _, committed) in zip(holds, FAULTS, strict=True):

@@ -1,0 +1,48 @@
+"""Starts `phalanx-run` as a fork of a process that has done its imports, which saves two CPU seconds each time."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+
+from phalanx_launcher.commands import phalanx_run
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["pytest", __name__, "phalanx_launcher.agent"])
+
+
+def can_stand_in(env):
+    """Whether a fork would behave as a new process does, with these variables added."""
+    return not any(name.startswith(("PYTHON", "LD_")) for name in env)
+
+
+class Forked:
+    """As much of `subprocess.Popen` as the harness uses."""
+
+    def __init__(self, command, env, log_path):
+        self._command = command
+        self._process = _context.Process(target=_become, args=(command, env, log_path))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired(self._command, timeout)
+        return self.poll()
+
+
+def _become(command, env, log_path):
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(log_path.parent)
+    tempfile.tempdir = None
+    with open(os.devnull) as nothing, open(log_path, "ab") as log:
+        for stream, file in enumerate((nothing, log, log)):
+            os.dup2(file.fileno(), stream)
+    sys.argv = command
+    sys.exit(phalanx_run())
