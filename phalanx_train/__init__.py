@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from phalanx_train.worker.mesh import device_mesh
     from phalanx_train.worker.state import State
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["PhalanxError", "StaleEpochError", "State", "StateError", "device_mesh"]
 
 

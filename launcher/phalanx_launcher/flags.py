@@ -16,6 +16,7 @@ from phalanx_train.errors import UsageError
 MAX_REPLICAS = 16
 MAX_LEASE_TTL = 3600
 COLD_EVERY = 600.0
+HEALTH_INTERVAL = 10.0
 _PLACEHOLDER = "\0"  # no real argument can hold it
 
 
@@ -104,6 +105,30 @@ def _parser() -> ArgumentParser:
         default="5",
         metavar="SECONDS",
     )
+    add(
+        "hang-timeout",
+        "How long the job may make no progress (default 600, from the first commit(); other scripts opt in). "
+        "0 turns it off.",
+        action=env,
+        type=_seconds,
+        metavar="SECONDS",
+    )
+    add("health-check", "A command that must exit 0 for this node to be given ranks.", action=env, metavar="COMMAND")
+    add(
+        "health-interval",
+        f"The time between health probes (default {HEALTH_INTERVAL:g}). 0 turns them off.",
+        action=env,
+        type=_seconds,
+        default=str(HEALTH_INTERVAL),
+        metavar="SECONDS",
+    )
+    add(
+        "replace-stragglers",
+        "Move the job off a node that is slow, where a spare can take its ranks.",
+        action=check_env,
+    )
+    add("events-file", "Append this agent's events to a file, as JSON lines.", action=env, metavar="FILE")
+    add("metrics-port", "Serve Prometheus metrics.", action=env, metavar="[HOST:]PORT")
     add("no-warm-start", "Start each worker as a new interpreter, not as a fork of the zygote.", action=check_env)
     add("no-fence", "Do not check the epoch on every collective.", action=check_env)
     return parser

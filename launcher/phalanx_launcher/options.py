@@ -17,7 +17,7 @@ from torch.distributed.launcher.api import LaunchConfig
 from torch.distributed.run import config_from_args, determine_local_world_size
 
 from phalanx_launcher.devices import bound_cpus, visible_devices
-from phalanx_launcher.flags import COLD_EVERY, parse_flags
+from phalanx_launcher.flags import COLD_EVERY, HEALTH_INTERVAL, parse_flags
 from phalanx_launcher.zygote.source import RUN_PATH
 from phalanx_train import __version__
 from phalanx_train.checkpoint.cold.place import Folder, open_place
@@ -49,6 +49,10 @@ class Options:
     warm_start: bool
     fence: bool
     shelf: Shelf | None  # the cold tier
+    health_check: str | None = None
+    health_interval: float = HEALTH_INTERVAL
+    events_file: str | None = None
+    metrics_port: str | None = None
 
 
 def parse_options(argv: Sequence[str]) -> Options:
@@ -63,6 +67,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     if flags.node_id is not None:
         for_settings |= {"node": flags.node_id, "shared": True}
     for_spec |= _layout(flags, config.nproc_per_node, least, most)
+    for_spec |= {"hang_timeout": flags.hang_timeout, "replace_stragglers": bool(flags.replace_stragglers)}
     if shelf := _shelf(flags):
         for_spec["cold_every"] = COLD_EVERY if flags.cold_every is None else flags.cold_every
     files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
@@ -93,8 +98,9 @@ def parse_options(argv: Sequence[str]) -> Options:
     if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
         os.environ["OMP_NUM_THREADS"] = "1"
         log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
+    watching = flags.health_check, flags.health_interval, flags.events_file, flags.metrics_port
     return Options(
-        settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence, shelf
+        settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence, shelf, *watching
     )
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -10,51 +9,25 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from phalanx_launcher.jobs import add_job_flags, endpoint_of, read_view
 from phalanx_launcher.text import printable
-from phalanx_train.errors import ExitCode, InfrastructureError, PhalanxError
-from phalanx_train.protocol.keys import JOBS, Keys
-from phalanx_train.protocol.view import ANSWER_WINDOW, Ledger, View
-from phalanx_train.store.endpoint import Endpoint
-from phalanx_train.store.mirror import Mirror
-from phalanx_train.store.types import StoreUnavailableError
-
-_TIMEOUT = 5.0  # seconds for each member of the store
+from phalanx_train.errors import ExitCode
+from phalanx_train.protocol.view import View
 
 
 def register(parser: ArgumentParser) -> None:
     parser.description = "Show a job's phase, epoch, nodes and last sealed checkpoint."
-    for name, default, meaning in (("endpoint", "localhost", "store"), ("id", "none", "id")):
-        parser.add_argument(
-            f"--rdzv-{name}",
-            f"--rdzv_{name}",
-            default=os.environ.get(f"PET_RDZV_{name.upper()}", default),
-            help=f"the job's {meaning}, as given to phalanx-run",
-        )
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_job_flags(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(flags: Namespace) -> ExitCode:
-    summary = summarise(asyncio.run(read_view(Endpoint.parse(flags.rdzv_endpoint), flags.rdzv_id)))
+    summary = summarise(asyncio.run(read_view(endpoint_of(flags), flags.rdzv_id)))
     if flags.json:
         print(json.dumps(summary, indent=2))
     else:
         _show(summary)
     return ExitCode.SUCCESS
-
-
-async def read_view(endpoint: Endpoint, job_id: str) -> View:
-    store, ledger = endpoint.client(_TIMEOUT), Ledger(Keys(job_id.encode(errors="replace").decode()))
-    try:
-        await Mirror(store, ledger.keys.everything, lambda changes: ledger.apply(changes, 0)).refresh()
-        if view := ledger.view(now=ANSWER_WINDOW):
-            return view
-        jobs = sorted({Keys.of(entry.key).job_id for entry in (await store.read(JOBS)).entries})
-        raise PhalanxError(f"{endpoint} has no job {job_id}; its jobs are: {', '.join(jobs[:20]) or 'none'}")
-    except StoreUnavailableError as error:
-        raise InfrastructureError(f"no store answered at {endpoint}: {error}") from None
-    finally:
-        await store.close()
 
 
 def summarise(view: View) -> dict[str, Any]:

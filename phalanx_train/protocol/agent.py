@@ -55,6 +55,8 @@ def disagreement(job: Spec, mine: Spec) -> str | None:
             "--lease-ttl": spec.lease_ttl,
             "--cold-dir": "not set" if spec.cold_every is None else "set",
             "--cold-every": spec.cold_every,
+            "--hang-timeout": "not set" if spec.hang_timeout is None else spec.hang_timeout,
+            "--replace-stragglers": "set" if spec.replace_stragglers else "not set",
         }
 
     theirs = settings(job)

@@ -72,11 +72,18 @@ class Peer(Struct, frozen=True, array_like=True):
 
 
 class Fault(StrEnum):
-    CRASH = "crash"  # a worker failed: the one kind that counts as a restart
+    CRASH = "crash"  # a worker failed
+    HANG = "hang"  # a worker is stopped, or the job makes no progress
+    MOVE = "move"  # no fault: the job changes its nodes as planned
     LOSS = "loss"  # a node died or fell silent
     RETRY = "retry"  # an agent needs a new epoch, and the script is not to blame
     ABORT = "abort"  # a signal, or an error that no restart can mend
     CUT_OFF = "cut off"  # a peer or the cold tier has been out of an agent's reach for the whole join timeout
+
+    @property
+    def counted(self) -> bool:
+        """Whether it costs a restart."""
+        return self in (Fault.CRASH, Fault.HANG)
 
 
 class Failure(Struct, frozen=True):
@@ -109,6 +116,54 @@ class Cause(Struct, frozen=True):
         return f"{self.node}: {self.detail}"
 
 
+class Standing(StrEnum):
+    """Why the job would do without a node."""
+
+    LEAVING = "leaving"  # its agent has been signalled
+    DRAINED = "drained"
+    SUSPECT = "suspect"  # a health probe has failed
+    QUARANTINED = "quarantined"  # it keeps causing failures
+    SLOW = "slow"
+
+    @property
+    def is_guess(self) -> bool:
+        """The script may be to blame, so the node is still better than none."""
+        return self in (Standing.QUARANTINED, Standing.SLOW)
+
+
+class Concern(Struct, frozen=True):
+    node: str
+    standing: Standing
+    detail: str = ""
+    place: int | None = None  # of the node in the gang, when a guess was made
+
+    def __str__(self) -> str:
+        return f"{self.node} is {self.standing}" + (f" ({self.detail})" if self.detail else "")
+
+
+class Strike(Struct, frozen=True, array_like=True):
+    """The node that ended an epoch, or "" once that is settled."""
+
+    epoch: int
+    node: str
+
+
+class Move(Struct, frozen=True):
+    """A planned end of the epoch."""
+
+    node: str  # that it is about
+    detail: str
+    tighten: bool = False  # the gang is to move to a narrower domain
+    step: int | None = None  # after which the workers stop, once every member has bid
+
+
+class Stall(Struct, frozen=True, array_like=True):
+    """A node's workers have made no progress for the hang timeout."""
+
+    epoch: int
+    marks: tuple[tuple[int, int], ...]  # by local rank: its step, and the collectives that it has issued since
+
+
 class Holding(Struct, frozen=True, array_like=True):
     """The shards of one checkpoint that a vault holds."""
 
@@ -139,6 +194,8 @@ class Spec(Struct, frozen=True):
     pp: int = 1
     workers: int = 1  # on each node. Nodes may differ, and this is 1, unless tp or pp is above 1
     cold_every: float | None = None  # seconds; None without a cold tier
+    hang_timeout: float | None = None  # seconds; None unless it was given
+    replace_stragglers: bool = False
 
 
 class Restarts(Struct, frozen=True):
@@ -176,6 +233,9 @@ class Job(Record, frozen=True, kw_only=True):
     spoilt: tuple[str, ...] = ()  # the cold checkpoints that were found corrupt
     stateful: bool = False  # the script has made a `State`
     restarts: Restarts = Restarts()
+    barred: tuple[Concern, ...] = ()  # the nodes that are drained, quarantined, or replaced as slow
+    strikes: tuple[Strike, ...] = ()  # of the latest failures
+    move: Move | None = None
 
     @property
     def world_size(self) -> int:
@@ -191,6 +251,11 @@ class Job(Record, frozen=True, kw_only=True):
         """Whoever may have shards that the job needs, nodes that it has moved off included."""
         sources = (source.peer for source in self.sources)
         return tuple(dict.fromkeys((*self.members, *self.keepers, *self.silent, *sources)))
+
+    @property
+    def saved_ranks(self) -> int:
+        """The world size that wrote the checkpoint to restore; 0 for the start and the cold tier."""
+        return 1 + max((rank for source in self.sources for rank in source.ranks), default=-1)
 
     def ranks(self, member: Peer) -> range:
         first = sum(other.workers for other in self.members[: self.members.index(member)])
@@ -212,6 +277,14 @@ class Agent(Record, frozen=True, kw_only=True):
     holdings: tuple[Holding, ...] = ()
     reached: int = 0
     stateful: bool = False
+    # What follows is current, and may be taken back.
+    leaving: str = ""  # the signal that it has had
+    suspect: str = ""  # what its health probes have found
+    slow: str = ""  # by how much one of its ranks straggles
+    stall: Stall | None = None
+    bid: Checkpoint | None = (
+        None  # the first step that none of its workers has passed, nor will until the move's is named
+    )
 
 
 class Seal(Record, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Generic, TypeVar
 
 from phalanx_train.protocol.keys import CLAIMS, Keys
-from phalanx_train.protocol.records import Accusation, Agent, Claim, Job, Peer, Record, Seal, decode
+from phalanx_train.protocol.records import Accusation, Agent, Claim, Concern, Job, Peer, Record, Seal, Standing, decode
 from phalanx_train.store.types import Change, Guard, Span, absent, unchanged, unwritten_since
 
 R = TypeVar("R", bound=Record)
@@ -92,6 +92,16 @@ class View:
         seen = self.agents.get(peer.node)
         return seen.record if seen and seen.record.peer == peer else None
 
+    @cached_property
+    def concerns(self) -> dict[str, Concern]:
+        """By node: the weightiest reason for the job to do without it."""
+        found = list(self.job.barred)
+        for node, seen in self.agents.items():
+            said = {Standing.LEAVING: seen.record.leaving, Standing.SUSPECT: seen.record.suspect}
+            found += [Concern(node, standing, detail) for standing, detail in said.items() if detail]
+        found.sort(key=lambda concern: list(Standing).index(concern.standing), reverse=True)
+        return {concern.node: concern for concern in found}
+
     def evidence(self, peer: Peer) -> Guard:
         """A guard that fails if what `health` said of `peer` is out of date."""
         if accusation := self.accusations.get(peer.incarnation):
@@ -157,7 +167,7 @@ class Ledger:
             elif keys.agents.holds(change.key):
                 before = self.agents.get(change.key)
                 after = _update(self.agents, change, Agent, now)
-                if before and after and before.record.peer == after.record.peer:
+                if before and after and _state(before.record) == _state(after.record):
                     self.agents[change.key] = Seen(after.record, after.revision, before.since)
             elif keys.accusations.holds(change.key):
                 _update(self.accusations, change, Accusation, now)
@@ -192,6 +202,11 @@ class Ledger:
         if self.job and (self.job.record.run, self.job.record.over) == (job.run, job.over):
             now = self.job.since
         self.job = Seen(job, change.revision, now)
+
+
+def _state(agent: Agent) -> tuple[Peer, bool, bool]:
+    """An agent's record is as old as the last change of this."""
+    return agent.peer, bool(agent.leaving), bool(agent.suspect and not agent.leaving)
 
 
 def _update(records: dict[str, Seen[R]], change: Change, kind: type[R], now: float) -> Seen[R] | None:

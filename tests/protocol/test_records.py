@@ -1,11 +1,13 @@
 import contextlib
+import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Checkpoint, Job, RecordError, decode, encode
+from phalanx_train.protocol.records import Accusation, Agent, Checkpoint, Claim, Job, RecordError, Seal, decode, encode
 from tests.protocol.stage import running
 
 names = st.text(st.characters(codec="utf-8"), min_size=1)
@@ -26,6 +28,18 @@ def test_seals_sort_as_their_checkpoints_do(one, other):
     keys = Keys("job")
     assert keys.seals_before(one).holds(keys.seal(other)) == (other < one)
     assert keys.seals_after(one).holds(keys.seal(other)) == (other > one)
+
+
+def test_the_records_of_the_first_release_open_whole():
+    kinds = {"board/job": Job, "accused/": Accusation, "agents/": Agent, "seals/": Seal, "claims/": Claim}
+    stored = json.loads(Path(__file__).with_name("version-1.json").read_text())
+    opened = set()
+    for key, record in stored.items():
+        (kind,) = (kind for part, kind in kinds.items() if part in key)
+        now = json.loads(encode(decode(key, json.dumps(record).encode(), kind)))
+        assert now.pop("spec", {}).items() >= record.pop("spec", {}).items() and now.items() >= record.items()
+        opened.add(kind)
+    assert opened == set(kinds.values())
 
 
 def test_a_record_of_a_later_format_is_refused_by_name():

@@ -1,0 +1,62 @@
+"""How the operator's commands name a job, and read it from its store."""
+
+import contextlib
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import AsyncIterator
+
+from phalanx_train.errors import InfrastructureError, PhalanxError
+from phalanx_train.protocol.keys import CLAIMS, JOBS, Keys
+from phalanx_train.protocol.view import ANSWER_WINDOW, Ledger, View
+from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.store.interface import Store
+from phalanx_train.store.mirror import Mirror
+from phalanx_train.store.types import StoreUnavailableError
+
+_TIMEOUT = 5.0  # seconds for each member of the store
+
+
+def add_job_flags(parser: ArgumentParser, default_id: str | None = "none") -> None:
+    for name, default, meaning in (("endpoint", "localhost", "store"), ("id", default_id, "id")):
+        parser.add_argument(
+            f"--rdzv-{name}",
+            f"--rdzv_{name}",
+            default=os.environ.get(f"PET_RDZV_{name.upper()}", default),
+            help=f"the job's {meaning}, as given to phalanx-run",
+        )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def endpoint_of(flags: Namespace) -> Endpoint:
+    return Endpoint.parse(flags.rdzv_endpoint)
+
+
+@contextlib.asynccontextmanager
+async def connected(endpoint: Endpoint) -> AsyncIterator[Store]:
+    store = endpoint.client(_TIMEOUT)
+    try:
+        yield store
+    except StoreUnavailableError as error:
+        raise InfrastructureError(f"no store answered at {endpoint}: {error}") from None
+    finally:
+        await store.close()
+
+
+async def job_ids(store: Store) -> list[str]:
+    return sorted({Keys.of(entry.key).job_id for entry in (await store.read(JOBS)).entries})
+
+
+async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
+    ledger = Ledger(Keys(job_id.encode(errors="replace").decode()))
+    for span in (CLAIMS, ledger.keys.everything):
+        await Mirror(store, span, lambda changes: ledger.apply(changes, 0)).refresh()
+    if view := ledger.view(now=ANSWER_WINDOW):
+        return view
+    raise PhalanxError(
+        f"{endpoint} has no job {job_id}; its jobs are: {', '.join((await job_ids(store))[:20]) or 'none'}"
+    )
+
+
+async def read_view(endpoint: Endpoint, job_id: str) -> View:
+    async with connected(endpoint) as store:
+        return await view_of(store, endpoint, job_id)
