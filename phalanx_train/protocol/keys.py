@@ -45,6 +45,11 @@ class Keys:
         return self._under("seals/")
 
     @property
+    def tally(self) -> str:
+        """How the job's time was spent. It is for the operator, and no decision rests on it."""
+        return self.everything.start + "tally"
+
+    @property
     def claim(self) -> str:
         return CLAIMS.start + quote(self.job_id, safe="")
 

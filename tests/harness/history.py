@@ -1,4 +1,4 @@
-"""Reads back everything that some jobs have written to etcd."""
+"""Reads back everything that the protocol of some jobs has written to etcd."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,8 @@ def changes_of(jobs):
         return changes
 
     changes = eventually(lambda: _ask(jobs[0].endpoint, read), "etcd's history")
-    return [c for c in changes if (JOBS.holds(c.key) or CLAIMS.holds(c.key)) and Keys.of(c.key).job_id in ids]
+    ours = [c for c in changes if (JOBS.holds(c.key) or CLAIMS.holds(c.key)) and Keys.of(c.key).job_id in ids]
+    return [change for change in ours if change.key != Keys.of(change.key).tally]
 
 
 def _ask(endpoint, question):
