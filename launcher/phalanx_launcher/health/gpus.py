@@ -1,0 +1,149 @@
+"""What NVML says of the GPUs. Any error but one that names a fault means only that it cannot tell."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from phalanx_launcher.health.visible import Gpu, visible_gpus
+
+APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+_MAX_EVENTS = 1000  # in one look: a faulty script can raise XIDs without end
+_LINK_ASLEEP = 2  # NVML_NVLINK_STATE_SLEEP, which older bindings lack
+_LOST = "has fallen off the bus"
+_FAULTS = {pynvml.NVML_ERROR_GPU_IS_LOST: _LOST, pynvml.NVML_ERROR_RESET_REQUIRED: "needs a reset"}
+
+
+class _Session:
+    """NVML counts its starts and shutdowns, so each sensor has its own, and one that hangs does not hold the other."""
+
+    def __init__(self) -> None:
+        self.gpus: list[Gpu] = []
+        self._started = False
+        with contextlib.suppress(pynvml.NVMLError):  # no driver
+            pynvml.nvmlInit()
+            self._started = True
+            self.gpus = visible_gpus()
+
+    def close(self) -> None:
+        if self._started:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+
+class Xids:
+    """The first critical XID that is not the application's. It stands for good."""
+
+    def __init__(self) -> None:
+        self.found = ""
+        self._session: _Session | None = None
+        self._events: Any = None
+        self._numbers: dict[int, int] = {}  # of the GPUs that report events, by the address of their handles
+
+    @property
+    def listening(self) -> bool:
+        """Whether an XID may yet come."""
+        return not self._session or bool(self._numbers)
+
+    def look(self) -> str:
+        if not self._session:
+            self._subscribe(session := _Session())
+            self._session = session
+        with contextlib.suppress(pynvml.NVMLError):  # a timeout, once the queue is empty
+            for _ in range(_MAX_EVENTS if self._numbers and not self.found else 0):
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                if event.eventType == pynvml.nvmlEventTypeXidCriticalError and event.eventData not in APPLICATION_XIDS:
+                    number = self._numbers.get(_address(event.device))
+                    self.found = f"{'a GPU' if number is None else f'GPU {number}'} reported XID {event.eventData}"
+                    break
+        return self.found
+
+    def close(self) -> None:
+        if self._events:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlEventSetFree(self._events)
+        if self._session:
+            self._session.close()
+
+    def _subscribe(self, session: _Session) -> None:
+        for gpu in session.gpus:
+            if gpu.handle:
+                with contextlib.suppress(pynvml.NVMLError):
+                    self._events = self._events or pynvml.nvmlEventSetCreate()
+                    pynvml.nvmlDeviceRegisterEvents(gpu.handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
+                    self._numbers[_address(gpu.handle)] = gpu.number
+
+
+class Gpus:
+    """The faults that have to be asked for."""
+
+    def __init__(self) -> None:
+        self._session: _Session | None = None
+        self._patients: list[_Patient] = []
+
+    def look(self) -> str:
+        if not self._session:
+            self._session = _Session()
+            self._patients = [_Patient(gpu) for gpu in self._session.gpus]
+        findings = [f"GPU {each.gpu.number} {finding}" for each in self._patients if (finding := each.look())]
+        return findings[0] if findings else ""
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+
+class _Patient:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._damage = _LOST if gpu.lost else ""  # it stands for good
+        self._ecc_errors: int | None = None
+        self._links: dict[int, bool] = dict.fromkeys(range(pynvml.NVML_NVLINK_MAX_LINKS), False)  # whether ever up
+
+    def look(self) -> str:
+        if self._damage or not self.gpu.handle:
+            return self._damage
+        self._ask(pynvml.nvmlDeviceGetMemoryInfo)  # every GPU has this, so it shows the loss of one that has no ECC
+        self._look_at_memory()
+        down = [link for link in list(self._links) if self._has_gone_down(link)]
+        return self._damage or (f"has lost NVLink {', '.join(map(str, down))}" if down else "")
+
+    def _look_at_memory(self) -> None:
+        uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        if (errors := self._ask(pynvml.nvmlDeviceGetTotalEccErrors, *uncorrected)) is not None:
+            if self._ecc_errors is not None and errors > self._ecc_errors:
+                self._damage = "has had an uncorrected ECC error"
+            self._ecc_errors = errors
+        *_, failed = self._ask(pynvml.nvmlDeviceGetRemappedRows) or (False,)
+        if failed:
+            self._damage = "has failed to remap a row of its memory"
+
+    def _has_gone_down(self, link: int) -> bool:
+        try:
+            up = pynvml.nvmlDeviceGetNvLinkState(self.gpu.handle, link) == pynvml.NVML_FEATURE_ENABLED
+        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_InvalidArgument, pynvml.NVMLError_FunctionNotFound):
+            if not self._links[link]:
+                del self._links[link]
+            return False
+        except pynvml.NVMLError:
+            return False
+        self._links[link] |= up
+        return self._links[link] and not up and not self._is_asleep(link)
+
+    def _is_asleep(self, link: int) -> bool:
+        """An idle link may be put to sleep, to save power."""
+        fields = self._ask(pynvml.nvmlDeviceGetFieldValues, [(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link)])
+        return bool(fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS and fields[0].value.uiVal == _LINK_ASLEEP)
+
+    def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return query(self.gpu.handle, *arguments)
+        except pynvml.NVMLError as error:
+            self._damage = self._damage or _FAULTS.get(error.value, "")
+            return None
+
+
+def _address(handle: Any) -> int:
+    return ctypes.cast(handle, ctypes.c_void_p).value or 0

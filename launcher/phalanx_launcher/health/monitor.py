@@ -1,0 +1,77 @@
+"""All of a node's probes, and their one verdict."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from phalanx_launcher.health.command import Command
+from phalanx_launcher.health.gpus import Gpus, Xids
+from phalanx_launcher.health.memory import Memory
+from phalanx_launcher.health.network import Ports
+from phalanx_launcher.health.probe import PATIENCE, Probe
+from phalanx_launcher.text import printable
+from phalanx_train.aio import in_background
+from phalanx_train.errors import UsageError
+
+MAX_VERDICT = 200  # characters: it goes into the store
+_XID_POLL = 0.25
+
+
+class Health:
+    def __init__(self, command: str | None, interval: float, root: Path = Path("/")) -> None:
+        if command is not None and not interval:
+            raise UsageError("--health-check would never run, since --health-interval is 0")
+        self._interval = interval
+        self._command = None if command is None else Command(command)
+        self._xids, self._gpus = Xids(), Gpus()
+        self._xid_probe, self._gpu_probe = Probe.of("NVML", self._xids), Probe.of("NVML", self._gpus)
+        self._probes = [  # the weightiest first
+            self._xid_probe,
+            self._gpu_probe,
+            Probe.of("the kernel's memory report", Memory(root)),
+            Probe.of("a network driver", Ports(root)),
+        ]
+        if self._command:
+            self._probes.append(Probe("the health check", self._command.run, self._command.patience))
+
+    async def check(self) -> str:
+        """Run every probe now, and say in one line what is wrong; "" if nothing is."""
+        if self._interval:
+            await asyncio.gather(*(probe.refresh() for probe in self._probes))
+        return self._verdict()
+
+    async def watch(self, tell: Callable[[str], None]) -> None:
+        """Tell the verdict after each interval, and when an XID comes. Once this is cancelled, no probe runs again."""
+        if not self._interval:
+            await asyncio.Event().wait()
+        listener = asyncio.create_task(self._listen(tell))
+        try:
+            while True:
+                await asyncio.sleep(self._interval)
+                tell(await self.check())
+        finally:
+            listener.cancel()
+            await self._close()
+
+    def _verdict(self) -> str:
+        line = printable(next((finding for probe in self._probes if (finding := probe.finding)), ""))
+        return line if len(line) <= MAX_VERDICT else line[: MAX_VERDICT - 3] + "..."
+
+    async def _listen(self, tell: Callable[[str], None]) -> None:
+        """NVML queues the events. A thread that waited on them could hold one that `check` is looking for."""
+        while self._xids.listening:
+            await self._xid_probe.refresh()
+            if self._xids.found:
+                tell(self._verdict())
+                return
+            await asyncio.sleep(_XID_POLL)
+
+    async def _close(self) -> None:
+        if self._command:
+            self._command.stop()
+        if all(await asyncio.gather(*(probe.close() for probe in self._probes))):  # or a call may still be in NVML
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PATIENCE):
+                    await in_background(self._xids.close)
+                    await in_background(self._gpus.close)
