@@ -14,13 +14,13 @@ import subprocess
 
 import psutil
 
-from phalanx_launcher.processes import descendants, kill_all
 from phalanx_train.aio import in_background
 from phalanx_train.errors import UsageError
 
 TIME_LIMIT = 30.0
 _GRACE = 1.0  # for the killed to die. One that is stuck in a driver never does
-_TAIL, _CHUNK = 4096, 1 << 16
+_TAIL = 4096
+_CHUNK = 1 << 20  # all that a pipe can hold
 _SHELL = "/bin/sh"
 # A guard kills the group when its input closes, so that the command does not outlive an agent that is killed.
 _GUARDED = f'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & ); exec {_SHELL} -c "$1" 3<&-'
@@ -33,21 +33,23 @@ class Command:
         self.patience = TIME_LIMIT + 2 * _GRACE
         self._text = text
         self._run: _Run | None = None
+        self._found = ""
         self._stopped = False
 
     async def run(self) -> str:
         if self._stopped:
-            return ""
-        if self._run and not self._run.reaped:  # or they would pile up
-            return "the health check is still running, though it has been killed"
+            return self._found
+        if self._run and not self._run.reaped:  # stuck, as in a driver, and others would pile up behind it
+            return self._found
         try:
             run = self._run = _Run(self._text)
         except OSError as error:
             return f"the health check could not start: {error.strerror}"
         code = await run.finish()
-        if code == 0 or self._stopped:
-            return ""
-        return f"the health check {_ending(code)}" + (f": {line}" if (line := run.last_line) else "")
+        if not self._stopped:
+            said = f": {run.last_line}" if run.last_line else ""
+            self._found = "" if code == 0 else f"the health check {_ending(code)}{said}"
+        return self._found
 
     def stop(self) -> None:
         self._stopped = True
@@ -60,9 +62,15 @@ class _Run:
         self.reaped = False
         self._tail = b""
         self._killed = False
-        pipes = subprocess.PIPE, subprocess.PIPE, subprocess.STDOUT
         command = [_SHELL, "-c", _GUARDED, "sh", text]
-        self._shell = subprocess.Popen(command, 0, None, *pipes, start_new_session=True)
+        self._shell = subprocess.Popen(
+            command,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
         assert self._shell.stdin and self._shell.stdout
         self._lifeline, self._output = self._shell.stdin, self._shell.stdout
         os.set_blocking(self._output.fileno(), False)
@@ -73,22 +81,22 @@ class _Run:
 
     async def finish(self) -> int | None:
         """The shell's exit code, or None if it ran out of time."""
-        loop, ended = asyncio.get_running_loop(), False
+        loop, code = asyncio.get_running_loop(), None
         loop.add_reader(self._output, lambda: self._read() or loop.remove_reader(self._output))
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(TIME_LIMIT):
-                    # Left unreaped, it keeps the group's number from being used again.
-                    await in_background(os.waitid, os.P_PID, self._shell.pid, os.WEXITED | os.WNOWAIT)
-                    ended = True
+                    code = await in_background(self._wait)
         finally:
             loop.remove_reader(self._output)
             self.kill()
             self._lifeline.close()
-            with contextlib.closing(self._output), contextlib.suppress(TimeoutError):
+            with contextlib.closing(self._output):
+                self._read()
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_GRACE):
                     await in_background(self._reap)
-        return self._shell.returncode if ended else None
+        return code
 
     def kill(self) -> None:
         if not self._killed:
@@ -102,28 +110,38 @@ class _Run:
         self._tail = (self._tail + (chunk or b""))[-_TAIL:]
         return chunk != b""
 
+    def _wait(self) -> int:
+        """Left unreaped, the shell keeps the number of its group and session from being used again."""
+        end = os.waitid(os.P_PID, self._shell.pid, os.WEXITED | os.WNOWAIT)
+        assert end
+        return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+
     def _reap(self) -> None:
+        """The whole session, since some programs, as `timeout` does, make a group of their own."""
         try:
+            self._wait()
+            for _ in range(10):
+                if not (strays := _followers(self._shell.pid)):
+                    break
+                for pid in strays:
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGKILL)
+                for pid in strays:
+                    with contextlib.suppress(ChildProcessError):  # not ours until its parent has died
+                        os.waitpid(pid, 0)
             self._shell.wait()
-            with contextlib.suppress(ChildProcessError):
-                while True:
-                    os.waitpid(-self._shell.pid, 0)
-            if self._output.closed or (self._read() and self._read()) or self._shell.returncode < 0:
-                self._sweep()
         finally:
             self.reaped = True
 
-    def _sweep(self) -> None:
-        """Some programs, as `timeout` does, make a group of their own. Finding them means reading all of /proc."""
-        while strays := [process for process in descendants() if _session_of(process) == self._shell.pid]:
-            kill_all(strays)
-            psutil.wait_procs(strays, _GRACE)
 
-
-def _session_of(process: psutil.Process) -> int | None:
-    with contextlib.suppress(OSError):
-        return os.getsid(process.pid)
-    return None
+def _followers(leader: int) -> list[int]:
+    """The rest of its session. Asking each process is much quicker than reading the tree of descendants."""
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if pid != leader and os.getsid(pid) == leader:
+                found.append(pid)
+    return found
 
 
 def _ending(code: int | None) -> str:

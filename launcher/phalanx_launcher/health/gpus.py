@@ -37,7 +37,7 @@ class Xids:
     """The first critical XID that is not the application's. It stands for good."""
 
     def __init__(self) -> None:
-        self.found = ""
+        self._found = ""
         self._session: _Session | None = None
         self._events: Any = None
         self._numbers: dict[int, int] = {}  # of the GPUs that report events, by the address of their handles
@@ -52,13 +52,13 @@ class Xids:
             self._subscribe(session := _Session())
             self._session = session
         with contextlib.suppress(pynvml.NVMLError):  # a timeout, once the queue is empty
-            for _ in range(_MAX_EVENTS if self._numbers and not self.found else 0):
+            for _ in range(_MAX_EVENTS if self._numbers and not self._found else 0):
                 event = pynvml.nvmlEventSetWait_v2(self._events, 0)
                 if event.eventType == pynvml.nvmlEventTypeXidCriticalError and event.eventData not in APPLICATION_XIDS:
                     number = self._numbers.get(_address(event.device))
-                    self.found = f"{'a GPU' if number is None else f'GPU {number}'} reported XID {event.eventData}"
+                    self._found = f"{'a GPU' if number is None else f'GPU {number}'} reported XID {event.eventData}"
                     break
-        return self.found
+        return self._found
 
     def close(self) -> None:
         if self._events:
@@ -105,7 +105,7 @@ class _Patient:
     def look(self) -> str:
         if self._damage or not self.gpu.handle:
             return self._damage
-        self._ask(pynvml.nvmlDeviceGetMemoryInfo)  # every GPU has this, so it shows the loss of one that has no ECC
+        self._ask(pynvml.nvmlDeviceGetMemoryInfo)  # it shows the loss of a GPU that has no ECC
         self._look_at_memory()
         down = [link for link in list(self._links) if self._has_gone_down(link)]
         return self._damage or (f"has lost NVLink {', '.join(map(str, down))}" if down else "")

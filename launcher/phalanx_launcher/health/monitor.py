@@ -45,26 +45,30 @@ class Health:
         """Tell the verdict after each interval, and when an XID comes. Once this is cancelled, no probe runs again."""
         if not self._interval:
             await asyncio.Event().wait()
-        listener = asyncio.create_task(self._listen(tell))
+        duties = [asyncio.create_task(duty(tell)) for duty in (self._repeat, self._listen)]
         try:
-            while True:
-                await asyncio.sleep(self._interval)
-                tell(await self.check())
+            await asyncio.gather(*duties)
         finally:
-            listener.cancel()
+            for duty in duties:
+                duty.cancel()
             await self._close()
 
     def _verdict(self) -> str:
         line = printable(next((finding for probe in self._probes if (finding := probe.finding)), ""))
         return line if len(line) <= MAX_VERDICT else line[: MAX_VERDICT - 3] + "..."
 
+    async def _repeat(self, tell: Callable[[str], None]) -> None:
+        while True:
+            await asyncio.sleep(self._interval)
+            tell(await self.check())
+
     async def _listen(self, tell: Callable[[str], None]) -> None:
         """NVML queues the events. A thread that waited on them could hold one that `check` is looking for."""
+        told = ""
         while self._xids.listening:
             await self._xid_probe.refresh()
-            if self._xids.found:
+            if told != (told := self._xid_probe.finding):
                 tell(self._verdict())
-                return
             await asyncio.sleep(_XID_POLL)
 
     async def _close(self) -> None:
