@@ -1,11 +1,12 @@
 """`phalanx.State`: the three lines that make a script resume exactly."""
 
+import os
 from typing import Any
 
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker import session
+from phalanx_train.worker import digests, drill, session
 
 
 class State:
@@ -27,6 +28,8 @@ class State:
         for name, each in objects.items():
             _check(name, each)
         self.step = self._session.open(objects) if self._session else 0
+        drilled = self._session and drill.DRILL_VARIABLE in os.environ
+        self._drill = drill.Hook(self.step, lambda: digests.digest(objects)) if drilled else None
 
     def commit(self, *, snapshot: bool = False) -> None:
         """Count a finished step, and take a snapshot if one is due.
@@ -35,6 +38,8 @@ class State:
             snapshot: take one whether or not it is due, as after the last step. All ranks must agree.
         """
         self.step += 1
+        if self._drill:
+            self._drill.commit(self.step)
         if self._session:
             self._session.commit(self.step, snapshot)
 

@@ -1,0 +1,90 @@
+"""The drill's end of the workers' hook: it hears of each commit, and holds the workers at a step."""
+
+import asyncio
+import contextlib
+import math
+import os
+import secrets
+import socket
+import struct
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from phalanx_train.aio import Bell, Tasks
+from phalanx_train.worker.drill import Committed, Opened
+from phalanx_train.worker.link import socket_address
+
+_CREDENTIALS = struct.Struct("3i")
+
+
+@dataclass
+class Worker:
+    epoch: int
+    pid: int
+    trail: Path
+    restored: int  # the checkpoint's step; 0 at the start
+    first: Committed | None = None
+    step: int = 0  # of its last commit
+    waiting: bool = False
+
+
+class Gate:
+    def __init__(self, folder: Path, ranks: int, stop_after: int | None, bell: Bell) -> None:
+        self.name = f"phalanx-drill-{secrets.token_hex(8)}"
+        self.epochs: defaultdict[int, dict[int, Worker]] = defaultdict(dict)  # and by rank
+        self._folder = folder
+        self._ranks = ranks
+        self._bell = bell
+        self._end = stop_after or math.inf
+        self._hold: tuple[int, float] = 0, math.inf
+
+    def hold(self, step: int | None, after_epoch: int) -> None:
+        """Let the workers of that epoch go, and hold their successors at `step`."""
+        self._hold = after_epoch, step or math.inf
+        self._bell.ring()
+
+    def gangs(self) -> list[list[Worker]]:
+        """Of each epoch in which every rank has made its State, in order."""
+        whole = (workers for _, workers in sorted(self.epochs.items()) if len(workers) == self._ranks)
+        return [[worker for _, worker in sorted(workers.items())] for workers in whole]
+
+    def held(self) -> list[Worker] | None:
+        """The newest gang, if all of it stands at the gate."""
+        gangs = self.gangs()
+        return gangs[-1] if gangs and all(each.waiting and self._holds(each) for each in gangs[-1]) else None
+
+    @contextlib.asynccontextmanager
+    async def serving(self, tasks: Tasks) -> AsyncIterator[None]:
+        def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            tasks.spawn(self._attend(reader, writer))
+
+        with contextlib.closing(await asyncio.start_unix_server(greet, socket_address(self.name))):
+            yield
+
+    def _holds(self, worker: Worker) -> bool:
+        after_epoch, step = self._hold
+        return worker.step >= self._end or (worker.epoch > after_epoch and worker.step >= step)
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(peer)
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, msgspec.DecodeError):
+            if user != os.geteuid():
+                return
+            opened = msgspec.json.decode(await reader.readline(), type=Opened)
+            trail = self._folder / f"epoch-{opened.epoch}-rank-{opened.rank}.digests"
+            trail.touch()
+            self.epochs[opened.epoch][opened.rank] = worker = Worker(opened.epoch, pid, trail, opened.step)
+            self._bell.ring()
+            writer.write(bytes(trail).hex().encode() + b"\n")
+            async for line in reader:
+                committed = msgspec.json.decode(line, type=Committed)
+                worker.first, worker.step, worker.waiting = worker.first or committed, committed.step, True
+                self._bell.ring()
+                await self._bell.until(lambda: not self._holds(worker))
+                worker.waiting = False
+                writer.write(b"\n")
