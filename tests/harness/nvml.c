@@ -27,7 +27,7 @@ static char migs[GPUS]; /* the handle of each GPU's one MIG device */
 #define ADD(counter, n) __atomic_add_fetch(&(counter), n, __ATOMIC_SEQ_CST)
 #define ENTER() do { linger(); if (!users) return UNINITIALIZED; } while (0)
 #define ANY(gpu) do { ENTER(); if (number(gpu) < 0) return INVALID_ARGUMENT; if (gpu->error) return gpu->error; } while (0)
-#define DATACENTER(gpu) do { ANY(gpu); if (gpu->plain) return NOT_SUPPORTED; } while (0)
+#define DATACENTER(gpu) do { ENTER(); if (number(gpu) >= 0 && gpu->plain) return NOT_SUPPORTED; ANY(gpu); } while (0)
 
 __attribute__((constructor)) static void map(void) {
     Dl_info library;

@@ -20,7 +20,7 @@ def _longs(*names, length=None):
 
 
 class _Gpu(ctypes.Structure):
-    """Every call on it returns `error`, if that is set. A `plain` one has no ECC, remapping, NVLink or events."""
+    """The calls that it supports return `error`, if set. A `plain` one has no ECC, remapping, NVLink or events."""
 
     _fields_ = (
         *_longs("error", "plain", "corrected", "uncorrected", "remap_pending", "remap_failed", "links"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import pynvml
 from phalanx_launcher.health.visible import Gpu, visible_gpus
 
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+_POLL = 0.25
 _MAX_EVENTS = 1000  # in one look: a faulty script can raise XIDs without end
 _LINK_ASLEEP = 2  # NVML_NVLINK_STATE_SLEEP, which older bindings lack
 _LOST = "has fallen off the bus"
@@ -38,34 +40,48 @@ class Xids:
 
     def __init__(self) -> None:
         self._found = ""
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self._session: _Session | None = None
         self._events: Any = None
         self._numbers: dict[int, int] = {}  # of the GPUs that report events, by the address of their handles
 
-    @property
-    def listening(self) -> bool:
-        """Whether an XID may yet come."""
-        return not self._session or bool(self._numbers)
-
     def look(self) -> str:
-        if not self._session:
-            self._subscribe(session := _Session())
-            self._session = session
+        with self._lock:
+            if not self._closed.is_set():
+                if not self._session:
+                    self._session = _Session()
+                    self._subscribe(self._session)
+                if self._numbers and not self._found:
+                    self._found = self._drain()
+            return self._found
+
+    def wait(self) -> bool:
+        """Block until there is one, or none can come. A wait inside NVML could take the event that `look` is after."""
+        while not self.look():
+            if not self._numbers or self._closed.wait(_POLL):
+                return False
+        return True
+
+    def stop(self) -> None:
+        self._closed.set()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._events:
+                with contextlib.suppress(pynvml.NVMLError):
+                    pynvml.nvmlEventSetFree(self._events)
+            if self._session:
+                self._session.close()
+
+    def _drain(self) -> str:
         with contextlib.suppress(pynvml.NVMLError):  # a timeout, once the queue is empty
-            for _ in range(_MAX_EVENTS if self._numbers and not self._found else 0):
+            for _ in range(_MAX_EVENTS):
                 event = pynvml.nvmlEventSetWait_v2(self._events, 0)
                 if event.eventType == pynvml.nvmlEventTypeXidCriticalError and event.eventData not in APPLICATION_XIDS:
                     number = self._numbers.get(_address(event.device))
-                    self._found = f"{'a GPU' if number is None else f'GPU {number}'} reported XID {event.eventData}"
-                    break
-        return self._found
-
-    def close(self) -> None:
-        if self._events:
-            with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlEventSetFree(self._events)
-        if self._session:
-            self._session.close()
+                    return f"{'a GPU' if number is None else f'GPU {number}'} reported XID {event.eventData}"
+        return ""
 
     def _subscribe(self, session: _Session) -> None:
         for gpu in session.gpus:

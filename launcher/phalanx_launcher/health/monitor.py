@@ -15,7 +15,6 @@ from phalanx_train.aio import in_background
 from phalanx_train.errors import UsageError
 
 MAX_VERDICT = 200  # characters: it goes into the store
-_XID_POLL = 0.25
 
 
 class Health:
@@ -63,15 +62,15 @@ class Health:
             tell(await self.check())
 
     async def _listen(self, tell: Callable[[str], None]) -> None:
-        """NVML queues the events. A thread that waited on them could hold one that `check` is looking for."""
-        told = ""
-        while self._xids.listening:
+        came = False
+        with contextlib.suppress(Exception):  # the periodic look meets it too, and reports it
+            came = await in_background(self._xids.wait)
+        if came:
             await self._xid_probe.refresh()
-            if told != (told := self._xid_probe.finding):
-                tell(self._verdict())
-            await asyncio.sleep(_XID_POLL)
+            tell(self._verdict())
 
     async def _close(self) -> None:
+        self._xids.stop()
         if self._command:
             self._command.stop()
         if all(await asyncio.gather(*(probe.close() for probe in self._probes))):  # or a call may still be in NVML
