@@ -11,17 +11,23 @@ import time
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from phalanx_launcher import events, failures
+from phalanx_launcher.departure import Departure, HandedOverError
 from phalanx_launcher.desk import Desk, Shift
+from phalanx_launcher.handover import Handover
+from phalanx_launcher.health import Health
 from phalanx_launcher.lessons import Lessons
 from phalanx_launcher.narration import Recovery, narrate
+from phalanx_launcher.observe import Observer
 from phalanx_launcher.options import Options
+from phalanx_launcher.stragglers import Stragglers
+from phalanx_launcher.vigil import Vigil
 from phalanx_launcher.workers import Workers
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import Recipe
 from phalanx_launcher.zygote.source import Script
 from phalanx_launcher.zygote.starter import Starter
 from phalanx_launcher.zygote.worker import can_interpret
-from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint.plane import Plane
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
@@ -46,7 +52,8 @@ class Agent:
         settings = options.settings
         self._options = options
         self._vault = Vault()
-        self._membership = Membership(settings, self._vault)
+        self._health = Health(options.health_check, options.health_interval)
+        self._membership = Membership(settings, self._vault, self._health.check)
         self._bell = self._membership.bell
         self._handler = RRPRendezvousHandler(self._membership, asyncio.get_running_loop())
         self._plane = Plane(self._membership, self._vault, options.shelf)
@@ -57,19 +64,31 @@ class Agent:
         recipe = Recipe(self._warm, options.fence, os.environ.get("OMP_NUM_THREADS"), prologue)
         self._zygote = Zygote(self._bell, starter, recipe)
         self._lessons = Lessons(self._membership, self._zygote)
-        self._signals: list[signal.Signals] = []
+        self._stragglers = Stragglers(self._membership, self._page)
+        self._departure = Departure(self._membership, options.torchrun.shutdown_timeout or 0)
+        self._signals = self._departure.signals
+        self._observer = Observer(options, self._membership, self._page)
         self._attempts = itertools.count()
         self._last_stop: dict[int, tuple[float, float]] = {}  # when the stop of this node's last epoch began and ended
         self._told_of_replicas = False
 
     async def run(self) -> ExitCode:
+        exit_code = ExitCode.FAILURE
+        try:
+            exit_code = await self._take_part()
+            return exit_code
+        finally:
+            self._observer.close(exit_code)
+
+    async def _take_part(self) -> ExitCode:
         membership, tasks = self._membership, self._membership.tasks
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             asyncio.get_running_loop().add_signal_handler(number, self._zygote.forward, number)
         for number in self._options.signals:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        tasks.spawn(self._heed_signal())
+            asyncio.get_running_loop().add_signal_handler(number, self._departure.on_signal, number)
+        tasks.spawn(self._departure.run())
         tasks.spawn(self._zygote.run())
+        tasks.spawn(self._zygote.mind(self._options.settings.spec.lease_ttl))
         tasks.spawn(self._desk.run(tasks))
         try:
             await self._bell.unless(lambda: membership.error, membership.join(self._serve))
@@ -77,12 +96,17 @@ class Agent:
             self._announce()
             tasks.spawn(self._plane.stand_by())
             tasks.spawn(narrate(membership))
+            tasks.spawn(self._observer.run())
+            tasks.spawn(self._health.watch(membership.suspect))
             for duty in (self._report_warmth, self._lessons.teach, self._lessons.attend) if self._warm else ():
                 tasks.spawn(duty())
             with contextlib.suppress(RendezvousClosedError):
                 while True:
                     await self._run_epoch(await asyncio.to_thread(self._handler.next_rendezvous))
             return self._verdict(membership.job)
+        except HandedOverError as error:
+            log.warning("%s", error)
+            return error.exit_code
         except PhalanxError as error:
             log.error("error: %s", error)  # now, since the store's host may be long in leaving
             return error.exit_code
@@ -93,53 +117,73 @@ class Agent:
     def _serve(self, peers: PeerServer) -> None:
         self._plane.serve(peers)
         self._lessons.serve(peers)
+        self._stragglers.serve(peers)
 
     async def _run_epoch(self, epoch: Epoch) -> None:
         membership, number = self._membership, epoch.job.epoch
         began, ended = self._last_stop.get(number - 1, (membership.board.since, None))
-        recovery = Recovery(epoch.job, epoch.ranks, began, ended)
+        recovery = self._observer.recovery(epoch.job, epoch.ranks, began, ended)
         self._page.begin()
         plane = self._plane.enter(epoch.job, self._page.settle)
-        self._desk.shift = shift = Shift(number, epoch.ranks, plane, recovery.passed, self._on_fatal)
+        handover = Handover(membership, self._page, plane)
+        self._desk.shift = shift = Shift(
+            number, epoch.ranks, plane, recovery.passed, self._on_fatal, admit=handover.admit
+        )
         recovery.first_step = lambda: shift.first_step
         workers = Workers(self._options, epoch, self._zygote, self._bell)
         if membership.link.server:
             membership.link.server.on_torch_client = lambda port: self._on_torch_client(workers, port)
 
+        def is_stateful() -> bool:
+            return epoch.job.stateful or bool(shift.present)
+
+        def passes_signal_on() -> bool:
+            """Workers without a State have nothing to hand over, and may need all of the time to save."""
+            return self._departure.leaving and not is_stateful() and membership.presence.record.done != number
+
         def is_ending() -> bool:
             cause = membership.presence.record.cause
             proposed = cause is not None and cause.epoch == number
-            return proposed or workers.failed or membership.is_over or self._vault.over >= number or self._is_stopping()
+            fenced = membership.is_over or self._vault.over >= number
+            return proposed or workers.failed or fenced or passes_signal_on() or self._is_stopping()
 
-        await self._bell.unless(is_ending, self._supervise(workers, plane, shift, recovery))
+        vigil = Vigil(membership, epoch.job, self._page, self._zygote, lambda: bool(shift.present))
+        duties = Tasks(membership.fail)
+        duties.spawn(self._supervise(workers, vigil, shift, recovery, duties))
+        duties.spawn(handover.run(lambda: bool(shift.present)))
+        duties.spawn(self._stragglers.run(epoch.job))
         await self._bell.until(is_ending)
+        await duties.close()
 
-        began = time.monotonic()
-        stateful = epoch.job.stateful or bool(shift.present)
+        began, stateful = time.monotonic(), is_stateful()
         first: int | None = self._signals[0] if self._signals else signal.SIGTERM
         # The job has gone on without these workers: a handler that saved now could overwrite newer files.
         zombies = membership.job.epoch > number or isinstance(membership.error, SupersededError)
-        if reforming := zombies or not self._is_stopping():
+        if reforming := zombies or not (self._is_stopping() or passes_signal_on()):
             self._page.fence(number)
             self._vault.fence(number)
             first = None if stateful or zombies else signal.SIGTERM
             if workers.failed and (failure := workers.first_failure()):
                 membership.blame(failure, failures.describe(failure))
+            await vigil.examine()
+        else:
+            handover.call_off()
         await plane.close()
-        await workers.stop(first, hurry=lambda: len(self._signals) > 1, fenced=reforming)
+        await workers.stop(first, hurry=lambda: self._departure.in_a_hurry, fenced=reforming)
         # The worker that failed first may be one that had not yet ended.
         if reforming and (failure := workers.first_failure()) and not failure.echo:
             membership.blame(failure, failures.describe(failure))
         self._desk.shift = None
-        membership.presence.update(reached=self._page.reached, stateful=stateful)
+        membership.presence.update(reached=self._page.reached, stateful=stateful, slow="")
         self._last_stop = {number: (began, time.monotonic())}
         recovery.report("recovered in" if membership.presence.record.done == number else "recovery cut short after")
         if self._is_stopping():
             await membership.bell.until(lambda: membership.job.phase.final or membership.error)
 
-    async def _supervise(self, workers: Workers, plane: EpochPlane, shift: Shift, recovery: Recovery) -> None:
-        presence = self._membership.presence
+    async def _supervise(self, workers: Workers, vigil: Vigil, shift: Shift, recovery: Recovery, duties: Tasks) -> None:
+        presence, plane = self._membership.presence, shift.plane
         await workers.start(next(self._attempts))
+        watching = duties.spawn(vigil.run())
         recovery.spawned()
         await self._bell.until(lambda: plane.stocked)
         presence.update(ready=shift.epoch)
@@ -147,15 +191,16 @@ class Agent:
             await self._bell.until(lambda: shift.present or workers.succeeded)
             self._tell_of_replicas(bool(shift.present))
         await self._bell.until(lambda: workers.succeeded)
+        watching.cancel()
         await plane.drain()
-        presence.update(done=shift.epoch)
+        presence.update(done=shift.epoch, stall=None)
 
     def _is_stopping(self) -> bool:
         """Whether the whole job, or this agent, is to end; as opposed to only the epoch."""
         membership = self._membership
         cause = membership.presence.record.cause
         fatal = cause is not None and cause.fault is Fault.ABORT
-        return bool(self._signals or fatal or membership.error or membership.job.phase.final)
+        return bool(self._departure.stopping or fatal or membership.error or membership.job.phase.final)
 
     def _on_fatal(self, message: str) -> None:
         self._membership.propose(Fault.ABORT, message)
@@ -167,20 +212,6 @@ class Agent:
                 "the script meets its ranks at the launcher's own port, and not at MASTER_PORT, which is new in each "
                 "epoch; give init_process_group no init_method, and do not set MASTER_PORT"
             )
-
-    def _on_signal(self, number: signal.Signals) -> None:
-        self._signals.append(number)
-        self._bell.ring()
-
-    async def _heed_signal(self) -> None:
-        """A member's signal stops the job. A spare just leaves."""
-        membership = self._membership
-        await self._bell.until(lambda: self._signals)
-        reason = f"stopped by {self._signals[0].name}"
-        if membership.joined and membership.me in membership.job.members:
-            membership.propose(Fault.ABORT, reason)
-            await self._bell.until(lambda: membership.job.phase.final, membership.job.spec.lease_ttl)
-        membership.fail(PhalanxError(reason))
 
     async def _report_warmth(self) -> None:
         presence = self._membership.presence

@@ -18,6 +18,7 @@ from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.worker.control import ControlPage
 from phalanx_train.worker.link import (
     MAX_PACKET_BYTES,
+    Admit,
     Borrow,
     Fatal,
     Granted,
@@ -49,6 +50,7 @@ class Shift:
     present: set[int] = field(default_factory=set)  # the ranks that have made a State
     restored: set[int] = field(default_factory=set)
     first_step: int = 0  # that the epoch restores
+    admit: Callable[[int], Awaitable[None]] | None = None  # returns when a worker may commit that step
 
 
 class Desk:
@@ -117,6 +119,9 @@ class Desk:
                     case Written() if slot:
                         shift.plane.written(slot)
                         slot = None
+                    case Admit(step) if shift.admit:
+                        await shift.admit(step)
+                        _send(connection, Granted(0))
                     case Passed(milestone):
                         shift.passed(rank, milestone)
                         shift.restored.add(rank)

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from typing import NoReturn
 
-from phalanx_launcher import export, plan, sim, status, topology
+from phalanx_launcher import defrag, drain, export, plan, report, sim, status, topology
 from phalanx_train import __version__
 from phalanx_train.errors import UsageError
 
@@ -21,6 +21,9 @@ def run_operator(argv: Sequence[str]) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     status.register(commands.add_parser("status", help="show a job's epoch, nodes and last seal"))
+    drain.register(commands.add_parser("drain", help="move a job off a node, without losing a step"))
+    defrag.register(commands.add_parser("defrag", help="move the cheapest job to a tighter placement"))
+    report.register(commands.add_parser("report", help="draw a run's timeline from its event logs, as HTML"))
     topology.register(commands.add_parser("topology", help="compile topology files, and draw the tree"))
     plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
     sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))

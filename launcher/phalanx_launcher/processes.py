@@ -41,6 +41,13 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal; not by a debugger."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
+    return False
+
+
 def names_of(processes: Iterable[psutil.Process]) -> str:
     names = []
     for process in processes:

@@ -62,6 +62,7 @@ class Workers:
                 self._logs.paths.stderrs[index],
                 list(options.signals),
                 options.cpus[index] if options.cpus else [],
+                bool(epoch.job.spec.hang_timeout),
             )
             for index, env in envs.items()
         ]

@@ -13,7 +13,7 @@ from phalanx_train.checkpoint.lender import Lender
 from phalanx_train.checkpoint.messages import Acknowledge
 from phalanx_train.checkpoint.origin import ColdReader, FromColdTier, FromVaults, Origin
 from phalanx_train.checkpoint.pacer import Pacer
-from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, replicated_ranks
+from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, inherited_ranks, replicated_ranks
 from phalanx_train.checkpoint.sealer import Sealer
 from phalanx_train.checkpoint.transfer import Courier, allowance, verified
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault
@@ -49,13 +49,13 @@ class EpochPlane:
         self._tasks = Tasks(self._failed)
         self._pool = Pool(job.key)
         self._courier = Courier(vault, self._pool)
-        self._pacer = Pacer(membership.bell, lambda: self._awaited)
+        self._pacer = Pacer(membership.bell, lambda: self._awaited or self._ending)
         self._stored: dict[Checkpoint, dict[int, str]] = {}
         self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
         self._began = START, 0.0  # the latest snapshot, and this process's CPU time when it came
         self._weighed = 0
         self._lender: Lender | None = None
-        self._closed = self._awaited = False
+        self._closed = self._awaited = self._ending = False
         self.stocked = self._settled_on_origin = job.restore == START and not archivist
         self.chosen: str | None = None  # the cold checkpoint that the epoch restores; "" for none
         self.sealer = None
@@ -86,6 +86,11 @@ class EpochPlane:
         if self._archivist and len(self._last_step) == len(self._ranks):
             patience = allowance(self._weighed * len(self._ranks))
             await self._membership.bell.until(lambda: self._hurry_to(min(self._last_step.values())), patience)
+
+    def hurry(self) -> None:
+        """The epoch is to end at the next seal, so replication is no longer paced."""
+        self._ending = True
+        self._membership.bell.ring()
 
     async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
         """A slot for a snapshot, once the rank's last one is settled. None if the job is stopping."""
@@ -149,7 +154,7 @@ class EpochPlane:
         self._settled_on_origin = True
         bell.ring()
         if self._lender and self._job.restore != START:
-            for rank in (*self._ranks, *replicated_ranks(self._job, self._membership.me)):
+            for rank in inherited_ranks(self._job, self._membership.me):
                 await self._lender.lend(rank)
         self.stocked = True
         bell.ring()

@@ -31,6 +31,10 @@ class FetchShard(Struct, tag=True):
     rank: Rank
 
 
+class FetchHeader(FetchShard):
+    """As `FetchShard`, for as much of it as says what it holds. That has no checksum."""
+
+
 class Acknowledge(Struct, tag=True):
     """Every copy of one node's shards is stored. Answered by `Settled`, once all nodes have said so."""
 

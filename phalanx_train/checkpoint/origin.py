@@ -1,6 +1,7 @@
 """Where an epoch's workers get the shards that they restore from: the vaults, or the cold tier."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import time
@@ -10,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from phalanx_train.aio import in_background
 from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.cold.shelf import DamagedError, Shelf, Volume
-from phalanx_train.checkpoint.restock import PlaneError, obtain
+from phalanx_train.checkpoint.restock import PlaneError, lenders_of, obtain
 from phalanx_train.checkpoint.transfer import Courier
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.errors import PhalanxError
@@ -34,17 +35,28 @@ class Origin(Protocol):
 
 
 class FromVaults:
-    has_headers = False
+    has_headers = True
 
     def __init__(self, vault: Vault, courier: Courier, job: Job, me: Peer) -> None:
-        self.step = job.restore.step
-        self.ranks = 1 + max(rank for source in job.sources for rank in source.ranks)
-        self._obtain = functools.partial(obtain, vault, courier, job, me)
+        self.step, self.ranks = job.restore.step, job.saved_ranks
+        self._vault = vault
+        self._courier = courier
+        self._job = job
+        self._me = me
 
     async def shard(self, rank: int) -> Buffer:
-        return (await self._obtain(rank)).buffer
+        return (await obtain(self._vault, self._courier, self._job, self._me, rank)).buffer
 
-    header = shard
+    async def header(self, rank: int) -> Buffer:
+        """So that a resized job's node need not hold every shard, only to see which of them it wants."""
+        job = self._job
+        if slot := self._vault.find(rank, job.restore):
+            return slot.buffer
+        for peer in lenders_of(job, self._me, rank):
+            with contextlib.suppress(OSError):
+                if header := await self._courier.fetch_header(peer, job.epoch, rank, job.restore):
+                    return header
+        return await self.shard(rank)
 
 
 class FromColdTier:

@@ -12,8 +12,8 @@ from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.cold.archivist import Archivist
 from phalanx_train.checkpoint.cold.shelf import Shelf
 from phalanx_train.checkpoint.epoch import EpochPlane
-from phalanx_train.checkpoint.messages import Acknowledge, AskOrigin, Chosen, FetchShard, PutShard, Settled
-from phalanx_train.checkpoint.restock import PlaneError, obtain, replicated_ranks
+from phalanx_train.checkpoint.messages import Acknowledge, AskOrigin, Chosen, FetchHeader, FetchShard, PutShard, Settled
+from phalanx_train.checkpoint.restock import PlaneError, inherited_ranks, obtain
 from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
@@ -40,6 +40,7 @@ class Plane:
         service = VaultService(self._vault, self._membership.bell)
         peers.route(PutShard, fenced(service.put))
         peers.route(FetchShard, fenced(service.fetch))
+        peers.route(FetchHeader, fenced(service.fetch_header))
         peers.route(Acknowledge, fenced(self._acknowledge))
         peers.route(AskOrigin, fenced(self._tell_origin))
 
@@ -105,7 +106,7 @@ class Plane:
             owners = tuple(Source(member, tuple(job.ranks(member))) for member in job.members)
             job = replace(job, restore=sealed[-1], sources=owners)
         with contextlib.closing(Pool(job.key)) as pool, contextlib.suppress(PlaneError, StaleEpochError):
-            for rank in replicated_ranks(job, me):
+            for rank in inherited_ranks(job, me):
                 if not self._vault.find(rank, job.restore):
                     await obtain(self._vault, Courier(self._vault, pool), job, me, rank)
 

@@ -9,7 +9,7 @@ from phalanx_train.checkpoint.transfer import Courier, verified
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.planner import replica_holders
 from phalanx_train.protocol.records import Fault, Job, Peer
-from phalanx_train.protocol.staffing import tree_of
+from phalanx_train.protocol.succession import tree_of
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,25 @@ def replicated_ranks(job: Job, holder: Peer) -> list[int]:
     ]
 
 
+def inherited_ranks(job: Job, holder: Peer) -> list[int]:
+    """The shards of the checkpoint to restore that `holder` is to have, its own first.
+
+    At another world size they are dealt round the new ranks, and copied as those ranks' own will be.
+    """
+    ranks = [*(job.ranks(holder) if holder in job.members else ()), *replicated_ranks(job, holder)]
+    saved, world_size = job.saved_ranks, job.world_size
+    return [shard for rank in ranks for shard in range(rank, saved, world_size)]
+
+
+def lenders_of(job: Job, me: Peer, rank: int) -> list[Peer]:
+    """Who had a saved rank's shard at Commit; and then its heir, since a node that has handed over may have gone."""
+    peers = [source.peer for source in job.sources if rank in source.ranks]
+    if job.saved_ranks != job.world_size:
+        owners = [member for member in job.members for _ in range(member.workers)]
+        peers.append(owners[rank % len(owners)])
+    return [peer for peer in dict.fromkeys(peers) if peer != me]
+
+
 @functools.lru_cache(2)
 def _holders(peers: tuple[Peer, ...], copies: int) -> list[list[Peer]]:
     tree = tree_of(peers)
@@ -47,10 +66,15 @@ def _holders(peers: tuple[Peer, ...], copies: int) -> list[list[Peer]]:
 
 async def obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) -> Slot:
     """A good copy of one shard: ours, or else that of the first peer that has one."""
+    async with courier.turns[rank]:  # a second fetch would take the first one's slot
+        return await _obtain(vault, courier, job, me, rank)
+
+
+async def _obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) -> Slot:
     if slot := await verified(vault, rank, job.restore):
         return slot
     shard = f"rank {rank}'s shard of step {job.restore.step}"
-    peers = [source.peer for source in job.sources if rank in source.ranks and source.peer != me]
+    peers = lenders_of(job, me, rank)
     # A holder that has died is found by planning again. If that did not help, it is the link that is broken.
     replanned = job.cause is not None and job.cause.fault is Fault.RETRY
     deadline = time.monotonic() + (job.spec.join_timeout if replanned else job.spec.lease_ttl)

@@ -39,6 +39,10 @@ class Sealer:
         self._cold_is_due = cold_is_due
         self._archiving = False  # some node has said so, of the snapshot that is being settled
 
+    def has_settled(self, step: int) -> bool:
+        """Whether all that can be sealed up to `step` has been."""
+        return self._keep.as_of.step >= step and not self._doubtful
+
     async def acknowledge(self, request: Acknowledge) -> Keep:
         """Return once the snapshot is settled: sealed, or passed over because the store is away."""
         checkpoint = request.checkpoint

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
 
 from phalanx_train.aio import Bell
+from phalanx_train.checkpoint.buffer import MAX_HEADER_BYTES, Buffer
 from phalanx_train.checkpoint.messages import (
     REPLY,
     Acknowledge,
     AskOrigin,
     Chosen,
+    FetchHeader,
     FetchShard,
     Missing,
     Proceed,
@@ -60,11 +63,16 @@ def fenced(handler: Handler[M]) -> Handler[M]:
     return answer
 
 
+async def is_intact(slot: Slot) -> bool:
+    if not (intact := await slot.buffer.checksum() == slot.checksum):
+        log.warning("this node's copy of rank %d's shard of step %d is corrupt", slot.rank, slot.checkpoint.step)
+    return intact
+
+
 async def verified(vault: Vault, rank: int, checkpoint: Checkpoint) -> Slot | None:
     """The vault's copy of a shard. One that no longer matches its checksum is dropped."""
     slot = vault.find(rank, checkpoint)
-    if slot and await slot.buffer.checksum() != slot.checksum:
-        log.warning("this node's copy of rank %d's shard of step %d is corrupt", rank, checkpoint.step)
+    if slot and not await is_intact(slot):
         vault.discard(slot)
     return vault.find(rank, checkpoint)
 
@@ -114,6 +122,16 @@ class VaultService:
             await connection.send(Sending(slot.buffer.size, slot.checksum))
             await connection.send_bytes(slot.buffer.view)
 
+    async def fetch_header(self, connection: Connection, request: FetchHeader) -> None:
+        self._vault.check(request.token)
+        if (slot := self._vault.find(request.rank, request.checkpoint)) is None:
+            await connection.send(Missing())
+            return
+        header = slot.buffer.view[: min(8 + int.from_bytes(slot.buffer.view[:8], "little"), MAX_HEADER_BYTES)]
+        async with _time_limit(len(header)):
+            await connection.send(Sending(len(header), ""))
+            await connection.send_bytes(header)
+
 
 class Courier:
     """Makes requests of other agents. Each raises OSError if it fails, or `StaleEpochError`."""
@@ -121,6 +139,7 @@ class Courier:
     def __init__(self, vault: Vault, pool: Pool) -> None:
         self._vault = vault
         self._pool = pool
+        self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # to fetch a rank's shard
 
     async def put(self, peer: Peer, slot: Slot, pace: Callable[[int], Awaitable[None]] | None = None) -> None:
         """`pace` is told the size of each part that has been sent, and may wait."""
@@ -144,6 +163,16 @@ class Courier:
             slot = self._vault.reserve(token, rank, checkpoint, reply.size)
             await _receive(self._vault, connection, token, slot, reply.checksum)
             return slot
+
+    async def fetch_header(self, peer: Peer, token: int, rank: int, checkpoint: Checkpoint) -> Buffer | None:
+        async with asyncio.timeout(_PATIENCE), self._asking(peer, FetchHeader(token, checkpoint, rank)) as connection:
+            if not isinstance(reply := await _reply(connection, peer, Sending, Missing), Sending):
+                return None
+            if reply.size > MAX_HEADER_BYTES:
+                raise BadMessageError(f"{peer.node} sends a header of {reply.size} bytes")
+            header = Buffer(reply.size)
+            await connection.receive_into(header.view)
+            return header
 
     async def acknowledge(self, sealer: Peer, request: Acknowledge) -> Keep:
         async with self._asking(sealer, request) as connection:

@@ -7,7 +7,7 @@ import random
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from phalanx_train.aio import Bell, Tasks
@@ -51,7 +51,10 @@ class Membership:
     peers: PeerServer
     board: Seen[Job]
 
-    def __init__(self, settings: Settings, holder: Holder | None = None) -> None:
+    def __init__(
+        self, settings: Settings, holder: Holder | None = None, examine: Callable[[], Awaitable[str]] | None = None
+    ) -> None:
+        """`examine` says what is wrong with the node, if anything. It is asked before the node can be given ranks."""
         self.settings = settings
         self.keys = Keys(settings.job_id)
         self.link = StoreLink(settings.endpoint)
@@ -61,6 +64,8 @@ class Membership:
         self.joined = False
         self.epoch = 0  # the last that it was given ranks in
         self._holder = holder
+        self._examine = examine
+        self._suspect = ""
         self._ledger = Ledger(self.keys)
         self._worker_listener: socket.socket | None = None
         self._worker_port = 0
@@ -96,6 +101,7 @@ class Membership:
         self.tasks.spawn(self.presence.keep_alive())
         self.tasks.spawn(self._mind_the_store())
         await self.until(lambda: self.presence.lease)
+        await self._probe()
         job = await Admission(self.store, settings, self.presence, self._introduce).join()
         self.peers.key = job.key
         self._detector = Detector(self.me, self.tasks, self._accuse)
@@ -114,7 +120,9 @@ class Membership:
             if job.phase.final:
                 return job
             if (over := max(job.over, self.epoch)) > self.presence.record.stopped:
+                await self._probe()
                 self._stopped(over)
+                continue
             if job.phase.active and job.epoch > over:
                 if self._holder:
                     self._holder.begin(job.epoch, job.restore)
@@ -130,17 +138,26 @@ class Membership:
 
     def propose(self, fault: Fault, detail: str, spoilt: str = "") -> None:
         """Ask for this node's epoch to end. The first reason stands, unless a later one stops the job."""
-        earlier = self.presence.record.cause
-        if earlier and (earlier.fault is Fault.ABORT or (earlier.epoch == self.epoch and fault is not Fault.ABORT)):
-            return
-        self.presence.update(cause=Cause(fault, self.epoch, self.me.node, detail, spoilt=spoilt))
+        self._propose(Cause(fault, self.epoch, self.me.node, detail, spoilt=spoilt))
 
-    def blame(self, failure: Failure, detail: str) -> None:
-        """Report a crash in this node's epoch, or put a better account in place of the last."""
+    def hand_over(self, node: str, detail: str) -> None:
+        """Ask for this node's epoch to end as planned, on account of `node`."""
+        self._propose(Cause(Fault.MOVE, self.epoch, node, detail))
+
+    def suspect(self, verdict: str) -> None:
+        """Say what is wrong with this node; "" if nothing is."""
+        if verdict != self._suspect:
+            log.warning("%s", f"suspect: {verdict}" if verdict else "the health probes pass again")
+            self._suspect = verdict
+            if self.joined:
+                self.presence.update(suspect=verdict)
+
+    def blame(self, failure: Failure, detail: str, fault: Fault = Fault.CRASH) -> None:
+        """Report a worker's failure in this node's epoch, or put a better account in place of the last."""
         earlier = self.presence.record.cause
         stands = earlier and (earlier.fault is Fault.ABORT or earlier.epoch == self.epoch)
-        if not (earlier and stands) or earlier.fault is Fault.CRASH:
-            self.presence.update(cause=Cause(Fault.CRASH, self.epoch, self.me.node, detail, failure))
+        if not (earlier and stands) or earlier.fault in (Fault.CRASH, fault):
+            self.presence.update(cause=Cause(fault, self.epoch, self.me.node, detail, failure))
 
     def take_worker_listener(self) -> socket.socket:
         """The socket that the job's record names as this epoch's worker store, if this node is first."""
@@ -162,9 +179,21 @@ class Membership:
         finally:
             await self.link.close()
 
+    def _propose(self, cause: Cause) -> None:
+        earlier = self.presence.record.cause
+        stands = earlier and earlier.epoch == self.epoch and cause.fault is not Fault.ABORT
+        if not (stands or (earlier and earlier.fault is Fault.ABORT)):
+            self.presence.update(cause=cause)
+
+    async def _probe(self) -> None:
+        if self._examine:
+            self.suspect(await self._examine())
+
     def _introduce(self, job: Job) -> Agent:
-        position = self.settings.position
-        return Agent(run=job.run, peer=self.me, position=position, stopped=job.over, worker_port=self._worker_port)
+        position, port = self.settings.position, self._worker_port
+        return Agent(
+            run=job.run, peer=self.me, position=position, stopped=job.over, worker_port=port, suspect=self._suspect
+        )
 
     def _stopped(self, epoch: int) -> None:
         # The fence comes first: a shard that arrived after the report could be sealed and yet unknown.

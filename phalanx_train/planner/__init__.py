@@ -7,6 +7,7 @@ from phalanx_train.planner.placement import place, why_not
 from phalanx_train.planner.queue import FairQueue
 from phalanx_train.planner.repair import Remedy, Repair, replan
 from phalanx_train.planner.replicas import replica_holders
+from phalanx_train.planner.reshape import grow, tighten
 
 __all__ = [
     "Cluster",
@@ -17,10 +18,12 @@ __all__ = [
     "Repair",
     "Workload",
     "bandwidth",
+    "grow",
     "place",
     "replan",
     "replica_holders",
     "step_seconds",
+    "tighten",
     "volume_cost",
     "why_not",
 ]

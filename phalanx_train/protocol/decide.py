@@ -1,11 +1,16 @@
 """The engine: the one next thing to write, given a view. Any agent may run it (rule 1)."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from phalanx_train.errors import ExitCode
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
 from phalanx_train.protocol.faults import first_loss, reported
-from phalanx_train.protocol.records import Fault, Phase
+from phalanx_train.protocol.hangs import hang
+from phalanx_train.protocol.moves import plan_move, stop_if_stranded
+from phalanx_train.protocol.quarantine import FORGOTTEN_AFTER
+from phalanx_train.protocol.records import Cause, Fault, Peer, Phase
 from phalanx_train.protocol.reform import reform
 from phalanx_train.protocol.upkeep import upkeep
 from phalanx_train.protocol.view import View
@@ -17,7 +22,7 @@ def decide(view: View) -> Decision | None:
     if view.job.phase.final:
         return None
     advance = supervise if view.job.phase.active else reform
-    return _abort(view) or advance(view) or upkeep(view)
+    return _abort(view) or stop_if_stranded(view) or advance(view) or upkeep(view)
 
 
 def _abort(view: View) -> Decision | None:
@@ -28,16 +33,24 @@ def _abort(view: View) -> Decision | None:
 
 
 def supervise(view: View) -> Decision | None:
-    """Detect, in Restore as in Run (rule 3); or note that the epoch runs, or has finished."""
+    """Detect, in Restore as in Run (rule 3); note that the epoch runs, or has finished; or plan its end."""
     job = view.job
     reports = [view.report(member) for member in job.members]
     if all(report and report.done == job.epoch for report in reports):
         return conclude(view, job, ExitCode.SUCCESS)
     if loss := first_loss(view):
         member, cause = loss
-        return rewrite(view, replace(job, phase=Phase.PLAN, cause=cause), f"Detect: {cause}", [view.evidence(member)])
+        return _detect(view, cause, [member])
     if causes := reported(view):
-        return rewrite(view, replace(job, phase=Phase.PLAN, cause=causes[0]), f"Detect: {causes[0]}")
+        return _detect(view, causes[0])
+    if hung := hang(view):
+        return _detect(view, hung, job.members)
     if job.phase is Phase.RESTORE and all(report and report.ready == job.epoch for report in reports):
         return rewrite(view, replace(job, phase=Phase.RUN), f"Run: epoch {job.epoch}")
-    return None
+    return plan_move(view)
+
+
+def _detect(view: View, cause: Cause, witnesses: Iterable[Peer] = ()) -> Decision:
+    strikes = view.job.strikes if view.waited < FORGOTTEN_AFTER else ()
+    job = replace(view.job, phase=Phase.PLAN, cause=cause, strikes=strikes)
+    return rewrite(view, job, f"Detect: {cause}", map(view.evidence, witnesses))

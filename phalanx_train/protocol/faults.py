@@ -45,9 +45,17 @@ def root_cause(view: View) -> Cause | None:
         return recorded
     if loss := first_loss(view):
         return loss[1]
-    crashes = [cause for cause in reported(view) if cause.fault is Fault.CRASH]
+    if view.leavers:  # the signal may have reached its workers too
+        node = view.leavers[0].peer.node
+        return Cause(Fault.MOVE, view.job.epoch, node, view.concerns[node].account)
+    causes = reported(view)
+    if recorded and recorded.fault in (Fault.MOVE, Fault.HANG):  # the hung rank's agent adds its stack
+        return next(
+            (cause for cause in causes if (cause.fault, cause.node) == (recorded.fault, recorded.node)), recorded
+        )
+    crashes = [cause for cause in causes if cause.fault.counted]
     if all(cause.failure and cause.failure.echo for cause in crashes):  # of workers that their agent has stopped
-        crashes = [cause for cause in reported(view) if cause.fault is Fault.RETRY and cause.spoilt] or crashes
+        crashes = [cause for cause in causes if cause.fault is Fault.MOVE or cause.spoilt] or crashes
     crashes.sort(key=lambda cause: not recorded or cause.node != recorded.node)  # in a tie, the one first heard of
     return min(crashes, key=lambda cause: cause.failure.order if cause.failure else (True, 0.0), default=recorded)
 

@@ -117,13 +117,17 @@ class Cause(Struct, frozen=True):
 
 
 class Standing(StrEnum):
-    """Why the job would do without a node."""
+    """Why the job would do without a node, the weightiest first."""
 
     LEAVING = "leaving"  # its agent has been signalled
     DRAINED = "drained"
     SUSPECT = "suspect"  # a health probe has failed
     QUARANTINED = "quarantined"  # it keeps causing failures
     SLOW = "slow"
+
+    @property
+    def order(self) -> int:
+        return list(Standing).index(self)
 
     @property
     def is_guess(self) -> bool:
@@ -138,7 +142,16 @@ class Concern(Struct, frozen=True):
     place: int | None = None  # of the node in the gang, when a guess was made
 
     def __str__(self) -> str:
-        return f"{self.node} is {self.standing}" + (f" ({self.detail})" if self.detail else "")
+        return f"{self.node} is {self._state}"
+
+    @property
+    def account(self) -> str:
+        """As the detail of a cause."""
+        return f"the node is {self._state}"
+
+    @property
+    def _state(self) -> str:
+        return self.standing + (f" ({self.detail})" if self.detail else "")
 
 
 class Strike(Struct, frozen=True, array_like=True):

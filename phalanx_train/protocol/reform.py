@@ -6,8 +6,23 @@ from phalanx_train.errors import ExitCode
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
 from phalanx_train.protocol.faults import count_restart, is_gone, refusal, reported, root_cause
 from phalanx_train.protocol.lineage import describe_missing, sources_of
+from phalanx_train.protocol.moves import can_spare
 from phalanx_train.protocol.obstacles import Lost, Pending, Short, names
-from phalanx_train.protocol.records import START, Agent, Checkpoint, Claim, Fault, Job, Peer, Phase, Source, encode
+from phalanx_train.protocol.quarantine import judge
+from phalanx_train.protocol.records import (
+    START,
+    Agent,
+    Cause,
+    Checkpoint,
+    Claim,
+    Fault,
+    Job,
+    Peer,
+    Phase,
+    Source,
+    Standing,
+    encode,
+)
 from phalanx_train.protocol.staffing import Gang, staff
 from phalanx_train.protocol.upkeep import choose_keepers
 from phalanx_train.protocol.view import Health, View
@@ -24,14 +39,17 @@ def reform(view: View) -> Decision | None:
     reports = [report for member in view.job.members if (report := view.report(member))]
     job = replace(
         view.job,
-        cause=root_cause(view),
+        cause=_excused(view, root_cause(view)),
         stateful=view.job.stateful or bool(view.seals) or any(report.stateful for report in reports),
     )
     restarts = job.restarts
-    if job.cause and job.cause.fault is Fault.CRASH:
+    if job.cause and job.cause.fault.counted:
         restarts = count_restart(view)
         if why := refusal(job, restarts):
             return conclude(view, job, ExitCode.FAILURE, f"{job.cause}; {why}")
+    job = judge(job, restarts)
+    if job.barred != view.job.barred:
+        return rewrite(view, job, f"Judge: {job.cause}")
 
     checkpoint = _choose_checkpoint(view, answered)
     if not isinstance(checkpoint, tuple):
@@ -50,6 +68,7 @@ def reform(view: View) -> Decision | None:
         members=gang.members,
         placed=gang.placed,
         moved=gang.moved,
+        move=None,
         keepers=choose_keepers(view, gang.members),
         silent=_still_silent(view),
         worker_port=answered[gang.members[0].node].worker_port,
@@ -61,6 +80,14 @@ def reform(view: View) -> Decision | None:
         spoilt=tuple(sorted({*job.spoilt, *(cause.spoilt for cause in reported(view) if cause.spoilt)})),
     )
     return _commit(view, successor)
+
+
+def _excused(view: View, cause: Cause | None) -> Cause | None:
+    """A failure on a sick node is a node's loss, if the next try is to be on another."""
+    concern = view.concerns.get(cause.node) if cause and cause.fault.counted else None
+    if cause and concern and concern.standing is Standing.SUSPECT and can_spare(view, view.job, cause.node):
+        return replace(cause, fault=Fault.LOSS, detail=f"{cause.detail}, and {concern.account}")
+    return cause
 
 
 def _reached(job: Job, restore: Checkpoint, survivors: list[Agent]) -> int | None:

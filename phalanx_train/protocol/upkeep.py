@@ -17,17 +17,18 @@ def upkeep(view: View) -> Decision | None:
 
 
 def choose_keepers(view: View, members: tuple[Peer, ...]) -> tuple[Peer, ...]:
-    """The spares that make up the number of replicas. A keeper stays one until it is lost or promoted.
+    """The spares that make up the number of replicas. A keeper stays one until it is lost, unfit or promoted.
 
     Those in another rack go first.
     """
     wanted = view.job.spec.replicas - len(members)
     if wanted <= 0:
         return ()
+    unfit = {node for node, concern in view.concerns.items() if not concern.standing.is_guess}
     kept = [peer for peer in view.job.keepers if not view.is_lost(peer)]
     spares = (view.live[node].peer for node in sorted(view.live))
     candidates = dict.fromkeys([*kept, *sorted(spares, key=lambda peer: peer.rack == members[0].rack)])
-    return tuple(islice((peer for peer in candidates if peer not in members), wanted))
+    return tuple(islice((peer for peer in candidates if peer not in members and peer.node not in unfit), wanted))
 
 
 def _appoint(view: View) -> Decision | None:

@@ -16,6 +16,8 @@ R = TypeVar("R", bound=Record)
 ANSWER_WINDOW = 0.2  # seconds in which the accused can answer (rule 9)
 JOINING_WINDOW = 1.0  # seconds without a newcomer, before a first placement on a topology
 SPARE_WINDOW = 0.5  # seconds for which a repair waits to hear from every spare
+NOTICE_WINDOW = 1.0  # seconds in which a signal to one agent may turn out to be a signal to all
+STEADY_TTLS = 2  # for which a node must have stayed, and the job have run, before the job grows
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,17 @@ class View:
         records = (seen.record for seen in self.agents.values())
         return {agent.peer.node: agent for agent in records if self.health(agent.peer) is Health.LIVE}
 
+    @cached_property
+    def hopefuls(self) -> dict[str, Agent]:
+        """The live, and the accused who may yet answer."""
+        return {node: seen.record for node, seen in self.agents.items() if not self.is_lost(seen.record.peer)}
+
+    @cached_property
+    def leavers(self) -> list[Agent]:
+        """The members that have been signalled, the earliest first."""
+        reports = (report for member in self.job.members if (report := self.report(member)) and report.leaving)
+        return sorted(reports, key=lambda report: self.agents[report.peer.node].since)
+
     def health(self, peer: Peer) -> Health:
         seen = self.agents.get(peer.node)
         if seen and seen.record.peer != peer:
@@ -99,7 +112,7 @@ class View:
         for node, seen in self.agents.items():
             said = {Standing.LEAVING: seen.record.leaving, Standing.SUSPECT: seen.record.suspect}
             found += [Concern(node, standing, detail) for standing, detail in said.items() if detail]
-        found.sort(key=lambda concern: list(Standing).index(concern.standing), reverse=True)
+        found.sort(key=lambda concern: concern.standing.order, reverse=True)
         return {concern.node: concern for concern in found}
 
     def evidence(self, peer: Peer) -> Guard:
@@ -134,6 +147,16 @@ class View:
             return -math.inf
         return max(self.agents[node].since for node in self.live) + JOINING_WINDOW
 
+    def notices_close(self) -> float:
+        """When the job may act on a member's leaving."""
+        return self.agents[self.leavers[0].peer.node].since + NOTICE_WINDOW if self.leavers else -math.inf
+
+    def steady_from(self, node: str) -> float:
+        """When the job may grow onto a node. Each further failure that it causes doubles the wait."""
+        strikes = sum(strike.node == node for strike in self.job.strikes)
+        since = max(self.agents[node].since, self.forming_since, self.reachable_since)
+        return since + STEADY_TTLS * self.job.spec.lease_ttl * 2.0 ** max(strikes - 1, 0)
+
     def next_alarm(self) -> float:
         """The next moment at which the passing of time alone can change a decision."""
         return min((alarm for alarm in self._alarms() if alarm > self.now), default=math.inf)
@@ -141,6 +164,9 @@ class View:
     def _alarms(self) -> Iterator[float]:
         yield self.reachable_since + self.job.spec.lease_ttl
         yield from (max(seen.since, self.reachable_since) + ANSWER_WINDOW for seen in self.accusations.values())
+        yield self.notices_close()
+        if self.job.phase.active and len(self.job.members) < self.job.spec.max_nodes:
+            yield from map(self.steady_from, self.live)
         if self.job.phase.forming:
             yield self.now - self.waited + SPARE_WINDOW
             yield self.now - self.waited + self.job.spec.join_timeout

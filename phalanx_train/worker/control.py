@@ -1,21 +1,78 @@
 """The few words of memory that an agent shares with its workers, so that the hot paths make no call."""
 
+import faulthandler
 import mmap
 import os
+import signal
 
 MAX_WORKERS_PER_NODE = 1024
-_OVER, _SETTLED, _EFFORT, _PROGRESS = range(4)
+OPEN, CLOSED = 0, -1  # the gate's states, besides the step after which workers halt
+STACK_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else 0
+
+_OVER, _SETTLED, _EFFORT, _GATE = range(4)
+_STEP, _ISSUED, _EXCHANGED, _REDUCED, _PID, _OUTSIDE = range(6)
+_LINE = 8  # words: each worker writes a cache line of its own
+_SIZE = 8 * _LINE * (1 + MAX_WORKERS_PER_NODE)
+_MAX_STACKS_BYTES = 1 << 16
+
+
+class Vitals:
+    """One worker's words."""
+
+    def __init__(self, words: memoryview) -> None:
+        self._words = words
+
+    @property
+    def mark(self) -> tuple[int, int]:
+        """Its last committed step, and the collectives that it has issued since."""
+        return self._words[_STEP], self._words[_ISSUED]
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        return *self.mark, self._words[_EXCHANGED]
+
+    @property
+    def has_reduced(self) -> bool:
+        """Whether it has issued what training does and setting up seldom does: a reduction, a send or a receive."""
+        return bool(self._words[_REDUCED] or self._words[_EXCHANGED])
+
+    @property
+    def pid(self) -> int:
+        """0 unless it can show its stack."""
+        return self._words[_PID]
+
+    @property
+    def outside(self) -> float:
+        """The seconds of a step that it spends outside collectives; 0 until that is known."""
+        return self._words[_OUTSIDE] / 1e9
+
+    @outside.setter
+    def outside(self, seconds: float) -> None:
+        self._words[_OUTSIDE] = int(seconds * 1e9)
+
+    def advance(self, step: int) -> None:
+        self._words[_STEP], self._words[_ISSUED] = step, 0
+
+    def count_collective(self, reduces: bool) -> None:
+        self._words[_ISSUED] += 1
+        self._words[_REDUCED] |= reduces
+
+    def count_exchange(self) -> None:
+        self._words[_EXCHANGED] += 1
+
+    def sign(self) -> None:
+        self._words[_PID] = os.getpid()
 
 
 class ControlPage:
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._words = memoryview(mmap.mmap(fd, 0)).cast("q")
+        self._words = memoryview(mmap.mmap(fd, _SIZE)).cast("q")
 
     @classmethod
     def create(cls) -> "ControlPage":
         fd = os.memfd_create("phalanx-control")
-        os.ftruncate(fd, 8 * (_PROGRESS + MAX_WORKERS_PER_NODE))
+        os.ftruncate(fd, _SIZE)
         return cls(fd)
 
     @property
@@ -36,7 +93,19 @@ class ControlPage:
     @property
     def reached(self) -> int:
         """The furthest step that any worker of the node has committed in this epoch."""
-        return max(self._words[_PROGRESS:])
+        return max(self._words[_LINE + _STEP :: _LINE])
+
+    @property
+    def gate(self) -> int:
+        """What `commit()` heeds in a planned move. A worker reads it after it has written its step."""
+        return self._words[_GATE]
+
+    @gate.setter
+    def gate(self, state: int) -> None:
+        self._words[_GATE] = state
+
+    def vitals(self, local_rank: int) -> Vitals:
+        return Vitals(self._words[_LINE * (1 + local_rank) : _LINE * (2 + local_rank)])
 
     def fence(self, epoch: int) -> None:
         self._words[_OVER] = epoch
@@ -46,8 +115,18 @@ class ControlPage:
         self._words[_SETTLED] = step
 
     def advance(self, local_rank: int, step: int) -> None:
-        self._words[_PROGRESS + local_rank] = step
+        self.vitals(local_rank).advance(step)
 
     def begin(self) -> None:
-        for word in range(_SETTLED, len(self._words)):
-            self._words[word] = 0
+        rest = self._words[_SETTLED:].cast("B")
+        rest[:] = bytes(len(rest))
+        os.ftruncate(self.fd, _SIZE)
+
+    def offer_stacks(self, local_rank: int) -> None:
+        """Have `STACK_SIGNAL` write this process's stacks after the words. That needs neither the GIL nor a thread."""
+        if not self.vitals(local_rank).pid:
+            faulthandler.register(STACK_SIGNAL, os.open(f"/proc/self/fd/{self.fd}", os.O_WRONLY | os.O_APPEND))
+            self.vitals(local_rank).sign()
+
+    def stacks(self) -> str:
+        return os.pread(self.fd, _MAX_STACKS_BYTES, _SIZE).decode(errors="replace")

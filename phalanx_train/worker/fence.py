@@ -1,7 +1,7 @@
 """The fence on every collective, those that DDP and FSDP issue from C++ included.
 
 Each `c10d` operator gets a kernel on the BackendSelect dispatch key, which reads one word of shared
-memory and passes the call on. This is the one module that uses the dispatcher's private names.
+memory, counts the call there, and passes it on. This is the one module that uses the dispatcher's private names.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.worker.control import ControlPage
+from phalanx_train.worker.control import ControlPage, Vitals
+from phalanx_train.worker.stopwatch import Stopwatch
 
 _NOT_COLLECTIVES = {"check_for_nan"}
+_EXCHANGES = ("send", "recv")  # in which ranks need not keep step
 
 _library: torch.library.Library | None = None
-_armed: tuple[ControlPage, int] | None = None
+_armed: tuple[ControlPage, int, Vitals] | None = None
+_stopwatch: Stopwatch | None = None
 
 
 def stale(epoch: int) -> StaleEpochError:
@@ -33,23 +36,40 @@ def install() -> None:
     if _library is None:
         _library = torch.library.Library("c10d", "IMPL")
         for name in collectives():
-            _library.impl(name, _kernel(getattr(torch.ops.c10d, name).default), "BackendSelect", with_keyset=True)
+            _library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
 
 
-def arm(page: ControlPage, epoch: int) -> None:
+def arm(page: ControlPage, epoch: int, local_rank: int = 0) -> None:
     """From now on, this process's collectives raise `StaleEpochError` once `epoch` is over."""
     global _armed
     install()
-    _armed = page, epoch
+    _armed = page, epoch, page.vitals(local_rank)
 
 
-def _kernel(operator: Any) -> Callable[..., Any]:
+def time_with(stopwatch: Stopwatch) -> None:
+    global _stopwatch
+    _stopwatch = stopwatch
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    operator = getattr(torch.ops.c10d, name).default
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    exchanges, reduces = name.startswith(_EXCHANGES), "reduce" in name
 
     def check_then_run(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if _armed and _armed[0].over >= _armed[1]:
-            raise stale(_armed[1])
-        return operator.redispatch(keyset & below, *args, **kwargs)
+        if _armed:
+            page, epoch, vitals = _armed
+            if page.over >= epoch:
+                raise stale(epoch)
+            if exchanges:
+                vitals.count_exchange()
+            else:
+                vitals.count_collective(reduces)
+        span = _stopwatch.begin_collective() if _stopwatch and _stopwatch.running else None
+        result = operator.redispatch(keyset & below, *args, **kwargs)
+        if _stopwatch and span:
+            _stopwatch.follow(span, result)
+        return result
 
     # The lazy form of `torch._dynamo.disable`: a compiled graph's collectives come through here too.
     return torch._disable_dynamo(check_then_run)

@@ -64,6 +64,12 @@ class Written(Struct, tag=True):
     pass
 
 
+class Admit(Struct, tag=True):
+    """Answered by `Granted`, once a planned move lets the worker commit this step."""
+
+    step: int
+
+
 class Passed(Struct, tag=True):
     milestone: Literal["restore", "first step"]
 
@@ -79,7 +85,7 @@ class Refused(Struct, tag=True):
     stale: bool = True  # or else it is the state that is at fault
 
 
-Request = Hello | Borrow | Weigh | Reserve | Written | Passed | Fatal
+Request = Hello | Borrow | Weigh | Reserve | Written | Admit | Passed | Fatal
 
 
 def socket_address(name: str) -> str:

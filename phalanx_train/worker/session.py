@@ -18,19 +18,22 @@ from phalanx_train.worker import fence
 from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.cadence import Auto, Every
 from phalanx_train.worker.contents import Contents
-from phalanx_train.worker.control import ControlPage
+from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
 from phalanx_train.worker.link import (
     EPOCH_VARIABLE,
     MAX_PACKET_BYTES,
     SOCKET_VARIABLE,
+    Admit,
     AgentLink,
     Fatal,
+    Granted,
     Hello,
     Passed,
     Welcome,
 )
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.snapshot import Snapshotter
+from phalanx_train.worker.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +56,10 @@ class Session:
         self._report_state_errors()
         self._welcome, (page,) = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
         self._page = ControlPage(page)
+        self._vitals = self._page.vitals(self._welcome.local_rank)
+        self._page.offer_stacks(self._welcome.local_rank)
         if self._welcome.fence:
-            fence.arm(self._page, self._epoch)
+            fence.arm(self._page, self._epoch, self._welcome.local_rank)
         self._saved = Borrowed(self._link, self._welcome.saved_ranks) if self._welcome.saved_ranks else None
 
     def preview(self, name: str) -> Any:
@@ -87,18 +92,24 @@ class Session:
                 busy=lambda: self._page.settled < snapshotter.last_step,
                 aftermath=lambda: self._page.effort if on_cpu else snapshotter.copier.lag,
             )
+        self._stopwatch = Stopwatch(self._vitals, contents.device)
+        fence.time_with(self._stopwatch)
         self._link.tell(Passed("restore"))
         return step
 
     def commit(self, step: int, snapshot: bool) -> None:
         if self._page.over >= self._epoch:
             raise fence.stale(self._epoch)
-        self._page.advance(self._welcome.local_rank, step)
+        self._stopwatch.end_step()
+        self._vitals.advance(step)
         if not self._stepped:
             self._stepped = True
             self._link.tell(Passed("first step"))
+        if self._page.gate == CLOSED:
+            self._link.ask(Admit(step), Granted)
+        halts = OPEN < self._page.gate <= step
         self._cadence.run(step, self._snapshotter.snapshot)
-        if snapshot:
+        if snapshot or halts:
             if self._snapshotter.last_step != step:
                 self._snapshotter.snapshot(step)
             self._snapshotter.copier.join()  # the script may go on to change its weights by other means
@@ -106,6 +117,10 @@ class Session:
                 log.warning("phalanx: step %d is not saved, since the job is stopping", step)
         if step == 1 and not self._snapshotter.last_step:
             self._snapshotter.rehearse(step)
+        if halts:  # until it is killed, unless the job stops first
+            self._link.ask(Admit(step + 1), Granted)
+        if self._welcome.fence:
+            self._stopwatch.begin_step()
 
     def _report_state_errors(self) -> None:
         """Have an uncaught `StateError` become the job's verdict, said once, and not a traceback on each rank."""

@@ -128,6 +128,11 @@ class Job:
         flags = [(f"--node-rank={rank}", f"--rdzv-conf=is_host={rank == 0},{self.conf}".rstrip(",")) for rank in ranks]
         return [self.start(name, *each) for name, each in zip(names, flags, strict=True)]
 
+    def operate(self, *arguments):
+        """Run `phalanx` on this job."""
+        command = [tool("phalanx"), *arguments, f"--rdzv-endpoint={self.endpoint}", f"--rdzv-id={self.id}"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+
     def view(self):
         with contextlib.suppress(PhalanxError):
             return asyncio.run(read_view(Endpoint.parse(self.endpoint), self.id))

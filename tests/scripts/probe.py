@@ -30,4 +30,6 @@ def point(name, **fields):
     order = line.readline().strip()
     if order == "crash":
         raise RuntimeError("the test ordered a crash")
+    while order == "spin":
+        pass
     return order

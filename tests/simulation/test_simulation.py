@@ -9,7 +9,7 @@ import pytest
 
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.planner import replan
-from phalanx_train.protocol import agent, decision, reform, staffing
+from phalanx_train.protocol import agent, decision, reform, succession
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Span, absent
@@ -50,8 +50,8 @@ def test_a_seed_gives_the_same_history_in_every_process():
         (Keys, "seals_after", lambda *_: Span("nothing"), "NoDeadBranch"),
         (reform, "sources_of", lambda *_: None, "NoFalseLoss"),
         (View, "waited", math.inf, "VerdictsHaveCause"),
-        (staffing, "replan", lambda *_: None, "Recovers"),
-        (staffing, "replan", lambda *args: reversed_ranks(replan(*args)), "SurvivorsKeepRanks"),
+        (succession, "replan", lambda *_: None, "Recovers"),
+        (succession, "replan", lambda *args: reversed_ranks(replan(*args)), "SurvivorsKeepRanks"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

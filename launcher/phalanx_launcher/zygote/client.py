@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from phalanx_launcher.processes import adopt_orphans, descendants, kill_all
+from phalanx_launcher.processes import adopt_orphans, descendants, is_stopped, kill_all
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.messages import Exited, Launch, Learnt, Mismatch, Raised, Recipe, Seen
 from phalanx_launcher.zygote.starter import Starter
@@ -39,6 +39,7 @@ class Zygote:
         self._starter = starter
         self._recipe = recipe
         self._writer: asyncio.StreamWriter | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._pid = 0
         self._expected = 0  # how many workers have been asked for and not swept
         self._cold_because: str | None = None
@@ -48,7 +49,7 @@ class Zygote:
         """Keep a zygote alive. Its workers die with it, and are reported as killed."""
         while True:
             _, process, channel = self._starter.start(self._recipe)
-            self._pid = process.pid
+            self._process, self._pid = process, process.pid
             try:
                 await self._listen(channel)
             finally:
@@ -57,6 +58,15 @@ class Zygote:
             if not was_ready and process.returncode != -signal.SIGKILL:
                 raise InfrastructureError(f"the zygote could not start (exit code {process.returncode})")
             log.warning("the zygote died (exit code %d); starting another", process.returncode)
+
+    async def mind(self, patience: float) -> None:
+        """Kill a zygote that stays stopped, since no worker can be started or killed without it."""
+        was_stopped = False
+        while True:
+            await asyncio.sleep(patience / 2)
+            if (stopped := is_stopped(self._pid)) and was_stopped and self._process:
+                self._process.kill()
+            was_stopped = stopped
 
     def forget_workers(self) -> None:
         self.pids, self.exits, self.raised = [], {}, {}

@@ -26,6 +26,7 @@ class Launch(Struct):
     stderr: str
     handled: list[int]  # the signals that the agent handles
     cpus: list[int]  # none for any
+    watched: bool = False  # for hangs, even if it makes no State
 
 
 class Spawn(Struct, tag=True):

@@ -42,6 +42,7 @@ class _Birth(NamedTuple):
     epoch: int
     launch: Launch
     notebook: Notebook | None  # None for a cold start
+    local_rank: int
 
 
 def main() -> None:
@@ -50,15 +51,18 @@ def main() -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_AGENT)
     adopt_orphans()
     zygote = _Zygote(socket.socket(fileno=channel))
-    epoch, launch, notebook = zygote.serve()
+    epoch, launch, notebook, local_rank = zygote.serve()
 
     # From here on, this is a worker.
     worker.prepare(launch)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if not notebook:
         worker.execute(launch.command, os.environ)
+    page = ControlPage(page_fd)
     if zygote.recipe.fence:
-        sys.modules["phalanx_train.worker.fence"].arm(ControlPage(page_fd), epoch)
+        sys.modules["phalanx_train.worker.fence"].arm(page, epoch, local_rank)
+    if launch.watched:
+        page.offer_stacks(local_rank)
     worker.interpret(launch.command, zygote.stock, notebook)
 
 
@@ -172,7 +176,7 @@ class _Zygote:
                 os.setsid()
                 die_with(zygote)
                 self._let_go()
-                return _Birth(epoch, launch, self._notebooks[local_rank] if warm else None)
+                return _Birth(epoch, launch, self._notebooks[local_rank] if warm else None, local_rank)
             self._workers[pid] = local_rank
         self._send(Spawned(list(self._workers), cold_because))
         return None

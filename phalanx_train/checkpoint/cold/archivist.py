@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from phalanx_train.aio import in_background
 from phalanx_train.checkpoint.cold.shelf import MANIFEST, Shelf, folder_name
+from phalanx_train.checkpoint.transfer import is_intact
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.protocol.records import START, Checkpoint
@@ -28,6 +29,7 @@ class Archivist:
         self._writing: asyncio.Task[None] | None = None
         self._began_at = time.monotonic()
         self._last = START
+        self._world_sizes: dict[int, int] = {}  # by epoch
 
     @property
     def busy(self) -> bool:
@@ -40,7 +42,8 @@ class Archivist:
     def begin(self, checkpoint: Checkpoint, ranks: range) -> None:
         """The write outlasts its epoch: what was sealed stays a true checkpoint."""
         slots = [slot for rank in ranks if (slot := self._vault.find(rank, checkpoint))]
-        if checkpoint > self._last and not self.busy:
+        if checkpoint > self._last and checkpoint.epoch == self._membership.job.epoch and not self.busy:
+            self._note_sizes()
             previous, self._last, self._began_at = self._last, checkpoint, time.monotonic()
             self._writing = self._membership.tasks.spawn(self._routine(checkpoint, slots, previous))
             _pin(slots, True)
@@ -56,10 +59,12 @@ class Archivist:
             await self._writing
         own = job.ranks(me) if me in job.members else range(0)
         known = self._vault.keep.sealed
+        self._note_sizes()
         held = self._vault.shards()
         _pin([slot for slots in held.values() for slot in slots], True)
         for checkpoint, slots in held.items():
-            if checkpoint == sealed or (sealed is None and checkpoint >= known):
+            wanted = checkpoint == sealed or (sealed is None and checkpoint >= known)
+            if wanted and checkpoint.epoch in self._world_sizes:
                 folder, began = self._folder(checkpoint), time.monotonic()
                 with self._warning(checkpoint, "it is not saved"):
                     slots.sort(key=lambda slot: slot.rank not in own)
@@ -76,7 +81,7 @@ class Archivist:
             if checks and not await in_background(self.shelf.is_finished, earlier):
                 log.warning(_UNFINISHED, self.shelf.place, earlier)
                 await in_background(self.shelf.place.remove, earlier, MANIFEST)
-            await self._write_making_room(checkpoint, slots, range(self._membership.job.world_size))
+            await self._write_making_room(checkpoint, slots, range(self._world_sizes[checkpoint.epoch]))
             log.debug("has written its shards of step %d", checkpoint.step)
 
     async def _write_making_room(self, checkpoint: Checkpoint, slots: Sequence[Slot], own: range) -> None:
@@ -94,12 +99,9 @@ class Archivist:
         for slot in slots:
             if slot.rank not in own:
                 there = await in_background(shelf.shelved, folder)
-            if slot.rank not in there:
-                if not slot.checksum or await slot.buffer.checksum() != slot.checksum:
-                    log.warning("this node's copy of rank %d's shard of step %d is corrupt", slot.rank, checkpoint.step)
-                    continue
+            if slot.rank not in there and slot.checksum and await is_intact(slot):
                 await in_background(shelf.put, folder, slot.rank, slot.checksum, slot.buffer)
-        if await in_background(shelf.finish, folder, checkpoint.step, self._membership.job.world_size):
+        if await in_background(shelf.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
             log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, shelf.place, folder)
             await in_background(shelf.prune, checkpoint.step, self._membership.job.spoilt)
 
@@ -111,6 +113,10 @@ class Archivist:
                 log.warning(_UNFINISHED, self.shelf.place, folder)
                 return
             await asyncio.sleep(pause := min(2 * pause, 2.0))
+
+    def _note_sizes(self) -> None:
+        job = self._membership.job
+        self._world_sizes = {job.restore.epoch: job.saved_ranks, job.epoch: job.world_size}
 
     def _folder(self, checkpoint: Checkpoint) -> str:
         """Its tag tells this run's and this epoch's step from any other's."""

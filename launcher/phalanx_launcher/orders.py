@@ -1,0 +1,51 @@
+"""What `phalanx drain` and `phalanx defrag` share: giving a running job an order, and following it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from phalanx_launcher.jobs import view_of
+from phalanx_train import __version__
+from phalanx_train.errors import PhalanxError
+from phalanx_train.protocol.decision import Decision
+from phalanx_train.protocol.view import View
+from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.store.interface import Store
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+
+
+def why_deaf(view: View) -> str | None:
+    """Why the job can take no order."""
+    job = view.job
+    if job.phase.final or not view.agents:
+        return f"job {view.keys.job_id} is not running"
+    if job.spec.version != __version__:  # its record would lose what this version does not know of
+        return f"job {view.keys.job_id} runs Phalanx {job.spec.version}, and this is {__version__}"
+    return None
+
+
+class Orders:
+    def __init__(self, store: Store, endpoint: Endpoint, job_id: str) -> None:
+        self._store = store
+        self._endpoint = endpoint
+        self._job_id = job_id
+
+    async def view(self) -> View:
+        return await view_of(self._store, self._endpoint, self._job_id)
+
+    async def give(self, order: Callable[[View], Decision]) -> View:
+        """Returns the view on which the order was taken."""
+        while True:
+            view = await self.view()
+            if why := why_deaf(view):
+                raise PhalanxError(why)
+            if await self._store.transact(order(view).txn):
+                return view
+
+    async def follow(self, is_settled: Callable[[View], object]) -> View:
+        """Until `is_settled`, or the job has ended."""
+        began = time.monotonic()
+        while not (why_deaf(view := await self.view()) or is_settled(view)):
+            await asyncio.sleep(min(_FIRST_PAUSE + (time.monotonic() - began) / 10, _LONGEST_PAUSE))
+        return view

@@ -1,0 +1,129 @@
+"""Watches one epoch's workers for a stop or a stall, and takes the stack of a rank that has hung."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable
+
+import psutil
+from msgspec.structs import replace
+
+from phalanx_launcher.processes import is_stopped
+from phalanx_launcher.zygote.client import Zygote
+from phalanx_launcher.zygote.messages import MAX_TRACE
+from phalanx_train.engine.membership import Membership
+from phalanx_train.protocol.hangs import DEFAULT_TIMEOUT
+from phalanx_train.protocol.records import Failure, Fault, Job, Stall
+from phalanx_train.worker.control import STACK_SIGNAL, ControlPage
+
+log = logging.getLogger(__name__)
+
+START_ALLOWANCE = 10  # hang timeouts, until training has begun
+_LOOKS_A_TTL, _LOOKS_STOPPED = 6, 3
+_STACK_PATIENCE, _STACK_POLL = 1.0, 0.01
+
+
+class Vigil:
+    """It counts its own looks and not the clock, so time in which the whole node was suspended is no stall."""
+
+    def __init__(
+        self, membership: Membership, job: Job, page: ControlPage, zygote: Zygote, has_state: Callable[[], bool]
+    ) -> None:
+        self._membership = membership
+        self._job = job
+        self._page = page
+        self._zygote = zygote
+        self._has_state = has_state
+        self._ranks = job.ranks(membership.me)
+        self._vitals = [page.vitals(index) for index in range(len(self._ranks))]
+        self._chosen = job.spec.hang_timeout is not None
+        self._timeout = DEFAULT_TIMEOUT if job.spec.hang_timeout is None else job.spec.hang_timeout
+        self._told_of_blindness = False
+
+    async def run(self) -> None:
+        interval = self._job.spec.lease_ttl / _LOOKS_A_TTL
+        pause = min(interval, max(self._timeout / 4, 0.05)) if self._timeout else interval
+        await asyncio.gather(self._find_stopped(interval), self._find_stall(pause))
+
+    async def examine(self) -> None:
+        """If the epoch has ended in a hang on this node, log the rank's stack and kill it: it heeds no signal."""
+        membership = self._membership
+        causes = (membership.presence.record.cause, membership.job.cause)
+        ours = (Fault.HANG, self._job.epoch, membership.me.node)
+        if not (cause := next((c for c in causes if c and (c.fault, c.epoch, c.node) == ours), None)):
+            return
+        rank = cause.failure.rank if cause.failure else self._ranks[0]
+        log.warning("%s", cause.detail)
+        processes = self._processes(self._ranks.index(rank))
+        stacks = await self._stacks(self._ranks.index(rank), processes)
+        for line in stacks.splitlines():
+            log.warning("rank %d | %s", rank, line)
+        if cause.failure:
+            membership.blame(replace(cause.failure, trace=stacks[-MAX_TRACE:]), cause.detail, Fault.HANG)
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+    async def _find_stopped(self, pause: float) -> None:
+        looks = [0] * len(self._ranks)
+        while max(looks) < _LOOKS_STOPPED:
+            await asyncio.sleep(pause)
+            looks = [(count + 1) * any(map(is_stopped, self._pids(index))) for index, count in enumerate(looks)]
+        rank = self._ranks[looks.index(max(looks))]
+        detail = f"rank {rank} is stopped, as by SIGSTOP"
+        self._membership.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
+
+    async def _find_stall(self, pause: float) -> None:
+        presence, last, idle = self._membership.presence, None, 0.0
+        while self._timeout:
+            await asyncio.sleep(pause)
+            progress = [vitals.progress for vitals in self._vitals], len(self._zygote.exits)
+            last, idle = progress, idle + pause if progress == last else 0.0
+            stalled = idle >= self._timeout and self._is_hang(idle)
+            stall = Stall(self._job.epoch, tuple(vitals.mark for vitals in self._vitals)) if stalled else None
+            if stall != presence.record.stall:
+                presence.update(stall=stall)
+
+    def _is_hang(self, idle: float) -> bool:
+        if self._zygote.exits and not self._chosen:  # the last ranks may be saving
+            return False
+        if self._page.reached:
+            return True
+        if self._has_state() or self._job.stateful:
+            return (self._chosen or self._job.stateful) and idle >= START_ALLOWANCE * self._timeout
+        if not self._chosen:
+            return False
+        if any(vitals.has_reduced for vitals in self._vitals):
+            return True
+        if idle < START_ALLOWANCE * self._timeout:
+            return False
+        if not (seen := any(any(vitals.progress) for vitals in self._vitals)) and not self._told_of_blindness:
+            self._told_of_blindness = True
+            log.warning(
+                "--hang-timeout has nothing to go by so far: it needs commit(), or the collectives of a script that "
+                "starts warm and is fenced"
+            )
+        return seen
+
+    def _pids(self, index: int) -> set[int]:
+        """The process that was started, and the one that trains if that is a wrapper."""
+        if index in self._zygote.exits:
+            return set()
+        return {*self._zygote.pids[index : index + 1], self._vitals[index].pid} - {0}
+
+    def _processes(self, index: int) -> list[psutil.Process]:
+        return [process for process in self._zygote.offspring() if process.pid in self._pids(index)]
+
+    async def _stacks(self, index: int, processes: list[psutil.Process]) -> str:
+        stacks, deadline = "", time.monotonic() + _STACK_PATIENCE
+        for process in processes:
+            if process.pid == self._vitals[index].pid:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(STACK_SIGNAL)
+                    process.send_signal(signal.SIGCONT)
+                # A signal handler cannot say that it has finished.
+                while (stacks != (stacks := self._page.stacks()) or not stacks) and time.monotonic() < deadline:
+                    await asyncio.sleep(_STACK_POLL)
+        return stacks.strip()

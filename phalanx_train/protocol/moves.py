@@ -1,0 +1,83 @@
+"""Planned moves: off a node that is leaving, drained, sick or slow, and onto nodes that have come.
+
+The engine asks; each member bids the first step that its workers have not passed; the engine names the greatest.
+Once that step is sealed the first member ends the epoch, and the rest is as after any fault.
+"""
+
+from dataclasses import replace as with_fields
+
+from msgspec.structs import replace
+
+from phalanx_train.errors import ExitCode
+from phalanx_train.protocol.decision import Decision, conclude, rewrite
+from phalanx_train.protocol.obstacles import Short, names
+from phalanx_train.protocol.records import Cause, Concern, Fault, Job, Move, Standing
+from phalanx_train.protocol.succession import Gang, successor
+from phalanx_train.protocol.view import View
+
+
+def stop_if_stranded(view: View) -> Decision | None:
+    """A signal to a member that the job cannot do without stops the job, as under torchrun."""
+    if view.leavers and isinstance(successor(view, view.hopefuls), Short):
+        peer, signal = view.leavers[0].peer, view.leavers[0].leaving
+        cause = Cause(Fault.ABORT, view.job.epoch, peer.node, f"stopped by {signal}")
+        return conclude(view, replace(view.job, cause=cause), ExitCode.FAILURE, str(cause), [view.evidence(peer)])
+    return None
+
+
+def plan_move(view: View) -> Decision | None:
+    job = view.job
+    reports = [view.live.get(member.node) for member in job.members]
+    if job.move:
+        bids = [report.bid.step for report in reports if report and report.bid and report.bid.epoch == job.epoch]
+        if job.move.step is None and len(bids) == len(reports):
+            return rewrite(view, replace(job, move=replace(job.move, step=max(bids))), f"Halt: after step {max(bids)}")
+        return None
+    if not all(report and report.done != job.epoch for report in reports):  # a fault, or the job's end, is near
+        return None
+    if view.now >= view.notices_close() and (move := _escape(view) or _growth(view)):
+        return rewrite(view, replace(job, move=move), f"Ask: {move.node}: {move.detail}")
+    return _bar_straggler(view)
+
+
+def barring(job: Job, concern: Concern) -> Job:
+    return replace(job, barred=(*(each for each in job.barred if each.node != concern.node), concern))
+
+
+def can_spare(view: View, job: Job, node: str) -> bool:
+    """Whether the next epoch would do without the node, if the job's record were `job`."""
+    gang = successor(with_fields(view, job=job), view.hopefuls)
+    return isinstance(gang, Gang) and not gang.has(node)
+
+
+def _escape(view: View) -> Move | None:
+    concerns = [view.concerns[member.node] for member in view.job.members if member.node in view.concerns]
+    if concerns and isinstance(gang := successor(view, view.live), Gang):
+        for concern in concerns:
+            if not gang.has(concern.node):
+                return Move(concern.node, concern.account)
+    return None
+
+
+def _growth(view: View) -> Move | None:
+    members = {member.node for member in view.job.members}
+    if len(members) == view.job.spec.max_nodes:
+        return None
+    steady = {node: agent for node, agent in view.live.items() if node in members or view.now >= view.steady_from(node)}
+    gang = successor(view, steady)
+    if isinstance(gang, Short) or len(gang.members) <= len(members):
+        return None
+    newcomers = names(member.node for member in gang.members if member.node not in members)
+    return Move(newcomers, f"the job grows from {len(members)} to {len(gang.members)} nodes")
+
+
+def _bar_straggler(view: View) -> Decision | None:
+    """Once for each place in the gang: if the heir is slow too, it is the ranks' work and not the node."""
+    job = view.job
+    tried = {concern.place for concern in job.barred if concern.standing is Standing.SLOW}
+    for place, member in enumerate(job.members if job.spec.replace_stragglers else ()):
+        if (slow := view.live[member.node].slow) and place not in tried and member.node not in view.concerns:
+            barred = barring(job, Concern(member.node, Standing.SLOW, slow, place))
+            if can_spare(view, barred, member.node):
+                return rewrite(view, barred, f"Bar: {barred.barred[-1]}")
+    return None

@@ -1,0 +1,106 @@
+"""The gang that would follow the job's present one. Asking for a move and committing it both rest on this."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from phalanx_train.planner import Cluster, Layout, Placement, Remedy, Repair, grow, replan, tighten
+from phalanx_train.protocol.obstacles import Short, names
+from phalanx_train.protocol.records import Agent, Peer, Standing
+from phalanx_train.protocol.view import View
+from phalanx_train.topology import Node, Tree
+
+
+class Gang(NamedTuple):
+    members: tuple[Peer, ...]
+    placed: str
+    moved: bool = False
+
+    @classmethod
+    def of(cls, placement: Placement, agents: Mapping[str, Agent], why: str, moved: bool = False) -> "Gang":
+        members = tuple(agents[node].peer for node in placement.nodes)
+        return cls(members, f"in {placement.span}, by {why}" if any(peer.rack for peer in members) else "", moved)
+
+    def has(self, node: str) -> bool:
+        return any(member.node == node for member in self.members)
+
+
+def tree_of(peers: Iterable[Peer]) -> Tree:
+    return Tree(
+        {peer.node: Node(peer.node, peer.workers, path=peer.path, nvlink=peer.nvlink) for peer in peers}.values()
+    )
+
+
+def unowned(view: View, agents: Mapping[str, Agent]) -> dict[str, Agent]:
+    """A job that runs owns its members, whatever old news the watch on claims has."""
+    taken = view.taken - {member.node for member in view.job.members if view.job.phase.active}
+    return {node: agent for node, agent in agents.items() if not (agent.peer.shared and node in taken)}
+
+
+def successor(view: View, agents: Mapping[str, Agent]) -> Gang | Short:
+    """Of these `agents`. Survivors keep their ranks, and a spare takes those of the node that it replaces (rule 7)."""
+    job, free = view.job, unowned(view, agents)
+    tightening = job.move is not None and job.move.tighten
+    intact = all(m.node in free and free[m.node].peer == m and m.node not in view.concerns for m in job.members)
+    if intact and not tightening and len(job.members) == min(job.spec.max_nodes, len(free)):
+        return Gang(job.members, job.placed)
+    return _Succession(view, free).choose(tightening)
+
+
+class _Succession:
+    def __init__(self, view: View, free: Mapping[str, Agent]) -> None:
+        job = self._job = view.job
+        self._free = free
+        self._concerns = view.concerns
+        self._tree = tree_of([*(agent.peer for agent in free.values()), *job.members])
+        self._before = Placement(self._tree, tuple(member.node for member in job.members))
+        self._layout = Layout(job.members[0].workers, job.spec.tp, job.spec.pp)
+        self._spares = free.keys() - set(self._before.nodes)
+        self._sound = self._spares - view.concerns.keys()
+        self._warm = {node for node, agent in free.items() if agent.warm}
+
+    def choose(self, tightening: bool) -> Gang | Short:
+        job, free, before = self._job, self._free, self._before
+        # A node whose agent was started again takes its own place back.
+        lost = {m.node for m in job.members if m.node not in free or free[m.node].peer.workers != m.workers}
+        lost |= {node for node in before.nodes if node in free and free[node].leaving}
+        doubted = {node for node in self._spares - self._sound if self._concerns[node].standing.is_guess}
+        if repair := self._repair(lost, self._sound):
+            repair = self._shed(lost, repair)
+        elif not (repair := self._repair(lost, self._sound | doubted)):
+            return Short(f"no spare can replace {names(lost)}" + " within one NVLink domain" * (self._layout.block > 1))
+
+        after, why = repair.placement, str(repair.remedy)
+        if len(after.nodes) < len(before.nodes):
+            return Gang.of(after, free, why, repair.remedy is Remedy.SHRINK and job.spec.tp * job.spec.pp > 1)
+        rest = self._sound - set(after.nodes)
+        if larger := grow(Cluster(self._tree, rest), after, self._layout, job.spec.max_nodes):
+            after, why = larger, "growth onto the nearest spares"
+        elif tightening and (tighter := self._tighten(after, rest)):
+            after, why = tighter, "a move to a narrower domain"
+        if tuple(free[node].peer for node in after.nodes) == job.members:
+            return Gang(job.members, job.placed)
+        moved = any(old != new and old not in lost for old, new in zip(before.nodes, after.nodes, strict=False))
+        return Gang.of(after, free, why, moved)
+
+    def _shed(self, lost: set[str], repair: Repair) -> Repair:
+        """Add to `lost` the members that the job would do without, the weightiest first, for as long as it can."""
+        concerns = [self._concerns[node] for node in self._before.nodes if node in self._concerns and node not in lost]
+        for concern in sorted(concerns, key=lambda concern: concern.standing.order):
+            without = self._repair(lost | {concern.node}, self._sound)
+            least = len(repair.placement.nodes) if concern.standing is Standing.SLOW else 1
+            if not without or len(without.placement.nodes) < least:
+                break
+            lost.add(concern.node)
+            repair = without
+        return repair
+
+    def _repair(self, lost: set[str], spares: set[str]) -> Repair | None:
+        cluster = Cluster(self._tree, spares)
+        return replan(cluster, self._before, self._layout, lost, self._job.spec.min_nodes, self._warm)
+
+    def _tighten(self, gang: Placement, spares: set[str]) -> Placement | None:
+        nodes = self._tree.nodes
+        slots = {nodes[node].slots for node in gang.nodes}
+        return tighten(
+            Cluster(self._tree, (node for node in spares if {nodes[node].slots} == slots)), gang, self._layout
+        )

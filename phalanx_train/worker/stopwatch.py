@@ -1,0 +1,93 @@
+"""Measures, on a step now and then, how long a rank spends outside collectives. A straggler's time is the longest."""
+
+import contextlib
+import statistics
+import time
+from collections import deque
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from phalanx_train.worker.control import Vitals
+
+_INTERVAL = 0.25  # seconds between the steps that are measured
+_WARM_UP = 2  # steps
+_SAMPLES = 7  # of which the median counts, so that an evaluation or a save does not
+
+
+class _HostMoment:
+    """As much of a CUDA event as is used here."""
+
+    def record(self) -> None:
+        self._at = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, later: "_HostMoment") -> float:
+        return (later._at - self._at) * 1000
+
+
+class Stopwatch:
+    """On a GPU the host runs ahead, so moments are events on the stream, read once they have passed."""
+
+    def __init__(self, vitals: Vitals, device: torch.device) -> None:
+        self.running = False
+        self._vitals = vitals
+        self._on_gpu = device.type == "cuda"
+        self._steps = 0
+        self._due = 0.0
+        self._spans: list[list[Any]] = []  # the step's beginning and end, and then each collective's
+        self._samples: deque[float] = deque(maxlen=_SAMPLES)
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        if self._steps > _WARM_UP and time.monotonic() >= self._due and not self._is_capturing() and self._read():
+            self._due = time.monotonic() + _INTERVAL
+            self._spans, self.running = [[self._now()]], True
+
+    def end_step(self) -> None:
+        if self.running:
+            self.running = False
+            self._spans[0].append(self._now())
+
+    def begin_collective(self) -> list[Any] | None:
+        if self._is_capturing():
+            return None
+        self._spans.append([self._now()])
+        return self._spans[-1]
+
+    def follow(self, span: list[Any], result: object) -> None:
+        """End the span when the operator's work is done; at once if it has none that can tell."""
+        if isinstance(work := result[-1] if isinstance(result, tuple) else result, torch.ScriptObject):
+            with contextlib.suppress(RuntimeError, AttributeError):
+                # On a GPU this is called at once, on a stream that waits for the collective.
+                dist.Work.unbox(work).get_future().add_done_callback(lambda _: span.append(self._now()))
+                return
+        span.append(self._now())
+
+    def _read(self) -> bool:
+        """Take in the last step that was measured, and say whether that is done with."""
+        if not self._spans:
+            return True
+        if not all(moment.query() for span in self._spans for moment in span):
+            return False
+        (began, ended), *collectives = self._spans
+        self._spans, outside, free_from = [], 0.0, 0.0
+        length = began.elapsed_time(ended)
+        for start, *stop in collectives:
+            outside += max(min(began.elapsed_time(start), length) - free_from, 0)
+            free_from = max(free_from, began.elapsed_time(stop[0]) if stop else length)
+        self._samples.append((outside + max(length - free_from, 0)) / 1000)
+        if len(self._samples) == _SAMPLES:
+            self._vitals.outside = statistics.median(self._samples)
+        return True
+
+    def _now(self) -> Any:
+        moment = torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostMoment()
+        moment.record()
+        return moment
+
+    def _is_capturing(self) -> bool:
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,88 @@
+"""Workers and nodes that neither die nor go on."""
+
+import os
+import signal
+import textwrap
+import time
+
+import pytest
+
+from tests.conftest import STEPS
+from tests.harness.job import SCRIPTS
+
+
+def test_a_frozen_worker_an_endless_loop_and_a_frozen_node_each_recover_exactly(etcd, make_job, undisturbed):
+    job = make_job(etcd.endpoint)
+    frozen = job.points.hold("committed", epoch=1, step=4, rank=3)
+    job.points.hold("step", epoch=2, step=9, rank=1).release("spin")
+    silent = job.points.hold("committed", epoch=3, step=14, rank=2)
+    job.configure("train.py", STEPS, nnodes=2, nproc_per_node=2, snapshot_every=2, lease_ttl=3, hang_timeout=6)
+    a, b, c = job.gang("ab", spares="c")
+
+    os.kill(frozen.reached().pid, signal.SIGSTOP)
+    assert f"cause: {job.named('b')}: rank 3 is stopped" in a.says("epoch 2 from")
+    assert b.lines("rank 3 | ") and not a.lines("rank 3 | ")
+
+    assert f"cause: {job.named('a')}: no progress for 6 s: rank 1 never arrived" in b.says("epoch 3 from")
+    assert "in point" in a.lines("rank 1 |   File")[0] and "train.py" in a.lines("rank 1 |   File")[1]
+
+    silent.reached()  # so the others are in an all-reduce, whose own timeout is half an hour
+    c.says("standing by")
+    b.freeze()
+    assert f"restart count 2; cause: {job.named('b')}: the node fell silent" in c.says("epoch 4 from")
+    assert (a.exit_code(), c.exit_code()) == (0, 0)
+    assert job.digests() == undisturbed
+
+
+def test_an_unmodified_script_can_opt_in_and_its_slow_start_and_evaluation_are_no_hangs(job):
+    (job.folder / "train.py").write_text(
+        textwrap.dedent(f"""
+        import os, sys, time
+        import torch, torch.distributed as dist
+        sys.path.append({str(SCRIPTS)!r})
+        from probe import point
+        first = os.environ["PHALANX_EPOCH"] == "1"
+        dist.init_process_group("gloo")
+        dist.barrier()
+        time.sleep(5 * first)
+        def load_batch(step):
+            time.sleep(1.5 * (first and step in (1, 2, 3)))
+            while first and (step, dist.get_rank()) == (5, 1):
+                time.sleep(1)
+        for step in range(8):
+            load_batch(step)
+            dist.all_reduce(torch.ones(1))
+        point("finished")
+        """)
+    )
+    job.configure(job.folder / "train.py", nproc_per_node=3, hang_timeout=3, max_restarts=1)
+    node = job.start("a")
+    assert node.exit_code() == 0
+    assert "rank 1 never arrived where the others wait, 6 collectives after its start" in node.says("recovered in")
+    assert "load_batch" in node.lines("rank 1 |   File")[0]
+    assert [point.epoch for point in job.points.seen("finished")] == [2] * 3
+
+
+@pytest.mark.campaign
+def test_a_script_that_always_hangs_is_given_up_with_its_stack_and_a_slow_first_step_is_not(job):
+    slow = job.points.hold("step", epoch=1, step=1)
+    job.points.hold("step", step=2).release("spin")
+    job.configure("count.py", 5, hang_timeout=1, snapshot_every=100)
+    node = job.start("a")
+    slow.reached()
+    time.sleep(3)  # the delay that the test is about
+    slow.release()
+    assert node.exit_code() == 1
+    assert "rank 0 is stuck" in node.says("the job failed in epoch 3") and job.points.seen("step", epoch=1, step=2)
+    assert "count.py" in node.log.rpartition("the job failed")[2]
+
+
+@pytest.mark.campaign
+def test_a_frozen_zygote_is_replaced(job):
+    hold = job.points.hold("step", epoch=1, step=3)
+    job.configure("count.py", 5, lease_ttl=2, snapshot_every=1)
+    node = job.start("a")
+    hold.reached()
+    node.agent.children()[0].suspend()
+    hold.release()
+    assert node.exit_code() == 0 and node.lines("the zygote died")
