@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from typing import NoReturn
 
-from phalanx_launcher import defrag, drain, export, plan, report, sim, status, topology
+from phalanx_launcher import defrag, drain, drill, export, plan, report, sim, status, topology
 from phalanx_train import __version__
 from phalanx_train.errors import UsageError
 
@@ -24,6 +24,7 @@ def run_operator(argv: Sequence[str]) -> int:
     drain.register(commands.add_parser("drain", help="move a job off a node, without losing a step"))
     defrag.register(commands.add_parser("defrag", help="move the cheapest job to a tighter placement"))
     report.register(commands.add_parser("report", help="draw a run's timeline from its event logs, as HTML"))
+    drill.register(commands.add_parser("drill", help="try on this machine whether a script survives faults"))
     topology.register(commands.add_parser("topology", help="compile topology files, and draw the tree"))
     plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
     sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
