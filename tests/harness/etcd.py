@@ -1,23 +1,37 @@
 """A real etcd cluster on loopback."""
 
+import base64
 import contextlib
 import json
 import signal
+import ssl
 import subprocess
 import urllib.request
 
+from phalanx_train.store.types import Span
 from tests.harness.machine import PATIENCE, eventually, free_port, tool
-
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Etcd:
-    def __init__(self, folder, size):
+    def __init__(self, folder, size, authority=None, **flags):
+        """With an `authority`, it speaks TLS and wants a client certificate. `flags` are etcd's own."""
         self._folder = folder
+        self._flags = {name.replace("_", "-"): value for name, value in flags.items()}
+        self._scheme, context = "http", None
+        if authority:
+            cert, key = authority.issue("etcd")
+            self._flags |= {"cert-file": cert, "key-file": key, "trusted-ca-file": authority.cert}
+            self._flags["client-cert-auth"] = "true"
+            self._scheme, context = "https", ssl.create_default_context(cafile=authority.cert)
+            context.load_cert_chain(cert, key)
+        self._direct = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+        )
+        self._root = None
         self.ports = [free_port() for _ in range(size)]
         self._peer_urls = [f"http://127.0.0.1:{free_port()}" for _ in range(size)]
         self._processes = {}
-        self.endpoint = "etcd://" + ",".join(f"127.0.0.1:{port}" for port in self.ports)
+        self.endpoint = ("etcds://" if authority else "etcd://") + ",".join(f"127.0.0.1:{p}" for p in self.ports)
 
     def __enter__(self):
         for member in range(len(self.ports)):
@@ -34,7 +48,7 @@ class Etcd:
             self.kill(member)
 
     def start(self, member):
-        client_url = f"http://127.0.0.1:{self.ports[member]}"
+        client_url = f"{self._scheme}://127.0.0.1:{self.ports[member]}"
         flags = {
             "name": f"m{member}",
             "data-dir": self._folder / f"m{member}",
@@ -43,7 +57,7 @@ class Etcd:
             "listen-peer-urls": self._peer_urls[member],
             "initial-advertise-peer-urls": self._peer_urls[member],
             "initial-cluster": ",".join(f"m{index}={url}" for index, url in enumerate(self._peer_urls)),
-        }
+        } | self._flags
         with open(self._folder / f"m{member}.log", "ab") as log:
             command = [tool("etcd"), *(f"--{name}={value}" for name, value in flags.items())]
             self._processes[member] = subprocess.Popen(command, stdout=log, stderr=log)
@@ -64,14 +78,38 @@ class Etcd:
     def set_full(self, full):
         """Raise or clear the alarm with which etcd refuses writes once its database has reached its quota."""
         alarm = {"action": "ACTIVATE" if full else "DEACTIVATE", "memberID": 1, "alarm": "NOSPACE"}
-        url = f"http://127.0.0.1:{self.ports[0]}/v3/maintenance/alarm"
-        _direct.open(url, json.dumps(alarm).encode(), timeout=PATIENCE).close()
+        self.call("maintenance/alarm", **alarm)
+
+    def add_user(self, name, password, prefix, permission="READWRITE"):
+        """A user whose role reaches the keys under `prefix`, and nothing else."""
+        bounds = (base64.b64encode(key.encode()).decode() for key in Span.prefix(prefix))
+        self.call("auth/role/add", name=name)
+        self.call("auth/role/grant", name=name, perm=dict(zip(("key", "range_end"), bounds, strict=True), permType=permission))
+        self.call("auth/user/add", name=name, password=password)
+        self.call("auth/user/grant", user=name, role=name)
+
+    def require_users(self):
+        root = {"name": "root", "password": "the root's password"}
+        self.call("auth/user/add", **root)
+        self.call("auth/user/grant", user="root", role="root")
+        self.call("auth/enable")
+        self._root = root
+
+    def call(self, path, **request):
+        """Ask the first member, as root."""
+        token = self._post(0, "auth/authenticate", self._root)["token"] if self._root else ""
+        return self._post(0, path, request, token)
 
     def leader(self):
         return eventually(lambda: [member for member in self._processes if self._leads(member)], "an etcd leader")[0]
 
     def _leads(self, member):
-        url = f"http://127.0.0.1:{self.ports[member]}/v3/maintenance/status"
-        with contextlib.suppress(OSError), _direct.open(url, b"{}", timeout=2) as response:
-            status = json.load(response)
+        with contextlib.suppress(OSError):
+            status = self._post(member, "maintenance/status", {}, timeout=2)
             return status.get("leader") == status["header"]["member_id"]
+
+    def _post(self, member, path, body, token="", timeout=PATIENCE):
+        url = f"{self._scheme}://127.0.0.1:{self.ports[member]}/v3/{path}"
+        request = urllib.request.Request(url, json.dumps(body).encode(), {"Authorization": token} if token else {})
+        with self._direct.open(request, timeout=timeout) as response:
+            return json.load(response)
