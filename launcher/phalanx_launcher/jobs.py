@@ -5,6 +5,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator
 
+from phalanx_train.engine.settings import split_conf
 from phalanx_train.errors import InfrastructureError, PhalanxError
 from phalanx_train.protocol.keys import CLAIMS, JOBS, Keys
 from phalanx_train.protocol.view import ANSWER_WINDOW, Ledger, View
@@ -17,7 +18,8 @@ _TIMEOUT = 5.0  # seconds for each member of the store
 
 
 def add_job_flags(parser: ArgumentParser, default_id: str | None = "none") -> None:
-    for name, default, meaning in (("endpoint", "localhost", "store"), ("id", default_id, "id")):
+    flags = ("endpoint", "localhost", "store"), ("id", default_id, "id"), ("conf", "", "TLS files and user for etcd")
+    for name, default, meaning in flags:
         parser.add_argument(
             f"--rdzv-{name}",
             f"--rdzv_{name}",
@@ -28,7 +30,7 @@ def add_job_flags(parser: ArgumentParser, default_id: str | None = "none") -> No
 
 
 def endpoint_of(flags: Namespace) -> Endpoint:
-    return Endpoint.parse(flags.rdzv_endpoint)
+    return Endpoint.parse(flags.rdzv_endpoint, split_conf(getattr(flags, "rdzv_conf", "")))
 
 
 @contextlib.asynccontextmanager

@@ -22,7 +22,7 @@ from phalanx_launcher.zygote.source import RUN_PATH
 from phalanx_train import __version__
 from phalanx_train.checkpoint.cold.place import Folder, open_place
 from phalanx_train.checkpoint.cold.shelf import Shelf, step_of
-from phalanx_train.engine.settings import Settings, parse_conf
+from phalanx_train.engine.settings import Settings, parse_conf, split_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.planner import Layout
@@ -203,17 +203,17 @@ def _signals(names: str) -> tuple[signal.Signals, ...]:
 
 def _meeting_place(flags: Namespace, most_nodes: int) -> tuple[Endpoint, str]:
     """The store and the job's id, by torchrun's rules."""
-    static, text = flags.rdzv_backend == "static", flags.rdzv_endpoint
+    static, text, conf = flags.rdzv_backend == "static", flags.rdzv_endpoint, split_conf(flags.rdzv_conf)
     if flags.standalone and _node_counts(flags.nnodes)[0] > 1:
         raise UsageError(f"--standalone is for one node, and no other could join it: --nnodes is {flags.nnodes}")
     if flags.standalone or (static and not text and flags.master_port is None and most_nodes == 1):
-        return Endpoint.parse("localhost:0"), str(uuid.uuid4())
+        return Endpoint.parse("localhost:0", conf), str(uuid.uuid4())
     if static and not text:
         port = _STATIC_PORT if flags.master_port is None else flags.master_port
         text = str(Address(("127.0.0.1" if flags.master_addr is None else flags.master_addr).strip("[]"), port))
     if flags.rdzv_backend.startswith("etcd") and "://" not in text:
         text = f"etcd://{text or 'localhost'}"
-    endpoint = Endpoint.parse(text or "localhost")
+    endpoint = Endpoint.parse(text or "localhost", conf)
     if not endpoint.embedded and flags.rdzv_id == "none":
         raise UsageError("an etcd endpoint needs --rdzv-id, since jobs share the cluster")
     return endpoint, flags.rdzv_id

@@ -162,5 +162,5 @@ def create_handler(params: RendezvousParameters) -> RendezvousHandler:
     """The creator to register with torch's `rendezvous_handler_registry` under the name `rrp`."""
     for_spec, for_settings, _ = parse_conf(params.config)
     spec = Spec(__version__, params.min_nodes, params.max_nodes, replicas=1, **for_spec)
-    endpoint = Endpoint.parse(params.endpoint or "localhost")
+    endpoint = Endpoint.parse(params.endpoint or "localhost", params.config)
     return _UnattendedHandler(Settings(endpoint, params.run_id, spec, local_addr=params.local_addr, **for_settings))

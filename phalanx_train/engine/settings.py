@@ -11,6 +11,7 @@ from typing import Any
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import ANY_PORT
 from phalanx_train.protocol.records import Spec
+from phalanx_train.store.credentials import CONF_KEYS
 from phalanx_train.store.endpoint import Endpoint
 
 MAX_NAME_LENGTH = 253
@@ -77,10 +78,17 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
 }
 
 
+def split_conf(text: str) -> dict[str, str]:
+    """As torch splits `--rdzv-conf`, but with no error that could repeat part of a password."""
+    pairs = (pair.partition("=") for pair in text.split(","))
+    return {key.strip(): value.strip() for key, _, value in pairs if key.strip()}
+
+
 def parse_conf(conf: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """Sort `--rdzv-conf` into arguments of `Spec`, arguments of `Settings`, and keys without effect."""
-    if tls := sorted({"cacert", "cert", "key"} & conf.keys()) or ["protocol"] * (conf.get("protocol") == "https"):
-        raise UsageError(f"--rdzv-conf {tls[0]}: etcd over TLS is not supported yet")
+    """Sort `--rdzv-conf` into arguments of `Spec`, arguments of `Settings`, and keys without effect.
+
+    The keys that `Endpoint.parse` reads are in none of them.
+    """
     if conf.get("store_type", "tcp") != "tcp":
         raise UsageError("--rdzv-conf store_type must be tcp: agents meet through a store on the network, not a file")
     values = {}
@@ -91,4 +99,4 @@ def parse_conf(conf: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, An
         except ValueError:
             raise UsageError(f"--rdzv-conf {key} must be {expected}, not {conf[key]!r}") from None
     for_spec = {key: values.pop(key) for key in Spec.__struct_fields__ if key in values}
-    return for_spec, values, sorted(conf.keys() - _OPTIONS.keys())
+    return for_spec, values, sorted(conf.keys() - _OPTIONS.keys() - CONF_KEYS)

@@ -1,7 +1,7 @@
 """The port on which an agent serves the other agents of its job.
 
-The server speaks first and names its incarnation, which is all that a liveness probe needs.
-Anything more requires proof that the caller holds the job's key.
+The server speaks first and names its incarnation, so an agent that has been replaced is told without a key.
+Then each side proves that it holds the job's key, the caller first, before anything else is said.
 """
 
 import asyncio
@@ -36,6 +36,7 @@ class _Greeting(msgspec.Struct, tag=True):
 
 class _Proof(msgspec.Struct, tag=True):
     answer: bytes
+    challenge: bytes = b""  # the caller's
 
 
 _GREETING = msgspec.msgpack.Decoder(_Greeting)
@@ -46,12 +47,13 @@ class PeerGoneError(ConnectionError):
     """The address refused the connection, or another incarnation answered there."""
 
 
-def _answer(key: str, challenge: bytes) -> bytes:
-    return hmac.digest(key.encode(), challenge, "sha256")
+def _answer(key: str, side: str, incarnation: str, challenge: bytes) -> bytes:
+    """It names the side and the server, or an impostor could have a caller answer a challenge of someone else's."""
+    return hmac.digest(key.encode(), msgspec.msgpack.encode((side, incarnation, challenge)), "sha256")
 
 
 async def dial(address: Address, incarnation: str, key: str) -> Connection:
-    """Connect to one incarnation of an agent."""
+    """Connect to one incarnation of an agent, which has proved that it holds the key."""
     with contextlib.ExitStack() as on_failure:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             ip = await asyncio.to_thread(resolve, address.host)
@@ -64,7 +66,11 @@ async def dial(address: Address, incarnation: str, key: str) -> Connection:
             greeting = await connection.receive(_GREETING)
             if greeting.incarnation != incarnation:
                 raise PeerGoneError(f"another agent answers at {address}")
-            await connection.send(_Proof(_answer(key, greeting.challenge)))
+            challenge = secrets.token_bytes(16)
+            await connection.send(_Proof(_answer(key, "caller", incarnation, greeting.challenge), challenge))
+            proof = await connection.receive(_PROOF)
+            if not hmac.compare_digest(proof.answer, _answer(key, "server", incarnation, challenge)):
+                raise BadMessageError(f"what answers at {address} does not hold the job's key")
         on_failure.pop_all()
     return connection
 
@@ -136,8 +142,9 @@ class PeerServer:
             proof = await connection.receive(_PROOF)
         if self.key is None:
             return
-        if not hmac.compare_digest(proof.answer, _answer(self.key, challenge)):
+        if not hmac.compare_digest(proof.answer, _answer(self.key, "caller", self._incarnation, challenge)):
             raise BadMessageError("it does not hold the job's key")
+        await connection.send(_Proof(_answer(self.key, "server", self._incarnation, proof.challenge)))
         while True:
             request = await connection.receive(self._requests)
             if (handler := self._routes.get(type(request))) is None:

@@ -2,14 +2,23 @@
 
 import asyncio
 import contextlib
+import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import TypeVar
 
 import aiohttp
 import msgspec
 
+from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address
-from phalanx_train.store import gateway
+from phalanx_train.store import failures, gateway
+from phalanx_train.store.credentials import Credentials
+from phalanx_train.store.failures import CredentialsError, DeniedError, NoUsersError, StaleTokenError
+from phalanx_train.store.failures import NotAStoreError as NotAStoreError
+from phalanx_train.store.failures import NotSentError as NotSentError
+from phalanx_train.store.failures import RefusedError as RefusedError
+from phalanx_train.store.tokens import DENIAL_PAUSE, Tokens
 from phalanx_train.store.types import (
     Change,
     CompactedError,
@@ -18,45 +27,36 @@ from phalanx_train.store.types import (
     Snapshot,
     Span,
     StoreError,
-    StoreFullError,
     StoreLostError,
     StoreUnavailableError,
     Txn,
 )
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 MAX_RESPONSE_BYTES = 256 << 20
-_REFUSALS: dict[int, type[StoreError]] = {
-    gateway.INVALID_ARGUMENT: StoreError,
-    gateway.NOT_FOUND: LeaseLostError,
-    gateway.RESOURCE_EXHAUSTED: StoreError,
-    gateway.FAILED_PRECONDITION: StoreLostError,
-    gateway.UNAUTHENTICATED: StoreError,
-}
-
-
-class NotSentError(StoreUnavailableError):
-    """No connection could be made, so the request has certainly had no effect."""
-
-
-class RefusedError(NotSentError):
-    """The host is up, and nothing listens on the port."""
-
-
-class NotAStoreError(StoreUnavailableError):
-    """Something answered, but not as a store does."""
+_LOGIN_TIMEOUT = 30.0
 
 
 class GatewayStore:
     """A `Store` that stays with one member until it fails, and then moves to the next."""
 
-    def __init__(self, members: Sequence[Address], timeout: float, secret: str = "") -> None:
+    def __init__(
+        self, members: Sequence[Address], timeout: float, secret: str = "", credentials: Credentials | None = None
+    ) -> None:
+        """`secret` is for the embedded store, and `credentials` are for etcd."""
         self._members = members
         self._current = 0
         self._timeout = timeout
         self._incarnation = ""
         self._watches: set[aiohttp.ClientResponse] = set()
+        self._credentials = credentials
+        self._loaded_at = time.monotonic()
+        self._tokens = Tokens(self._log_in)
+        self._has_written = False
+        self._denials: set[str] = set()
         # Without this header, a member that has lost its quorum leaves watches open and silent.
         headers = {"Grpc-Metadata-hasleader": "true"}
         if secret:
@@ -70,6 +70,7 @@ class GatewayStore:
 
     async def transact(self, txn: Txn) -> int | None:
         answer = await self._call("kv/txn", gateway.txn_to_wire(txn), gateway.TxnResponse, NotSentError)
+        self._has_written = True
         return answer.header.revision if answer.succeeded else None
 
     async def grant(self, ttl: int) -> int:
@@ -90,13 +91,31 @@ class GatewayStore:
 
     async def watch(self, span: Span, after: int) -> AsyncGenerator[list[Change], None]:
         request = gateway.Watch(gateway.WatchCreate(*gateway.bounds(span), after + 1))
+        for _ in range(2):  # a token is checked only as the watch is made
+            try:
+                async with contextlib.aclosing(self._watch_once(request)) as watch:
+                    async for changes in watch:
+                        yield changes
+            except StaleTokenError as error:
+                stale = error
+            except DeniedError as denial:
+                raise self._judge(denial) from None
+        raise NotSentError(str(stale))
+
+    async def close(self) -> None:
+        await self._tokens.close()
+        await self._session.close()
+
+    async def _watch_once(self, request: gateway.Watch) -> AsyncGenerator[list[Change], None]:
         async with self._failing_over() as member, asyncio.timeout(self._timeout):
-            response = await self._post(member, "watch", request)
+            response = await self._post(member, "watch", request, await self._token(member))
         self._watches.add(response)
         try:
             async for result in self._results(member, response):
                 if result.compact_revision:
                     raise CompactedError(f"the store has compacted revisions before {result.compact_revision}")
+                if result.cancel_reason:
+                    raise self._refusal(member, response, gateway.Error(result.cancel_reason))
                 if result.canceled:
                     break
                 yield [gateway.change_from_wire(event) for event in result.events]
@@ -104,9 +123,6 @@ class GatewayStore:
         finally:
             self._watches.discard(response)
             response.close()
-
-    async def close(self) -> None:
-        await self._session.close()
 
     async def _results(self, member: Address, response: aiohttp.ClientResponse) -> AsyncIterator[gateway.WatchResult]:
         pending = bytearray()
@@ -118,7 +134,7 @@ class GatewayStore:
                 answer = gateway.decode(bytes(pending[:end]), gateway.WatchResponse)
                 del pending[: end + 1]
                 if answer.result is None:
-                    raise _error(member, answer.error or gateway.Error())
+                    raise self._refusal(member, response, answer.error or gateway.Error())
             yield answer.result
 
     async def _call(
@@ -129,37 +145,81 @@ class GatewayStore:
         repeat_after: type[StoreUnavailableError] = StoreUnavailableError,
     ) -> T:
         """Ask each member in turn, for as long as the failure is one after which asking again is safe."""
-        for _ in self._members[1:]:
-            with contextlib.suppress(repeat_after):
+        denial: DeniedError | None = None
+        for _ in self._members:
+            try:
+                return await self._call_member(path, request, kind)
+            except DeniedError as error:
+                denial = error
+            except repeat_after as error:
+                failure = error
+        raise self._judge(denial) if denial else failure
+
+    async def _call_member(self, path: str, request: msgspec.Struct, kind: type[T]) -> T:
+        for _ in range(2):
+            try:
                 return await self._call_once(path, request, kind)
-        return await self._call_once(path, request, kind)
+            except StaleTokenError as error:
+                stale = error
+        raise NotSentError(str(stale))
 
     async def _call_once(self, path: str, request: msgspec.Struct, kind: type[T]) -> T:
         async with self._failing_over() as member, asyncio.timeout(self._timeout):
-            answer = gateway.decode(await _body(await self._post(member, path, request)), kind)
+            response = await self._post(member, path, request, await self._token(member))
+            answer = gateway.decode(await _body(response), kind)
             if isinstance(answer, gateway.RenewResponse) and answer.error:
-                raise _error(member, answer.error)
+                raise self._refusal(member, response, answer.error)
         if isinstance(answer, gateway.Response):
             self._incarnation = self._incarnation or answer.header.cluster_id
             if answer.header.cluster_id != self._incarnation:
                 raise StoreLostError(f"{member} is not the store that the job started on")
         return answer
 
-    async def _post(self, member: Address, path: str, request: msgspec.Struct) -> aiohttp.ClientResponse:
+    async def _post(self, member: Address, path: str, request: msgspec.Struct, token: str) -> aiohttp.ClientResponse:
+        context = self._credentials.context if self._credentials else None
         response = await self._session.post(
-            f"http://{member}/v3/{path}",
+            f"{'https' if context else 'http'}://{member}/v3/{path}",
             data=msgspec.json.encode(request),
-            headers={gateway.INCARNATION_HEADER: self._incarnation},
+            headers={gateway.INCARNATION_HEADER: self._incarnation} | ({gateway.TOKEN_HEADER: token} if token else {}),
             allow_redirects=False,
+            ssl=context or True,
         )
         if response.status != 200:
-            body = await _body(response)
-            if path == "watch" or path == "lease/keepalive":  # a stream wraps its error
-                with contextlib.suppress(ValueError):
-                    if error := gateway.decode(body, gateway.WatchResponse).error:
-                        raise _error(member, error)
-            raise _error(member, gateway.decode(body, gateway.Error))
+            raise self._refusal(member, response, failures.error_in(member, await _body(response)))
         return response
+
+    async def _token(self, member: Address) -> str:
+        return await self._tokens.get(member) if self._credentials and self._credentials.user else ""
+
+    async def _log_in(self, member: Address) -> str:
+        assert self._credentials
+        login = gateway.Login(self._credentials.user, self._credentials.password)
+        try:
+            async with asyncio.timeout(max(self._timeout, _LOGIN_TIMEOUT)):
+                response = await self._post(member, "auth/authenticate", login, "")
+                return gateway.decode(await _body(response), gateway.LoginResponse).token
+        except NoUsersError:
+            return ""
+
+    def _refusal(self, member: Address, response: aiohttp.ClientResponse, error: gateway.Error) -> StoreError:
+        refusal = failures.refusal(member, error, self._credentials)
+        # Some versions of etcd tell a watch with a stale token only that permission is denied.
+        if isinstance(refusal, StaleTokenError) or (isinstance(refusal, DeniedError) and error.code == 0):
+            self._tokens.forget(member, response.request_info.headers.get(gateway.TOKEN_HEADER, ""))
+        return refusal
+
+    def _judge(self, denial: DeniedError) -> StoreError:
+        """Once the credentials have worked, a denial is an outage (rule 8), which renewed files may end."""
+        if not self._has_written:
+            return CredentialsError(str(denial))
+        if str(denial) not in self._denials:
+            self._denials.add(str(denial))
+            log.warning("%s; trying again until that is mended", denial)
+        if self._credentials and time.monotonic() > self._loaded_at + DENIAL_PAUSE:
+            self._loaded_at = time.monotonic()
+            with contextlib.suppress(UsageError):  # they may be half written
+                self._credentials = self._credentials.loaded()
+        return denial
 
     @contextlib.asynccontextmanager
     async def _failing_over(self, member: Address | None = None) -> AsyncIterator[Address]:
@@ -174,7 +234,11 @@ class GatewayStore:
                 # A watch cannot tell a frozen member from a quiet one; only a request can.
                 for watch in [w for w in self._watches if (w.url.host, w.url.port) == member]:
                     watch.close()
-            raise _unavailable(member, error) from None
+            failure = failures.unavailable(member, error, self._credentials, bool(self._incarnation))
+            if isinstance(failure, RefusedError):
+                # etcd does not answer a token that is newer than its own history, as one restored from a backup.
+                self._tokens.forget(member)
+            raise failure from None
 
 
 async def _read_more(response: aiohttp.ClientResponse, into: bytearray) -> bool:
@@ -191,27 +255,3 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
         while await _read_more(response, body):
             pass
     return bytes(body)
-
-
-def _error(member: Address, error: gateway.Error) -> StoreError:
-    kind = _REFUSALS.get(error.code, StoreUnavailableError)
-    if "too many requests" in error.message:  # shares its code with a full database, but passes
-        kind = StoreUnavailableError
-    elif "database space exceeded" in error.message:
-        kind = StoreFullError
-    return kind(f"the store at {member} says: {error.message or 'an unnamed error'}")
-
-
-def _unavailable(member: Address, error: Exception) -> StoreUnavailableError:
-    match error:
-        case StoreUnavailableError():
-            return error
-        case aiohttp.ClientConnectorError(os_error=ConnectionRefusedError()):
-            return RefusedError(f"{member} refused the connection")
-        case aiohttp.ClientConnectorError():
-            return NotSentError(f"cannot reach {member}: {error.os_error.strerror or error.os_error}")
-        case TimeoutError():
-            return StoreUnavailableError(f"{member} did not answer in time")
-        case ValueError() | aiohttp.ClientResponseError():
-            return NotAStoreError(f"what answers at {member} is not a store")
-    return StoreUnavailableError(f"the connection to {member} broke")

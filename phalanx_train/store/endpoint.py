@@ -5,11 +5,14 @@ import errno
 import logging
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.net.address import Address, is_local, is_loopback, listen, port_of
-from phalanx_train.store.client import GatewayStore, NotAStoreError, NotSentError
+from phalanx_train.store.client import GatewayStore
+from phalanx_train.store.credentials import WHERE_PASSWORDS_GO, Credentials, for_embedded, for_etcd
+from phalanx_train.store.failures import NotAStoreError, NotSentError
 from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.server import EmbeddedServer
 from phalanx_train.store.types import Span, StoreUnavailableError
@@ -25,26 +28,34 @@ _SQUATTER_TIMEOUT = 10.0  # an agent serves as soon as it has bound the port
 class Endpoint:
     members: tuple[Address, ...]
     embedded: bool
+    credentials: Credentials = field(default_factory=Credentials)
 
     def __str__(self) -> str:
-        return ("" if self.embedded else "etcd://") + ",".join(map(str, self.members))
+        scheme = "" if self.embedded else "etcds://" if self.credentials.tls else "etcd://"
+        return scheme + ",".join(map(str, self.members))
 
     @classmethod
-    def parse(cls, text: str) -> "Endpoint":
+    def parse(cls, text: str, conf: Mapping[str, object] | None = None) -> "Endpoint":
+        """etcd's credentials come from `conf`, which is `--rdzv-conf`, and from the environment."""
+        if "@" in text:  # before any error that repeats the text
+            raise UsageError(f"--rdzv-endpoint takes no user, and no password: {WHERE_PASSWORDS_GO}")
         scheme, separator, rest = text.strip().partition("://")
         if not separator:
-            return cls((Address.parse(text, EMBEDDED_PORT),), embedded=True)
-        if scheme.lower() == "etcds":
-            raise UsageError("etcds:// (etcd over TLS) is not supported yet")
-        if scheme.lower() != "etcd":
-            raise UsageError(f"{text!r} is neither HOST:PORT nor etcd://HOST:PORT,HOST:PORT")
+            return cls((Address.parse(text, EMBEDDED_PORT),), True, for_embedded(conf or {}))
+        if scheme.lower() not in ("etcd", "etcds"):
+            raise UsageError(f"{text!r} is neither HOST:PORT nor etcd://HOST:PORT,HOST:PORT (etcds:// for TLS)")
         members = tuple(Address.parse(member, ETCD_PORT) for member in rest.rstrip("/").split(","))
         if any(member.port == 0 for member in members):
             raise UsageError(f"{text!r} has port 0, where no etcd listens")
-        return cls(members, embedded=False)
+        credentials = for_etcd(conf or {}, tls=scheme.lower() == "etcds")
+        if credentials.user and not credentials.tls and not all(is_loopback(member.host) for member in members):
+            log.warning("the password for etcd crosses the network unencrypted; use etcds://")
+        return cls(members, False, credentials)
 
     def client(self, timeout: float) -> GatewayStore:
-        return GatewayStore(self.members, timeout, _secret() if self.embedded else "")
+        if self.embedded:
+            return GatewayStore(self.members, timeout, _secret())
+        return GatewayStore(self.members, timeout, credentials=self.credentials)
 
 
 def _secret() -> str:

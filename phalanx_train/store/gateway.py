@@ -23,6 +23,7 @@ UNAUTHENTICATED = 16
 
 INCARNATION_HEADER = "Phalanx-Store"
 SECRET_HEADER = "Phalanx-Secret"
+TOKEN_HEADER = "Authorization"
 
 
 def decode(data: bytes, kind: type[T]) -> T:
@@ -64,6 +65,18 @@ class KeyValue(Struct):
 
 class Response(Struct):
     header: Header
+
+
+class Login(Struct):
+    name: str
+    password: str
+
+    def __repr__(self) -> str:
+        return f"Login({self.name!r})"
+
+
+class LoginResponse(Response):
+    token: str
 
 
 class RangeResponse(Response):
@@ -131,6 +144,7 @@ class Event(Struct, omit_defaults=True):
 class WatchResult(Response, omit_defaults=True):
     created: bool = False
     canceled: bool = False
+    cancel_reason: str = ""
     compact_revision: int = 0
     events: list[Event] = []
 

@@ -84,7 +84,9 @@ class Etcd:
         """A user whose role reaches the keys under `prefix`, and nothing else."""
         bounds = (base64.b64encode(key.encode()).decode() for key in Span.prefix(prefix))
         self.call("auth/role/add", name=name)
-        self.call("auth/role/grant", name=name, perm=dict(zip(("key", "range_end"), bounds, strict=True), permType=permission))
+        self.call(
+            "auth/role/grant", name=name, perm=dict(zip(("key", "range_end"), bounds, strict=True), permType=permission)
+        )
         self.call("auth/user/add", name=name, password=password)
         self.call("auth/user/grant", user=name, role=name)
 

@@ -58,7 +58,13 @@ def parse(*flags):
         ("--numa-binding=node --nproc-per-node=99", "binds each worker near its GPU"),
         ("--event-log-handler=kafka", "must be null or console"),
         ("--standalone --nnodes=2", "--standalone is for one node"),
-        ("--rdzv-conf=protocol=https", "TLS is not supported"),
+        ("--rdzv-conf=protocol=https", "the embedded store has no TLS"),
+        ("--rdzv-endpoint=etcd://host --rdzv-conf=protocol=ftp", "must be http or https"),
+        ("--rdzv-endpoint=etcds://host --rdzv-conf=protocol=http", "must be https with etcds://"),
+        ("--rdzv-endpoint=etcd://host --rdzv-conf=cacert=ca.pem", "cacert is for TLS"),
+        ("--rdzv-endpoint=etcds://host --rdzv-conf=cacert", "cacert needs a value"),
+        ("--rdzv-endpoint=etcds://host --rdzv-conf=key=key.pem", "a key needs its certificate"),
+        ("--rdzv-endpoint=etcds://host --rdzv-conf=user=me", "needs a password"),
         ("--rdzv-conf=store_type=file", "store_type must be tcp"),
         ("--rdzv-backend=zeus", "--rdzv-backend must be one of"),
         ("--log-dir=/dev/null --duplicate-stdout-filters=x", "need a --log-dir"),
@@ -141,6 +147,38 @@ def test_everything_after_the_script_is_the_scripts():
 def test_torchruns_etcd_backends_mean_our_etcd_store(backend):
     endpoint = parse(f"--rdzv-backend={backend}", "--rdzv-endpoint=host", "--rdzv-id=x").settings.endpoint
     assert str(endpoint) == "etcd://host:2379"
+
+
+def test_torchruns_way_to_ask_for_tls_is_ours_too(caplog):
+    flags = "--rdzv-backend=etcd-v2", "--rdzv-endpoint=host", "--rdzv-id=x", "--rdzv-conf=protocol=https"
+    assert str(parse(*flags).settings.endpoint) == "etcds://host:2379"
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--rdzv-endpoint=etcds://me:sesame@host",
+        "--rdzv-endpoint=https://me:open,sesame@host",
+        "--rdzv-endpoint=me:sesame@host:2379",
+        "--rdzv-conf=user=me,password=open,sesame",
+        "--rdzv-conf=user=me:sesame",
+    ],
+)
+def test_a_password_among_the_arguments_is_refused_and_not_repeated(flag):
+    with pytest.raises(UsageError, match="PHALANX_ETCD_PASSWORD") as refusal:
+        parse("--rdzv-endpoint=etcds://host", "--rdzv-id=x", flag)
+    assert "sesame" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "warnings"), [("etcd://localhost,host", 1), ("etcd://localhost,[::1]", 0), ("etcds://host", 0)]
+)
+def test_a_password_that_would_cross_the_network_in_the_clear_gets_one_line(monkeypatch, caplog, endpoint, warnings):
+    monkeypatch.setenv("PHALANX_ETCD_PASSWORD", "sesame")
+    options = parse(f"--rdzv-endpoint={endpoint}", "--rdzv-id=x", "--rdzv-conf=user=me")
+    assert ["unencrypted" in line for line in caplog.messages] == [True] * warnings
+    assert "sesame" not in repr(options) + caplog.text
 
 
 def test_every_abbreviation_that_torchrun_takes_means_the_same():
