@@ -28,6 +28,7 @@ from phalanx_train.worker.link import (
     Refused,
     Request,
     Reserve,
+    Watch,
     Weigh,
     Welcome,
     Written,
@@ -81,9 +82,12 @@ class Desk:
 
     async def _converse(self, connection: socket.socket) -> None:
         request, shift = await _receive(connection), self.shift
-        if isinstance(request, Hello):
+        if isinstance(request, Hello | Watch):
             if shift is None or shift.epoch != request.epoch or request.rank not in shift.ranks:
                 raise StaleEpochError(f"this node has no rank {request.rank} in epoch {request.epoch}")
+            if isinstance(request, Watch):
+                _send(connection, Welcome(shift.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
+                return
             await self._welcome(connection, shift, request.rank)
             await self._attend(connection, shift, request.rank)
         elif isinstance(request, Fatal) and shift:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -20,9 +21,10 @@ from phalanx_train.worker.control import STACK_SIGNAL, ControlPage
 
 log = logging.getLogger(__name__)
 
-START_ALLOWANCE = 10  # hang timeouts, until training has begun
+START_ALLOWANCE = 10  # hang timeouts, until training has begun, and for the interpreter's exit
 _LOOKS_A_TTL, _LOOKS_STOPPED = 6, 3
 _STACK_PATIENCE, _STACK_POLL = 1.0, 0.01
+_ZYGOTE = os.path.join(os.path.dirname(__file__), "zygote")
 
 
 class Vigil:
@@ -61,7 +63,7 @@ class Vigil:
         for line in stacks.splitlines():
             log.warning("rank %d | %s", rank, line)
         if cause.failure:
-            membership.blame(replace(cause.failure, trace=stacks[-MAX_TRACE:]), cause.detail, Fault.HANG)
+            membership.blame(replace(cause.failure, trace=stacks[:MAX_TRACE]), cause.detail, Fault.HANG)
             for process in processes:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
@@ -89,6 +91,8 @@ class Vigil:
     def _is_hang(self, idle: float) -> bool:
         if self._zygote.exits and not self._chosen:  # the last ranks may be saving
             return False
+        if all(vitals.is_exiting for vitals in self._vitals):
+            return self._chosen and idle >= START_ALLOWANCE * self._timeout
         if self._page.reached:
             return True
         if self._has_state() or self._job.stateful:
@@ -102,8 +106,8 @@ class Vigil:
         if not (seen := any(any(vitals.progress) for vitals in self._vitals)) and not self._told_of_blindness:
             self._told_of_blindness = True
             log.warning(
-                "--hang-timeout has nothing to go by so far: it needs commit(), or the collectives of a script that "
-                "starts warm and is fenced"
+                "--hang-timeout has nothing to go by so far: it needs commit(), or fenced collectives in a Python "
+                "that has Phalanx installed"
             )
         return seen
 
@@ -126,4 +130,11 @@ class Vigil:
                 # A signal handler cannot say that it has finished.
                 while (stacks != (stacks := self._page.stacks()) or not stacks) and time.monotonic() < deadline:
                     await asyncio.sleep(_STACK_POLL)
-        return stacks.strip()
+        return _tidy(stacks)
+
+
+def _tidy(stacks: str) -> str:
+    """The main thread first, and without the frames by which the zygote runs a script."""
+    threads = stacks.strip().split("\n\n")[::-1]
+    threads[0] = threads[0].partition(f'\n  File "{_ZYGOTE}')[0]
+    return "\n".join(threads)

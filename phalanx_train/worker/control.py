@@ -1,5 +1,6 @@
 """The few words of memory that an agent shares with its workers, so that the hot paths make no call."""
 
+import atexit
 import faulthandler
 import mmap
 import os
@@ -10,7 +11,7 @@ OPEN, CLOSED = 0, -1  # the gate's states, besides the step after which workers 
 STACK_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else 0
 
 _OVER, _SETTLED, _EFFORT, _GATE = range(4)
-_STEP, _ISSUED, _EXCHANGED, _REDUCED, _PID, _OUTSIDE = range(6)
+_STEP, _ISSUED, _EXCHANGED, _REDUCED, _PID, _OUTSIDE, _EXITING = range(7)
 _LINE = 8  # words: each worker writes a cache line of its own
 _SIZE = 8 * _LINE * (1 + MAX_WORKERS_PER_NODE)
 _MAX_STACKS_BYTES = 1 << 16
@@ -42,6 +43,11 @@ class Vitals:
         return self._words[_PID]
 
     @property
+    def is_exiting(self) -> bool:
+        """The script has ended, and its interpreter is being taken down."""
+        return bool(self._words[_EXITING])
+
+    @property
     def outside(self) -> float:
         """The seconds of a step that it spends outside collectives; 0 until that is known."""
         return self._words[_OUTSIDE] / 1e9
@@ -62,6 +68,10 @@ class Vitals:
 
     def sign(self) -> None:
         self._words[_PID] = os.getpid()
+        atexit.register(self._sign_off)
+
+    def _sign_off(self) -> None:
+        self._words[_EXITING] |= self.pid == os.getpid()
 
 
 class ControlPage:
@@ -124,9 +134,8 @@ class ControlPage:
 
     def offer_stacks(self, local_rank: int) -> None:
         """Have `STACK_SIGNAL` write this process's stacks after the words. That needs neither the GIL nor a thread."""
-        if not self.vitals(local_rank).pid:
-            faulthandler.register(STACK_SIGNAL, os.open(f"/proc/self/fd/{self.fd}", os.O_WRONLY | os.O_APPEND))
-            self.vitals(local_rank).sign()
+        faulthandler.register(STACK_SIGNAL, os.open(f"/proc/self/fd/{self.fd}", os.O_WRONLY | os.O_APPEND))
+        self.vitals(local_rank).sign()
 
     def stacks(self) -> str:
         return os.pread(self.fd, _MAX_STACKS_BYTES, _SIZE).decode(errors="replace")

@@ -23,6 +23,13 @@ class Hello(Struct, tag=True):
     rank: int
 
 
+class Watch(Struct, tag=True):
+    """As `Hello`, from a worker that only wants the control page."""
+
+    epoch: int
+    rank: int
+
+
 class Welcome(Struct, tag=True):
     """Comes with the control page."""
 
@@ -85,7 +92,7 @@ class Refused(Struct, tag=True):
     stale: bool = True  # or else it is the state that is at fault
 
 
-Request = Hello | Borrow | Weigh | Reserve | Written | Admit | Passed | Fatal
+Request = Hello | Watch | Borrow | Weigh | Reserve | Written | Admit | Passed | Fatal
 
 
 def socket_address(name: str) -> str:
@@ -125,6 +132,9 @@ class AgentLink:
         if not isinstance(reply, expected):
             raise (StaleEpochError if reply.stale else StateError)(reply.reason)
         return reply, fds
+
+    def close(self) -> None:
+        self._socket.close()
 
     def _gone(self) -> StaleEpochError:
         return StaleEpochError(f"the agent that started this worker in epoch {self._epoch} no longer answers it")

@@ -34,7 +34,8 @@ def test_a_frozen_worker_an_endless_loop_and_a_frozen_node_each_recover_exactly(
     assert job.digests() == undisturbed
 
 
-def test_an_unmodified_script_can_opt_in_and_its_slow_start_and_evaluation_are_no_hangs(job):
+@pytest.mark.parametrize("start", ["warm", pytest.param("cold", marks=pytest.mark.campaign)])
+def test_an_unmodified_script_can_opt_in_and_its_slow_start_and_evaluation_are_no_hangs(job, start):
     (job.folder / "train.py").write_text(
         textwrap.dedent(f"""
         import os, sys, time
@@ -56,11 +57,25 @@ def test_an_unmodified_script_can_opt_in_and_its_slow_start_and_evaluation_are_n
         """)
     )
     job.configure(job.folder / "train.py", nproc_per_node=3, hang_timeout=3, max_restarts=1)
-    node = job.start("a")
+    node = job.start("a", *["--no-warm-start"] * (start == "cold"))
     assert node.exit_code() == 0
     assert "rank 1 never arrived where the others wait, 6 collectives after its start" in node.says("recovered in")
     assert "load_batch" in node.lines("rank 1 |   File")[0]
     assert [point.epoch for point in job.points.seen("finished")] == [2] * 3
+
+
+def test_a_watched_cold_worker_keeps_its_own_path_and_sitecustomize(job):
+    (job.folder / "sitecustomize.py").write_text("OURS = True")
+    (job.folder / "train.py").write_text(
+        "import importlib.util, os, sys, sitecustomize\n"
+        "assert importlib.util.find_spec('torch') and 'torch' not in sys.modules\n"
+        "import torch\n"
+        "assert sitecustomize.OURS and os.environ['PYTHONPATH'] == sys.argv[1]\n"
+        "assert sys.modules['phalanx_train.worker.fence']._armed\n"
+    )
+    path = os.pathsep.join([str(job.folder), *filter(None, [os.environ.get("PYTHONPATH")])])
+    job.configure(job.folder / "train.py", path, hang_timeout=60, no_warm_start=True)
+    assert job.start("a", PYTHONPATH=path).exit_code() == 0
 
 
 @pytest.mark.campaign

@@ -57,13 +57,13 @@ def main() -> None:
     worker.prepare(launch)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if not notebook:
-        worker.execute(launch.command, os.environ)
+        worker.execute(launch.command, os.environ, launch.watched)
     page = ControlPage(page_fd)
     if zygote.recipe.fence:
         sys.modules["phalanx_train.worker.fence"].arm(page, epoch, local_rank)
     if launch.watched:
         page.offer_stacks(local_rank)
-    worker.interpret(launch.command, zygote.stock, notebook)
+    worker.interpret(launch.command, zygote.stock, notebook, launch.watched)
 
 
 class _Zygote:

@@ -20,6 +20,7 @@ from phalanx_launcher.zygote.notebook import Notebook
 from phalanx_launcher.zygote.stock import Stock
 
 _OURS = os.path.dirname(__file__)
+_BOOT = os.path.join(os.path.dirname(_OURS), "boot")
 
 
 def can_interpret(command: Sequence[str]) -> bool:
@@ -43,8 +44,10 @@ def prepare(launch: Launch) -> None:
         os.sched_setaffinity(0, launch.cpus)
 
 
-def execute(command: list[str], env: Mapping[str, str]) -> NoReturn:
+def execute(command: list[str], env: Mapping[str, str], watched: bool = False) -> NoReturn:
     """A cold start."""
+    if watched:
+        env = {**env, "PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, env.get("PYTHONPATH")]))}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -54,13 +57,13 @@ def execute(command: list[str], env: Mapping[str, str]) -> NoReturn:
         os._exit(127)
 
 
-def interpret(command: list[str], stock: Stock, notebook: Notebook) -> None:
+def interpret(command: list[str], stock: Stock, notebook: Notebook, watched: bool = False) -> None:
     """A warm start: do what `python -u ...` would. The interpreter then exits as it always does."""
     env, folder = dict(os.environ), os.getcwd()
 
     def start_cold() -> NoReturn:
         os.chdir(folder)
-        execute(command, env)
+        execute(command, env, watched)
 
     _reseed()
     tempfile.tempdir = None  # the script may set TMPDIR

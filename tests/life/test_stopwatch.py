@@ -1,0 +1,67 @@
+"""Which ranks straggle, from their time outside collectives."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from phalanx_launcher.stragglers import stragglers
+from phalanx_train.worker import stopwatch
+from phalanx_train.worker.control import ControlPage
+
+
+@pytest.mark.parametrize(
+    ("outside", "stages", "expected"),
+    [
+        ([1.0, 1.1, 1.5, 0.9], 1, {2: 1.0}),
+        ([1.0, 2.0], 1, {1: 1.0}),
+        ([0.001, 0.001, 0.015], 1, {}),  # too little to matter
+        ([1.0, 1.0, 3.0, 3.0], 2, {}),  # a heavier stage
+        ([1.0, 1.0, 3.0, 5.0], 2, {3: 3.0}),
+    ],
+)
+def test_a_rank_is_compared_with_its_own_pipeline_stage(outside, stages, expected):
+    assert stragglers(dict(enumerate(outside)), len(outside), stages) == expected
+    assert stragglers(dict(enumerate(outside[:-1])), len(outside), 1) == {}, "not before every rank has reported"
+
+
+def test_collectives_that_overlap_count_once_and_one_long_step_does_not_count(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(
+        stopwatch, "time", type("time", (), dict.fromkeys(["monotonic", "perf_counter"], lambda: clock[0]))
+    )
+    vitals = ControlPage.create().vitals(0)
+    watch = stopwatch.Stopwatch(vitals, torch.device("cpu"))
+
+    def later(seconds, action):
+        clock[0] += seconds
+        return action()
+
+    for step in range(10):
+        watch.begin_step()
+        if watch.running:
+            first = later(100 if step == 5 else 1, watch.begin_collective)
+            second = later(2, watch.begin_collective)
+            later(2, lambda: watch.follow(first, None))  # noqa: B023
+            later(2, lambda: watch.follow(second, None))  # noqa: B023
+            later(0.5, watch.end_step)
+    assert vitals.outside == pytest.approx(1.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_the_time_is_the_streams_and_not_the_hosts(monkeypatch):
+    monkeypatch.setattr(stopwatch, "_INTERVAL", 0)
+    vitals, tensor = ControlPage.create().vitals(0), torch.ones(8, device="cuda")
+    watch = stopwatch.Stopwatch(vitals, tensor.device)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        for _ in range(12):
+            watch.begin_step()
+            torch.cuda._sleep(100_000_000)  # cycles: 30 ms or more, which the host does not wait for
+            if watch.running:
+                watch.follow(watch.begin_collective(), dist.all_reduce(tensor, async_op=True).boxed())
+            watch.end_step()
+            torch.cuda.synchronize()
+    finally:
+        dist.destroy_process_group()
+    assert vitals.outside > 0.02
