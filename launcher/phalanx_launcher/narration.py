@@ -4,6 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from phalanx_train.engine.membership import Membership
 from phalanx_train.protocol.records import START, Job, Phase
@@ -11,6 +12,20 @@ from phalanx_train.protocol.records import START, Job, Phase
 log = logging.getLogger(__name__)
 
 _PATIENCE = 1.0  # seconds of waiting that are not worth a line
+_RECOVERED = "recovered in"
+HAS_EVENT = "phalanx_has_event"  # marks a log record whose news the event log has in a form of its own
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One recovery, as this node saw it."""
+
+    job: Job
+    complete: bool
+    seconds: float
+    phases: dict[str, float]  # seconds, in order
+    step: int | None  # that was restored; None without a State
+    lost: int | None  # steps; None if that is unknown
 
 
 class Recovery:
@@ -18,6 +33,8 @@ class Recovery:
 
     def __init__(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> None:
         self.first_step: Callable[[], int] = lambda: 0
+        self.on_phase: Callable[[str], None] = lambda _: None  # "spawn", or one that every rank here has passed
+        self.on_report: Callable[[Timing], None] = lambda _: None
         self._job = job
         self._ranks = ranks
         self._started = learnt_at
@@ -25,36 +42,44 @@ class Recovery:
         self._passed: defaultdict[str, set[int]] = defaultdict(set)
         self._reported = job.cause is None  # the first epoch of a run recovers from nothing
 
+    @property
+    def step(self) -> int:
+        """That the epoch restores."""
+        return self._job.restore.step or self.first_step()
+
     def spawned(self) -> None:
         """A script without a State says nothing more, so this is as far as its recovery can be seen."""
+        self.on_phase("spawn")
         if not self._job.stateful:
             self._ends["start"] = time.monotonic()
-            self.report("recovered in")
+            self.report(_RECOVERED)
 
     def passed(self, rank: int, phase: str) -> None:
         self._passed[phase].add(rank)
         if len(self._passed[phase]) == len(self._ranks):
             self._ends[phase] = time.monotonic()
+            self.on_phase(phase)
             if phase == "first step":
-                self.report("recovered in")
+                self.report(_RECOVERED)
 
     def report(self, outcome: str) -> None:
         if self._reported:
             return
         self._reported = True
-        job, phases, last = self._job, [], self._started
+        job, step, phases, last = self._job, self.step, {}, self._started
+        seconds = time.monotonic() - self._started
         for phase, end in self._ends.items():
-            phases.append(f"{phase} {end - last:.3f}")
-            last = end
-        step = job.restore.step or self.first_step()
-        lost = "an unknown number of" if job.reached is None else max(job.reached - step, 0)
+            phases[phase], last = end - last, end
+        lost = None if job.reached is None or not job.stateful else max(job.reached - step, 0)
         origin = f"step {step}{' in the cold tier' * (job.restore == START)}" if step else "the start"
-        state = f" from {origin}, {lost} step{'' if lost == 1 else 's'} lost" if job.stateful else ""
+        loss = f"{'an unknown number of' if lost is None else lost} step{'' if lost == 1 else 's'} lost"
         log.warning(
             "%s %.2f s: epoch %d%s, restart count %d; cause: %s [%s]",
-            *(outcome, time.monotonic() - self._started, job.epoch, state, job.restarts.count, job.cause),
-            ", ".join(phases),
+            *(outcome, seconds, job.epoch, f" from {origin}, {loss}" * job.stateful, job.restarts.count, job.cause),
+            ", ".join(f"{phase} {took:.3f}" for phase, took in phases.items()),
+            extra={HAS_EVENT: True},
         )
+        self.on_report(Timing(job, outcome == _RECOVERED, seconds, phases, step if job.stateful else None, lost))
 
 
 async def narrate(membership: Membership) -> None:

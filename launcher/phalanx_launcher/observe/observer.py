@@ -1,21 +1,88 @@
 """The agent's one handle on all that shows its job."""
 
-from phalanx_launcher.narration import Recovery
-from phalanx_launcher.options import Options
+import logging
+import os
+import re
+import socket
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from phalanx_launcher.narration import Recovery, Timing
+from phalanx_launcher.observe import web
+from phalanx_launcher.observe.chronicle import Chronicle
+from phalanx_launcher.observe.journal import Journal
+from phalanx_launcher.observe.timekeeper import Timekeeper
 from phalanx_train.engine.membership import Membership
+from phalanx_train.net.address import Address
 from phalanx_train.protocol.records import Job
 from phalanx_train.worker.control import ControlPage
 
+if TYPE_CHECKING:  # it imports torch, and the operator's commands import this package
+    from phalanx_launcher.options import Options
+
+log = logging.getLogger(__name__)
+
 
 class Observer:
-    def __init__(self, options: Options, membership: Membership, page: ControlPage) -> None:
+    def __init__(self, options: "Options", membership: Membership, page: ControlPage) -> None:
         self._membership = membership
+        self._timekeeper = Timekeeper(membership, page, self._progressed)
+        self._listener: socket.socket | None = None
+        self._metrics = None
+        if options.metrics_port:
+            from phalanx_launcher.observe.metrics import Metrics
+
+            self._listener = web.bind("--metrics-port", options.metrics_port, options.settings.endpoint.members[0].host)
+            self._metrics = Metrics(membership, page, self._timekeeper)
+        path = _events_path(options)
+        self._chronicle = Chronicle(membership, Journal(path)) if path else None
 
     async def run(self) -> None:
-        """Once the agent has joined."""
+        """Once the agent has joined. What it starts ends with the membership's other tasks."""
+        tasks = self._membership.tasks
+        tasks.spawn(self._timekeeper.time_steps())
+        tasks.spawn(self._timekeeper.keep_tally())
+        if self._chronicle:
+            tasks.spawn(self._chronicle.follow())
+        if self._metrics and self._listener:
+            log.info("metrics at http://%s/metrics", Address(*self._listener.getsockname()[:2]))
+            await web.serve(self._listener, self._metrics.routes())
 
     def recovery(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> Recovery:
-        return Recovery(job, ranks, learnt_at, stopped_at)
+        recovery = Recovery(job, ranks, learnt_at, stopped_at)
+        recovery.on_phase = lambda phase: self._timekeeper.passed(phase, recovery.step)
+        recovery.on_report = self._recovered
+        self._timekeeper.enter(job)
+        return recovery
 
     def close(self, exit_code: int) -> None:
         """The agent's last act, whether or not it has joined."""
+        if self._listener:
+            self._listener.close()
+        if self._chronicle:
+            self._chronicle.end(exit_code)
+
+    def _recovered(self, timing: Timing) -> None:
+        for witness in (self._chronicle, self._metrics):
+            if witness:
+                witness.recovered(timing)
+
+    def _progressed(self) -> None:
+        if self._chronicle:
+            self._chronicle.progressed(self._timekeeper.sealed, self._timekeeper.effective)
+
+
+def _events_path(options: "Options") -> Path | None:
+    if options.events_file:
+        return Path(options.events_file)
+    folder = options.torchrun.logs_specs.root_log_dir if options.torchrun.logs_specs else None
+    # Without --log-dir, torch makes up a temporary folder.
+    if (
+        not folder
+        or folder == os.devnull
+        or re.fullmatch(rf"{re.escape(tempfile.gettempdir())}/torchelastic_\w{{8}}", folder)
+    ):
+        return None
+    return Path(folder, f"events-{quote(options.settings.node, safe='')[:200]}.jsonl")

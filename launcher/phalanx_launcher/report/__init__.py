@@ -1,7 +1,5 @@
 """`phalanx report`."""
 
-from argparse import ArgumentParser
+from phalanx_launcher.report.command import register
 
-
-def register(parser: ArgumentParser) -> None:
-    parser.description = "Draw a run's event logs as a timeline, in one HTML file."
+__all__ = ["register"]

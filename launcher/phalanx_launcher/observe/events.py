@@ -1,0 +1,124 @@
+"""The lines of the event log. Agents write them, and `phalanx report` reads them."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+FORMAT = 1
+
+Time = Annotated[float, Meta(ge=0, le=1e11)]  # seconds: since 1970, or that something took
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class Event(Struct, frozen=True, kw_only=True, tag_field="event", tag=str.lower):
+    format: int = FORMAT
+    time: Time = 0.0
+    job: str = ""
+    launch: str = ""  # tells one run of the job's id from the next; empty until the agent has joined
+    node: str = ""
+    agent: str = ""  # tells one start of the node's agent from the next
+
+
+class Why(Struct, frozen=True):
+    """Why an epoch ended."""
+
+    fault: str
+    epoch: Count
+    node: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.detail}"
+
+
+class Start(Event, frozen=True, kw_only=True):
+    host: str
+    pid: int
+    version: str
+    workers: Count
+    path: tuple[str, ...]
+
+
+class Phase(Event, frozen=True, kw_only=True):
+    phase: str
+    epoch: Count
+    revision: Count  # of the job's record: it orders the phases of all agents, whatever their clocks say
+    reason: str = ""
+    cause: Why | None = None
+
+
+class Epoch(Event, frozen=True, kw_only=True):
+    epoch: Count
+    nodes: Count
+    world_size: Count
+    restarts: Count
+    placed: str = ""
+    cause: Why | None = None
+    members: tuple[str, ...] | None = None  # in rank order; of a large gang, only a few agents list them
+
+
+class Role(Event, frozen=True, kw_only=True):
+    role: str  # waiting, member or spare
+    epoch: Count
+    ranks: tuple[Count, Count] | None = None  # the first and the last
+    standing: str = ""
+
+
+class Move(Event, frozen=True, kw_only=True):
+    about: str
+    detail: str
+    step: Count | None = None
+
+
+class Concern(Event, frozen=True, kw_only=True):
+    about: str
+    standing: str
+    detail: str = ""
+    barred: bool = False  # the job's record says so, and not the node's own agent
+
+
+class Cleared(Event, frozen=True, kw_only=True):
+    about: str
+    standing: str
+    barred: bool = False
+
+
+class Recovery(Event, frozen=True, kw_only=True):
+    epoch: Count
+    complete: bool
+    seconds: Time
+    phases: dict[str, Time]
+    step: Count | None = None
+    lost: Count | None = None
+    cause: Why | None = None
+
+
+class Seal(Event, frozen=True, kw_only=True):
+    epoch: Count
+    step: Count
+
+
+class Effective(Event, frozen=True, kw_only=True):
+    elapsed: Time
+    kept: Time | None = None
+    ran: Time | None = None
+
+
+class Log(Event, frozen=True, kw_only=True):
+    level: str
+    message: str
+
+
+class Verdict(Event, frozen=True, kw_only=True):
+    phase: str
+    epoch: Count
+    exit_code: int
+    restarts: Count
+    reason: str = ""
+
+
+class Exit(Event, frozen=True, kw_only=True):
+    exit_code: int
+
+
+AnyEvent = Start | Phase | Epoch | Role | Move | Concern | Cleared | Recovery | Seal | Effective | Log | Verdict | Exit

@@ -1,0 +1,124 @@
+"""The first member's part in the tally: it times its workers' steps, and writes the sum to the store."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from phalanx_launcher.observe.tally import PERIOD, Effective, Marks, Stint, Tally, effective, extend, tally_in, thin
+from phalanx_train.engine.membership import Membership
+from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, Seal, decode, encode
+from phalanx_train.store.types import Put, Span, StoreError, Txn, unchanged
+from phalanx_train.worker.control import ControlPage
+
+_GLANCE = 0.2  # seconds between two looks at the workers' step
+_LAST_WRITE = 1.0  # seconds by which the tally may delay the agent's exit
+
+
+class _Watch:
+    """The stopwatch of one epoch."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.marks: Marks = ()
+        self.began = 0.0  # on the wall clock
+        self.before: Tally | None = None
+        self.knows_before = False
+        self._started = self._seen = 0.0
+
+    def start(self, step: int | None) -> None:
+        self.began, self.marks = time.time(), () if step is None else ((step, 0.0),)
+        self._started = self._seen = time.monotonic()
+
+    def see(self, step: int) -> None:
+        self._seen = time.monotonic()
+        if self.marks and step > self.marks[-1][0]:
+            self.marks = thin((*self.marks, (step, self._seen - self._started)))
+
+    def tally(self, now: float) -> Tally | None:
+        if not self.knows_before or (not self.marks and self.before and self.before.marks):
+            return self.before
+        return extend(self.before, Stint(self.began, self._seen - self._started, self.marks), self.job, now)
+
+
+class Timekeeper:
+    def __init__(self, membership: Membership, page: ControlPage, on_news: Callable[[], None]) -> None:
+        self.sealed: Checkpoint | None = None
+        self._membership = membership
+        self._page = page
+        self._on_news = on_news
+        self._watch: _Watch | None = None
+        self._tally: Tally | None = None  # the latest that this agent has made, which the store's may lag
+
+    @property
+    def effective(self) -> Effective | None:
+        """None but on the first member."""
+        membership, tally = self._membership, self._tally
+        if tally is None or membership.job.members[:1] != (membership.me,):
+            return None
+        return effective(tally, membership.job, self.sealed.step if self.sealed else 0, time.time())
+
+    def enter(self, job: Job) -> None:
+        self._watch = _Watch(job) if job.members[0] == self._membership.me else None
+
+    def passed(self, phase: str, step: int) -> None:
+        """`step` is the one that the epoch restores."""
+        if watch := self._watch:
+            if phase == "restore" or (phase == "spawn" and not watch.marks):
+                watch.start(step if phase == "restore" else None)
+            elif phase == "first step":
+                watch.see(self._page.reached)
+            self._membership.bell.ring()
+
+    async def time_steps(self) -> None:
+        bell = self._membership.bell
+        while True:
+            await bell.until(self._is_running)
+            watch = self._watch
+            assert watch
+            while not await bell.until(lambda: self._watch is not watch or not self._is_running(), _GLANCE):  # noqa: B023
+                watch.see(self._page.reached)
+            if self._watch is watch:  # or else the page is another epoch's
+                watch.see(self._page.reached)
+            self._tally = watch.tally(time.time()) or self._tally
+
+    async def keep_tally(self) -> None:
+        """Only in Run, so that a recovery never shares the store with it."""
+        membership = self._membership
+        try:
+            while True:
+                await membership.bell.until(lambda: self._is_running() and membership.job.phase is Phase.RUN)
+                await self._write()
+                await membership.bell.until(self._has_first_step, PERIOD)
+        finally:
+            if self._watch and self._watch.began and membership.job.phase.final:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._write(), _LAST_WRITE)
+
+    def _is_running(self) -> bool:
+        watch, job = self._watch, self._membership.job
+        return bool(watch and watch.began and watch.job.epoch == job.epoch and job.phase.active)
+
+    def _has_first_step(self) -> bool:
+        """The run's first is written at once: a successor could not tell when training began."""
+        watch, tally = self._watch, self._tally
+        return bool(watch and watch.knows_before and len(watch.marks) > 1 and tally and len(tally.marks) < 2)
+
+    async def _write(self) -> None:
+        membership, watch = self._membership, self._watch
+        store, keys, board = membership.store, membership.keys, membership.board
+        if watch is None or watch.job.epoch != board.record.epoch:
+            return
+        with contextlib.suppress(StoreError, RecordError):
+            if not watch.knows_before:
+                stored = tally_in((await store.read(Span(keys.tally))).entries, watch.job.run)
+                known = (tally for tally in (self._tally, stored) if tally and tally.epoch < watch.job.epoch)
+                watch.before, watch.knows_before = max(known, key=lambda tally: tally.epoch, default=None), True
+            # What a script does after its last step is neither training nor a loss.
+            ended = board.record.phase is Phase.SUCCEEDED and watch.marks
+            self._tally = tally = watch.tally(watch.began + watch.marks[-1][1] if ended else time.time())
+            if tally and not membership.presence.outage:
+                await store.transact(Txn((unchanged(keys.job, board.revision),), (Put(keys.tally, encode(tally)),)))
+                seals = (await store.read(keys.seals)).entries
+                self.sealed = decode(seals[-1].key, seals[-1].value, Seal).checkpoint if seals else None
+                self._on_news()

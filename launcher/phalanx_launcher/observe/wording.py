@@ -1,0 +1,20 @@
+"""How `phalanx status` and `phalanx report` put the same things."""
+
+
+def some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days} d {hours} h" if days else f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
+
+
+def effective_time(elapsed: float, kept: float | None, ran: float | None) -> str:
+    if kept is None:
+        return f"unknown without a State; workers ran for {(ran or 0) / elapsed:.1%} of {duration(elapsed)}"
+    return f"{kept / elapsed:.1%} ({duration(kept)} of {duration(elapsed)} in steps that were kept)"
