@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import math
 import os
 import secrets
 import socket
@@ -56,7 +55,7 @@ class Chronicle(logging.Handler):
         self._role: events.Role | None = None
         self._concerns: dict[tuple[str, str, bool], str] = {}  # details, by node, standing and whether it is barred
         self._sealed: Checkpoint | None = None
-        self._progress = 0, -math.inf  # the epoch of the seal last told, and when that was
+        self._progress = (0, False), time.monotonic()  # the stage that was last told, and when
         settings = membership.settings
         host, pid = socket.gethostname(), os.getpid()
         self._tell(events.Start(host=host, pid=pid, version=__version__, workers=settings.workers, path=settings.path))
@@ -93,9 +92,10 @@ class Chronicle(logging.Handler):
         )
 
     def progressed(self, sealed: Checkpoint | None, effective: Effective | None) -> None:
-        """Told once a minute, once an epoch has sealed, and at the end."""
-        epoch, now = sealed.epoch if sealed else 0, time.monotonic()
-        is_due = epoch != self._progress[0] or now >= self._progress[1] + _PROGRESS_EVERY
+        """Told once a minute, once there is a State, once each epoch has sealed, and at the end."""
+        stage = sealed.epoch if sealed else 0, bool(effective and effective.kept is not None)
+        now = time.monotonic()
+        is_due = stage != self._progress[0] or now >= self._progress[1] + _PROGRESS_EVERY
         if not (is_due or self._membership.job.phase.final):
             return
         if sealed and sealed != self._sealed:
@@ -103,7 +103,7 @@ class Chronicle(logging.Handler):
         if effective:
             kept, ran = (None if seconds is None else round(seconds, 3) for seconds in (effective.kept, effective.ran))
             self._tell(events.Effective(elapsed=round(effective.elapsed, 3), kept=kept, ran=ran))
-        self._sealed, self._progress = sealed, (epoch, now)
+        self._sealed, self._progress = sealed, (stage, now)
 
     def emit(self, record: logging.LogRecord) -> None:
         if not hasattr(record, HAS_EVENT):

@@ -31,9 +31,11 @@ class _Watch:
         self._started = self._seen = time.monotonic()
 
     def see(self, step: int) -> None:
-        self._seen = time.monotonic()
-        if self.marks and step > self.marks[-1][0]:
-            self.marks = thin((*self.marks, (step, self._seen - self._started)))
+        looked, self._seen = self._seen - self._started, time.monotonic()
+        if self.marks and step > (last := self.marks[-1])[0]:
+            # A long wait belongs to the step that followed it, and not to all that came before this look.
+            wait = ((last[0] + 1, looked),) * (step > last[0] + 1 and looked > last[1])
+            self.marks = thin((*self.marks, *wait, (step, self._seen - self._started)))
 
     def tally(self, now: float) -> Tally | None:
         if not self.knows_before or (not self.marks and self.before and self.before.marks):

@@ -16,5 +16,6 @@ def duration(seconds: float) -> str:
 
 def effective_time(elapsed: float, kept: float | None, ran: float | None) -> str:
     if kept is None:
-        return f"unknown without a State; workers ran for {(ran or 0) / elapsed:.1%} of {duration(elapsed)}"
+        bound = f"workers ran for {(ran or 0) / elapsed:.1%} of {duration(elapsed)}"
+        return f"unknown, as the script has made no State; {bound}"
     return f"{kept / elapsed:.1%} ({duration(kept)} of {duration(elapsed)} in steps that were kept)"

@@ -14,6 +14,7 @@ E = TypeVar("E", bound=events.Event)
 
 Turn = tuple[float, int, str, str]  # from this time on, a state with its detail; of two at once, the higher number wins
 _GONE = ""
+_PHASES = ("stop", "plan", "start", "restore", "first step")
 _LAG = 2.0  # seconds by which a live agent's log may be behind the others'
 
 
@@ -119,7 +120,7 @@ class _Logs:
         for epoch in sorted({*self._epochs, *self._timings}):
             timing, commit = self._timings.get(epoch), self._epochs.get(epoch)
             if timing and timing.cause:
-                measured = timing.node, timing.seconds, timing.phases, timing.step, timing.lost
+                measured = timing.node, timing.seconds, _in_order(timing.phases), timing.step, timing.lost
                 start = max(timing.time - timing.seconds, self._start)
                 yield Recovery(epoch, start, timing.cause, timing.complete, *measured)
             elif commit and commit.cause:
@@ -176,6 +177,11 @@ def _role(event: events.Role) -> tuple[str, str]:
     first, last = event.ranks
     ranks = f"rank {first}" if first == last else f"ranks {first}-{last}"
     return ("ailing", f"{ranks}, {event.standing}") if event.standing else (event.role, ranks)
+
+
+def _in_order(phases: dict[str, float]) -> dict[str, float]:
+    """A tool that the log went through may have sorted them."""
+    return {phase: phases[phase] for phase in _PHASES if phase in phases} | phases
 
 
 def _phase_detail(event: events.Phase) -> str:

@@ -60,7 +60,7 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         yield "Last seal logged", f"step {run.sealed_step:,}"
     complete = [recovery for recovery in run.recoveries if recovery.complete]
     times = [recovery.seconds or 0 for recovery in complete]
-    spread = f"; median {duration(statistics.median(times))}, longest {duration(max(times))}" if times else ""
+    spread = f"; median {duration(statistics.median(times))}, longest {duration(max(times))}" if times[1:] else ""
     yield "Recoveries", f"{len(run.recoveries):,}{spread}"
     if known := [recovery.lost for recovery in complete if recovery.lost is not None]:
         yield "Steps lost", "at least " * (len(known) < len(complete)) + f"{sum(known):,}"

@@ -19,7 +19,7 @@ MAX_LINE = 4 << 20  # characters; the members of the largest gang fit
 MAX_EVENTS = 10_000_000
 
 _START = re.compile(r'(?=\{\s*"event"\s*:)')  # which no JSON string can hold, since its quotes are escaped
-_EVENT: "msgspec.json.Decoder[AnyEvent]" = msgspec.json.Decoder(AnyEvent)
+_EVENT: "msgspec.json.Decoder[AnyEvent]" = msgspec.json.Decoder(AnyEvent, strict=False)  # 1.0 and "1" are 1
 _KINDS = {kind.__struct_config__.tag for kind in Event.__subclasses__()}
 _UNREADABLE, _NEWER = "not an event", "from a newer Phalanx"
 
@@ -97,7 +97,7 @@ def _decode(text: str) -> AnyEvent | str:
         event = _EVENT.decode(text)
         return _NEWER if event.format > FORMAT else event if event.time and event.agent else _UNREADABLE
     with contextlib.suppress(msgspec.DecodeError, RecursionError):
-        header = msgspec.json.decode(text, type=_Header)
+        header = msgspec.json.decode(text, type=_Header, strict=False)
         if header.format > FORMAT or header.event not in _KINDS:
             return _NEWER
     return _UNREADABLE

@@ -10,14 +10,14 @@ from phalanx_train.topology import hostlist
 
 _GRAIN = 400  # the parts of a lane; nothing is drawn finer
 _OWN_LANES = 24  # with more nodes than this, those with the same history share a lane
-_OPEN_LANES = 40
+_OPEN_LANES = _OWN_LANES
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 # A state's colour, and its name in the legend. Where several fall in one part of a lane, the last of these is drawn.
 _STATES = {
     "Run": ("run", "training"),
     "Succeeded": ("done", "succeeded"),
-    "Restore": ("restore", "restoring"),
+    "Restore": ("restore", "starting"),
     "Plan": ("plan", "planning"),
     "Waiting": ("wait", "waiting"),
     "Failed": ("lost", "failed"),
@@ -36,21 +36,24 @@ Bar = tuple[int, int, Stretch]  # from one part up to another
 
 def clock(seconds: float) -> str:
     """Time since the run began."""
-    minutes, rest = divmod(round(max(seconds, 0), 1), 60)
-    hours, minutes = divmod(int(minutes), 60)
-    return f"{hours}:{minutes:02}:{int(rest):02}" if hours else f"{minutes}:{rest:04.1f}"
+    minutes, rest = divmod(int(max(seconds, 0)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def timeline(run: Run, anchor: str) -> Markup:
     span = max(run.end - run.start, 0.1)
     alike: defaultdict[object, list[tuple[Node, list[Bar]]]] = defaultdict(list)
     for node in run.nodes:
-        bars = _bars(node.roles, run.start, span)
+        bars = _bars(node.roles, run.start, span, least=1)
         history = tuple((start, stop, stretch.state) for start, stop, stretch in bars)
         alike[history if len(run.nodes) > _OWN_LANES else node.node].append((node, bars))
-    lanes = [_node_lane([node for node, _ in group], group[0][1], run.start) for group in alike.values()]
+    groups = list(alike.values())
+    if len(run.nodes) > _OWN_LANES:  # the uneventful first, and then in the order of their first changes
+        groups.sort(key=lambda group: [start for start, _, _ in group[0][1][1:]])
+    lanes = [_node_lane([node for node, _ in group], group[0][1], run.start) for group in groups]
     more = tag("details", tag("summary", f"{some(len(lanes) - _OPEN_LANES, 'more lane')}"), *lanes[_OPEN_LANES:])
-    phases = [_draw(bar, run.start, detailed=True) for bar in _bars(run.phases, run.start, span)]
+    # True to scale: with many recoveries, a part for each would leave none for training.
+    phases = [_draw(bar, run.start, detailed=True) for bar in _bars(run.phases, run.start, span, least=0)]
     return tag(
         "div",
         _lane("", _axis(span), "axis"),
@@ -64,12 +67,12 @@ def timeline(run: Run, anchor: str) -> Markup:
     )
 
 
-def _bars(stretches: Sequence[Stretch], origin: float, span: float) -> list[Bar]:
-    """Each stretch takes at least one part, so that a short one can be seen; but not from a weightier one."""
+def _bars(stretches: Sequence[Stretch], origin: float, span: float, least: int) -> list[Bar]:
+    """Each stretch takes at least `least` parts, so that a short one can be seen; but none from a weightier one."""
     bars: list[Bar] = []
     for stretch in stretches:
-        start = min(round((stretch.start - origin) / span * _GRAIN), _GRAIN - 1)
-        stop = max(round((stretch.end - origin) / span * _GRAIN), start + 1)
+        start = min(round((stretch.start - origin) / span * _GRAIN), _GRAIN - least)
+        stop = max(round((stretch.end - origin) / span * _GRAIN), start + least)
         if bars and start < bars[-1][1]:
             last_start, last_stop, last = bars.pop()
             if _WEIGHT.get(stretch.state, 0) > _WEIGHT.get(last.state, 0):
@@ -112,18 +115,21 @@ def _lane(name: str, children: Iterable[Markup], kind: str = "", about: str = ""
 
 
 def _marks(run: Run, span: float, anchor: str) -> Iterator[Markup]:
-    taken = 0
-    for recovery in sorted(run.recoveries, key=lambda recovery: recovery.start):
-        start = min(round((recovery.start - run.start) / span * _GRAIN), _GRAIN - 1)
-        if start >= taken:
-            taken = min(start + max(round((recovery.seconds or 0) / span * _GRAIN), 1), _GRAIN)
-            yield tag(
-                "a",
-                kind="bar plan" if recovery.cause.fault == "move" else "bar lost",
-                style=_place(start, taken),
-                href=f"#{anchor}-{recovery.epoch}",
-                title=f"into epoch {recovery.epoch}, after {recovery.cause}",
-            )
+    """Where recoveries are too close to tell apart, a mark's height shows how many it stands for."""
+    crowds = defaultdict(list)
+    for recovery in run.recoveries:
+        crowds[min(int((recovery.start - run.start) / span * _GRAIN), _GRAIN - 1)].append(recovery)
+    most = max(map(len, crowds.values()))
+    for start, (first, *others) in sorted(crowds.items()):
+        stop = min(start + max(round((first.seconds or 0) / span * _GRAIN), 1), _GRAIN)
+        is_planned = all(recovery.cause.fault == "move" for recovery in (first, *others))
+        yield tag(
+            "a",
+            kind="bar plan" if is_planned else "bar lost",
+            style=f"{_place(start, stop)};height:{max(100 * (1 + len(others)) // most, 15)}%",
+            href=f"#{anchor}-{first.epoch}",
+            title=f"into epoch {first.epoch}, after {first.cause}" + f"; and {len(others)} more" * bool(others),
+        )
 
 
 def _axis(span: float) -> Iterator[Markup]:

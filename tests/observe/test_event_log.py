@@ -1,0 +1,63 @@
+"""What an agent writes to its event log, and how."""
+
+import fcntl
+import logging
+from types import SimpleNamespace
+
+from msgspec.structs import replace
+
+from phalanx_launcher.observe.chronicle import Chronicle
+from phalanx_launcher.observe.journal import Journal
+from phalanx_train.protocol.records import Agent, Checkpoint, Concern, Job, Move, Peer, Phase, Spec, Standing
+from tests.observe.looks import json_lines
+
+
+def test_writers_share_a_file_after_a_torn_line_and_past_a_frozen_lock(tmp_path):
+    path = tmp_path / "events.jsonl"
+    path.write_text('{"torn')
+    with path.open() as frozen:
+        fcntl.flock(frozen, fcntl.LOCK_EX)
+        first = Journal(path)
+        first.append(b"first")
+        first.close()
+    lines = {letter: letter * 20_000 for letter in "abc"}
+    journals = {letter: Journal(path) for letter in lines}
+    for letter in [*lines] * 50:
+        journals[letter].append(lines[letter].encode())
+    for journal in journals.values():
+        journal.close()
+    written = path.read_text().splitlines()
+    assert written[:2] == ['{"torn', "first"] and sorted(written[2:]) == sorted([*lines.values()] * 50)
+
+
+def test_each_change_is_one_event_and_seals_are_few(tmp_path):
+    me = Peer("a", "1", "host", 1, 2)
+    job = Job(run=1, key="k", spec=Spec("", 1, 1), epoch=1, phase=Phase.RUN, members=(me,))
+    presence = SimpleNamespace(record=Agent(run=1, peer=me))
+    settings = SimpleNamespace(job_id="j", node="a", workers=2, path=())
+    membership = SimpleNamespace(
+        settings=settings, job=job, presence=presence, me=me, board=SimpleNamespace(revision=1), joined=True
+    )
+    chronicle = Chronicle(membership, Journal(tmp_path / "log"))
+    chronicle.catch_up()
+    for step in range(1, 100):
+        chronicle.progressed(Checkpoint(1, step), None)
+    presence.record = replace(presence.record, suspect="Xid 79\n\x1b[2J")
+    membership.job = replace(job, move=Move("a", "it is suspect"), barred=(Concern("b", Standing.DRAINED),))
+    chronicle.catch_up()
+    chronicle.catch_up()
+    logging.getLogger("phalanx_train.anything").warning("cannot read %s", "caf\udce9")
+    membership.job = job
+    chronicle.end(0)
+    logging.getLogger("phalanx_train.anything").warning("too late")
+
+    text = (tmp_path / "log").read_text()
+    events = json_lines(text)
+    assert text.replace("\n", "").isprintable()
+    assert [event["event"] for event in events] == [
+        *("start", "epoch", "phase", "role", "seal", "move", "concern", "concern", "role", "log", "cleared", "exit")
+    ]
+    barred, suspect, role, warning = events[6:10]
+    assert (barred["about"], barred["standing"], barred["barred"]) == ("b", "drained", True)
+    assert (suspect["detail"], role["standing"], role["ranks"]) == ("Xid 79\n\x1b[2J", "suspect", [0, 1])
+    assert warning["message"] == r"cannot read caf\udce9"
