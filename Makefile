@@ -7,7 +7,7 @@ JAVA := $(if $(shell command -v java),,.tools/bin/java)
 .PHONY: run test test-long verify slurm lint bench mutants clean
 
 run: .venv/installed
-	$(BIN)/python examples/lose_a_node.py
+	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
 
 test: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

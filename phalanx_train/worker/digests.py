@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 import xxhash
-from torch.utils.data import DataLoader
 
 from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.shard import Whole
 from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.worker import random_state
 from phalanx_train.worker.contents import state_of
-from phalanx_train.worker.drill import ASIDE, Digests
+from phalanx_train.worker.drill import GENERATORS, Digests
 
 _MAX_DEPTH = 8  # below which all is one entry
 _MAX_ITEMS = 64  # plain values in a collection that are each an entry
@@ -30,10 +29,9 @@ def digest(objects: Mapping[str, Any]) -> Digests:
         state = state_of(each)
         if timed := _TIMED.get(type(each).__module__):
             state = {key: value for key, value in state.items() if key not in timed}
-        # A loader that has resumed describes the same position in other words.
-        digests.update(_entries(ASIDE * isinstance(each, DataLoader) + name, state, 0))
+        digests.update(_entries(name, state, 0))
     random_state.reinstate(generators)  # since a `state_dict` may draw
-    return digests | {f"{ASIDE}__random__/{name}": _checksum(name, state) for name, state in generators.items()}
+    return digests | {GENERATORS + name: _checksum(name, state) for name, state in generators.items()}
 
 
 def _entries(path: str, value: Any, depth: int) -> Iterator[tuple[str, int | str]]:

@@ -20,7 +20,7 @@ from msgspec import Struct
 from phalanx_train.worker.link import EPOCH_VARIABLE, socket_address
 
 DRILL_VARIABLE = "PHALANX_DRILL"
-ASIDE = "__aside__/"  # begins the paths that can explain a difference, and are not one themselves
+GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed
 
 Digests = dict[str, int | str]  # by path: a checksum, or a short value as it is written
 

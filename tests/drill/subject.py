@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 import phalanx_train as phalanx
 
 steps, habits = int(sys.argv[1]), sys.argv[2:]
-print("arguments:", habits)
+print("arguments:", habits, "GPUs:", repr(os.environ.get("CUDA_VISIBLE_DEVICES")))
 if "stateless" in habits:
     sys.exit()
 
@@ -23,7 +24,8 @@ model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 33), nn.D
 optim = torch.optim.AdamW(model.parameters(), lr=0.01)
 schedule = torch.optim.lr_scheduler.StepLR(optim, 7)
 objects = {"model": model, "optim": optim} | ({} if "forgetful" in habits else {"schedule": schedule})
-state = phalanx.State(**objects)
+clock = torch.zeros((), dtype=torch.float64)
+state = phalanx.State(**objects, **({"clock": clock} if "timed" in habits else {}))
 if "fragile" in habits and state.step:
     raise RuntimeError("cannot resume")
 if "filing" in habits and Path("progress").exists():
@@ -38,6 +40,7 @@ for step in itertools.count(state.step) if "endless" in habits else range(state.
     optim.step()
     optim.zero_grad()
     schedule.step()
+    clock.fill_(time.time())
     state.commit()
 
 if "filing" in habits and dist.get_rank() == 0:

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -52,13 +53,19 @@ def test_from_a_git_url_phalanx_run_trains_the_example(job, source, tmp_path):
     assert losses(node.log)[-1] < losses(node.log)[0] / 2
 
 
-def test_from_a_wheel_the_demonstration_loses_a_node_and_finishes(job, source, tmp_path):
+def test_from_a_wheel_the_example_survives_the_drill_of_make_run(job, source, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     commands = install(next(tmp_path.glob("*.whl")), tmp_path / "environment")
-    examples = shutil.copytree(source / "examples", job.folder / "examples")
+    shutil.copytree(source / "examples", job.folder / "examples")
+    recipe = run("make", "--silent", "--dry-run", "--old-file=.venv/installed", f"BIN={commands}", "run", cwd=source)
     shutil.rmtree(source)
 
-    demonstration = job.launch("demonstration", [commands / "python", examples / "lose_a_node.py"])
-    assert demonstration.exit_code(timeout=200) == 0
-    assert re.search(r"phalanx\[spare\]: recovered in .* cause: two: the node died", demonstration.log)
-    assert losses(demonstration.log)[-1] < losses(demonstration.log)[0] / 4
+    drill = job.launch("drill", [*recipe.split(), "--steps=32", "--batch=2"])
+    assert drill.exit_code(timeout=200) == 0
+    assert re.findall(r"^(\S+) +(rank \d|\w+) +(\d+) +[\d.]+ s +\d+ +(\d+)$", drill.log, re.MULTILINE) == [
+        ("kill-worker", "rank 3", "8", "3"),
+        ("kill-node", "node0", "16", "1"),
+        ("drain", ANY, "24", "0"),
+    ]
+    assert "The script survived: after step 32" in drill.log
+    assert not job.processes()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from phalanx_launcher.drill.compare import Parting
 
-_RANDOM = "__random__/"
 _SEEDING = {"python": "random.seed", "numpy": "numpy.random.seed", "torch": "torch.manual_seed"}
 _SEEDING["cuda"] = _SEEDING["torch"]
 
@@ -27,8 +26,7 @@ def on_files(written: Sequence[str]) -> str:
 def on_chance(parting: Parting, written: Sequence[str]) -> list[str]:
     """For runs that differ with no checkpoint to blame."""
     hints = [on_files(written)] if written else []
-    unseeded = [path.removeprefix(_RANDOM) for path in parting.aside_at_first if path.startswith(_RANDOM)]
-    if calls := ", ".join(dict.fromkeys(_SEEDING[name] for name in unseeded)):
+    if calls := ", ".join(dict.fromkeys(_SEEDING[name] for name in parting.unseeded)):
         hints.append(f"Some generators differ from run to run. If the script draws from them, call {calls}.")
     return [
         *hints,
@@ -47,7 +45,7 @@ def on_state(parting: Parting) -> list[str]:
         ]
     if "/param_groups/" in difference.entry:
         return ["Whatever sets this starts afresh in a resumed script. Pass the scheduler to State, or use state.step."]
-    if any(path.startswith(_RANDOM) and path not in parting.aside_at_first for path in parting.aside):
+    if set(parting.generators) - set(parting.unseeded):
         return [
             "The resumed script draws other random numbers. Make the State last thing before the loop; and if a plain "
             "DataLoader begins its pass again, pass a torchdata StatefulDataLoader to State."

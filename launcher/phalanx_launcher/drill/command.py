@@ -81,7 +81,7 @@ async def _until_signalled(plan: Plan, folder: Path) -> Report:
 
 async def _drill(plan: Plan, folder: Path) -> Report:
     report = Report(plan.nodes, plan.ranks, notes=_caveats(plan))
-    log.info("the clean run: %d ranks, %d on each node; logs in %s", plan.ranks, plan.workers, folder)
+    log.info("the clean run, at world size %d; logs in %s", plan.ranks, folder)
     began, clean = time.time(), Run(plan, (), folder / "clean")
     await clean.perform()
     if faults := judge_clean(plan, clean, report):

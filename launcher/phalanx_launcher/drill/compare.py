@@ -2,13 +2,13 @@
 
 import fnmatch
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from phalanx_launcher.drill.report import Difference
-from phalanx_train.worker.drill import ASIDE, Digests, Footprint, read_trail
+from phalanx_train.worker.drill import GENERATORS, Digests, Footprint, read_trail
 
 
 class Stretch(NamedTuple):
@@ -23,22 +23,18 @@ class Stretch(NamedTuple):
 class Parting:
     difference: Difference
     stretch: Stretch
-    aside: list[str]  # the generators and loaders that differ there too
-    aside_at_first: list[str]  # and those that did at the first step
+    generators: list[str]  # those that differ there too
+    unseeded: list[str]  # and those that did at the first step
 
 
 def compare(clean: Sequence[Stretch], faulted: Sequence[Stretch], ignored: Sequence[str]) -> Parting | None:
-    def counted(paths: Sequence[str]) -> list[str]:
-        patterns = [ASIDE + "*", *ignored, *(f"{pattern}/*" for pattern in ignored)]
-        return [path for path in paths if not any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)]
+    patterns = [GENERATORS + "*", *ignored, *(f"{pattern}/*" for pattern in ignored)]
 
-    partings = []
-    for rank in range(len(clean[0].trails)):
-        ends = list(zip(_ends(clean, rank), _ends(faulted, rank), strict=False))
-        lasting = {path for ours, theirs in ends for path in counted(_differing(ours.digests, theirs.digests))}
-        if lasting:
-            partings.append(_first_parting(clean, faulted, rank, lasting, ends))
-    return min(partings, key=_order, default=None)
+    def counts(path: str) -> bool:
+        return not any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns)
+
+    partings = (_parting(clean, faulted, rank, counts) for rank in range(len(clean[0].trails)))
+    return min(filter(None, partings), key=_order, default=None)
 
 
 def _order(parting: Parting) -> tuple[int, bool, int, bool]:
@@ -76,27 +72,30 @@ def _pairs(clean: Sequence[Stretch], stretch: Stretch, rank: int) -> Iterator[tu
             yield Footprint(*known), Footprint(step, digests)
 
 
-def _first_parting(
-    clean: Sequence[Stretch],
-    faulted: Sequence[Stretch],
-    rank: int,
-    lasting: set[str],
-    ends: list[tuple[Footprint, Footprint]],
-) -> Parting:
-    """The first step at which something differs that still does at the end."""
+def _parting(
+    clean: Sequence[Stretch], faulted: Sequence[Stretch], rank: int, counts: Callable[[str], bool]
+) -> Parting | None:
+    """None if the rank's two trails end alike."""
+    ends = list(zip(_ends(clean, rank), _ends(faulted, rank), strict=False))
+    lasting = {path for ours, theirs in ends for path in _differing(ours.digests, theirs.digests) if counts(path)}
+    if not lasting:
+        return None
 
     def candidates() -> Iterator[tuple[Stretch, Footprint, Footprint]]:
         for stretch in faulted:
             yield from ((stretch, *pair) for pair in _pairs(clean, stretch, rank))
         yield from ((faulted[-1], *pair) for pair in ends)
 
-    at_first = None
+    unseeded, noise = None, set()
     for stretch, ours, theirs in candidates():
         differing = _differing(ours.digests, theirs.digests)
-        aside = [path.removeprefix(ASIDE) for path in differing if path.startswith(ASIDE)]
-        at_first = aside if at_first is None else at_first
-        if paths := [path for path in differing if path in lasting]:
-            return Parting(_describe(rank, paths, ours, theirs), stretch, aside, at_first)
+        generators = [path.removeprefix(GENERATORS) for path in differing if path.startswith(GENERATORS)]
+        unseeded = generators if unseeded is None else unseeded
+        # What differs for a while after a resume can be the cause, as a learning rate that falls a step late is.
+        if not stretch.restarts:
+            noise |= set(differing) - lasting
+        if paths := [path for path in differing if path not in noise and counts(path)]:
+            return Parting(_describe(rank, paths, ours, theirs), stretch, generators, unseeded)
     raise AssertionError("the ends differ")
 
 

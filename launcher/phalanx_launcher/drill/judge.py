@@ -12,7 +12,7 @@ def judge_clean(plan: Plan, clean: Run, report: Report) -> list[Fault]:
     """The faults to go on with; none if the verdict is already in."""
     report.failure, report.clean_seconds = clean.failure, round(clean.seconds, 3)
     report.steps = clean.steps[1] if clean.steps else None
-    ran = f"The script ran to its end on {plan.ranks} ranks, in {clean.seconds:.1f} s,"
+    ran = f"The script ran to its end at world size {plan.ranks}, in {clean.seconds:.1f} s,"
     if clean.timed_out:
         hints = [advice.ENDLESS] if clean.gate.epochs else ["It had made no State by then.", advice.ENDLESS]
         report.conclude(Verdict.BROKEN, "The script did not end, even without faults.", *hints)
@@ -66,8 +66,8 @@ def judge_faulted(
             "so something is missing from State."
         )
         report.conclude(Verdict.DIFFERENT, summary, *advice.on_state(parting))
-    elif len(faulted.recoveries) < len(faults):
-        report.conclude(Verdict.TOO_SHORT, f"The script ended before {faults[len(faulted.recoveries)].kind} struck.")
+    elif missed := faults[sum(recovery.resumed_from is not None for recovery in faulted.recoveries) :]:
+        report.conclude(Verdict.TOO_SHORT, f"The script ended before {missed[0].kind} had taken effect.")
     else:
         summary = f"The script survived: after step {last}, the state of every rank is identical to the clean run's."
         report.conclude(Verdict.IDENTICAL, summary)
