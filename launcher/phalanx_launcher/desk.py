@@ -51,7 +51,7 @@ class Shift:
     present: set[int] = field(default_factory=set)  # the ranks that have made a State
     restored: set[int] = field(default_factory=set)
     first_step: int = 0  # that the epoch restores
-    admit: Callable[[int], Awaitable[None]] | None = None  # returns when a worker may commit that step
+    admit: Callable[[int], Awaitable[bool]] | None = None  # whether a worker may commit that step
 
 
 class Desk:
@@ -124,8 +124,8 @@ class Desk:
                         shift.plane.written(slot)
                         slot = None
                     case Admit(step) if shift.admit:
-                        await shift.admit(step)
-                        _send(connection, Granted(0))
+                        if await shift.admit(step):  # or else it is about to be killed, and an error would be noise
+                            _send(connection, Granted(0))
                     case Passed(milestone):
                         shift.passed(rank, milestone)
                         shift.restored.add(rank)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from phalanx_train.checkpoint.epoch import EpochPlane
 from phalanx_train.engine.membership import Membership
-from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol.records import Checkpoint
 from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
 
@@ -39,12 +38,11 @@ class Handover:
             await self._bell.until(lambda: sealer.has_settled(step))
         membership.hand_over(move.node, move.detail)
 
-    async def admit(self, step: int) -> None:
-        """Return when a worker may commit `step`."""
+    async def admit(self, step: int) -> bool:
+        """Return when a worker may commit `step`; or, with False, when it never will."""
         page = self._page
         await self._bell.until(lambda: page.over >= self._epoch or page.gate == OPEN or page.gate >= step)
-        if page.over >= self._epoch:
-            raise StaleEpochError(f"epoch {self._epoch} is over")
+        return page.over < self._epoch
 
     def call_off(self) -> None:
         """The job is stopping, and its workers' handlers must be able to run."""
