@@ -12,7 +12,7 @@ def hang(view: View) -> Cause | None:
     """While any node makes progress, the others may rightly be waiting for it."""
     job, marks, first = view.job, Marks(), 0
     for member in job.members:
-        report = view.report(member)
+        report = view.report(member) if member.node in view.live else None  # no guard covers what the accused says
         if report and report.stall and report.stall.epoch == job.epoch and report.done != job.epoch:
             marks |= enumerate(report.stall.marks, first)
         # A node that has finished may leave another to save or upload, which only a chosen timeout limits.

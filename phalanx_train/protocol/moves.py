@@ -31,7 +31,8 @@ def plan_move(view: View) -> Decision | None:
     if job.move:
         bids = [report.bid.step for report in reports if report and report.bid and report.bid.epoch == job.epoch]
         if job.move.step is None and len(bids) == len(reports):
-            return rewrite(view, replace(job, move=replace(job.move, step=max(bids))), f"Halt: after step {max(bids)}")
+            step = max(*bids, job.restore.step + 1)  # workers that have yet to commit have not said where they are
+            return rewrite(view, replace(job, move=replace(job.move, step=step)), f"Halt: after step {step}")
         return None
     if not all(report and report.done != job.epoch for report in reports):  # a fault, or the job's end, is near
         return None

@@ -83,15 +83,14 @@ class _Succession:
         return Gang.of(after, free, why, moved)
 
     def _shed(self, lost: set[str], repair: Repair) -> Repair:
-        """Add to `lost` the members that the job would do without, the weightiest first, for as long as it can."""
+        """Add to `lost` the members that the job would do without, and can, the weightiest first."""
         concerns = [self._concerns[node] for node in self._before.nodes if node in self._concerns and node not in lost]
         for concern in sorted(concerns, key=lambda concern: concern.standing.order):
             without = self._repair(lost | {concern.node}, self._sound)
             least = len(repair.placement.nodes) if concern.standing is Standing.SLOW else 1
-            if not without or len(without.placement.nodes) < least:
-                break
-            lost.add(concern.node)
-            repair = without
+            if without and len(without.placement.nodes) >= least:
+                lost.add(concern.node)
+                repair = without
         return repair
 
     def _repair(self, lost: set[str], spares: set[str]) -> Repair | None:
