@@ -26,14 +26,16 @@ nodes == <<agent, acked>>
 vars == <<store, agent, acked, view, heard, faults, lineage>>
 
 Peer(n, life) == [node |-> n, life |-> life, workers |-> 1, shared |-> TRUE, located |-> Located]
-SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1, grid |-> FALSE, cold |-> Cold]    \* so no keepers
+SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1,    \* so no keepers
+              grid |-> FALSE, cold |-> Cold, timed |-> TRUE, picky |-> TRUE]
 
 (* `report.stopped` is the fence of the agent's vault and workers. `epoch` is *)
 (* the token of its workers, which live on as zombies until it starts others. *)
 Fresh(peer, run, stopped) ==
     [up |-> TRUE, epoch |-> 0, gang |-> <<>>, step |-> 0, shards |-> {},
      report |-> [peer |-> peer, run |-> run, reserve |-> FALSE, stopped |-> stopped, ready |-> 0, done |-> 0,
-                 ends |-> 0, fatal |-> FALSE, holdings |-> {}]]
+                 ends |-> 0, stall |-> 0, fatal |-> FALSE, holdings |-> {},
+                 leaving |-> FALSE, suspect |-> FALSE, slow |-> FALSE, bid |-> Start]]
 Down(a) == [Fresh(a.report.peer, 0, 0) EXCEPT !.up = FALSE]
 
 Init ==

@@ -19,15 +19,19 @@ Before(c, d) == c[1] < d[1] \/ (c[1] = d[1] /\ c[2] < d[2])
 Newest(checkpoints) == IF checkpoints = {} THEN Start
                        ELSE CHOOSE c \in checkpoints : \A d \in checkpoints : ~Before(c, d)
 
+Max(numbers) == CHOOSE n \in numbers : \A m \in numbers : m <= n
+
+\* A move's step is 0 until it is named. `barred` has pairs of a node and "drained", "quarantined" or "slow".
+NoMove == [asked |-> FALSE, tighten |-> FALSE, step |-> 0]
 NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, moved |-> FALSE, keepers |-> {},
-          silent |-> {}, restore |-> Start, sources |-> {},
-          spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE, cold |-> FALSE]]
+          silent |-> {}, restore |-> Start, sources |-> {}, barred |-> {}, move |-> NoMove,
+          spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE, cold |-> FALSE, timed |-> FALSE, picky |-> FALSE]]
 Empty == [job |-> NoJob, agents |-> {}, accused |-> {}, seals |-> {}, claim |-> {}]
 
-\* "Lost" is Failed for want of a checkpoint.
+\* "Lost" is Failed for want of a checkpoint, and "Aborted" for a signal or an error that no restart can mend.
 Forming(job) == job.phase \in {"Waiting", "Plan"}
 Active(job)  == job.phase \in {"Restore", "Run"}
-Final(job)   == job.phase \in {"Succeeded", "Failed", "Lost"}
+Final(job)   == job.phase \in {"Succeeded", "Failed", "Lost", "Aborted"}
 Over(job)    == IF Forming(job) THEN job.epoch ELSE job.epoch - 1
 
 RECURSIVE World(_)
@@ -53,11 +57,27 @@ Holders(v)    == Members(v) \cup v.job.keepers \cup v.job.silent \cup {source[1]
 IsTaken(p, taken) == p.shared /\ p.node \in taken
 Gone(v, taken, p) == Lost(v, p) \/ IsTaken(p, taken)
 Free(v, taken)    == {r \in Answered(v) : ~IsTaken(r.peer, taken)}
+Seated(v, p)      == \E m \in Members(v) : m.node = p.node
+
+\* A job that runs owns its members, whatever old news there is of claims.
+Unowned(v, taken, rs) == {p \in Peers(rs) : ~IsTaken(p, taken) \/ (Active(v.job) /\ Seated(v, p))}
+
+\* Why the job would do without a node. The script may be to blame for the last two, so they are only guesses.
+Leaving(v, p)   == \E r \in Of(v, p.node) : r.leaving
+Unfit(v, p)     == <<p.node, "drained">> \in v.job.barred \/ \E r \in Of(v, p.node) : r.leaving \/ r.suspect
+Concerned(v, p) == Unfit(v, p) \/ \E bar \in v.job.barred : bar[1] = p.node
+Slow(v, p)      == ~Unfit(v, p) /\ <<p.node, "slow">> \in v.job.barred
 
 AllSay(v, Says(_)) == \A m \in Members(v) : \E r \in Said(v, m) : Says(r)
 OneSays(v, Says(_)) == \E m \in Members(v) : \E r \in Said(v, m) : Says(r)
 AllStopped(v, taken) == \A m \in Members(v) : m \in Peers(Answered(v)) \/ Gone(v, taken, m)
 AllHeard(v) == Answered(v) = Live(v)
+AllLive(v) == Members(v) \subseteq Peers(Live(v))
+
+\* While any node makes progress, the others may rightly be waiting for it. Only a chosen timeout limits the last ones.
+Hung(v) ==
+    /\ AllSay(v, LAMBDA r : IF r.done = v.job.epoch THEN v.job.spec.timed ELSE r.stall = v.job.epoch)
+    /\ OneSays(v, LAMBDA r : r.done # v.job.epoch)
 
 \* The guards.
 SameJob(v, now) == v.job = now.job
@@ -72,7 +92,8 @@ Lineups(peers, n) == IF n = 0 THEN {<<>>}
                      ELSE UNION {{<<p>> \o rest : rest \in Lineups(peers \ {p}, n - 1)} : p \in peers}
 
 Placements(v, taken) ==
-    UNION {Lineups(Peers({r \in Free(v, taken) : ~r.reserve}), n) : n \in v.job.spec.min..v.job.spec.max}
+    LET sound == Peers({r \in Free(v, taken) : ~r.reserve /\ ~Concerned(v, r.peer)})
+    IN UNION {Lineups(sound, n) : n \in v.job.spec.min..v.job.spec.max}
 
 \* Rule 7. A node whose agent was started again takes its own place; a place that no spare fits is closed up.
 RECURSIVE Mend(_, _, _)
@@ -85,23 +106,67 @@ Mend(v, gang, free) ==
          IN UNION {{<<p>> \o rest : rest \in Mend(v, Tail(gang), free \ {p})} : p \in heirs}
             \cup IF own = {} /\ Cardinality(heirs) < Cardinality(holes) THEN Mend(v, Tail(gang), free) ELSE {}
 
-Least(v) == IF v.seals = {} THEN v.job.spec.min ELSE Len(v.job.members)
-Repairs(v, taken) == {gang \in Mend(v, v.job.members, Peers(Free(v, taken))) : Len(gang) >= Least(v)}
+Mended(v, free) == {gang \in Mend(v, v.job.members, free) : Len(gang) >= v.job.spec.min}
 
-\* With a topology, or a grid of TP and PP, a repair may move a block or the whole gang, and says so.
+Stayers(v, free) == {p \in free : Seated(v, p) /\ ~Leaving(v, p)}
+Spares(v, free)  == {p \in free : ~Seated(v, p) /\ ~Unfit(v, p)}
+Sound(v, free)   == {p \in Spares(v, free) : ~Concerned(v, p)}
+
+\* The job does without as many members of concern as it can, but does not shrink for one that is only slow.
+\* With a grid of TP and PP, fewer nodes may fit than this spec can tell.
+Shed(v, free) ==
+    LET without(some) == Mended(v, (Stayers(v, free) \ some) \cup Sound(v, free))
+        sizes(some) == {Len(gang) : gang \in without(some)}
+        can(some) == without(some) # {} /\ (v.job.spec.grid \/ sizes(some) = sizes({p \in some : ~Slow(v, p)}))
+        unwanted == {p \in Stayers(v, free) : Concerned(v, p)}
+        most(some) == v.job.spec.grid \/ \A p \in unwanted \ some : ~can(some \cup {p})
+    IN UNION {without(some) : some \in {some \in SUBSET unwanted : can(some) /\ most(some)}}
+
+\* New ranks come after the old ones.
+Grown(v, gang, free) ==
+    LET rest == Sound(v, free) \ Range(gang)
+        room == IF Len(gang) < Len(v.job.members) THEN 0 ELSE Max({n \in 0..Cardinality(rest) : Len(gang) + n <= v.job.spec.max})
+    IN {gang \o more : more \in UNION {Lineups(rest, n) : n \in (IF v.job.spec.grid THEN 0..room ELSE {room})}}
+
+\* A spare that is quarantined or slow is the last resort.
+Repairs(v, free) ==
+    LET shed == Shed(v, free)
+        resorts == IF shed = {} \/ v.job.spec.grid THEN Mended(v, Stayers(v, free) \cup Spares(v, free)) ELSE {}
+    IN UNION {Grown(v, gang, free) : gang \in shed \cup resorts}
+
+Worth(v, gang) == <<Len(gang), Cardinality({p \in Range(gang) : ~Concerned(v, p)})>>
+AsGood(v, gang, free) == v.job.spec.grid \/ \E repair \in Repairs(v, free) : Worth(v, repair) = Worth(v, gang)
+
+\* With a topology, or a grid, a repair may move a block or the whole gang, and says so. So does a defragmentation.
 Shaped(v) == v.job.spec.grid \/ \E p \in Members(v) \cup Peers(Reports(v)) : p.located
-Moves(v, taken) ==
-    IF Shaped(v) /\ \E m \in Members(v) : Gone(v, taken, m)
-    THEN UNION {Lineups(Peers(Free(v, taken)), n) : n \in Least(v)..Len(v.job.members)} ELSE {}
+Moves(v, free) ==
+    LET old == v.job.members
+        eligible == Stayers(v, free) \cup Spares(v, free)
+        tighter(gang) == Len(gang) = Len(old) /\ gang # old /\ \A i \in DOMAIN old : gang[i] = old[i] \/ ~Seated(v, gang[i])
+        broken == \E m \in Members(v) : Concerned(v, m) \/ \A p \in free : p.node # m.node \/ p.workers # m.workers
+    IN IF Shaped(v) /\ (broken \/ v.job.move.tighten)
+       THEN {gang \in UNION {Lineups(eligible, n) : n \in v.job.spec.min..v.job.spec.max} :
+                (broken \/ tighter(gang)) /\ AsGood(v, gang, free)}
+       ELSE {}
 
-Gangs(v, taken) == IF v.job.members = <<>> THEN Placements(v, taken) ELSE Repairs(v, taken)
+Gangs(v, taken) == IF v.job.members = <<>> THEN Placements(v, taken) ELSE Repairs(v, Peers(Free(v, taken)))
+
+\* A spare that would save the job another epoch is waited for.
+Ripe(v, taken, gang) == v.job.members = <<>> \/ AllHeard(v) \/ AsGood(v, gang, Unowned(v, taken, Live(v)))
+
+\* The accused count until their accusations stand.
+CanSpare(v, taken, node) ==
+    \/ v.job.spec.grid
+    \/ \E doubtful \in SUBSET (Reports(v) \ Live(v)) : \E gang \in Repairs(v, Unowned(v, taken, Live(v) \cup doubtful)) :
+           \A p \in Range(gang) : p.node # node
 
 \* Spares make up the number of replicas. One that is accused or has expired may keep its post for a moment.
 Keepers(v, gang) ==
     LET wanted == IF v.job.spec.replicas > Len(gang) THEN v.job.spec.replicas - Len(gang) ELSE 0
-        spares == Peers(Live(v)) \ Range(gang)
+        fit(peers) == {p \in peers \ Range(gang) : ~Unfit(v, p)}
+        spares == fit(Peers(Live(v)))
     IN IF wanted = 0 THEN {{}}
-       ELSE {keepers \in SUBSET (spares \cup (v.job.keepers \ Range(gang))) :
+       ELSE {keepers \in SUBSET (spares \cup fit(v.job.keepers)) :
                 /\ v.job.keepers \cap spares \subseteq keepers
                 /\ Cardinality(keepers) <= wanted
                 /\ Cardinality(keepers) = wanted \/ spares \subseteq keepers}
@@ -134,6 +199,7 @@ Detect(j, v) ==
     /\ Active(v.job)    \* rule 3: in Restore as in Run
     /\ \/ \E m \in Members(v) : Lost(v, m) /\ Evidence(v, store[j], m)
        \/ OneSays(v, LAMBDA r : r.ends = v.job.epoch)
+       \/ Hung(v) /\ AllLive(v) /\ \A m \in Members(v) : Evidence(v, store[j], m)
     /\ Enter(j, v, "Plan")
 
 Run(j, v) == v.job.phase = "Restore" /\ AllSay(v, LAMBDA r : r.ready = v.job.epoch) /\ Enter(j, v, "Run")
@@ -143,6 +209,21 @@ Succeed(j, v) == Active(v.job) /\ AllSay(v, LAMBDA r : r.done = v.job.epoch) /\ 
 Appoint(j, v) ==
     /\ Active(v.job)
     /\ \E keepers \in Keepers(v, v.job.members) \ {v.job.keepers} : Rewrite(j, [v.job EXCEPT !.keepers = keepers])
+
+\* A planned move: off a member of concern, or onto more nodes.
+Ask(j, v, taken) ==
+    /\ Active(v.job) /\ ~v.job.move.asked
+    /\ Len(v.job.members) < v.job.spec.max \/ \E m \in Members(v) : Concerned(v, m)
+    /\ AllLive(v) /\ AllSay(v, LAMBDA r : r.done # v.job.epoch)
+    /\ {gang \in Repairs(v, Unowned(v, taken, Live(v))) : gang # v.job.members} # {} \/ v.job.spec.grid
+    /\ Rewrite(j, [v.job EXCEPT !.move.asked = TRUE])
+
+\* Handover.tla shows why this is the step.
+Halt(j, v) ==
+    /\ Active(v.job) /\ v.job.move.asked /\ v.job.move.step = 0
+    /\ AllLive(v) /\ AllSay(v, LAMBDA r : r.bid[1] = v.job.epoch)
+    /\ LET bids == {r.bid[2] : r \in UNION {Said(v, m) : m \in Members(v)}}
+       IN Rewrite(j, [v.job EXCEPT !.move.step = Max(bids \cup {v.job.restore[2] + 1})])
 
 Wait(j, v, taken) ==
     /\ v.job.phase = "Plan" /\ AllStopped(v, taken)
@@ -157,17 +238,18 @@ Resume(j, v, taken) ==
 \* Rule 2: free, claim, raise the epoch and name the checkpoint, at once.
 Commit(j, v, taken) ==
     /\ v.job.phase = "Plan" /\ AllStopped(v, taken) /\ CanRestore(v)
-    /\ \E moved \in BOOLEAN : \E gang \in (IF moved THEN Moves(v, taken) ELSE Gangs(v, taken)) :
+    /\ \E moved \in BOOLEAN : \E gang \in (IF moved THEN Moves(v, Peers(Free(v, taken))) ELSE Gangs(v, taken)) :
        \E keepers \in Keepers(v, gang), silent \in StillSilent(v, taken) :
         LET restore == Newest(Available(v))
             claim == {p.node : p \in {m \in Range(gang) : m.shared}}
             sources == UNION {{<<r.peer, shard[2]>> : shard \in {s \in r.holdings : s[1] = restore}} : r \in Answered(v)}
-        IN /\ \A p \in Range(gang) : Evidence(v, store[j], p)
+        IN /\ Ripe(v, taken, gang)
+           /\ \A p \in Range(gang) : Evidence(v, store[j], p)
            /\ \A p \in Members(v) \ Range(gang) : Evidence(v, store[j], p)
            /\ store' = [store EXCEPT
                   ![j].job = [v.job EXCEPT !.epoch = @ + 1, !.phase = "Restore", !.members = gang,
                                            !.moved = moved, !.keepers = keepers, !.silent = silent,
-                                           !.restore = restore, !.sources = sources],
+                                           !.restore = restore, !.sources = sources, !.move = NoMove],
                   ![j].claim = claim,
                   ![j].seals = {seal \in @ : ~Before(restore, seal.name)}]    \* rule 6
 
@@ -176,11 +258,18 @@ Mourn(j, v, taken) ==
     /\ NoNews(v, store[j])
     /\ Conclude(j, v, "Lost")
 
-Abort(j, v) == ~Final(v.job) /\ OneSays(v, LAMBDA r : r.fatal) /\ Conclude(j, v, "Failed")
+Abort(j, v) == ~Final(v.job) /\ OneSays(v, LAMBDA r : r.fatal) /\ Conclude(j, v, "Aborted")
+
+\* A signal to a member that the job cannot do without.
+Strand(j, v, taken) ==
+    /\ ~Final(v.job) /\ \E m \in Members(v) : \E r \in Said(v, m) : r.leaving /\ Evidence(v, store[j], m)
+    /\ v.job.spec.grid \/ Repairs(v, Unowned(v, taken, Live(v))) = {}
+    /\ Conclude(j, v, "Aborted")
 
 Decide(j, v, taken) ==
     /\ SameJob(v, store[j])    \* rule 1
     /\ \/ Detect(j, v) \/ Run(j, v) \/ Succeed(j, v) \/ Abort(j, v) \/ Appoint(j, v)
+       \/ Ask(j, v, taken) \/ Halt(j, v) \/ Strand(j, v, taken)
        \/ /\ Forming(v.job) /\ NoNewClaims(j, taken)
           /\ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken) \/ Mourn(j, v, taken)
 
@@ -191,6 +280,22 @@ Linger(j, v, taken) ==
     /\ Shaped(v) \/ (v.job.members = <<>> /\ \A gang \in Gangs(v, taken) : Len(gang) < v.job.spec.max)
     /\ Enter(j, v, "Waiting")
 
+Barring(v, node, why) == [v EXCEPT !.job.barred = {bar \in @ : bar[1] # node} \cup {<<node, why>>}]
+
+\* Guesses, from a count of failures and from timings, of which this spec knows nothing.
+Judge(j, v, taken) ==
+    /\ SameJob(v, store[j]) /\ Forming(v.job) /\ AllStopped(v, taken)
+    /\ \E m \in Members(v) :
+        /\ \A bar \in v.job.barred : bar[1] # m.node
+        /\ \/ Rewrite(j, Barring(v, m.node, "quarantined").job)
+           \/ \E wronged \in SUBSET {bar \in v.job.barred : bar[2] = "quarantined"} \ {{}} :
+                  Rewrite(j, [v.job EXCEPT !.barred = @ \ wronged])
+
+Demote(j, v, taken) ==
+    /\ SameJob(v, store[j]) /\ Active(v.job) /\ v.job.spec.picky /\ ~v.job.move.asked /\ AllLive(v)
+    /\ \E m \in Members(v) : LET w == Barring(v, m.node, "slow") IN
+           ~Concerned(v, m) /\ (\E r \in Said(v, m) : r.slow) /\ CanSpare(w, taken, m.node) /\ Rewrite(j, w.job)
+
 \* The join timeout has passed, or the restarts are used up.
 GiveUp(j) == Forming(store[j].job) /\ Conclude(j, store[j], "Failed")
 
@@ -198,6 +303,23 @@ GiveUp(j) == Forming(store[j].job) /\ Conclude(j, store[j], "Failed")
 Evict(j) ==
     /\ store[j].claim # {} /\ store[j].agents = {}
     /\ store' = [store EXCEPT ![j].claim = {}, ![j].job.phase = "Plan"]
+-----------------------------------------------------------------------------
+(* An operator's transactions.                                                *)
+
+Heeds(j, v) == SameJob(v, store[j]) /\ ~Final(v.job)
+
+Drain(j, v, taken, node) ==
+    LET w == Barring(v, node, "drained")
+    IN /\ Heeds(j, v) /\ w # v
+       /\ (\E m \in Members(v) : m.node = node) => CanSpare(w, taken, node)
+       /\ Rewrite(j, w.job)
+
+Pardon(j, v) == Heeds(j, v) /\ \E bar \in v.job.barred : Rewrite(j, [v.job EXCEPT !.barred = @ \ {bar}])
+
+Tighten(j, v, taken) ==
+    /\ Heeds(j, v) /\ v.job.phase = "Run" /\ ~v.job.move.asked /\ Shaped(v)
+    /\ Spares(v, Unowned(v, taken, Live(v))) # {}
+    /\ Rewrite(j, [v.job EXCEPT !.move.asked = TRUE, !.move.tighten = TRUE])
 -----------------------------------------------------------------------------
 (* An agent's own transactions.                                               *)
 
@@ -228,13 +350,16 @@ Seal(j, seal) ==
 \* What a report may say: RRP.tla shows that its agents keep to this.
 Credible(j, r) ==
     LET job == store'[j].job
-    IN /\ r.run <= job.run /\ \A epoch \in {r.stopped, r.ready, r.done, r.ends} : epoch <= job.epoch
+    IN /\ r.run <= job.run /\ \A epoch \in {r.stopped, r.ready, r.done, r.ends, r.stall, r.bid[1]} : epoch <= job.epoch
        /\ Active(job) /\ r.stopped = job.epoch => r.ends = job.epoch \/ r.fatal
-       /\ Active(job) /\ job.epoch \in {r.ready, r.done} => r.peer \in Range(job.members)
+       /\ Active(job) /\ job.epoch \in {r.ready, r.done, r.stall, r.bid[1]} => r.peer \in Range(job.members)
+       /\ Active(job) /\ r.bid[1] = job.epoch => job.move.asked
        /\ \A shard \in r.holdings : shard[1][1] <= r.stopped
        /\ \A old \in store[j].agents : old.peer = r.peer =>
               /\ r.stopped >= old.stopped /\ r.ready >= old.ready /\ r.done >= old.done /\ r.ends >= old.ends
               /\ r.stopped = old.stopped => r.holdings = old.holdings
+              /\ r.bid = old.bid \/ r.bid[1] > old.bid[1]
+              /\ old.leaving => r.leaving
 -----------------------------------------------------------------------------
 (* The next-state relation, for engines that may hold any of `views` and      *)
 (* believe any of `beliefs` to be taken.                                      *)
@@ -247,7 +372,9 @@ Transaction(j, views, beliefs) ==
     \/ \E p \in store[j].accused : Withdraw(j, p)
     \/ \E seal \in store'[j].seals : Seal(j, seal)
     \/ GiveUp(j) \/ Evict(j)
-    \/ \E v \in views, taken \in beliefs : Decide(j, v, taken) \/ Linger(j, v, taken)
+    \/ \E v \in views, taken \in beliefs :
+           \/ Decide(j, v, taken) \/ Linger(j, v, taken) \/ Judge(j, v, taken) \/ Demote(j, v, taken)
+           \/ Pardon(j, v) \/ Tighten(j, v, taken) \/ \E bar \in store'[j].job.barred : Drain(j, v, taken, bar[1])
 -----------------------------------------------------------------------------
 (* What can be seen to hold in the store alone.                               *)
 
@@ -275,10 +402,16 @@ SealsAreCurrent == [][\A j \in DOMAIN store : \A c \in Sealed(store'[j]) \ Seale
 MembersAreFit == [][\A j \in DOMAIN store : Commits(j) => \A m \in Members(store'[j]) :
                      \E r \in Said(store[j], m) : r.stopped >= store[j].job.epoch]_store
 
-\* Rule 8: an agent that has come back in time keeps its epoch and its place.
+\* No ranks are given to a node that is drained, suspect or leaving, and none are left with one that is leaving.
+NewcomersAreSound == [][\A j \in DOMAIN store : Commits(j) => \A m \in Members(store'[j]) :
+                         ~Leaving(store[j], m) /\ (Unfit(store[j], m) => Seated(store[j], m))]_store
+
+\* Rule 8: an agent that has come back in time keeps its epoch and its place. So does one that has got going again.
 EpochsEndForCause ==
     [][\A j \in DOMAIN store : Active(store[j].job) /\ store'[j].job.phase = "Plan" =>
-        \E m \in Members(store[j]) : Lost(store[j], m) \/ \E r \in Said(store[j], m) : r.ends = store[j].job.epoch]_store
+        LET v == store[j]
+        IN \/ \E m \in Members(v) : Lost(v, m) \/ \E r \in Said(v, m) : r.ends = v.job.epoch
+           \/ AllSay(v, LAMBDA r : v.job.epoch \in {r.stall, r.done})]_store
 
 \* Rule 7. Only a job that was evicted has members that it does not own. A move is the other exception.
 SurvivorsKeepRanks ==
@@ -286,8 +419,9 @@ SurvivorsKeepRanks ==
         LET old == store[j].job.members
             new == store'[j].job.members
         IN \/ Lost(store[j], old[i]) \/ (old[i].shared /\ old[i].node \notin store[j].claim)
+           \/ Concerned(store[j], old[i]) /\ old[i] \notin Range(new)
            \/ store'[j].job.moved /\ Shaped(store[j])
-           \/ IF Len(new) = Len(old) THEN new[i] = old[i] ELSE old[i] \in Range(new)]_store
+           \/ IF Len(new) >= Len(old) THEN new[i] = old[i] ELSE old[i] \in Range(new)]_store
 
 \* Rule 5: no rollback passes a seal that the new members hold whole.
 NewestIsRestored ==

@@ -16,13 +16,16 @@ vars == <<store, history, revision, views, beliefs>>
 \* Short forms, in which histories are written.
 P(node, life, workers, shared, located) ==
     [node |-> node, life |-> life, workers |-> workers, shared |-> shared, located |-> located]
-R(peer, run, reserve, stopped, ready, done, ends, fatal, holdings) ==
+R(peer, run, reserve, stopped, ready, done, ends, stall, fatal, holdings, leaving, suspect, slow, bid) ==
     [peer |-> peer, run |-> run, reserve |-> reserve, stopped |-> stopped, ready |-> ready, done |-> done,
-     ends |-> ends, fatal |-> fatal, holdings |-> holdings]
-J(run, epoch, phase, members, moved, keepers, silent, restore, sources, min, max, replicas, grid, cold) ==
+     ends |-> ends, stall |-> stall, fatal |-> fatal, holdings |-> holdings,
+     leaving |-> leaving, suspect |-> suspect, slow |-> slow, bid |-> bid]
+M(tighten, step) == [asked |-> TRUE, tighten |-> tighten, step |-> step]
+S(min, max, replicas, grid, cold, timed, picky) ==
+    [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid, cold |-> cold, timed |-> timed, picky |-> picky]
+J(run, epoch, phase, members, moved, keepers, silent, restore, sources, barred, move, spec) ==
     [run |-> run, epoch |-> epoch, phase |-> phase, members |-> members, moved |-> moved, keepers |-> keepers,
-     silent |-> silent, restore |-> restore, sources |-> sources,
-     spec |-> [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid, cold |-> cold]]
+     silent |-> silent, restore |-> restore, sources |-> sources, barred |-> barred, move |-> move, spec |-> spec]
 
 Write(s, what, value) ==
     CASE what = "job"      -> [s EXCEPT !.job = value]

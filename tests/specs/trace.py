@@ -6,7 +6,7 @@ from itertools import groupby
 from urllib.parse import unquote
 
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Agent, Claim, Fault, Job, Seal, decode
+from phalanx_train.protocol.records import START, Agent, Claim, Fault, Job, Seal, decode
 from tests.harness import tlc
 
 PROPERTIES = (
@@ -15,10 +15,12 @@ PROPERTIES = (
     "EpochsRise",
     "SealsAreCurrent",
     "MembersAreFit",
+    "NewcomersAreSound",
     "EpochsEndForCause",
     "SurvivorsKeepRanks",
     "NewestIsRestored",
 )
+_FATAL = (Fault.ABORT, Fault.CUT_OFF)
 
 
 @dataclass(frozen=True)
@@ -83,18 +85,23 @@ class History:
     def _job(self, keys, job):
         spec = self._specs[keys] = job.spec
         phase = "Lost" if job.reason.startswith("the checkpoint is lost") else job.phase
+        phase = "Aborted" if job.cause and job.cause.fault in _FATAL else phase
         members, keepers, silent = (list(map(self._peer, peers)) for peers in (job.members, job.keepers, job.silent))
         fields = job.run, job.epoch, f'"{phase}"', _tuple(members), job.moved, _set(keepers), _set(silent)
         sources = _set(_tuple([self._peer(source.peer), rank]) for source in job.sources for rank in source.ranks)
-        settings = spec.min_nodes, spec.max_nodes, spec.replicas, spec.tp * spec.pp > 1, spec.cold_every is not None
-        return _call("J", *fields, _checkpoint(job.restore), sources, *settings)
+        barred = _set(sorted(_tuple([self._node(concern.node), f'"{concern.standing}"']) for concern in job.barred))
+        move = _call("M", job.move.tighten, job.move.step or 0) if job.move else "NoMove"
+        sizes = spec.min_nodes, spec.max_nodes, spec.replicas
+        flags = spec.tp * spec.pp > 1, spec.cold_every is not None, bool(spec.hang_timeout), spec.replace_stragglers
+        return _call("J", *fields, _checkpoint(job.restore), sources, barred, move, _call("S", *sizes, *flags))
 
     def _report(self, keys, agent):
         cause, reserve = agent.cause, (agent.position or 0) >= self._specs[keys].max_nodes
-        epochs = agent.stopped, agent.ready, agent.done, cause.epoch if cause else 0
-        fatal = cause is not None and cause.fault in (Fault.ABORT, Fault.CUT_OFF)
+        epochs = agent.stopped, agent.ready, agent.done, *(each.epoch if each else 0 for each in (cause, agent.stall))
+        fatal = cause is not None and cause.fault in _FATAL
         shards = (_tuple([_checkpoint(held.checkpoint), rank]) for held in agent.holdings for rank in held.checksums)
-        return _call("R", self._peer(agent.peer), agent.run, reserve, *epochs, fatal, _set(shards))
+        current = *map(bool, (agent.leaving, agent.suspect, agent.slow)), _checkpoint(agent.bid or START)
+        return _call("R", self._peer(agent.peer), agent.run, reserve, *epochs, fatal, _set(shards), *current)
 
     def _peer(self, peer):
         life = _number(self._lives, peer.incarnation)
