@@ -97,7 +97,7 @@ def test_a_run_that_loses_its_first_member_is_seen_alike_everywhere(make_job, et
 
 def test_without_a_state_status_says_so_and_a_watch_ends_with_the_store(job):
     hold = job.points.hold("formed")
-    job.configure("plain.py", log_dir=job.folder / "logs")
+    job.configure("plain.py", events_file=(log := job.folder / "events.jsonl"))
     host = job.start("a", "--node-id=rack/a")
     hold.reached()
     watcher = watch(job)
@@ -105,7 +105,6 @@ def test_without_a_state_status_says_so_and_a_watch_ends_with_the_store(job):
     host.kill()
     assert watcher.exit_code() == 75
     assert watcher.lines("error: the store has gone before the job's verdict")
-    (log,) = (job.folder / "logs").glob("events-*.jsonl")
     assert "Run" in [event.get("phase") for event in json_lines(log.read_text())]
 
 

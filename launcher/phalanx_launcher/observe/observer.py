@@ -1,13 +1,9 @@
 """The agent's one handle on all that shows its job."""
 
 import logging
-import os
-import re
 import socket
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from phalanx_launcher.narration import Recovery, Timing
 from phalanx_launcher.observe import web
@@ -36,8 +32,7 @@ class Observer:
 
             self._listener = web.bind("--metrics-port", options.metrics_port, options.settings.endpoint.members[0].host)
             self._metrics = Metrics(membership, page, self._timekeeper)
-        path = _events_path(options)
-        self._chronicle = Chronicle(membership, Journal(path)) if path else None
+        self._chronicle = Chronicle(membership, Journal(Path(options.events_file))) if options.events_file else None
 
     async def run(self) -> None:
         """Once the agent has joined. What it starts ends with the membership's other tasks."""
@@ -72,17 +67,3 @@ class Observer:
     def _progressed(self) -> None:
         if self._chronicle:
             self._chronicle.progressed(self._timekeeper.sealed, self._timekeeper.effective)
-
-
-def _events_path(options: "Options") -> Path | None:
-    if options.events_file:
-        return Path(options.events_file)
-    folder = options.torchrun.logs_specs.root_log_dir if options.torchrun.logs_specs else None
-    # Without --log-dir, torch makes up a temporary folder.
-    if (
-        not folder
-        or folder == os.devnull
-        or re.fullmatch(rf"{re.escape(tempfile.gettempdir())}/torchelastic_\w{{8}}", folder)
-    ):
-        return None
-    return Path(folder, f"events-{quote(options.settings.node, safe='')[:200]}.jsonl")

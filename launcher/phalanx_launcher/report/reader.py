@@ -65,7 +65,7 @@ def _files(path: Path) -> list[Path]:
         return [path]
     found = sorted(file for pattern in ("*.jsonl", "*.jsonl.[0-9]") for file in path.rglob(pattern) if file.is_file())
     if not found:
-        raise UsageError(f"{path} holds no event log (*.jsonl); phalanx-run writes one with --events-file or --log-dir")
+        raise UsageError(f"{path} holds no event log (*.jsonl); phalanx-run writes one with --events-file")
     return found
 
 
