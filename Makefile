@@ -4,7 +4,7 @@ ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
 TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
-.PHONY: run test test-long verify slurm lint bench mutants clean
+.PHONY: run test test-k8s test-long verify slurm lint bench mutants clean
 
 run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
@@ -12,7 +12,10 @@ run: .venv/installed
 test: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-long: .venv/installed $(ETCD) $(TLC) $(JAVA)
+test-k8s: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
+	$(BIN)/pytest -m 'k8s and not campaign' tests/k8s
+
+test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m campaign --ignore tests/specs --ignore tests/simulation
 
 verify: .venv/installed $(ETCD) $(TLC) $(JAVA)
@@ -29,6 +32,7 @@ slurm: .venv/installed
 
 bench: .venv/installed $(ETCD)
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.trainer
@@ -51,6 +55,9 @@ clean:
 
 .tools/tla2tools.jar: | .venv/installed
 	scripts/fetch-tlc $(BIN)/python .tools
+
+.tools/k8s/bin/kube-apiserver:
+	scripts/fetch-k8s .tools
 
 .tools/bin/java:
 	scripts/fetch-java .tools
