@@ -51,7 +51,7 @@ class Shift:
     present: set[int] = field(default_factory=set)  # the ranks that have made a State
     restored: set[int] = field(default_factory=set)
     first_step: int = 0  # that the epoch restores
-    admit: Callable[[int], Awaitable[bool]] | None = None  # whether a worker may commit that step
+    admit: Callable[[bool], Awaitable[bool]] | None = None  # whether a worker at the gate may go on
 
 
 class Desk:
@@ -123,8 +123,8 @@ class Desk:
                     case Written() if slot:
                         shift.plane.written(slot)
                         slot = None
-                    case Admit(step) if shift.admit:
-                        if await shift.admit(step):  # or else it is about to be killed, and an error would be noise
+                    case Admit(halted) if shift.admit:
+                        if await shift.admit(halted):  # or else it is about to be killed, and an error would be noise
                             _send(connection, Granted(0))
                     case Passed(milestone):
                         shift.passed(rank, milestone)

@@ -38,10 +38,12 @@ class Handover:
             await self._bell.until(lambda: sealer.has_settled(step))
         membership.hand_over(move.node, move.detail)
 
-    async def admit(self, step: int) -> bool:
-        """Return when a worker may commit `step`; or, with False, when it never will."""
+    async def admit(self, halted: bool) -> bool:
+        """Return when a worker may go on; or, with False, when it never will."""
         page = self._page
-        await self._bell.until(lambda: page.over >= self._epoch or page.gate == OPEN or page.gate >= step)
+        await self._bell.until(
+            lambda: page.over >= self._epoch or (page.gate == OPEN if halted else page.gate != CLOSED)
+        )
         return page.over < self._epoch
 
     def call_off(self) -> None:

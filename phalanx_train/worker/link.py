@@ -72,9 +72,9 @@ class Written(Struct, tag=True):
 
 
 class Admit(Struct, tag=True):
-    """Answered by `Granted`, once a planned move lets the worker commit this step."""
+    """Answered by `Granted`, once a planned move has named its step; or, for a `halted` worker, is called off."""
 
-    step: int
+    halted: bool
 
 
 class Passed(Struct, tag=True):

@@ -106,7 +106,7 @@ class Session:
             self._stepped = True
             self._link.tell(Passed("first step"))
         if self._page.gate == CLOSED:
-            self._link.ask(Admit(step), Granted)
+            self._link.ask(Admit(halted=False), Granted)
         halts = OPEN < self._page.gate <= step
         self._cadence.run(step, self._snapshotter.snapshot)
         if snapshot or halts:
@@ -118,7 +118,7 @@ class Session:
         if step == 1 and not self._snapshotter.last_step:
             self._snapshotter.rehearse(step)
         if halts:  # until it is killed, unless the job stops first
-            self._link.ask(Admit(step + 1), Granted)
+            self._link.ask(Admit(halted=True), Granted)
         if self._welcome.fence:
             self._stopwatch.begin_step()
 
