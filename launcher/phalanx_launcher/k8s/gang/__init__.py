@@ -1,0 +1,1 @@
+"""The gang controller: it holds the pods of a gang until all of them fit, and then pins each to a node."""
