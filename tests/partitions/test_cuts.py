@@ -1,12 +1,12 @@
 """A member is cut off by dropped packets, and then the network heals."""
 
-import os
-import signal
-
 import pytest
 
+from tests.harness.machine import PATIENCE
 from tests.partitions.conftest import LEASE_TTL, seals_of, stays_in_epoch, succeeds
 from tests.partitions.network import STORE
+
+HANG_TIMEOUT = 4
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def job(network, etcd, make_job):
 def standing_at_step_4(job, network, names="abc", **flags):
     """`a`, which seals, and `b` have a rank each, and `c` is a spare. Step 3 is sealed."""
     hold = job.points.hold("step", epoch=1, step=4)
-    job.configure("count.py", 9, nnodes=2, snapshot_every=1, no_warm_start=True, lease_ttl=LEASE_TTL, **flags)
+    job.configure("count.py", 9, nnodes=2, snapshot_every=1, lease_ttl=LEASE_TTL, **flags)
     for rank, name in enumerate(names):
         network.start(job, name, f"--node-rank={rank}")
     hold.reached(2)
@@ -65,7 +65,22 @@ def test_a_sealer_cut_off_from_the_store_alone_is_replaced_and_its_late_seal_is_
     assert [checkpoint.step for checkpoint in seals_of(job) if checkpoint.epoch == 1] == [1, 2, 3]
 
 
-def test_a_member_cut_off_from_its_peers_alone_holds_the_job_up_and_costs_no_epoch(job, network):
+def test_a_member_cut_off_from_its_peers_alone_is_a_hang_and_the_next_epoch_forms_once_it_heals(job, network):
+    hold = standing_at_step_4(job, network, "ab", hang_timeout=HANG_TIMEOUT)
+    network.cut("b", "a")
+    hold.release()
+    job.points.wait("start", 2, epoch=2)
+    assert "no rank is behind the others" in job.view().job.cause.detail
+    stays_in_epoch([job], 2, LEASE_TTL)
+    assert not job.points.seen("formed", epoch=2)
+    network.heal()
+
+    succeeds(job, epoch=2, restarts=1)
+    assert [point.step for point in job.points.seen("restored", epoch=2)] == [3, 3]
+
+
+@pytest.mark.campaign
+def test_a_cut_between_peers_that_heals_within_the_hang_timeout_costs_no_epoch(job, network):
     hold = standing_at_step_4(job, network)
     network.cut("b", "a", "c")
     hold.release()
@@ -77,15 +92,15 @@ def test_a_member_cut_off_from_its_peers_alone_holds_the_job_up_and_costs_no_epo
 
 
 @pytest.mark.campaign
-def test_an_epoch_that_starts_across_a_cut_forms_once_it_heals(job, network):
-    hold = standing_at_step_4(job, network, "ab")
-    network.cut("b", "a")
-    os.kill(hold.reached().pid, signal.SIGKILL)
-    job.points.wait("start", 2, epoch=2)
-    stays_in_epoch([job], 2, 3 * LEASE_TTL)
-    network.heal()
+def test_hangs_from_a_cut_that_never_heals_do_not_make_epochs_for_ever(job, network):
+    hold = standing_at_step_4(job, network, hang_timeout=HANG_TIMEOUT)
+    network.cut("b", "a", "c")
+    hold.release()
 
-    succeeds(job, epoch=2, restarts=1)
+    (verdict,) = {node.exit_code(4 * PATIENCE) for node in job.nodes}
+    view = job.view()
+    assert view.job.exit_code == verdict and view.job.phase.final and view.job.epoch <= 5
+    assert seals_of(job)
 
 
 @pytest.mark.campaign
