@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
 TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
+NFT := $(if $(shell command -v nft),,$(if $(filter 0,$(shell id -u)),.tools/bin/nft))
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
 .PHONY: run test test-k8s test-long verify slurm lint bench mutants clean
@@ -9,13 +10,13 @@ JAVA := $(if $(shell command -v java),,.tools/bin/java)
 run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
 
-test: .venv/installed $(ETCD) $(TLC) $(JAVA)
+test: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-k8s: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m 'k8s and not campaign' tests/k8s
 
-test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
+test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m campaign --ignore tests/specs --ignore tests/simulation
 
 verify: .venv/installed $(ETCD) $(TLC) $(JAVA)
@@ -58,6 +59,9 @@ clean:
 
 .tools/k8s/bin/kube-apiserver:
 	scripts/fetch-k8s .tools
+
+.tools/bin/nft:
+	scripts/fetch-nft .tools
 
 .tools/bin/java:
 	scripts/fetch-java .tools
