@@ -45,7 +45,8 @@ class Departure:
         """A member's signal stops the job. A spare just leaves."""
         membership = self._membership
         if self._is_member():
-            membership.propose(Fault.ABORT, f"stopped by {name}")
+            evicted = membership.job.spec.replenished and self.signals[0] is signal.SIGTERM
+            membership.propose(Fault.CUT_OFF if evicted else Fault.ABORT, f"stopped by {name}")
             await membership.bell.until(lambda: membership.job.phase.final, membership.job.spec.lease_ttl)
         membership.fail(PhalanxError(f"stopped by {name}"))
 
@@ -53,7 +54,11 @@ class Departure:
         membership, bell = self._membership, self._membership.bell
 
         def is_replaced() -> bool:
-            return membership.job.phase is Phase.RUN and not self._is_member()
+            job = membership.job
+            # An heir that is yet to be started comes only once this agent has gone.
+            return (job.phase is Phase.RUN and not self._is_member()) or (
+                job.phase is Phase.WAITING and job.spec.replenished
+            )
 
         def may_go() -> bool:
             return membership.job.phase.final or is_replaced() or self.in_a_hurry

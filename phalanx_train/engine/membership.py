@@ -10,6 +10,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from phalanx_train.aio import Bell, Tasks
 from phalanx_train.engine.admission import Admission
 from phalanx_train.engine.detector import Detector
@@ -65,7 +67,7 @@ class Membership:
         self.epoch = 0  # the last that it was given ranks in
         self._holder = holder
         self._examine = examine
-        self._suspect = ""
+        self._standing = {"suspect": "", "cordoned": ""}  # as in the agent's record, which may not exist yet
         self._ledger = Ledger(self.keys)
         self._worker_listener: socket.socket | None = None
         self._worker_port = 0
@@ -108,6 +110,7 @@ class Membership:
         self.tasks.spawn(self.presence.publish())
         self.tasks.spawn(Mirror(self.store, self.keys.board, self._on_board).run())
         await self.until(lambda: self.joined)
+        self.presence.update(**self._standing)  # it may have changed meanwhile
         self.tasks.spawn(self._answer_accusations())
         self.tasks.spawn(self._run_engine_when_due())
 
@@ -146,11 +149,11 @@ class Membership:
 
     def suspect(self, verdict: str) -> None:
         """Say what is wrong with this node; "" if nothing is."""
-        if verdict != self._suspect:
-            log.warning("%s", f"suspect: {verdict}" if verdict else "the health probes pass again")
-            self._suspect = verdict
-            if self.joined:
-                self.presence.update(suspect=verdict)
+        self._declare("suspect", verdict, "the health probes pass again")
+
+    def cordon(self, reason: str) -> None:
+        """Say why the node's scheduler wants it cleared; "" if it does not."""
+        self._declare("cordoned", reason, "no longer cordoned")
 
     def blame(self, failure: Failure, detail: str, fault: Fault = Fault.CRASH) -> None:
         """Report a worker's failure in this node's epoch, or put a better account in place of the last."""
@@ -185,15 +188,21 @@ class Membership:
         if not (stands or (earlier and earlier.fault is Fault.ABORT)):
             self.presence.update(cause=cause)
 
+    def _declare(self, field: str, text: str, relief: str) -> None:
+        if text != self._standing[field]:
+            log.warning("%s", f"{field}: {text}" if text else relief)
+            self._standing[field] = text
+            if self.joined:
+                self.presence.update(**self._standing)
+
     async def _probe(self) -> None:
         if self._examine:
             self.suspect(await self._examine())
 
     def _introduce(self, job: Job) -> Agent:
         position, port = self.settings.position, self._worker_port
-        return Agent(
-            run=job.run, peer=self.me, position=position, stopped=job.over, worker_port=port, suspect=self._suspect
-        )
+        agent = Agent(run=job.run, peer=self.me, position=position, stopped=job.over, worker_port=port)
+        return replace(agent, **self._standing)
 
     def _stopped(self, epoch: int) -> None:
         # The fence comes first: a shard that arrived after the report could be sealed and yet unknown.

@@ -43,7 +43,8 @@ def root_cause(view: View) -> Cause | None:
     recorded = view.job.cause
     if recorded and recorded.fault is Fault.LOSS:
         return recorded
-    if loss := first_loss(view):
+    loss = first_loss(view)
+    if loss and not (recorded and (recorded.fault, recorded.node) == (Fault.MOVE, loss[0].node)):  # it left as planned
         return loss[1]
     if view.leavers:  # the signal may have reached its workers too
         node = view.leavers[0].peer.node

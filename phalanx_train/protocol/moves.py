@@ -17,11 +17,18 @@ from phalanx_train.protocol.view import View
 
 
 def stop_if_stranded(view: View) -> Decision | None:
-    """A signal to a member that the job cannot do without stops the job, as under torchrun."""
+    """A signal to a member that the job cannot do without stops the job, as under torchrun.
+
+    Where that member will be replaced, the job waits for its heir instead, unless nobody stays to hold the checkpoint.
+    """
+    replenished = view.job.spec.replenished
+    if replenished and not all(agent.leaving for agent in view.hopefuls.values()):
+        return None
     if view.leavers and isinstance(successor(view, view.hopefuls), Short):
         peer, signal = view.leavers[0].peer, view.leavers[0].leaving
         cause = Cause(Fault.ABORT, view.job.epoch, peer.node, f"stopped by {signal}")
-        return conclude(view, replace(view.job, cause=cause), ExitCode.FAILURE, str(cause), [view.evidence(peer)])
+        exit_code = ExitCode.INFRASTRUCTURE if replenished else ExitCode.FAILURE
+        return conclude(view, replace(view.job, cause=cause), exit_code, str(cause), [view.evidence(peer)])
     return None
 
 
@@ -52,6 +59,9 @@ def can_spare(view: View, job: Job, node: str) -> bool:
 
 
 def _escape(view: View) -> Move | None:
+    if view.leavers:
+        concern = view.concerns[view.leavers[0].peer.node]
+        return Move(concern.node, concern.account)
     concerns = [view.concerns[member.node] for member in view.job.members if member.node in view.concerns]
     if concerns and isinstance(gang := successor(view, view.live), Gang):
         for concern in concerns:

@@ -78,7 +78,7 @@ class Fault(StrEnum):
     LOSS = "loss"  # a node died or fell silent
     RETRY = "retry"  # an agent needs a new epoch, and the script is not to blame
     ABORT = "abort"  # a signal, or an error that no restart can mend
-    CUT_OFF = "cut off"  # a peer or the cold tier has been out of an agent's reach for the whole join timeout
+    CUT_OFF = "cut off"  # the job must stop and the script is not to blame, as when a peer stays out of reach
 
     @property
     def counted(self) -> bool:
@@ -209,6 +209,7 @@ class Spec(Struct, frozen=True):
     cold_every: float | None = None  # seconds; None without a cold tier
     hang_timeout: float | None = None  # seconds; None unless it was given
     replace_stragglers: bool = False
+    replenished: bool = False  # whatever starts the agents replaces one that has left, as a JobSet does
 
 
 class Restarts(Struct, frozen=True):
@@ -292,6 +293,7 @@ class Agent(Record, frozen=True, kw_only=True):
     stateful: bool = False
     # What follows is current, and may be taken back.
     leaving: str = ""  # the signal that it has had
+    cordoned: str = ""  # why its scheduler wants the node cleared
     suspect: str = ""  # what its health probes have found
     slow: str = ""  # by how much one of its ranks straggles
     stall: Stall | None = None

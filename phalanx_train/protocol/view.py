@@ -110,7 +110,8 @@ class View:
         """By node: the weightiest reason for the job to do without it."""
         found = list(self.job.barred)
         for node, seen in self.agents.items():
-            said = {Standing.LEAVING: seen.record.leaving, Standing.SUSPECT: seen.record.suspect}
+            agent = seen.record
+            said = {Standing.LEAVING: agent.leaving, Standing.DRAINED: agent.cordoned, Standing.SUSPECT: agent.suspect}
             found += [Concern(node, standing, detail) for standing, detail in said.items() if detail]
         found.sort(key=lambda concern: concern.standing.order, reverse=True)
         return {concern.node: concern for concern in found}
@@ -232,7 +233,7 @@ class Ledger:
 
 def _state(agent: Agent) -> tuple[Peer, bool, bool]:
     """An agent's record is as old as the last change of this."""
-    return agent.peer, bool(agent.leaving), bool(agent.suspect and not agent.leaving)
+    return agent.peer, bool(agent.leaving), bool((agent.suspect or agent.cordoned) and not agent.leaving)
 
 
 def _update(records: dict[str, Seen[R]], change: Change, kind: type[R], now: float) -> Seen[R] | None:

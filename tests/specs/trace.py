@@ -100,7 +100,10 @@ class History:
         epochs = agent.stopped, agent.ready, agent.done, *(each.epoch if each else 0 for each in (cause, agent.stall))
         fatal = cause is not None and cause.fault in _FATAL
         shards = (_tuple([_checkpoint(held.checkpoint), rank]) for held in agent.holdings for rank in held.checksums)
-        current = *map(bool, (agent.leaving, agent.suspect, agent.slow)), _checkpoint(agent.bid or START)
+        current = (
+            *map(bool, (agent.leaving, agent.suspect or agent.cordoned, agent.slow)),
+            _checkpoint(agent.bid or START),
+        )
         return _call("R", self._peer(agent.peer), agent.run, reserve, *epochs, fatal, _set(shards), *current)
 
     def _peer(self, peer):
