@@ -27,10 +27,17 @@ def phalanx_run(argv: Sequence[str] | None = None) -> int:
         _open_closed_streams()
         for warning in (signal.SIGUSR1, signal.SIGUSR2):  # there are no workers to pass it to yet
             signal.signal(warning, lambda *_: None)
+        from phalanx_launcher.k8s import container, identity
+
+        if in_pod := identity.identify():
+            container.step_aside()
         from phalanx_launcher.zygote.starter import Starter
         from phalanx_launcher.zygote.stock import frozen_afterwards
 
-        with contextlib.closing(Starter()) as starter:
+        with (
+            contextlib.closing(Starter()) as starter,
+            container.accounted_for(starter.close) if in_pod else contextlib.nullcontext(),
+        ):
             starter.guess(arguments)
             with frozen_afterwards():
                 from phalanx_launcher.agent import run_agent

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from phalanx_launcher.jobs import add_job_flags, connected, endpoint_of
+from phalanx_launcher.k8s.identity import answers_to
 from phalanx_launcher.orders import Orders
 from phalanx_launcher.text import printable
 from phalanx_train.errors import ExitCode, PhalanxError
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def register(parser: ArgumentParser) -> None:
     parser.description = "Move a job off a node without losing a step. The node then idles until --undo."
-    parser.add_argument("node", help="its --node-id, or else its host name")
+    parser.add_argument("node", help="its --node-id, or else its host name; in a JobSet, a pod or its Node")
     parser.add_argument("--undo", action="store_true", help="let the job use a drained or quarantined node again")
     parser.add_argument("--no-wait", action="store_true", help="return before the job has moved")
     add_job_flags(parser)
@@ -101,9 +102,12 @@ def _is_member(view: View, node: str) -> bool:
 
 
 def _named(view: View, name: str) -> str:
-    """An agent without a --node-id is called after its host and its process."""
+    """An agent without a --node-id is called after its host and its process, or its pod and its Node."""
     known = {*view.agents, *(member.node for member in view.job.members), *view.concerns}
     found = [name] if name in known else [n for n in known if re.fullmatch(re.escape(name) + r"-\d+-[0-9a-f]{4}", n)]
+    if not found:  # a Node may have had other pods before this one
+        pods = [node for node in known if answers_to(node, name)]
+        found = [node for node in pods if node in view.agents] or pods
     if len(found) != 1:
         raise PhalanxError(
             f"{name} has several agents of the job; name one of {names(found)}"

@@ -18,6 +18,8 @@ from torch.distributed.run import config_from_args, determine_local_world_size
 
 from phalanx_launcher.devices import bound_cpus, visible_devices
 from phalanx_launcher.flags import COLD_EVERY, HEALTH_INTERVAL, parse_flags
+from phalanx_launcher.k8s.identity import identify
+from phalanx_launcher.k8s.pod import Pod
 from phalanx_launcher.zygote.source import RUN_PATH
 from phalanx_train import __version__
 from phalanx_train.checkpoint.cold.place import Folder, open_place
@@ -53,6 +55,7 @@ class Options:
     health_interval: float = HEALTH_INTERVAL
     events_file: str | None = None
     metrics_port: str | None = None
+    pod: Pod | None = None  # a JobSet's
 
 
 def parse_options(argv: Sequence[str]) -> Options:
@@ -61,18 +64,32 @@ def parse_options(argv: Sequence[str]) -> Options:
     least, most = _node_counts(flags.nnodes)
     command = _command(flags)
     signals = _signals(flags.signals_to_handle)
-    endpoint, job_id = _meeting_place(flags, most)
+    pod = _pod()
+    endpoint, job_id = _meeting_place(flags, most, pod)
     config = _torchrun_config(flags)
     for_spec, for_settings, idle_keys = _conf(flags, config)
     if flags.node_id is not None:
         for_settings |= {"node": flags.node_id, "shared": True}
+    elif pod and pod.identity.agent:
+        for_settings["node"] = pod.identity.agent
     for_spec |= _layout(flags, config.nproc_per_node, least, most)
     for_spec |= {"hang_timeout": flags.hang_timeout, "replace_stragglers": bool(flags.replace_stragglers)}
     if shelf := _shelf(flags):
         for_spec["cold_every"] = COLD_EVERY if flags.cold_every is None else flags.cold_every
     files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
     here, notices = locate(files, flags.topology_path, flags.node_id)
+    if pod:
+        here = pod.locate(here)
+        # Under an id that the next JobSet may have too, the verdict must not outlive these pods.
+        for_spec["replenished"] = endpoint.embedded or job_id == pod.identity.job_id
+        if not for_spec["replenished"]:
+            notices.append(
+                "with --rdzv-id, the job does not wait for a deleted pod's replacement, and a pod that comes after "
+                "its end starts it again; leave the flag out, and the id is the JobSet's"
+            )
     if Layout(config.nproc_per_node, flags.tp).block > 1 and here.nvlink is None:
+        if pod:
+            pod.require(f"its NVLink domain for --tp {flags.tp}")
         raise UsageError(
             f"--tp {flags.tp} would span nodes of {config.nproc_per_node} workers, and this node is in no NVLink "
             "domain of several; name one with `nvlink` in a --topology file"
@@ -95,13 +112,24 @@ def parse_options(argv: Sequence[str]) -> Options:
     devices, cpus = visible_devices(config), bound_cpus(config)
     for notice in (*notices, *_without_effect(flags, idle_keys)):
         log.warning("%s", notice)
+    if pod:
+        pod.announce()
     if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
         os.environ["OMP_NUM_THREADS"] = "1"
         log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
+    switches = not flags.no_warm_start, not flags.no_fence
     watching = flags.health_check, flags.health_interval, flags.events_file, flags.metrics_port
-    return Options(
-        settings, config, command, signals, devices, cpus, not flags.no_warm_start, not flags.no_fence, shelf, *watching
-    )
+    return Options(settings, config, command, signals, devices, cpus, *switches, shelf, *watching, pod)
+
+
+def _pod() -> Pod | None:
+    if not (me := identify()):
+        return None
+    from phalanx_launcher.k8s.survey import survey  # it imports lightkube
+
+    if (pod := survey(me)) and pod.warning:
+        log.warning("%s", pod.warning)
+    return pod
 
 
 def _shelf(flags: Namespace) -> Shelf | None:
@@ -201,19 +229,21 @@ def _signals(names: str) -> tuple[signal.Signals, ...]:
         raise UsageError(f"--signals-to-handle: {error} is not a signal that can be caught") from None
 
 
-def _meeting_place(flags: Namespace, most_nodes: int) -> tuple[Endpoint, str]:
+def _meeting_place(flags: Namespace, most_nodes: int, pod: Pod | None) -> tuple[Endpoint, str]:
     """The store and the job's id, by torchrun's rules."""
     static, text, conf = flags.rdzv_backend == "static", flags.rdzv_endpoint, split_conf(flags.rdzv_conf)
     if flags.standalone and _node_counts(flags.nnodes)[0] > 1:
         raise UsageError(f"--standalone is for one node, and no other could join it: --nnodes is {flags.nnodes}")
     if flags.standalone or (static and not text and flags.master_port is None and most_nodes == 1):
-        return Endpoint.parse("localhost:0", conf), str(uuid.uuid4())
+        return Endpoint.parse("localhost:0", conf), (pod and pod.identity.job_id) or str(uuid.uuid4())
     if static and not text:
         port = _STATIC_PORT if flags.master_port is None else flags.master_port
         text = str(Address(("127.0.0.1" if flags.master_addr is None else flags.master_addr).strip("[]"), port))
     if flags.rdzv_backend.startswith("etcd") and "://" not in text:
         text = f"etcd://{text or 'localhost'}"
     endpoint = Endpoint.parse(text or "localhost", conf)
+    if pod and flags.rdzv_id == "none" and (job_id := pod.job_id(endpoint.embedded)):
+        return endpoint, job_id
     if not endpoint.embedded and flags.rdzv_id == "none":
         raise UsageError("an etcd endpoint needs --rdzv-id, since jobs share the cluster")
     return endpoint, flags.rdzv_id
