@@ -20,7 +20,7 @@ from phalanx_launcher.narration import Recovery, narrate
 from phalanx_launcher.observe import Observer
 from phalanx_launcher.options import Options
 from phalanx_launcher.stragglers import Stragglers
-from phalanx_launcher.vigil import Vigil
+from phalanx_launcher.vigil import Vigil, names_phalanx
 from phalanx_launcher.workers import Workers
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import Recipe
@@ -68,6 +68,7 @@ class Agent:
         self._departure = Departure(self._membership, options.torchrun.shutdown_timeout or 0)
         self._signals = self._departure.signals
         self._observer = Observer(options, self._membership, self._page)
+        self._expects_state = names_phalanx(options.command)
         self._attempts = itertools.count()
         self._last_stop: dict[int, tuple[float, float]] = {}  # when the stop of this node's last epoch began and ended
         self._told_of_replicas = False
@@ -145,9 +146,10 @@ class Agent:
             cause = membership.presence.record.cause
             proposed = cause is not None and cause.epoch == number
             fenced = membership.is_over or self._vault.over >= number
-            return proposed or workers.failed or fenced or passes_signal_on() or self._is_stopping()
+            failed = workers.failed and not self._departure.undecided
+            return proposed or failed or fenced or passes_signal_on() or self._is_stopping()
 
-        vigil = Vigil(membership, epoch.job, self._page, self._zygote, lambda: bool(shift.present))
+        vigil = Vigil(membership, epoch.job, self._page, self._zygote, lambda: bool(shift.present), self._expects_state)
         duties = Tasks(membership.fail)
         duties.spawn(self._supervise(workers, vigil, shift, recovery, duties))
         duties.spawn(handover.run(lambda: bool(shift.present)))

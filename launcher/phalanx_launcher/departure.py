@@ -1,6 +1,7 @@
 """What a signal means for this agent: the job stops, or goes on without it."""
 
 import signal
+import time
 
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import InfrastructureError, PhalanxError
@@ -18,6 +19,7 @@ class Departure:
     def __init__(self, membership: Membership, shutdown_timeout: float) -> None:
         self.signals: list[signal.Signals] = []
         self.leaving = False  # it is for the engine to say whether the job can do without this node
+        self._answered = False
         self._membership = membership
         self._timeout = max(shutdown_timeout, 2 * NOTICE_WINDOW)
 
@@ -26,14 +28,19 @@ class Departure:
         return bool(self.signals) and not self.leaving
 
     @property
+    def undecided(self) -> bool:
+        """The signal may yet prove to be the whole job's, whose workers must then get it unfenced."""
+        return self.leaving and not self._answered
+
+    @property
     def in_a_hurry(self) -> bool:
         return len(self.signals) > 1
 
     def on_signal(self, number: signal.Signals) -> None:
         membership = self._membership
         if not self.signals and number is signal.SIGTERM and self._is_member():
-            # The embedded store would go with its host, and without a store nobody can agree on a successor.
-            self.leaving = not (membership.link.server or membership.presence.outage or membership.job.phase.final)
+            # The embedded store would go with its host.
+            self.leaving = not (membership.link.server or membership.job.phase.final)
         self.signals.append(number)
         membership.bell.ring()
 
@@ -63,8 +70,17 @@ class Departure:
         def may_go() -> bool:
             return membership.job.phase.final or is_replaced() or self.in_a_hurry
 
+        def is_answered() -> bool:
+            return may_go() or bool(membership.job.move) or membership.is_over
+
+        began = time.monotonic()
         membership.presence.update(leaving=name)
-        if not await bell.until(may_go, _FOR_THE_STEP * self._timeout):
+        patience = min(NOTICE_WINDOW + membership.job.spec.lease_ttl, _FOR_THE_STEP * self._timeout)
+        if not await bell.until(is_answered, patience) and membership.presence.outage:
+            raise HandedOverError(f"leaving after {name}: the store does not answer, so there is no handover")
+        self._answered = True
+        bell.ring()
+        if not await bell.until(may_go, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
             if not membership.is_over:
                 membership.hand_over(membership.me.node, f"the node is leaving ({name}), and cannot wait for a step")
             await bell.until(may_go, (1 - _FOR_THE_STEP) * self._timeout)

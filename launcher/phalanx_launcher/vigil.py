@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import psutil
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 START_ALLOWANCE = 10  # hang timeouts, until training has begun, and for the interpreter's exit
 _LOOKS_A_TTL, _LOOKS_STOPPED = 6, 3
 _STACK_PATIENCE, _STACK_POLL = 1.0, 0.01
+_MAX_SOURCE_BYTES = 1 << 20
 _ZYGOTE = os.path.join(os.path.dirname(__file__), "zygote")
 
 
@@ -31,13 +33,20 @@ class Vigil:
     """It counts its own looks and not the clock, so time in which the whole node was suspended is no stall."""
 
     def __init__(
-        self, membership: Membership, job: Job, page: ControlPage, zygote: Zygote, has_state: Callable[[], bool]
+        self,
+        membership: Membership,
+        job: Job,
+        page: ControlPage,
+        zygote: Zygote,
+        has_state: Callable[[], bool],
+        expects_state: bool,
     ) -> None:
         self._membership = membership
         self._job = job
         self._page = page
         self._zygote = zygote
         self._has_state = has_state
+        self._expects_state = expects_state
         self._ranks = job.ranks(membership.me)
         self._vitals = [page.vitals(index) for index in range(len(self._ranks))]
         self._chosen = job.spec.hang_timeout is not None
@@ -99,7 +108,7 @@ class Vigil:
             return (self._chosen or self._job.stateful) and idle >= START_ALLOWANCE * self._timeout
         if not self._chosen:
             return False
-        if any(vitals.has_reduced for vitals in self._vitals):
+        if not self._expects_state and any(vitals.has_reduced for vitals in self._vitals):
             return True
         if idle < START_ALLOWANCE * self._timeout:
             return False
@@ -131,6 +140,14 @@ class Vigil:
                 while (stacks != (stacks := self._page.stacks()) or not stacks) and time.monotonic() < deadline:
                     await asyncio.sleep(_STACK_POLL)
         return _tidy(stacks)
+
+
+def names_phalanx(command: Sequence[str]) -> bool:
+    """Whether the script is likely to make a State, so that all before that is its start."""
+    script = next((word for word in command if word.endswith(".py") and os.path.isfile(word)), os.devnull)
+    with contextlib.suppress(OSError), open(script, "rb") as source:
+        return bool(re.search(rb"phalanx_train(?s:.*)\b(State|PhalanxCallback)\b", source.read(_MAX_SOURCE_BYTES)))
+    return False
 
 
 def _tidy(stacks: str) -> str:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from phalanx_train.aio import Bell, Tasks
 from phalanx_train.engine.admission import Admission
+from phalanx_train.engine.convalescence import Convalescence
 from phalanx_train.engine.detector import Detector
 from phalanx_train.engine.engine import Engine
 from phalanx_train.engine.presence import Presence
@@ -25,7 +26,7 @@ from phalanx_train.net.peers import PeerServer
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Accusation, Agent, Cause, Checkpoint, Failure, Fault, Holding, Job, Peer
-from phalanx_train.protocol.view import Ledger, Seen
+from phalanx_train.protocol.view import STEADY_TTLS, Ledger, Seen
 from phalanx_train.store.client import RefusedError
 from phalanx_train.store.endpoint import StoreLink
 from phalanx_train.store.interface import Store
@@ -67,6 +68,7 @@ class Membership:
         self.epoch = 0  # the last that it was given ranks in
         self._holder = holder
         self._examine = examine
+        self._convalescence = Convalescence(STEADY_TTLS * settings.spec.lease_ttl)
         self._standing = {"suspect": "", "cordoned": ""}  # as in the agent's record, which may not exist yet
         self._ledger = Ledger(self.keys)
         self._worker_listener: socket.socket | None = None
@@ -149,6 +151,7 @@ class Membership:
 
     def suspect(self, verdict: str) -> None:
         """Say what is wrong with this node; "" if nothing is."""
+        verdict = self._convalescence.judge(verdict, self.joined and self.me in self.job.members, time.monotonic())
         self._declare("suspect", verdict, "the health probes pass again")
 
     def cordon(self, reason: str) -> None:

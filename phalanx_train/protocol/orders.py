@@ -16,7 +16,10 @@ from phalanx_train.protocol.view import View
 def drain(view: View, node: str) -> Decision | None:
     """None if the job has nowhere to go."""
     job = barring(view.job, Concern(node, Standing.DRAINED))
-    if any(member.node == node for member in job.members) and not can_spare(view, job, node):
+    members = {member.node for member in job.members}
+    earlier = [each.node for each in view.job.barred if each.standing is Standing.DRAINED and each.node in members]
+    promised = [other for other in earlier if can_spare(view, view.job, other)]  # their spares are spoken for
+    if node in members and not all(can_spare(view, job, each) for each in (node, *promised)):
         return None
     return rewrite(view, job, f"Bar: {job.barred[-1]}")
 

@@ -1,6 +1,7 @@
 """What an engine knows when it decides: the job's records, and how long it has known each."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -154,7 +155,7 @@ class View:
 
     def steady_from(self, node: str) -> float:
         """When the job may grow onto a node. Each further failure that it causes doubles the wait."""
-        strikes = sum(strike.node == node for strike in self.job.strikes)
+        strikes = sum(host_of(strike.node) == host_of(node) for strike in self.job.strikes)
         since = max(self.agents[node].since, self.forming_since, self.reachable_since)
         return since + STEADY_TTLS * self.job.spec.lease_ttl * 2.0 ** max(strikes - 1, 0)
 
@@ -229,6 +230,11 @@ class Ledger:
         if self.job and (self.job.record.run, self.job.record.over) == (job.run, job.over):
             now = self.job.since
         self.job = Seen(job, change.revision, now)
+
+
+def host_of(node: str) -> str:
+    """Without --node-id, each agent on a host has another name: the host's, its pid, and four random digits."""
+    return re.sub(r"-\d+-[0-9a-f]{4}$", "", node)
 
 
 def _state(agent: Agent) -> tuple[Peer, bool, bool]:

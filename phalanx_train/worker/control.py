@@ -67,7 +67,7 @@ class Vitals:
         self._words[_EXCHANGED] += 1
 
     def sign(self) -> None:
-        self._words[_PID] = os.getpid()
+        self._words[_PID], self._words[_EXITING] = os.getpid(), False  # a wrapper may have run another before it
         atexit.register(self._sign_off)
 
     def _sign_off(self) -> None:

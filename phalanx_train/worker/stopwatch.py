@@ -13,6 +13,7 @@ from phalanx_train.worker.control import Vitals
 
 _INTERVAL = 0.25  # seconds between the steps that are measured
 _WARM_UP = 2  # steps
+_MAX_SPANS = 10_000
 _SAMPLES = 7  # of which the median counts, so that an evaluation or a save does not
 
 
@@ -53,7 +54,9 @@ class Stopwatch:
             self._spans[0].append(self._now())
 
     def begin_collective(self) -> list[Any] | None:
-        if self._is_capturing():
+        if len(self._spans) > _MAX_SPANS:  # this is no step, but whatever follows the last
+            self._spans, self.running = [], False
+        if not self.running or self._is_capturing():
             return None
         self._spans.append([self._now()])
         return self._spans[-1]

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from phalanx_launcher.vigil import names_phalanx
 from tests.conftest import STEPS
 from tests.harness.job import SCRIPTS
 
@@ -62,6 +63,11 @@ def test_an_unmodified_script_can_opt_in_and_its_slow_start_and_evaluation_are_n
     assert "rank 1 never arrived where the others wait, 6 collectives after its start" in node.says("recovered in")
     assert "load_batch" in node.lines("rank 1 |   File")[0]
     assert [point.epoch for point in job.points.seen("finished")] == [2] * 3
+
+
+def test_all_that_comes_before_the_first_commit_is_the_start_if_the_script_names_a_state():
+    assert names_phalanx(["python", "-u", str(SCRIPTS / "count.py")]) and names_phalanx([str(SCRIPTS / "trainer.py")])
+    assert not names_phalanx(["python", str(SCRIPTS / "plain.py")]) and not names_phalanx(["python", "-m", "absent"])
 
 
 def test_a_watched_cold_worker_keeps_its_own_path_and_sitecustomize(job):

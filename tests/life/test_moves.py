@@ -1,6 +1,7 @@
 """Planned moves, none of which may redo a step."""
 
 import json
+import os
 import signal
 import textwrap
 from collections import Counter
@@ -105,19 +106,32 @@ def test_a_job_that_stops_before_a_seal_at_its_new_size_leaves_the_old_one_whole
     assert len(json.loads((checkpoint / "manifest.json").read_text())["shards"]) == 3
 
 
-def test_a_signal_to_every_node_stops_the_job_although_it_has_a_spare(etcd, make_job):
+def test_a_signal_to_every_process_stops_the_job_although_it_has_a_spare_and_lets_a_handler_save(etcd, make_job):
     job = make_job(etcd.endpoint)
-    hold = job.points.hold("step", step=3)
-    job.configure("count.py", 5, nnodes=2, no_warm_start=True)
+    (job.folder / "train.py").write_text(
+        textwrap.dedent(f"""
+        import os, signal, sys, torch, phalanx_train
+        sys.path.append({str(SCRIPTS)!r})
+        from probe import point
+        state = phalanx_train.State(weights=torch.ones(1))
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * (os.environ["RANK"] == "0"))
+        point("training")
+        signal.sigwait([signal.SIGTERM] if os.environ["RANK"] == "0" else [signal.SIGALRM])
+        state.commit()  # which raises if the epoch has been fenced
+        point("saved")
+        """)
+    )
+    job.configure(job.folder / "train.py", nnodes=2, no_warm_start=True, snapshot_every=9)
     a, b, c = job.gang("ab", spares="c")
-    hold.reached(2)
+    job.points.wait("training", 2)
     c.says("standing by")
     b.agent.terminate()
+    os.kill(job.points.seen("training", rank=1)[0].pid, signal.SIGTERM)
     job.until(lambda view: view.leavers, "the notice")
     a.agent.terminate()
     c.agent.terminate()
     assert [node.exit_code() for node in (a, b, c)] == [1, 1, 1]
-    assert "stopped by SIGTERM" in a.says("the job failed in epoch 1")
+    assert "stopped by SIGTERM" in a.says("the job failed in epoch 1") and job.points.seen("saved")
 
 
 def test_without_a_state_the_leaving_nodes_workers_get_the_signal_at_once_and_no_restart_is_counted(job):

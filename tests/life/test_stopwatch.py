@@ -47,6 +47,13 @@ def test_collectives_that_overlap_count_once_and_one_long_step_does_not_count(mo
     assert vitals.outside == pytest.approx(1.5)
 
 
+def test_the_collectives_after_the_last_step_are_not_kept():
+    watch = stopwatch.Stopwatch(ControlPage.create().vitals(0), torch.device("cpu"))
+    while not watch.running:
+        watch.begin_step()
+    assert [watch.begin_collective() for _ in range(20_000)][-1] is None and not watch.running
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_the_time_is_the_streams_and_not_the_hosts(monkeypatch):
