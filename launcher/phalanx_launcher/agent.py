@@ -69,6 +69,8 @@ class Agent:
         self._signals = self._departure.signals
         self._observer = Observer(options, self._membership, self._page)
         self._expects_state = names_phalanx(options.command)
+        self._pod = options.pod.duties(options, self._membership) if options.pod else None
+        self._error = ""
         self._attempts = itertools.count()
         self._last_stop: dict[int, tuple[float, float]] = {}  # when the stop of this node's last epoch began and ended
         self._told_of_replicas = False
@@ -77,9 +79,11 @@ class Agent:
         exit_code = ExitCode.FAILURE
         try:
             exit_code = await self._take_part()
-            return exit_code
         finally:
+            if self._pod:
+                exit_code = self._pod.close(exit_code, self._error, bool(self._signals))
             self._observer.close(exit_code)
+        return exit_code
 
     async def _take_part(self) -> ExitCode:
         membership, tasks = self._membership, self._membership.tasks
@@ -92,6 +96,9 @@ class Agent:
         tasks.spawn(self._zygote.mind(self._options.settings.spec.lease_ttl))
         tasks.spawn(self._desk.run(tasks))
         try:
+            if self._pod:
+                tasks.spawn(self._pod.run())
+                await self._pod.looked()
             await self._bell.unless(lambda: membership.error, membership.join(self._serve))
             await membership.until(lambda: membership.joined)
             self._announce()
@@ -105,11 +112,12 @@ class Agent:
                 while True:
                     await self._run_epoch(await asyncio.to_thread(self._handler.next_rendezvous))
             return self._verdict(membership.job)
-        except HandedOverError as error:
-            log.warning("%s", error)
-            return error.exit_code
         except PhalanxError as error:
-            log.error("error: %s", error)  # now, since the store's host may be long in leaving
+            self._error = str(error)
+            if isinstance(error, HandedOverError):
+                log.warning("%s", error)
+            else:
+                log.error("error: %s", error)  # now, since the store's host may be long in leaving
             return error.exit_code
         finally:
             await self._archive()
