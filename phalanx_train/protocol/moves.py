@@ -24,7 +24,9 @@ def stop_if_stranded(view: View) -> Decision | None:
     replenished = view.job.spec.replenished
     if replenished and not all(agent.leaving for agent in view.hopefuls.values()):
         return None
-    if view.leavers and isinstance(successor(view, view.hopefuls), Short):
+    if not view.leavers or any(not view.report(m) and not view.is_lost(m) for m in view.job.members):  # rule 8
+        return None
+    if isinstance(successor(view, view.hopefuls), Short):
         peer, signal = view.leavers[0].peer, view.leavers[0].leaving
         cause = Cause(Fault.ABORT, view.job.epoch, peer.node, f"stopped by {signal}")
         exit_code = ExitCode.INFRASTRUCTURE if replenished else ExitCode.FAILURE

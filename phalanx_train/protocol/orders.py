@@ -26,7 +26,8 @@ def drain(view: View, node: str) -> Decision | None:
 
 def pardon(view: View, node: str) -> Decision:
     barred = tuple(concern for concern in view.job.barred if concern.node != node)
-    return rewrite(view, replace(view.job, barred=barred), f"Pardon: {node}")
+    strikes = tuple(replace(strike, node="") if strike.node == node else strike for strike in view.job.strikes)
+    return rewrite(view, replace(view.job, barred=barred, strikes=strikes), f"Pardon: {node}")
 
 
 class Tightening(NamedTuple):

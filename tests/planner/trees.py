@@ -7,9 +7,9 @@ _places = st.tuples(
 )
 
 
-def ragged(most=9, slots=2):
+def ragged(most=9, slots=2, least=1):
     """Small trees of uneven depth, in which some nodes share NVLink domains."""
-    return st.lists(_places, min_size=1, max_size=most).map(
+    return st.lists(_places, min_size=least, max_size=most).map(
         lambda places: Tree(Node(f"n{i}", slots, path=path, nvlink=nvlink) for i, (path, nvlink) in enumerate(places))
     )
 

@@ -25,12 +25,12 @@ from phalanx_train.store.types import Span
 
 
 class Stage:
-    def __init__(self, nodes, size=2, job_id="job", store=None, shared=False, racks=(), **spec):
+    def __init__(self, nodes, size=2, job_id="job", store=None, shared=False, racks=(), least=None, wide="", **spec):
         self.store = store or MemoryStore(history=10_000)
-        self.keys, self.spec = Keys(job_id), Spec("0", size, size, **spec)
+        self.keys, self.spec = Keys(job_id), Spec("0", least or size, size, **spec)
         self.now, self.reachable_since = 0.0, -math.inf
         self.agents, self.leases, self._racks = {}, {}, dict(racks)
-        self._ledger, self._seen, self._shared = Ledger(self.keys), 1, shared
+        self._ledger, self._seen, self._shared, self._wide = Ledger(self.keys), 1, shared, wide
         for node in nodes:
             self.join(node)
 
@@ -54,9 +54,8 @@ class Stage:
         return "".join(member.node for member in self.job.members)
 
     def join(self, node):
-        peer = Peer(
-            node, f"{node}{self.store.revision}", "127.0.0.1", 1, 1, self._shared, path=tuple(self._racks.get(node, ""))
-        )
+        workers, path = 2 if node in self._wide else 1, tuple(self._racks.get(node, ""))
+        peer = Peer(node, f"{node}{self.store.revision}", "127.0.0.1", 1, workers, self._shared, path=path)
         self.leases[node] = self.store.grant()
         if self.view and self._ledger.agents:
             self.agents[node] = Agent(run=self.job.run, peer=peer, stopped=self.job.over)
@@ -73,8 +72,20 @@ class Stage:
         revision = entries[0].revision if entries else 0
         return self.store.transact(actions.report(self.keys, self.agents[node], revision, self.leases[node]))
 
-    def crash(self, node):
-        self.say(node, cause=Cause(Fault.CRASH, self.job.epoch, node, "a worker failed"))
+    def crash(self, node, failure=None):
+        self.say(node, cause=Cause(Fault.CRASH, self.job.epoch, node, "a worker failed", failure))
+
+    def order(self, order, *arguments):
+        """Whether an operator's order was taken."""
+        decision = order(self.view, *arguments)
+        return bool(decision and self.store.transact(decision.txn))
+
+    def hand_over(self, but=""):
+        """Play the members' part in the move that the engine asks for."""
+        self.run()
+        job = self.job
+        self.say(job.members[0].node, cause=Cause(Fault.MOVE, job.epoch, job.move.node, job.move.detail))
+        self.run(but)
 
     def expire(self, node):
         self.store.revoke(self.leases.pop(node))
@@ -131,5 +142,8 @@ class Stage:
 def running(nodes="abc", **options):
     stage = Stage(nodes, **options)
     stage.run()
+    if not stage.job.members:  # for the last call, or a quiet second
+        stage.wait(stage.spec.last_call_timeout)
+        stage.run()
     assert (stage.job.phase, stage.job.epoch) == (Phase.RUN, 1)
     return stage
