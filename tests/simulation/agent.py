@@ -12,7 +12,7 @@ from phalanx_train.engine.detector import neighbours
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.keys import CLAIMS, Keys
-from phalanx_train.protocol.records import Accusation, Agent, Cause, Fault, Job, decode
+from phalanx_train.protocol.records import Accusation, Agent, Cause, Failure, Fault, Job, Phase, Stall, decode
 from phalanx_train.protocol.view import Deserted, Ledger, Seen
 from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableError
 from tests.simulation.line import Watch
@@ -56,8 +56,32 @@ class SimulatedAgent:
         earlier = self.record.cause
         if earlier and (earlier.fault is Fault.ABORT or (earlier.epoch == self.epoch and fault is not Fault.ABORT)):
             return False
-        self.update(cause=Cause(fault, self.epoch, self.peer.node, "simulated"))
+        failure = Failure(0, 1, self.world.now) if fault is Fault.CRASH else None
+        self.update(cause=Cause(fault, self.epoch, self.peer.node, "simulated", failure))
         return True
+
+    def feel(self, concern, how):
+        """Say that the node is `suspect` or `slow`, or take that back."""
+        before = self.record
+        self.update(**{concern: "simulated" * (how == "yes")})
+        return self.record != before
+
+    def leave(self):
+        """A notice. At the second, the leaver waits no longer for a step."""
+        if self.record.leaving:
+            return bool(self.shards.job) and self.propose(Fault.MOVE)
+        if self.peer in self.job.members:
+            self.update(leaving="SIGTERM")
+        return bool(self.record.leaving)
+
+    def watch(self, verdict="true"):
+        """Report a stall while any of the epoch's workers has hung; or, if `hasty`, while none has."""
+        if not (job := self.shards.job):
+            return False
+        hung = verdict == "hasty" or any(self.world.by_peer[member].shards.hung == job.epoch for member in job.members)
+        before, stall = self.record, Stall(job.epoch, ((self.shards.step, 0),) * self.peer.workers)
+        self.update(stall=stall if hung else None)
+        return self.record != before
 
     def end(self):
         self.up = False
@@ -98,7 +122,8 @@ class SimulatedAgent:
     def react(self):
         """Stop the workers of an epoch that is over, and start those of the next."""
         job, before = self.job, (self.record, self.shards.vault.epoch)
-        if job.run != self.record.run or job.phase.final:
+        replaced = self.record.leaving and job.phase is Phase.RUN and self.peer not in job.members
+        if job.run != self.record.run or job.phase.final or replaced:
             self.end()
             if self.peer.node not in self.world.cut:
                 self._revoke()

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from phalanx_train.checkpoint.restock import holders_of
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import START, Phase
+from phalanx_train.protocol.records import START, Phase, Standing
 from phalanx_train.protocol.view import Ledger
 from phalanx_train.store.types import Span
 
@@ -29,6 +29,7 @@ class Referee:
         self._world, self._revision, self._ledgers = world, world.store.revision, {}
         self._lineage = defaultdict(set)
         self._kept = {}  # by job: the copies that vaults had of its newest seal, when it became the newest
+        self._halted = {}  # by job: the checkpoint at which its epoch has ended as planned
 
     def follow(self):
         """Judge the store's latest revision."""
@@ -53,6 +54,17 @@ class Referee:
         wholes = ([any(v.find(rank, s.checkpoint) for v in vaults) for rank in range(s.ranks)] for s in view.seals)
         return not view.seals or any(map(all, wholes))
 
+    def judge_handover(self, first, checkpoint):
+        job_id = first.keys.job_id
+        members = (self._world.by_peer[member] for member in first.job.members)
+        steps = {member.shards.step for member in members if member.epoch == checkpoint.epoch}
+        require("MovesLoseNoStep", steps == {checkpoint.step})
+        if checkpoint not in first.shards.sealer.passed_over and self.views[job_id].job.epoch == checkpoint.epoch:
+            require(
+                "MovesLoseNoStep", checkpoint in self._lineage[job_id] or self.views[job_id].job.run != first.job.run
+            )
+            self._halted[job_id] = checkpoint
+
     def _judge(self, job_id, old, new, registered):
         before, after = old.job, new.job
         commits = after.phase.active and after.epoch != before.epoch
@@ -66,7 +78,12 @@ class Referee:
         if before.phase.active and after.phase is Phase.PLAN:
             reports = [old.report(member) for member in before.members]
             asked = any(report and report.cause and report.cause.epoch == before.epoch for report in reports)
-            require("EpochsEndForCause", asked or any(map(old.is_lost, before.members)))
+            hung = all(r and before.epoch in (r.done, r.stall and r.stall.epoch) for r in reports)
+            require("EpochsEndForCause", asked or hung or any(map(old.is_lost, before.members)))
+        if before.phase is Phase.RESTORE and after.phase is Phase.RUN:
+            owners = [member for member in after.members for _ in range(member.workers)]
+            heirs = [(owners[rank % len(owners)], after.restore, rank) for rank in range(after.saved_ranks)]
+            require("ShardsCanBeHad", all(self._has(*copy) for copy in heirs))
         if after.phase is Phase.FAILED and not before.phase.final:
             self._judge_failure(old, after)
         if commits:
@@ -84,15 +101,30 @@ class Referee:
         else:
             timed_out = old.job.phase.forming and self._world.now >= old.forming_since + job.spec.join_timeout
             aborted = any(self._world.by_peer[member].aborted for member in job.members)
-            require("VerdictsHaveCause", timed_out or aborted or job.restarts.count == job.spec.max_restarts)
+            leaving = any(self._world.by_peer[member].record.leaving for member in job.members)
+            stranded = leaving and job.reason.endswith("stopped by SIGTERM")
+            used_up = job.restarts.count == job.spec.max_restarts
+            require("VerdictsHaveCause", timed_out or aborted or stranded or used_up)
 
     def _judge_commit(self, job_id, old, job):
         reports = map(old.report, job.members)
         require("MembersAreFit", all(report and report.stopped >= old.job.epoch for report in reports))
+        seated = {member.node for member in old.job.members}
+        for member in job.members:
+            standing = standing_of(old, member.node)
+            require("NewcomersAreSound", standing is not Standing.LEAVING)
+            require("NewcomersAreSound", standing not in (Standing.DRAINED, Standing.SUSPECT) or member.node in seated)
         for place, member in enumerate(old.job.members):
-            stays = job.members[place] == member if len(job.members) == len(old.job.members) else member in job.members
+            stays = job.members[place] == member if len(job.members) >= len(old.job.members) else member in job.members
             evicted = member.shared and member.node not in _claim(old)
-            require("SurvivorsKeepRanks", stays or old.is_lost(member) or evicted or (job.moved and member.rack))
+            shed = standing_of(old, member.node) and member not in job.members
+            require(
+                "SurvivorsKeepRanks", stays or shed or old.is_lost(member) or evicted or (job.moved and member.rack)
+            )
+        if (halted := self._halted.pop(job_id, None)) in self._lineage[job_id] and halted.epoch == old.job.epoch:
+            undisturbed = all(map(old.report, old.job.members)) and not any(map(old.is_lost, old.job.members))
+            rotten = any(checkpoint == halted for _, checkpoint, _ in self.rotten)
+            require("MovesLoseNoStep", job.restore == halted or rotten or not undisturbed)
         require("OwnLineage", job.restore in (self._lineage[job_id] or {START}))
         self._lineage[job_id] = {sealed for sealed in self._lineage[job_id] if sealed <= job.restore}
         sources = ((source.peer, job.restore, rank) for source in job.sources for rank in source.ranks)
@@ -115,6 +147,14 @@ class Referee:
     def _has(self, peer, checkpoint, rank):
         agent = self._world.by_peer[peer]
         return not agent.up or agent.shards.vault.find(rank, checkpoint) or (peer, checkpoint, rank) in self.rotten
+
+
+def standing_of(view, node):
+    """Read from the records themselves, so as not to trust `View.concerns`."""
+    report = view.agents[node].record if node in view.agents else None
+    if report and (report.leaving or report.suspect):
+        return Standing.LEAVING if report.leaving else Standing.SUSPECT
+    return next((concern.standing for concern in view.job.barred if concern.node == node), None)
 
 
 def _claim(view):

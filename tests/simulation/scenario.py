@@ -20,12 +20,15 @@ _DUTIES = {
     "{job} {node} snapshot": 25,
     "{job} {node} replicate": 100,
     "{job} {node} seal {fate}": 40,
+    "{job} {node} hand_over": 25,
+    "{job} {node} watch": 6,
     "{job} {node} notice {fate}": 3,
     "{job} {node} answer {fate}": 15,
     "{job} {node} survey": 4,
     "launch {job} {node}": 3,
     "arrive {index}": 1.5,
     "heal {node}": 3,
+    "undo {job} {node} {fate}": 0.5,
     "tick 0.1": 8,
     "tick 2": 5,
 }
@@ -42,6 +45,13 @@ _FAULTS = {
     "{job} {node} slander {other} {fate}": 0.6,
     "{job} {node} finish": 1,
     "{job} {node} abort": 0.1,
+    "{job} {node} hang": 0.4,
+    "{job} {node} watch hasty": 4,
+    "{job} {node} leave": 0.5,
+    "{job} {node} feel suspect {answer}": 1,
+    "{job} {node} feel slow {answer}": 1,
+    "drain {job} {node} {fate}": 0.7,
+    "defrag {job} {fate}": 3,
 }
 
 
@@ -116,10 +126,10 @@ def _draw(dice):
     sharing = "shared" if len(jobs) > 1 or dice.random() < 0.3 else "private"
     for job in jobs:
         most = dice.randint(1, max(1, min(3, len(nodes) - len(jobs) + 1)))
-        yield f"job {job} {dice.choice([most, most, 1])} {most} {dice.choice([1, 2, 2, 2, 3])} {sharing}"
+        yield f"job {job} {dice.choice([most, max(most - 1, 1), 1])} {most} {dice.choice([1, 2, 2, 2, 3])} {sharing}"
     yield from (f"launch {job} {node}" for job in jobs for node in nodes if dice.random() < 0.8)
 
-    weights = _DUTIES | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.5}
+    weights = _DUTIES | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.4}
     unlucky = dice.choice([0, 0.5, 2])
     for template in dice.choices(list(weights), list(weights.values()), k=_DRAWS):
         yield template.format(
@@ -128,6 +138,7 @@ def _draw(dice):
             other=dice.choice(nodes),
             how=dice.choice(["one", "all", "all", "again", "afresh"]),
             fate=dice.choices(FATES, [10, unlucky, unlucky])[0],
+            answer=dice.choice(["yes", "no"]),
             index=dice.randrange(3),
         )
     yield "settle"

@@ -1,13 +1,14 @@
 """A simulated agent's part in checkpoints, around a production `Vault`."""
 
 import contextlib
+import math
 from collections import defaultdict
 
-from phalanx_train.checkpoint.restock import holders_of, replicated_ranks
+from phalanx_train.checkpoint.restock import holders_of, inherited_ranks, lenders_of
 from phalanx_train.checkpoint.vault import Keep, Vault
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol import agent as actions
-from phalanx_train.protocol.records import START, Checkpoint, Fault
+from phalanx_train.protocol.records import Checkpoint, Fault
 from phalanx_train.store.types import Span, StoreUnavailableError
 from tests.simulation.referee import require
 
@@ -16,10 +17,12 @@ class Shards:
     def __init__(self, agent):
         self.vault = Vault()
         self.job = None  # the record of the epoch whose workers run here
+        self.step = self.hung = 0  # the second is the epoch in which they have hung
         self._agent, self._world = agent, agent.world
 
     def enter(self, job):
-        self.job, self._step, self._unsettled = job, job.restore.step, None
+        self.job, self.step, self._unsettled = job, job.restore.step, None
+        self._gate = math.inf  # the last step that the workers may take; 0 while it is closed
         self._ranks = job.ranks(self._agent.peer)
         self.sealer = Sealer(self._agent, job)
 
@@ -28,21 +31,51 @@ class Shards:
         agent, job = self._agent, self.job
         if not job or agent.record.ready == job.epoch or self.vault.over >= job.epoch:
             return False
-        ranks = (*self._ranks, *replicated_ranks(job, agent.peer)) if job.restore != START else ()
         with self._fenced():
-            if not all(self._obtain(rank) for rank in ranks):
+            if not all(self._obtain(rank) for rank in inherited_ranks(job, agent.peer)):
                 return agent.propose(Fault.RETRY)
             agent.update(ready=job.epoch)
         return True
 
     def snapshot(self):
-        if not self.job or self._agent.record.ready != self.job.epoch or self._unsettled:
+        agent, job = self._agent, self.job
+        if not job or agent.record.ready != job.epoch or self._unsettled:
+            return False
+        if self.step >= self._gate or self.hung == job.epoch:
             return False
         with self._fenced():
-            self._step += 1
+            # At another world size a worker may want any shard, and later than its agent has fetched its own.
+            resized = self.step == job.restore.step and job.saved_ranks != job.world_size
+            if resized and not all(self._obtain(rank) for rank in range(job.saved_ranks)):
+                return agent.propose(Fault.RETRY)
+            self.step += 1
             for rank in self._ranks:
-                self.write(self.job.epoch, rank, Checkpoint(self.job.epoch, self._step))
-            self._unsettled = Checkpoint(self.job.epoch, self._step)
+                self.write(job.epoch, rank, Checkpoint(job.epoch, self.step))
+            self._unsettled = Checkpoint(job.epoch, self.step)
+        return True
+
+    def hang(self):
+        if not self.job or self.hung == self.job.epoch:
+            return False
+        self.hung = self.job.epoch
+        return True
+
+    def hand_over(self):
+        """Bid; or heed the step that is named; or, as the first member, end the epoch once that step is settled."""
+        agent, job, move = self._agent, self.job, self._agent.job.move
+        if not job or not move or not agent.job.phase.active or agent.job.epoch != job.epoch:
+            return False
+        if self._gate == math.inf:
+            reached = self.step if self.step > job.restore.step else 0  # workers say where they are when they commit
+            self._gate = 0
+            agent.update(bid=Checkpoint(job.epoch, reached + 1))
+            return True
+        if move.step and not self._gate:
+            self._gate = move.step
+            return True
+        if not move.step or not self.sealer.has_settled(move.step) or not agent.propose(Fault.MOVE):
+            return False
+        self._world.referee.judge_handover(agent, Checkpoint(job.epoch, move.step))
         return True
 
     def replicate(self):
@@ -99,8 +132,8 @@ class Shards:
         job = self.job
         if self.vault.find(rank, job.restore):
             return True
-        for source in job.sources:
-            if rank in source.ranks and (holder := self._reach(source.peer)):
+        for peer in lenders_of(job, self._agent.peer, rank):
+            if holder := self._reach(peer):
                 holder.vault.check(job.epoch)
                 if holder.vault.find(rank, job.restore):
                     require("ZombiesAreInert", job.epoch > holder.vault.over)
@@ -125,6 +158,10 @@ class Sealer:
         self.rounds, self.keep = defaultdict(dict), Keep(Checkpoint(job.epoch, 0), job.restore)
         self._agent, self._world_size = agent, job.world_size
         self._sealed, self._doubtful, self._checksums, self._unanswered = job.restore, None, {}, False
+        self.passed_over = set()  # because an earlier seal was in doubt
+
+    def has_settled(self, step):
+        return self.keep.as_of.step >= step and not self._doubtful
 
     def seal(self, fate):
         complete = next((name for name, told in self.rounds.items() if len(told) == self._world_size), None)
@@ -132,6 +169,8 @@ class Sealer:
             self._doubtful, self._checksums, self._unanswered = complete, self.rounds[complete], False
         tried = bool(self._doubtful) and self._try(fate)
         if complete and (self._unanswered or complete != self._doubtful):
+            if complete not in (self._doubtful, self._sealed):
+                self.passed_over.add(complete)
             del self.rounds[complete]
             self.keep = Keep(complete, self._sealed, self._doubtful)
             return True

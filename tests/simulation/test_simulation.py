@@ -9,18 +9,28 @@ import pytest
 
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.planner import replan
-from phalanx_train.protocol import agent, decision, reform, succession
+from phalanx_train.protocol import agent, decide, decision, moves, reform, succession
 from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.records import Cause, Fault, Standing
 from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Span, absent
 from tests.harness.machine import PATIENCE, ROOT
-from tests.simulation import scenario
+from tests.simulation import scenario, shards
 
 ALWAYS = absent(Span("nothing"))
 
 
 def reversed_ranks(repair):
     return repair and replace(repair, placement=replace(repair.placement, nodes=repair.placement.nodes[::-1]))
+
+
+def hang_at_the_first_stall(view):
+    stalled = (node for node, agent in view.live.items() if agent.stall and agent.stall.epoch == view.job.epoch)
+    return next((Cause(Fault.HANG, view.job.epoch, node, "planted") for node in stalled), None)
+
+
+def own_ranks(job, holder):
+    return [rank for rank in job.ranks(holder) if rank < job.saved_ranks]
 
 
 @pytest.mark.parametrize("path", sorted(scenario.FOLDER.iterdir()), ids=lambda path: path.stem)
@@ -52,6 +62,12 @@ def test_a_seed_gives_the_same_history_in_every_process():
         (View, "waited", math.inf, "VerdictsHaveCause"),
         (succession, "replan", lambda *_: None, "Recovers"),
         (succession, "replan", lambda *args: reversed_ranks(replan(*args)), "SurvivorsKeepRanks"),
+        (Standing, "is_guess", True, "NewcomersAreSound"),
+        (moves, "_escape", lambda _: None, "Vacates"),
+        pytest.param(moves, "_growth", lambda _: None, "Grows", marks=pytest.mark.campaign),
+        (decide, "hang", hang_at_the_first_stall, "EpochsEndForCause"),
+        pytest.param(shards, "inherited_ranks", own_ranks, "ShardsCanBeHad", marks=pytest.mark.campaign),
+        (shards.Sealer, "has_settled", lambda *_: True, "MovesLoseNoStep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -3,20 +3,24 @@
 job A 1 2 2 shared      a job of one to two nodes, with two replicas, on nodes that other jobs may share
 launch A n1             start A's agent on a node; w1 has two workers, p1 is private, n1@r is in rack r
 A n1 publish delayed    that agent does one thing: see `act`
+drain A n1 ok           an operator's order, as are `undo` and `defrag`
 kill n1                 and the other methods under "The environment"
 """
 
-from phalanx_train.protocol.records import Fault, Peer, Phase, Spec
+from phalanx_train.protocol import orders
+from phalanx_train.protocol.records import Fault, Peer, Phase, Spec, Standing
 from phalanx_train.store.memory import MemoryStore
-from tests.simulation.agent import SimulatedAgent
+from tests.simulation.agent import NO_ANSWER, SimulatedAgent
 from tests.simulation.line import Line
-from tests.simulation.referee import EVERYTHING, Referee, require
+from tests.simulation.referee import EVERYTHING, Referee, require, standing_of
 
 DUTIES = (
     "hear job all",
     "hear claims all",
     "react",
     "stock",
+    "watch",
+    "hand_over",
     "publish ok",
     "answer ok",
     "survey",
@@ -25,7 +29,8 @@ DUTIES = (
     "replicate",
     "seal ok",
 )
-_ROUNDS = 60
+_ROUNDS = 80
+_LULL = 40  # seconds in which a job that is going to grow does so, unless the node has a long record of failures
 
 
 class World:
@@ -68,7 +73,7 @@ class World:
         if not agent or not agent.awake:
             return False
         match verb, words:
-            case (("stock" | "snapshot" | "replicate" | "seal"), _):
+            case (("stock" | "snapshot" | "replicate" | "seal" | "hang" | "hand_over"), _):
                 return getattr(agent.shards, verb)(*words)
             case "rot", [index]:
                 return agent.shards.rot(int(index))
@@ -85,41 +90,85 @@ class World:
         return getattr(agent, verb)(*words)
 
     def settle(self):
-        """Stop all faults, and let every agent do its duties in turn, until each job that can trains again."""
+        """Stop all faults, and let every agent do its duties in turn, until each job that can trains for good."""
         self.heal()
         newest = {job_id: view.seals[:1] for job_id, view in self.referee.views.items()}
 
         def trains(view):
-            is_live = all(self.is_up(member) for member in view.job.members)
-            return view.job.phase is Phase.RUN and is_live and view.seals[:1] not in ((), newest[view.keys.job_id])
+            job, sealed = view.job, view.seals[:1] not in ((), newest[view.keys.job_id])
+            is_live = all(self.is_up(member) for member in job.members)
+            is_current = sealed and view.seals[0].checkpoint.epoch == job.epoch
+            return job.phase is Phase.RUN and is_live and is_current and not job.move
 
+        wanting = "Recovers"
         for turn in range(_ROUNDS):
-            self.tick(0.5)
+            lull = wanting != "Recovers"
+            self.tick(_LULL if lull else 0.5 if turn < 2 * self.TTL else 2)
             for job_id, node in list(self.agents):
                 for duty in DUTIES:
                     self.play(f"{job_id} {node} {duty}")
-            if turn > 2 * self.TTL and all(
-                trains(view) or not self._can_train(view) for view in self.referee.views.values()
-            ):
+            views = [view for view in self.referee.views.values() if self._can_train(view)]
+            if turn < 2 * self.TTL or not all(map(trains, views)):
+                wanting = "Recovers"
+            elif not (wanting := next(filter(None, map(self._wanting, views)), None)) and lull:
                 return True
-        return require("Recovers", False)
+        return require(wanting or "Recovers", False)
 
     def _can_train(self, view):
-        job, staff = view.job, self.staff(view)
-        others = [other for other in self.referee.views.values() if other is not view and self.staff(other)]
-        rivals = sum(other.job.spec.max_nodes for other in others if self._shared[view.keys.job_id])
+        job, rivals = view.job, self._rivals(view)
+        seated = {member.node for member in job.members}
+        standings = {agent.peer: standing_of(view, agent.peer.node) for agent in self.staff(view)}
+        usable = [peer for peer, why in standings.items() if not why or why.is_guess or peer.node in seated]
         # Only a node of the same width replaces another, so no more is promised than the narrow ones can do.
         wide = any(member.workers > 1 and not self.is_up(member) for member in job.members)
-        need = len(job.members) if view.seals else job.spec.min_nodes
-        has_room = sum(agent.peer.workers == 1 for agent in staff) >= need + rivals and not (
+        has_room = sum(peer.workers == 1 for peer in usable) >= job.spec.min_nodes + rivals and not (
             wide or (rivals and job.world_size > len(job.members))
         )
         return not job.phase.final and has_room and self.referee.is_intact(view)
 
+    def _wanting(self, view):
+        """The property by which a job that trains has yet to move. None moves once a member has finished."""
+        job, rivals = view.job, self._rivals(view)
+        if any(self.by_peer[member].record.done == job.epoch for member in job.members):
+            return None
+        sound = [agent.peer for agent in self.staff(view) if not standing_of(view, agent.peer.node)]
+        standings = {standing_of(view, member.node) for member in job.members if member.workers == 1}
+        if (
+            standings - {None, Standing.SLOW}
+            and sum(peer.workers == 1 for peer in sound) >= job.spec.min_nodes + rivals
+        ):
+            return "Vacates"
+        return "Grows" if len(job.members) < min(job.spec.max_nodes, len(sound) - rivals) else None
+
+    def _rivals(self, view):
+        """The most nodes that other jobs may take."""
+        others = [other for other in self.referee.views.values() if other is not view and self.staff(other)]
+        return sum(other.job.spec.max_nodes for other in others if self._shared[view.keys.job_id])
+
+    # The operator.
+
+    def drain(self, job_id, node, fate):
+        return self._order(job_id, lambda view: orders.drain(view, node), fate)
+
+    def undo(self, job_id, node, fate):
+        return self._order(job_id, lambda view: view.job.barred and orders.pardon(view, node), fate)
+
+    def defrag(self, job_id, fate):
+        return self._order(job_id, lambda view: (move := orders.tightening(view)) and move.decision, fate)
+
+    def _order(self, job_id, order, fate):
+        view = self.referee.views.get(job_id)
+        if not view or view.job.phase.final or not (decision := order(view)):
+            return False
+        with NO_ANSWER:
+            self.line.send(decision.txn, fate)
+        return True
+
     # The environment.
 
     def job(self, job_id, least, most, replicas, sharing):
-        self.specs[job_id] = Spec("0", int(least), int(most), int(replicas), None, 20, self.TTL, 600, 1)
+        sizes = int(least), int(most), int(replicas)
+        self.specs[job_id] = Spec("0", *sizes, None, 20, self.TTL, 600, 1, hang_timeout=60, replace_stragglers=True)
         self._shared[job_id] = sharing == "shared"
         return True
 
