@@ -9,7 +9,7 @@ CONSTANTS
     Size,       \* by job: [min |-> nodes, max |-> nodes]
     Gang,       \* by job: the nodes that it starts on, or <<>> if it starts by waiting for them
     Faults,     \* a sequence of sets: the kinds that the first, the second, ... fault may be of
-    MaxStep,    \* each step is a snapshot
+    MaxStep,    \* each step is a snapshot. Workers go further only to the step of a move
     Located,    \* whether the nodes know their places, so that a gang may move
     Cold,       \* whether the jobs have a cold tier
     Relaunch    \* whether an agent that has ended may be started again
@@ -32,7 +32,7 @@ SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1,    \* so
 (* `report.stopped` is the fence of the agent's vault and workers. `epoch` is *)
 (* the token of its workers, which live on as zombies until it starts others. *)
 Fresh(peer, run, stopped) ==
-    [up |-> TRUE, epoch |-> 0, gang |-> <<>>, step |-> 0, shards |-> {},
+    [up |-> TRUE, epoch |-> 0, gang |-> <<>>, step |-> 0, shards |-> {}, hung |-> FALSE,
      report |-> [peer |-> peer, run |-> run, reserve |-> FALSE, stopped |-> stopped, ready |-> 0, done |-> 0,
                  ends |-> 0, stall |-> 0, fatal |-> FALSE, holdings |-> {},
                  leaving |-> FALSE, suspect |-> FALSE, slow |-> FALSE, bid |-> Start]]
@@ -57,6 +57,7 @@ IsUp(j, p)    == agent[j][p.node].up /\ Me(j, p.node) = p
 Leased(j, n)  == \E r \in store[j].agents : r.peer = Me(j, n)
 InRun(j, n)   == agent[j][n].up /\ agent[j][n].report.run = store[j].job.run
 Current(a, token) == token > a.report.stopped
+Working(j, n) == agent[j][n].up /\ Current(agent[j][n], agent[j][n].epoch)
 Rank(gang, p) == (CHOOSE i \in DOMAIN gang : gang[i] = p) - 1
 Partner(gang, rank) == gang[((rank + 1) % Len(gang)) + 1]
 
@@ -95,19 +96,47 @@ Stop(j, n) ==
 \* The fence on fetches.
 Serves(a, token, shard) == Current(a, token) /\ shard \in a.shards
 
-\* Start workers, and stock the vault with this node's shard and with its copy of another's (rule 5).
+\* At another world size, the shards are dealt round the new ranks: restock.py.
+Saved(job) == {source[2] : source \in job.sources}
+Resized(job) == Cardinality(Saved(job)) # Len(job.members)
+Heir(job, rank) == rank % Len(job.members)
+Inherited(job, p) == {rank \in Saved(job) : p \in {job.members[Heir(job, rank) + 1], Partner(job.members, Heir(job, rank))}}
+Lenders(job, rank) == {source[1] : source \in {s \in job.sources : s[2] = rank}}
+                      \cup IF Resized(job) THEN {job.members[Heir(job, rank) + 1]} ELSE {}
+
+\* Start workers, and stock the vault with this node's shards and with its copies of another's (rule 5).
 Begin(j, n) ==
     LET job == store[j].job
-        a == [agent[j][n] EXCEPT !.epoch = job.epoch, !.gang = job.members, !.step = job.restore[2],
+        a == [agent[j][n] EXCEPT !.epoch = job.epoch, !.gang = job.members, !.step = job.restore[2], !.hung = FALSE,
                                  !.shards = {shard \in @ : ~Before(job.restore, shard[1])}]
-        ranks == {r \in 0..(Len(job.members) - 1) : Me(j, n) \in {job.members[r + 1], Partner(job.members, r)}}
-        needs == IF job.restore = Start THEN {} ELSE {<<job.restore, r>> : r \in ranks}
+        needs == {<<job.restore, rank>> : rank \in Inherited(job, Me(j, n))}
     IN /\ InRun(j, n) /\ Active(job) /\ Me(j, n) \in Range(job.members)
        /\ agent[j][n].epoch < job.epoch /\ a.report.stopped = Over(job)
-       /\ IF \A shard \in needs \ a.shards : \E source \in job.sources :
-                 source[2] = shard[2] /\ IsUp(j, source[1]) /\ Serves(agent[j][source[1].node], job.epoch, shard)
+       /\ IF \A shard \in needs \ a.shards : \E p \in Lenders(job, shard[2]) :
+                 IsUp(j, p) /\ Serves(agent[j][p.node], job.epoch, shard)
           THEN Become(j, n, [a EXCEPT !.shards = @ \cup needs, !.report.ready = job.epoch])
           ELSE Become(j, n, Ending(a))    \* the retry when a source has died, or its copy is corrupt
+
+\* A group steps as one here, so its bids are equal. Handover.tla has ranks that run freely.
+Asked(j, a) == Active(store[j].job) /\ store[j].job.epoch = a.epoch /\ store[j].job.move.asked
+Named(j, a) == IF Asked(j, a) THEN store[j].job.move.step ELSE 0
+
+Bid(j, n) ==
+    LET a == agent[j][n]
+    IN /\ Working(j, n) /\ Asked(j, a) /\ a.report.bid[1] < a.epoch
+       /\ Become(j, n, [a EXCEPT !.report.bid = <<a.epoch, a.step + 1>>])
+
+HandOver(j, n) ==
+    LET a == agent[j][n]
+    IN /\ Working(j, n) /\ Named(j, a) > 0 /\ a.gang[1].node = n
+       /\ <<a.epoch, Named(j, a)>> \in Sealed(store[j])
+       /\ Become(j, n, Ending(a))
+
+\* Report a stall while a worker of the group has hung, and take back one that was only a slow step.
+Watch(j, n) ==
+    LET a == agent[j][n]
+        stall == IF \E p \in Range(a.gang) : agent[j][p.node].hung /\ agent[j][p.node].epoch = a.epoch THEN a.epoch ELSE 0
+    IN Working(j, n) /\ a.report.stall # stall /\ Become(j, n, [a EXCEPT !.report.stall = stall])
 
 \* Rule 8.
 Register(j, n) == agent[j][n].up /\ ~Leased(j, n) /\ Report(j, agent[j][n].report) /\ UNCHANGED nodes
@@ -119,8 +148,10 @@ Notice(j) == /\ Staffed(j) /\ UNCHANGED nodes
 
 Lapse(j, n) == ~agent[j][n].up /\ Leased(j, n) /\ Expire(j, n) /\ UNCHANGED nodes
 
+Replaced(j, n) == store[j].job.phase = "Run" /\ Me(j, n) \notin Members(store[j])
+
 Quit(j, n) ==
-    /\ agent[j][n].up /\ (Final(store[j].job) \/ ~InRun(j, n))
+    /\ agent[j][n].up /\ (Final(store[j].job) \/ ~InRun(j, n) \/ (agent[j][n].report.leaving /\ Replaced(j, n)))
     /\ agent' = [agent EXCEPT ![j][n] = Down(@)] /\ Expire(j, n) /\ UNCHANGED acked
 
 \* Rule 10. Each node has two lives at most.
@@ -128,7 +159,7 @@ Launch(j, n) ==
     LET job == store[j].job
         founder == Fresh(Peer(n, 2), job.run + 1, job.epoch)
         joiner == Fresh(Peer(n, 2), job.run, Over(job))
-    IN /\ Relaunch /\ ~agent[j][n].up /\ Me(j, n).life = 1 /\ UNCHANGED acked
+    IN /\ ~agent[j][n].up /\ Me(j, n).life = 1 /\ UNCHANGED acked
        /\ \/ Found(j, SpecOf(j), founder.report) /\ agent' = [agent EXCEPT ![j][n] = founder]
           \/ /\ \E m \in Nodes : InRun(j, m) /\ Leased(j, m)
              /\ Report(j, joiner.report) /\ agent' = [agent EXCEPT ![j][n] = joiner]
@@ -144,10 +175,11 @@ Train(j, n) ==
         group == {p.node : p \in Range(a.gang)}
         stepped(b) == [b EXCEPT !.step = @ + 1,
                                 !.shards = @ \cup {<< <<b.epoch, b.step + 1>>, Rank(b.gang, b.report.peer)>>}]
-    IN /\ a.gang # <<>> /\ a.gang[1].node = n /\ a.step < MaxStep
+    IN /\ a.gang # <<>> /\ a.gang[1].node = n /\ (a.step < MaxStep \/ a.step < Named(j, a))
        /\ \A m \in group : LET b == agent[j][m] IN
               /\ b.gang # <<>> /\ Meets(a, b)
-              /\ Current(b, b.epoch)
+              /\ Current(b, b.epoch) /\ ~b.hung
+              /\ b.report.bid[1] = b.epoch => b.step < Named(j, b)
        \* commit() waits until the last snapshot is settled.
        /\ \A m \in group : \A shard \in agent[j][m].shards : shard[1][1] = a.epoch => shard \in acked[j]
        /\ agent' = [agent EXCEPT ![j] = [m \in Nodes |-> IF m \in group THEN stepped(@[m]) ELSE @[m]]]
@@ -177,7 +209,7 @@ Kill(Doomed(_, _)) ==
     /\ agent' = [j \in Jobs |-> [n \in Nodes |-> IF Doomed(j, n) THEN Down(agent[j][n]) ELSE agent[j][n]]]
     /\ agent' # agent /\ UNCHANGED <<store, acked>>
 
-Working(j, n) == agent[j][n].up /\ Current(agent[j][n], agent[j][n].epoch)
+Say(j, n, field, value) == agent[j][n].report[field] # value /\ Become(j, n, [agent[j][n] EXCEPT !.report[field] = value])
 
 Fault(kind) ==
     CASE kind = "node dies" -> \E n \in Nodes : Kill(LAMBDA k, m : m = n)
@@ -192,6 +224,18 @@ Fault(kind) ==
       [] kind = "script ends" ->
              \E j \in Jobs, n \in Nodes : Working(j, n) /\ Become(j, n, [agent[j][n] EXCEPT !.report.done = agent[j][n].epoch])
       [] kind = "signal" -> \E j \in Jobs, n \in Nodes : Working(j, n) /\ Become(j, n, [agent[j][n] EXCEPT !.report.fatal = TRUE])
+      [] kind = "worker hangs" ->
+             \E j \in Jobs, n \in Nodes : Working(j, n) /\ Become(j, n, [agent[j][n] EXCEPT !.hung = TRUE])
+      [] kind = "step is slow" -> \E j \in Jobs, n \in Nodes : Working(j, n) /\ Say(j, n, "stall", agent[j][n].epoch)
+      [] kind = "notice" -> \E j \in Jobs, n \in Nodes : Me(j, n) \in Members(store[j]) /\ InRun(j, n) /\ Say(j, n, "leaving", TRUE)
+      [] kind = "node sickens" -> \E j \in Jobs, n \in Nodes : InRun(j, n) /\ Say(j, n, "suspect", TRUE)
+      [] kind = "node recovers" -> \E j \in Jobs, n \in Nodes : InRun(j, n) /\ Say(j, n, "suspect", FALSE)
+      [] kind = "node returns" -> \E j \in Jobs, n \in Nodes : Launch(j, n)
+      [] kind = "node straggles" -> \E j \in Jobs, n \in Nodes : Working(j, n) /\ Say(j, n, "slow", TRUE)
+      [] kind = "guess" -> \E j \in Jobs : (Judge(j, store[j], Taken(j)) \/ Demote(j, store[j], Taken(j))) /\ UNCHANGED nodes
+      [] kind = "drain" -> \E j \in Jobs, n \in Nodes : Drain(j, store[j], Taken(j), n) /\ UNCHANGED nodes
+      [] kind = "undo" -> \E j \in Jobs : Pardon(j, store[j]) /\ UNCHANGED nodes
+      [] kind = "defrag" -> \E j \in Jobs : Tighten(j, store[j], Taken(j)) /\ UNCHANGED nodes
       [] kind = "clock errs" -> \E j \in Jobs : (GiveUp(j) \/ Linger(j, view[j], heard[j])) /\ UNCHANGED nodes
 -----------------------------------------------------------------------------
 \* A view that can no longer pass its guard is forgotten, which only saves states.
@@ -203,18 +247,23 @@ Bookkeeping ==
            ELSE IF Commits(j) THEN {c \in lineage[j] : ~Before(store'[j].job.restore, c)}
            ELSE lineage[j] \cup (Sealed(store'[j]) \ Sealed(store[j]))]
 
+Work(j) == SealOne(j) \/ \E n \in Nodes : Train(j, n) \/ Replicate(j, n)
+
 Duty ==
     \E j \in Jobs :
         \/ Read(j) /\ UNCHANGED <<store, nodes, heard, faults, lineage>>
         \/ /\ \/ SlowEngine(j) \/ Sweep(j)
               \/ \E n \in Nodes : Stop(j, n) \/ Begin(j, n) \/ Register(j, n) \/ Answer(j, n) \/ Lapse(j, n) \/ Quit(j, n)
+              \/ \E n \in Nodes : Bid(j, n) \/ HandOver(j, n) \/ Watch(j, n)
+              \/ store[j].job.move.step > 0 /\ Work(j)
            /\ Bookkeeping /\ UNCHANGED faults
 
 Catchup(j) == Hear(j) /\ UNCHANGED <<store, nodes, view, faults, lineage>>
 
 Chance ==
-    /\ \E j \in Jobs : \/ FastEngine(j) \/ Notice(j) \/ SealOne(j)
-                       \/ \E n \in Nodes : Train(j, n) \/ Replicate(j, n) \/ Launch(j, n)
+    /\ \E j \in Jobs : \/ FastEngine(j) \/ Notice(j)
+                       \/ store[j].job.move.step = 0 /\ Work(j)
+                       \/ Relaunch /\ \E n \in Nodes : Launch(j, n)
     /\ Bookkeeping /\ UNCHANGED faults
 
 Strike == faults < Len(Faults) /\ (\E kind \in Faults[faults + 1] : Fault(kind)) /\ faults' = faults + 1 /\ Bookkeeping
@@ -263,28 +312,63 @@ GroupsHaveOneEpoch ==
 \* Rule 10.
 LiveRunsStand == [][\A j \in Jobs : store'[j].job.run # store[j].job.run => store[j].agents = {}]_store
 
+\* Whether all that has happened so far was planned, or else harmless.
+Calm == \A i \in 1..faults : Faults[i] \subseteq {"notice", "node sickens", "node recovers", "node returns", "node straggles",
+                                                  "guess", "drain", "undo", "defrag"}
+
+MovesLoseNoStep ==
+    [][\A j \in Jobs : Calm /\ Commits(j) => \A n \in Nodes :
+        agent[j][n].epoch = store[j].job.epoch => agent[j][n].step = store'[j].job.restore[2]]_vars
+
+\* At another world size a worker may want any shard, even after the nodes that handed over have gone.
+ShardsCanBeHad ==
+    \A j \in Jobs : LET job == store[j].job IN
+        Calm /\ job.phase = "Run" /\ Resized(job) => \A m \in Members(store[j]), rank \in Saved(job) :
+            \E p \in Lenders(job, rank) \cup {m} : IsUp(j, p) /\ <<job.restore, rank>> \in agent[j][p.node].shards
+
+\* A notice stops a job only if too few nodes would be left, as far as the engine knew.
+StopsAreForced ==
+    [][\A j \in Jobs : store'[j].job.phase = "Aborted" /\ store[j].job.phase # "Aborted" => \E v \in {store[j], view[j]} \ {Empty} :
+        \/ \E r \in v.agents : r.fatal
+        \/ LET left == {r \in Live(v) : ~r.leaving /\ (Unfit(v, r.peer) => Seated(v, r.peer))}
+           IN Cardinality({r.peer.node : r \in left} \ (Taken(j) \cup heard[j])) < Size[j].min]_vars
+
 Runs(j) ==
-    /\ store[j].job.phase = "Run"
-    /\ \A m \in Members(store[j]) : IsUp(j, m) /\ Working(j, m.node) /\ agent[j][m.node].epoch = store[j].job.epoch
+    /\ store[j].job.phase = "Run" /\ ~store[j].job.move.asked
+    /\ \A m \in Members(store[j]) : /\ IsUp(j, m) /\ Working(j, m.node)
+                                    /\ agent[j][m.node].epoch = store[j].job.epoch /\ ~agent[j][m.node].hung
 
 Intact(j) ==
     LET held == UNION {agent[j][n].shards : n \in {m \in Nodes : InRun(j, m)}}
     IN store[j].seals = {} \/ \E seal \in store[j].seals : \A rank \in 0..(seal.ranks - 1) : <<seal.name, rank>> \in held
 
-\* Other jobs may hold as many nodes as they are allowed to.
-HasRoom(j) ==
-    LET need == IF store[j].seals = {} THEN Size[j].min ELSE Len(store[j].job.members)
-        RECURSIVE Rivals(_)
+\* How many nodes of a kind the job can count on. Other jobs may hold as many as they are allowed to.
+Room(j, Is(_)) ==
+    LET RECURSIVE Rivals(_)
         Rivals(jobs) == IF jobs = {} THEN 0 ELSE LET k == CHOOSE k \in jobs : TRUE IN Size[k].max + Rivals(jobs \ {k})
-    IN Cardinality({n \in Nodes : InRun(j, n)}) >= need + Rivals({k \in Jobs \ {j} : Staffed(k)})
+    IN Cardinality({n \in Nodes : InRun(j, n) /\ Is(Me(j, n))}) - Rivals({k \in Jobs \ {j} : Staffed(k)})
+UsableRoom(j) == Room(j, LAMBDA p : Seated(store[j], p) \/ ~Unfit(store[j], p))
+SoundRoom(j) == Room(j, LAMBDA p : ~Concerned(store[j], p))
 
-Recovers == <>[](\A j \in Jobs : HasRoom(j) /\ Intact(j) /\ ~Final(store[j].job) => Runs(j))
+\* No job moves once a member has finished.
+Mobile(j) == Runs(j) /\ ~OneSays(store[j], LAMBDA r : r.done = store[j].job.epoch)
+
+Recovered == \A j \in Jobs : UsableRoom(j) >= Size[j].min /\ Intact(j) /\ ~Final(store[j].job) => Runs(j)
+Vacated == \A j \in Jobs : Mobile(j) /\ SoundRoom(j) >= Size[j].min =>
+               \A m \in Members(store[j]) : Concerned(store[j], m) => Slow(store[j], m) /\ SoundRoom(j) < Len(store[j].job.members)
+Full == \A j \in Jobs : Mobile(j) => Len(store[j].job.members) = Size[j].max \/ Len(store[j].job.members) >= SoundRoom(j)
+
+Recovers == <>[]Recovered
+Vacates == <>[]Vacated
+Grows == <>[]Full
+Settles == <>[](Recovered /\ Vacated /\ Full)    \* all three, in one check
 
 \* A checkpoint that exists is called lost only if a holder stands accused.
 NoFalseLoss ==
     [][\A j \in Jobs : store'[j].job.phase = "Lost" /\ store[j].job.phase # "Lost" /\ Intact(j) =>
         \E n \in Nodes : agent[j][n].shards # {} /\ Me(j, n) \in store[j].accused]_vars
 
-\* No fault is answered with one epoch after another.
-EpochsAreFew == \A j \in Jobs : store[j].job.epoch <= 1 + 2 * faults
+\* No fault is answered with one epoch after another. A job that starts below its maximum may also grow.
+EpochsAreFew ==
+    \A j \in Jobs : store[j].job.epoch <= 1 + 2 * faults + (IF Len(Gang[j]) < Size[j].max THEN Size[j].max - Size[j].min ELSE 0)
 =============================================================================

@@ -19,6 +19,7 @@ Before(c, d) == c[1] < d[1] \/ (c[1] = d[1] /\ c[2] < d[2])
 Newest(checkpoints) == IF checkpoints = {} THEN Start
                        ELSE CHOOSE c \in checkpoints : \A d \in checkpoints : ~Before(c, d)
 
+With(value, Use(_)) == UNION {Use(x) : x \in {value}}    \* TLC would evaluate a LET at every use
 Max(numbers) == CHOOSE n \in numbers : \A m \in numbers : m <= n
 
 \* A move's step is 0 until it is named. `barred` has pairs of a node and "drained", "quarantined" or "slow".
@@ -114,28 +115,30 @@ Sound(v, free)   == {p \in Spares(v, free) : ~Concerned(v, p)}
 
 \* The job does without as many members of concern as it can, but does not shrink for one that is only slow.
 \* With a grid of TP and PP, fewer nodes may fit than this spec can tell.
-Shed(v, free) ==
-    LET without(some) == Mended(v, (Stayers(v, free) \ some) \cup Sound(v, free))
+Shed(v, stayers, sound) ==
+    LET without(some) == Mended(v, (stayers \ some) \cup sound)
         sizes(some) == {Len(gang) : gang \in without(some)}
-        can(some) == without(some) # {} /\ (v.job.spec.grid \/ sizes(some) = sizes({p \in some : ~Slow(v, p)}))
-        unwanted == {p \in Stayers(v, free) : Concerned(v, p)}
-        most(some) == v.job.spec.grid \/ \A p \in unwanted \ some : ~can(some \cup {p})
-    IN UNION {without(some) : some \in {some \in SUBSET unwanted : can(some) /\ most(some)}}
+        shrinks(some) == (\E p \in some : Slow(v, p)) /\ sizes(some) # sizes({p \in some : ~Slow(v, p)})
+        can(some) == without(some) # {} /\ ~shrinks(some)
+        unwanted == {p \in stayers : Concerned(v, p)}
+        most(some) == ~shrinks(some) /\ \A p \in unwanted \ some : ~can(some \cup {p})
+    IN UNION {without(some) : some \in {some \in SUBSET unwanted : v.job.spec.grid \/ most(some)}}
 
 \* New ranks come after the old ones.
-Grown(v, gang, free) ==
-    LET rest == Sound(v, free) \ Range(gang)
+Grown(v, gang, sound) ==
+    LET rest == sound \ Range(gang)
         room == IF Len(gang) < Len(v.job.members) THEN 0 ELSE Max({n \in 0..Cardinality(rest) : Len(gang) + n <= v.job.spec.max})
     IN {gang \o more : more \in UNION {Lineups(rest, n) : n \in (IF v.job.spec.grid THEN 0..room ELSE {room})}}
 
 \* A spare that is quarantined or slow is the last resort.
 Repairs(v, free) ==
-    LET shed == Shed(v, free)
-        resorts == IF shed = {} \/ v.job.spec.grid THEN Mended(v, Stayers(v, free) \cup Spares(v, free)) ELSE {}
-    IN UNION {Grown(v, gang, free) : gang \in shed \cup resorts}
+    LET resorts(shed) == IF shed = {} \/ v.job.spec.grid THEN Mended(v, Stayers(v, free) \cup Spares(v, free)) ELSE {}
+        grown(shed, sound) == UNION {Grown(v, gang, sound) : gang \in shed \cup resorts(shed)}
+    IN With(Stayers(v, free), LAMBDA stayers : With(Sound(v, free), LAMBDA sound :
+           With(Shed(v, stayers, sound), LAMBDA shed : grown(shed, sound))))
 
 Worth(v, gang) == <<Len(gang), Cardinality({p \in Range(gang) : ~Concerned(v, p)})>>
-AsGood(v, gang, free) == v.job.spec.grid \/ \E repair \in Repairs(v, free) : Worth(v, repair) = Worth(v, gang)
+Worths(v, free) == {Worth(v, gang) : gang \in Repairs(v, free)}
 
 \* With a topology, or a grid, a repair may move a block or the whole gang, and says so. So does a defragmentation.
 Shaped(v) == v.job.spec.grid \/ \E p \in Members(v) \cup Peers(Reports(v)) : p.located
@@ -145,14 +148,17 @@ Moves(v, free) ==
         tighter(gang) == Len(gang) = Len(old) /\ gang # old /\ \A i \in DOMAIN old : gang[i] = old[i] \/ ~Seated(v, gang[i])
         broken == \E m \in Members(v) : Concerned(v, m) \/ \A p \in free : p.node # m.node \/ p.workers # m.workers
     IN IF Shaped(v) /\ (broken \/ v.job.move.tighten)
-       THEN {gang \in UNION {Lineups(eligible, n) : n \in v.job.spec.min..v.job.spec.max} :
-                (broken \/ tighter(gang)) /\ AsGood(v, gang, free)}
+       THEN With(Worths(v, free), LAMBDA worths :
+                {gang \in UNION {Lineups(eligible, n) : n \in v.job.spec.min..v.job.spec.max} :
+                    (broken \/ tighter(gang)) /\ (v.job.spec.grid \/ Worth(v, gang) \in worths)})
        ELSE {}
 
 Gangs(v, taken) == IF v.job.members = <<>> THEN Placements(v, taken) ELSE Repairs(v, Peers(Free(v, taken)))
 
 \* A spare that would save the job another epoch is waited for.
-Ripe(v, taken, gang) == v.job.members = <<>> \/ AllHeard(v) \/ AsGood(v, gang, Unowned(v, taken, Live(v)))
+Ripe(v, taken, gang) ==
+    IF v.job.members = <<>> \/ v.job.spec.grid \/ AllHeard(v) THEN TRUE
+    ELSE Worth(v, gang) \in Worths(v, Unowned(v, taken, Live(v)))
 
 \* The accused count until their accusations stand.
 CanSpare(v, taken, node) ==
@@ -213,9 +219,9 @@ Appoint(j, v) ==
 \* A planned move: off a member of concern, or onto more nodes.
 Ask(j, v, taken) ==
     /\ Active(v.job) /\ ~v.job.move.asked
-    /\ Len(v.job.members) < v.job.spec.max \/ \E m \in Members(v) : Concerned(v, m)
+    /\ Len(v.job.members) = v.job.spec.max => \E m \in Members(v) : Concerned(v, m)
     /\ AllLive(v) /\ AllSay(v, LAMBDA r : r.done # v.job.epoch)
-    /\ {gang \in Repairs(v, Unowned(v, taken, Live(v))) : gang # v.job.members} # {} \/ v.job.spec.grid
+    /\ v.job.spec.grid \/ Repairs(v, Unowned(v, taken, Live(v))) \ {v.job.members} # {}
     /\ Rewrite(j, [v.job EXCEPT !.move.asked = TRUE])
 
 \* Handover.tla shows why this is the step.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tests.harness import tlc
 
-INVARIANTS = ("OneOwner", "NoDeadBranch", "EpochsAreFew")
+INVARIANTS = ("OneOwner", "NoDeadBranch", "EpochsAreFew", "ShardsCanBeHad")
 ACTIONS = (
     "NoTheft",
     "EpochsRise",
@@ -13,6 +13,7 @@ ACTIONS = (
     "SealsAreComplete",
     "OwnLineage",
     "MembersAreFit",
+    "NewcomersAreSound",
     "EpochsEndForCause",
     "SurvivorsKeepRanks",
     "NewestIsRestored",
@@ -20,12 +21,17 @@ ACTIONS = (
     "ZombiesAreInert",
     "LiveRunsStand",
     "NoFalseLoss",
+    "MovesLoseNoStep",
+    "StopsAreForced",
     "KeepsToRecords",
 )
-LIVENESS = "Recovers"
+LIVENESS = ("Recovers", "Vacates", "Grows")
 
 DEATH, KILL, CRASH, EXPIRY = "node dies", "job is killed", "worker crashes", "lease expires"
 LINK, ROT, EXIT, SIGNAL, CLOCK = "link breaks", "copy rots", "script ends", "signal", "clock errs"
+HANG, DELAY, NOTICE, RETURN = "worker hangs", "step is slow", "notice", "node returns"
+SICKNESS, CURE, STRAGGLE, GUESS = "node sickens", "node recovers", "node straggles", "guess"
+DRAIN, UNDO, DEFRAG = "drain", "undo", "defrag"
 ANY = {DEATH, CRASH, EXPIRY, LINK, ROT}
 
 
@@ -59,7 +65,7 @@ class Model:
             "Relaunch": str(self.relaunch).upper(),
         }
         invariants, actions = ([name for name in names if only in (None, name)] for names in (INVARIANTS, ACTIONS))
-        liveness = LIVENESS if only in (None, LIVENESS) else None
+        liveness = "Settles" if only is None else only if only in LIVENESS else None
         return tlc.check("RRP", constants, invariants, actions, liveness, **options)
 
 
@@ -83,6 +89,13 @@ QUICK = {
     "old news": Model(2, [ONE, LATE], [{KILL}, {CRASH}]),
     "desertion": Model(1, [ONE, LATE], [{KILL, EXPIRY}]),
     "relaunch": Model(2, [Gang(1, 2)], [{KILL, EXIT, SIGNAL, CLOCK}], steps=1, relaunch=True),
+    "hanging": Model(2, [PAIR], [{HANG, DELAY}, {DELAY, EXIT}]),
+    "second thoughts": Model(2, [ONE], [{DRAIN, SICKNESS, NOTICE}, {UNDO, CURE, SICKNESS}], steps=1),
+    "notices": Model(3, [Gang(1, 3, (1, 2, 3))], [{NOTICE}, {NOTICE}]),
+    "growing": Model(3, [Gang(1, 2, (1,))], [{DRAIN}]),
+    "guesses": Model(2, [ONE], [{CRASH, STRAGGLE}, {GUESS}, {DEATH}]),
+    "defrag": Model(3, [PAIR], [{DEFRAG, DRAIN}], located=True),
+    "return": Model(2, [Gang(1, 2, (1, 2))], [{DEATH}, {RETURN}]),
 }
 
 FULL = {
@@ -94,6 +107,11 @@ FULL = {
     "two spares for two": Model(3, [ONE, LATE], [{DEATH}]),
     "one spare for two": Model(3, [ONE, Gang(1, 1, (2,))], [{DEATH}, {DEATH}]),
     "relaunch in an outage": Model(2, [ONE], [{DEATH}, {EXPIRY}], steps=1, relaunch=True),
+    "stranded": Model(3, [PAIR], [{NOTICE}, {CRASH, DEATH, SICKNESS}]),
+    "a fault in a move": Model(3, [PAIR], [{DRAIN}, ANY | {HANG}]),
+    "leaving as it grows": Model(4, [Gang(1, 3, (1,))], [{NOTICE}]),
+    "two to one and back": Model(2, [Gang(1, 2, (1, 2))], [{DEATH, NOTICE, DRAIN}, {RETURN, UNDO}], steps=1),
+    "growing against a rival": Model(2, [Gang(1, 2, (1,)), LATE], [{DRAIN}]),
 }
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Mutant(NamedTuple):
     without: str
     breaks: str
-    model: str  # one of the quick ones, in all of which the whole spec holds
+    model: str  # one of those in which the whole spec holds
     module: str
     text: str
     replacement: str = "TRUE"
@@ -54,6 +54,34 @@ GUARDS = [
            "[Empty EXCEPT !.job = job,", "[@ EXCEPT !.job = job,"),
 ]  # fmt: skip
 
+MOVES = [
+    Mutant("the test that a spare is sound", "NewcomersAreSound", "second thoughts", "Records",
+           r"{p \in Spares(v, free) : ~Concerned(v, p)}", r"{p \in free : ~Seated(v, p)}"),
+    Mutant("the guard on a spare that falls sick", "NewcomersAreSound", "second thoughts", "Records",
+           r"\A p \in Range(gang) : Evidence(v, store[j], p)"),
+    Mutant("the release of a leaver", "NewcomersAreSound", "stranded", "Records", r" /\ ~Leaving(v, p)}", "}"),
+    Mutant("a reason to shed a member", "SurvivorsKeepRanks", "growing", "Records",
+           r"{p \in stayers : Concerned(v, p)}", "stayers"),
+    Mutant("new ranks coming last", "SurvivorsKeepRanks", "growing", "Records", r"gang \o more", r"more \o gang"),
+    Mutant("every member's stall", "EpochsEndForCause", "hanging", "Records",
+           "AllSay(v, LAMBDA r : IF r.done", "OneSays(v, LAMBDA r : IF r.done"),
+    Mutant("the guard on stalls", "EpochsEndForCause", "hanging", "Records",
+           r"AllLive(v) /\ \A m \in Members(v) : Evidence(v, store[j], m)", "AllLive(v)"),
+    Mutant("the test that a leaver is needed", "StopsAreForced", "second thoughts", "Records",
+           "Repairs(v, Unowned(v, taken, Live(v))) = {}"),
+    Mutant("the wait for the move's seal", "MovesLoseNoStep", "growing", "RRP",
+           r"<<a.epoch, Named(j, a)>> \in Sealed(store[j])"),
+    Mutant("the gate", "MovesLoseNoStep", "second thoughts", "RRP", "b.step < Named(j, b)"),
+    Mutant("the dealing out of shards", "ShardsCanBeHad", "notices", "RRP",
+           r"{rank \in Saved(job) : p", r"{rank \in Saved(job) : rank < Len(job.members) /\ p"),
+    Mutant("a shard's heir among its lenders", "ShardsCanBeHad", "leaving as it grows", "RRP",
+           "IF Resized(job) THEN", "IF FALSE THEN"),
+    Mutant("the test that a move has somewhere to go", "EpochsAreFew", "second thoughts", "Records",
+           r"Repairs(v, Unowned(v, taken, Live(v))) \ {v.job.members} # {}"),
+    Mutant("the wait for the spare that a move is for", "EpochsAreFew", "growing", "Records", "Ripe(v, taken, gang)\n",
+           "TRUE\n"),
+]  # fmt: skip
+
 RETRIES = [
     Mutant("Detect", "Recovers", "one fault", "Records", r"\/ Detect(j, v) ", ""),
     Mutant("Detect in Restore", "Recovers", "second fault", "Records",
@@ -67,6 +95,14 @@ RETRIES = [
     Mutant("registering again", "Recovers", "silence", "RRP", r"\/ Register(j, n) ", ""),
     Mutant("answering an accusation", "Recovers", "slander", "RRP", r"\/ Answer(j, n) ", ""),
     Mutant("freeing a deserted job's nodes", "Recovers", "desertion", "RRP", r" \/ Sweep(j)", ""),
+    Mutant("the detection of hangs", "Recovers", "hanging", "Records", r"\/ Hung(v)", r"\/ FALSE"),
+    Mutant("naming a move's step", "Recovers", "growing", "Records", r"\/ Halt(j, v) ", ""),
+    Mutant("the end of a move at Commit", "EpochsAreFew", "growing", "Records",
+           ", !.move = NoMove]", ", !.move.step = 0]"),
+    Mutant("asking to leave a node", "Vacates", "defrag", "Records",
+           r"=> \E m \in Members(v) : Concerned(v, m)", "=> FALSE"),
+    Mutant("asking to grow", "Grows", "growing", "Records", "Len(v.job.members) = v.job.spec.max => ", ""),
 ]  # fmt: skip
 
-MUTANTS = GUARDS + RETRIES
+MUTANTS = GUARDS + MOVES + RETRIES
+FOREMOST = list({mutant.breaks: mutant for mutant in reversed(MUTANTS)}.values())  # the first for each property

@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import tlc
 from tests.specs.models import ACTIONS, FULL, INVARIANTS, LIVENESS, QUICK
-from tests.specs.mutants import MUTANTS
+from tests.specs.mutants import FOREMOST, MUTANTS
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -22,11 +22,15 @@ def test_every_property_holds_in_a_larger_model(name):
     assert result.broken is None, result.output
 
 
-@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: f"without {mutant.without}")
+@pytest.mark.parametrize(
+    "mutant",
+    [pytest.param(mutant, marks=() if mutant in FOREMOST else pytest.mark.campaign) for mutant in MUTANTS],
+    ids=lambda mutant: f"without {mutant.without}",
+)
 def test_a_mutant_breaks_its_property(mutant):
     edit = mutant.module, mutant.text, mutant.replacement
-    assert QUICK[mutant.model].check(only=mutant.breaks, edit=edit).broken == mutant.breaks
+    assert (QUICK | FULL)[mutant.model].check(only=mutant.breaks, edit=edit).broken == mutant.breaks
 
 
 def test_every_property_has_a_mutant_that_breaks_it():
-    assert {mutant.breaks for mutant in MUTANTS} == {*INVARIANTS, *ACTIONS, LIVENESS}
+    assert {mutant.breaks for mutant in FOREMOST if mutant.model in QUICK} == {*INVARIANTS, *ACTIONS, *LIVENESS}

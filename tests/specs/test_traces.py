@@ -4,11 +4,14 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from phalanx_train.protocol import orders
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Checkpoint, Job, Phase, Seal, decode, encode
+from phalanx_train.protocol.records import Cause, Checkpoint, Fault, Job, Phase, Seal, decode, encode
+from phalanx_train.store.types import Put, Span, Txn
 from tests.conftest import checked_job
 from tests.harness.history import changes_of
 from tests.harness.machine import eventually
+from tests.protocol.stage import running
 from tests.simulation import scenario
 from tests.specs.trace import History, validate
 
@@ -116,3 +119,39 @@ def test_a_doctored_trace_is_rejected_where_it_was_doctored(real, doctor):
     divergence = validate([History(changes)])
     assert divergence.broken == "KeepsToRecords"
     assert divergence.writes == History(change for change in changes if change.revision <= revision).revisions[-1]
+
+
+def halt_before_the_greatest_bid(stage):
+    stage.order(orders.drain, "b")
+    stage.run()
+    stage.say("a", bid=Checkpoint(1, 8))
+    stage.say("b", bid=Checkpoint(1, 7))
+    return {"move": replace(stage.job.move, step=7)}
+
+
+def take_a_suspect_for_a_sound_spare(stage):
+    stage.say("d", suspect="XID 79")
+    stage.kill("b")
+    (put,) = (write for write in stage.run(until="Commit").txn.writes if isinstance(write, Put))
+    job = decode(put.key, put.value, Job)
+    return msgspec.structs.asdict(replace(job, members=(job.members[0], stage.agents["d"].peer)))
+
+
+def stop_for_a_leaver_that_has_an_heir(stage):
+    stage.say("b", leaving="SIGTERM")
+    stage.crash("a")
+    stage.run()
+    return {"phase": Phase.FAILED, "cause": Cause(Fault.ABORT, 1, "b", "stopped by SIGTERM")}
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    "forge", [halt_before_the_greatest_bid, take_a_suspect_for_a_sound_spare, stop_for_a_leaver_that_has_an_heir]
+)
+def test_a_forged_decision_about_a_move_is_rejected(forge):
+    stage = running("abcd")
+    forged = forge(stage)
+    stage.store.transact(Txn((), (Put(stage.keys.job, encode(replace(stage.job, **forged))),)))
+    history = History(stage.store.changes(Span.prefix("/"), 1))
+    divergence = validate([history])
+    assert (divergence.broken, divergence.writes) == ("KeepsToRecords", history.revisions[-1])
