@@ -17,6 +17,7 @@ Max(numbers) == CHOOSE n \in numbers : \A m \in numbers : m <= n
 
 VARIABLES
     lockstep,   \* whether each step has a collective
+    known,      \* what the engine knows of the restored step: nothing, after the cold tier
     at, step,   \* by rank: where it is in its loop, and the step that it is working on or committing
     word,       \* by rank: the step that it has written to the page
     gate, duty, \* by node: the gate, and what its agent does next
@@ -24,10 +25,10 @@ VARIABLES
     named       \* the move's step, or 0
 workers == <<at, step, word>>
 agents == <<gate, duty, seen>>
-vars == <<lockstep, at, step, word, gate, duty, seen, named>>
+vars == <<lockstep, known, at, step, word, gate, duty, seen, named>>
 
 Init ==
-    /\ lockstep \in BOOLEAN /\ named = 0
+    /\ lockstep \in BOOLEAN /\ known \in {0, Restored} /\ named = 0
     /\ at = [r \in Ranks |-> "compute"] /\ step = [r \in Ranks |-> Restored + 1] /\ word = [r \in Ranks |-> 0]
     /\ gate = [n \in Nodes |-> Open] /\ duty = [n \in Nodes |-> "close"] /\ seen = [n \in Nodes |-> {}]
 -----------------------------------------------------------------------------
@@ -37,7 +38,7 @@ Gate(r) == gate[Home[r]]
 Compute(r) == (lockstep => \A s \in Ranks : step[s] >= step[r]) /\ Go(r, "compute", "write") /\ UNCHANGED <<step, word>>
 Write(r) == Go(r, "write", "look") /\ word' = [word EXCEPT ![r] = step[r]] /\ UNCHANGED step
 Look(r) == Go(r, "look", IF Gate(r) = Closed THEN "ask" ELSE "heed") /\ UNCHANGED <<step, word>>
-Admit(r) == Gate(r) >= step[r] /\ Go(r, "ask", "heed") /\ UNCHANGED <<step, word>>
+Admit(r) == Gate(r) # Closed /\ Go(r, "ask", "heed") /\ UNCHANGED <<step, word>>
 
 Heed(r) ==
     LET to == IF Open < Gate(r) /\ Gate(r) <= step[r] THEN "halted" ELSE IF step[r] = Last THEN "finished" ELSE "compute"
@@ -56,18 +57,20 @@ Hear(n) == named > 0 /\ Do(n, "wait", "done") /\ gate' = [gate EXCEPT ![n] = nam
 
 Bid(n) == Max({pair[2] : pair \in seen[n]}) + 1
 Name == /\ named = 0 /\ \A n \in Nodes : duty[n] = "wait"
-        /\ named' = Max({Bid(n) : n \in Nodes} \cup {Restored + 1})
+        /\ named' = Max({Bid(n) : n \in Nodes} \cup {known + 1})
 
-Next == /\ UNCHANGED lockstep
+Next == /\ UNCHANGED <<lockstep, known>>
         /\ \/ \E r \in Ranks : Worker(r) /\ UNCHANGED <<agents, named>>
            \/ \E n \in Nodes : (Close(n) \/ Read(n) \/ Publish(n) \/ Hear(n)) /\ UNCHANGED <<workers, named>>
            \/ Name /\ UNCHANGED <<workers, agents>>
 
 Spec == Init /\ [][Next]_vars
 -----------------------------------------------------------------------------
-NonePasses == named > 0 => \A r \in Ranks : step[r] <= named
+Goal == Max({named, Restored + 1})
+
+NonePasses == named > 0 => \A r \in Ranks : step[r] <= Goal
 
 \* No state comes twice, so every behaviour ends; and then all have halted at one step, or all have finished.
-AllHalt == ~ENABLED Next => \/ \A r \in Ranks : at[r] = "halted" /\ step[r] = named
+AllHalt == ~ENABLED Next => \/ \A r \in Ranks : at[r] = "halted" /\ step[r] = Goal
                             \/ \A r \in Ranks : at[r] = "finished"
 =============================================================================

@@ -12,6 +12,7 @@ CONSTANTS
     MaxStep,    \* each step is a snapshot. Workers go further only to the step of a move
     Located,    \* whether the nodes know their places, so that a gang may move
     Cold,       \* whether the jobs have a cold tier
+    Replenished, \* whether a job waits for the heir of an agent that leaves
     Relaunch    \* whether an agent that has ended may be started again
 Jobs == DOMAIN Size
 
@@ -27,7 +28,7 @@ vars == <<store, agent, acked, view, heard, faults, lineage>>
 
 Peer(n, life) == [node |-> n, life |-> life, workers |-> 1, shared |-> TRUE, located |-> Located]
 SpecOf(j) == [min |-> Size[j].min, max |-> Size[j].max, replicas |-> 1,    \* so no keepers
-              grid |-> FALSE, cold |-> Cold, timed |-> TRUE, picky |-> TRUE]
+              grid |-> FALSE, cold |-> Cold, timed |-> TRUE, picky |-> TRUE, replenished |-> Replenished]
 
 (* `report.stopped` is the fence of the agent's vault and workers. `epoch` is *)
 (* the token of its workers, which live on as zombies until it starts others. *)
@@ -35,7 +36,7 @@ Fresh(peer, run, stopped) ==
     [up |-> TRUE, epoch |-> 0, gang |-> <<>>, step |-> 0, shards |-> {}, hung |-> FALSE,
      report |-> [peer |-> peer, run |-> run, reserve |-> FALSE, stopped |-> stopped, ready |-> 0, done |-> 0,
                  ends |-> 0, stall |-> 0, fatal |-> FALSE, holdings |-> {},
-                 leaving |-> FALSE, suspect |-> FALSE, slow |-> FALSE, bid |-> Start]]
+                 leaving |-> FALSE, cordoned |-> FALSE, suspect |-> FALSE, slow |-> FALSE, bid |-> Start]]
 Down(a) == [Fresh(a.report.peer, 0, 0) EXCEPT !.up = FALSE]
 
 Init ==
@@ -148,7 +149,9 @@ Notice(j) == /\ Staffed(j) /\ UNCHANGED nodes
 
 Lapse(j, n) == ~agent[j][n].up /\ Leased(j, n) /\ Expire(j, n) /\ UNCHANGED nodes
 
-Replaced(j, n) == store[j].job.phase = "Run" /\ Me(j, n) \notin Members(store[j])
+\* An heir that is yet to be started comes only once the leaver has gone.
+Replaced(j, n) == \/ store[j].job.phase = "Run" /\ Me(j, n) \notin Members(store[j])
+                  \/ store[j].job.phase = "Waiting" /\ Replenished
 
 Quit(j, n) ==
     /\ agent[j][n].up /\ (Final(store[j].job) \/ ~InRun(j, n) \/ (agent[j][n].report.leaving /\ Replaced(j, n)))

@@ -26,7 +26,8 @@ Max(numbers) == CHOOSE n \in numbers : \A m \in numbers : m <= n
 NoMove == [asked |-> FALSE, tighten |-> FALSE, step |-> 0]
 NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, moved |-> FALSE, keepers |-> {},
           silent |-> {}, restore |-> Start, sources |-> {}, barred |-> {}, move |-> NoMove,
-          spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE, cold |-> FALSE, timed |-> FALSE, picky |-> FALSE]]
+          spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE, cold |-> FALSE,
+                    timed |-> FALSE, picky |-> FALSE, replenished |-> FALSE]]
 Empty == [job |-> NoJob, agents |-> {}, accused |-> {}, seals |-> {}, claim |-> {}]
 
 \* "Lost" is Failed for want of a checkpoint, and "Aborted" for a signal or an error that no restart can mend.
@@ -65,7 +66,7 @@ Unowned(v, taken, rs) == {p \in Peers(rs) : ~IsTaken(p, taken) \/ (Active(v.job)
 
 \* Why the job would do without a node. The script may be to blame for the last two, so they are only guesses.
 Leaving(v, p)   == \E r \in Of(v, p.node) : r.leaving
-Unfit(v, p)     == <<p.node, "drained">> \in v.job.barred \/ \E r \in Of(v, p.node) : r.leaving \/ r.suspect
+Unfit(v, p)     == <<p.node, "drained">> \in v.job.barred \/ \E r \in Of(v, p.node) : r.leaving \/ r.cordoned \/ r.suspect
 Concerned(v, p) == Unfit(v, p) \/ \E bar \in v.job.barred : bar[1] = p.node
 Slow(v, p)      == ~Unfit(v, p) /\ <<p.node, "slow">> \in v.job.barred
 
@@ -221,7 +222,8 @@ Ask(j, v, taken) ==
     /\ Active(v.job) /\ ~v.job.move.asked
     /\ Len(v.job.members) = v.job.spec.max => \E m \in Members(v) : Concerned(v, m)
     /\ AllLive(v) /\ AllSay(v, LAMBDA r : r.done # v.job.epoch)
-    /\ v.job.spec.grid \/ Repairs(v, Unowned(v, taken, Live(v))) \ {v.job.members} # {}
+    /\ \/ v.job.spec.grid \/ OneSays(v, LAMBDA r : r.leaving)
+       \/ Repairs(v, Unowned(v, taken, Live(v))) \ {v.job.members} # {}
     /\ Rewrite(j, [v.job EXCEPT !.move.asked = TRUE])
 
 \* Handover.tla shows why this is the step.
@@ -266,9 +268,10 @@ Mourn(j, v, taken) ==
 
 Abort(j, v) == ~Final(v.job) /\ OneSays(v, LAMBDA r : r.fatal) /\ Conclude(j, v, "Aborted")
 
-\* A signal to a member that the job cannot do without.
+\* A signal to a member that the job cannot do without. Where agents are replenished, it waits while anyone stays.
 Strand(j, v, taken) ==
     /\ ~Final(v.job) /\ \E m \in Members(v) : \E r \in Said(v, m) : r.leaving /\ Evidence(v, store[j], m)
+    /\ v.job.spec.replenished => \A r \in Live(v) : r.leaving
     /\ v.job.spec.grid \/ Repairs(v, Unowned(v, taken, Live(v))) = {}
     /\ Conclude(j, v, "Aborted")
 

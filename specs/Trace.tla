@@ -16,13 +16,14 @@ vars == <<store, history, revision, views, beliefs>>
 \* Short forms, in which histories are written.
 P(node, life, workers, shared, located) ==
     [node |-> node, life |-> life, workers |-> workers, shared |-> shared, located |-> located]
-R(peer, run, reserve, stopped, ready, done, ends, stall, fatal, holdings, leaving, suspect, slow, bid) ==
+R(peer, run, reserve, stopped, ready, done, ends, stall, fatal, holdings, leaving, cordoned, suspect, slow, bid) ==
     [peer |-> peer, run |-> run, reserve |-> reserve, stopped |-> stopped, ready |-> ready, done |-> done,
      ends |-> ends, stall |-> stall, fatal |-> fatal, holdings |-> holdings,
-     leaving |-> leaving, suspect |-> suspect, slow |-> slow, bid |-> bid]
+     leaving |-> leaving, cordoned |-> cordoned, suspect |-> suspect, slow |-> slow, bid |-> bid]
 M(tighten, step) == [asked |-> TRUE, tighten |-> tighten, step |-> step]
-S(min, max, replicas, grid, cold, timed, picky) ==
-    [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid, cold |-> cold, timed |-> timed, picky |-> picky]
+S(min, max, replicas, grid, cold, timed, picky, replenished) ==
+    [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid, cold |-> cold,
+     timed |-> timed, picky |-> picky, replenished |-> replenished]
 J(run, epoch, phase, members, moved, keepers, silent, restore, sources, barred, move, spec) ==
     [run |-> run, epoch |-> epoch, phase |-> phase, members |-> members, moved |-> moved, keepers |-> keepers,
      silent |-> silent, restore |-> restore, sources |-> sources, barred |-> barred, move |-> move, spec |-> spec]

@@ -61,7 +61,7 @@ class SimulatedAgent:
         return True
 
     def feel(self, concern, how):
-        """Say that the node is `suspect` or `slow`, or take that back."""
+        """Say that the node is `suspect`, `cordoned` or `slow`, or take that back."""
         before = self.record
         self.update(**{concern: "simulated" * (how == "yes")})
         return self.record != before
@@ -122,8 +122,9 @@ class SimulatedAgent:
     def react(self):
         """Stop the workers of an epoch that is over, and start those of the next."""
         job, before = self.job, (self.record, self.shards.vault.epoch)
-        replaced = self.record.leaving and job.phase is Phase.RUN and self.peer not in job.members
-        if job.run != self.record.run or job.phase.final or replaced:
+        replaced = job.phase is Phase.RUN and self.peer not in job.members
+        awaits_heir = job.phase is Phase.WAITING and job.spec.replenished
+        if job.run != self.record.run or job.phase.final or (self.record.leaving and (replaced or awaits_heir)):
             self.end()
             if self.peer.node not in self.world.cut:
                 self._revoke()

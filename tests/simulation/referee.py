@@ -152,8 +152,8 @@ class Referee:
 def standing_of(view, node):
     """Read from the records themselves, so as not to trust `View.concerns`."""
     report = view.agents[node].record if node in view.agents else None
-    if report and (report.leaving or report.suspect):
-        return Standing.LEAVING if report.leaving else Standing.SUSPECT
+    if report and (report.leaving or report.cordoned or report.suspect):
+        return Standing.LEAVING if report.leaving else Standing.DRAINED if report.cordoned else Standing.SUSPECT
     return next((concern.standing for concern in view.job.barred if concern.node == node), None)
 
 

@@ -49,6 +49,7 @@ _FAULTS = {
     "{job} {node} watch hasty": 4,
     "{job} {node} leave": 0.5,
     "{job} {node} feel suspect {answer}": 1,
+    "{job} {node} feel cordoned {answer}": 0.4,
     "{job} {node} feel slow {answer}": 1,
     "drain {job} {node} {fate}": 0.7,
     "defrag {job} {fate}": 3,
@@ -126,7 +127,8 @@ def _draw(dice):
     sharing = "shared" if len(jobs) > 1 or dice.random() < 0.3 else "private"
     for job in jobs:
         most = dice.randint(1, max(1, min(3, len(nodes) - len(jobs) + 1)))
-        yield f"job {job} {dice.choice([most, max(most - 1, 1), 1])} {most} {dice.choice([1, 2, 2, 2, 3])} {sharing}"
+        least, replicas = dice.choice([most, max(most - 1, 1), 1]), dice.choice([1, 2, 2, 2, 3])
+        yield f"job {job} {least} {most} {replicas} {sharing}" + dice.choice(["", "", " replenished"])
     yield from (f"launch {job} {node}" for job in jobs for node in nodes if dice.random() < 0.8)
 
     weights = _DUTIES | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.4}

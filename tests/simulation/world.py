@@ -1,6 +1,6 @@
 """Jobs, nodes, a clock and one store. Each event is a line of text, and one that cannot happen does nothing.
 
-job A 1 2 2 shared      a job of one to two nodes, with two replicas, on nodes that other jobs may share
+job A 1 2 2 shared      a job of one to two nodes, with two replicas, on nodes that other jobs may share; then any flags
 launch A n1             start A's agent on a node; w1 has two workers, p1 is private, n1@r is in rack r
 A n1 publish delayed    that agent does one thing: see `act`
 drain A n1 ok           an operator's order, as are `undo` and `defrag`
@@ -166,9 +166,10 @@ class World:
 
     # The environment.
 
-    def job(self, job_id, least, most, replicas, sharing):
+    def job(self, job_id, least, most, replicas, sharing, *flags):
         sizes = int(least), int(most), int(replicas)
-        self.specs[job_id] = Spec("0", *sizes, None, 20, self.TTL, 600, 1, hang_timeout=60, replace_stragglers=True)
+        options = dict.fromkeys(("replace_stragglers", *flags), True)
+        self.specs[job_id] = Spec("0", *sizes, None, 20, self.TTL, 600, 1, hang_timeout=60, **options)
         self._shared[job_id] = sharing == "shared"
         return True
 

@@ -51,6 +51,7 @@ class Model:
     relaunch: bool = False
     located: bool = False
     cold: bool = False
+    replenished: bool = False
 
     def check(self, only=None, **options):
         """Check every property, or `only` one."""
@@ -62,6 +63,7 @@ class Model:
             "MaxStep": self.steps,
             "Located": str(self.located).upper(),
             "Cold": str(self.cold).upper(),
+            "Replenished": str(self.replenished).upper(),
             "Relaunch": str(self.relaunch).upper(),
         }
         invariants, actions = ([name for name in names if only in (None, name)] for names in (INVARIANTS, ACTIONS))
@@ -107,6 +109,7 @@ FULL = {
     "two spares for two": Model(3, [ONE, LATE], [{DEATH}]),
     "one spare for two": Model(3, [ONE, Gang(1, 1, (2,))], [{DEATH}, {DEATH}]),
     "relaunch in an outage": Model(2, [ONE], [{DEATH}, {EXPIRY}], steps=1, relaunch=True),
+    "an heir to come": Model(2, [PAIR], [{NOTICE}, {RETURN, NOTICE}], replenished=True),
     "stranded": Model(3, [PAIR], [{NOTICE}, {CRASH, DEATH, SICKNESS}]),
     "a fault in a move": Model(3, [PAIR], [{DRAIN}, ANY | {HANG}]),
     "leaving as it grows": Model(4, [Gang(1, 3, (1,))], [{NOTICE}]),

@@ -23,7 +23,7 @@ def test_all_ranks_halt_after_one_step_or_all_finish(home):
     ("breaks", "text", "replacement"),
     [
         pytest.param("NonePasses", 'Read(n) == duty[n] = "bid"', "Read(n) == TRUE", id="a bid before the gate closes"),
-        pytest.param("AllHalt", r" \cup {Restored + 1}", "", id="a step before the restored one"),
+        pytest.param("AllHalt", "Gate(r) # Closed", "Gate(r) >= step[r]", id="no admission past the step"),
         pytest.param("NonePasses", "seen[n]}) + 1", "seen[n]})", id="a bid of the step reached", marks=RARE),
         pytest.param("NonePasses", "IF Gate(r) = Closed", "IF FALSE", id="no wait at a closed gate", marks=RARE),
         pytest.param("NonePasses", "Max({Bid(n) : n \\in Nodes}", "Max({Bid(1)}", id="one node's bid", marks=RARE),

@@ -92,8 +92,9 @@ class History:
         barred = _set(sorted(_tuple([self._node(concern.node), f'"{concern.standing}"']) for concern in job.barred))
         move = _call("M", job.move.tighten, job.move.step or 0) if job.move else "NoMove"
         sizes = spec.min_nodes, spec.max_nodes, spec.replicas
-        flags = spec.tp * spec.pp > 1, spec.cold_every is not None, bool(spec.hang_timeout), spec.replace_stragglers
-        return _call("J", *fields, _checkpoint(job.restore), sources, barred, move, _call("S", *sizes, *flags))
+        flags = spec.tp * spec.pp > 1, spec.cold_every is not None, bool(spec.hang_timeout)
+        settings = _call("S", *sizes, *flags, spec.replace_stragglers, spec.replenished)
+        return _call("J", *fields, _checkpoint(job.restore), sources, barred, move, settings)
 
     def _report(self, keys, agent):
         cause, reserve = agent.cause, (agent.position or 0) >= self._specs[keys].max_nodes
@@ -101,7 +102,7 @@ class History:
         fatal = cause is not None and cause.fault in _FATAL
         shards = (_tuple([_checkpoint(held.checkpoint), rank]) for held in agent.holdings for rank in held.checksums)
         current = (
-            *map(bool, (agent.leaving, agent.suspect or agent.cordoned, agent.slow)),
+            *map(bool, (agent.leaving, agent.cordoned, agent.suspect or agent.cordoned, agent.slow)),
             _checkpoint(agent.bid or START),
         )
         return _call("R", self._peer(agent.peer), agent.run, reserve, *epochs, fatal, _set(shards), *current)
