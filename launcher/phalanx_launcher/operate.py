@@ -1,10 +1,13 @@
 """The `phalanx` command."""
 
-from argparse import ArgumentParser
+import os
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
 from phalanx_launcher import defrag, drain, drill, export, plan, report, sim, status, topology
+from phalanx_launcher.k8s import command as k8s
+from phalanx_launcher.k8s import identity
 from phalanx_train import __version__
 from phalanx_train.errors import UsageError
 
@@ -29,5 +32,15 @@ def run_operator(argv: Sequence[str]) -> int:
     plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
     sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
     export.register(commands.add_parser("export", help="write a cold checkpoint's weights as ordinary safetensors"))
+    k8s.register(commands.add_parser("k8s", help="render a JobSet, or run the gang controller"))
     flags = parser.parse_args(argv)
+    _mind_the_pod(flags)
     return int(flags.run(flags))
+
+
+def _mind_the_pod(flags: Namespace) -> None:
+    """Under `kubectl exec`, the job is the pod's own; and the agents that a drill starts are not."""
+    if pod := identity.identify():
+        if pod.job_id and getattr(flags, "rdzv_id", None) == "none":
+            flags.rdzv_id = pod.job_id
+        os.environ[identity.SWITCH] = "0"

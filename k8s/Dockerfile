@@ -1,0 +1,17 @@
+# From the repository's root: docker build --file k8s/Dockerfile --tag IMAGE .
+# The image serves the example and the gang controller. BASE may be any image with Python 3.11 or later.
+ARG BASE=python:3.12-slim
+FROM ${BASE}
+
+COPY pyproject.toml constraints.txt README.md LICENSE /tmp/phalanx/
+COPY phalanx_train /tmp/phalanx/phalanx_train
+COPY launcher /tmp/phalanx/launcher
+RUN pip install --no-cache-dir --constraint /tmp/phalanx/constraints.txt /tmp/phalanx \
+    && rm -r /tmp/phalanx \
+    && (getent passwd 1000 || useradd --uid 1000 --create-home phalanx) \
+    && install --directory --owner 1000 /workspace
+
+COPY examples /workspace/examples
+WORKDIR /workspace
+USER 1000
+CMD ["phalanx", "--help"]

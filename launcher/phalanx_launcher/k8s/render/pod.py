@@ -1,0 +1,115 @@
+"""A job's pod, fit for the restricted Pod Security level."""
+
+from typing import Any
+
+from phalanx_launcher.k8s import identity
+from phalanx_launcher.k8s.probes import LIVE, READY
+from phalanx_launcher.k8s.render.order import ETCD_USER, SECRETS, SHARED_MEMORY, Order
+from phalanx_launcher.k8s.render.values import pairs
+
+Object = dict[str, Any]
+
+CONTAINER = "node"
+
+_GPU = "nvidia.com/gpu"
+_AFTERMATH = 60  # seconds beyond --shutdown-timeout, in which a job that stops writes to the cold tier
+
+
+def pod_spec(order: Order, account: str) -> Object:
+    flags = order.flags
+    volumes, mounts = _volumes(order)
+    tolerated = dict.fromkeys([_GPU] * bool(flags.gpus) + flags.tolerate)
+    return _without_empty(
+        restartPolicy="Never",
+        serviceAccountName=account,
+        automountServiceAccountToken=True,
+        terminationGracePeriodSeconds=order.shutdown_timeout + _AFTERMATH,
+        securityContext={
+            "runAsNonRoot": True,
+            "runAsUser": flags.user,
+            "runAsGroup": flags.user,
+            "fsGroup": flags.user,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        imagePullSecrets=[{"name": name} for name in dict.fromkeys(flags.pull_secret)],
+        nodeSelector=pairs(flags.node_selector),
+        tolerations=[{"key": key, "operator": "Exists"} for key in tolerated],
+        affinity={} if flags.gang else _apart(order),
+        containers=[_container(order, mounts)],
+        volumes=volumes,
+    )
+
+
+def _without_empty(**fields: Any) -> Object:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _literal(text: str) -> str:
+    """The kubelet would expand $(NAME), and halves $$."""
+    return text.replace("$", "$$")
+
+
+def _apart(order: Order) -> Object:
+    """A Node's loss must not take both copies of a shard."""
+    ours = {"matchLabels": {identity.NAME_LABEL: order.flags.name}}
+    term = {"labelSelector": ours, "topologyKey": "kubernetes.io/hostname"}
+    if order.flags.share_nodes:
+        wish = {"weight": 100, "podAffinityTerm": term}
+        return {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
+def _container(order: Order, mounts: list[Object]) -> Object:
+    flags = order.flags
+
+    def probe(path: str, period: int, failures: int) -> Object:
+        action = {"path": path, "port": "probes"}
+        return {"httpGet": action, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+    ports = _without_empty(probes=flags.probe_port, metrics=order.metrics_port)
+    limits = _without_empty(memory=flags.memory, **{_GPU: flags.gpus}) | pairs(flags.resource)
+    return _without_empty(
+        name=CONTAINER,
+        image=flags.image,
+        command=["phalanx-run"],
+        args=list(map(_literal, order.command)),
+        env=_variables(order),
+        envFrom=[{"secretRef": {"name": name}} for name in flags.env_secret],
+        ports=[{"name": name, "containerPort": port} for name, port in ports.items()],
+        resources=_without_empty(requests=_without_empty(cpu=flags.cpu, memory=flags.memory), limits=limits),
+        startupProbe=probe(LIVE, 5, 120),  # torch is slow to import from an image that is still being fetched
+        livenessProbe=probe(LIVE, 10, 6),
+        readinessProbe=probe(READY, 5, 3),
+        terminationMessagePolicy="FallbackToLogsOnError",
+        securityContext={"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        volumeMounts=mounts,
+    )
+
+
+def _variables(order: Order) -> list[Object]:
+    downward = [*identity.DOWNWARD.values(), (identity.POD_IP, "status.podIP")]
+    variables: list[Object] = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": at}}} for name, at in downward]
+    if secret := order.flags.etcd_user_secret:
+        variables.append({"name": ETCD_USER, "valueFrom": {"secretKeyRef": {"name": secret, "key": "username"}}})
+    return variables + [{"name": name, "value": _literal(value)} for name, value in order.env.items()]
+
+
+def _volumes(order: Order) -> tuple[list[Object], list[Object]]:
+    flags = order.flags
+    # A container's own is 64 MB, too little for NCCL and for a loader's workers.
+    volumes: list[Object] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    mounts: list[Object] = [{"name": "shm", "mountPath": SHARED_MEMORY}]
+    secrets = {
+        "etcd-ca": (flags.etcd_ca_secret, ["ca.crt"]),
+        "etcd-cert": (flags.etcd_cert_secret, ["tls.crt", "tls.key"]),
+        "etcd-user": (flags.etcd_user_secret, ["password"]),
+    }
+    for name, (secret, keys) in secrets.items():
+        if secret:
+            items = [{"key": key, "path": key} for key in keys]
+            volumes.append({"name": name, "secret": {"secretName": secret, "items": items, "defaultMode": 0o440}})
+            mounts.append({"name": name, "mountPath": f"{SECRETS}/{name}", "readOnly": True})
+    names = {claim: f"claim-{index}" for index, claim in enumerate(dict.fromkeys(order.volumes.values()))}
+    volumes += [{"name": name, "persistentVolumeClaim": {"claimName": claim}} for claim, name in names.items()]
+    return volumes, mounts + [{"name": names[claim], "mountPath": path} for path, claim in order.volumes.items()]
