@@ -1,7 +1,10 @@
 """A real Kubernetes control plane on loopback. It has no kubelet, container engine or JobSet controller."""
 
+import contextlib
+import http.client
 import json
 import secrets
+import ssl
 import subprocess
 
 import yaml
@@ -12,6 +15,10 @@ from tests.harness.etcd import Etcd
 from tests.harness.machine import PATIENCE, ROOT, eventually, free_port
 
 BIN = ROOT / ".tools" / "k8s" / "bin"
+
+
+class RefusedError(Exception):
+    """With the status and the message."""
 
 
 class Kube:
@@ -94,6 +101,24 @@ class Kube:
 
     def apply(self, *objects):
         return self.kubectl("apply", "--server-side", "--filename=-", input=yaml.safe_dump_all(objects))
+
+    def call(self, method, path, body=None, token=None):
+        """One request, much quicker than kubectl. A patch is a merge patch."""
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {token or self.token}", "Content-Type": kind}
+        context = ssl.create_default_context(cafile=self.ca)
+        line = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=PATIENCE, context=context)
+        with contextlib.closing(line):
+            line.request(method, path, None if body is None else json.dumps(body), headers)
+            response = line.getresponse()
+            answer = json.load(response)
+        if response.status >= 300:
+            raise RefusedError(response.status, answer.get("message"))
+        return answer
+
+    def compact(self):
+        """Forget history, so that a watch cannot be resumed."""
+        self._etcd.call("kv/compaction", revision=self._etcd.call("maintenance/status")["header"]["revision"])
 
     def _start(self, name, **flags):
         command = [BIN / name, *(f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items())]

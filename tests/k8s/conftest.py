@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from tests.harness.jobsets import Cluster, install_crd
 from tests.harness.kube import Kube
 
 
@@ -14,3 +17,14 @@ def pytest_collection_modifyitems(items):
 def kube(tmp_path_factory):
     with Kube(tmp_path_factory.mktemp("kube")) as plane:
         yield plane
+
+
+@pytest.fixture(scope="session")
+def jobset_crd(kube):
+    install_crd(kube)
+
+
+@pytest.fixture
+def cluster(kube, jobset_crd):
+    with contextlib.closing(Cluster(kube)) as ours:
+        yield ours
