@@ -1,6 +1,6 @@
 """The order in which waiting gangs are placed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,6 +9,7 @@ from phalanx_train.planner.gang import Layout, Placement
 from phalanx_train.planner.placement import place
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(eq=False)
@@ -32,20 +33,29 @@ class FairQueue(Generic[T]):
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, job: T, layout: Layout, nodes: int) -> None:
-        self._waiting.append(_Waiting(job, layout, nodes))
+    def add(self, job: T, layout: Layout, nodes: int, overtaken: int = 0) -> None:
+        self._waiting.append(_Waiting(job, layout, nodes, overtaken))
+
+    def overtaken(self) -> list[tuple[T, int]]:
+        """How often each waiting gang has been passed: with their order, all that it takes to make the queue again."""
+        return [(entry.job, entry.overtaken) for entry in self._waiting]
 
     def admit(self, cluster: Cluster) -> Iterator[tuple[T, Placement]]:
         """Place the gangs whose turn it is, and take their nodes."""
+        for job, placement in self.serve(lambda _, layout, nodes: place(cluster, layout, nodes, nodes)):
+            cluster.take(placement.nodes)
+            yield job, placement
+
+    def serve(self, fit: Callable[[T, Layout, int], R | None]) -> Iterator[tuple[T, R]]:
+        """The gangs whose turn it is, each with what `fit` found for it. For gangs that differ in what they can use."""
         passed: list[_Waiting[T]] = []
         for entry in list(self._waiting):
             if any(earlier.overtaken >= self._patience for earlier in passed):
                 return
-            if placement := place(cluster, entry.layout, entry.nodes, entry.nodes):
-                cluster.take(placement.nodes)
+            if found := fit(entry.job, entry.layout, entry.nodes):
                 self._waiting.remove(entry)
                 for earlier in passed:
                     earlier.overtaken += 1
-                yield entry.job, placement
+                yield entry.job, found
             else:
                 passed.append(entry)
