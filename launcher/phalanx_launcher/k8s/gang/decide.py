@@ -1,0 +1,137 @@
+"""The controller's decisions: what to write to the store, and what the store's records then ask of pods."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from phalanx_launcher.k8s.gang.care import adopt, new_tenure, tend
+from phalanx_launcher.k8s.gang.model import Pod, Stage, Want
+from phalanx_launcher.k8s.gang.seating import choose, shortfall
+from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, Seat, Tenure, free, hold, keys_of
+from phalanx_launcher.k8s.gang.wants import want_of
+from phalanx_launcher.k8s.gang.world import Gang, World
+from phalanx_train.planner import FairQueue
+from phalanx_train.protocol.decision import Decision
+from phalanx_train.protocol.keys import CLAIMS
+from phalanx_train.protocol.obstacles import names
+from phalanx_train.protocol.records import encode
+from phalanx_train.store.types import Delete, Put, Span, Txn, unchanged, unwritten_since
+from phalanx_train.topology import Node
+
+
+@dataclass(frozen=True)
+class Pin:
+    pod: Pod
+    node: str
+    levels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Evict:
+    pod: Pod
+    node: str
+
+
+def decide(world: World) -> Iterator[tuple[Gang, Decision]]:
+    """Alternatives, the most urgent first: so a replacement never waits behind the queue."""
+    for gang in world.gangs:
+        if decision := _keep(world, gang):
+            yield gang, decision
+    yield from _admit(world)
+
+
+def errands(gang: Gang) -> Iterator[Pin | Evict]:
+    """No pod is touched but as its gang's record says."""
+    if gang.tenure is None:
+        return
+    pods = {pod.uid: pod for pod in gang.pods if pod.stage is not Stage.OVER}
+    for seat in gang.tenure.record.seats:
+        if (pod := pods.get(seat.pod)) and seat.evicting:
+            yield Evict(pod, seat.node)
+        elif pod and pod.stage is Stage.WAITING:
+            yield Pin(pod, seat.node, gang.tenure.record.want.levels)
+
+
+def why_never(world: World, gang: Gang, want: Want) -> str:
+    """Why the gang would not fit even if no other ran; "" if it would."""
+    return _why_not(world, want, world.objections(gang.at(Stage.WAITING)[: want.size], if_idle=True))
+
+
+def why_not_now(world: World, gang: Gang, want: Want) -> str:
+    return _why_not(world, want, _objections(world, gang, want))
+
+
+def _keep(world: World, gang: Gang) -> Decision | None:
+    if gang.tenure is None:
+        want = want_of(gang.claim, world.policies) if gang.claim else ""
+        found = adopt(world, gang, want) if isinstance(want, Want) else None
+        return _guarded(world, gang, f"Adopt: {gang} runs on {names(found.nodes)}", hold(found)) if found else None
+    before = gang.tenure.record
+    if (after := tend(world, gang, before)) is None:
+        return _guarded(world, gang, f"Free: {gang} {'has ended' if gang.claim else 'is deleted'}", free(gang.uid))
+    return _guarded(world, gang, _account(gang, before, after), hold(after)) if after != before else None
+
+
+def _account(gang: Gang, before: Tenure, after: Tenure) -> str:
+    changed = set(after.seats) - set(before.seats)
+    if nodes := [seat.node for seat in changed if seat.evicting]:
+        return f"Evict: {gang} gives up on its pods for {names(nodes)}"
+    if nodes := [seat.node for seat in changed if seat.pod]:
+        return f"Replan: {gang} has replacements for {names(nodes)}"
+    if changed:
+        return f"Vacate: {gang} has lost its pods on {names([seat.node for seat in changed])}"
+    return f"Start: {gang} is bound" if after.started and not before.started else f"Update: the record of {gang}"
+
+
+def _admit(world: World) -> Iterator[tuple[Gang, Decision]]:
+    queue: FairQueue[tuple[Gang, Want]] = FairQueue()
+    counts = world.queue.record.overtaken
+    for gang in world.gangs:
+        want = want_of(gang.claim, world.policies) if gang.claim and not gang.tenure else ""
+        if isinstance(want, Want) and len(gang.at(Stage.WAITING)) >= want.size and not why_never(world, gang, want):
+            queue.add((gang, want), want.layout, want.size, counts.get(gang.uid, 0))
+
+    def fit(entry: tuple[Gang, Want], *_: object) -> list[Node] | None:
+        return choose(world.fleet.tree(entry[1].levels), _free(_objections(world, *entry)), entry[1])
+
+    if not (turn := next(queue.serve(fit), None)):
+        return
+    (gang, want), nodes = turn
+    seats = tuple(Seat.at(node, pod.uid) for node, pod in zip(nodes, gang.at(Stage.WAITING), strict=False))
+    # A gang that is out of the queue for a moment, as while a node is not ready, keeps its count.
+    others = {each.uid for each in world.gangs if each.claim and not each.tenure} - {gang.uid}
+    counts = counts | {waiting.uid: times for (waiting, _), times in queue.overtaken()}
+    counts = {uid: times for uid, times in counts.items() if times and uid in others}
+    memory = Put(QUEUE, encode(Queue(overtaken=counts))) if counts else Delete(Span(QUEUE))
+    says = f"Admit: {gang} gets {names([node.name for node in nodes])}"
+    yield gang, _guarded(world, gang, says, (*hold(new_tenure(gang, want, seats)), memory))
+
+
+def _guarded(world: World, gang: Gang, says: str, writes: Iterable[Put | Delete]) -> Decision:
+    guards = (
+        unchanged(keys_of(gang.uid).claim, gang.tenure.revision if gang.tenure else 0),
+        unwritten_since(CLAIMS, world.revision),
+        unchanged(QUEUE, world.queue.revision),
+    )
+    return Decision(says, Txn(guards, tuple(writes)))
+
+
+def _objections(world: World, gang: Gang, want: Want) -> dict[str, str]:
+    pods = gang.at(Stage.WAITING)[: want.size]
+    lasting, found = world.objections(pods, if_idle=True), world.objections(pods)
+    return {node: lasting[node] or ("owned by others" if node in world.taken else why) for node, why in found.items()}
+
+
+def _free(objections: dict[str, str]) -> list[str]:
+    return [node for node, why in objections.items() if not why]
+
+
+def _why_not(world: World, want: Want, objections: dict[str, str]) -> str:
+    tree, free = world.fleet.tree(want.levels), _free(objections)
+    if choose(tree, free, want):
+        return ""
+    causes = Counter(
+        why or "without the policy's labels" for node, why in objections.items() if why or node not in tree.home
+    )
+    others = ", ".join(f"{count} {why}" for why, count in sorted(causes.items(), key=lambda each: (-each[1], each))[:6])
+    return shortfall(tree, free, want) + (f" ({others})" if others else "")

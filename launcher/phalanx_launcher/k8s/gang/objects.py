@@ -1,0 +1,173 @@
+"""From the API's JSON to the records in `model`. Nothing else of an object is kept."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from lightkube.utils.quantity import parse_quantity
+
+from phalanx_launcher.k8s.gang.api import CLAIM_LABEL, GATE, NODE_ANNOTATION
+from phalanx_launcher.k8s.gang.model import (
+    Amounts,
+    ClaimSpec,
+    GangClaim,
+    Load,
+    Machine,
+    Needs,
+    Pod,
+    Policy,
+    PolicySpec,
+    Progress,
+    Stage,
+    Status,
+    Taint,
+    Term,
+    Toleration,
+)
+from phalanx_launcher.k8s.identity import ATTEMPT_LABEL, UID_LABEL, Identity
+
+Json = Mapping[str, Any]
+T = TypeVar("T")
+
+_ONE = 1000
+_DEVICES = "devices for resource claims"  # which are not counted: a node's are taken to go to one pod
+
+
+class Tenant(NamedTuple):
+    """Any pod that matters: one that holds part of a node, or names a claim, or both."""
+
+    load: Load | None
+    pod: Pod | None
+
+
+def machine(node: Json) -> Machine:
+    spec, status = node.get("spec", {}), node.get("status", {})
+    labels = node["metadata"].get("labels", {})
+    return Machine(
+        name=node["metadata"]["name"],
+        labels={sys.intern(key): sys.intern(value) for key, value in labels.items()},
+        allocatable={**_amounts(status.get("allocatable")), _DEVICES: _ONE},
+        taints=msgspec.convert(spec.get("taints", ()), tuple[Taint, ...]),
+        ready=_condition(status, "Ready").get("status") == "True" and "deletionTimestamp" not in node["metadata"],
+        cordoned=spec.get("unschedulable", False),
+    )
+
+
+def tenant(pod: Json) -> Tenant | None:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    labels, gates = metadata.get("labels", {}), [gate["name"] for gate in spec.get("schedulingGates", ())]
+    pinned = metadata.get("annotations", {}).get(NODE_ANNOTATION, "") if CLAIM_LABEL in labels and not gates else ""
+    ended, deleted = status.get("phase") in ("Succeeded", "Failed"), "deletionTimestamp" in metadata
+    daemon = any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences", ()))
+    requests = _requests(spec, daemon)
+    # A pod that is being deleted holds its node until it has gone.
+    node = spec.get("nodeName") or ("" if deleted else pinned or status.get("nominatedNodeName"))
+    load = Load(sys.intern(node), requests, daemon) if node and not ended else None
+    if CLAIM_LABEL not in labels:
+        return Tenant(load, None) if load else None
+
+    if ended or deleted:
+        stage = Stage.OVER
+    elif pinned:
+        stage = Stage.BOUND if spec.get("nodeName") else Stage.PINNED
+    else:
+        stage = Stage.WAITING if gates == [GATE] else Stage.ELSEWHERE
+    scheduled = _condition(status, "PodScheduled")
+    member = Pod(
+        uid=metadata["uid"],
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        version=metadata["resourceVersion"],
+        claim=labels[CLAIM_LABEL],
+        stage=stage,
+        needs=_needs(spec, requests) if stage is Stage.WAITING else Needs(),
+        node=pinned and spec.get("nodeName", pinned),
+        unschedulable=scheduled.get("message", "no reason") if scheduled.get("reason") == "Unschedulable" else "",
+        job_id=Identity("", "", "", "", labels.get(UID_LABEL, ""), labels.get(ATTEMPT_LABEL, "")).job_id,
+    )
+    return Tenant(load, member)
+
+
+def claim(given: Json) -> GangClaim | None:
+    metadata, status = given["metadata"], given.get("status", {})
+    if "deletionTimestamp" in metadata:
+        return None
+    shown, progress = _read(status, Status), _read(status.get("job", {}), Progress)
+    return GangClaim(
+        uid=metadata["uid"],
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        version=metadata["resourceVersion"],
+        created=metadata["creationTimestamp"],
+        spec=_read(given.get("spec"), ClaimSpec),
+        generation=metadata["generation"],
+        status=shown if isinstance(shown, Status) else Status(),
+        progress=progress if isinstance(progress, Progress) else Progress(),
+    )
+
+
+def policy(given: Json) -> Policy:
+    return Policy(given["metadata"]["name"], _read(given.get("spec", {}), PolicySpec))
+
+
+def _read(value: object, kind: type[T]) -> T | str:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        return str(error)
+
+
+def _condition(status: Json, kind: str) -> Json:
+    return next((each for each in status.get("conditions") or () if each["type"] == kind), {})
+
+
+def _needs(spec: Json, requests: Amounts) -> Needs:
+    required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    return Needs(
+        requests=requests,
+        selector=tuple(sorted(spec.get("nodeSelector", {}).items())),
+        terms=msgspec.convert((required or {}).get("nodeSelectorTerms") or (), tuple[Term, ...]),
+        tolerations=msgspec.convert(spec.get("tolerations", ()), tuple[Toleration, ...]),
+    )
+
+
+def _requests(spec: Json, daemon: bool) -> Amounts:
+    """The scheduler's sum: the most that runs at once, with sidecars staying from their turn on."""
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in spec.get("initContainers", ()):
+        peak |= running + _asked(container)
+        if container.get("restartPolicy") == "Always":
+            running += _asked(container)
+    for container in spec["containers"]:
+        running += _asked(container)
+    total = Counter({**(peak | running), **_asked(spec)}) + _amounts(spec.get("overhead"))
+    total["pods"] = _ONE
+    if spec.get("resourceClaims") and not daemon:
+        total[_DEVICES] = _ONE
+    return _shared(tuple(sorted(total.items())))
+
+
+@lru_cache(maxsize=1024)
+def _shared(amounts: Amounts) -> Amounts:
+    """One copy for all the pods of a template."""
+    return amounts
+
+
+def _asked(holder: Json) -> Counter[str]:
+    return _amounts(holder.get("resources", {}).get("requests"))
+
+
+def _amounts(quantities: Json | None) -> Counter[str]:
+    return Counter({sys.intern(name): _thousandths(quantity) for name, quantity in (quantities or {}).items()})
+
+
+@lru_cache(maxsize=1024)
+def _thousandths(quantity: str) -> int:
+    try:
+        return int((parse_quantity(quantity) or 0) * _ONE)
+    except ValueError:  # the API server has checked its form, so it has too many digits
+        return 10**30

@@ -1,0 +1,82 @@
+"""Asks the planner for a gang's nodes, and for those of its replacements."""
+
+from collections.abc import Iterable, Sequence
+
+from phalanx_launcher.k8s.gang.model import Want
+from phalanx_train.planner import Cluster, Layout, Placement, grow, place, replan, why_not
+from phalanx_train.topology import NVLINK, Domain, Node, Tree
+
+
+def choose(tree: Tree, free: Iterable[str], want: Want) -> list[Node] | None:
+    """The members at the lowest level that there is room at, and then the spares, as near to them as can be."""
+    cluster, block = _cluster(tree, free, want), want.layout.block
+    room, blocks = cluster.capacities(1), cluster.capacities(block)
+    lowest: dict[Domain, int] = {}  # the level that the members would have, within each domain that can hold them
+    for domain in reversed(cluster.counts):
+        if blocks[domain] * block >= want.most:
+            lowest[domain] = min([domain.level, *(lowest[child] for child in domain.children if child in lowest)])
+    if not (fitting := [each for each in lowest if room[each] >= want.size and _depth(each) >= want.depth]):
+        return None
+    cluster = _within(cluster, min(reversed(fitting), key=lambda each: (lowest[each], each.level, room[each])))
+    members = place(cluster, want.layout, want.most, want.most)
+    assert members
+    nodes = list(members.nodes)
+    cluster.take(nodes)
+    for spare in range(want.spares):  # spread over the gang, since a TP block can use only those of its NVLink domain
+        near = tree.home[nodes[spare * want.most // want.spares]]
+        nodes.append(next(node for each in near.upwards() for node in cluster.free_in(each) if _may(cluster, node)))
+        cluster.take(nodes[-1:])
+    return [tree.nodes[node] for node in nodes]
+
+
+def shortfall(tree: Tree, free: Iterable[str], want: Want) -> str:
+    """The cause, for a gang that `choose` has refused."""
+    cluster = _cluster(tree, free, want)
+    if not place(cluster, Layout(), want.size, want.size):
+        return why_not(cluster, Layout(), want.size, want.size)
+    if not place(cluster, want.layout, want.most, want.most):
+        return why_not(cluster, want.layout, want.most, want.most)
+    return f"no one {want.levels[want.depth - 1]} has room for all {want.size} nodes"
+
+
+def replace_nodes(
+    tree: Tree, free: Iterable[str], want: Want, gang: Sequence[Node], lost: Sequence[str], more: int
+) -> tuple[dict[str, Node], list[Node]]:
+    """By lost node its heir, for as many as have one; and up to `more` nodes besides. Both may be of the reserves.
+
+    A bound pod cannot move, so this asks only for spares. Whether the job then moves a TP block is its engine's affair.
+    """
+    tree = Tree((tree.nodes | {node.name: node for node in gang}).values())
+    before = Placement(tree, tuple(node.name for node in gang))
+    fence = Domain(tree.home[gang[0].name].path[: want.depth])
+    cluster = Cluster(tree, (node for node in free if node in tree.home and fence.holds(tree.home[node])))
+    repair = replan(cluster, before, Layout(), lost, least=1, workload=None) if lost else None
+    holes, heirs = list(lost), {}
+    for heir in (node for node in repair.placement.nodes if node in cluster.free) if repair else ():
+        holes.remove(hole := min(holes, key=lambda hole: tree.distance(hole, heir)))
+        heirs[hole] = tree.nodes[heir]
+    cluster.take(heir.name for heir in heirs.values())
+    grown = grow(cluster, before, Layout(), len(gang) + more) or before
+    return heirs, [tree.nodes[node] for node in grown.nodes[len(gang) :]]
+
+
+def _depth(domain: Domain) -> int:
+    return len(domain.path) - (domain.level == NVLINK)
+
+
+def _cluster(tree: Tree, free: Iterable[str], want: Want) -> Cluster:
+    reserves = dict(want.reserves)
+    switches = (domain for domain in tree.root.downwards() if domain.level != NVLINK)
+    spares = {domain: reserves[len(domain.path)] for domain in switches if len(domain.path) in reserves}
+    return Cluster(tree, (node for node in free if node in tree.home), spares)
+
+
+def _within(cluster: Cluster, domain: Domain) -> Cluster:
+    """A wider domain's reserve is met first by its free nodes outside this one."""
+    outside = {wider: cluster.counts[wider] - cluster.counts[domain] for wider in domain.upwards()}
+    spares = {each: max(0, kept - outside.get(each, 0)) for each, kept in cluster.spares.items()}
+    return Cluster(cluster.tree, cluster.free_in(domain), spares)
+
+
+def _may(cluster: Cluster, node: str) -> bool:
+    return all(cluster.counts[each] > cluster.spares.get(each, 0) for each in cluster.tree.home[node].upwards())

@@ -1,0 +1,149 @@
+"""Every request that the controller makes of the API server. k8s/controller/ grants these, and no more."""
+
+import os
+import ssl
+from collections.abc import AsyncIterable, Callable
+from typing import Any, TypeVar
+
+import httpx2
+import msgspec
+import yaml
+from lightkube import ALL_NS, AsyncClient, ConfigError, KubeConfig
+from lightkube.generic_resource import (
+    GenericGlobalResource,
+    GenericNamespacedResource,
+    create_api_info,
+    create_global_resource,
+    create_namespaced_resource,
+)
+from lightkube.models.meta_v1 import DeleteOptions, ObjectMeta, Preconditions
+from lightkube.resources.core_v1 import Pod as PodResource
+from lightkube.types import PatchType
+
+from phalanx_launcher.k8s.gang.api import GROUP, LEVELS_ANNOTATION, NODE_ANNOTATION, VERSION
+from phalanx_launcher.k8s.gang.model import GangClaim, Pod, Requirement, Term
+from phalanx_launcher.k8s.gang.objects import Json
+from phalanx_launcher.k8s.identity import account_folder
+from phalanx_train.errors import UsageError
+
+T = TypeVar("T")
+
+PAGE = 100  # objects; a Node can be 50 KB
+_TIMEOUT = 30.0
+_NAME = "phalanx-gang-controller"
+
+# httpx breaks a watch's lines at U+0085, which any annotation may hold; a list then reads the object whole.
+FAILURES = httpx2.HTTPError, ssl.SSLError, msgspec.DecodeError, ConfigError
+
+
+# Plain mappings, since with lightkube's models one object that they cannot read would fail a whole list.
+class Nodes(GenericGlobalResource):
+    _api_info = create_api_info("", "v1", "Node", "nodes")
+
+
+class Pods(GenericNamespacedResource):
+    _api_info = create_api_info("", "v1", "Pod", "pods")
+
+
+class Events(GenericNamespacedResource):
+    _api_info = create_api_info("", "v1", "Event", "events")
+
+
+Claims = create_namespaced_resource(GROUP, VERSION, "GangClaim", "gangclaims")
+Policies = create_global_resource(GROUP, VERSION, "TopologyPolicy", "topologypolicies")
+
+
+def code_of(error: BaseException) -> int:
+    """The HTTP status; 0 if there was no answer."""
+    if not isinstance(error, httpx2.HTTPStatusError):
+        return 0
+    return getattr(getattr(error, "status", None), "code", 0) or (error.response.status_code if error.response else 0)
+
+
+def is_expired(error: BaseException) -> bool:
+    return code_of(error) == httpx2.codes.GONE
+
+
+def explain(error: BaseException) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+class ApiServer:
+    def __init__(self, kubeconfig: str | None) -> None:
+        """Without a `kubeconfig`, as the pod's service account: never as whoever ~/.kube/config happens to name."""
+        if not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
+            raise UsageError("this is not a pod; give --kubeconfig")
+        try:
+            config = (
+                KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account(account_folder())
+            ).get()
+            if not config or not config.user:
+                raise ConfigError("its context has no user")
+            self._client: Any = AsyncClient(config, timeout=httpx2.Timeout(_TIMEOUT), field_manager=_NAME)
+        except (ConfigError, OSError, LookupError, TypeError, AttributeError, ValueError, yaml.YAMLError) as error:
+            raise UsageError(f"cannot use {kubeconfig or 'the service account'}: {explain(error)}") from None
+
+    async def aclose(self) -> None:
+        await self._client.close()
+
+    async def read(self, kind: Any, keep: Callable[[Json], T | None], **where: Any) -> tuple[dict[str, T], str]:
+        """By uid, what `keep` makes of each object as it is now; and the version to watch from."""
+        pages = self._client.list(kind, chunk_size=PAGE, **(_everywhere(kind) | where))
+        kept = {each["metadata"]["uid"]: item async for each in pages if (item := keep(each)) is not None}
+        return kept, pages.resourceVersion
+
+    def watch(self, kind: Any, version: str) -> AsyncIterable[tuple[str, Json]]:
+        return self._client.watch(kind, resource_version=version, **_everywhere(kind))  # type: ignore[no-any-return]
+
+    async def pin(self, pod: Pod, node: str, levels: tuple[str, ...]) -> None:
+        """One write pins the pod and lifts its gate. A gated pod's terms may only be added to, unless empty."""
+        name = Requirement("metadata.name", "In", (node,))
+        terms = [
+            term if term == Term() else Term(term.match_expressions, (*term.match_fields, name))
+            for term in pod.needs.terms
+        ] or [Term(match_fields=(name,))]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        annotations = {NODE_ANNOTATION: node, LEVELS_ANNOTATION: ",".join(levels) or None}
+        patch = {
+            "metadata": {"resourceVersion": pod.version, "annotations": annotations},
+            "spec": {"schedulingGates": None, "affinity": {"nodeAffinity": required}},
+        }
+        await self._client.patch(Pods, pod.name, patch, namespace=pod.namespace, patch_type=PatchType.MERGE)
+
+    async def evict(self, pod: Pod) -> None:
+        """Not a deletion: this marks the pod as disrupted, which a Job's failure policy can ignore."""
+        options = DeleteOptions(preconditions=Preconditions(uid=pod.uid))
+        eviction = PodResource.Eviction(metadata=ObjectMeta(name=pod.name), deleteOptions=options)
+        await self._client.create(eviction, pod.name, namespace=pod.namespace)
+
+    async def show(self, claim: GangClaim, status: object) -> None:
+        patch = {"metadata": {"resourceVersion": claim.version}, "status": status}
+        await self._client.patch(
+            Claims.Status, claim.name, patch, namespace=claim.namespace, patch_type=PatchType.MERGE
+        )
+
+    async def tell(self, claim: GangClaim, key: str, reason: str, message: str, warning: bool, timestamp: str) -> None:
+        """An Event. It is named by `key`, so that of two replicas one is refused."""
+        subject = {"apiVersion": f"{GROUP}/{VERSION}", "kind": "GangClaim", "name": claim.name, "uid": claim.uid}
+        event = Events(
+            metadata=ObjectMeta(name=f"{claim.uid}.{key}.{reason}".lower(), namespace=claim.namespace),
+        )
+        event.update(
+            involvedObject=subject | {"namespace": claim.namespace},
+            type="Warning" if warning else "Normal",
+            reason=reason,
+            message=message,
+            source={"component": _NAME},
+            firstTimestamp=timestamp,
+            lastTimestamp=timestamp,
+            count=1,
+        )
+        try:
+            await self._client.create(event)
+        except httpx2.HTTPStatusError as error:
+            if code_of(error) != httpx2.codes.CONFLICT:
+                raise
+
+
+def _everywhere(kind: Any) -> dict[str, str]:
+    return {"namespace": ALL_NS} if issubclass(kind, GenericNamespacedResource) else {}

@@ -1,0 +1,396 @@
+"""The decisions alone, on a model of the cluster and the store."""
+
+import itertools
+import random
+from dataclasses import replace as changed
+
+import pytest
+from msgspec.structs import replace
+
+from phalanx_launcher.k8s.gang import objects
+from phalanx_launcher.k8s.gang.decide import Pin, decide, errands
+from phalanx_launcher.k8s.gang.fit import objection
+from phalanx_launcher.k8s.gang.fleet import Fleet
+from phalanx_launcher.k8s.gang.model import (
+    ClaimSpec,
+    GangClaim,
+    Load,
+    Machine,
+    Needs,
+    Pod,
+    Policy,
+    PolicySpec,
+    Requirement,
+    Reserve,
+    Size,
+    Stage,
+    Taint,
+    Term,
+    Toleration,
+    Want,
+)
+from phalanx_launcher.k8s.gang.seating import choose, shortfall
+from phalanx_launcher.k8s.gang.standing import status_of
+from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, keys_of, read_claim
+from phalanx_launcher.k8s.gang.world import World
+from phalanx_launcher.operate import run_operator
+from phalanx_train.errors import UsageError
+from phalanx_train.planner import Layout, Placement
+from phalanx_train.protocol.keys import CLAIMS, Keys
+from phalanx_train.protocol.records import Job, Spec, decode, encode
+from phalanx_train.protocol.upkeep import upkeep
+from phalanx_train.protocol.view import Deserted, Ledger, Seen
+from phalanx_train.store.types import Change, Put
+from phalanx_train.topology import Node, Tree
+
+GPUS = (("gpu", 8),)
+LIVE = Stage.WAITING, Stage.PINNED, Stage.BOUND
+
+
+class Model:
+    """A cluster and a store. Node a1 is in rack a. Every decision is made afresh, as by a controller just started."""
+
+    def __init__(self, nodes, **policy):
+        self.machines = {name: Machine(name, {"rack": name[0]}, dict(GPUS)) for name in nodes.split()}
+        self.policies = {"racks": Policy("racks", PolicySpec(("rack",), **policy))}
+        self.claims, self.pods, self.stuck, self.store = {}, {}, {}, {}
+        self.revision, self.now, self.serial = 1, 0.0, itertools.count()
+
+    def claim(self, name, most, least=None, spares=0, pods=None):
+        spec = ClaimSpec(Size(least or most, most), spares, policy="racks", bind_timeout_seconds=10)
+        self.claims[name] = GangClaim(f"uid-{name}", "ns", name, "1", f"{next(self.serial):09}", spec)
+        for _ in range(most + spares if pods is None else pods):
+            self.pod(name)
+
+    def pod(self, claim):
+        uid = f"{claim}-{next(self.serial)}"
+        self.pods[uid] = Pod(uid, "ns", uid, "1", claim, Stage.WAITING, Needs(GPUS))
+
+    def of(self, claim):
+        return [pod for pod in self.pods.values() if pod.claim == claim and pod.stage in LIVE]
+
+    def nodes(self, claim):
+        return sorted(pod.node for pod in self.of(claim) if pod.node)
+
+    def lose(self, *nodes):
+        self.pods = {uid: pod for uid, pod in self.pods.items() if pod.node not in nodes}
+        for node in nodes:
+            del self.machines[node]
+
+    def end(self, claim):
+        self.claims.pop(claim)
+        self.pods = {uid: pod for uid, pod in self.pods.items() if pod.claim != claim}
+
+    def world(self):
+        owners = {key: Seen(read_claim(key, v), at) for key, (v, at) in self.store.items() if CLAIMS.holds(key)}
+        value, at = self.store.get(QUEUE, (b"{}", 0))
+        pods = list(self.pods.values())
+        loads = [Load(pod.node, GPUS) for pod in pods if pod.node]
+        fleet, claims, queue = Fleet(self.machines.values()), list(self.claims.values()), decode(QUEUE, value, Queue)
+        known = owners, self.revision, Seen(queue, at), dict(self.stuck), self.now
+        return World(fleet, claims, pods, loads, dict(self.policies), *known)
+
+    def transact(self, txn):
+        for guard in txn.guards:
+            found = [at for key, (_, at) in self.store.items() if guard.span.holds(key)] or [0]
+            if not all(at == guard.revision if guard.test == "EQUAL" else at < guard.revision for at in found):
+                return False
+        self.revision += 1
+        for write in txn.writes:
+            if isinstance(write, Put):
+                self.store[write.key] = write.value, self.revision
+            else:
+                self.store = {key: entry for key, entry in self.store.items() if not write.span.holds(key)}
+        return True
+
+    def run(self, errand, unbindable=()):
+        """As the API server and the scheduler would."""
+        pod = errand.pod
+        if not isinstance(errand, Pin):
+            self.pods.pop(pod.uid, None)
+        elif self.pods.get(pod.uid) == pod and errand.node in unbindable:
+            self.pods[pod.uid] = replace(pod, stage=Stage.PINNED, node=errand.node, unschedulable="no")
+            self.stuck[pod.uid] = self.now
+        elif self.pods.get(pod.uid) == pod:
+            self.pods[pod.uid] = replace(pod, stage=Stage.BOUND, node=errand.node)
+
+    def settle(self, unbindable=()):
+        for _ in range(200):
+            for gang in self.world().gangs:
+                for errand in errands(gang):
+                    self.run(errand, unbindable)
+            if not (found := next(decide(self.world()), None)):
+                return self
+            assert self.transact(found[1].txn)
+        raise AssertionError("the decisions do not come to an end")
+
+    def phase(self, name):
+        world = self.world()
+        return next(status_of(world, gang, gang.claim, "").phase for gang in world.gangs if gang.name == name)
+
+
+def test_a_gang_is_passed_eight_times_and_no_more_and_impossible_ones_hold_nobody_up():
+    model = Model("a1 a2 a3")
+    model.claim("impossible", 4)
+    model.claim("incomplete", 3, pods=2)
+    model.claim("long", 1)
+    model.settle().claim("large", 3)
+    for turn in range(8):
+        model.claim(f"small{turn}", 1)
+        assert model.settle().nodes(f"small{turn}")
+        model.end(f"small{turn}")
+    model.claim("ninth", 1)
+    assert not model.settle().nodes("ninth") and model.phase("ninth") == "Queued"
+    model.end("long")
+    assert len(model.settle().nodes("large")) == 3
+    model.end("large")
+    assert model.settle().nodes("ninth")
+    assert QUEUE not in model.store
+
+
+def test_reserves_are_kept_from_new_gangs_and_given_to_replacements():
+    model = Model("a1 a2 a3 b1 b2 b3", spares=(Reserve("rack", 1),))
+    for name, size in ("one", 2), ("two", 2), ("three", 1):
+        model.claim(name, size)
+    assert (model.settle().nodes("two"), model.nodes("three")) == (["b1", "b2"], [])
+    model.lose("b1")
+    model.pod("two")
+    assert model.settle().nodes("two") == ["b2", "b3"]
+
+
+def test_a_replacement_stays_within_the_alignment_even_once_the_policy_has_gone():
+    model = Model("a1 a2 b1", alignment="rack")
+    model.claim("job", 2, least=1)
+    model.settle().lose("a1")
+    model.policies.clear()
+    model.pod("job")
+    assert (model.settle().nodes("job"), model.phase("job")) == (["a2"], "Degraded")
+    model.machines["a3"] = Machine("a3", {"rack": "a"}, dict(GPUS))
+    assert (model.settle().nodes("job"), model.phase("job")) == (["a2", "a3"], "Placed")
+
+
+def test_a_freed_node_goes_to_a_replacement_before_an_older_claim():
+    model = Model("a1 a2 a3")
+    model.claim("older", 1, pods=0)
+    model.claim("job", 2)
+    model.claim("other", 1)
+    model.settle().lose(model.nodes("job")[0])
+    model.pod("older")
+    model.pod("job")
+    model.settle().end("other")
+    assert (len(model.settle().nodes("job")), model.nodes("older")) == (2, [])
+
+
+def test_the_admission_of_a_deleted_claim_is_finished_before_its_nodes_are_freed():
+    model = Model("a1 a2")
+    model.claim("job", 2)
+    model.transact(next(decide(model.world()))[1].txn)
+    del model.claims["job"]
+    assert not list(decide(model.world()))
+    assert (model.settle().nodes("job"), model.store) == (["a1", "a2"], {})
+
+
+def test_a_jobs_engine_sees_a_gangs_nodes_as_taken_and_cannot_free_them():
+    model = Model("a1")
+    model.claim("job", 1)
+    ledger = Ledger(Keys("other"))
+    records = {ledger.keys.job: (encode(Job(run=1, key="", spec=Spec("", 1, 1), epoch=0)), 1)} | model.settle().store
+    ledger.apply([Change(key, *entry) for key, entry in records.items()], 0)
+    view = ledger.view(0, deserted=(Deserted(keys_of("uid-job"), None),))
+    assert view.taken == {"a1"}
+    assert upkeep(view).says.startswith("Free") and not model.transact(upkeep(view).txn)
+
+
+def test_a_claim_that_grows_gets_the_nearest_nodes_for_its_new_pods():
+    model = Model("a1 b1 b2 b3")
+    model.claim("job", 2)
+    model.settle().claims["job"] = replace(model.claims["job"], spec=ClaimSpec(Size(2, 2), 1, policy="racks"))
+    model.pod("job")
+    assert model.settle().nodes("job") == ["b1", "b2", "b3"]
+
+
+@pytest.mark.parametrize(("least", "left"), [(1, ["a2"]), (2, [])])
+def test_an_unbindable_pod_takes_its_gang_with_it_only_if_the_job_cannot_start(least, left):
+    model = Model("a1 a2")
+    model.claim("job", 2, least=least)
+    model.settle(["a1"]).now = 9
+    assert model.settle().nodes("job") == ["a1", "a2"]
+    model.now = 10
+    model.settle().pod("job")
+    assert model.settle().nodes("job") == ["a2"]
+    model.now = 20
+    assert (model.settle().nodes("job"), bool(model.store)) == (left, bool(left))
+    model.now = 60
+    assert model.settle().nodes("job") == ["a1", "a2"] * len(left)  # the node is tried again
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_replicas_that_pause_at_any_point_never_give_a_node_twice_or_admit_part_of_a_gang(seed):
+    draw, model = random.Random(seed), Model("a1 a2 a3 b1 b2 b3 c1 c2")
+    delayed, admitted = [], 0  # what paused replicas have decided, and have yet to send
+    for step in range(150):
+        world, chance = model.world(), draw.random()
+        if chance < 0.15 and len(model.claims) < 5:
+            model.claim(f"job{step}", most := draw.randint(1, 4), draw.randint(1, most), draw.randint(0, 1))
+        elif chance < 0.2 and model.claims:
+            draw.choice([model.end, model.claims.pop])(draw.choice(sorted(model.claims)))
+        elif chance < 0.3 and model.pods:
+            pod = model.pods.pop(draw.choice(sorted(model.pods)))
+            model.pod(pod.claim)
+        elif chance < 0.35:
+            node = model.machines[draw.choice(sorted(model.machines))]
+            model.machines[node.name] = replace(node, cordoned=not node.cordoned and draw.random() < 0.5)
+        elif chance < 0.55:
+            delayed += [decision for _, decision in decide(world)]
+            delayed += [errand for gang in world.gangs for errand in errands(gang)]
+        for _ in range(min(len(delayed), draw.randint(0, 2))):
+            if not hasattr(act := delayed.pop(draw.randrange(len(delayed))), "txn"):
+                model.run(act)
+            elif model.transact(act.txn) and act.says.startswith("Admit"):
+                tenure = read_claim(act.txn.writes[0].key, act.txn.writes[0].value)
+                assert len({seat.pod for seat in tenure.seats}) == len(set(tenure.nodes)) == tenure.want.size
+                admitted += 1
+        owned = [node for seen in model.world().owners.values() for node in seen.record.nodes]
+        used = [pod.node for pod in model.pods.values() if pod.node]
+        assert len(owned) == len(set(owned)) and len(used) == len(set(used))
+    assert admitted
+
+    model.machines = {name: replace(machine, cordoned=False) for name, machine in model.machines.items()}
+    model.pods = {uid: pod for uid, pod in model.pods.items() if pod.claim in model.claims}
+    while model.settle().claims:
+        model.end(next(name for name in model.claims if model.nodes(name)))
+    assert model.store.keys() <= {QUEUE}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_members_get_the_lowest_level_that_any_lawful_choice_of_nodes_has(seed):
+    draw = random.Random(seed)
+    for _ in range(30):
+        paths = [(draw.choice("pq"), draw.choice("ab")) for _ in range(8)]
+        cliques = ["".join(path) if draw.random() < 0.7 else None for path in paths]
+        tree = Tree(Node(f"n{index}", path=paths[index], nvlink=cliques[index]) for index in range(8))
+        free, block = draw.sample(sorted(tree.nodes), 7), draw.choice([1, 1, 2])
+        most, reserves = block * draw.randint(1, 2), ((draw.randint(1, 2), draw.randint(0, 1)),)
+        want = Want(most, most, draw.randint(0, 2), Layout(1, block), ("pod", "rack"), draw.randint(0, 2), reserves)
+        options = [
+            (tree.span(members).level, tree.span(nodes).level)
+            for nodes in itertools.combinations(free, want.size)
+            for members in itertools.combinations(nodes, most)
+            if is_lawful(tree, free, want, members, nodes)
+        ]
+        if not (chosen := choose(tree, free, want)):
+            assert not options and shortfall(tree, free, want)
+            continue
+        nodes = tuple(node.name for node in chosen)
+        assert len(set(nodes) & set(free)) == want.size and is_lawful(tree, free, want, nodes[:most], nodes)
+        if most > 1:  # one node is at the same level anywhere
+            assert (Placement(tree, nodes[:most]).level, tree.span(nodes).level) == min(options)
+
+
+def is_lawful(tree, free, want, members, nodes):
+    ((depth, kept),) = want.reserves
+    left = [tree.nodes[node].path[:depth] for node in free if node not in nodes]
+    cliques = [tree.nodes[node].nvlink for node in members]
+    return (
+        len({tree.nodes[node].path[: want.depth] for node in nodes}) == 1
+        and all(left.count(tree.nodes[node].path[:depth]) >= kept for node in nodes)
+        and (want.layout.block == 1 or all(each and cliques.count(each) % 2 == 0 for each in cliques))
+    )
+
+
+def expression(*requirement):
+    return Needs(terms=(Term((Requirement(*requirement),)),))
+
+
+@pytest.mark.parametrize(
+    ("needs", "fits"),
+    [
+        (Needs(selector=(("size", "4"),)), True),
+        (Needs(selector=(("size", "4"), ("absent", ""))), False),
+        (expression("size", "In", ("3", "4")), True),
+        (expression("absent", "NotIn", ("4",)), True),
+        (expression("absent", "Exists"), False),
+        (expression("size", "DoesNotExist"), False),
+        (expression("size", "Gt", ("4",)), False),
+        (expression("size", "Lt", ("10",)), True),
+        (expression("word", "Gt", ("1",)), False),
+        (Needs(terms=(Term(),)), False),
+        (Needs(terms=(Term(), Term(match_fields=(Requirement("metadata.name", "In", ("n",)),)))), True),
+        (Needs((("gpu", 6),)), True),
+        (Needs((("gpu", 7),)), False),
+        (Needs((("nic", 1),)), False),
+    ],
+)
+def test_selectors_and_requests(needs, fits):
+    assert (not objection(Machine("n", {"size": "4", "word": "x"}, dict(GPUS)), needs, {"gpu": 2})) == fits
+
+
+@pytest.mark.parametrize(
+    ("toleration", "fits"),
+    [
+        (Toleration(operator="Exists"), True),
+        (Toleration("k", value="v"), True),
+        (Toleration("k"), False),
+        (Toleration("other", "Exists"), False),
+        (Toleration("k", "Exists", effect="NoExecute"), False),
+    ],
+)
+def test_tolerations(toleration, fits):
+    machine = Machine("n", {}, {}, (Taint("soft", effect="PreferNoSchedule"), Taint("k", "v", "NoSchedule")))
+    assert (not objection(machine, Needs(tolerations=(toleration,)), {})) == fits
+
+
+def test_a_pod_holds_the_most_that_it_runs_at_once():
+    def cpu(quantity, **more):
+        return {"resources": {"requests": {"cpu": quantity}}} | more
+
+    def held(metadata=None, status=None, **spec):
+        spec = {"nodeName": "n", "containers": [cpu("1"), cpu("500m")]} | spec
+        tenant = objects.tenant({"metadata": metadata or {}, "spec": spec, "status": status or {}})
+        return tenant and dict(tenant.load.requests)["cpu"]
+
+    sidecar = cpu("2", restartPolicy="Always")
+    assert held(initContainers=[cpu("3"), sidecar]) == 3500
+    assert held(initContainers=[sidecar, cpu("3")], overhead={"cpu": "100m"}) == 5100
+    assert held(**cpu("9")) == 9000
+    assert held({"deletionTimestamp": "now"}) == 1500
+    assert held(status={"phase": "Failed"}) is None
+
+
+def test_what_daemons_hold_makes_a_claim_impossible_and_what_others_hold_makes_it_wait():
+    model = Model("a1")
+    model.claim("job", 1)
+    for daemon, phase in (True, "Impossible"), (False, "Queued"):
+        world = changed(model.world(), loads=[Load("a1", (("gpu", 1),), daemon)])
+        assert status_of(world, world.gangs[0], model.claims["job"], "").phase == phase
+
+
+def test_without_a_policy_known_labels_make_the_tree_and_odd_ones_spoil_nothing():
+    gke = {"cloud.google.com/gce-topology-block": "b", "nvidia.com/gpu.clique": "c", "nvidia.com/gpu.count": "many"}
+    deep = {f"fabric.topograph.run/tier-{tier}": "x" for tier in range(40)}
+    tree = Fleet([Machine("gke", gke, {}), Machine("deep", deep, {})]).tree(())
+    assert {name: str(home) for name, home in tree.home.items()} == {"gke": "b/nvlink:c", "deep": "the cluster"}
+
+
+def test_a_claim_older_than_its_schema_is_invalid():
+    model = Model("a1")
+    metadata = {"uid": "u", "namespace": "ns", "name": "job", "resourceVersion": "1", "creationTimestamp": ""}
+    for spec in {"nodes": "two"}, {"nodes": {"min": 1, "max": 1}, "tp": 0}, None:
+        model.claims["job"] = objects.claim({"metadata": metadata | {"generation": 1}, "spec": spec})
+        assert model.settle().phase("job") == "Invalid"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "give --rdzv-endpoint"),
+        (["--rdzv-endpoint=127.0.0.1:1"], "give --rdzv-endpoint"),
+        (["--rdzv-endpoint=etcd://127.0.0.1:1"], "give --kubeconfig"),
+        (["--rdzv-endpoint=etcd://127.0.0.1:1", f"--kubeconfig={__file__}"], "cannot use"),
+    ],
+)
+def test_the_command_assumes_no_address(monkeypatch, flags, words):
+    for variable in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST", "PET_RDZV_ENDPOINT"):
+        monkeypatch.delenv(variable, raising=False)
+    with pytest.raises(UsageError, match=words):
+        run_operator(["k8s", "controller", *flags])
