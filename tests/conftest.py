@@ -10,6 +10,7 @@ from tests.harness.job import SCRIPTS, Job
 from tests.harness.machine import tool
 from tests.specs.trace import History, validate
 
+pytest.register_assert_rewrite("tests.drop_in.twins")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -61,6 +61,8 @@ class Twin:
                 seen["env"] = {key: key in _FRESH_VARIABLES or env[key] for key in env.keys() - _OWN_VARIABLES}
             elif not re.search(r"^\d+-n\d+\.log|__pycache__|^torchinductor_|\.pickle$", name):
                 files[name] = self._plain(path.read_text()) if path.is_file() else "a folder"
+                if path.name.startswith("filtered_"):  # a thread for each rank writes there, in any order
+                    files[name] = sorted(files[name].splitlines())
         return Outcome(exit_codes, said, workers, files)
 
     def _plain(self, text):
