@@ -201,6 +201,14 @@ def test_a_jobs_engine_sees_a_gangs_nodes_as_taken_and_cannot_free_them():
     assert upkeep(view).says.startswith("Free") and not model.transact(upkeep(view).txn)
 
 
+def test_of_two_replicas_that_give_one_node_to_different_gangs_only_one_commits():
+    model = Model("a1")
+    model.claim("one", 1)
+    model.claim("two", 1)
+    views = [changed(model.world(), claims=[claim]) for claim in model.claims.values()]
+    assert [model.transact(next(decide(view))[1].txn) for view in views] == [True, False]
+
+
 def test_a_claim_that_grows_gets_the_nearest_nodes_for_its_new_pods():
     model = Model("a1 b1 b2 b3")
     model.claim("job", 2)
