@@ -26,8 +26,7 @@ _OURS = f"/apis/{GROUP}/{VERSION}"
 
 def install(kube):
     """What we ship. Returns a token of the controller's service account."""
-    kube.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "phalanx-system"}})
-    for base in ("crds", "controller"):
+    for base in ("namespace", "crds", "controller"):
         kube.kubectl("apply", "--server-side", "--force-conflicts", "--kustomize", ROOT / "k8s" / base)
     kube.kubectl("wait", "--for=condition=Established", "--filename", ROOT / "k8s/crds/topologypolicy.yaml")
     return kube.kubectl("create", "token", "phalanx-gang-controller", "--namespace=phalanx-system").strip()
