@@ -98,7 +98,7 @@ Stop(j, n) ==
 Serves(a, token, shard) == Current(a, token) /\ shard \in a.shards
 
 \* At another world size, the shards are dealt round the new ranks: restock.py.
-Saved(job) == {source[2] : source \in job.sources}
+Saved(job) == IF job.restore = Start THEN {} ELSE 0..Max({0} \cup {source[2] : source \in job.sources})
 Resized(job) == Cardinality(Saved(job)) # Len(job.members)
 Heir(job, rank) == rank % Len(job.members)
 Inherited(job, p) == {rank \in Saved(job) : p \in {job.members[Heir(job, rank) + 1], Partner(job.members, Heir(job, rank))}}

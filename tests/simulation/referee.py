@@ -11,6 +11,7 @@ from phalanx_train.protocol.view import Ledger
 from phalanx_train.store.types import Span
 
 EVERYTHING = Span.prefix("/")
+UNFIT = (Standing.LEAVING, Standing.DRAINED, Standing.SUSPECT)
 
 
 class ViolationError(AssertionError):
@@ -113,7 +114,7 @@ class Referee:
         for member in job.members:
             standing = standing_of(old, member.node)
             require("NewcomersAreSound", standing is not Standing.LEAVING)
-            require("NewcomersAreSound", standing not in (Standing.DRAINED, Standing.SUSPECT) or member.node in seated)
+            require("NewcomersAreSound", standing not in UNFIT or member.node in seated)
         for place, member in enumerate(old.job.members):
             stays = job.members[place] == member if len(job.members) >= len(old.job.members) else member in job.members
             evicted = member.shared and member.node not in _claim(old)

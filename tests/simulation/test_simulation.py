@@ -13,11 +13,15 @@ from phalanx_train.protocol import agent, decide, decision, moves, reform, succe
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Cause, Fault, Standing
 from phalanx_train.protocol.view import View
-from phalanx_train.store.types import Span, absent
+from phalanx_train.store.types import Span, absent, unchanged
 from tests.harness.machine import PATIENCE, ROOT
 from tests.simulation import scenario, shards
 
 ALWAYS = absent(Span("nothing"))
+
+
+def unguarded_job(key, revision):
+    return ALWAYS if key == Keys.of(key).job else unchanged(key, revision)
 
 
 def reversed_ranks(repair):
@@ -55,19 +59,19 @@ def test_a_seed_gives_the_same_history_in_every_process():
     [
         (decision, "unchanged", lambda *_: ALWAYS, "EpochsRise"),
         (View, "no_new_claims", lambda _: [], "OneOwner"),
-        (agent, "unchanged", lambda *_: ALWAYS, "SealsAreCurrent"),
+        (agent, "unchanged", unguarded_job, "SealsAreCurrent"),
         (Vault, "check", lambda *_: None, "ZombiesAreInert"),
         (Keys, "seals_after", lambda *_: Span("nothing"), "NoDeadBranch"),
         (reform, "sources_of", lambda *_: None, "NoFalseLoss"),
         (View, "waited", math.inf, "VerdictsHaveCause"),
         (succession, "replan", lambda *_: None, "Recovers"),
         (succession, "replan", lambda *args: reversed_ranks(replan(*args)), "SurvivorsKeepRanks"),
-        (Standing, "is_guess", True, "NewcomersAreSound"),
-        (moves, "_escape", lambda _: None, "Vacates"),
+        pytest.param(Standing, "is_guess", True, "NewcomersAreSound", marks=pytest.mark.campaign),
+        pytest.param(moves, "_escape", lambda _: None, "Vacates", marks=pytest.mark.campaign),
         pytest.param(moves, "_growth", lambda _: None, "Grows", marks=pytest.mark.campaign),
         (decide, "hang", hang_at_the_first_stall, "EpochsEndForCause"),
         pytest.param(shards, "inherited_ranks", own_ranks, "ShardsCanBeHad", marks=pytest.mark.campaign),
-        (shards.Sealer, "has_settled", lambda *_: True, "MovesLoseNoStep"),
+        pytest.param(shards.Sealer, "has_settled", lambda *_: True, "MovesLoseNoStep", marks=pytest.mark.campaign),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -12,7 +12,7 @@ from phalanx_train.protocol.records import Fault, Peer, Phase, Spec, Standing
 from phalanx_train.store.memory import MemoryStore
 from tests.simulation.agent import NO_ANSWER, SimulatedAgent
 from tests.simulation.line import Line
-from tests.simulation.referee import EVERYTHING, Referee, require, standing_of
+from tests.simulation.referee import EVERYTHING, UNFIT, Referee, require, standing_of
 
 DUTIES = (
     "hear job all",
@@ -117,8 +117,8 @@ class World:
     def _can_train(self, view):
         job, rivals = view.job, self._rivals(view)
         seated = {member.node for member in job.members}
-        standings = {agent.peer: standing_of(view, agent.peer.node) for agent in self.staff(view)}
-        usable = [peer for peer, why in standings.items() if not why or why.is_guess or peer.node in seated]
+        peers = (agent.peer for agent in self.staff(view))
+        usable = [peer for peer in peers if peer.node in seated or standing_of(view, peer.node) not in UNFIT]
         # Only a node of the same width replaces another, so no more is promised than the narrow ones can do.
         wide = any(member.workers > 1 and not self.is_up(member) for member in job.members)
         has_room = sum(peer.workers == 1 for peer in usable) >= job.spec.min_nodes + rivals and not (

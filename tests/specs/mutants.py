@@ -71,7 +71,7 @@ MOVES = [
            "Repairs(v, Unowned(v, taken, Live(v))) = {}"),
     Mutant("the wait for the move's seal", "MovesLoseNoStep", "growing", "RRP",
            r"<<a.epoch, Named(j, a)>> \in Sealed(store[j])"),
-    Mutant("the gate", "MovesLoseNoStep", "second thoughts", "RRP", "b.step < Named(j, b)"),
+    Mutant("the gate", "MovesLoseNoStep", "a move among steps", "RRP", "b.step < Named(j, b)"),
     Mutant("the dealing out of shards", "ShardsCanBeHad", "notices", "RRP",
            r"{rank \in Saved(job) : p", r"{rank \in Saved(job) : rank < Len(job.members) /\ p"),
     Mutant("a shard's heir among its lenders", "ShardsCanBeHad", "leaving as it grows", "RRP",
