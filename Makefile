@@ -5,7 +5,7 @@ TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
 NFT := $(if $(shell command -v nft),,$(if $(filter 0,$(shell id -u)),.tools/bin/nft))
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
-.PHONY: run test test-k8s test-long verify slurm lint bench mutants clean
+.PHONY: run test test-k8s test-long chaos verify slurm lint bench mutants clean
 
 run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
@@ -18,6 +18,9 @@ test-k8s: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
 
 test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m campaign --ignore tests/specs --ignore tests/simulation
+
+chaos: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
+	$(BIN)/python -m tests.chaos.campaign
 
 verify: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest -m '' -s --timeout 0 tests/specs tests/simulation

@@ -93,7 +93,7 @@ class Host:
 
 
 class Network(contextlib.ExitStack):
-    def build(self, names, etcd_port):
+    def build(self, names, *etcd_ports):
         """A host for each name, and a bridge at whose own address etcd answers."""
         addresses = (f"198.18.0.{number}" for number in itertools.count(1))
         self._hosts = {name: Host(next(addresses), self) for name in (STORE, *names)}
@@ -106,12 +106,15 @@ class Network(contextlib.ExitStack):
                 f"link set to-{name} master hub up",
             )
             host.configure(f"address add {host.ip}/24 dev wire", "link set wire up", "link set lo up")
-        hub.forward(socketserver.ThreadingTCPServer, (hub.ip, _ETCD_PORT), ("127.0.0.1", etcd_port))
-        self.endpoint = f"etcd://{hub.ip}:{_ETCD_PORT}"
+        ports = dict(enumerate(etcd_ports, _ETCD_PORT))
+        for inside, outside in ports.items():
+            hub.forward(socketserver.ThreadingTCPServer, (hub.ip, inside), ("127.0.0.1", outside))
+        self.endpoint = "etcd://" + ",".join(f"{hub.ip}:{port}" for port in ports)
 
     def start(self, job, name, *flags):
         host, points = self._hosts[name], "\0" + job.points.address
-        host.forward(socketserver.ThreadingUnixStreamServer, points, points)
+        if not any(node.name == name for node in job.nodes):
+            host.forward(socketserver.ThreadingUnixStreamServer, points, points)
         assert job.fork
         with mock.patch.object(forked, "_become", functools.partial(_become_in, host.thread_id)):
             return job.start(name, f"--rdzv-endpoint={self.endpoint}", *flags, GLOO_SOCKET_IFNAME=None)
