@@ -34,7 +34,7 @@ lint: .venv/installed
 slurm: .venv/installed
 	$(BIN)/pytest -m slurm tests/slurm
 
-bench: .venv/installed $(ETCD)
+bench: .venv/installed $(ETCD) .tools/k8s/bin/kube-apiserver
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit
@@ -42,6 +42,7 @@ bench: .venv/installed $(ETCD)
 	$(BIN)/python -m benchmarks.trainer
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.placement
+	$(BIN)/python -m benchmarks.gangs
 
 mutants: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/python -m tests.fences.mutants

@@ -45,7 +45,8 @@ async def connected(endpoint: Endpoint) -> AsyncIterator[Store]:
 
 
 async def job_ids(store: Store) -> list[str]:
-    return sorted({Keys.of(entry.key).job_id for entry in (await store.read(JOBS)).entries})
+    keys = (entry.key for entry in (await store.read(JOBS)).entries)
+    return sorted(Keys.of(key).job_id for key in keys if key == Keys.of(key).job)
 
 
 async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
