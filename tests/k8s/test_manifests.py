@@ -1,0 +1,121 @@
+"""Every manifest, before the real API server."""
+
+import contextlib
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from phalanx_launcher.k8s.render.command import ETCD
+from tests.harness.history import revision_of
+from tests.harness.jobsets import job_of
+from tests.harness.kube import RefusedError
+from tests.harness.kubelet import Sandbox, expand
+from tests.harness.machine import PATIENCE, ROOT, eventually, free_port, tool
+
+EVERYTHING = [
+    *("--nodes=2:4", "--spares=2", "--gpus=8", "--cpu=500m", "--memory=64Gi", "--resource=example.com/nic=4"),
+    *("--etcd=etcds://127.0.0.1:1", "--etcd-ca-secret=tls", "--etcd-cert-secret=tls", "--etcd-user-secret=login"),
+    *("--volume=data:/data", "--volume=data:/cold", "--cold-dir=/cold/run", "--env=A=b", "--env-secret=keys"),
+    *("--pull-secret=pull", "--tolerate=example.com/spot", "--topology-levels=example.com/pod,rack", "--user=7"),
+    *("--share-nodes", "--name=" + "x" * 48, "--", "--metrics-port=9000", "--tp=8", "train.py"),
+]
+
+
+def validate(cluster, objects):
+    """Strictly, and with what their controllers would make of them. The namespace is at the restricted level."""
+    objects = [each for each in objects if each["kind"] != "Namespace"]
+    for each in objects:
+        if "namespace" in each["metadata"]:
+            each["metadata"]["namespace"] = cluster.namespace
+        if each["kind"] == "JobSet":
+            objects.append(job_of(each | {"metadata": each["metadata"] | {"uid": "1"}}))
+    # A template that breaks the level earns only a warning.
+    strictly = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
+    cluster.kube.kubectl(
+        "apply", "--server-side", "--force-conflicts", *strictly, "-f-", input=yaml.safe_dump_all(objects)
+    )
+
+
+def built(kube, folder):
+    return list(yaml.safe_load_all(kube.kubectl("kustomize", str(folder))))
+
+
+def test_the_bases_and_the_example_are_valid_and_restricted(cluster):
+    objects = built(cluster.kube, ROOT / "k8s")
+    kinds = {each["kind"] for each in objects}
+    assert {"StatefulSet", "NetworkPolicy", "ClusterRoleBinding", "Deployment", "CustomResourceDefinition"} <= kinds
+    validate(cluster, objects + built(cluster.kube, ROOT / "k8s/example"))
+
+
+def test_every_flag_renders_valid_and_restricted_objects(cluster):
+    cluster.kube.apply(*built(cluster.kube, ROOT / "k8s/crds"))
+    eventually(lambda: cluster.kube.kubectl("get", "gangclaims", "--output=json", check=False), "the CRDs")
+    gang = "--gang", "--gang-policy=racks", "--nodes=2", "--service-account=mine", "train.py"
+    validate(cluster, [each for flags in (EVERYTHING, gang) for each in yaml.safe_load_all(cluster.render(*flags))])
+
+
+def test_the_rbac_base_follows_a_kustomizations_namespace(kube, tmp_path):
+    (tmp_path / "rbac").mkdir()
+    for file in (ROOT / "k8s/rbac").iterdir():
+        (tmp_path / "rbac" / file.name).write_bytes(file.read_bytes())
+    (tmp_path / "kustomization.yaml").write_text("{namespace: vision, namePrefix: vision-, resources: [rbac]}")
+    subjects = [subject for each in built(kube, tmp_path) for subject in each.get("subjects", [])]
+    assert subjects == 2 * [{"kind": "ServiceAccount", "name": "vision-phalanx-pod", "namespace": "vision"}]
+
+
+def test_a_users_text_reaches_the_script_as_it_was_and_the_pod_can_read_no_more_than_it_needs(cluster, tmp_path):
+    texts = [
+        "$(PET_NNODES)",
+        "$$",
+        "a$",
+        "y",
+        "No",
+        "1e3",
+        "0o7",
+        "1_0",
+        "~",
+        "",
+        "a: b\n- c",
+        "é🙂\t",
+        "--",
+        "--nodes",
+    ]
+    node = cluster.add_node("a")
+    cluster.submit(cluster.render(*(f"--env=V{n}={text}" for n, text in enumerate(texts)), "--", "a.py", *texts))
+    sandbox = Sandbox(cluster, cluster.bound()[0], tmp_path)
+    assert sandbox.command[2:] == [sandbox.env[f"V{n}"] for n in range(len(texts))] == texts
+
+    pod = f"{cluster.path}/pods/{sandbox.name}"
+    assert cluster.kube.call("GET", pod, token=sandbox.token)
+    reads = f"{cluster.path}/secrets", f"{cluster.path}/pods", "/api/v1/nodes", "/api/v1/namespaces/default/pods/a"
+    for method, path in [*(("GET", path) for path in reads), ("DELETE", pod), ("PATCH", f"/api/v1/nodes/{node}")]:
+        with pytest.raises(RefusedError, match="403"):
+            cluster.kube.call(method, path, {}, token=sandbox.token)
+
+
+def test_the_stateful_sets_commands_make_the_etcd_that_render_names(kube, tmp_path):
+    (stateful,) = (each for each in built(kube, ROOT / "k8s/etcd") if each["kind"] == "StatefulSet")
+    (container,) = stateful["spec"]["template"]["spec"]["containers"]
+    names = [f"{stateful['metadata']['name']}-{index}" for index in range(stateful["spec"]["replicas"])]
+    domain = f"{stateful['spec']['serviceName']}.{stateful['metadata']['namespace']}.svc"
+    local = {f"{name}.{domain}:{port}": f"127.0.0.1:{free_port()}" for name in names for port in (2379, 2380)}
+
+    def on_loopback(text):
+        for address, ours in local.items():
+            text = text.replace(address, ours)
+        assert ".svc" not in text and "0.0.0.0" not in text
+        return text
+
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            env = {"POD": name, "NAMESPACE": stateful["metadata"]["namespace"]}
+            env |= {each["name"]: expand(each["value"], env) for each in container["env"] if "value" in each}
+            line = expand(json.dumps(container["args"]), env).replace("0.0.0.0", f"{name}.{domain}")
+            arguments = json.loads(on_loopback(line).replace("/var/lib/etcd", str(tmp_path / name)))
+            process = subprocess.Popen([tool(*container["command"]), *arguments], stderr=subprocess.DEVNULL)
+            stack.callback(process.wait, PATIENCE)
+            stack.callback(process.kill)
+        for member in on_loopback(ETCD).removeprefix("etcd://").split(","):
+            eventually(lambda: revision_of(f"etcd://{member}"), "a quorum")  # noqa: B023
