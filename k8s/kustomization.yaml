@@ -5,3 +5,5 @@ resources:
   - etcd
   - network
   - rbac
+  - crds
+  - controller

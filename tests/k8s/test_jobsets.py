@@ -234,3 +234,17 @@ def test_etcds_credentials_come_from_secrets(cluster, job, kubelet, tmp_path):
         flags = "--etcd-ca-secret=tls", "--etcd-cert-secret=tls", "--etcd-user-secret=login"
         submit(cluster, job, *flags, "--", SCRIPTS / "count.py", 2)
         assert cluster.outcome()["type"] == "Complete"
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize("deleted", [1, 2])
+def test_a_deleted_pod_does_not_fail_a_script_without_a_state(cluster, job, kubelet, deleted):
+    hold = job.points.hold("formed", epoch=1)
+    submit(cluster, job, "--nodes=2", "--", SCRIPTS / "plain.py")
+    leavers = kubelet.started(2)[:deleted]
+    hold.reached(2)
+    for each in leavers:
+        cluster.delete_pod(each.name)
+    assert {each.exit_code() for each in leavers} == {75}
+    assert cluster.outcome()["type"] == "Complete"
+    assert len(job.points.seen("finished")) == 2 and len(kubelet.containers) == 2 + deleted
