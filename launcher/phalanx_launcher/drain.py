@@ -86,7 +86,7 @@ def _whereabouts(view: View, before: View) -> str:
     if job.phase.final or not view.agents:
         return "the job has ended"
     heirs = [member.node for member in job.members if member not in before.job.members]
-    where = f"on {names(heirs)}" if heirs else f"with {len(job.members)} nodes"
+    where = f"on {names(heirs)}" if heirs else f"with {len(job.members)} node" + "s" * (len(job.members) > 1)
     return f"the job goes on {where}" + (f", from step {job.restore.step}" if job.restore.step else "")
 
 

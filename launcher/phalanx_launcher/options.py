@@ -80,13 +80,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     here, notices = locate(files, flags.topology_path, flags.node_id)
     if pod:
         here = pod.locate(here)
-        # Under an id that the next JobSet may have too, the verdict must not outlive these pods.
-        for_spec["replenished"] = endpoint.embedded or job_id == pod.identity.job_id
-        if not for_spec["replenished"]:
-            notices.append(
-                "with --rdzv-id, the job does not wait for a deleted pod's replacement, and a pod that comes after "
-                "its end starts it again; leave the flag out, and the id is the JobSet's"
-            )
+        for_spec |= {"replenished": True, "launch": pod.identity.job_id or ""}
     if Layout(config.nproc_per_node, flags.tp).block > 1 and here.nvlink is None:
         if pod:
             pod.require(f"its NVLink domain for --tp {flags.tp}")

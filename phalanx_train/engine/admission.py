@@ -10,7 +10,7 @@ from itertools import islice
 
 from phalanx_train.engine.presence import Presence
 from phalanx_train.engine.settings import Settings
-from phalanx_train.errors import ExitCode, InfrastructureError, UsageError
+from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.net.peers import PeerGoneError, dial
 from phalanx_train.protocol import agent as actions
@@ -85,13 +85,8 @@ class Admission:
 
     async def _found(self, previous: Seen[Job] | None) -> Job | None:
         before = previous.record if previous else None
-        if (
-            before
-            and before.phase.final
-            and self._settings.spec.replenished
-            and before.exit_code is not ExitCode.INFRASTRUCTURE
-        ):
-            return await self._register(before, self._introduce(before), 0)  # the verdict outlives the pods
+        if before and actions.verdict_stands(before, self._settings.spec):
+            return await self._register(before, self._introduce(before), 0)
         # Rule 8: after an outage, a running job is without agents until they register again.
         if before and not before.phase.final and time.monotonic() < self._started + before.spec.lease_ttl:
             return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from phalanx_train.errors import ExitCode
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import (
     Accusation,
@@ -23,6 +24,12 @@ def new_run(previous: Job | None, spec: Spec, key: str, founder: str) -> Job:
     """The record of a launch that found no live agent. Epochs go on rising (rule 10)."""
     run, epoch = (previous.run + 1, previous.epoch) if previous else (1, 0)
     return Job(run=run, key=key, spec=spec, epoch=epoch, engines=(founder,))
+
+
+def verdict_stands(previous: Job, spec: Spec) -> bool:
+    """In a JobSet the verdict outlives the pods, unless it is one that another try may mend (rule 10)."""
+    same_launch = bool(spec.launch) and previous.spec.launch == spec.launch
+    return same_launch and previous.phase.final and previous.exit_code is not ExitCode.INFRASTRUCTURE
 
 
 def found(keys: Keys, previous: Seen[Job] | None, job: Job, founder: Agent, lease: int) -> Txn:

@@ -210,6 +210,7 @@ class Spec(Struct, frozen=True):
     hang_timeout: float | None = None  # seconds; None unless it was given
     replace_stragglers: bool = False
     replenished: bool = False  # whatever starts the agents replaces one that has left, as a JobSet does
+    launch: str = ""  # what started them, if it may start more after the verdict. Those then take the verdict
 
 
 class Restarts(Struct, frozen=True):

@@ -89,7 +89,7 @@ def test_a_bare_pod_finds_its_job_its_name_and_its_place_and_flags_win(cluster, 
 
     given = settings(ETCD, "--rdzv-id=mine", "--node-id=me", "--topology-path=x/y")
     assert (given.job_id, given.node, given.path) == ("mine", "me", ("x", "y"))
-    assert not given.spec.replenished  # or the next JobSet of this id would take its verdict, and train nothing
+    assert given.spec.replenished and given.spec.launch == found.job_id
 
     cluster.delete_job()
     lookalike = job_of(jobset)

@@ -215,3 +215,13 @@ def test_a_latecomer_is_told_both_values_of_a_setting_that_differs():
     spec = Stage("a").spec
     assert actions.disagreement(spec, replace(spec, join_timeout=1)) is None
     assert actions.disagreement(spec, replace(spec, max_nodes=3)) == "--nnodes is 2:3 here, but 2:2 in the job"
+
+
+def test_a_verdict_stands_for_its_own_launch_alone_and_not_if_the_infrastructure_failed():
+    job = running(launch="one").job
+    succeeded = replace(job, phase=Phase.SUCCEEDED)
+    assert actions.verdict_stands(succeeded, job.spec) and not actions.verdict_stands(job, job.spec)
+    assert not actions.verdict_stands(succeeded, replace(job.spec, launch="two"))
+    assert not actions.verdict_stands(replace(job, phase=Phase.FAILED, exit_code=ExitCode.INFRASTRUCTURE), job.spec)
+    unnamed = replace(job.spec, launch="")
+    assert not actions.verdict_stands(replace(succeeded, spec=unnamed), unnamed)
