@@ -224,6 +224,7 @@ Ask(j, v, taken) ==
     /\ AllLive(v) /\ AllSay(v, LAMBDA r : r.done # v.job.epoch)
     /\ \/ v.job.spec.grid \/ OneSays(v, LAMBDA r : r.leaving)
        \/ Repairs(v, Unowned(v, taken, Live(v))) \ {v.job.members} # {}
+    /\ Taken(j) \ taken = {}    \* or an engine with old news would end epoch after epoch for a rival's node
     /\ Rewrite(j, [v.job EXCEPT !.move.asked = TRUE])
 
 \* Handover.tla shows why this is the step.

@@ -46,7 +46,7 @@ def plan_move(view: View) -> Decision | None:
     if not all(report and report.done != job.epoch for report in reports):  # a fault, or the job's end, is near
         return None
     if view.now >= view.notices_close() and (move := _escape(view) or _growth(view)):
-        return rewrite(view, replace(job, move=move), f"Ask: {move.node}: {move.detail}")
+        return rewrite(view, replace(job, move=move), f"Ask: {move.node}: {move.detail}", view.claims_are_known())
     return _bar_straggler(view)
 
 

@@ -125,9 +125,13 @@ class View:
         return unchanged(key, seen.revision) if (seen := self.agents.get(peer.node)) else absent(Span(key))
 
     def no_new_claims(self) -> list[Guard]:
+        """What any decision between epochs needs."""
+        return self.claims_are_known() if self.job.phase.forming else []
+
+    def claims_are_known(self) -> list[Guard]:
         """What a decision needs if it can have rested on `taken`, which comes through a watch of its own."""
         peers = (*self.job.members, *(seen.record.peer for seen in self.agents.values()))
-        if not self.job.phase.forming or not any(peer.shared for peer in peers):
+        if not any(peer.shared for peer in peers):
             return []
         return [unwritten_since(CLAIMS, max((seen.revision for seen in self.claims.values()), default=0))]
 

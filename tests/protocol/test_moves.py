@@ -6,7 +6,7 @@ from phalanx_train.errors import ExitCode
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.records import Checkpoint, Fault, Phase, Standing
 from phalanx_train.protocol.view import NOTICE_WINDOW, SPARE_WINDOW, STEADY_TTLS
-from tests.protocol.stage import running
+from tests.protocol.stage import Stage, running
 
 TTL = 5
 STEADY = STEADY_TTLS * TTL
@@ -61,6 +61,16 @@ def test_a_move_waits_for_the_spare_that_it_is_for():
     assert stage.decide() is None and stage.job.phase is Phase.PLAN
     stage.run()
     assert (stage.gang, stage.job.epoch) == ("cb", 2)
+
+
+def test_an_engine_that_has_not_heard_of_a_rivals_claim_asks_for_no_move_onto_that_node():
+    stage = running(shared=True)
+    stage.say("b", suspect="XID 79")
+    late = stage.decide()
+    rival = Stage("c", size=1, job_id="rival", store=stage.store, shared=True)
+    rival.run()
+    assert late.says.startswith("Ask") and rival.gang == "c"
+    assert not stage.store.transact(late.txn) and stage.decide() is None
 
 
 def test_a_suspect_member_stays_until_there_is_a_sound_spare():

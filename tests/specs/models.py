@@ -115,7 +115,7 @@ FULL = {
     "a fault in a move": Model(3, [PAIR], [{DRAIN}, ANY | {HANG}]),
     "leaving as it grows": Model(4, [Gang(1, 3, (1,))], [{NOTICE}]),
     "two to one and back": Model(2, [Gang(1, 2, (1, 2))], [{DEATH, NOTICE, DRAIN}, {RETURN, UNDO}], steps=1),
-    "growing against a rival": Model(2, [Gang(1, 2, (1,)), LATE], [{DRAIN}]),
+    "growing against a rival": Model(2, [Gang(1, 2, (1,)), LATE], []),
 }
 
 if __name__ == "__main__":

@@ -80,6 +80,7 @@ MOVES = [
            r"Repairs(v, Unowned(v, taken, Live(v))) \ {v.job.members} # {}"),
     Mutant("the wait for the spare that a move is for", "EpochsAreFew", "growing", "Records", "Ripe(v, taken, gang)\n",
            "TRUE\n"),
+    Mutant("Ask's guard on claims", "EpochsAreFew", "growing against a rival", "Records", r"Taken(j) \ taken = {}"),
 ]  # fmt: skip
 
 RETRIES = [
