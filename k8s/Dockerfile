@@ -1,12 +1,14 @@
 # From the repository's root: docker build --file k8s/Dockerfile --tag IMAGE .
-# The image serves the example and the gang controller. BASE may be any image with Python 3.11 or later.
+# The image serves the example and the gang controller. BASE may be any image with Python 3.11 or later, and
+# keeps its own torch if that is 2.13 or later. The default has no compiler, which torch.compile needs.
 ARG BASE=python:3.12-slim
 FROM ${BASE}
 
 COPY pyproject.toml constraints.txt README.md LICENSE /tmp/phalanx/
 COPY phalanx_train /tmp/phalanx/phalanx_train
 COPY launcher /tmp/phalanx/launcher
-RUN pip install --no-cache-dir --constraint /tmp/phalanx/constraints.txt /tmp/phalanx \
+RUN (! python -c 'import torch' 2>/dev/null || sed --in-place '/^torch==/d' /tmp/phalanx/constraints.txt) \
+    && pip install --no-cache-dir --constraint /tmp/phalanx/constraints.txt /tmp/phalanx \
     && rm -r /tmp/phalanx \
     && (getent passwd 1000 || useradd --uid 1000 --create-home phalanx) \
     && install --directory --owner 1000 /workspace

@@ -22,6 +22,10 @@ class UsageError(PhalanxError):
     exit_code = ExitCode.USAGE
 
 
+class UnfitError(UsageError):
+    """The flags cannot work on this node, or beside the agents that are there, though they may elsewhere."""
+
+
 class InfrastructureError(PhalanxError):
     """The store, the network or the supply of nodes failed, and the script is not to blame."""
 

@@ -98,7 +98,7 @@ spec:
         completionMode: Indexed
         completions: 3
         parallelism: 3
-        backoffLimitPerIndex: 1000
+        backoffLimitPerIndex: 10
         maxFailedIndexes: 0
         podReplacementPolicy: Failed
         podFailurePolicy:

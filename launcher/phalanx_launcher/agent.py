@@ -32,7 +32,7 @@ from phalanx_train.checkpoint.plane import Plane
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.engine.rendezvous import Epoch, RRPRendezvousHandler
-from phalanx_train.errors import ExitCode, PhalanxError, SupersededError
+from phalanx_train.errors import ExitCode, PhalanxError, SupersededError, UnfitError
 from phalanx_train.net.address import is_loopback
 from phalanx_train.net.peers import PeerServer
 from phalanx_train.protocol.records import Fault, Job
@@ -118,7 +118,7 @@ class Agent:
                 log.warning("%s", error)
             else:
                 log.error("error: %s", error)  # now, since the store's host may be long in leaving
-            return error.exit_code
+            return ExitCode.INFRASTRUCTURE if self._pod and isinstance(error, UnfitError) else error.exit_code
         finally:
             await self._archive()
             await self._leave()

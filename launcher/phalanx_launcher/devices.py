@@ -6,7 +6,7 @@ import torch
 from torch.distributed.launcher.api import LaunchConfig
 from torch.numa import binding
 
-from phalanx_train.errors import UsageError
+from phalanx_train.errors import UnfitError
 
 
 def visible_devices(config: LaunchConfig) -> tuple[str, ...]:
@@ -16,7 +16,7 @@ def visible_devices(config: LaunchConfig) -> tuple[str, ...]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return tuple(map(str, range(config.nproc_per_node)))
     if len(devices := visible.split(",")) < config.nproc_per_node:
-        raise UsageError(f"--virtual-local-rank: CUDA_VISIBLE_DEVICES={visible} has too few GPUs for the workers")
+        raise UnfitError(f"--virtual-local-rank: CUDA_VISIBLE_DEVICES={visible} has too few GPUs for the workers")
     return tuple(device.strip() for device in devices)
 
 
@@ -32,4 +32,4 @@ def bound_cpus(config: LaunchConfig) -> tuple[list[int], ...]:
     except (RuntimeError, OSError, ValueError) as error:
         if numa.should_fall_back_if_binding_fails:
             return ()
-        raise UsageError(f"--numa-binding cannot work here: {error}") from None
+        raise UnfitError(f"--numa-binding cannot work here: {error}") from None

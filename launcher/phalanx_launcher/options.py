@@ -25,7 +25,7 @@ from phalanx_train import __version__
 from phalanx_train.checkpoint.cold.place import Folder, open_place
 from phalanx_train.checkpoint.cold.shelf import Shelf, step_of
 from phalanx_train.engine.settings import Settings, parse_conf, split_conf
-from phalanx_train.errors import UsageError
+from phalanx_train.errors import UnfitError, UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.planner import Layout
 from phalanx_train.protocol.records import Spec
@@ -84,7 +84,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     if Layout(config.nproc_per_node, flags.tp).block > 1 and here.nvlink is None:
         if pod:
             pod.require(f"its NVLink domain for --tp {flags.tp}")
-        raise UsageError(
+        raise (UnfitError if pod and pod.here else UsageError)(
             f"--tp {flags.tp} would span nodes of {config.nproc_per_node} workers, and this node is in no NVLink "
             "domain of several; name one with `nvlink` in a --topology file"
         )

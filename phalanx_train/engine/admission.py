@@ -10,7 +10,7 @@ from itertools import islice
 
 from phalanx_train.engine.presence import Presence
 from phalanx_train.engine.settings import Settings
-from phalanx_train.errors import InfrastructureError, UsageError
+from phalanx_train.errors import InfrastructureError, UnfitError, UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.net.peers import PeerGoneError, dial
 from phalanx_train.protocol import agent as actions
@@ -73,7 +73,7 @@ class Admission:
         if not any(answers) and not any(self._outlived_a_lease(job, other) for other in by_promise):
             return None
         if difference := actions.disagreement(job.spec, self._settings.spec):
-            raise UsageError(f"cannot join job {self._settings.job_id}: {difference}")
+            raise UnfitError(f"cannot join job {self._settings.job_id}: {difference}")
         return await self._register(job, record, namesake.revision if namesake else 0)
 
     async def _register(self, job: Job, record: Agent, over: int) -> Job | None:

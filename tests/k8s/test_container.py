@@ -38,6 +38,19 @@ def test_a_usage_error_reaches_the_termination_log(job, pod, tmp_path):
     assert last_words(tmp_path) == "error: cannot run absent.py: no such file\n"
 
 
+def test_what_is_wrong_with_one_pod_alone_does_not_fail_the_job(job, pod, tmp_path):
+    job.points.hold("start")
+    job.configure("count.py", 1, no_warm_start=True)
+    job.start("a", **pod)
+    job.points.wait("start")
+    assert job.start("b", "--lease-ttl=9", **pod).exit_code() == 75
+    assert "--lease-ttl is 9 here, but 5 in the job" in last_words(tmp_path)
+    assert (
+        job.start("c", "--virtual-local-rank", "--nproc-per-node=2", CUDA_VISIBLE_DEVICES="0", **pod).exit_code() == 75
+    )
+    assert "too few GPUs" in last_words(tmp_path)
+
+
 def test_sigterm_during_the_imports_is_no_failure_of_the_job(job, pod, tmp_path):
     node = job.launch("pod", [tool("phalanx-run"), SCRIPTS / "count.py", 1], **pod)
     eventually(node.agent.children, "the zygote")

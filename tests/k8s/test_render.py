@@ -79,6 +79,7 @@ def test_a_name_may_be_as_long_as_the_last_pods_allows():
         ("--etcd-ca-secret=ca a.py", "are for TLS"),
         ("--volume=data:/data --cold-dir=/data/../cold a.py", "on no --volume"),
         ("--volume=a:/data --volume=b:/data/ a.py", "something else is mounted"),
+        ("--gang --topology-levels=rack a.py", "in a --gang-policy"),
         ("--gang-policy=racks a.py", "needs --gang"),
         ("a.py \udcff", "not UTF-8"),
     ],

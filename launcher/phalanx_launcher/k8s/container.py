@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from phalanx_launcher.k8s import termination
-from phalanx_train.errors import ExitCode, PhalanxError
+from phalanx_train.errors import ExitCode, InfrastructureError, PhalanxError, UnfitError
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,12 @@ def accounted_for(clean_up: Callable[[], None]) -> Iterator[None]:
         yield
     except PhalanxError as error:
         termination.write(f"error: {error}")
+        if isinstance(error, UnfitError):  # 1 or 2 would fail the whole Job, for one pod's trouble
+            raise InfrastructureError(str(error)) from None
         raise
     except Exception:
         termination.write("the agent has failed", traceback.format_exc())
-        raise
+        traceback.print_exc()
+        raise InfrastructureError("the agent has failed") from None
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

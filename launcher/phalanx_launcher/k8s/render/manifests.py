@@ -14,7 +14,6 @@ ETCD_CLIENT_LABEL = f"{GROUP}/etcd-client"
 """On the pods that the NetworkPolicy in k8s/ lets through to etcd."""
 
 _RBAC = "rbac.authorization.k8s.io"
-_REPLACEMENTS = 1000  # of each pod
 
 
 def manifests(order: Order) -> list[Object]:
@@ -94,7 +93,7 @@ def _jobset(order: Order, account: str) -> Object:
         "completionMode": "Indexed",
         "completions": order.pods,
         "parallelism": order.pods,
-        "backoffLimitPerIndex": _REPLACEMENTS,
+        "backoffLimitPerIndex": flags.max_replacements,
         "maxFailedIndexes": 0,
         "podReplacementPolicy": "Failed",
         "podFailurePolicy": {"rules": rules},

@@ -180,6 +180,8 @@ def _check_layout(order: Order) -> None:
     flags, run = order.flags, order.run
     if flags.gang_policy and not flags.gang:
         raise UsageError("--gang-policy needs --gang")
+    if flags.gang and flags.topology_levels:
+        raise UsageError("--topology-levels cannot go with --gang; name the labels in a --gang-policy, which both use")
     if flags.gang and flags.share_nodes:
         raise UsageError("--share-nodes cannot go with --gang, which gives each pod a Node of its own")
     if not order.workers:
