@@ -35,6 +35,7 @@ class Handover:
             self._bell.ring()
             if not (sealer := self._plane.sealer):
                 return
+            sealer.last_step = step
             await self._bell.until(lambda: sealer.has_settled(step))
         membership.hand_over(move.node, move.detail)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -26,6 +27,7 @@ class Sealer:
         self, membership: Membership, vault: Vault, job: Job, tasks: Tasks, cold_is_due: Callable[[], bool]
     ) -> None:
         self.epoch = job.epoch
+        self.last_step = math.inf  # after which a planned move halts the workers
         self._membership = membership
         self._vault = vault
         self._tasks = tasks
@@ -63,6 +65,8 @@ class Sealer:
             late = min(set(range(self._world_size)) - checksums.keys())
             log.warning("step %d still lacks rank %d's shard; does every rank call commit()?", checkpoint.step, late)
             await bell.until(lambda: len(checksums) == self._world_size)
+        if checkpoint.step >= self.last_step:  # no later snapshot would make up for it
+            await bell.until(lambda: not self._doubtful)
         if self._doubtful is None:
             self._doubtful, self._unanswered = checkpoint, False
             self._tasks.spawn(self._seal(checkpoint, checksums))

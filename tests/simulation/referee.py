@@ -60,7 +60,7 @@ class Referee:
         members = (self._world.by_peer[member] for member in first.job.members)
         steps = {member.shards.step for member in members if member.epoch == checkpoint.epoch}
         require("MovesLoseNoStep", steps == {checkpoint.step})
-        if checkpoint not in first.shards.sealer.passed_over and self.views[job_id].job.epoch == checkpoint.epoch:
+        if self.views[job_id].job.epoch == checkpoint.epoch:
             require(
                 "MovesLoseNoStep", checkpoint in self._lineage[job_id] or self.views[job_id].job.run != first.job.run
             )

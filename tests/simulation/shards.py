@@ -158,7 +158,6 @@ class Sealer:
         self.rounds, self.keep = defaultdict(dict), Keep(Checkpoint(job.epoch, 0), job.restore)
         self._agent, self._world_size = agent, job.world_size
         self._sealed, self._doubtful, self._checksums, self._unanswered = job.restore, None, {}, False
-        self.passed_over = set()  # because an earlier seal was in doubt
 
     def has_settled(self, step):
         return self.keep.as_of.step >= step and not self._doubtful
@@ -169,8 +168,9 @@ class Sealer:
             self._doubtful, self._checksums, self._unanswered = complete, self.rounds[complete], False
         tried = bool(self._doubtful) and self._try(fate)
         if complete and (self._unanswered or complete != self._doubtful):
-            if complete not in (self._doubtful, self._sealed):
-                self.passed_over.add(complete)
+            move = self._agent.job.move
+            if complete not in (self._doubtful, self._sealed) and move and move.step and complete.step >= move.step:
+                return tried  # a move's step waits for the doubt to end
             del self.rounds[complete]
             self.keep = Keep(complete, self._sealed, self._doubtful)
             return True
