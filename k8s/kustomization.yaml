@@ -5,5 +5,3 @@ resources:
   - etcd
   - network
   - rbac
-  - crds
-  - controller

@@ -3,4 +3,5 @@ kind: Kustomization
 namespace: phalanx-system
 resources:
   - rbac.yaml
+  - confinement.yaml
   - deployment.yaml

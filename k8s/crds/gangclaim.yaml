@@ -85,6 +85,8 @@ spec:
                     epoch: {type: integer}
                     sealedEpoch: {type: integer}
                     sealedStep: {type: integer}
+                    launch: {type: string}
+                    exitCode: {type: integer}
                 conditions:
                   type: array
                   x-kubernetes-list-type: map

@@ -23,7 +23,7 @@ class _Waiting(Generic[T]):
 class FairQueue(Generic[T]):
     """First come, first served, but a gang that fits may pass one that does not, `patience` times at most.
 
-    After that nothing is admitted until it fits, so no gang that the cluster can hold is starved.
+    After that none that competes with it is admitted until it fits, so no gang that the cluster can hold is starved.
     """
 
     def __init__(self, patience: int = 8) -> None:
@@ -46,16 +46,21 @@ class FairQueue(Generic[T]):
             cluster.take(placement.nodes)
             yield job, placement
 
-    def serve(self, fit: Callable[[T, Layout, int], R | None]) -> Iterator[tuple[T, R]]:
-        """The gangs whose turn it is, each with what `fit` found for it. For gangs that differ in what they can use."""
+    def serve(
+        self, fit: Callable[[T, Layout, int], R | None], competes: Callable[[T, T], bool] = lambda *_: True
+    ) -> Iterator[tuple[T, R]]:
+        """The gangs whose turn it is, each with what `fit` found for it. For gangs that differ in what they can use.
+
+        `competes` says whether an earlier gang has anything to gain from a later one's waiting.
+        """
         passed: list[_Waiting[T]] = []
         for entry in list(self._waiting):
-            if any(earlier.overtaken >= self._patience for earlier in passed):
-                return
+            if any(earlier.overtaken >= self._patience and competes(earlier.job, entry.job) for earlier in passed):
+                continue
             if found := fit(entry.job, entry.layout, entry.nodes):
                 self._waiting.remove(entry)
                 for earlier in passed:
-                    earlier.overtaken += 1
+                    earlier.overtaken += competes(earlier.job, entry.job)
                 yield entry.job, found
             else:
                 passed.append(entry)

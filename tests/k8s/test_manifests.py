@@ -45,8 +45,10 @@ def built(kube, folder):
 def test_the_bases_and_the_example_are_valid_and_restricted(cluster):
     objects = built(cluster.kube, ROOT / "k8s")
     kinds = {each["kind"] for each in objects}
-    assert {"StatefulSet", "NetworkPolicy", "ClusterRoleBinding", "Deployment", "CustomResourceDefinition"} <= kinds
-    validate(cluster, objects + built(cluster.kube, ROOT / "k8s/example"))
+    assert {"StatefulSet", "NetworkPolicy", "ClusterRoleBinding"} <= kinds
+    assert not {"Deployment", "CustomResourceDefinition"} & kinds  # the gang controller is optional
+    others = [each for base in ("crds", "controller", "example") for each in built(cluster.kube, ROOT / "k8s" / base)]
+    validate(cluster, objects + others)
 
 
 def test_every_flag_renders_valid_and_restricted_objects(cluster):

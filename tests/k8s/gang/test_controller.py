@@ -13,6 +13,7 @@ from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Checkpoint, Claim, Job, Phase, Seal, Spec, encode
 from phalanx_train.store.types import Put, Span, Txn
 from tests.conftest import checked_job
+from tests.harness.kube import RefusedError
 from tests.harness.machine import PATIENCE, ROOT, eventually
 from tests.k8s.gang.ground import BLOCK, GPU, RACK, SITE
 
@@ -39,7 +40,7 @@ def test_a_gang_waits_for_its_last_spare_and_then_takes_the_rack_that_holds_it(s
 
     for job_id, epoch, step in ("uid-2", 3, 40), ("named", 7, 90):
         keys, sealed = Keys(job_id), [Checkpoint(epoch, step - 10), Checkpoint(epoch, step)]
-        job = Job(run=1, key="k", spec=Spec("0", 2, 2), epoch=epoch, phase=Phase.RUN)
+        job = Job(run=1, key="k", spec=Spec("0", 2, 2, launch="uid-2"), epoch=epoch, phase=Phase.RUN)
         seals = [Put(keys.seal(each), encode(Seal(checkpoint=each, ranks=2, manifest=""))) for each in sealed]
         txn = Txn((), (Put(keys.job, encode(job)), *seals))
         site.on_store(lambda store, txn=txn: store.transact(txn))
@@ -226,6 +227,22 @@ def test_a_gang_whose_pins_an_admission_policy_refuses_says_so_and_gives_its_nod
     site.reaches("job", "Ended")
     assert any(reason == "PinRefused" and "hands off" in message for _, reason, message in site.events("job"))
     assert site.owned() == {}
+
+
+def test_the_controllers_account_can_change_only_a_pod_that_waits_for_it(site):
+    def is_refused(name):
+        path = f"/api/v1/namespaces/{site.name}/pods/{name}?dryRun=All"
+        try:
+            site.kube.call("PATCH", path, {"metadata": {"labels": {"a": "b"}}}, token=site.token)
+        except RefusedError as error:
+            return "waits behind its gate" in str(error)
+        return False
+
+    site.add_pod("plain")
+    site.add_pod("ungated", "job", schedulingGates=[])
+    site.add_pod("gated", "job")
+    eventually(lambda: is_refused("plain"), "the policy to take effect")
+    assert is_refused("ungated") and not is_refused("gated")
 
 
 def permission(call):

@@ -8,7 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from phalanx_launcher.k8s.gang import objects
-from phalanx_launcher.k8s.gang.decide import Pin, decide, errands
+from phalanx_launcher.k8s.gang.api import CLAIM_LABEL, NODE_ANNOTATION
+from phalanx_launcher.k8s.gang.controller import Controller
+from phalanx_launcher.k8s.gang.decide import Pin, Release, decide, errands
 from phalanx_launcher.k8s.gang.fit import objection
 from phalanx_launcher.k8s.gang.fleet import Fleet
 from phalanx_launcher.k8s.gang.model import (
@@ -20,6 +22,7 @@ from phalanx_launcher.k8s.gang.model import (
     Pod,
     Policy,
     PolicySpec,
+    Progress,
     Requirement,
     Reserve,
     Size,
@@ -29,6 +32,7 @@ from phalanx_launcher.k8s.gang.model import (
     Toleration,
     Want,
 )
+from phalanx_launcher.k8s.gang.progress import is_its_own
 from phalanx_launcher.k8s.gang.seating import choose, shortfall
 from phalanx_launcher.k8s.gang.standing import status_of
 from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, keys_of, read_claim
@@ -37,7 +41,7 @@ from phalanx_launcher.operate import run_operator
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Layout, Placement
 from phalanx_train.protocol.keys import CLAIMS, Keys
-from phalanx_train.protocol.records import Job, Spec, decode, encode
+from phalanx_train.protocol.records import Job, Peer, Spec, decode, encode
 from phalanx_train.protocol.upkeep import upkeep
 from phalanx_train.protocol.view import Deserted, Ledger, Seen
 from phalanx_train.store.types import Change, Put
@@ -54,6 +58,7 @@ class Model:
         self.machines = {name: Machine(name, {"rack": name[0]}, dict(GPUS)) for name in nodes.split()}
         self.policies = {"racks": Policy("racks", PolicySpec(("rack",), **policy))}
         self.claims, self.pods, self.stuck, self.store = {}, {}, {}, {}
+        self.loads = []  # besides those of `pods`
         self.revision, self.now, self.serial = 1, 0.0, itertools.count()
 
     def claim(self, name, most, least=None, spares=0, pods=None):
@@ -64,7 +69,7 @@ class Model:
 
     def pod(self, claim):
         uid = f"{claim}-{next(self.serial)}"
-        self.pods[uid] = Pod(uid, "ns", uid, "1", claim, Stage.WAITING, Needs(GPUS))
+        self.pods[uid] = Pod(uid, "ns", uid, "1", claim, Stage.WAITING, Needs(GPUS), job_id=claim)
 
     def of(self, claim):
         return [pod for pod in self.pods.values() if pod.claim == claim and pod.stage in LIVE]
@@ -85,7 +90,9 @@ class Model:
         owners = {key: Seen(read_claim(key, v), at) for key, (v, at) in self.store.items() if CLAIMS.holds(key)}
         value, at = self.store.get(QUEUE, (b"{}", 0))
         pods = list(self.pods.values())
-        loads = [Load(pod.node, GPUS) for pod in pods if pod.node]
+        loads = self.loads + [
+            Load(pod.node, GPUS, False, pod.uid, pod.stage is Stage.PINNED) for pod in pods if pod.node
+        ]
         fleet, claims, queue = Fleet(self.machines.values()), list(self.claims.values()), decode(QUEUE, value, Queue)
         known = owners, self.revision, Seen(queue, at), dict(self.stuck), self.now
         return World(fleet, claims, pods, loads, dict(self.policies), *known)
@@ -146,6 +153,117 @@ def test_a_gang_is_passed_eight_times_and_no_more_and_impossible_ones_hold_nobod
     model.end("large")
     assert model.settle().nodes("ninth")
     assert QUEUE not in model.store
+
+
+@pytest.mark.parametrize("waits_for", ["another pool", "a pod that is no gang's"])
+def test_a_claim_holds_up_none_whose_waiting_would_not_help_it(waits_for):
+    model = Model("a1 a2 b1")
+    model.claim("long", 1)
+    model.claim("large", 2 if waits_for == "another pool" else 3)
+    if waits_for == "another pool":
+        model.pods = {uid: replace(pod, needs=Needs(GPUS, (("rack", "a"),))) for uid, pod in model.pods.items()}
+    else:
+        model.loads = [Load("a2", GPUS)]
+    model.store[QUEUE] = encode(Queue(overtaken={"uid-large": 7})), 1
+    for turn in range(10):
+        model.settle().claim("small", 1)
+        (pod,) = model.of("small")
+        model.pods[pod.uid] = replace(pod, needs=Needs(GPUS, (("rack", "b"),)))
+        assert model.settle().nodes("small") == ["b1"], turn
+        model.end("small")
+    assert model.phase("large") == "Queued"
+
+
+@pytest.mark.parametrize(
+    ("launch", "exit_code", "released"), [("job", 0, 1), ("job", 1, 1), ("job", 75, 0), ("job", None, 0), ("old", 0, 0)]
+)
+@pytest.mark.parametrize("lost", [["a1"], ["a1", "a2"]])
+def test_a_replacement_with_no_node_is_let_go_once_its_job_has_a_verdict(lost, launch, exit_code, released):
+    model = Model("a1 a2")
+    model.claim("job", 1, spares=1)
+    model.settle().lose(*lost)
+    model.pod("job")
+    model.settle().claims["job"] = replace(model.claims["job"], progress=Progress(launch=launch, exit_code=exit_code))
+    assert [type(errand) for errand in errands(model.world().gangs[0])] == released * [Release]
+
+
+@pytest.mark.parametrize(("job_id", "nodes"), [("job", ["a2", "a3", "a4"]), ("an earlier attempt", [])])
+def test_a_job_that_has_run_is_readmitted_without_the_pod_that_stays_terminating(job_id, nodes):
+    model = Model("a1 a2 a3 a4")
+    model.claim("job", 4, least=2)
+    (dead,) = (pod for pod in model.settle().of("job") if pod.node == "a1")
+    model.lose("a1")
+    model.pods = {dead.uid: replace(dead, stage=Stage.OVER, ran=True, job_id=job_id)}
+    model.settle().pod("job")
+    assert not model.settle().store
+    model.pod("job")
+    model.pod("job")
+    assert model.settle().nodes("job") == nodes
+
+
+def annotated(name, node, status=None, **spec):
+    metadata = {"uid": name, "namespace": "ns", "name": name, "resourceVersion": "1"}
+    metadata |= {"labels": {CLAIM_LABEL: "other"}, "annotations": {NODE_ANNOTATION: node}}
+    spec |= {"containers": [{"resources": {"requests": {"gpu": "8m"}}}]}
+    return objects.tenant({"metadata": metadata, "spec": spec, "status": status or {}})
+
+
+def test_a_pod_that_only_says_that_it_is_pinned_holds_no_node():
+    model, tenant = Model("a1"), annotated("pod", "a1")
+    model.claim("other", 1, pods=0)
+    model.pods["pod"], model.loads = tenant.pod, [tenant.load]
+    model.claim("job", 1)
+    assert model.settle().world().gangs[1].tenure.record.nodes == ("a1",)
+
+
+def test_bound_pods_are_adopted_as_they_come_up_to_the_claims_size():
+    model = Model("a1 a2 a3")
+    model.claim("other", 2, pods=0)
+    for node, taken in ("a1", {"a1"}), ("a2", {"a1", "a2"}), ("a3", {"a1", "a2"}):
+        model.pods[node] = annotated(node, node, nodeName=node).pod
+        assert model.settle().world().taken == taken
+    model.store.clear()
+    assert model.settle().world().taken == {"a1", "a2"}
+
+
+def test_records_that_cannot_be_read_are_warned_of_and_keep_their_nodes_and_stop_no_other_gang(caplog):
+    model, controller = Model("a1 a2 a3"), Controller(None, None, 1)
+    model.claim("newer", 1)
+    model.claim("job", 1)
+    newer = b'{"format": 2, "nodes": ["a1"]}'
+    records = {keys_of("uid-newer").claim: newer, Keys("junk").claim: b"x?", QUEUE: newer}
+    controller._apply([Change(key, value, 1) for key, value in records.items()])
+    assert all(key in caplog.text for key in records)
+    world = changed(model.world(), owners=controller._owners)
+    assert [decision.says for _, decision in decide(world)] == ["Admit: ns/job gets a2"]
+
+
+def test_a_gang_whose_image_does_not_come_says_so_and_at_last_gives_its_nodes_back():
+    def stalled(reason):
+        status = {"phase": "Pending", "containerStatuses": [{"state": {"waiting": {"reason": reason}}}]}
+        return annotated("pod", "a1", status, nodeName="a1").pod.stalled
+
+    assert not stalled("ContainerCreating")
+    model = Model("a1")
+    model.claim("job", 1)
+    (pod,) = model.settle().of("job")
+    model.pods[pod.uid], model.stuck[pod.uid], model.now = replace(pod, stalled=stalled("ImagePullBackOff")), 0, 99
+    assert (model.settle().nodes("job"), model.phase("job")) == (["a1"], "Degraded")
+    model.now = 100
+    assert (model.settle().nodes("job"), model.store) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("launch", "agent", "shown"),
+    [("job", "x", True), ("", "job-1.job-1@a1", True), ("other", "job-1.0123abcd@a1", False), ("", "a1", False)],
+)
+def test_a_claim_shows_only_the_job_of_its_own_pods(launch, agent, shown):
+    model = Model("a1")
+    model.claim("job", 1)
+    job = Job(run=1, key="", spec=Spec("", 1, 1, launch=launch), epoch=1, members=(Peer(agent, "", "", 0, 1),))
+    assert is_its_own(model.world().gangs[0], job) == shown
+    model.pods.clear()
+    assert not is_its_own(model.world().gangs[0], job)
 
 
 def test_reserves_are_kept_from_new_gangs_and_given_to_replacements():

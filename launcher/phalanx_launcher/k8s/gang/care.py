@@ -13,6 +13,7 @@ from phalanx_train.topology import Node
 
 _LIVE = Stage.WAITING, Stage.PINNED, Stage.BOUND
 SHUNNED_FOR = 5  # bind timeouts
+START_TIMEOUT = 10  # likewise
 
 
 def tend(world: World, gang: Gang, tenure: Tenure) -> Tenure | None:
@@ -27,16 +28,14 @@ def tend(world: World, gang: Gang, tenure: Tenure) -> Tenure | None:
     if isinstance(want := want_of(gang.claim, world.policies), Want):
         tenure = replace(tenure, want=want if want.levels == tenure.want.levels else tenure.want)
     if _staying(tenure):
-        tenure = _refill(world, gang, tenure)
+        strays = _strays(world, gang, tenure.want, tenure.seats)  # they were not yet bound when it was adopted
+        tenure = _refill(world, gang, replace(tenure, seats=tenure.seats + strays))
     return _listed(_start_or_withdraw(world, gang, tenure))
 
 
 def adopt(world: World, gang: Gang, want: Want) -> Tenure | None:
-    """A record for pods that are pinned and have none, as when their claim was made again or the store was lost."""
-    tree = world.fleet.tree(want.levels)
-    pods = {pod.node: pod for pod in gang.at(Stage.PINNED, Stage.BOUND) if pod.node not in world.taken}
-    seats = tuple(Seat.at(tree.nodes[node], pod.uid) for node, pod in pods.items() if node in tree.nodes)
-    return new_tenure(gang, want, seats, started=bool(gang.at(Stage.BOUND))) if seats else None
+    """A record for pods that are bound and have none, as when their claim was made again or the store was lost."""
+    return new_tenure(gang, want, seats, started=True) if (seats := _strays(world, gang, want, ())) else None
 
 
 def new_tenure(gang: Gang, want: Want, seats: tuple[Seat, ...], started: bool = False) -> Tenure:
@@ -44,6 +43,14 @@ def new_tenure(gang: Gang, want: Want, seats: tuple[Seat, ...], started: bool = 
     return Tenure(
         nodes=nodes, uid=gang.uid, namespace=gang.namespace, name=gang.name, want=want, seats=seats, started=started
     )
+
+
+def _strays(world: World, gang: Gang, want: Want, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
+    """Seats for bound pods on nodes that nobody owns. That a pod is pinned is only its own word."""
+    tree = world.fleet.tree(want.levels)
+    pods = {pod.node: pod for pod in gang.at(Stage.BOUND) if pod.node not in world.taken}
+    found = tuple(Seat.at(tree.nodes[node], pod.uid) for node, pod in pods.items() if node in tree.nodes)
+    return found[: max(0, want.size - len(seats))]
 
 
 def _listed(tenure: Tenure) -> Tenure:
@@ -64,8 +71,9 @@ def _vacate(gang: Gang, tenure: Tenure) -> Tenure:
 def _give_up_on_stuck(world: World, gang: Gang, tenure: Tenure) -> Tenure:
     """A pin cannot be changed, so the pod must go, and its replacement gets another node."""
     timeout = tenure.want.bind_timeout
-    still = (pod.uid for pod in gang.pods if pod.stage is Stage.WAITING or pod.unschedulable)
-    overdue = {uid for uid in still if world.now >= world.stuck_since.get(uid, math.inf) + timeout}
+    limits = {pod.uid: timeout for pod in gang.pods if pod.stage is Stage.WAITING or pod.unschedulable}
+    limits |= {pod.uid: START_TIMEOUT * timeout for pod in gang.pods if pod.stalled}
+    overdue = {uid for uid, limit in limits.items() if world.now >= world.stuck_since.get(uid, math.inf) + limit}
     stuck = {seat.node for seat in tenure.seats if seat.pod in overdue and not seat.evicting}
     shunned = {node: until for node, until in tenure.shunned if until > world.now}
     shunned |= dict.fromkeys(sorted(stuck), world.now + SHUNNED_FOR * timeout)

@@ -11,18 +11,18 @@ from http import HTTPStatus
 
 from phalanx_launcher.k8s.gang import objects
 from phalanx_launcher.k8s.gang.api import CLAIM_LABEL
-from phalanx_launcher.k8s.gang.decide import Evict, Pin, decide, errands
+from phalanx_launcher.k8s.gang.decide import Evict, Pin, Release, decide, errands
 from phalanx_launcher.k8s.gang.fleet import Fleet
 from phalanx_launcher.k8s.gang.model import GangClaim, Progress, Stage
 from phalanx_launcher.k8s.gang.progress import job_id_of, read_progress
 from phalanx_launcher.k8s.gang.reflector import Reflector
 from phalanx_launcher.k8s.gang.server import FAILURES, ApiServer, Claims, Nodes, Pods, Policies, code_of, explain
 from phalanx_launcher.k8s.gang.standing import TROUBLED, status_of
-from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, read_claim
+from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, read_claim, salvage
 from phalanx_launcher.k8s.gang.world import Gang, World
 from phalanx_train.aio import Bell
 from phalanx_train.protocol.keys import CLAIMS
-from phalanx_train.protocol.records import Claim, decode
+from phalanx_train.protocol.records import Claim, RecordError, decode
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
@@ -35,6 +35,23 @@ _TICK = 1.0  # and at the most, for timeouts and for what failed
 _RETRY = 2.0  # seconds before a write that has changed nothing is sent again
 _AT_ONCE = 8  # writes
 _OVERTAKEN = HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND  # the watch brings what has changed
+
+
+def _read_queue(value: bytes) -> Queue:
+    try:
+        return decode(QUEUE, value, Queue)
+    except RecordError as error:
+        log.warning("%s. The queue's counts start again", error)
+        return Queue()
+
+
+def _read_owner(key: str, value: bytes) -> Claim:
+    try:
+        return read_claim(key, value)
+    except RecordError as error:
+        claim = salvage(value)
+        log.warning("%s. Gangs keep off the %d nodes that it names", error, len(claim.nodes))
+        return claim
 
 
 class Controller:
@@ -74,11 +91,11 @@ class Controller:
         for change in changes:
             key, value, revision = change.key, change.value, change.revision
             if key == QUEUE:
-                self._queue = Seen(decode(key, value, Queue), revision) if value else Seen(Queue(), 0)
+                self._queue = Seen(Queue(), 0) if value is None else Seen(_read_queue(value), revision)
             elif value is None:
                 self._owners.pop(key, None)
             else:
-                self._owners[key] = Seen(read_claim(key, value), revision)
+                self._owners[key] = Seen(_read_owner(key, value), revision)
         self._ring()
 
     def _is_informed(self) -> bool:
@@ -91,6 +108,7 @@ class Controller:
         pods = [each.pod for each in tenants if each.pod]
         self._refused &= {pod.uid for pod in pods if pod.stage is Stage.WAITING}
         stuck = self._refused | {pod.uid for pod in pods if pod.stage is Stage.PINNED and pod.unschedulable}
+        stuck |= {pod.uid for pod in pods if pod.stalled}
         self._stuck_since = {uid: self._stuck_since.get(uid, now) for uid in stuck}
         return World(
             fleet=self._fleet,
@@ -156,9 +174,12 @@ class Controller:
         self._trouble = ""
         return True
 
-    async def _run(self, gang: Gang, errand: Pin | Evict) -> None:
+    async def _run(self, gang: Gang, errand: Pin | Evict | Release) -> None:
         pod = errand.pod
         if not self._is_due(type(errand).__name__, pod.uid, pod.version):
+            return
+        if isinstance(errand, Release):
+            await self._send(f"the gate of {pod.name} cannot be lifted", self._server.release(pod))
             return
         if isinstance(errand, Pin):
             reason, message = "PinRefused", f"{pod.name} cannot be pinned to {errand.node}"
@@ -168,7 +189,7 @@ class Controller:
             self._refused.add(pod.uid)
             message += f": {refusal}"
         else:
-            why = pod.unschedulable or "its gang cannot start as it was placed"
+            why = pod.unschedulable or pod.stalled or "its gang cannot start as it was placed"
             reason, message = "Evicting", f"{pod.name} gives up {errand.node}: {why}"
             await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         if gang.claim:
@@ -193,7 +214,7 @@ class Controller:
             for gang in self._world().gangs if self._is_informed() else ():
                 if (claim := gang.claim) and (job_id := job_id_of(gang, claim)):
                     with contextlib.suppress(StoreUnavailableError):
-                        await self._show_progress(claim, await read_progress(self._store, job_id))
+                        await self._show_progress(claim, await read_progress(self._store, gang, job_id))
 
     async def _show_progress(self, claim: GangClaim, progress: Progress | None) -> None:
         if progress and progress != claim.progress:

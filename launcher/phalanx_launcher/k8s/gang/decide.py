@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
+
+from msgspec.structs import replace
 
 from phalanx_launcher.k8s.gang.care import adopt, new_tenure, tend
 from phalanx_launcher.k8s.gang.model import Pod, Stage, Want
 from phalanx_launcher.k8s.gang.seating import choose, shortfall
 from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, Seat, Tenure, free, hold, keys_of
 from phalanx_launcher.k8s.gang.wants import want_of
-from phalanx_launcher.k8s.gang.world import Gang, World
+from phalanx_launcher.k8s.gang.world import Counting, Gang, World
 from phalanx_train.planner import FairQueue
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import CLAIMS
@@ -32,16 +35,28 @@ class Evict:
     node: str
 
 
+@dataclass(frozen=True)
+class Release:
+    """Lift the gate with no pin: the pod has only to learn its job's verdict, and exit."""
+
+    pod: Pod
+
+
 def decide(world: World) -> Iterator[tuple[Gang, Decision]]:
     """Alternatives, the most urgent first: so a replacement never waits behind the queue."""
     for gang in world.gangs:
-        if decision := _keep(world, gang):
+        if not world.is_unreadable(gang) and (decision := _keep(world, gang)):
             yield gang, decision
     yield from _admit(world)
 
 
-def errands(gang: Gang) -> Iterator[Pin | Evict]:
-    """No pod is touched but as its gang's record says."""
+def errands(gang: Gang) -> Iterator[Pin | Evict | Release]:
+    """No pod is touched but as its gang's record says, or its job's verdict."""
+    if gang.claim and (job := gang.claim.progress).is_settled and job.launch:
+        seated = {seat.pod for seat in gang.tenure.record.seats} if gang.tenure else set()
+        yield from (
+            Release(pod) for pod in gang.at(Stage.WAITING) if pod.job_id == job.launch and pod.uid not in seated
+        )
     if gang.tenure is None:
         return
     pods = {pod.uid: pod for pod in gang.pods if pod.stage is not Stage.OVER}
@@ -52,9 +67,14 @@ def errands(gang: Gang) -> Iterator[Pin | Evict]:
             yield Pin(pod, seat.node, gang.tenure.record.want.levels)
 
 
+def least_of(gang: Gang, want: Want) -> Want:
+    """What it can be admitted with. A job that has run may have a pod that stays Terminating, and is not replaced."""
+    return replace(want, most=want.least, spares=0) if gang.has_run else want
+
+
 def why_never(world: World, gang: Gang, want: Want) -> str:
     """Why the gang would not fit even if no other ran; "" if it would."""
-    return _why_not(world, want, world.objections(gang.at(Stage.WAITING)[: want.size], if_idle=True))
+    return _why_not(world, want, world.objections(gang.at(Stage.WAITING)[: want.size], Counting.DAEMONS))
 
 
 def why_not_now(world: World, gang: Gang, want: Want) -> str:
@@ -84,27 +104,50 @@ def _account(gang: Gang, before: Tenure, after: Tenure) -> str:
 
 
 def _admit(world: World) -> Iterator[tuple[Gang, Decision]]:
-    queue: FairQueue[tuple[Gang, Want]] = FairQueue()
+    queue: FairQueue[str] = FairQueue()
     counts = world.queue.record.overtaken
+    entries: dict[str, tuple[Gang, Want]] = {}
     for gang in world.gangs:
         want = want_of(gang.claim, world.policies) if gang.claim and not gang.tenure else ""
-        if isinstance(want, Want) and len(gang.at(Stage.WAITING)) >= want.size and not why_never(world, gang, want):
-            queue.add((gang, want), want.layout, want.size, counts.get(gang.uid, 0))
+        if not isinstance(want, Want) or world.is_unreadable(gang):
+            continue
+        if len(gang.at(Stage.WAITING)) >= (least := least_of(gang, want)).size and not why_never(world, gang, least):
+            entries[gang.uid] = gang, want
+            queue.add(gang.uid, want.layout, want.size, counts.get(gang.uid, 0))
 
-    def fit(entry: tuple[Gang, Want], *_: object) -> list[Node] | None:
-        return choose(world.fleet.tree(entry[1].levels), _free(_objections(world, *entry)), entry[1])
+    @cache
+    def awaited(uid: str) -> frozenset[str]:
+        return _awaited(world, *entries[uid])
 
-    if not (turn := next(queue.serve(fit), None)):
+    def competes(earlier: str, later: str) -> bool:
+        return not awaited(earlier).isdisjoint(awaited(later))
+
+    if not (turn := next(queue.serve(lambda uid, *_: _fit(world, *entries[uid]), competes), None)):
         return
-    (gang, want), nodes = turn
+    (gang, want), nodes = entries[turn[0]], turn[1]
     seats = tuple(Seat.at(node, pod.uid) for node, pod in zip(nodes, gang.at(Stage.WAITING), strict=False))
     # A gang that is out of the queue for a moment, as while a node is not ready, keeps its count.
     others = {each.uid for each in world.gangs if each.claim and not each.tenure} - {gang.uid}
-    counts = counts | {waiting.uid: times for (waiting, _), times in queue.overtaken()}
+    counts = counts | dict(queue.overtaken())
     counts = {uid: times for uid, times in counts.items() if times and uid in others}
     memory = Put(QUEUE, encode(Queue(overtaken=counts))) if counts else Delete(Span(QUEUE))
     says = f"Admit: {gang} gets {names([node.name for node in nodes])}"
     yield gang, _guarded(world, gang, says, (*hold(new_tenure(gang, want, seats)), memory))
+
+
+def _fit(world: World, gang: Gang, want: Want) -> list[Node] | None:
+    """Whole if it can be. Otherwise its other pods are seated afterwards, as replacements are."""
+    tree, here = world.fleet.tree(want.levels), len(gang.at(Stage.WAITING))
+    sizes = (each for each in dict.fromkeys((want, least_of(gang, want))) if each.size <= here)
+    return next(filter(None, (choose(tree, _free(_objections(world, gang, each)), each) for each in sizes)), None)
+
+
+def _awaited(world: World, gang: Gang, want: Want) -> frozenset[str]:
+    """The nodes that it could use if the other gangs ended; none if it would not fit even then."""
+    tree, least = world.fleet.tree(want.levels), least_of(gang, want)
+    objections = world.objections(gang.at(Stage.WAITING)[: least.size], Counting.NO_GANGS)
+    nodes = [node for node in _free(objections) if node in tree.home and node not in world.taken_by_jobs]
+    return frozenset(nodes if choose(tree, nodes, least) else ())
 
 
 def _guarded(world: World, gang: Gang, says: str, writes: Iterable[Put | Delete]) -> Decision:
@@ -118,7 +161,7 @@ def _guarded(world: World, gang: Gang, says: str, writes: Iterable[Put | Delete]
 
 def _objections(world: World, gang: Gang, want: Want) -> dict[str, str]:
     pods = gang.at(Stage.WAITING)[: want.size]
-    lasting, found = world.objections(pods, if_idle=True), world.objections(pods)
+    lasting, found = world.objections(pods, Counting.DAEMONS), world.objections(pods)
     return {node: lasting[node] or ("owned by others" if node in world.taken else why) for node, why in found.items()}
 
 

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from phalanx_train.errors import ExitCode
 from phalanx_train.planner import Layout
 
 Amounts = tuple[tuple[str, int], ...]  # by resource, in thousandths
@@ -63,6 +64,8 @@ class Load(Struct, frozen=True):
     node: str
     requests: Amounts
     daemon: bool = False  # it is there for as long as the node is
+    pod: str = ""  # its uid, if it says that it has been pinned
+    on_its_word: bool = False  # only an annotation, which anyone can write, puts it on this node
 
 
 class Stage(Enum):
@@ -86,6 +89,8 @@ class Pod(Struct, frozen=True):
     node: str = ""  # to which it has been pinned
     unschedulable: str = ""  # what the scheduler says
     job_id: str = ""
+    stalled: str = ""  # why the kubelet cannot start it
+    ran: bool = False
 
 
 class Want(Struct, frozen=True):
@@ -145,6 +150,13 @@ class Progress(Struct, frozen=True, rename="camel"):
     epoch: int = 0
     sealed_epoch: int | None = None
     sealed_step: int | None = None
+    launch: str = ""  # the JobSet, and its attempt
+    exit_code: int | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """It has a verdict that later pods of its launch will take."""
+        return self.exit_code not in (None, ExitCode.INFRASTRUCTURE)
 
 
 class GangClaim(Struct, frozen=True):

@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 _ONE = 1000
 _DEVICES = "devices for resource claims"  # which are not counted: a node's are taken to go to one pod
+_STARTING = "ContainerCreating", "PodInitializing"
 
 
 class Tenant(NamedTuple):
@@ -65,7 +66,8 @@ def tenant(pod: Json) -> Tenant | None:
     requests = _requests(spec, daemon)
     # A pod that is being deleted holds its node until it has gone.
     node = spec.get("nodeName") or ("" if deleted else pinned or status.get("nominatedNodeName"))
-    load = Load(sys.intern(node), requests, daemon) if node and not ended else None
+    uid, on_its_word = metadata["uid"] if pinned else "", bool(pinned) and not spec.get("nodeName")
+    load = Load(sys.intern(node), requests, daemon, uid, on_its_word) if node and not ended else None
     if CLAIM_LABEL not in labels:
         return Tenant(load, None) if load else None
 
@@ -87,6 +89,8 @@ def tenant(pod: Json) -> Tenant | None:
         node=pinned and spec.get("nodeName", pinned),
         unschedulable=scheduled.get("message", "no reason") if scheduled.get("reason") == "Unschedulable" else "",
         job_id=Identity("", "", "", "", labels.get(UID_LABEL, ""), labels.get(ATTEMPT_LABEL, "")).job_id,
+        stalled=_stalled(status) if status.get("phase") == "Pending" else "",
+        ran=ended or status.get("phase") == "Running",
     )
     return Tenant(load, member)
 
@@ -122,6 +126,12 @@ def _read(value: object, kind: type[T]) -> T | str:
 
 def _condition(status: Json, kind: str) -> Json:
     return next((each for each in status.get("conditions") or () if each["type"] == kind), {})
+
+
+def _stalled(status: Json) -> str:
+    containers = *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
+    reasons = (each.get("state", {}).get("waiting", {}).get("reason") for each in containers)
+    return next((reason for reason in reasons if reason and reason not in _STARTING), "")
 
 
 def _needs(spec: Json, requests: Amounts) -> Needs:

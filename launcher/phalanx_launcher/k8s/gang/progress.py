@@ -2,8 +2,9 @@
 
 from phalanx_launcher.k8s.gang.model import GangClaim, Progress, Stage
 from phalanx_launcher.k8s.gang.world import Gang
+from phalanx_launcher.k8s.identity import Identity
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Job, Phase, RecordError, Seal, decode
+from phalanx_train.protocol.records import Job, RecordError, Seal, decode
 from phalanx_train.store.interface import Store
 from phalanx_train.store.types import Span
 
@@ -11,13 +12,20 @@ from phalanx_train.store.types import Span
 def job_id_of(gang: Gang, claim: GangClaim) -> str:
     """The job to look at; "" if there is none, or if its pods are over and its verdict is already shown."""
     given = "" if isinstance(claim.spec, str) else claim.spec.job_id
-    pods = gang.at(Stage.BOUND) or [pod for pod in gang.at(Stage.OVER) if pod.node and not claim.progress.id]
+    pods = gang.at(Stage.BOUND) or gang.at(Stage.WAITING) or ([] if claim.progress.id else gang.at(Stage.OVER))
     job_id = given or next((pod.job_id for pod in pods if pod.job_id), claim.progress.id)
-    settled = job_id == claim.progress.id and claim.progress.phase in (Phase.SUCCEEDED, Phase.FAILED)
-    return "" if settled and not gang.tenure else job_id
+    settled = job_id == claim.progress.id and claim.progress.is_settled
+    return "" if settled and not gang.tenure and not gang.at(Stage.WAITING) else job_id
 
 
-async def read_progress(store: Store, job_id: str) -> Progress | None:
+def is_its_own(gang: Gang, job: Job) -> bool:
+    """A claim or a label can name any job, of any namespace. So the job's own record must name the pods."""
+    launches = {pod.job_id for pod in gang.pods} | {gang.claim.progress.launch if gang.claim else ""}
+    agents = tuple(Identity(pod.name, pod.uid, "", "", "", "").agent for pod in gang.pods)  # but for the node
+    return job.spec.launch in launches - {""} or any(peer.node.startswith(agents) for peer in job.holders)
+
+
+async def read_progress(store: Store, gang: Gang, job_id: str) -> Progress | None:
     keys = Keys(job_id)
     if not (jobs := (await store.read(Span(keys.job))).entries):
         return None
@@ -27,4 +35,8 @@ async def read_progress(store: Store, job_id: str) -> Progress | None:
         sealed = decode(seals[-1].key, seals[-1].value, Seal).checkpoint if seals else None
     except RecordError:  # another version's job
         return None
-    return Progress(job_id, job.phase, job.epoch, sealed.epoch if sealed else None, sealed.step if sealed else None)
+    if not is_its_own(gang, job):
+        return None
+    epoch, step = (sealed.epoch, sealed.step) if sealed else (None, None)
+    exit_code = int(job.exit_code) if job.phase.final else None
+    return Progress(job_id, job.phase, job.epoch, epoch, step, job.spec.launch, exit_code)

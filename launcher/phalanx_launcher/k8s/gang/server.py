@@ -110,6 +110,10 @@ class ApiServer:
         }
         await self._client.patch(Pods, pod.name, patch, namespace=pod.namespace, patch_type=PatchType.MERGE)
 
+    async def release(self, pod: Pod) -> None:
+        patch = {"metadata": {"resourceVersion": pod.version}, "spec": {"schedulingGates": None}}
+        await self._client.patch(Pods, pod.name, patch, namespace=pod.namespace, patch_type=PatchType.MERGE)
+
     async def evict(self, pod: Pod) -> None:
         """Not a deletion: this marks the pod as disrupted, which a Job's failure policy can ignore."""
         options = DeleteOptions(preconditions=Preconditions(uid=pod.uid))

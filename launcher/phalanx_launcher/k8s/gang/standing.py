@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from phalanx_launcher.k8s.gang.api import GATE
-from phalanx_launcher.k8s.gang.decide import why_never, why_not_now
+from phalanx_launcher.k8s.gang.decide import least_of, why_never, why_not_now
 from phalanx_launcher.k8s.gang.model import Condition, GangClaim, Stage, Status, Want
 from phalanx_launcher.k8s.gang.tenure import Tenure
 from phalanx_launcher.k8s.gang.wants import want_of
@@ -54,7 +54,9 @@ def _held(gang: Gang, tenure: Tenure) -> _Standing:
     seated = [pods[seat.pod] for seat in tenure.seats if seat.pod in pods and not seat.evicting]
     bound = sum(pod.stage is Stage.BOUND for pod in seated)
     span = str(Tree(seat.place for seat in tenure.seats).span(tenure.nodes))
-    if bound >= size:
+    if stalled := next((pod for pod in seated if pod.stalled), None):
+        phase, message = Phase.DEGRADED, f"{stalled.name} cannot start on {stalled.node}: {stalled.stalled}"
+    elif bound >= size:
         phase, message = Phase.PLACED, f"on {names(tenure.nodes)}"
     elif stuck := next((pod for pod in seated if pod.unschedulable), None):
         phase, message = Phase.DEGRADED, f"{stuck.name} cannot be bound to {stuck.node}: {stuck.unschedulable}"
@@ -74,6 +76,9 @@ def _waiting(world: World, gang: Gang, claim: GangClaim) -> _Standing:
     has_run = claim.status.phase in (*_HOLDING, Phase.ENDED) or any(pod.node for pod in gang.at(Stage.OVER))
     if has_run and not waiting:
         return _Standing(Phase.ENDED, "its pods have ended, and its nodes are free", pods)
+    if world.is_unreadable(gang):
+        return _Standing(Phase.INVALID, "its record in etcd cannot be read; upgrade the controller", pods)
+    want = least_of(gang, want)
     if why := why_never(world, gang, want):
         return _Standing(Phase.IMPOSSIBLE, f"even with no other job running, {why}", pods)
     if waiting < want.size:

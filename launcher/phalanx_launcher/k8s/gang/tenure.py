@@ -1,8 +1,10 @@
 """What the controller keeps in the store: a record of each admitted gang, and the queue's memory."""
 
 import contextlib
+import zlib
 from collections.abc import Iterable
 
+import msgspec
 from msgspec import Struct
 
 from phalanx_launcher.k8s.gang.model import Want
@@ -13,6 +15,7 @@ from phalanx_train.topology import Node
 
 QUEUE = "/phalanx/gangs/queue"
 _PREFIX = "gang/"
+_MAX_SALVAGED_BYTES = 16 << 20
 
 
 class Seat(Struct, frozen=True, array_like=True):
@@ -50,6 +53,10 @@ class Queue(Record, frozen=True, kw_only=True):
     overtaken: dict[str, int] = {}  # noqa: RUF012  # by the claim's uid
 
 
+class _Owner(Struct):
+    nodes: tuple[str, ...]
+
+
 def keys_of(uid: str) -> Keys:
     return Keys(_PREFIX + uid)
 
@@ -59,6 +66,15 @@ def read_claim(key: str, value: bytes) -> Claim:
         with contextlib.suppress(RecordError):  # a job may have such an id too
             return decode(key, value, Tenure)
     return decode(key, value, Claim)
+
+
+def salvage(value: bytes) -> Claim:
+    """Of a record that cannot be read, as a later version's, the nodes that it seems to own."""
+    try:
+        text = zlib.decompressobj().decompress(value, _MAX_SALVAGED_BYTES) if value.startswith(b"x") else value
+        return Claim(nodes=msgspec.json.decode(text, type=_Owner).nodes)
+    except (msgspec.DecodeError, UnicodeError, RecursionError, zlib.error):
+        return Claim(nodes=())
 
 
 def hold(tenure: Tenure) -> Iterable[Put]:

@@ -3,15 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 
 from phalanx_launcher.k8s.gang.fit import objection
 from phalanx_launcher.k8s.gang.fleet import Fleet
 from phalanx_launcher.k8s.gang.model import GangClaim, Load, Needs, Pod, Policy, Stage
-from phalanx_launcher.k8s.gang.tenure import Queue, Tenure
+from phalanx_launcher.k8s.gang.tenure import Queue, Tenure, keys_of
 from phalanx_train.protocol.records import Claim
 from phalanx_train.protocol.view import Seen
 from phalanx_train.topology.tree import natural
+
+
+class Counting(Enum):
+    """Whose pods are taken to be there."""
+
+    ALL = auto()
+    NO_GANGS = auto()
+    DAEMONS = auto()
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,12 @@ class Gang:
 
     def at(self, *stages: Stage) -> list[Pod]:
         return sorted((pod for pod in self.pods if pod.stage in stages), key=lambda pod: natural(pod.name))
+
+    @property
+    def has_run(self) -> bool:
+        """Its waiting pods are replacements, in a JobSet's attempt that has begun."""
+        begun = {pod.job_id for pod in self.pods if pod.ran} | {self.claim.progress.launch if self.claim else ""}
+        return any(pod.job_id and pod.job_id in begun for pod in self.pods if pod.stage is Stage.WAITING)
 
 
 @dataclass(frozen=True)
@@ -66,28 +81,43 @@ class World:
     def taken(self) -> frozenset[str]:
         return frozenset(node for seen in self.owners.values() for node in seen.record.nodes)
 
-    def objections(self, pods: Iterable[Pod], if_idle: bool = False) -> dict[str, str]:
-        """By node: why it cannot take any one of these pods, or "". `if_idle`, as if only DaemonSets ran."""
+    @cached_property
+    def taken_by_jobs(self) -> frozenset[str]:
+        records = (seen.record for seen in self.owners.values())
+        return frozenset(node for record in records if not isinstance(record, Tenure) for node in record.nodes)
+
+    def is_unreadable(self, gang: Gang) -> bool:
+        """It has a record, of another version's making."""
+        return gang.tenure is None and keys_of(gang.uid).claim in self.owners
+
+    def objections(self, pods: Iterable[Pod], counting: Counting = Counting.ALL) -> dict[str, str]:
+        """By node: why it cannot take any one of these pods, or ""."""
         kinds = tuple(dict.fromkeys(pod.needs for pod in pods))
-        if (kinds, if_idle) not in self._objections:
-            used = self._used_by_daemons if if_idle else self._used
-            self._objections[kinds, if_idle] = {
+        if (kinds, counting) not in self._objections:
+            used = self._used(counting)
+            self._objections[kinds, counting] = {
                 name: next(filter(None, (objection(machine, needs, used.get(name, {})) for needs in kinds)), "")
                 for name, machine in self.fleet.machines.items()
             }
-        return self._objections[kinds, if_idle]
+        return self._objections[kinds, counting]
 
     @cached_property
-    def _objections(self) -> dict[tuple[tuple[Needs, ...], bool], dict[str, str]]:
+    def _objections(self) -> dict[tuple[tuple[Needs, ...], Counting], dict[str, str]]:
         return {}
 
     @cached_property
-    def _used(self) -> dict[str, Counter[str]]:
-        return _by_node(self.loads)
+    def _usage(self) -> dict[Counting, dict[str, Counter[str]]]:
+        return {}
 
-    @cached_property
-    def _used_by_daemons(self) -> dict[str, Counter[str]]:
-        return _by_node(load for load in self.loads if load.daemon)
+    def _used(self, counting: Counting) -> dict[str, Counter[str]]:
+        if counting not in self._usage:
+            tenures = (gang.tenure.record for gang in self.gangs if gang.tenure)
+            seats = {(seat.pod, seat.node) for tenure in tenures for seat in tenure.seats}
+            loads = (load for load in self.loads if not load.on_its_word or (load.pod, load.node) in seats)
+            if counting is not Counting.ALL:
+                loads = (load for load in loads if load.daemon or (counting is Counting.NO_GANGS and not load.pod))
+            self._usage[counting] = _by_node(loads)
+        return self._usage[counting]
 
 
 def _by_node(loads: Iterable[Load]) -> dict[str, Counter[str]]:
