@@ -30,7 +30,8 @@ def test_writers_share_a_file_after_a_torn_line_and_past_a_frozen_lock(tmp_path)
     assert written[:2] == ['{"torn', "first"] and sorted(written[2:]) == sorted([*lines.values()] * 50)
 
 
-def test_each_change_is_one_event_and_seals_are_few(tmp_path):
+def test_each_change_is_one_event_and_seals_are_few(tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("phalanx_train"), "propagate", False)  # xdist cannot report a surrogate
     me = Peer("a", "1", "host", 1, 2)
     job = Job(run=1, key="k", spec=Spec("", 1, 1), epoch=1, phase=Phase.RUN, members=(me,))
     presence = SimpleNamespace(record=Agent(run=1, peer=me))
