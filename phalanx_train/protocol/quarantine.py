@@ -7,6 +7,7 @@ from phalanx_train.protocol.moves import barring
 from phalanx_train.protocol.records import Concern, Fault, Job, Restarts, Standing, Strike
 
 STRIKES = 3
+EXCESS = 1.5  # times an even share
 REMEMBERED = 8  # failures
 FORGOTTEN_AFTER = 3600.0  # seconds, in one epoch
 
@@ -22,7 +23,7 @@ def judge(job: Job, restarts: Restarts) -> Job:
     count = earlier.count(cause.node) + 1
     # The last try that a crashing job gets is better spent on another node.
     last_try = cause.fault.counted and restarts.futile == MAX_FUTILE_RESTARTS - 1 and earlier[-1:] == [cause.node]
-    if not (count >= STRIKES or last_try) or any(concern.node == cause.node for concern in job.barred):
+    if not (_stands_out(count, job) or last_try) or any(concern.node == cause.node for concern in job.barred):
         return replace(job, strikes=(*job.strikes, Strike(job.epoch, cause.node))[-REMEMBERED:])
 
     others = (strike for strike in job.strikes if strike.node != cause.node)
@@ -31,3 +32,9 @@ def judge(job: Job, restarts: Restarts) -> Job:
     if wronged and cause.fault.counted:  # the failures have followed the ranks to another node
         return replace(job, barred=tuple(each for each in job.barred if each not in wronged))
     return barring(job, Concern(cause.node, Standing.QUARANTINED, f"{count} failures, the last: {cause.detail}", place))
+
+
+def _stands_out(count: int, job: Job) -> bool:
+    """Failures that fall evenly on a small gang say nothing of any one node."""
+    total = 1 + sum(bool(strike.node) for strike in job.strikes)
+    return count >= STRIKES and count >= min(total, EXCESS * total / len(job.members))

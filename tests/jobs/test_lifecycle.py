@@ -13,7 +13,7 @@ def test_an_unmodified_script_restarts_warm_with_one_count_and_a_late_rank_still
     job = job_on_either_store
     crash = job.points.hold("formed", epoch=1, rank=3)
     late = job.points.hold("start", epoch=2, rank=1)
-    job.configure("plain.py", nnodes=2, nproc_per_node=2, max_restarts=1)
+    job.configure("plain.py", "litter", nnodes=2, nproc_per_node=2, max_restarts=1, shutdown_timeout=1)
     a, b = job.gang("ab")
     crash.reached()
     first_epoch = {point.pid for point in job.points.seen("start")}
@@ -96,7 +96,7 @@ def test_a_signal_to_a_member_stops_the_job_and_one_to_a_spare_does_not(job):
 @pytest.mark.parametrize("victim", ["agent", pytest.param("zygote", marks=pytest.mark.campaign)])
 def test_nothing_outlives_a_killed_agent_or_zygote(job, victim):
     hold = job.points.hold("formed", epoch=1)
-    job.configure("plain.py", nproc_per_node=2, max_restarts=1)
+    job.configure("plain.py", "litter", nproc_per_node=2, max_restarts=1)
     node = job.start("a")
     hold.reached(2)
     below = node.agent.children(recursive=True)

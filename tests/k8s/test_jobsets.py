@@ -240,7 +240,7 @@ def test_etcds_credentials_come_from_secrets(cluster, job, kubelet, tmp_path):
 @pytest.mark.parametrize("deleted", [1, 2])
 def test_a_deleted_pod_does_not_fail_a_script_without_a_state(cluster, job, kubelet, deleted):
     hold = job.points.hold("formed", epoch=1)
-    submit(cluster, job, "--nodes=2", "--", "--shutdown-timeout=4", SCRIPTS / "plain.py")
+    submit(cluster, job, "--nodes=2", "--", "--shutdown-timeout=4", SCRIPTS / "plain.py", "litter")
     leavers = kubelet.started(2)[:deleted]
     hold.reached(2)
     for each in leavers:

@@ -57,6 +57,7 @@ def test_a_run_that_loses_its_first_member_is_seen_alike_everywhere(make_job, et
     assert [other[f"phalanx_{name}",] for name in ("epoch", "step", "ranks", "lost_steps_total")] == [2, 8, 1, 3]
     assert other["phalanx_recoveries_total", "loss"] == other["phalanx_phase", "Run"] == 1
     assert {c.laddr.ip for c in b.agent.net_connections() if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    job.until(lambda view: job.named("a") not in view.agents, "the dead node's lease to expire")
     tree = [" ".join(line.split()) for line in status(job, PYTHONIOENCODING="utf-8").stdout.splitlines()[-5:]]
     assert tree == [
         "pod (2 members)",

@@ -27,6 +27,12 @@ def test_the_third_failure_quarantines_a_node_and_the_job_leaves_it_in_the_same_
     assert str(stage.job.barred[0]) == "b is quarantined (3 failures, the last: a worker failed)"
 
 
+def test_failures_that_fall_evenly_on_the_gang_quarantine_nobody():
+    stage = running(max_restarts=99)
+    fail(stage, "bbaa" * 4)
+    assert (barred(stage), stage.gang) == ("", "ab")
+
+
 def test_an_echo_is_no_strike_and_an_hour_without_a_failure_clears_the_record():
     stage = running(max_restarts=9)
     fail(stage, "bb")

@@ -1,4 +1,4 @@
-"""A script that knows nothing of Phalanx, and leaves a child behind in a session of its own."""
+"""A script that knows nothing of Phalanx, and with `litter` leaves a child behind in a session of its own."""
 
 import os
 import random
@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from probe import point
 
-subprocess.Popen([sys.executable, "-Sc", "import signal; signal.pause()"], start_new_session=True)
+if "litter" in sys.argv:
+    subprocess.Popen([sys.executable, "-Sc", "import signal; signal.pause()"], start_new_session=True)
 point("start", master_port=os.environ["MASTER_PORT"], draws=[random.random(), np.random.rand(), torch.rand(1).item()])
 dist.init_process_group("gloo")
 point("formed")
