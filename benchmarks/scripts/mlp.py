@@ -1,21 +1,35 @@
-"""DDP on 2.1M parameters. `mlp.py state` uses a State; `mlp.py disk` saves a file every 20 steps and loads it."""
+"""DDP on 2.1M parameters.
 
+`mlp.py state` uses a State; `disk` saves a file every 20 steps and loads it; `bare` saves nothing. A second argument
+is the process group's timeout.
+"""
+
+from probe import point
+
+point("start")  # before the imports, which are most of a cold start
+
+# ruff: noqa: E402
 import itertools
 import os
 import sys
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from probe import point
-from torch import nn
+from mlp_model import loss_of, network
 
-dist.init_process_group("gloo")
+mode, timeout = sys.argv[1], timedelta(seconds=float(sys.argv[2])) if sys.argv[2:] else None
+net = network()
+optim = torch.optim.AdamW(net.parameters())
+point("built")
+
+dist.init_process_group("gloo", timeout=timeout)
 torch.manual_seed(dist.get_rank())
-model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)))
-optim = torch.optim.AdamW(model.parameters())
+model = torch.nn.parallel.DistributedDataParallel(net)
+point("grouped")
 
 state, start = None, 0
-if sys.argv[1] == "state":
+if mode == "state":
     import phalanx_train as phalanx
 
     state = phalanx.State(model=model, optim=optim)
@@ -25,14 +39,15 @@ elif os.path.exists("checkpoint.pt"):
     model.load_state_dict(saved["model"])
     optim.load_state_dict(saved["optim"])
     start = saved["step"]
+point("restored")
 
 for step in itertools.count(start + 1):
     optim.zero_grad()
-    model(torch.randn(32, 1024)).square().mean().backward()
+    loss_of(model).backward()
     optim.step()
     point("step", step=step, first=step == start + 1, fresh=start == 0, world=dist.get_world_size())
     if state:
         state.commit()
-    elif step % 20 == 0 and dist.get_rank() == 0:
+    elif mode == "disk" and step % 20 == 0 and dist.get_rank() == 0:
         torch.save({"model": model.state_dict(), "optim": optim.state_dict(), "step": step}, "checkpoint.tmp")
         os.replace("checkpoint.tmp", "checkpoint.pt")

@@ -1,0 +1,107 @@
+"""The launchers, each with its settings."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from benchmarks.common import WORKLOADS
+from tests.harness.job import Job, Node
+from tests.harness.machine import ROOT, tool
+
+NODES, WORKERS = 2, 2
+RANKS = NODES * WORKERS
+HOST = "a"  # serves the store, and is never struck: no contender survives that without a replicated one
+PEERS = ROOT / ".tools" / "peers" / "bin"
+GROUP_TIMEOUT = 5  # seconds, as Phalanx's lease: what tells a peer of a frozen node
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A launcher with torchrun's command line."""
+
+    name: str
+    program: str
+    mode: str
+    flags: Sequence[str] = ()
+    conf: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    group_timeout: int | None = None
+    standing_by: str | None = None  # what a spare says once it is ready; None if no spare can wait
+    spare_disturbs: bool = False  # beside one, it never recovers from a worker's death
+
+    def prepare(self, job: Job) -> None:
+        """Start what the job needs besides its nodes."""
+
+    def start(self, job: Job, name: str, script: str = "mlp.py") -> Node:
+        flags = [f"--nnodes={NODES}", f"--nproc-per-node={WORKERS}", "--max-restarts=1000", "--local-addr=127.0.0.1"]
+        flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}"]
+        flags += [f"--rdzv-conf=is_host={name == HOST},{self.conf}".rstrip(","), *self.flags]
+        arguments = [self.mode, *filter(None, [self.group_timeout])]
+        return job.launch(name, [self.program, *flags, WORKLOADS / script, *arguments], **self.env)
+
+
+class Torchft(Contender):
+    def prepare(self, job: Job) -> None:
+        job.launch("lighthouse", [self.program, f"--bind={job.endpoint}", *self.flags])
+
+    def start(self, job: Job, name: str, script: str = "mlp_torchft.py") -> Node:
+        worker = [PEERS / "python", WORKLOADS / script, self.group_timeout]
+        command = [PEERS / "python", "-S", WORKLOADS / "respawn.py", WORKERS, *worker]
+        return job.launch(name, command, TORCHFT_LIGHTHOUSE=f"http://{job.endpoint}")
+
+
+PHALANX = Contender("Phalanx", tool("phalanx-run"), "state", standing_by=": warm")
+BARE = Contender("torchrun, no checkpoints", str(PEERS / "torchrun"), "bare", env={"LOGLEVEL": "INFO"})
+DEFAULT = Contender(
+    "torchrun, defaults",
+    BARE.program,
+    "disk",
+    env=BARE.env,
+    standing_by="Rendezvous'ing worker group",
+    spare_disturbs=True,
+)
+TUNED = Contender(
+    "torchrun, tuned",
+    BARE.program,
+    "disk",
+    ["--monitor-interval=0.02", "--shutdown-timeout=1"],
+    "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=1",
+    BARE.env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+    GROUP_TIMEOUT,
+    DEFAULT.standing_by,
+    spare_disturbs=True,
+)
+TORCHFT = Torchft(
+    "torchft",
+    str(PEERS / "torchft_lighthouse"),
+    "",
+    ["--min_replicas=2", "--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"],
+    group_timeout=GROUP_TIMEOUT,
+)
+NVRX = Contender(
+    "NVRx ft_launcher",
+    str(PEERS / "ft_launcher"),
+    "disk",
+    [
+        f"--nnodes={NODES}:16",  # it trains on the least, and keeps the rest as spares
+        "--monitor-interval=0.02",
+        "--workers-stop-timeout=1",
+        "--term-timeout=1",
+        "--ft-gpu-memory-reclaim-timeout=0",
+        "--ft-max-no-progress-cycles=0",
+        "--ft-enable-nic-healthcheck=false",
+    ],
+    "last_call_timeout=1",
+    {"NVRX_DISABLE_RANK_MONITORS": "1", "FT_LAUNCHER_LOGLEVEL": "INFO"},
+    GROUP_TIMEOUT,
+    "waiting for next round",
+)
+CONTENDERS = (PHALANX, TUNED, TORCHFT, NVRX, DEFAULT)
+
+
+def peer_versions() -> dict[str, str]:
+    listing = subprocess.run([PEERS / "pip", "list", "--format=json"], capture_output=True, check=True).stdout
+    wanted = ("torch", "torchft", "nvidia-resiliency-ext")
+    versions = {each["name"].replace("_", "-"): each["version"] for each in json.loads(listing)}
+    return {name: versions.get(name, "not installed") for name in wanted}
