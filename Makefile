@@ -5,7 +5,7 @@ TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
 NFT := $(if $(shell command -v nft),,$(if $(filter 0,$(shell id -u)),.tools/bin/nft))
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
-.PHONY: run test test-k8s test-long chaos verify slurm lint bench mutants clean
+.PHONY: run test test-k8s test-long chaos verify slurm lint bench bench-parts mutants clean
 
 run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
@@ -34,7 +34,10 @@ lint: .venv/installed
 slurm: .venv/installed
 	$(BIN)/pytest -m slurm tests/slurm
 
-bench: .venv/installed $(ETCD) .tools/k8s/bin/kube-apiserver
+bench: .venv/installed .tools/peers/installed
+	$(BIN)/python -m benchmarks.peers --out docs
+
+bench-parts: .venv/installed $(ETCD) .tools/k8s/bin/kube-apiserver
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit
@@ -63,6 +66,9 @@ clean:
 
 .tools/k8s/bin/kube-apiserver:
 	scripts/fetch-k8s .tools
+
+.tools/peers/installed: scripts/fetch-peers constraints.txt
+	scripts/fetch-peers $(PYTHON) .tools
 
 .tools/bin/nft:
 	scripts/fetch-nft .tools

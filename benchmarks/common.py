@@ -3,6 +3,7 @@
 import contextlib
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ def fresh_job(endpoint: str | None = None) -> Iterator[Job]:
             yield job
         except BaseException:
             for node in job.nodes:
-                print(f"---- {node.name} ----\n{node.log[-3000:]}")
+                print(f"---- {node.name} ----\n{node.log[-3000:]}", file=sys.stderr)
             raise
         finally:
             job.close()

@@ -20,6 +20,7 @@ GROUP_TIMEOUT = 5  # seconds, as Phalanx's lease: what tells a peer of a frozen 
 class Contender:
     """A launcher with torchrun's command line."""
 
+    key: str
     name: str
     program: str
     mode: str
@@ -51,9 +52,10 @@ class Torchft(Contender):
         return job.launch(name, command, TORCHFT_LIGHTHOUSE=f"http://{job.endpoint}")
 
 
-PHALANX = Contender("Phalanx", tool("phalanx-run"), "state", standing_by=": warm")
-BARE = Contender("torchrun, no checkpoints", str(PEERS / "torchrun"), "bare", env={"LOGLEVEL": "INFO"})
+PHALANX = Contender("phalanx", "Phalanx", tool("phalanx-run"), "state", standing_by=": warm")
+BARE = Contender("bare", "torchrun, no checkpoints", str(PEERS / "torchrun"), "bare", env={"LOGLEVEL": "INFO"})
 DEFAULT = Contender(
+    "default",
     "torchrun, defaults",
     BARE.program,
     "disk",
@@ -62,6 +64,7 @@ DEFAULT = Contender(
     spare_disturbs=True,
 )
 TUNED = Contender(
+    "tuned",
     "torchrun, tuned",
     BARE.program,
     "disk",
@@ -74,12 +77,14 @@ TUNED = Contender(
 )
 TORCHFT = Torchft(
     "torchft",
+    "torchft",
     str(PEERS / "torchft_lighthouse"),
     "",
     ["--min_replicas=2", "--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"],
     group_timeout=GROUP_TIMEOUT,
 )
 NVRX = Contender(
+    "nvrx",
     "NVRx ft_launcher",
     str(PEERS / "ft_launcher"),
     "disk",

@@ -14,7 +14,7 @@ SETTLED = 5  # steps at full size, after which a job counts as recovered
 
 @dataclass(frozen=True)
 class Recovery:
-    seconds: float  # from the fault to the first new step at full size
+    value: float  # seconds from the fault to the first new step at full size
     phases: dict[str, float]
     stalled: float  # the longest time in which no rank made a step
     steps_lost: int

@@ -18,10 +18,13 @@ from benchmarks.peers.contenders import HOST, RANKS, Contender
 from tests.harness.job import Job, Node
 from tests.harness.machine import eventually, send
 
-FAULTS = ("dead worker", "dead node", "frozen node", "drain")
 PATIENCE = 60  # seconds, after which a job has failed to recover
 WARM_UP = 4  # seconds of training before anything is measured
 _GLANCE = 0.25  # seconds between looks at the job, which take little from it
+
+
+class NoResult(Exception):
+    """The contender did not start, or did not recover."""
 
 
 class Race:
@@ -83,12 +86,14 @@ class Race:
 def race(contender: Contender, spares: int = 0) -> Iterator[Race]:
     with fresh_job() as job:
         running = Race(contender, job)
-        running.launch(spares)
+        try:
+            running.launch(spares)
+        except AssertionError as error:
+            raise NoResult(f"did not start: {error}") from None
         yield running
 
 
-def one_fault(contender: Contender, fault: str) -> readings.Recovery | str:
-    """The recovery, or why there was none."""
+def one_fault(contender: Contender, fault: str) -> readings.Recovery:
     with race(contender, spares=int(fault != "dead worker")) as running:
         struck_at = running.strike(fault, *eventually(running.victim, "a worker"))
         time.sleep(1)
@@ -96,9 +101,9 @@ def one_fault(contender: Contender, fault: str) -> readings.Recovery | str:
             if found := readings.recovery(running.points(), struck_at):
                 return found
             if running.has_ended:
-                return "the job ended"
+                raise NoResult("the job ended")
             time.sleep(_GLANCE)
-        return f"no recovery in {PATIENCE} s"
+        raise NoResult(f"no recovery in {PATIENCE} s")
 
 
 def no_fault(contender: Contender, seconds: float) -> float:
@@ -113,7 +118,7 @@ def no_fault(contender: Contender, seconds: float) -> float:
 class Churn:
     kept_steps: float
     faults: int
-    gave_up: str | None  # why the run was cut short; the rest of its time counts as lost
+    failure: str | None  # why the run was cut short; the rest of its time counts as lost
 
 
 def many_faults(contender: Contender, seconds: float, interval: float) -> Churn:
@@ -121,7 +126,7 @@ def many_faults(contender: Contender, seconds: float, interval: float) -> Churn:
     count = math.ceil(seconds / interval)
     with race(contender, spares=0 if contender.spare_disturbs else count // 2) as running:
         began, struck, gave_up = time.monotonic(), 0, None
-        for number, fault in zip(range(count), itertools.cycle(FAULTS[:2])):
+        for number, fault in zip(range(count), itertools.cycle(("dead worker", "dead node"))):
             time.sleep(max(began + (number + 0.5) * interval - time.monotonic(), 0))
             if gave_up := _is_hopeless(running, number * interval):
                 break
