@@ -37,7 +37,7 @@ slurm: .venv/installed
 bench: .venv/installed .tools/peers/installed
 	$(BIN)/python -m benchmarks.peers --out docs
 
-bench-parts: .venv/installed $(ETCD) .tools/k8s/bin/kube-apiserver
+bench-parts: .venv/installed .tools/peers/installed $(ETCD) .tools/k8s/bin/kube-apiserver
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit

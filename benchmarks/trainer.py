@@ -1,6 +1,7 @@
 """A Trainer job, from a worker's death to the first new step on all ranks, under phalanx-run and tuned torchrun."""
 
 import argparse
+import dataclasses
 import os
 import signal
 import statistics
@@ -8,20 +9,20 @@ import sys
 import time
 
 from benchmarks.common import fresh_job, spread, verdict
-from benchmarks.recovery import KILL_AT, RANKS, start
-from tests.harness.machine import eventually
+from benchmarks.peers.contenders import PHALANX, RANKS, TUNED, Contender
+from tests.harness.machine import eventually, tool
 
-TARGET = 8
+TARGET, KILL_AT = 8, 30
+TRAINERS_TORCHRUN = dataclasses.replace(TUNED, program=tool("torchrun"), group_timeout=None)  # beside transformers
 
 
-def measure(launcher: str) -> float:
+def measure(contender: Contender) -> float:
     with fresh_job() as job:
         idle = job.points.hold("step", step=1, fresh=True)
         last = job.points.hold("step", step=KILL_AT, fresh=True, node="b")
-        mode = "disk" if launcher == "torchrun" else "state"
-        nodes = [start(job, launcher, name, mode, "trainer.py") for name in "ab"]
+        nodes = [contender.start(job, name, "trainer.py") for name in "ab"]
         idle.reached(RANKS)
-        if launcher == "phalanx-run":  # a job's first seconds go to preloading what the script has imported
+        if contender is PHALANX:  # a job's first seconds go to preloading what the script has imported
             eventually(lambda: all(any("transformers" in x for x in n.lines("now with")) for n in nodes), "warm agents")
         idle.release()
         worker = last.reached(2)
@@ -30,7 +31,7 @@ def measure(launcher: str) -> float:
         last.release()
         steps = job.points.wait("step", RANKS, first=True, fresh=False, world=RANKS)
         seconds = max(step.time for step in steps[:RANKS]) - killed_at
-        if launcher == "phalanx-run":
+        if contender is PHALANX:
             print(nodes[0].says("recovered in"))
         return seconds
 
@@ -38,7 +39,7 @@ def measure(launcher: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    pairs = [(measure("phalanx-run"), measure("torchrun")) for _ in range(parser.parse_args().runs)]
+    pairs = [(measure(PHALANX), measure(TRAINERS_TORCHRUN)) for _ in range(parser.parse_args().runs)]
     ours, theirs = zip(*pairs, strict=True)
     ratio = statistics.median(theirs) / statistics.median(ours)
     print(f"Trainer, worker killed: phalanx-run {spread(ours, 's')}, torchrun {spread(theirs, 's')}")
