@@ -30,10 +30,10 @@ def etcd_of_three(tmp_path):
 
 
 @contextlib.contextmanager
-def checked_job(folder, endpoint=None):
+def checked_job(folder, endpoint=None, fork=True):
     """A job that must leave no process behind, and in which no agent may show a traceback."""
     folder.mkdir()
-    job = Job(folder, endpoint, fork=True)
+    job = Job(folder, endpoint, fork)
     try:
         yield job
     finally:
@@ -61,9 +61,10 @@ def histories():
 @pytest.fixture
 def make_job(tmp_path, histories, request):
     jobs = []
+    fork = request.path.parent.name != "drop_in"  # how processes start is what those tests are about
 
     def make(endpoint=None):
-        jobs.append(stack.enter_context(checked_job(tmp_path / f"job{len(jobs)}", endpoint)))
+        jobs.append(stack.enter_context(checked_job(tmp_path / f"job{len(jobs)}", endpoint, fork)))
         return jobs[-1]
 
     with contextlib.ExitStack() as stack:

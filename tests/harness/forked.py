@@ -1,26 +1,32 @@
-"""Starts `phalanx-run` as a fork of a process that has done its imports, which saves two CPU seconds each time."""
+"""Starts `phalanx-run` as a fork of a process that has done its imports, which saves six CPU seconds each time."""
 
+import functools
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 from phalanx_launcher.commands import phalanx_run
+from phalanx_launcher.zygote.stock import CORE
+from tests.harness import forked_zygote
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", __name__, "phalanx_launcher.agent"])
+_context.set_forkserver_preload(["pytest", __name__, "phalanx_launcher.agent", *CORE])
 
 
 def can_stand_in(env):
     """Whether a fork would behave as a new process does, with these variables added."""
-    return not any(name.startswith(("PYTHON", "LD_")) for name in env)
+    return not any(name.startswith(("PYTHON", "LD_", "TORCH_")) for name in env)
 
 
 class Forked:
     """As much of `subprocess.Popen` as the harness uses."""
 
     def __init__(self, command, env, log_path):
+        _start_the_server()
         self._command = command
         self._process = _context.Process(target=_become, args=(command, env, log_path))
         self._process.start()
@@ -36,6 +42,12 @@ class Forked:
         return self.poll()
 
 
+@functools.cache
+def _start_the_server():
+    with mock.patch.dict(os.environ, forked_zygote.SERVERS_ENV):
+        multiprocessing.forkserver.ensure_running()
+
+
 def _become(command, env, log_path):
     os.environ.clear()
     os.environ.update(env)
@@ -45,4 +57,5 @@ def _become(command, env, log_path):
         for stream, file in enumerate((nothing, log, log)):
             os.dup2(file.fileno(), stream)
     sys.argv = command
+    forked_zygote.stand_in()
     sys.exit(phalanx_run())
