@@ -1,29 +1,49 @@
 """A real job of three ranks and two spares, on three etcd members, and what must hold of it between faults."""
 
+import asyncio
 import contextlib
 import time
 
 import psutil
 
+from phalanx_launcher.jobs import view_of
+from phalanx_launcher.operate import run_operator
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
+from phalanx_train.errors import PhalanxError
 from phalanx_train.protocol.records import Phase
-from tests.harness.job import SCRIPTS
-from tests.harness.machine import eventually, tool
+from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.store.types import StoreUnavailableError
+from tests.harness.machine import eventually
 
 NAMES, RANKS = "abcde", 3
 LEASE_TTL, HANG_TIMEOUT = 3, 6
 STEP_SECONDS = 0.05
-_MAX_DESCRIPTORS, _MAX_GROWTH = 150, 30 << 20  # of an agent
-_MAX_BUFFERS = SLOTS_PER_RANK * RANKS + 2  # and those that a spare has at hand
+_POLL = 0.1
+_TIDYING = 15  # seconds in which what a recovery leaves behind must go
+_LIMITS = {
+    "agent's descriptors": 150,
+    "agent's threads": 150,
+    "agent's buffers": SLOTS_PER_RANK * RANKS + 2,  # and those that a spare has at hand
+    "agent's growth in MiB": 30,
+    "zygote's descriptors": 150,
+}
 
 
-class Arena:
-    def __init__(self, job, etcd, network, rng):
+class Arena(contextlib.ExitStack):
+    def __init__(self, job, etcd, network, rng, tell):
         """Without a `network`, the nodes are on loopback and cannot be cut off."""
-        self.job, self.etcd, self.network, self.rng = job, etcd, network, rng
-        self.nodes, self._first_memory = {}, {}
+        super().__init__()
+        self.job, self.etcd, self.network, self.rng, self.tell = job, etcd, network, rng, tell
+        self.nodes, self.peaks, self._first_memory = {}, {}, {}
+        self._sealed = {}  # by epoch: a step that was sealed in it
+
+    def begin(self):
+        self._loop, self._endpoint = self.enter_context(asyncio.Runner()), Endpoint.parse(self.job.endpoint)
+        self._store = self._loop.run(self._connect())
+        self.callback(lambda: self._loop.run(self._store.close()))
         flags = {"lease_ttl": LEASE_TTL, "hang_timeout": HANG_TIMEOUT, "max_restarts": 100_000}
-        job.configure("endless.py", STEP_SECONDS, nnodes=RANKS, snapshot_every=rng.choice([1, 2, 5]), **flags)
+        self._every = self.rng.choice([1, 2, 5])
+        self.job.configure("endless.py", STEP_SECONDS, nnodes=RANKS, snapshot_every=self._every, **flags)
         for name in NAMES:
             self.start(name)
         self.settle()
@@ -34,9 +54,12 @@ class Arena:
     def members(self, view=None):
         return [member.node[0] for member in (view or self.view).job.members]
 
+    def any_member(self):
+        return self._choose(self.members())
+
     def any_node(self):
         """Mostly a member."""
-        return self.rng.choice([*NAMES, *self.members() * 3])
+        return self._choose([*NAMES, *self.members() * 3])
 
     def zygote(self, name):
         return next(iter(self.nodes[name].agent.children()), None)
@@ -46,34 +69,77 @@ class Arena:
         ours = self.nodes[name].agent.children(recursive=True)
         return next((process for process in ours if started and process.pid == started[-1].pid), None)
 
+    def operate(self, *arguments):
+        """Says whether `phalanx` took the order."""
+        try:
+            return not run_operator([*arguments, f"--rdzv-endpoint={self.job.endpoint}", f"--rdzv-id={self.job.id}"])
+        except PhalanxError as refusal:
+            if "nowhere to go" not in str(refusal):
+                raise
+            return False
+
     def pause(self, longest):
         time.sleep(self.rng.uniform(0, longest))
 
+    def until(self, condition, what):
+        """As `Job.until`, but over one connection."""
+
+        def probe():
+            assert any(node.running for node in self.nodes.values()), f"every agent ended before {what}"
+            with contextlib.suppress(PhalanxError, StoreUnavailableError):
+                view = self._loop.run(view_of(self._store, self._endpoint, self.job.id))
+                assert not view.job.phase.final, f"the job ended before {what}: {view.job.reason}"
+                return view if condition(view) else None
+            return None
+
+        return eventually(probe, what, interval=_POLL)
+
+    def aim(self):
+        """So that a fault can land anywhere between two seals."""
+        self.pause(2 * self._every * STEP_SECONDS)
+        self.view = self.until(self._is_whole, "every node to be back")
+
     def moves_on(self):
         """Wait for the next epoch's Commit."""
-        return self.job.until(lambda view: view.job.epoch > self.view.job.epoch, "another epoch")
+        return self.until(lambda view: view.job.epoch > self.view.job.epoch, "another epoch")
 
     def settle(self):
         """Wait until every node is there, and the job has sealed a further step. So it has not hung."""
         for name, node in self.nodes.items():
             assert node.running, f"{name} has exited with {node.exit_code()}"
-        whole = self.job.until(self._is_whole, "every node to be back")
-        before = whole.seals[0].checkpoint
+        before = self.until(self._is_whole, "every node to be back").seals[0].checkpoint
 
         def trains(view):
             return self._is_whole(view) and view.seals[0].checkpoint.step > before.step
 
-        self.view = self.job.until(trains, "a further seal")
-        eventually(lambda: not self._orphans(), "orphans to end", timeout=10)
-        for node in self.nodes.values():
-            self._check_for_leaks(node)
+        self.view = self.until(trains, "a further seal")
+        self._sealed[self.view.job.epoch] = self.view.seals[0].checkpoint.step
+        assert len(self.view.seals) <= 2, f"the store keeps {len(self.view.seals)} seals"
+        for find in (self._orphans, self._leaks):
+            with contextlib.suppress(AssertionError):
+                eventually(lambda: not find(), "tidiness", _TIDYING, _POLL)  # noqa: B023
+                continue
+            assert not (found := find()), f"left behind: {found}"
 
     def finish(self):
-        """End the job a few steps on, and return that step."""
+        """End the job a few steps on."""
         last = max(point.step for point in self.job.points.seen("step")) + 20
         self.job.points.hold("step", step=last).release("end")
-        assert [node.exit_code() for node in self.nodes.values()] == [0] * len(NAMES)
-        return last
+        assert (codes := [node.exit_code() for node in self.nodes.values()]) == [0] * len(NAMES), codes
+        ends = {point.rank: point.digest for point in self.job.points.seen("step", step=last)}
+        assert self.job.digests() == ends and len(ends) == RANKS
+        # A job that went back to the start would end with the right bits, too.
+        for point in self.job.points.seen("restored"):
+            sealed = max((step for epoch, step in self._sealed.items() if epoch < point.epoch), default=0)
+            assert point.step >= sealed, f"epoch {point.epoch} restored step {point.step}, and {sealed} was sealed"
+
+    async def _connect(self):
+        return self._endpoint.client(1)
+
+    def _choose(self, names):
+        name = self.rng.choice(names)
+        self.tell(f"  on {name}, with {''.join(self.members())} in epoch {self.view.job.epoch}")
+        return name
 
     def _is_whole(self, view):
         job = view.job
@@ -82,26 +148,41 @@ class Arena:
         return present and current and job.phase is Phase.RUN and not job.move
 
     def _orphans(self):
+        """What is under no agent, what nobody has reaped, and the workers of epochs that are over."""
         processes = self.job.processes()
         agents = [node.agent for node in self.nodes.values()]
         ours = {process for agent in agents for process in (agent, *agent.children(recursive=True))}
-        return [process for process in processes if process not in ours and process.is_running()]
+        epochs = {point.pid: point.epoch for point in self.job.points.seen("start")}
 
-    def _check_for_leaks(self, node):
-        memory = node.agent.memory_full_info().uss - self._first_memory.setdefault(
-            node, node.agent.memory_full_info().uss
-        )
-        assert memory < _MAX_GROWTH, f"{node.name}'s agent has grown by {memory >> 20} MiB"
-        assert node.agent.num_fds() < _MAX_DESCRIPTORS, f"{node.name}'s agent has {node.agent.num_fds()} descriptors"
-        assert len(node.shard_buffers()) <= _MAX_BUFFERS, f"{node.name}'s agent has too many buffers"
+        def is_left_over(process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process not in ours or process.status() == psutil.STATUS_ZOMBIE:
+                    return process.is_running()
+                is_worker = process not in agents and process.parent() not in agents  # pids come round again
+                return is_worker and epochs.get(process.pid, self.view.job.epoch) < self.view.job.epoch
+            return False
 
+        return list(filter(is_left_over, {*processes, *ours}))
 
-def undisturbed_digests(job, steps):
-    """Under torchrun, where State only counts."""
-    job.points.hold("step", step=steps).release("end")
-    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
-    assert job.launch("torchrun", [tool("torchrun"), *flags, SCRIPTS / "endless.py", 0]).exit_code(600) == 0
-    return job.digests()
+    def _leaks(self):
+        found = []
+        for name, node in self.nodes.items():
+            for what, amount in self._usage(name, node).items():
+                self.peaks[what] = max(self.peaks.get(what, 0), amount)
+                found += [f"{name}: {what} {amount}"] * (amount > _LIMITS[what])
+        return found
+
+    def _usage(self, name, node):
+        memory = node.agent.memory_full_info().uss >> 20
+        usage = {
+            "agent's descriptors": node.agent.num_fds(),
+            "agent's threads": node.agent.num_threads(),
+            "agent's buffers": len(node.shard_buffers()),
+            "agent's growth in MiB": memory - self._first_memory.setdefault(node, memory),
+        }
+        with contextlib.suppress(psutil.NoSuchProcess):
+            usage["zygote's descriptors"] = zygote.num_fds() if (zygote := self.zygote(name)) else 0
+        return usage
 
 
 def send(process, number):

@@ -1,5 +1,13 @@
+import pytest
+
 from tests.chaos.campaign import run
+from tests.chaos.reference import Reference
 
 
-def test_a_short_slice_of_the_chaos_campaign_ends_bit_identical(tmp_path):
-    assert run(seed=0, count=6, folder=tmp_path, tell=print).total() >= 6
+def test_a_short_slice_of_the_chaos_campaign_ends_bit_identical(tmp_path, job):
+    reference = Reference(job)
+    struck, states = run(seed=0, count=6, folder=tmp_path, tell=print)
+    assert struck.total() >= 6
+    reference.check(states)
+    with pytest.raises(AssertionError, match="differs"):
+        reference.check({(step + 1, rank, digest) for step, rank, digest in states})

@@ -44,12 +44,12 @@ def tool(name):
     return found
 
 
-def eventually(probe, what, timeout=PATIENCE):
+def eventually(probe, what, timeout=PATIENCE, interval=0.02):
     """The first true result of `probe`, for what gives no event to wait on."""
     deadline = time.monotonic() + timeout
     while not (result := probe()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.02)
+        time.sleep(interval)
     return result
 
 

@@ -25,9 +25,16 @@ model = nn.parallel.DistributedDataParallel(net)
 optim = torch.optim.AdamW(model.parameters(), lr=0.01)
 trail = torch.zeros((), dtype=torch.float64)  # of every loss, since weights can forget a wrong step
 
+
+def digest():
+    moments = (tensor for each in optim.state.values() for tensor in each.values())
+    tensors = [trail, *model.state_dict().values(), *moments]
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+
+
 state = phalanx.State(model=model, optim=optim, trail=trail)
 point("restored", step=state.step)
-while point("step", step=state.step) != "end":
+while point("step", step=state.step, digest=digest()) != "end":
     time.sleep(float(sys.argv[1]))
     optim.zero_grad()
     loss = nn.functional.mse_loss(model(torch.randn(8, 16) + random.random() + np.random.rand()), torch.randn(8, 4))
@@ -36,6 +43,5 @@ while point("step", step=state.step) != "end":
     trail += loss.detach()
     state.commit()
 
-tensors = [trail, *model.state_dict().values(), *(tensor for each in optim.state.values() for tensor in each.values())]
-point("finished", digest=hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest())
+point("finished", digest=digest())
 dist.destroy_process_group()
