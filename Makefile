@@ -20,7 +20,7 @@ test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT) .tools/k8s/bin/kube-api
 	$(BIN)/pytest -m campaign --ignore tests/specs --ignore tests/simulation
 
 chaos: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
-	$(BIN)/python -m tests.chaos.campaign
+	$(BIN)/python -m tests.chaos
 
 verify: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest -m '' -s --timeout 0 tests/specs tests/simulation

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 
 import psutil
@@ -17,7 +18,7 @@ from tests.harness.machine import eventually
 
 NAMES, RANKS = "abcde", 3
 LEASE_TTL, HANG_TIMEOUT = 3, 6
-STEP_SECONDS = 0.05
+REST, SPRINT = 0.25, 0.1  # seconds: between steps, and without that before a fault
 _POLL = 0.1
 _TIDYING = 15  # seconds in which what a recovery leaves behind must go
 _LIMITS = {
@@ -42,8 +43,9 @@ class Arena(contextlib.ExitStack):
         self._store = self._loop.run(self._connect())
         self.callback(lambda: self._loop.run(self._store.close()))
         flags = {"lease_ttl": LEASE_TTL, "hang_timeout": HANG_TIMEOUT, "max_restarts": 100_000}
-        self._every = self.rng.choice([1, 2, 5])
-        self.job.configure("endless.py", STEP_SECONDS, nnodes=RANKS, snapshot_every=self._every, **flags)
+        self._rest = self.job.points.hold("rest")
+        self._rest.release()
+        self.job.configure("endless.py", REST, nnodes=RANKS, snapshot_every=self.rng.choice([1, 2, 5]), **flags)
         for name in NAMES:
             self.start(name)
         self.settle()
@@ -95,9 +97,12 @@ class Arena(contextlib.ExitStack):
         return eventually(probe, what, interval=_POLL)
 
     def aim(self):
-        """So that a fault can land anywhere between two seals."""
-        self.pause(2 * self._every * STEP_SECONDS)
+        """Workers mostly rest, to spare the machine. A fault should find them in a step, a snapshot or a seal."""
         self.view = self.until(self._is_whole, "every node to be back")
+        self._rest.release("sprint")
+        threading.Timer(REST + 1.5 * SPRINT, self._rest.release).start()
+        time.sleep(REST)
+        self.pause(SPRINT)
 
     def moves_on(self):
         """Wait for the next epoch's Commit."""
@@ -125,6 +130,7 @@ class Arena(contextlib.ExitStack):
         """End the job a few steps on."""
         last = max(point.step for point in self.job.points.seen("step")) + 20
         self.job.points.hold("step", step=last).release("end")
+        self._rest.release("sprint")
         assert (codes := [node.exit_code() for node in self.nodes.values()]) == [0] * len(NAMES), codes
         ends = {point.rank: point.digest for point in self.job.points.seen("step", step=last)}
         assert self.job.digests() == ends and len(ends) == RANKS

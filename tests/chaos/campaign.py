@@ -10,7 +10,6 @@ import multiprocessing
 import random
 import shutil
 import signal
-import sys
 import tempfile
 import time
 import traceback
@@ -50,7 +49,8 @@ def run(seed, count, folder, tell, must_end=lambda: False):
                     arena.settle()
                     tell(f"  epoch {arena.view.job.epoch} trains, after {time.monotonic() - began:.1f} s")
                 arena.finish()
-            except Exception:
+            except Exception as error:
+                error.add_note(f"the job had come through {struck.total()} faults")
                 keep_evidence(job, folder)
                 raise
         tell(f"the most that any node had: {arena.peaks}")
@@ -126,8 +126,9 @@ def main():
     parser.add_argument("--seed", type=int, default=1, help="of the first job")
     parser.add_argument("--parallel", type=int, default=3, help="jobs at once")
     parser.add_argument("--minutes", type=float, default=0, help="after which no further fault is begun")
+    parser.add_argument("--logs", type=Path, help="where to make the folder of logs")
     flags = parser.parse_args()
-    root = Path(tempfile.mkdtemp(prefix="phalanx-chaos-"))
+    root = Path(tempfile.mkdtemp(prefix="phalanx-chaos-", dir=flags.logs)).resolve()
     print(f"the logs are in {root}", flush=True)
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, lambda *_: (root / "end").touch())
@@ -140,7 +141,3 @@ def main():
     print(*(f"{count:5} {kind}" for kind, count in struck.most_common()), sep="\n")
     print(f"{struck.total()} faults in jobs that passed; failed seeds: {failed or 'none'}")
     return bool(failed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

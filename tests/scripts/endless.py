@@ -35,7 +35,8 @@ def digest():
 state = phalanx.State(model=model, optim=optim, trail=trail)
 point("restored", step=state.step)
 while point("step", step=state.step, digest=digest()) != "end":
-    time.sleep(float(sys.argv[1]))
+    if point("rest") != "sprint":
+        time.sleep(float(sys.argv[1]))
     optim.zero_grad()
     loss = nn.functional.mse_loss(model(torch.randn(8, 16) + random.random() + np.random.rand()), torch.randn(8, 4))
     loss.backward()
