@@ -1,12 +1,14 @@
 """Seeded random faults on real jobs: `make chaos`. A seed fixes the choices, and the machine's timing the rest.
 
-SIGTERM, like --minutes, has the jobs that are running end early, with every check.
+SIGINT or SIGTERM, like --minutes, has the jobs that are running end early, with every check.
 """
 
 import argparse
 import contextlib
+import fcntl
 import itertools
 import multiprocessing
+import os
 import random
 import shutil
 import signal
@@ -42,7 +44,9 @@ def run(seed, count, folder, tell, must_end=lambda: False):
         kinds = [kind for kind in faults.ALONE if network or kind is not faults.partition]
         with checked_job(folder / "job", etcd.endpoint) as job, Arena(job, etcd, network, rng, tell) as arena:
             try:
-                arena.begin()
+                with open(folder.parent / "starting", "w") as turn:  # five zygotes at once are load enough
+                    fcntl.flock(turn, fcntl.LOCK_EX)
+                    arena.begin()
                 while struck.total() < count and not must_end():
                     began = time.monotonic()
                     struck.update(strike(arena, rng.choice(kinds)))
@@ -130,12 +134,13 @@ def main():
     flags = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="phalanx-chaos-", dir=flags.logs)).resolve()
     print(f"the logs are in {root}", flush=True)
-    for number in (signal.SIGTERM, signal.SIGALRM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, lambda *_: (root / "end").touch())
     signal.setitimer(signal.ITIMER_REAL, 60 * flags.minutes)
     with (
         checked_job(root / "reference") as job,
-        ProcessPoolExecutor(flags.parallel, multiprocessing.get_context("spawn")) as pool,
+        # Linux shares the CPU out by session. In one, all jobs' agents and etcd would get no more than one zygote.
+        ProcessPoolExecutor(flags.parallel, multiprocessing.get_context("spawn"), os.setsid) as pool,
     ):
         struck, failed = campaign(flags, root, pool, Reference(job))
     print(*(f"{count:5} {kind}" for kind, count in struck.most_common()), sep="\n")
