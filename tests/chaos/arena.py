@@ -19,7 +19,7 @@ from tests.harness.machine import eventually
 NAMES, RANKS = "abcde", 3
 LEASE_TTL, HANG_TIMEOUT = 3, 6
 REST, SPRINT = 0.25, 0.1  # seconds: between steps, and without that before a fault
-_POLL = 0.1
+_POLL, CLOSE_POLL = 0.3, 0.1  # seconds; the second, where a fault is to land in a recovery
 _TIDYING = 15  # seconds in which what a recovery leaves behind must go
 _LIMITS = {
     "agent's descriptors": 150,
@@ -83,7 +83,7 @@ class Arena(contextlib.ExitStack):
     def pause(self, longest):
         time.sleep(self.rng.uniform(0, longest))
 
-    def until(self, condition, what):
+    def until(self, condition, what, interval=CLOSE_POLL):
         """As `Job.until`, but over one connection."""
 
         def probe():
@@ -94,30 +94,30 @@ class Arena(contextlib.ExitStack):
                 return view if condition(view) else None
             return None
 
-        return eventually(probe, what, interval=_POLL)
+        return eventually(probe, what, interval=interval)
 
     def aim(self):
         """Workers mostly rest, to spare the machine. A fault should find them in a step, a snapshot or a seal."""
-        self.view = self.until(self._is_whole, "every node to be back")
+        self.view = self.until(self._is_whole, "every node to be back", _POLL)
         self._rest.release("sprint")
         threading.Timer(REST + 1.5 * SPRINT, self._rest.release).start()
         time.sleep(REST)
         self.pause(SPRINT)
 
-    def moves_on(self):
+    def moves_on(self, interval=_POLL):
         """Wait for the next epoch's Commit."""
-        return self.until(lambda view: view.job.epoch > self.view.job.epoch, "another epoch")
+        return self.until(lambda view: view.job.epoch > self.view.job.epoch, "another epoch", interval)
 
     def settle(self):
         """Wait until every node is there, and the job has sealed a further step. So it has not hung."""
         for name, node in self.nodes.items():
             assert node.running, f"{name} has exited with {node.exit_code()}"
-        before = self.until(self._is_whole, "every node to be back").seals[0].checkpoint
+        before = self.until(self._is_whole, "every node to be back", _POLL).seals[0].checkpoint
 
         def trains(view):
             return self._is_whole(view) and view.seals[0].checkpoint.step > before.step
 
-        self.view = self.until(trains, "a further seal")
+        self.view = self.until(trains, "a further seal", _POLL)
         self._sealed[self.view.job.epoch] = self.view.seals[0].checkpoint.step
         assert len(self.view.seals) <= 2, f"the store keeps {len(self.view.seals)} seals"
         for find in (self._orphans, self._leaks):

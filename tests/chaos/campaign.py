@@ -35,7 +35,7 @@ SECOND_FAULTS = 0.3  # the share of recoveries that are struck again
 def run(seed, count, folder, tell, must_end=lambda: False):
     """One job under `count` faults or one more. Returns their number by kind, and the states for a `Reference`."""
     rng, struck = random.Random(seed), Counter()
-    with Etcd(folder, 3) as etcd, Network() as network:
+    with Etcd(folder, 3, threads=1) as etcd, Network() as network:
         try:
             network.build(NAMES, *etcd.ports)
         except PermissionError:

@@ -4,7 +4,7 @@ import contextlib
 import signal
 from enum import Enum, auto
 
-from tests.chaos.arena import LEASE_TTL, NAMES, send
+from tests.chaos.arena import CLOSE_POLL, LEASE_TTL, NAMES, send
 from tests.partitions.network import STORE
 
 fault = contextlib.contextmanager
@@ -124,7 +124,7 @@ def partition(arena):
 @fault
 def kill_newcomer(arena):
     """A spare that has just been given ranks holds no copy that the job could not do without."""
-    newcomers = sorted(set(arena.members(arena.moves_on())) - set(arena.members()))[:1]
+    newcomers = sorted(set(arena.members(arena.moves_on(CLOSE_POLL))) - set(arena.members()))[:1]
     for name in newcomers:
         arena.nodes[name].kill()
     yield effect(newcomers)
@@ -134,7 +134,7 @@ def kill_newcomer(arena):
 
 @fault
 def kill_a_starting_worker(arena):
-    name = arena.rng.choice(arena.members(view := arena.moves_on()))
+    name = arena.rng.choice(arena.members(view := arena.moves_on(CLOSE_POLL)))
     arena.until(
         lambda now: now.job.epoch > view.job.epoch or arena.job.points.seen("start", epoch=view.job.epoch), "a start"
     )

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import os
 import signal
 import ssl
 import subprocess
@@ -13,9 +14,10 @@ from tests.harness.machine import PATIENCE, eventually, free_port, tool
 
 
 class Etcd:
-    def __init__(self, folder, size, authority=None, **flags):
+    def __init__(self, folder, size, authority=None, threads=None, **flags):
         """With an `authority`, it speaks TLS and wants a client certificate. `flags` are etcd's own."""
         self._folder = folder
+        self._env = os.environ | {"GOMAXPROCS": str(threads)} if threads else None
         self._flags = {name.replace("_", "-"): value for name, value in flags.items()}
         self._scheme, context = "http", None
         if authority:
@@ -60,7 +62,7 @@ class Etcd:
         } | self._flags
         with open(self._folder / f"m{member}.log", "ab") as log:
             command = [tool("etcd"), *(f"--{name}={value}" for name, value in flags.items())]
-            self._processes[member] = subprocess.Popen(command, stdout=log, stderr=log)
+            self._processes[member] = subprocess.Popen(command, env=self._env, stdout=log, stderr=log)
 
     def kill(self, member):
         process = self._processes.pop(member)
