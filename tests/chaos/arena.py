@@ -14,6 +14,7 @@ from phalanx_train.errors import PhalanxError
 from phalanx_train.protocol.records import Phase
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import StoreUnavailableError
+from tests.harness.forked import OWN_SESSION
 from tests.harness.machine import eventually
 
 NAMES, RANKS = "abcde", 3
@@ -43,6 +44,7 @@ class Arena(contextlib.ExitStack):
         self._store = self._loop.run(self._connect())
         self.callback(lambda: self._loop.run(self._store.close()))
         flags = {"lease_ttl": LEASE_TTL, "hang_timeout": HANG_TIMEOUT, "max_restarts": 100_000}
+        self.job.env[OWN_SESSION] = "1"
         self._rest = self.job.points.hold("rest")
         self._rest.release()
         self.job.configure("endless.py", REST, nnodes=RANKS, snapshot_every=self.rng.choice([1, 2, 5]), **flags)

@@ -35,7 +35,7 @@ SECOND_FAULTS = 0.3  # the share of recoveries that are struck again
 def run(seed, count, folder, tell, must_end=lambda: False):
     """One job under `count` faults or one more. Returns their number by kind, and the states for a `Reference`."""
     rng, struck = random.Random(seed), Counter()
-    with Etcd(folder, 3, threads=1) as etcd, Network() as network:
+    with Etcd(folder, 3, crowded=True) as etcd, Network() as network:
         try:
             network.build(NAMES, *etcd.ports)
         except PermissionError:
@@ -139,7 +139,7 @@ def main():
     signal.setitimer(signal.ITIMER_REAL, 60 * flags.minutes)
     with (
         checked_job(root / "reference") as job,
-        # Linux shares the CPU out by session. In one, all jobs' agents and etcd would get no more than one zygote.
+        # A session each, so that Ctrl-C reaches only this process, and the jobs end in order.
         ProcessPoolExecutor(flags.parallel, multiprocessing.get_context("spawn"), os.setsid) as pool,
     ):
         struck, failed = campaign(flags, root, pool, Reference(job))

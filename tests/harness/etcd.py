@@ -14,10 +14,13 @@ from tests.harness.machine import PATIENCE, eventually, free_port, tool
 
 
 class Etcd:
-    def __init__(self, folder, size, authority=None, threads=None, **flags):
-        """With an `authority`, it speaks TLS and wants a client certificate. `flags` are etcd's own."""
+    def __init__(self, folder, size, authority=None, crowded=False, **flags):
+        """With an `authority`, it speaks TLS and wants a client certificate. `flags` are etcd's own.
+
+        On a `crowded` machine each member takes one thread, and a session: Linux shares the CPU out by session.
+        """
         self._folder = folder
-        self._env = os.environ | {"GOMAXPROCS": str(threads)} if threads else None
+        self._start = {"env": os.environ | {"GOMAXPROCS": "1"}, "start_new_session": True} if crowded else {}
         self._flags = {name.replace("_", "-"): value for name, value in flags.items()}
         self._scheme, context = "http", None
         if authority:
@@ -62,7 +65,7 @@ class Etcd:
         } | self._flags
         with open(self._folder / f"m{member}.log", "ab") as log:
             command = [tool("etcd"), *(f"--{name}={value}" for name, value in flags.items())]
-            self._processes[member] = subprocess.Popen(command, env=self._env, stdout=log, stderr=log)
+            self._processes[member] = subprocess.Popen(command, stdout=log, stderr=log, **self._start)
 
     def kill(self, member):
         process = self._processes.pop(member)

@@ -13,6 +13,9 @@ from phalanx_launcher.commands import phalanx_run
 from phalanx_launcher.zygote.stock import CORE
 from tests.harness import forked_zygote
 
+# Linux shares the CPU out by session, so agents that are all in the test's own can be starved by a single worker.
+OWN_SESSION = "TEST_OWN_SESSION"
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", __name__, "phalanx_launcher.agent", *CORE])
 
@@ -51,6 +54,8 @@ def _start_the_server():
 def _become(command, env, log_path):
     os.environ.clear()
     os.environ.update(env)
+    if env.get(OWN_SESSION):
+        os.setsid()
     os.chdir(log_path.parent)
     tempfile.tempdir = None
     with open(os.devnull) as nothing, open(log_path, "ab") as log:

@@ -88,6 +88,7 @@ class Job:
         self.began_at = revision_of(self.endpoint)
         self.nodes = []
         self.conf = ""  # what `gang` adds to --rdzv-conf
+        self.env = {}  # what every node gets
         self.points = Points(lambda: any(node.running for node in self.nodes))
         self._flags, self._command = [], []
         self._scratch = tempfile.TemporaryDirectory()  # short, since multiprocessing puts its sockets there
@@ -106,6 +107,7 @@ class Job:
             "OMP_NUM_THREADS": "1",
             "PYTHONDONTWRITEBYTECODE": "",
             "TMPDIR": self._scratch.name,
+            **self.env,
             **env,
         }
         env = {variable: value for variable, value in env.items() if value is not None}
