@@ -11,30 +11,33 @@ T = TypeVar("T")
 
 
 class Bell:
-    """Rung after any change of shared state; waiters wake and test their own condition.
+    """Rung after any change of shared state; it then wakes the waiters whose condition holds.
 
     Conditions are levels, never edges, so a late or repeated ring does no harm.
     """
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
+        self._ringing = False
 
     def ring(self) -> None:
-        self._event.set()
-        self._event.clear()
+        """Conditions are tested once the caller has yielded, so it may ring in the middle of a change."""
+        if self._waiters and not self._ringing:
+            self._ringing = True
+            next(iter(self._waiters)).get_loop().call_soon(self._wake)
 
     async def wait(self, timeout: float | None = None) -> None:
         """Return at the next ring, or after `timeout` seconds."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await self._event.wait()
+                await self._sleep(lambda: True)
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait for `condition` to hold, and say whether it did so in time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not condition():
-                    await self._event.wait()
+                    await self._sleep(condition)
         return bool(condition())
 
     async def unless(self, condition: Callable[[], object], work: Coroutine[Any, Any, T]) -> T | None:
@@ -46,6 +49,24 @@ class Bell:
             return task.result() if task.done() else None
         finally:
             task.cancel()
+
+    async def _sleep(self, condition: Callable[[], object]) -> None:
+        woken = asyncio.get_running_loop().create_future()
+        self._waiters[woken] = condition
+        try:
+            await woken
+        finally:
+            del self._waiters[woken]
+
+    def _wake(self) -> None:
+        """Testing a condition here costs far less than waking its task to do so, and an agent has dozens."""
+        self._ringing = False
+        for woken, condition in list(self._waiters.items()):
+            try:
+                if not woken.done() and condition():
+                    woken.set_result(None)
+            except Exception as error:
+                woken.set_exception(error)
 
 
 class Tasks:

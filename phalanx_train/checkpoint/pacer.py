@@ -7,6 +7,7 @@ from phalanx_train.aio import Bell
 
 SHARE = 0.25  # of the time between snapshots. More would delay the seal, and a fault would cost more steps
 MAX_SECONDS = 10.0
+BURST_BYTES = 32 << 20  # of each snapshot go at once: about one of DDP's buckets, and 3 ms of a 100 Gb/s link
 
 
 class Pacer:
@@ -15,15 +16,18 @@ class Pacer:
         self._bell = bell
         self._hurry = hurry
         self._began: float | None = None
-        self._seconds_a_byte = self._due = 0.0
+        self._seconds_a_byte = 0.0
+        self._sent = self._paced_bytes = 0
 
     def begin(self, size: int) -> None:
         """A snapshot of which the node is to send `size` bytes. An epoch's first goes at once."""
         now = time.monotonic()
-        self._seconds_a_byte = min(SHARE * (now - (self._began or now)), MAX_SECONDS) / max(size, 1)
-        self._began = self._due = now
+        self._paced_bytes = max(size - BURST_BYTES, 0)
+        self._seconds_a_byte = min(SHARE * (now - (self._began or now)), MAX_SECONDS) / max(self._paced_bytes, 1)
+        self._began, self._sent = now, 0
 
     async def sent(self, size: int) -> None:
-        self._due += size * self._seconds_a_byte
-        if (early := self._due - time.monotonic()) > 0:
+        self._sent += size
+        due = (self._began or 0.0) + min(self._sent - BURST_BYTES, self._paced_bytes) * self._seconds_a_byte
+        if (early := due - time.monotonic()) > 0:
             await self._bell.until(self._hurry, early)

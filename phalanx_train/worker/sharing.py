@@ -1,5 +1,6 @@
 """Stores once what a data-parallel group keeps identical: each rank saves a share, and gets the rest back."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -12,6 +13,8 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker.ddp import Wrapper
 
 _BATCH_BYTES = 16 << 20
+_SMALL_BYTES = 1 << 20  # from here up, staging a tensor costs more than a collective of its own
+_IN_FLIGHT = 8
 
 
 def confirm(wrapper: Wrapper, objects: Iterable[object], tensors: Mapping[str, torch.Tensor]) -> list[str]:
@@ -41,6 +44,7 @@ def assemble(
     """Fill `targets` from every rank's share, of which this rank has `mine`. A collective."""
     if not all(_agreed(wrapper, [xxhash.xxh3_64_intdigest(repr(dealt).encode())])):
         raise StateError("the ranks of a DDP group saved different sets of tensors, so the checkpoint is unusable")
+    flying: deque[dist.Work] = deque()
     for rank, share in enumerate(dealt):
         for batch in _batches({path: piece.within(targets[path]) for path, piece in share.items()}):
             first = next(iter(batch.values()))
@@ -57,9 +61,16 @@ def assemble(
                 start += place.nbytes
                 if rank == wrapper.group.rank():
                     staged[path].copy_(mine[path])
-            dist.broadcast(staging, group=wrapper.group, group_src=rank)
-            for path, place in () if in_place else batch.items():
-                place.copy_(staged[path])
+            if in_place:
+                flying.append(dist.broadcast(staging, group=wrapper.group, group_src=rank, async_op=True))
+                if len(flying) > _IN_FLIGHT:
+                    flying.popleft().wait()
+            else:
+                dist.broadcast(staging, group=wrapper.group, group_src=rank)
+                for path, place in batch.items():
+                    place.copy_(staged[path])
+    for work in flying:
+        work.wait()
 
 
 def _batches(places: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
@@ -67,6 +78,9 @@ def _batches(places: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Ten
     batch: dict[str, torch.Tensor] = {}
     size = 0
     for path, place in places.items():
+        if place.nbytes >= _SMALL_BYTES:
+            yield {path: place}
+            continue
         if batch and size + place.nbytes > _BATCH_BYTES:
             yield batch
             batch, size = {}, 0

@@ -19,17 +19,19 @@ async def test_replication_is_spread_over_a_quarter_of_the_time_between_snapshot
         async def until(self, hurry, seconds):
             now[0] += 0 if hurry() else seconds
 
-    async def seconds_to_send(after):
+    async def seconds_to_send(after, size=1000 << 20):
         now[0] += after
         began = now[0]
-        paced.begin(1000)
+        paced.begin(size)
         for _ in range(10):
-            await paced.sent(100)
+            await paced.sent(size // 10)
         return now[0] - began
 
     monkeypatch.setattr(pacer, "time", type("Time", (), {"monotonic": lambda: now[0]}))
     paced = pacer.Pacer(Clock(), lambda: now[0] > 5000)
-    assert [await seconds_to_send(after) for after in (0, 8, 600, 6000)] == pytest.approx([0, 2, pacer.MAX_SECONDS, 0])
+    assert [await seconds_to_send(after) for after in (0, 8, 600)] == pytest.approx([0, 2, pacer.MAX_SECONDS])
+    assert await seconds_to_send(8, pacer.BURST_BYTES) == 0
+    assert await seconds_to_send(6000) == 0
 
 
 def test_a_control_groups_limit_bounds_the_room(tmp_path, monkeypatch):

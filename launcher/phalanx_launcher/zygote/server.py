@@ -66,6 +66,11 @@ def main() -> None:
     worker.interpret(launch.command, zygote.stock, notebook, launch.watched)
 
 
+def _wait_for_end(child: int, timeout: float) -> None:
+    with contextlib.suppress(OSError), open(os.pidfd_open(child)) as ended:  # old kernels have no pidfd
+        select.select([ended], [], [], timeout)
+
+
 class _Zygote:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
@@ -220,8 +225,10 @@ class _Zygote:
     def _sweep(self) -> None:
         """An audition dies with the rest, and is begun again."""
         self._signal(signal.SIGKILL)
-        self._workers.clear()
+        dying, self._workers = set(self._workers), {}
         self._end_audition()
+        for pid in dying:  # they mostly leave nothing behind, which saves a walk of all the machine's processes
+            _wait_for_end(pid, 0.1 / len(dying))
         while self._reap():
             # Whatever a dying process forks in the meantime comes to us, and is found on the next round.
             kill_all(descendants())
