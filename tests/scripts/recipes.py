@@ -1,6 +1,7 @@
 """Other ways to write a training loop. `recipes.py NAME STEPS [DEVICE]`."""
 
 import hashlib
+import itertools
 import os
 import sys
 import warnings
@@ -60,7 +61,8 @@ elif recipe == "persistent":  # a shuffled plain loader that keeps its worker fr
             train(ddp, *batch)
         finish_step(state)
 elif recipe == "accumulation":  # a stateful loader with a generator of its own and no workers, tied and frozen weights
-    net.append(nn.Linear(8, 8).to(device)).append(nn.Linear(8, 8).to(device))
+    widths = 8, 600, 600, 600, 600, 8, 8, 8  # tensors of over a MiB are restored one by one, many at a time
+    net.extend(nn.Linear(*pair).to(device) for pair in itertools.pairwise(widths))
     net[-1].weight = net[-2].weight
     net[0].bias.requires_grad = False
     ddp = nn.parallel.DistributedDataParallel(net)
