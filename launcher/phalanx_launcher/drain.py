@@ -9,6 +9,7 @@ from typing import Any
 
 from phalanx_launcher.jobs import add_job_flags, connected, endpoint_of
 from phalanx_launcher.k8s.identity import answers_to
+from phalanx_launcher.observe.wording import some
 from phalanx_launcher.orders import Orders
 from phalanx_launcher.text import printable
 from phalanx_train.errors import ExitCode, PhalanxError
@@ -86,7 +87,7 @@ def _whereabouts(view: View, before: View) -> str:
     if job.phase.final or not view.agents:
         return "the job has ended"
     heirs = [member.node for member in job.members if member not in before.job.members]
-    where = f"on {names(heirs)}" if heirs else f"with {len(job.members)} node" + "s" * (len(job.members) > 1)
+    where = f"on {names(heirs)}" if heirs else f"with {some(len(job.members), 'node')}"
     return f"the job goes on {where}" + (f", from step {job.restore.step}" if job.restore.step else "")
 
 

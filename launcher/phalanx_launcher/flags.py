@@ -5,12 +5,13 @@ import functools
 import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch.distributed.argparse_util import check_env, env
 from torch.distributed.run import get_args_parser
 
+from phalanx_launcher.arguments import whole as _whole
 from phalanx_train.errors import UsageError
 
 MAX_REPLICAS = 16
@@ -18,16 +19,6 @@ MAX_LEASE_TTL = 3600
 COLD_EVERY = 600.0
 HEALTH_INTERVAL = 10.0
 _PLACEHOLDER = "\0"  # no real argument can hold it
-
-
-def _whole(least: int, most: float = math.inf) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isascii() and text.isdigit() and len(text) < 19 and least <= int(text) <= most):
-            span = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
-            raise ArgumentTypeError(f"{text!r} is not a whole number {span}")
-        return int(text)
-
-    return parse
 
 
 def _steps_or_auto(text: str) -> int | None:

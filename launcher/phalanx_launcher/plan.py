@@ -10,6 +10,7 @@ from typing import Any
 from phalanx_launcher.text import printable
 from phalanx_launcher.topology import read_nodes
 from phalanx_train.errors import ExitCode, InfrastructureError, UsageError
+from phalanx_train.parsing import whole_number
 from phalanx_train.planner import Cluster, Layout, Placement, Workload, place, replan, volume_cost, why_not
 from phalanx_train.topology import LEAF_SWITCH, Domain, Tree, hostlist
 
@@ -122,9 +123,9 @@ def _spares(tree: Tree, rules: list[str]) -> dict[Domain, int]:
     sizes = Counter(domain for home in tree.home.values() for domain in home.upwards())
     leaf = min((d.level for d, size in sizes.items() if size > 1 and d.level >= LEAF_SWITCH), default=LEAF_SWITCH)
     for rule in rules:
-        name, _, count = rule.rpartition("=")
+        name, _, digits = rule.rpartition("=")
         domains = [d for d in tree.root.downwards() if ("/".join(d.path) == name if name else d.level == leaf)]
-        if not (count.isascii() and count.isdigit() and len(count) < 9 and domains):
+        if (count := whole_number(digits)) is None or not domains:
             raise UsageError(f"--spares {rule} is neither N nor DOMAIN=N, for a domain's whole path such as pod1/rack2")
-        spares |= dict.fromkeys(domains, int(count))
+        spares |= dict.fromkeys(domains, count)
     return spares

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from phalanx_launcher.observe.wording import some as _some
 from phalanx_launcher.text import printable
 from phalanx_train.errors import ExitCode
 from phalanx_train.topology import Domain, Node, Tree, hostlist
@@ -75,7 +76,3 @@ def _alike(tree: Tree, domain: Domain) -> Iterator[str]:
     for (slots, rails), names in kinds.items():
         each = f": {_some(slots, 'GPU')}{' each' * (len(names) > 1)}" * bool(slots)
         yield hostlist.compress(names) + each + f", rails {hostlist.compress(rails)}" * bool(rails)
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,11 +1,11 @@
 """From topology files, in any format that `readers` knows, to the nodes of a tree."""
 
-import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from phalanx_train.errors import UsageError
+from phalanx_train.parsing import encoding_of
 from phalanx_train.topology.readers import document, kubernetes, native, nvidia_smi, slurm
 from phalanx_train.topology.readers.survey import Survey
 from phalanx_train.topology.readers.values import refusal
@@ -77,5 +77,4 @@ def _read(path: str) -> str:
         raise UsageError(f"{path}: cannot read this topology file: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path}: the file is past the limit of {MAX_BYTES >> 20} MiB")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding, errors="backslashreplace").replace("\r\n", "\n").replace("\r", "\n")
+    return data.decode(encoding_of(data), errors="backslashreplace").replace("\r\n", "\n").replace("\r", "\n")

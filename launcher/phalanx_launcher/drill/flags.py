@@ -6,10 +6,12 @@ from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
+from phalanx_launcher.arguments import whole
 from phalanx_launcher.drill.faults import DEFAULT, Kind, Wish
 from phalanx_train.errors import UsageError
 
 MAX_RANKS = 256
+_count = whole(1)
 _PASSED_ON = ("snapshot-every", "tp", "pp", "replicas", "lease-ttl", "hang-timeout", "max-restarts")
 _MEETING = ("nnodes", "nproc-per-node", "node-id", "node-rank", "local-addr", "standalone", "master-addr")
 # The flags of phalanx-run that a drill cannot take, and why.
@@ -103,12 +105,6 @@ def _run_flag(text: str) -> str:
         if reserved.startswith(name):  # phalanx-run takes abbreviations
             raise UsageError(f"--run-flag {text}: a drill cannot take --{reserved}, since {why}")
     return f"--{text.lstrip('-')}"
-
-
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) > 0):
-        raise ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -1,4 +1,4 @@
-"""How `phalanx status` and `phalanx report` put the same things."""
+"""How the operator's commands put the same things."""
 
 
 def some(count: int, noun: str) -> str:

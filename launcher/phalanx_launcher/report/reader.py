@@ -1,6 +1,5 @@
 """Reads event logs as they are found: torn, re-encoded, concatenated, or mixed with other output."""
 
-import codecs
 import contextlib
 import io
 import os
@@ -14,6 +13,7 @@ import msgspec
 from phalanx_launcher.observe.events import FORMAT, AnyEvent, Event
 from phalanx_launcher.observe.wording import some
 from phalanx_train.errors import UsageError
+from phalanx_train.parsing import encoding_of
 
 MAX_LINE = 4 << 20  # characters; the members of the largest gang fit
 MAX_EVENTS = 10_000_000
@@ -72,8 +72,7 @@ def _files(path: Path) -> list[Path]:
 def _lines(path: Path) -> Iterator[str | None]:
     """None stands for a line that is too long."""
     with open(path, "rb") as raw:
-        encoding = "utf-16" if raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        text = io.TextIOWrapper(raw, encoding, errors="replace")
+        text = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace")
         while line := text.readline(MAX_LINE):
             if len(line) < MAX_LINE or line.endswith("\n"):
                 yield line

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from phalanx_train.checkpoint.buffer import MAX_HEADER_BYTES, MAX_SHARD_BYTES, Buffer
 from phalanx_train.checkpoint.cold.place import Place
 from phalanx_train.errors import PhalanxError
+from phalanx_train.parsing import encoding_of
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -98,7 +99,7 @@ class Volume:
             raise DamagedError(f"{self}/{MANIFEST} has {size} bytes; the limit is {MAX_MANIFEST_BYTES}")
         try:
             text = self._beginning(MANIFEST, size)
-            text = text.decode("utf-16" if text.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").encode()
+            text = text.decode(encoding_of(text)).encode()
             if (found := msgspec.json.decode(text, type=_Version).phalanx_format) > FORMAT:
                 raise PhalanxError(f"{self} has format {found}, and this Phalanx reads up to {FORMAT}; upgrade it")
             return msgspec.json.decode(text, type=Manifest)

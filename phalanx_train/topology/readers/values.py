@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from phalanx_train.errors import UsageError
+from phalanx_train.parsing import whole_number
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -91,9 +92,9 @@ def text(value: object, what: str) -> str:
 
 def number(value: object, what: str) -> int:
     digits = text(value, what) or "0"
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 19):
+    if (found := whole_number(digits)) is None:
         raise refusal(value, f"{what} must be a whole number, not {digits[:40]}")
-    return int(digits)
+    return found
 
 
 def flag(value: object) -> bool | None:

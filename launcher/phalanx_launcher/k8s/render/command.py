@@ -5,6 +5,7 @@ import re
 from argparse import REMAINDER, ArgumentParser, Namespace
 from typing import Any
 
+from phalanx_launcher.arguments import whole
 from phalanx_launcher.k8s.render import values
 from phalanx_train.errors import ExitCode
 
@@ -27,9 +28,9 @@ def register(parser: ArgumentParser) -> None:
     add("namespace", values.namespace, "NAME", "default: `default`", default="default")
     add("image", values.image, "IMAGE", "it holds phalanx-run and the script", required=True)
     add("nodes", values.node_counts, "N|MIN:MAX", "the pods that train (default 1)", default="1")
-    add("spares", values.whole(0, 1024), "N", "further pods, as hot spares (default 0)", default=0)
-    add("max-replacements", values.whole(0, 10**6), "N", "of each pod, disruptions aside (default 10)", default=10)
-    add("gpus", values.whole(0, 1024), "N", "for each pod, with a worker on each (default 0: one worker)", default=0)
+    add("spares", whole(0, 1024), "N", "further pods, as hot spares (default 0)", default=0)
+    add("max-replacements", whole(0, 10**6), "N", "of each pod, disruptions aside (default 10)", default=10)
+    add("gpus", whole(0, 1024), "N", "for each pod, with a worker on each (default 0: one worker)", default=0)
     add("cpu", values.quantity, "QUANTITY", "each pod's request")
     add("memory", values.quantity, "QUANTITY", "each pod's request and limit; checkpoints count towards it")
     repeated("resource", values.resource, "NAME=COUNT", "another device for each pod, such as a NIC")
@@ -45,9 +46,9 @@ def register(parser: ArgumentParser) -> None:
     repeated("node-selector", values.label, "KEY=VALUE", "use only Nodes with this label")
     repeated("tolerate", values.label_key, "KEY", "a taint that neither keeps a pod off a Node nor drains it")
     add("topology-levels", values.label_keys, "KEY,KEY", "the Node labels that give the fabric, widest first")
-    add("user", values.whole(1, 2**31 - 1), "UID", "whom the pods run as (default 1000)", default=1000)
+    add("user", whole(1, 2**31 - 1), "UID", "whom the pods run as (default 1000)", default=1000)
     add("service-account", values.object_name, "NAME", "use this one, and write no RBAC")
-    add("probe-port", values.whole(1024, 65535), "PORT", "default: 29490", default=29490)
+    add("probe-port", whole(1024, 65535), "PORT", "default: 29490", default=29490)
     parser.add_argument("--share-nodes", action="store_true", help="let two of the job's pods run on one Node")
     parser.add_argument("--no-network-policy", action="store_true", help="let any pod connect to the job's")
     parser.add_argument("--gang", action="store_true", help="have the gang controller admit and place the pods")

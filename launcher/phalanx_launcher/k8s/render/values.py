@@ -33,14 +33,5 @@ resource = _matching(rf"{_SUBDOMAIN}/{_VALUE}=\d{{1,9}}", "DOMAIN/NAME=COUNT")
 mount = _matching(rf"{_SUBDOMAIN}:/[^:]+", "CLAIM:/PATH")
 
 
-def whole(least: int, most: int) -> Callable[[str], int]:
-    def check(text: str) -> int:
-        if not (re.fullmatch(r"[0-9]{1,10}", text) and least <= int(text) <= most):
-            raise ArgumentTypeError(f"{text[:80]!r} is not a whole number from {least} to {most}")
-        return int(text)
-
-    return check
-
-
 def pairs(texts: list[str]) -> dict[str, str]:
     return {key: value for key, _, value in (text.partition("=") for text in texts)}

@@ -1,0 +1,17 @@
+"""The types of flags that several commands have. Unlike `flags`, this does not import torch."""
+
+import math
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+
+from phalanx_train.parsing import whole_number
+
+
+def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if (number := whole_number(text)) is None or not least <= number <= most:
+            span = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
+            raise ArgumentTypeError(f"{text[:80]!r} is not a whole number {span}")
+        return number
+
+    return parse

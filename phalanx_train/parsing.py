@@ -1,0 +1,15 @@
+"""Text as people and their editors write it."""
+
+import codecs
+
+_MAX_DIGITS = 18  # so that the number fits 64 bits
+
+
+def encoding_of(beginning: bytes) -> str:
+    """A file's codec, which drops its byte-order mark: UTF-16 if the mark says so, and otherwise UTF-8."""
+    return "utf-16" if beginning.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def whole_number(text: str) -> int | None:
+    """None unless it is plain digits. `int` also takes signs, spaces, underscores and other scripts' digits."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None
