@@ -1,10 +1,11 @@
 """How much memory a vault can have."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from phalanx_train.cgroups import memory_limits
 
 _ROOT = Path("/sys/fs/cgroup")
 
@@ -16,13 +17,4 @@ def room(held: int) -> int:
 
 def _cgroup_rooms() -> Iterator[int]:
     """Each limit over this process, less the private memory under it."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-                group = Path(path.lstrip("/"))
-                for folder in (_ROOT / controllers / each for each in (group, *group.parents)):
-                    with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no limit
-                        usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                        yield int((folder / limit).read_text()) - int(usage[used])
+    return (limit.size - limit.private for limit in memory_limits(_ROOT))

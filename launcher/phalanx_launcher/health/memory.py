@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
+from phalanx_train.cgroups import memory_limits
+
 LASTING = 60.0  # seconds
 _LEAST_SHARE, _LEAST_BYTES = 0.02, 256 << 20  # memory is short when what is left is under both
-_V1 = "memory.limit_in_bytes", ("total_rss", "total_shmem")
-_V2 = "memory.max", ("anon", "shmem")
 
 
 class Memory:
@@ -48,16 +48,6 @@ class Memory:
         return f"{short[0]} has been out of memory for {LASTING:g} s" if now - self._short_since >= LASTING else ""
 
     def _cgroups(self) -> Iterator[tuple[str, int, int]]:
-        """What is left under each limit over this process, and the limit. The page cache can be taken back."""
-        with contextlib.suppress(OSError):
-            for line in (self._root / "proc/self/cgroup").read_text(errors="replace").splitlines():
-                _, controllers, path = line.split(":", 2)
-                if controllers in ("", "memory"):
-                    limit_file, held = _V1 if controllers else _V2
-                    group = Path(path.lstrip("/"))
-                    for each in (group, *group.parents):
-                        folder = self._root / "sys/fs/cgroup" / controllers / each
-                        with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-                            limit = int((folder / limit_file).read_text())
-                            usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                            yield "the agent's cgroup", limit - sum(int(usage.get(kind, 0)) for kind in held), limit
+        """What is left under each limit over this process, and the limit."""
+        for limit in memory_limits(self._root / "sys/fs/cgroup", self._root / "proc/self/cgroup"):
+            yield "the agent's cgroup", limit.size - limit.private - limit.shared, limit.size

@@ -1,0 +1,32 @@
+"""The memory limits of this process's control groups, in either version of them."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_V1 = "memory.limit_in_bytes", "total_rss", "total_shmem"
+_V2 = "memory.max", "anon", "shmem"
+
+
+class Limit(NamedTuple):
+    """In bytes, with what is held under it. The page cache is left out, since it can be taken back."""
+
+    size: int
+    private: int
+    shared: int  # as the vault's buffers are
+
+
+def memory_limits(mount: Path, membership: Path = Path("/proc/self/cgroup")) -> Iterator[Limit]:
+    """That of each group over this process which has one."""
+    with contextlib.suppress(OSError):
+        for line in membership.read_text(errors="replace").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                limit_file, *kinds = _V1 if controllers else _V2
+                group = Path(path.lstrip("/"))
+                for folder in (mount / controllers / each for each in (group, *group.parents)):
+                    with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+                        size = int((folder / limit_file).read_text())
+                        usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                        yield Limit(size, *(int(usage.get(kind, 0)) for kind in kinds))
