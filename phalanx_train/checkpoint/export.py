@@ -25,6 +25,7 @@ class Exporter:
     def __init__(self, volume: Volume, ranks: Sequence[int], name: str | None) -> None:
         """`name` is the module's in `State`, and may be left out if there is only one."""
         self._volume = volume
+        self._latest: dict[int, Shard] = {}
         self.layout = functools.cache(self._layout)
         about = self.shard(ranks[0]).own["modules"]
         modules = list(about)
@@ -42,8 +43,12 @@ class Exporter:
         self._stages = list(stages.values())
 
     def shard(self, rank: int) -> Shard:
-        buffer = self._volume.shard(rank)
-        return Shard(buffer.fd)
+        """The latest is kept, since each step of an export begins with a stage's first shard."""
+        if rank not in self._latest:
+            self._latest.clear()  # before the next one takes its memory
+            buffer = self._volume.shard(rank)
+            self._latest[rank] = Shard(buffer.fd)
+        return self._latest[rank]
 
     def config(self) -> str | None:
         """A Hugging Face model's config.json, with the dtype that the weights now have."""

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from phalanx_launcher.operate import run_operator
 from phalanx_train.checkpoint.cold.place import Folder, open_place
-from phalanx_train.checkpoint.cold.shelf import DamagedError, Shelf, step_of
+from phalanx_train.checkpoint.cold.shelf import DamagedError, Shelf, Volume, step_of
 from phalanx_train.errors import PhalanxError, UsageError
 from tests.cold.writer import content, shelve
 from tests.harness.machine import PATIENCE, ROOT
@@ -156,6 +156,14 @@ def test_a_checkpoint_of_version_1_exports(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["step"] == 2
     weights = safetensors.torch.load_file(tmp_path / "w.safetensors")
     assert torch.equal(weights["weight"], torch.arange(15.0).view(5, 3) - 1.25)
+
+
+def test_export_reads_each_shard_of_a_stage_once(tmp_path, monkeypatch):
+    ranks, read = [], Volume.shard
+    monkeypatch.setattr(Volume, "shard", lambda volume, rank: ranks.append(rank) or read(volume, rank))
+    kept = ROOT / "tests/cold/version-1"
+    assert run_operator(["export", str(kept), str(tmp_path / "w.safetensors"), "--module=sharded"]) == 0
+    assert ranks == [0, 1]
 
 
 def test_export_names_a_corrupt_shard_and_writes_nothing(tmp_path):
