@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx_launcher.text import printable
-from phalanx_launcher.topology import read_nodes
+from phalanx_launcher.topology import read_topology
 from phalanx_train.errors import ExitCode, InfrastructureError, UsageError
 from phalanx_train.parsing import whole_number
 from phalanx_train.planner import Cluster, Layout, Placement, Workload, place, replan, volume_cost, why_not
@@ -62,7 +62,8 @@ def _plan(flags: Namespace) -> dict[str, Any]:
     for name in ("gpus_per_node", "ranks", "min_ranks", "tp", "pp"):
         if (value := getattr(flags, name)) is not None and not 0 < value < 2**24:
             raise UsageError(f"--{name.replace('_', '-')} cannot be {value}")
-    nodes, files = read_nodes(flags.topology), ", ".join(flags.topology)
+    topology = read_topology(flags.topology)
+    nodes, files = topology.nodes, ", ".join(flags.topology)
     counts = {node.slots for node in nodes} - {0}
     if not (slots := flags.gpus_per_node or (counts.pop() if len(counts) == 1 else 0)):
         raise UsageError(f"{files} gives no one number of GPUs for a node; give --gpus-per-node")
@@ -80,7 +81,7 @@ def _plan(flags: Namespace) -> dict[str, Any]:
     least = min(-(-(flags.min_ranks or flags.ranks) // slots), most)
     if not (placement := place(cluster, layout, least, most)):
         raise UsageError(f"{flags.ranks} ranks do not fit {files}: {why_not(cluster, layout, least, most)}")
-    if len(placement.nodes) > 1 and not placement.span.path and tree.root.children:
+    if len(placement.nodes) > 1 and not placement.span.path and topology.switched.issuperset(placement.nodes):
         log.warning("the gang spans domains that no switch in %s joins; they are taken to be connected", files)
     if not (lost := failed & set(placement.nodes)):
         why = "the narrowest domain that has room, and of those the fullest"

@@ -11,7 +11,7 @@ from phalanx_launcher.observe.wording import some as _some
 from phalanx_launcher.text import printable
 from phalanx_train.errors import ExitCode
 from phalanx_train.topology import Domain, Node, Tree, hostlist
-from phalanx_train.topology.compiler import compile_files
+from phalanx_train.topology.compiler import Compiled, compile_files
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +25,15 @@ def register(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run)
 
 
-def read_nodes(files: list[str]) -> tuple[Node, ...]:
+def read_topology(files: list[str]) -> Compiled:
     compiled = compile_files(files)
     for notice in compiled.notices:
         log.warning("%s", notice)
-    return compiled.nodes
+    return compiled
+
+
+def read_nodes(files: list[str]) -> tuple[Node, ...]:
+    return read_topology(files).nodes
 
 
 def _run(flags: Namespace) -> ExitCode:

@@ -23,6 +23,7 @@ _FORMATS = (
 class Compiled:
     nodes: tuple[Node, ...]
     notices: tuple[str, ...]
+    switched: frozenset[str] = frozenset()  # the nodes above which every switch is known
 
 
 def compile_files(paths: Sequence[str]) -> Compiled:
@@ -40,7 +41,7 @@ def compile_files(paths: Sequence[str]) -> Compiled:
     nvidia_smi.apply(machines, survey)
     if not (survey.names or survey.flat):
         raise UsageError(f"{', '.join(paths)}: no node is named here; the formats are {_FORMATS}")
-    return Compiled(survey.nodes(), tuple(survey.notices))
+    return Compiled(survey.nodes(), tuple(survey.notices), frozenset(survey.switched))
 
 
 def compile_objects(objects: Iterable[Any]) -> Compiled:

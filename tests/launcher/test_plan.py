@@ -49,6 +49,23 @@ def test_it_says_why(plan):
 
 
 @pytest.mark.parametrize(
+    ("fabric", "warns"),
+    [
+        (FABRIC, False),
+        (FABRIC.replace("SwitchName=top", "#"), True),
+        ("BlockName=near Nodes=n[1-4]\nBlockName=far Nodes=n[5-9]", False),
+        ("domains:\n  near: n[1-4]\n  far: n[5-9]", False),
+    ],
+)
+def test_only_a_list_of_switches_can_show_that_none_joins_the_gang(plan, tmp_path, monkeypatch, fabric, warns):
+    warnings = []
+    monkeypatch.setattr("phalanx_launcher.plan.log.warning", lambda *words: warnings.append(words))
+    (tmp_path / "topology.conf").write_text(fabric)
+    plan("--ranks 72")
+    assert bool(warnings) == warns
+
+
+@pytest.mark.parametrize(
     ("flags", "complaint"),
     [
         ("--ranks 80", "topology.conf: 10 nodes are needed, and 9 are free"),

@@ -35,6 +35,7 @@ def add_switches(groups: list[Group], survey: Survey) -> None:
             if (above := frozenset(parents[switch.name])) not in paths:
                 paths[above] = _path(above, parents, heights)
             survey.add(switch.nodes, switch.name, path=(*paths[above], switch.name))
+            survey.switched.update(switch.nodes)
     if shared := next((switch.name for switch in groups if len(parents[switch.name]) > 1), None):
         survey.notice(shared, f"{shared} has several parents; switches of one height above a node count as one domain")
 

@@ -25,6 +25,8 @@ class Survey:
         self.notices: list[str] = []
         self.flat = False
         """An input says that there is no fabric, so it need name no node."""
+        self.switched: set[str] = set()
+        """The nodes of inputs that list every switch. Other inputs need not name what joins their widest domains."""
         self.names: dict[str, object] = {}
         """By node: the value that first named it."""
         self._facts: dict[str, dict[str, tuple[Any, object]]] = defaultdict(dict)
