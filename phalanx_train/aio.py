@@ -99,6 +99,11 @@ class Tasks:
 
 async def in_background(work: Callable[..., T], *arguments: object) -> T:
     """Like `asyncio.to_thread`, but a call that hangs, as on a dead mount, does not keep the process from ending."""
+    return await asyncio.wrap_future(in_thread(work, *arguments))
+
+
+def in_thread(work: Callable[..., T], *arguments: object) -> concurrent.futures.Future[T]:
+    """`in_background`, for a caller that has no event loop."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
 
@@ -109,4 +114,4 @@ async def in_background(work: Callable[..., T], *arguments: object) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return outcome

@@ -5,6 +5,10 @@ import ctypes
 import uuid
 from typing import Any
 
+from phalanx_train.aio import in_thread
+
+PATIENCE = 60.0  # seconds; without persistence mode, NVML starts each GPU first
+
 
 def clique() -> tuple[str | None, list[str]]:
     """The domain, spelled as in the label nvidia.com/gpu.clique, and the notices. None where it is only this node."""
@@ -12,6 +16,13 @@ def clique() -> tuple[str | None, list[str]]:
         import pynvml
     except ImportError:
         return None, []
+    try:
+        return in_thread(_ask, pynvml).result(PATIENCE)
+    except TimeoutError:
+        return None, [f"NVML cannot tell this node's NVLink domain: the driver has not answered for {PATIENCE:g} s"]
+
+
+def _ask(pynvml: Any) -> tuple[str | None, list[str]]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # no driver

@@ -3,13 +3,14 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import uuid
 
 import pynvml
 import pytest
 
 from phalanx_train.errors import UsageError
-from phalanx_train.topology import Node
+from phalanx_train.topology import Node, nvml
 from phalanx_train.topology.locate import locate
 
 CLUSTER = uuid.UUID("00a1b2c3-0000-4000-8000-00000000ff00")
@@ -155,6 +156,15 @@ def test_without_one_working_fabric_the_node_is_its_own_domain(driver, gpus, not
     node, notices = locate([], None, None)
     assert node.nvlink is None and driver.sessions == 0
     assert [notice in each for each in notices] == [True] * bool(notice)
+
+
+def test_a_driver_that_hangs_does_not_keep_the_agent_from_starting(driver, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(nvml, "PATIENCE", 0.05)
+    driver.gpus, driver.nvmlInitWithFlags = [REGISTERED], lambda _: released.wait() and pynvml.NVML_ERROR_TIMEOUT
+    node, notices = locate([], "rack", None)
+    released.set()
+    assert node.path == ("rack",) and node.nvlink is None and "has not answered" in notices[0]
 
 
 def test_without_files_or_pynvml_nothing_slow_is_imported():
