@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from phalanx_launcher.jobs import add_job_flags, connected, endpoint_of, view_of
+from phalanx_launcher.jobs import read_view as read_view  # programs import it from here
 from phalanx_launcher.observe.chronicle import troubles
 from phalanx_launcher.observe.follower import Follower
 from phalanx_launcher.observe.screen import draw

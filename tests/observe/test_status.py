@@ -2,8 +2,9 @@
 
 import json
 
+from phalanx_launcher import jobs
 from phalanx_launcher.observe.screen import draw
-from phalanx_launcher.status import summarise
+from phalanx_launcher.status import read_view, summarise
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Agent, Concern, Job, Move, Peer, Phase, Spec, Stall, Standing
 from phalanx_train.protocol.view import Seen, View
@@ -52,3 +53,7 @@ def test_status_shows_each_concern_and_the_move_on_any_terminal():
         r"a is suspect: Xid 79\n\x1b[2J\xe9",
         "away is quarantined: 3 failures",
     }
+
+
+def test_read_view_is_still_where_earlier_programs_import_it_from():
+    assert read_view is jobs.read_view
