@@ -1,5 +1,6 @@
 """The types of flags that several commands have. Unlike `flags`, this does not import torch."""
 
+import contextlib
 import math
 from argparse import ArgumentTypeError
 from collections.abc import Callable
@@ -15,3 +16,17 @@ def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
         return number
 
     return parse
+
+
+def seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def positive_seconds(text: str) -> float:
+    with contextlib.suppress(ArgumentTypeError):
+        if number := seconds(text):
+            return number
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

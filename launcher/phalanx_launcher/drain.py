@@ -9,9 +9,8 @@ from typing import Any
 
 from phalanx_launcher.jobs import add_job_flags, connected, endpoint_of
 from phalanx_launcher.k8s.identity import answers_to
-from phalanx_launcher.observe.wording import some
 from phalanx_launcher.orders import Orders
-from phalanx_launcher.text import printable
+from phalanx_launcher.text import printable, some
 from phalanx_train.errors import ExitCode, PhalanxError
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.decision import Decision

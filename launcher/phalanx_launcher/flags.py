@@ -1,8 +1,6 @@
 """The command line of `phalanx-run`: torchrun's own parser, with our flags added."""
 
-import contextlib
 import functools
-import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
@@ -11,7 +9,7 @@ from typing import Any, NoReturn
 from torch.distributed.argparse_util import check_env, env
 from torch.distributed.run import get_args_parser
 
-from phalanx_launcher.arguments import whole as _whole
+from phalanx_launcher.arguments import seconds, whole
 from phalanx_train.errors import UsageError
 
 MAX_REPLICAS = 16
@@ -23,16 +21,9 @@ _PLACEHOLDER = "\0"  # no real argument can hold it
 
 def _steps_or_auto(text: str) -> int | None:
     try:
-        return None if text == "auto" else _whole(1)(text)
+        return None if text == "auto" else whole(1)(text)
     except ArgumentTypeError:
         raise ArgumentTypeError(f"{text!r} is neither `auto` nor a number of steps, 1 or more") from None
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -56,9 +47,7 @@ def _parser() -> ArgumentParser:
     add("topology", "A file that describes the fabric. Repeat it to merge several.", action="append", metavar="FILE")
     add("topology-path", "This node's place in the fabric, widest domain first.", action=env, metavar="A/B/C")
     for flag, kind in (("tp", "tensor"), ("pp", "pipeline")):
-        add(
-            flag, f"The degree of {kind} parallelism (default 1).", action=env, type=_whole(1), default="1", metavar="N"
-        )
+        add(flag, f"The degree of {kind} parallelism (default 1).", action=env, type=whole(1), default="1", metavar="N")
     add(
         "snapshot-every",
         "Steps between snapshots, or `auto` (the default): as often as a 2%% cost allows.",
@@ -71,7 +60,7 @@ def _parser() -> ArgumentParser:
         "replicas",
         "RAM copies of each shard, the owner's included (default 2).",
         action=env,
-        type=_whole(1, MAX_REPLICAS),
+        type=whole(1, MAX_REPLICAS),
         default="2",
         metavar="N",
     )
@@ -85,14 +74,14 @@ def _parser() -> ArgumentParser:
         "cold-every",
         f"The time between cold checkpoints (default {COLD_EVERY:g}).",
         action=env,
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
     )
     add(
         "lease-ttl",
         "How long a silent node keeps its place (default 5).",
         action=env,
-        type=_whole(2, MAX_LEASE_TTL),
+        type=whole(2, MAX_LEASE_TTL),
         default="5",
         metavar="SECONDS",
     )
@@ -101,7 +90,7 @@ def _parser() -> ArgumentParser:
         "How long the job may make no progress (default 600, from the first commit(); other scripts opt in). "
         "0 turns it off.",
         action=env,
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
     )
     add("health-check", "A command that must exit 0 for this node to be given ranks.", action=env, metavar="COMMAND")
@@ -109,7 +98,7 @@ def _parser() -> ArgumentParser:
         "health-interval",
         f"The time between health probes (default {HEALTH_INTERVAL:g}). 0 turns them off.",
         action=env,
-        type=_seconds,
+        type=seconds,
         default=str(HEALTH_INTERVAL),
         metavar="SECONDS",
     )

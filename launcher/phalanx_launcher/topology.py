@@ -7,8 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from phalanx_launcher.observe.wording import some as _some
-from phalanx_launcher.text import printable
+from phalanx_launcher.text import printable, some
 from phalanx_train.errors import ExitCode
 from phalanx_train.topology import Domain, Node, Tree, hostlist
 from phalanx_train.topology.compiler import Compiled, compile_files
@@ -61,7 +60,7 @@ def _draw(tree: Tree, strokes: tuple[str, str, str]) -> Iterator[str]:
             gpus[domain] += tree.nodes[name].slots
 
     def lines(domain: Domain) -> Iterator[str]:
-        size = _some(nodes[domain], "node") + f", {_some(gpus[domain], 'GPU')}" * bool(gpus[domain])
+        size = some(nodes[domain], "node") + f", {some(gpus[domain], 'GPU')}" * bool(gpus[domain])
         yield f"{domain.path[-1] if domain.path else 'cluster'} ({size})"
         branches = [*(iter([line]) for line in _alike(tree, domain)), *map(lines, domain.children)]
         for branch in branches:
@@ -78,5 +77,5 @@ def _alike(tree: Tree, domain: Domain) -> Iterator[str]:
     for name in domain.nodes:
         kinds[tree.nodes[name].slots, tree.nodes[name].rails].append(name)
     for (slots, rails), names in kinds.items():
-        each = f": {_some(slots, 'GPU')}{' each' * (len(names) > 1)}" * bool(slots)
+        each = f": {some(slots, 'GPU')}{' each' * (len(names) > 1)}" * bool(slots)
         yield hostlist.compress(names) + each + f", rails {hostlist.compress(rails)}" * bool(rails)

@@ -1,12 +1,10 @@
 """The command line of `phalanx drill`."""
 
-import contextlib
-import math
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx_launcher.arguments import whole
+from phalanx_launcher.arguments import positive_seconds, whole
 from phalanx_launcher.drill.faults import DEFAULT, Kind, Wish
 from phalanx_train.errors import UsageError
 
@@ -58,7 +56,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--nnodes", type=_count, default=2, metavar="N", help="nodes that train (default 2); spares are added")
     add("--nproc-per-node", "--nproc_per_node", type=_count, default=2, metavar="N", help="workers on each (default 2)")
     add("--stop-after", type=_count, metavar="STEP", help="end both runs at this step")
-    add("--timeout", type=_seconds, default=600.0, metavar="SECONDS", help="for each run (default 600)")
+    add("--timeout", type=positive_seconds, default=600.0, metavar="SECONDS", help="for each run (default 600)")
     add("--ignore", action="append", default=[], metavar="PATTERN", help="entries that may differ, such as 'meter/*'")
     add("--reset", metavar="COMMAND", help="a shell command, run between the runs, that removes what the first wrote")
     add("--log-dir", type=Path, metavar="FOLDER", help="keep the logs in a new folder under this one, pass or fail")
@@ -105,13 +103,6 @@ def _run_flag(text: str) -> str:
         if reserved.startswith(name):  # phalanx-run takes abbreviations
             raise UsageError(f"--run-flag {text}: a drill cannot take --{reserved}, since {why}")
     return f"--{text.lstrip('-')}"
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def _wish(text: str) -> Wish:

@@ -6,8 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from phalanx_launcher.observe.wording import effective_time, some
-from phalanx_launcher.text import printable
+from phalanx_launcher.text import effective_time, printable, some
 
 Row = tuple[str, ...]
 

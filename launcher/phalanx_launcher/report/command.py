@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_launcher.observe.wording import some
 from phalanx_launcher.report.fold import fold
 from phalanx_launcher.report.page import render
 from phalanx_launcher.report.reader import Reader
+from phalanx_launcher.text import some
 from phalanx_train.errors import ExitCode, UsageError
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from importlib import resources
 
-from phalanx_launcher.observe.wording import duration, effective_time, some
 from phalanx_launcher.report.markup import Markup, tag
 from phalanx_launcher.report.runs import Note, Recovery, Run
 from phalanx_launcher.report.timeline import clock, legend, timeline
+from phalanx_launcher.text import duration, effective_time, some
 
 MAX_RUNS, MAX_RECOVERIES, MAX_NOTES = 20, 2000, 2000  # the latest are shown
 _OPEN_ROWS = 25

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from phalanx_launcher.observe.events import FORMAT, AnyEvent, Event
-from phalanx_launcher.observe.wording import some
+from phalanx_launcher.text import some
 from phalanx_train.errors import UsageError
 from phalanx_train.parsing import encoding_of
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from phalanx_launcher.observe.wording import duration, some
 from phalanx_launcher.report.markup import Markup, tag
 from phalanx_launcher.report.runs import Node, Run, Stretch
+from phalanx_launcher.text import duration, some
 from phalanx_train.topology import hostlist
 
 _GRAIN = 400  # the parts of a lane; nothing is drawn finer

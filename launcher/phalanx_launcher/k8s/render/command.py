@@ -63,8 +63,8 @@ def _run(flags: Namespace) -> ExitCode:
     from phalanx_launcher.k8s.render.order import order_of  # it imports torch
 
     objects = manifests(order_of(flags))
-    whole = {"apiVersion": "v1", "kind": "List", "items": objects}
-    print(json.dumps(whole, indent=2) + "\n" if flags.json else _as_yaml(objects), end="")
+    listed = {"apiVersion": "v1", "kind": "List", "items": objects}
+    print(json.dumps(listed, indent=2) + "\n" if flags.json else _as_yaml(objects), end="")
     return ExitCode.SUCCESS
 
 
