@@ -17,7 +17,7 @@ class _Parser(ArgumentParser):
         raise UsageError(f"{message}; see {self.prog} --help")
 
 
-def run_operator(argv: Sequence[str]) -> int:
+def _parser() -> ArgumentParser:
     parser = _Parser(
         prog="phalanx", description="Look at jobs that phalanx-run runs, and at the clusters that they run on."
     )
@@ -33,7 +33,11 @@ def run_operator(argv: Sequence[str]) -> int:
     sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
     export.register(commands.add_parser("export", help="write a cold checkpoint's weights as ordinary safetensors"))
     k8s.register(commands.add_parser("k8s", help="render a JobSet, or run the gang controller"))
-    flags = parser.parse_args(argv)
+    return parser
+
+
+def run_operator(argv: Sequence[str]) -> int:
+    flags = _parser().parse_args(argv)
     _mind_the_pod(flags)
     return int(flags.run(flags))
 
