@@ -7,21 +7,24 @@ import secrets
 import time
 from collections.abc import Callable
 from itertools import islice
+from typing import TypeVar
 
 from phalanx_train.engine.presence import Presence
-from phalanx_train.engine.settings import Settings
+from phalanx_train.engine.settings import SMALL_JOB, Settings
 from phalanx_train.errors import InfrastructureError, UnfitError, UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.net.peers import PeerGoneError, dial
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Agent, Job, Peer
+from phalanx_train.protocol.records import Agent, Job, Peer, Record, decode
 from phalanx_train.protocol.view import Ledger, Seen
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
-from phalanx_train.store.types import LeaseLostError, StoreUnavailableError
+from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableError
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Record)
 
 _PROBES = 4
 _PROBE_TIMEOUT = 1.0
@@ -45,6 +48,8 @@ class Admission:
         obstacle = "the agents that it lists neither answer nor expire"
         while time.monotonic() < deadline:
             try:
+                if self._settings.spec.max_nodes > SMALL_JOB and (job := await self._attempt_by_engine()):
+                    return job
                 await self._mirror.refresh()
                 if job := await self._attempt():
                     return job
@@ -52,6 +57,20 @@ class Admission:
                 obstacle = str(error)
             await asyncio.sleep(RETRY_INTERVAL)
         raise InfrastructureError(f"could not join job {self._settings.job_id}: {obstacle}")
+
+    async def _attempt_by_engine(self) -> Job | None:
+        """The usual case, without reading every agent's record: an engine answers, and this node's name is free."""
+        job = await self._read(self._keys.job, Job)
+        if job is None or not job.engines or actions.disagreement(job.spec, self._settings.spec):
+            return None
+        engine = await self._read(self._keys.agent(secrets.choice(job.engines)), Agent)
+        if engine and engine.run == job.run and await _probe(engine.peer, job.key):
+            return await self._register(job, self._introduce(job), 0)
+        return None
+
+    async def _read(self, key: str, kind: type[R]) -> R | None:
+        entries = (await self._store.read(Span(key))).entries
+        return decode(key, entries[0].value, kind) if entries else None
 
     async def _attempt(self) -> Job | None:
         seen = self._ledger.job

@@ -28,9 +28,13 @@ class Detector:
         self._tasks = tasks
         self._accuse = accuse
         self._watching: dict[Peer, asyncio.Task[None]] = {}
+        self._ring: object = None
 
     def follow(self, job: Job) -> None:
-        wanted = neighbours(job, self._me)
+        ring = (job.phase.final, job.members, job.keepers, job.silent, job.sources)
+        if ring == self._ring:  # an amendment leaves these the same objects, so this takes no walk of the gang
+            return
+        self._ring, wanted = ring, neighbours(job, self._me)
         for peer in self._watching.keys() - wanted:
             self._watching.pop(peer).cancel()
         for peer in wanted - self._watching.keys():

@@ -7,17 +7,21 @@ import time
 
 from phalanx_train.aio import Bell
 from phalanx_train.engine.presence import Presence
+from phalanx_train.engine.settings import SMALL_JOB
 from phalanx_train.protocol.decide import decide
+from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Job, decode
 from phalanx_train.protocol.view import Deserted, Ledger, Seen, View
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
-from phalanx_train.store.types import Change, Span, StoreUnavailableError
+from phalanx_train.store.types import Change, Put, Span, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 
 STAGGER = 0.05  # seconds by which each engine lets the one before it go first
+_REST = 3  # times as long as a look at a large job took, so that N reports do not cost N looks at N agents
+_WATCH_LAG = 1.0  # seconds for which an engine waits to see its own write
 
 
 class Engine:
@@ -53,24 +57,35 @@ class Engine:
         due_since: tuple[int, float] | None = None  # the job's revision, and when it first needed a decision
         while True:
             known = (self._changes, self._presence.reachable_since, self._deserted)
+            began = time.thread_time()
             view = self._view()
             decision = decide(view) if view else None
+            rest = min(_REST * (time.thread_time() - began), STAGGER) if view and len(view.agents) > SMALL_JOB else 0.0
             pause = min(view.next_alarm() - view.now, 60.0) if view else 60.0
             if view and decision:
                 if not due_since or due_since[0] != view.revision:
                     due_since = view.revision, view.now
-                pause = due_since[1] + STAGGER * self._turn(view) - view.now
+                pause = due_since[1] + decision.delay + STAGGER * self._turn(view) - view.now
                 if pause <= 0:
                     pause = RETRY_INTERVAL  # the watch brings the outcome, whatever it was
-                    with contextlib.suppress(StoreUnavailableError):
-                        landed = await self._store.transact(decision.txn)
-                        log.debug("%s%s", decision.says, "" if landed else " (aborted: the view was stale)")
+                    await self._send(decision, view)
             else:
                 due_since = None
+            if (rest := min(rest, pause)) > 0:
+                await asyncio.sleep(rest)
+                pause -= rest
             await self._bell.until(
                 lambda: known != (self._changes, self._presence.reachable_since, self._deserted),  # noqa: B023
                 pause,
             )
+
+    async def _send(self, decision: Decision, view: View) -> None:
+        with contextlib.suppress(StoreUnavailableError):
+            landed = await self._store.transact(decision.txn)
+            log.debug("%s%s", decision.says, "" if landed else " (aborted: the view was stale)")
+            if landed and any(isinstance(write, Put) and write.key == view.keys.job for write in decision.txn.writes):
+                # Or each report that the watch has yet to bring would have the whole record sent again, in vain.
+                await self._bell.until(lambda: self._mirrors[0].revision >= landed, _WATCH_LAG)
 
     def _turn(self, view: View) -> int:
         engines = [node for node in view.job.engines if node in view.live]

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from phalanx_train.aio import Bell, Tasks
 from phalanx_train.engine.admission import Admission
+from phalanx_train.engine.board import Board
 from phalanx_train.engine.convalescence import Convalescence
 from phalanx_train.engine.detector import Detector
 from phalanx_train.engine.engine import Engine
@@ -30,8 +31,8 @@ from phalanx_train.protocol.view import STEADY_TTLS, Ledger, Seen
 from phalanx_train.store.client import RefusedError
 from phalanx_train.store.endpoint import StoreLink
 from phalanx_train.store.interface import Store
-from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
-from phalanx_train.store.types import Change, Span, StoreError, StoreLostError, StoreUnavailableError, Txn
+from phalanx_train.store.mirror import RETRY_INTERVAL
+from phalanx_train.store.types import Span, StoreError, StoreLostError, StoreUnavailableError, Txn
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class Membership:
         self.peers.key = job.key
         self._detector = Detector(self.me, self.tasks, self._accuse)
         self.tasks.spawn(self.presence.publish())
-        self.tasks.spawn(Mirror(self.store, self.keys.board, self._on_board).run())
+        Board(self.store, self._ledger, settings.spec.lease_ttl, self._on_board).start(self.tasks)
         await self.until(lambda: self.joined)
         self.presence.update(**self._standing)  # it may have changed meanwhile
         self.tasks.spawn(self._answer_accusations())
@@ -223,8 +224,7 @@ class Membership:
         if old:
             old.close()
 
-    def _on_board(self, changes: list[Change]) -> None:
-        self._ledger.apply(changes, time.monotonic())
+    def _on_board(self) -> None:
         if self._ledger.job is None:
             raise StoreLostError(f"the record of job {self.keys.job_id} has been deleted from the store")
         if self._ledger.job.record.run != self.presence.record.run:

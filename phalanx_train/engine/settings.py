@@ -15,6 +15,7 @@ from phalanx_train.store.credentials import CONF_KEYS
 from phalanx_train.store.endpoint import Endpoint
 
 MAX_NAME_LENGTH = 253
+SMALL_JOB = 32  # nodes, up to which it costs nothing to read or look at every agent's record
 
 
 def _private_name() -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from phalanx_train.errors import ExitCode
+from phalanx_train.protocol.amendment import publish
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import (
     Accusation,
@@ -37,7 +38,7 @@ def found(keys: Keys, previous: Seen[Job] | None, job: Job, founder: Agent, leas
     return Txn(
         (unchanged(keys.job, previous.revision if previous else 0), absent(keys.agents)),
         (
-            Put(keys.job, encode(job)),
+            *publish(keys, None, job),
             Put(keys.agent(founder.peer.node), encode(founder), lease),
             Delete(keys.seals),
             Delete(keys.accusations),

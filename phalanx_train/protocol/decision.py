@@ -7,8 +7,9 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from phalanx_train.errors import ExitCode
-from phalanx_train.protocol.records import Job, Phase, encode
-from phalanx_train.protocol.view import View
+from phalanx_train.protocol.amendment import publish
+from phalanx_train.protocol.records import Job, Phase
+from phalanx_train.protocol.view import Seen, View
 from phalanx_train.store.types import MAX_OPERATIONS, Delete, Guard, Put, Span, Txn, unchanged
 
 
@@ -16,6 +17,7 @@ from phalanx_train.store.types import MAX_OPERATIONS, Delete, Guard, Put, Span, 
 class Decision:
     says: str
     txn: Txn
+    delay: float = 0.0  # seconds for which an engine holds it back, since a later one may take its place
 
 
 def rewrite(
@@ -27,7 +29,7 @@ def rewrite(
     """
     needed = chain([unchanged(view.keys.job, view.revision)], view.no_new_claims(), guards)
     fitting = tuple(islice(needed, MAX_OPERATIONS))
-    return Decision(says, Txn(fitting, (Put(view.keys.job, encode(job)), *writes)))
+    return Decision(says, Txn(fitting, (*publish(view.keys, Seen(view.job, view.revision), job), *writes)))
 
 
 def conclude(view: View, job: Job, exit_code: ExitCode, reason: str = "", guards: Iterable[Guard] = ()) -> Decision:

@@ -25,8 +25,17 @@ class Keys:
 
     @property
     def board(self) -> Span:
-        """What every agent watches: the job's record and the accusations. Engines watch everything."""
+        """What every agent knows: the job's record and the accusations. Engines watch everything."""
         return self._under("board/")
+
+    @property
+    def notices(self) -> Span:
+        """What every agent watches: the accusations and the amendment, which sort before the job's record."""
+        return Span(self.board.start, self.job)
+
+    @property
+    def amendment(self) -> str:
+        return self.board.start + "amendment"
 
     @property
     def job(self) -> str:

@@ -1,8 +1,11 @@
 """From the end of one epoch to the start of the next. The first placement takes this path too."""
 
+from dataclasses import replace as with_fields
+
 from msgspec.structs import replace
 
 from phalanx_train.errors import ExitCode
+from phalanx_train.protocol.amendment import Ring
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
 from phalanx_train.protocol.faults import count_restart, is_gone, refusal, reported, root_cause
 from phalanx_train.protocol.lineage import describe_missing, sources_of
@@ -27,6 +30,8 @@ from phalanx_train.protocol.staffing import Gang, staff
 from phalanx_train.protocol.upkeep import choose_keepers
 from phalanx_train.protocol.view import Health, View
 from phalanx_train.store.types import Delete, Put, Span
+
+_REASONS_PER_SECOND = 500  # that reach agents, in all: while a job gathers, each newcomer changes why it waits
 
 
 def reform(view: View) -> Decision | None:
@@ -73,7 +78,7 @@ def reform(view: View) -> Decision | None:
         silent=_still_silent(view),
         worker_port=answered[gang.members[0].node].worker_port,
         restore=restore,
-        sources=sources,
+        sources=Ring(job.members).arrange(sources),
         reached=_reached(job, restore, [report for report in reports if report.stopped >= job.epoch]),
         restarts=restarts,
         progressed=job.progressed or bool(view.seals),
@@ -121,7 +126,8 @@ def _hold(view: View, job: Job, obstacle: Pending | Short | Lost) -> Decision | 
         return conclude(view, job, ExitCode.INFRASTRUCTURE, waited + obstacle.reason + after, evidence)
     waiting = replace(job, phase=Phase.WAITING, reason=obstacle.reason)
     if isinstance(obstacle, Short) and waiting != view.job:
-        return rewrite(view, waiting, f"Waiting: {obstacle.reason}")
+        delay = len(view.agents) / _REASONS_PER_SECOND if view.job.phase is Phase.WAITING else 0.0
+        return with_fields(rewrite(view, waiting, f"Waiting: {obstacle.reason}"), delay=delay)
     return None
 
 

@@ -4,8 +4,9 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from phalanx_train.protocol.amendment import publish
 from phalanx_train.protocol.decision import Decision, rewrite
-from phalanx_train.protocol.records import Cause, Fault, Peer, Phase, encode
+from phalanx_train.protocol.records import Cause, Fault, Peer, Phase
 from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Delete, Put, Span, Txn, absent, unchanged
 
@@ -55,7 +56,7 @@ def _free_deserted(view: View) -> Decision | None:
         writes: list[Put | Delete] = [Delete(Span(keys.claim))]
         if seen and not seen.record.phase.final:
             cause = Cause(Fault.LOSS, seen.record.epoch, claim.record.nodes[0], "every node of the job fell silent")
-            writes.append(Put(keys.job, encode(replace(seen.record, phase=Phase.PLAN, reason="", cause=cause))))
+            writes += publish(keys, seen, replace(seen.record, phase=Phase.PLAN, reason="", cause=cause))
         return Decision(f"Free: job {keys.job_id} has no live agent", Txn(guards, tuple(writes)))
     return None
 

@@ -208,6 +208,11 @@ class Ledger:
             elif CLAIMS.holds(change.key):
                 _update(self.claims, change, Claim, now)
 
+    def adopt(self, job: Job, revision: int, now: float) -> None:
+        if self.job and (self.job.record.run, self.job.record.over) == (job.run, job.over):
+            now = self.job.since
+        self.job = Seen(job, revision, now)
+
     def view(self, now: float, reachable_since: float = -math.inf, deserted: tuple[Deserted, ...] = ()) -> View | None:
         if self.job is None:
             return None
@@ -229,11 +234,8 @@ class Ledger:
     def _apply_job(self, change: Change, now: float) -> None:
         if change.value is None:
             self.job = None
-            return
-        job = decode(change.key, change.value, Job)
-        if self.job and (self.job.record.run, self.job.record.over) == (job.run, job.over):
-            now = self.job.since
-        self.job = Seen(job, change.revision, now)
+        else:
+            self.adopt(decode(change.key, change.value, Job), change.revision, now)
 
 
 def host_of(node: str) -> str:

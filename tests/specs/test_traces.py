@@ -132,7 +132,11 @@ def halt_before_the_greatest_bid(stage):
 def take_a_suspect_for_a_sound_spare(stage):
     stage.say("d", suspect="XID 79")
     stage.kill("b")
-    (put,) = (write for write in stage.run(until="Commit").txn.writes if isinstance(write, Put))
+    (put,) = (
+        write
+        for write in stage.run(until="Commit").txn.writes
+        if isinstance(write, Put) and write.key == stage.keys.job
+    )
     job = decode(put.key, put.value, Job)
     return msgspec.structs.asdict(replace(job, members=(job.members[0], stage.agents["d"].peer)))
 

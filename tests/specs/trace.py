@@ -53,7 +53,8 @@ class History:
         self._peers, self._specs, self._last = {}, {}, {}
         self.revisions = []
         for _, revision in groupby(changes, key=lambda change: change.revision):
-            ordered = sorted(revision, key=lambda change: change.key != Keys.of(change.key).job)
+            records = (change for change in revision if change.key != Keys.of(change.key).amendment)
+            ordered = sorted(records, key=lambda change: change.key != Keys.of(change.key).job)
             if writes := [write for change in ordered if (write := self._write(change))]:
                 self.revisions.append(_tuple(writes))
 
