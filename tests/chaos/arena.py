@@ -15,12 +15,13 @@ from phalanx_train.protocol.records import Phase
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import StoreUnavailableError
 from tests.harness.forked import OWN_SESSION
-from tests.harness.machine import eventually
+from tests.harness.machine import PATIENCE, eventually
 
 NAMES, RANKS = "abcde", 3
 LEASE_TTL, HANG_TIMEOUT = 3, 6
 REST, SPRINT = 0.25, 0.1  # seconds: between steps, and without that before a fault
 _POLL, CLOSE_POLL = 0.3, 0.1  # seconds; the second, where a fault is to land in a recovery
+_WITH_IMPORTS = 180  # seconds: on a busy machine, a new zygote alone can take a minute
 _TIDYING = 15  # seconds in which what a recovery leaves behind must go
 _LIMITS = {
     "agent's descriptors": 150,
@@ -86,17 +87,22 @@ class Arena(contextlib.ExitStack):
         time.sleep(self.rng.uniform(0, longest))
 
     def until(self, condition, what, interval=CLOSE_POLL):
-        """As `Job.until`, but over one connection."""
+        """As `Job.until`, but over one connection, and with more time while a zygote is doing its imports."""
+        deadline = time.monotonic() + PATIENCE
 
         def probe():
+            nonlocal deadline
+            assert time.monotonic() < deadline, f"waited {PATIENCE} s for {what}"
             assert any(node.running for node in self.nodes.values()), f"every agent ended before {what}"
             with contextlib.suppress(PhalanxError, StoreUnavailableError):
                 view = self._loop.run(view_of(self._store, self._endpoint, self.job.id))
                 assert not view.job.phase.final, f"the job ended before {what}: {view.job.reason}"
+                if not all(agent.warm for agent in view.live.values()):
+                    deadline = time.monotonic() + PATIENCE
                 return view if condition(view) else None
             return None
 
-        return eventually(probe, what, interval=interval)
+        return eventually(probe, what, _WITH_IMPORTS, interval)
 
     def aim(self):
         """Workers mostly rest, to spare the machine. A fault should find them in a step, a snapshot or a seal."""

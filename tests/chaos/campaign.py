@@ -5,7 +5,6 @@ SIGINT or SIGTERM, like --minutes, has the jobs that are running end early, with
 
 import argparse
 import contextlib
-import fcntl
 import itertools
 import multiprocessing
 import os
@@ -44,9 +43,7 @@ def run(seed, count, folder, tell, must_end=lambda: False):
         kinds = [kind for kind in faults.ALONE if network or kind is not faults.partition]
         with checked_job(folder / "job", etcd.endpoint) as job, Arena(job, etcd, network, rng, tell) as arena:
             try:
-                with open(folder.parent / "starting", "w") as turn:  # five zygotes at once are load enough
-                    fcntl.flock(turn, fcntl.LOCK_EX)
-                    arena.begin()
+                arena.begin()
                 while struck.total() < count and not must_end():
                     began = time.monotonic()
                     struck.update(strike(arena, rng.choice(kinds)))
