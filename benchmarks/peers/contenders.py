@@ -3,7 +3,7 @@
 import json
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.common import WORKLOADS
 from tests.harness.job import Job, Node
@@ -40,6 +40,13 @@ class Contender:
         flags += [f"--rdzv-conf=is_host={name == HOST},{self.conf}".rstrip(","), *self.flags]
         arguments = [self.mode, *filter(None, [self.group_timeout])]
         return job.launch(name, [self.program, *flags, WORKLOADS / script, *arguments], **self.env)
+
+
+class Nvrx(Contender):
+    def start(self, job: Job, name: str, script: str = "mlp.py") -> Node:
+        """It prefers the nodes with the lowest numbers, so that those that come later stay spares."""
+        numbered = replace(self, env=self.env | {"GROUP_RANK": str(len(job.nodes))})
+        return Contender.start(numbered, job, name, script)
 
 
 class Torchft(Contender):
@@ -83,7 +90,7 @@ TORCHFT = Torchft(
     ["--min_replicas=2", "--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"],
     group_timeout=GROUP_TIMEOUT,
 )
-NVRX = Contender(
+NVRX = Nvrx(
     "nvrx",
     "NVRx ft_launcher",
     str(PEERS / "ft_launcher"),
@@ -98,9 +105,9 @@ NVRX = Contender(
         "--ft-enable-nic-healthcheck=false",
     ],
     "last_call_timeout=1",
-    {"NVRX_DISABLE_RANK_MONITORS": "1", "FT_LAUNCHER_LOGLEVEL": "INFO"},
+    {"NVRX_DISABLE_RANK_MONITORS": "1", "NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE": "1"},
     GROUP_TIMEOUT,
-    "waiting for next round",
+    "await_round_started",
 )
 CONTENDERS = (PHALANX, TUNED, TORCHFT, NVRX, DEFAULT)
 
