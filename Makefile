@@ -11,7 +11,7 @@ run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
 
 test: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-k8s: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m 'k8s and not campaign' tests/k8s

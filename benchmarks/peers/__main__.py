@@ -18,7 +18,7 @@ import psutil
 from benchmarks.common import verdict
 from benchmarks.peers import chart, results, trials
 from benchmarks.peers.contenders import BARE, CONTENDERS, DEFAULT, NVRX, PHALANX, Contender, peer_versions
-from benchmarks.peers.results import CHURN, FAULTS, PACE
+from benchmarks.peers.results import CHURN, FAULTS, PACE, RATIOS
 from tests.harness.machine import ROOT
 
 _CHURN_INTERVAL = 20
@@ -36,9 +36,9 @@ class Run:
             print(f"{NVRX.name} did not install, and is left out")
             self._contenders.remove(NVRX)
 
-    def faults(self) -> None:
-        for number in range(self._flags.rounds):
-            for fault in (each for each in FAULTS if each.replace(" ", "-") in self._flags.trials):
+    def faults(self, faults: Sequence[str], rounds: int) -> None:
+        for number in range(rounds):
+            for fault in (each for each in faults if each.replace(" ", "-") in self._flags.trials):
                 for contender in self._turns(number):
                     # Ours is the divisor of every ratio, and its trials are short.
                     for _ in range(2 if contender is PHALANX else 1):
@@ -111,8 +111,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("--trials", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--contenders", nargs="+", choices=keys, default=keys)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--pace-seconds", type=float, default=20)
+    parser.add_argument("--rounds", type=int, default=3, help="half as many of the faults that have no target")
+    parser.add_argument("--pace-seconds", type=float, default=15)
     parser.add_argument("--churn-seconds", type=float, default=300)
     parser.add_argument("--out", type=Path, default=ROOT / "build", help="the folder for peers.json and peers.svg")
     flags = parser.parse_args()
@@ -120,11 +120,12 @@ def main() -> int:
         parser.error("the peers are not installed; `make .tools/peers/installed` does that")
     flags.out.mkdir(parents=True, exist_ok=True)
     run = Run(flags)
-    run.faults()
+    run.faults(list(RATIOS), flags.rounds)
     if "pace" in flags.trials:
         run.pace()
     if "churn" in flags.trials:
         run.churn()
+    run.faults([fault for fault in FAULTS if fault not in RATIOS], (flags.rounds + 1) // 2)
     summary = run.save()
     chart.draw(summary, flags.out / "peers.svg")
     return 0 if all([verdict(*each) for each in results.verdicts(summary)]) else 1  # noqa: C419
