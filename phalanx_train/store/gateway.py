@@ -144,9 +144,9 @@ class Event(Struct, omit_defaults=True):
 class WatchResult(Response, omit_defaults=True):
     created: bool = False
     canceled: bool = False
-    cancel_reason: str = ""
     compact_revision: int = 0
     events: list[Event] = []
+    cancel_reason: str = ""
 
 
 class WatchResponse(Struct, omit_defaults=True):
