@@ -52,6 +52,7 @@ def run(seed, count, folder, tell, must_end=lambda: False):
                 arena.finish()
             except Exception as error:
                 error.add_note(f"the job had come through {struck.total()} faults")
+                tell(traceback.format_exc())
                 keep_evidence(job, folder)
                 raise
         tell(f"the most that any node had: {arena.peaks}")

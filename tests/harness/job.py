@@ -174,7 +174,8 @@ class Job:
         """Kill the launchers that still run, and return what outlives them."""
         for node in self.nodes:
             if node.running:
-                node.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # it may end because the others have
+                    node.kill()
         with contextlib.suppress(AssertionError):
             eventually(lambda: not self.processes(), "the job's processes to end", timeout=10)
         survivors = self.processes()

@@ -176,8 +176,8 @@ class Zygote:
     def _ours(self) -> list[psutil.Process]:
         def is_ours(process: psutil.Process) -> bool:
             with contextlib.suppress(psutil.Error, OSError):
-                in_a_workers_session = os.getsid(process.pid) in self.pids
-                return in_a_workers_session or process.environ().get(SOCKET_VARIABLE) == self._starter.socket_name
+                in_our_sessions = os.getsid(process.pid) in (self._pid, *self.pids)  # the dead have no environment
+                return in_our_sessions or process.environ().get(SOCKET_VARIABLE) == self._starter.socket_name
             return False
 
         return list(filter(is_ours, descendants()))

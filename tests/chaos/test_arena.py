@@ -1,0 +1,36 @@
+import os
+import random
+import subprocess
+
+import pytest
+
+from tests.chaos import arena as arenas
+from tests.chaos.arena import NAMES, Arena
+
+pytestmark = pytest.mark.campaign
+
+
+def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, make_job, monkeypatch):
+    with Arena(make_job(etcd.endpoint), etcd, None, random.Random(0), print) as arena:
+        arena.begin()
+        spare = min(set(NAMES) - set(arena.members()))
+        monkeypatch.setattr(arenas, "_TIDYING", 1)
+
+        with (
+            subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, env=os.environ | {"TEST_POINTS": arena.job.points.address}
+            ) as orphan,
+            pytest.raises(AssertionError, match=f"left behind: .*pid={orphan.pid}"),
+        ):
+            arena.settle()
+
+        with monkeypatch.context() as patch, pytest.raises(AssertionError, match=r"left behind: .*agent's buffers"):
+            patch.setitem(arenas._LIMITS, "agent's buffers", 1)
+            arena.settle()
+
+        arena.zygote(spare).kill()
+        arena.until(lambda view: not all(agent.warm for agent in view.live.values()), "the zygote's death")
+        monkeypatch.setattr(arenas, "PATIENCE", 1)  # less than the imports take
+        arena.until(lambda view: all(agent.warm for agent in view.live.values()), "its successor")
+        with pytest.raises(AssertionError, match="waited 1 s for another epoch"):
+            arena.until(lambda view: False, "another epoch")

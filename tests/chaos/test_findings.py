@@ -1,0 +1,26 @@
+"""What the campaign has found in the product."""
+
+import os
+
+import pytest
+
+from tests.harness.job import SCRIPTS
+from tests.harness.machine import eventually
+
+pytestmark = pytest.mark.campaign
+
+
+def test_a_zygote_that_dies_during_an_audition_leaves_no_zombie(job):
+    (installed := job.folder / "site-packages").mkdir()
+    # A worker leads its session, and an audition does not.
+    (installed / "slow.py").write_text("import os, time\nif os.getsid(0) != os.getpid():\n    time.sleep(100)")
+    (script := job.folder / "train.py").write_text("import slow, probe\nprobe.point('loaded')")
+    hold = job.points.hold("loaded")
+    job.configure(script, max_restarts=1)
+    node = job.start("a", PYTHONPATH=os.pathsep.join([str(installed), str(SCRIPTS), os.environ.get("PYTHONPATH", "")]))
+    job.points.wait("loaded", timeout=180)
+    worker, (zygote,) = hold.reached(), node.agent.children()
+    auditions = eventually(lambda: [each for each in zygote.children() if each.pid != worker.pid], "an audition")
+    zygote.kill()
+    node.says("the zygote died")
+    assert not [each for each in auditions if each.is_running()]
