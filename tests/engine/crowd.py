@@ -61,19 +61,19 @@ class Extra:
         self.membership.tasks.spawn(self._take_part())
         return self
 
-    async def sees(self, epoch, phase=Phase.RUN, timeout=PATIENCE):
+    async def sees(self, epoch, timeout=PATIENCE):
         membership = self.membership
 
         def has_come():
-            return (membership.job.epoch, membership.job.phase) == (epoch, phase)
+            return (membership.job.epoch, membership.job.phase) == (epoch, Phase.RUN)
 
         await membership.bell.until(lambda: membership.error or has_come(), timeout)
         assert not membership.error and has_come(), (membership.error, membership.job.phase, membership.job.reason)
 
-    async def seal(self, step=LAST_STEP, previous=None):
+    async def seal(self, step=LAST_STEP, previous=None, ranks=None):
         membership, job = self.membership, self.membership.job
         checkpoint = Checkpoint(job.epoch, step)
-        manifest = checksums(checkpoint, range(job.world_size))
+        manifest = checksums(checkpoint, range(ranks or job.world_size))
         txn = actions.seal(membership.keys, membership.board, checkpoint, manifest, previous or job.restore, 1 << 30)
         assert await membership.store.transact(txn)
         return checkpoint
