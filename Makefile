@@ -46,6 +46,7 @@ bench-parts: .venv/installed .tools/peers/installed $(ETCD) .tools/k8s/bin/kube-
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.gangs
+	$(BIN)/python -m benchmarks.control_plane
 
 mutants: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/python -m tests.fences.mutants

@@ -104,7 +104,6 @@ def test_a_damaged_amendment_gives_the_record_or_nothing(at, cut, junk):
         {"sources": (Stretch(6, 1, (0,)),)},
         {"sources": (Stretch(0, 6, (0,) * 1000),)},
     ],
-    ids=lambda forged: str(forged)[:50],
 )
 def test_a_wrong_amendment_gives_nothing(forged):
     assert amend(BASE, AMENDMENT) == COMMIT
