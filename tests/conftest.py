@@ -17,6 +17,11 @@ settings.load_profile("seeded")
 STEPS = 20
 
 
+def pytest_collection_modifyitems(items):
+    """Idle workers steal from the end of a queue, and each would run the Trainer's shared job again."""
+    items.sort(key=lambda item: item.path.name != "test_trainer.py")
+
+
 @pytest.fixture(scope="session")
 def etcd(tmp_path_factory):
     with Etcd(tmp_path_factory.mktemp("etcd"), 1) as cluster:
@@ -61,7 +66,7 @@ def histories():
 @pytest.fixture
 def make_job(tmp_path, histories, request):
     jobs = []
-    fork = request.path.parent.name != "drop_in"  # how processes start is what those tests are about
+    fork = request.path.name not in ("test_warm_start.py", "test_command_lines.py")  # they test how processes start
 
     def make(endpoint=None):
         jobs.append(stack.enter_context(checked_job(tmp_path / f"job{len(jobs)}", endpoint, fork)))

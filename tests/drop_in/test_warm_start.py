@@ -83,7 +83,11 @@ def test_multiprocessing_and_loader_workers_can_spawn(make_job):
     ("files", "says"),
     [
         ({"s.py": f"import os\nprint('@ once')\nos.environ['OMP_NUM_THREADS'] = '2'\n{THREADS}"}, None),
-        ({"s.py": f"import os, torch\nos.environ['OMP_NUM_THREADS'] = str(2)\n{THREADS}"}, None),
+        pytest.param(
+            {"s.py": f"import os, torch\nos.environ['OMP_NUM_THREADS'] = str(2)\n{THREADS}"},
+            None,
+            marks=pytest.mark.campaign,
+        ),
         (
             {
                 "s.py": f"print('@ once')\nimport setup\n{THREADS}",
@@ -91,20 +95,23 @@ def test_multiprocessing_and_loader_workers_can_spawn(make_job):
             },
             "start cold: the script sets OMP_NUM_THREADS, which torch reads",
         ),
-        (
+        pytest.param(
             {"s.py": f"import os\nos.environ['_'.join(['OMP', 'NUM', 'THREADS'])] = '2'\n{THREADS}"},
             "start cold: before it imports torch, the script sets variables whose names only running it would tell",
+            marks=pytest.mark.campaign,
         ),
-        (
+        pytest.param(
             {"s.py": f"import os\ndef tune():\n    os.environ[str('OMP_NUM_THREADS')] = '2'\ntune()\n{THREADS}"},
             "start again, cold, so their first lines run twice: OMP_NUM_THREADS is not as it was",
+            marks=pytest.mark.campaign,
         ),
-        (
+        pytest.param(
             {
                 "s.py": "import os, tempfile, torch\nos.mkdir('t')\nos.environ[str('TMPDIR')] = os.path.abspath('t')\n"
                 "print('@', tempfile.gettempdir())"
             },
             None,
+            marks=pytest.mark.campaign,
         ),
         (
             {
@@ -117,12 +124,13 @@ def test_multiprocessing_and_loader_workers_can_spawn(make_job):
             {"s.py": "import sympy\nprint('@', sympy.mine)", "sympy.py": "mine = 1"},
             "sympy.py shadows the preloaded sympy",
         ),
-        (
+        pytest.param(
             {
                 "s.py": "import sys\nsys.path.insert(0, 'lib')\nimport sympy\nprint('@', sympy.mine)",
                 "lib/sympy.py": "mine = 1",
             },
             "sympy.py shadows the preloaded sympy",
+            marks=pytest.mark.campaign,
         ),
     ],
     ids=[
@@ -221,6 +229,7 @@ def test_the_zygote_learns_only_what_a_fork_can_use_and_edits_are_seen(job):
     }
 
 
+@pytest.mark.campaign
 def test_a_transformers_job_restarts_warm_on_a_spare(job):
     script = job.folder / "train.py"
     script.write_text(

@@ -40,6 +40,7 @@ def install(requirement, folder):
     return folder / "bin"
 
 
+@pytest.mark.campaign
 def test_from_a_git_url_phalanx_run_trains_the_example(job, source, tmp_path):
     run("git", "init", cwd=source)
     run("git", "add", ".", cwd=source)

@@ -12,6 +12,7 @@ def check(leaves, **options):
     return tlc.check("Paper", constants, INVARIANTS, ["EpochMonotone"], "ReformLive", **options)
 
 
+@pytest.mark.campaign
 def test_six_leaves_have_the_papers_number_of_states():
     result = check(6)
     assert (result.broken, result.states) == (None, 43_070)

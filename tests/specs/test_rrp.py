@@ -6,8 +6,12 @@ from tests.harness import tlc
 from tests.specs.models import ACTIONS, FULL, INVARIANTS, LIVENESS, QUICK
 from tests.specs.mutants import FOREMOST, MUTANTS
 
+SLOWER = {"second fault", "going cold", "old news", "second thoughts"}
 
-@pytest.mark.parametrize("name", QUICK)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.campaign] * (name in SLOWER)) for name in QUICK]
+)
 def test_every_property_holds(name):
     result = QUICK[name].check()
     print(f"{name}: {result.states:,} states")

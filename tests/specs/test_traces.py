@@ -26,8 +26,9 @@ def validate_seeds(seeds):
     return sum(len(history.revisions) for history in histories)
 
 
-def test_simulated_runs_keep_to_the_spec():
-    assert validate_seeds(range(40)) > 3000
+@pytest.mark.parametrize("seeds", [15, pytest.param(40, marks=pytest.mark.campaign)])
+def test_simulated_runs_keep_to_the_spec(seeds):
+    assert validate_seeds(range(seeds)) > 75 * seeds
 
 
 def test_the_scenario_files_keep_to_the_spec():

@@ -238,6 +238,7 @@ def test_a_job_recovers_with_the_least_privilege_and_an_operator_reads_it(guarde
     assert "sesame" not in a.log + b.log + refused.log
 
 
+@pytest.mark.campaign
 def test_stock_torchrun_takes_the_same_settings(guarded, make_job):
     job = make_job(guarded.endpoint)
     endpoint = guarded.endpoint.replace("etcds", "etcd")
