@@ -1,4 +1,8 @@
-"""`mlp.py` for torchft. Each process is a replica group, so that a death takes no other rank with it."""
+"""`mlp.py` for torchft. Each process is a replica group, so that a death takes no other rank with it.
+
+It reduces the gradients itself, as one tensor. In torchft 0.2.0 the DDP wrapper's hook fails an assertion after an
+all-reduce that a death has broken, which kills the survivors.
+"""
 
 from probe import point
 
@@ -41,14 +45,19 @@ manager = torchft.Manager(
     hostname="127.0.0.1",
     replica_id=f"replica_{os.getpid()}",
 )
-model, optim = torchft.DistributedDataParallel(manager, net), torchft.Optimizer(manager, adam)
+sizes = [parameter.numel() for parameter in net.parameters()]
+gradients = torch.zeros(sum(sizes))
+for parameter, part in zip(net.parameters(), gradients.split(sizes), strict=True):
+    parameter.grad = part.view_as(parameter)
+optim = torchft.Optimizer(manager, adam)
 torch.manual_seed(os.getpid())
 point("grouped")
 
 while True:
-    optim.zero_grad()
+    optim.zero_grad(set_to_none=False)
     before = manager.current_step()
-    loss_of(model).backward()
+    loss_of(net).backward()
+    manager.allreduce(gradients).wait()
     optim.step()
     if manager.current_step() > before and not manager.errored():
         point("step", step=manager.current_step(), world=manager.num_participants())
