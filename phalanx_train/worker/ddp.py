@@ -19,6 +19,15 @@ from torch.nn.parallel import DistributedDataParallel
 log = logging.getLogger(__name__)
 
 
+class _Mute(ProcessGroup):
+    """Sums zeros without sending them, which would take as long as a step's gradients do."""
+
+    def allreduce(self, tensors: Any, *_: Any) -> Any:  # type: ignore[override]
+        summed: torch.futures.Future[Any] = torch.futures.Future()
+        summed.set_result(tensors)
+        return torch._C._distributed_c10d._create_work_from_future(summed)  # type: ignore[attr-defined]
+
+
 class Wrapper:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
@@ -65,7 +74,7 @@ class Wrapper:
         return {"order": order, "sync_buffers": ddp.require_forward_param_sync}
 
     def reinstate(self, captured: dict[str, Any]) -> None:
-        """Replay the order in which gradients became ready, with zeros. A collective."""
+        """Replay the order in which gradients became ready, with zeros."""
         ddp = self._ddp
         ddp.require_forward_param_sync = captured["sync_buffers"]
         if ddp.static_graph and self.group.size() > 2 and self.group.rank() == 0:
@@ -77,10 +86,14 @@ class Wrapper:
         ddp.reducer.prepare_for_forward()
         ddp.reducer.prepare_for_backward([])
         self._order = captured["order"].tolist()  # asking DDP for it would take as much memory as the gradients
+        # The reducer holds only the C++ half of a group, so this needs a name.
+        mute = _Mute(self.group.rank(), self.group.size())  # type: ignore[call-arg, arg-type]
+        ddp.reducer._update_process_group(mute)
         for index in self._order:
             parameter = self._parameters[index]
             parameter.grad = None
             parameter.backward(self._zeros_for(parameter))
+        ddp.reducer._update_process_group(self.group)
         for parameter, grad in zip(self._parameters, grads, strict=True):
             parameter.grad = grad
 
