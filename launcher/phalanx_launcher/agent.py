@@ -150,11 +150,15 @@ class Agent:
             """Workers without a State have nothing to hand over, and may need all of the time to save."""
             return self._departure.leaving and not is_stateful() and membership.presence.record.done != number
 
+        def has_failed() -> bool:
+            """Workers that a dead node has brought down are stopped while it is given its time to answer."""
+            return workers.failed or bool(self._zygote.raised and is_stateful() and membership.has_accused_member)
+
         def is_ending() -> bool:
             cause = membership.presence.record.cause
             proposed = cause is not None and cause.epoch == number
             fenced = membership.is_over or self._vault.over >= number
-            failed = workers.failed and not self._departure.undecided
+            failed = has_failed() and not self._departure.undecided
             return proposed or failed or fenced or passes_signal_on() or self._is_stopping()
 
         vigil = Vigil(membership, epoch.job, self._page, self._zygote, lambda: bool(shift.present), self._expects_state)
@@ -173,7 +177,7 @@ class Agent:
             self._page.fence(number)
             self._vault.fence(number)
             first = None if stateful or zombies else signal.SIGTERM
-            if workers.failed and (failure := workers.first_failure()):
+            if has_failed() and (failure := workers.first_failure()):
                 membership.blame(failure, failures.describe(failure))
             await vigil.examine()
         else:

@@ -142,6 +142,11 @@ class Membership:
         """Whether the store has ended this node's epoch, in order to form another."""
         return self.job.over >= self.epoch
 
+    @property
+    def has_accused_member(self) -> bool:
+        accused = self._ledger.accusations
+        return any(self.keys.accusation(member.incarnation) in accused for member in self.job.members)
+
     def propose(self, fault: Fault, detail: str, spoilt: str = "") -> None:
         """Ask for this node's epoch to end. The first reason stands, unless a later one stops the job."""
         self._propose(Cause(fault, self.epoch, self.me.node, detail, spoilt=spoilt))

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import signal
 
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.messages import Note
@@ -27,6 +28,8 @@ class Notebook:
         line = messages.encode(note)
         if self.is_ours and self._memory.tell() + len(line) <= _SIZE - (0 if urgent else _RESERVE):
             self._memory.write(line)
+            if urgent:
+                os.kill(os.getppid(), signal.SIGCHLD)  # which wakes the zygote
 
     def read(self) -> list[Note]:
         """The whole notes that have been added since the last time."""
