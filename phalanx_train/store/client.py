@@ -111,6 +111,8 @@ class GatewayStore:
             response = await self._post(member, "watch", request, await self._token(member))
         self._watches.add(response)
         try:
+            if member != self._members[self._current]:  # no request would go there, to find it frozen
+                raise StoreUnavailableError(f"{member} was given up while a watch was being made")
             async for result in self._results(member, response):
                 if result.compact_revision:
                     raise CompactedError(f"the store has compacted revisions before {result.compact_revision}")

@@ -50,3 +50,25 @@ async def test_a_watch_hears_that_the_quorum_is_lost_and_a_mirror_waits_for_it(e
     etcd_of_three.start(1)
     await insist(store, root + "a", b"2")
     await follower.shows(a=b"2")
+
+
+async def test_a_watch_is_not_left_on_a_member_that_was_given_up_as_it_was_made(etcd_of_three, connect, root):
+    store = connect(*members(etcd_of_three, follower := (etcd_of_three.leader() + 1) % 3), timeout=2)
+    post, answered, go_on = store._post, asyncio.Event(), asyncio.Event()
+
+    async def late(member, path, *rest):
+        response = await post(member, path, *rest)
+        if path == "watch":
+            answered.set()
+            await go_on.wait()
+        return response
+
+    store._post, store._timeout = late, PATIENCE
+    first = asyncio.ensure_future(anext(store.watch(Span(root), await insist(store, root + "a", b"1"))))
+    await asyncio.wait_for(answered.wait(), PATIENCE)
+    store._timeout = 2
+    etcd_of_three.freeze(follower)
+    await insist(store, root + "a", b"2")
+    go_on.set()
+    with pytest.raises(StoreUnavailableError, match="was given up"):
+        await asyncio.wait_for(first, PATIENCE)
