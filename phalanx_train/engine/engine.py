@@ -11,11 +11,11 @@ from phalanx_train.engine.settings import SMALL_JOB
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import CLAIMS, Keys
-from phalanx_train.protocol.records import Job, decode
+from phalanx_train.protocol.records import Job, RecordError, decode
 from phalanx_train.protocol.view import Deserted, Ledger, Seen, View
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
-from phalanx_train.store.types import Change, Put, Span, StoreUnavailableError
+from phalanx_train.store.types import Change, Span, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Engine:
         self._mirrors = [Mirror(store, span, self._apply) for span in (keys.everything, CLAIMS)]
         self._changes = 0
         self._deserted: tuple[Deserted, ...] = ()
+        self._unreadable: set[str] = set()  # other jobs, of which we have warned
 
     async def run(self) -> None:
         loops = [mirror.run() for mirror in self._mirrors] + [self._decide(), self._find_deserted()]
@@ -83,7 +84,7 @@ class Engine:
         with contextlib.suppress(StoreUnavailableError):
             landed = await self._store.transact(decision.txn)
             log.debug("%s%s", decision.says, "" if landed else " (aborted: the view was stale)")
-            if landed and any(isinstance(write, Put) and write.key == view.keys.job for write in decision.txn.writes):
+            if landed and decision.rewrites_job:
                 # Or each report that the watch has yet to bring would have the whole record sent again, in vain.
                 await self._bell.until(lambda: self._mirrors[0].revision >= landed, _WATCH_LAG)
 
@@ -111,7 +112,13 @@ class Engine:
         if (await self._store.read(keys.agents)).entries:
             return None
         for entry in (await self._store.read(Span(keys.job))).entries:
-            return Deserted(keys, Seen(decode(entry.key, entry.value, Job), entry.revision))
+            try:
+                return Deserted(keys, Seen(decode(entry.key, entry.value, Job), entry.revision))
+            except RecordError as error:
+                if keys.job_id not in self._unreadable:
+                    self._unreadable.add(keys.job_id)
+                    log.warning("cannot free the nodes of job %s, which has no live agent: %s", keys.job_id, error)
+                return None
         return Deserted(keys, None)
 
 

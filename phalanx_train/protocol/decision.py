@@ -18,6 +18,7 @@ class Decision:
     says: str
     txn: Txn
     delay: float = 0.0  # seconds for which an engine holds it back, since a later one may take its place
+    rewrites_job: bool = False
 
 
 def rewrite(
@@ -29,7 +30,8 @@ def rewrite(
     """
     needed = chain([unchanged(view.keys.job, view.revision)], view.no_new_claims(), guards)
     fitting = tuple(islice(needed, MAX_OPERATIONS))
-    return Decision(says, Txn(fitting, (*publish(view.keys, Seen(view.job, view.revision), job), *writes)))
+    txn = Txn(fitting, (*publish(view.keys, Seen(view.job, view.revision), job), *writes))
+    return Decision(says, txn, rewrites_job=True)
 
 
 def conclude(view: View, job: Job, exit_code: ExitCode, reason: str = "", guards: Iterable[Guard] = ()) -> Decision:
