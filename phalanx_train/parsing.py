@@ -1,6 +1,7 @@
 """Text as people and their editors write it."""
 
 import codecs
+import math
 
 _MAX_DIGITS = 18  # so that the number fits 64 bits
 
@@ -13,3 +14,10 @@ def encoding_of(beginning: bytes) -> str:
 def whole_number(text: str) -> int | None:
     """None unless it is plain digits. `int` also takes signs, spaces, underscores and other scripts' digits."""
     return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None
+
+
+def duration(text: str) -> float:
+    """A finite number of seconds, not below 0; or else `ValueError`."""
+    if not 0 <= (seconds := float(text)) < math.inf:
+        raise ValueError
+    return seconds

@@ -5,7 +5,7 @@ import math
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
-from phalanx_train.parsing import whole_number
+from phalanx_train.parsing import duration, whole_number
 
 
 def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -20,8 +20,7 @@ def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
 
 def seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
+        return duration(text)
     raise ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import re
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -16,7 +15,7 @@ from phalanx_train.protocol import orders
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.obstacles import names
 from phalanx_train.protocol.records import Phase
-from phalanx_train.protocol.view import View
+from phalanx_train.protocol.view import View, host_of
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +103,7 @@ def _is_member(view: View, node: str) -> bool:
 def _named(view: View, name: str) -> str:
     """An agent without a --node-id is called after its host and its process, or its pod and its Node."""
     known = {*view.agents, *(member.node for member in view.job.members), *view.concerns}
-    found = [name] if name in known else [n for n in known if re.fullmatch(re.escape(name) + r"-\d+-[0-9a-f]{4}", n)]
+    found = [name] if name in known else [node for node in known if host_of(node) == name]
     if not found:  # a Node may have had other pods before this one
         pods = [node for node in known if answers_to(node, name)]
         found = [node for node in pods if node in view.agents] or pods

@@ -1,6 +1,5 @@
 """How one agent takes part in its job."""
 
-import math
 import os
 import re
 import socket
@@ -10,6 +9,7 @@ from typing import Any
 
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import ANY_PORT
+from phalanx_train.parsing import duration
 from phalanx_train.protocol.records import Spec
 from phalanx_train.store.credentials import CONF_KEYS
 from phalanx_train.store.endpoint import Endpoint
@@ -52,12 +52,6 @@ class Settings:
         return min(max(self.spec.lease_ttl / 3, 1.0), 5.0)
 
 
-def _seconds(text: str) -> float:
-    if not 0 <= (seconds := float(text)) < math.inf:
-        raise ValueError
-    return seconds
-
-
 def _boolean(text: str) -> bool:
     return ("0", "1", "false", "true", "f", "t", "no", "yes", "n", "y").index(text.lower()) % 2 == 1
 
@@ -70,9 +64,9 @@ def _ports(text: str) -> range:
 
 
 _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "join_timeout": (_seconds, "a number of seconds"),
-    "last_call_timeout": (_seconds, "a number of seconds"),
-    "read_timeout": (_seconds, "a number of seconds"),
+    "join_timeout": (duration, "a number of seconds"),
+    "last_call_timeout": (duration, "a number of seconds"),
+    "read_timeout": (duration, "a number of seconds"),
     "is_host": (_boolean, "true or false"),
     "agent_ports": (_ports, "a range such as 29600-29699"),
     "worker_ports": (_ports, "a range such as 29500-29599"),

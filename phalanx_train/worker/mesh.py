@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from phalanx_train.errors import UsageError
+from phalanx_train.parsing import whole_number
 from phalanx_train.planner import Layout
 from phalanx_train.worker.link import PP_VARIABLE, TP_VARIABLE
 
@@ -46,6 +47,6 @@ def _mesh(_world: dist.ProcessGroup) -> DeviceMesh:
 
 def _degree(variable: str) -> int:
     text = os.environ.get(variable, "1")
-    if not (text.isascii() and text.isdigit() and int(text)):
+    if not (degree := whole_number(text)):
         raise UsageError(f"{variable} must be a whole number of 1 or more, not {text!r}")
-    return int(text)
+    return degree

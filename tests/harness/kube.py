@@ -52,10 +52,6 @@ class Kube:
             self.kill(name)
         self._etcd.__exit__()
 
-    @property
-    def etcd_endpoint(self):
-        return self._etcd.endpoint
-
     def start_api_server(self):
         self._start(
             "kube-apiserver",
