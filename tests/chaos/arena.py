@@ -27,8 +27,11 @@ _LIMITS = {
     "agent's descriptors": 150,
     "agent's threads": 150,
     "agent's buffers": SLOTS_PER_RANK * RANKS + 2,  # and those that a spare has at hand
-    "agent's growth in MiB": 30,
     "zygote's descriptors": 150,
+    "agent's growth in MiB": 30,
+    # Since it was first seen with the same duties, and besides its buffers:
+    "agent's growth in descriptors": 12,
+    "agent's growth in threads": 8,
 }
 
 
@@ -37,7 +40,7 @@ class Arena(contextlib.ExitStack):
         """Without a `network`, the nodes are on loopback and cannot be cut off."""
         super().__init__()
         self.job, self.etcd, self.network, self.rng, self.tell = job, etcd, network, rng, tell
-        self.nodes, self.peaks, self._first_memory = {}, {}, {}
+        self.nodes, self.peaks, self._at_first = {}, {}, {}
         self._sealed = {}  # by epoch: a step that was sealed in it
 
     def begin(self):
@@ -187,20 +190,13 @@ class Arena(contextlib.ExitStack):
         return found
 
     def _usage(self, name, node):
-        memory = node.agent.memory_full_info().uss >> 20
-        usage = {
-            "agent's descriptors": node.agent.num_fds(),
-            "agent's threads": node.agent.num_threads(),
-            "agent's buffers": len(node.shard_buffers()),
-            "agent's growth in MiB": memory - self._first_memory.setdefault(node, memory),
-        }
+        descriptors, threads, buffers = node.agent.num_fds(), node.agent.num_threads(), len(node.shard_buffers())
+        usage = {"agent's descriptors": descriptors, "agent's threads": threads, "agent's buffers": buffers}
+        part = name in self.members(), name == self.members()[0], self.job.named(name) in self.view.job.engines
+        memory, others = node.agent.memory_full_info().uss >> 20, descriptors - 2 * buffers
+        for what, amount in {"MiB": memory, "descriptors": others, "threads": threads}.items():
+            key = (node, what) if what == "MiB" else (node, what, part)
+            usage[f"agent's growth in {what}"] = amount - self._at_first.setdefault(key, amount)
         with contextlib.suppress(psutil.NoSuchProcess):
             usage["zygote's descriptors"] = zygote.num_fds() if (zygote := self.zygote(name)) else 0
         return usage
-
-
-def send(process, number):
-    """Says whether there was such a process."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return bool(process) and not process.send_signal(number)
-    return False

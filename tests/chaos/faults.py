@@ -4,7 +4,9 @@ import contextlib
 import signal
 from enum import Enum, auto
 
-from tests.chaos.arena import CLOSE_POLL, LEASE_TTL, NAMES, send
+import psutil
+
+from tests.chaos.arena import CLOSE_POLL, LEASE_TTL, NAMES
 from tests.partitions.network import STORE
 
 fault = contextlib.contextmanager
@@ -20,26 +22,55 @@ def effect(struck=True, ends=False):
     return Effect.MISSED if not struck else Effect.ENDS_THE_EPOCH if ends else Effect.STRUCK
 
 
+def hit(process, number):
+    """Says whether there was such a process."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return bool(process) and not process.send_signal(number)
+    return False
+
+
+def silence(arena, name, loses_its_lease=True):
+    """The effect of a node's silence: for about a lease at most, or until the job has done without it."""
+    is_member = name in arena.members()
+    if arena.rng.random() < 0.5 or not (is_member or loses_its_lease):
+        arena.pause(1.3 * LEASE_TTL)
+        return Effect.STRUCK
+    if not is_member:
+        arena.until(lambda view: arena.job.named(name) not in view.live, "the spare's lease to expire")
+    return effect(ends=is_member)
+
+
+@contextlib.contextmanager
+def recovering(arena):
+    """Keeps the next epoch from its first step. Yields its view, and a test of whether that was in time."""
+    hold = arena.job.points.hold("restored", epoch=arena.view.job.epoch + 1)
+    try:
+        view = arena.moves_on(CLOSE_POLL)
+        yield view, lambda: not arena.job.points.seen("step", epoch=view.job.epoch)
+    finally:
+        hold.release()
+
+
 @fault
 def kill_worker(arena):
-    yield effect(send(arena.worker(arena.any_member()), signal.SIGKILL), ends=True)
+    yield effect(hit(arena.worker(arena.any_member()), signal.SIGKILL), ends=True)
 
 
 @fault
 def freeze_worker(arena):
-    yield effect(send(arena.worker(arena.any_member()), signal.SIGSTOP), ends=True)
+    yield effect(hit(arena.worker(arena.any_member()), signal.SIGSTOP), ends=True)
 
 
 @fault
 def kill_zygote(arena):
     name = arena.any_node()
-    yield effect(send(arena.zygote(name), signal.SIGKILL), ends=name in arena.members())
+    yield effect(hit(arena.zygote(name), signal.SIGKILL), ends=name in arena.members())
 
 
 @fault
 def freeze_zygote(arena):
     name = arena.any_node()
-    yield effect(send(arena.zygote(name), signal.SIGSTOP), ends=name in arena.members())
+    yield effect(hit(arena.zygote(name), signal.SIGSTOP), ends=name in arena.members())
 
 
 @fault
@@ -60,12 +91,10 @@ def kill_agent(arena):
 
 @fault
 def freeze_node(arena):
-    """Its agent alone, or all of it; for less than the lease, or until it has been replaced."""
+    """Its agent alone, or all of it."""
     node = arena.nodes[name := arena.any_node()]
     node.freeze(whole=arena.rng.random() < 0.5)
-    if brief := arena.rng.random() < 0.5:
-        arena.pause(1.3 * LEASE_TTL)
-    yield effect(ends=not brief and name in arena.members())
+    yield silence(arena, name)
     node.thaw()
 
 
@@ -109,37 +138,37 @@ def freeze_etcd(arena):
 
 @fault
 def partition(arena):
-    """From the store, from its peers, or from both; briefly, or until the epoch has ended."""
+    """From the store, from its peers, or from both."""
     name = arena.any_node()
     peers = [other for other in NAMES if other != name]
     others = arena.rng.choice([[STORE], peers, [STORE, *peers]])
     arena.tell(f"  {name} from {', '.join(others)}")
     arena.network.cut(name, *others)
-    if brief := arena.rng.random() < 0.5:
-        arena.pause(1.3 * LEASE_TTL)
-    yield effect(ends=not brief and name in arena.members())
+    yield silence(arena, name, loses_its_lease=STORE in others)
     arena.network.heal()
 
 
 @fault
 def kill_newcomer(arena):
     """A spare that has just been given ranks holds no copy that the job could not do without."""
-    newcomers = sorted(set(arena.members(arena.moves_on(CLOSE_POLL))) - set(arena.members()))[:1]
-    for name in newcomers:
-        arena.nodes[name].kill()
-    yield effect(newcomers)
+    with recovering(arena) as (view, in_time):
+        newcomers = sorted(set(arena.members(view)) - set(arena.members()))[:1]
+        for name in newcomers:
+            arena.nodes[name].kill()
+        struck = newcomers and in_time()
+    yield effect(struck)
     for name in newcomers:
         arena.start(name)
 
 
 @fault
 def kill_a_starting_worker(arena):
-    name = arena.rng.choice(arena.members(view := arena.moves_on(CLOSE_POLL)))
-    arena.until(
-        lambda now: now.job.epoch > view.job.epoch or arena.job.points.seen("start", epoch=view.job.epoch), "a start"
-    )
-    arena.pause(0.2)
-    yield effect(arena.nodes[name].running and send(arena.worker(name), signal.SIGKILL))
+    with recovering(arena) as (view, in_time):
+        name, epoch = arena.rng.choice(arena.members(view)), view.job.epoch
+        arena.until(lambda now: now.job.epoch > epoch or arena.job.points.seen("start", epoch=epoch), "a start")
+        arena.pause(0.2)
+        struck = arena.nodes[name].running and hit(arena.worker(name), signal.SIGKILL) and in_time()
+    yield effect(struck)
 
 
 ALONE = [

@@ -1,9 +1,12 @@
+import contextlib
 import os
 import random
+import socket
 import subprocess
 
 import pytest
 
+from phalanx_train.worker.link import socket_address
 from tests.chaos import arena as arenas
 from tests.chaos.arena import NAMES, Arena
 
@@ -14,6 +17,7 @@ def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, mak
     with Arena(make_job(etcd.endpoint), etcd, None, random.Random(0), print) as arena:
         arena.begin()
         spare = min(set(NAMES) - set(arena.members()))
+        desk = next(each.laddr for each in arena.nodes[spare].agent.net_connections("unix") if "@phalanx" in each.laddr)
         monkeypatch.setattr(arenas, "_TIDYING", 1)
 
         with (
@@ -24,8 +28,11 @@ def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, mak
         ):
             arena.settle()
 
-        with monkeypatch.context() as patch, pytest.raises(AssertionError, match=r"left behind: .*agent's buffers"):
-            patch.setitem(arenas._LIMITS, "agent's buffers", 1)
+        with contextlib.ExitStack() as leak, pytest.raises(AssertionError, match=f"{spare}: .*growth in descriptors"):
+            for _ in range(20):  # callers that say nothing, whom its desk waits for
+                leak.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect(
+                    socket_address(desk[1:])
+                )
             arena.settle()
 
         arena.zygote(spare).kill()

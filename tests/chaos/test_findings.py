@@ -2,12 +2,8 @@
 
 import os
 
-import pytest
-
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually
-
-pytestmark = pytest.mark.campaign
 
 
 def test_a_zygote_that_dies_during_an_audition_leaves_no_zombie(job):
