@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
@@ -51,13 +52,14 @@ class Run:
                 self._pace_of(contender)
 
     def churn(self) -> None:
-        """Each run is set against the pace of a bare job just before it and just after."""
-        seconds, before = self._flags.churn_seconds, self._pace_of(BARE, "baseline")
+        """Each run is set against the mean pace of the bare jobs just before it and just after."""
+        seconds, before = self._flags.churn_seconds, self._baseline()
         for contender in self._contenders:
             trial = self._try(CHURN, contender, lambda: trials.many_faults(contender, seconds, _CHURN_INTERVAL))  # noqa: B023
-            after = self._pace_of(BARE, "baseline")
+            after = self._baseline()
             if "kept_steps" in trial and before and after:
-                trial["value"] = trial["kept_steps"] / (seconds * (before + after) / 2)
+                trial["baseline"] = statistics.mean(before + after)
+                trial["value"] = trial["kept_steps"] / (seconds * trial["baseline"])
             before = after
 
     def save(self) -> dict[str, Any]:
@@ -70,6 +72,10 @@ class Run:
         """Untuned torchrun takes a minute to fail, and has one round. The order turns round each time."""
         chosen = [each for each in self._contenders if each is not DEFAULT or number == 0]
         return chosen[::-1] if number % 2 else chosen
+
+    def _baseline(self) -> list[float]:
+        """One job's pace can be a tenth off the next one's."""
+        return [pace for _ in range(2) if (pace := self._pace_of(BARE, "baseline"))]
 
     def _pace_of(self, contender: Contender, kind: str = PACE) -> float | None:
         return self._try(kind, contender, lambda: trials.no_fault(contender, self._flags.pace_seconds)).get("value")

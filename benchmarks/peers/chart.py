@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.peers.contenders import CONTENDERS, PHALANX
-from benchmarks.peers.results import CHURN, FAULTS, Summary
+from benchmarks.peers.results import CHURN, FAULTS, UNSTARTED, Summary, never_started
 
 _OURS, _THEIRS = "#0b6bcb", "#9aa4af"
 
@@ -42,6 +42,8 @@ def _panel(axes: Axes, kind: str, figures: list[dict[str, Any] | None], names: l
 
 
 def _label(kind: str, figure: dict[str, Any]) -> str:
+    if never_started(figure):
+        return UNSTARTED
     if "median" not in figure:
         return "failed" if kind == CHURN else "did not recover"
     if kind == CHURN:

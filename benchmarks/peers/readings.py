@@ -35,11 +35,15 @@ def recovery(points: Sequence[Point], struck_at: float) -> Recovery | None:
         marks.append(max(marks[-1], *passed, 0.0))
     lengths = [later - earlier for earlier, later in pairwise([*marks, ended])]
     phases = dict(zip([*PHASES.values(), "first step"], lengths, strict=True))
-    moments = sorted([struck_at, *(step.time for step in steps if struck_at < step.time <= ended)])
     resumed = min(firsts.values(), key=lambda first: first.time)
     reached = max(step.step for step in steps if step.pid not in born and step.time < resumed.time)
-    stalled = max(later - earlier for earlier, later in pairwise(moments))
-    return Recovery(ended - struck_at, phases, stalled, max(reached + 1 - resumed.step, 0))
+    lost = max(reached + 1 - resumed.step, 0)
+    return Recovery(ended - struck_at, phases, longest_stall(steps, struck_at, ended), lost)
+
+
+def longest_stall(steps: Sequence[Point], began: float, ended: float) -> float:
+    moments = sorted([began, ended, *(step.time for step in steps if began < step.time < ended)])
+    return max(later - earlier for earlier, later in pairwise(moments))
 
 
 def kept_steps(steps: Sequence[Point], began: float, ended: float) -> float:

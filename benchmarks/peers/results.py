@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.peers.contenders import BARE, PHALANX, TORCHFT, TUNED
 
 FAULTS = ("dead worker", "dead node", "frozen node", "drain")
+UNSTARTED = "did not start"  # which says nothing of a contender
 PACE, CHURN = "steps a second", "effective training time"
 
 RATIOS = {
@@ -33,7 +34,14 @@ def _figure(trials: Sequence[dict[str, Any]]) -> dict[str, Any]:
         figure |= {"median": statistics.median(values), "least": min(values), "most": max(values)}
     if split := [trial["phases"] for trial in trials if "phases" in trial]:
         figure["phases"] = {name: statistics.median(each[name] for each in split) for name in split[0]}
+    for name in ("stalled", "steps_lost"):
+        if values := [trial[name] for trial in trials if name in trial]:
+            figure[name] = statistics.median(values)
     return figure
+
+
+def never_started(figure: dict[str, Any]) -> bool:
+    return sum(failure.startswith(UNSTARTED) for failure in figure["failures"]) == int(figure["runs"])
 
 
 def verdicts(summary: Summary) -> Iterator[tuple[str, bool]]:
@@ -44,7 +52,9 @@ def verdicts(summary: Summary) -> Iterator[tuple[str, bool]]:
         if ours["failures"] or "median" not in ours:
             yield f"{kind}: Phalanx failed ({', '.join(ours['failures'])})", False
             continue
-        peers = {name: figure.get("median") for name, figure in figures.items() if figure is not ours}
+        absent = [name for name, figure in figures.items() if never_started(figure)]
+        yield from ((f"{kind}: {name} {UNSTARTED}, so there is nothing to compare", False) for name in absent)
+        peers = {name: each.get("median") for name, each in figures.items() if each is not ours and name not in absent}
         if kind in RATIOS:
             for name, theirs in peers.items():
                 yield _faster(kind, name, ours["median"], theirs)

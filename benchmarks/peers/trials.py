@@ -15,6 +15,7 @@ import psutil
 from benchmarks.common import fresh_job
 from benchmarks.peers import readings
 from benchmarks.peers.contenders import HOST, RANKS, Contender
+from benchmarks.peers.results import UNSTARTED
 from tests.harness.job import Job, Node
 from tests.harness.machine import eventually, send
 
@@ -89,7 +90,7 @@ def race(contender: Contender, spares: int = 0) -> Iterator[Race]:
         try:
             running.launch(spares)
         except AssertionError as error:
-            raise NoResult(f"did not start: {error}") from None
+            raise NoResult(f"{UNSTARTED}: {error}") from None
         yield running
 
 
@@ -99,6 +100,8 @@ def one_fault(contender: Contender, fault: str) -> readings.Recovery:
         time.sleep(1)
         while time.monotonic() < struck_at + PATIENCE:
             if found := readings.recovery(running.points(), struck_at):
+                if any(step.time > struck_at for step in running.job.points.seen("step", step=1)):
+                    raise NoResult("it began again from the first step")
                 return found
             if running.has_ended:
                 raise NoResult("the job ended")
@@ -117,6 +120,8 @@ def no_fault(contender: Contender, seconds: float) -> float:
 @dataclass(frozen=True)
 class Churn:
     kept_steps: float
+    made_steps: float  # those that were lost again included
+    stalled: float  # seconds, in all
     faults: int
     failure: str | None  # why the run was cut short; the rest of its time counts as lost
 
@@ -125,7 +130,7 @@ def many_faults(contender: Contender, seconds: float, interval: float) -> Churn:
     """Workers and nodes are killed in turn. Spares start beforehand, as they would on cores of their own."""
     count = math.ceil(seconds / interval)
     with race(contender, spares=0 if contender.spare_disturbs else count // 2) as running:
-        began, struck, gave_up = time.monotonic(), 0, None
+        began, struck, gave_up = time.monotonic(), [], None
         for number, fault in zip(range(count), itertools.cycle(("dead worker", "dead node"))):
             time.sleep(max(began + (number + 0.5) * interval - time.monotonic(), 0))
             if gave_up := _is_hopeless(running, number * interval):
@@ -133,11 +138,13 @@ def many_faults(contender: Contender, seconds: float, interval: float) -> Churn:
             while not (victim := running.victim()) and time.monotonic() < began + (number + 1) * interval:
                 time.sleep(_GLANCE)
             if victim:
-                running.strike(fault, *victim)
-                struck += 1
+                struck.append(running.strike(fault, *victim))
         else:
             time.sleep(max(began + seconds - time.monotonic(), 0))
-        return Churn(readings.kept_steps(running.job.points.seen("step"), began, began + seconds), struck, gave_up)
+        steps, ended = running.job.points.seen("step"), began + seconds
+        made = sum(began < step.time <= ended for step in steps) / RANKS
+        stalled = sum(readings.longest_stall(steps, *span) for span in itertools.pairwise([*struck, ended]))
+        return Churn(readings.kept_steps(steps, began, ended), made, stalled, len(struck), gave_up)
 
 
 def _is_hopeless(running: Race, elapsed: float) -> str | None:

@@ -57,6 +57,7 @@ def trials(kind, figures):
         ("dead worker", [(PHALANX, [0.4, 0.5, 9]), (TUNED, [7.5]), (TORCHFT, [5]), (NVRX, [2])], [True] * 3),
         ("dead worker", [(PHALANX, [0.51]), (TUNED, [7.5]), (TORCHFT, [5]), (NVRX, [2, "ended"])], [False] * 3),
         ("dead node", [(PHALANX, [1]), (TUNED, [12]), (DEFAULT, ["ended"])], [True, True]),
+        ("dead node", [(PHALANX, [1]), (TUNED, [f"{results.UNSTARTED}: no such file"])], [False]),
         ("drain", [(PHALANX, [1, "ended"])], [False]),
         (PACE, [(PHALANX, [9.8]), (BARE, [10])], [True]),
         (PACE, [(PHALANX, [9.6]), (BARE, [10])], [False]),
