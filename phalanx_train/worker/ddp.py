@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class _Mute(ProcessGroup):
     """Sums zeros without sending them, which would take as long as a step's gradients do."""
 
-    def allreduce(self, tensors: Any, *_: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, *_: Any) -> Any:
         summed: torch.futures.Future[Any] = torch.futures.Future()
         summed.set_result(tensors)
         return torch._C._distributed_c10d._create_work_from_future(summed)  # type: ignore[attr-defined]
@@ -87,7 +87,7 @@ class Wrapper:
         ddp.reducer.prepare_for_backward([])
         self._order = captured["order"].tolist()  # asking DDP for it would take as much memory as the gradients
         # The reducer holds only the C++ half of a group, so this needs a name.
-        mute = _Mute(self.group.rank(), self.group.size())  # type: ignore[call-arg, arg-type]
+        mute = _Mute(self.group.rank(), self.group.size())  # type: ignore[call-arg]
         ddp.reducer._update_process_group(mute)
         for index in self._order:
             parameter = self._parameters[index]
