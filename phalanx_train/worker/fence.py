@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.worker.control import ControlPage, Vitals
@@ -15,6 +16,7 @@ from phalanx_train.worker.stopwatch import Stopwatch
 
 _NOT_COLLECTIVES = {"check_for_nan"}
 _EXCHANGES = ("send", "recv")  # in which ranks need not keep step
+_NEVER_COMPILED = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
 
 _library: torch.library.Library | None = None
 _armed: tuple[ControlPage, int, Vitals] | None = None
@@ -71,5 +73,6 @@ def _kernel(name: str) -> Callable[..., Any]:
             _stopwatch.follow(span, result)
         return result
 
-    # The lazy form of `torch._dynamo.disable`: a compiled graph's collectives come through here too.
-    return torch._disable_dynamo(check_then_run)
+    # Compiled code's collectives come through here too. `torch._dynamo.disable` would add half to the cost of each.
+    eval_frame.set_code_exec_strategy(check_then_run.__code__, _NEVER_COMPILED)
+    return check_then_run

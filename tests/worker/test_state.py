@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import types
@@ -7,6 +8,7 @@ import torch
 
 import phalanx_train as phalanx
 from phalanx_train.worker import cadence, fence
+from tests.harness.job import SCRIPTS
 from tests.harness.machine import PATIENCE
 
 
@@ -26,6 +28,12 @@ def test_outside_phalanx_run_a_state_counts_steps_and_still_checks_its_objects()
 def test_the_fence_finds_the_operators_behind_torchs_collectives():
     expected = {"allreduce_", "broadcast_", "_allgather_base_", "_reduce_scatter_base_", "alltoall_", "send", "barrier"}
     assert expected <= set(fence.collectives())
+
+
+def test_the_fence_sees_the_collectives_of_compiled_code_and_is_not_itself_compiled():
+    command, env = [sys.executable, SCRIPTS / "compiled.py"], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
+    assert ran.stdout.split() == ["compiled.py", "2"], ran.stderr
 
 
 def snapshots_of_auto(monkeypatch, cost, busy):

@@ -1,0 +1,28 @@
+"""Collectives in and between compiled graphs. It prints the files that dynamo took up, and the calls fenced."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.convert_frame import ConvertFrame
+
+from phalanx_train.worker import fence
+from phalanx_train.worker.control import ControlPage
+
+
+def step(tensor):
+    dist.all_reduce(tensor := tensor.sin())
+    dist.barrier()  # this breaks the graph
+    return tensor.cos()
+
+
+def note(self, frame, *rest, **more):
+    files.add(os.path.basename(frame.f_code.co_filename))
+    return convert(self, frame, *rest, **more)
+
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+fence.arm(page := ControlPage.create(), 1)
+files, convert, ConvertFrame.__call__ = set(), ConvertFrame.__call__, note
+torch.compile(step, backend="aot_eager")(torch.ones(3))
+print(*sorted(files), page.vitals(0).mark[1])
