@@ -14,7 +14,7 @@ from phalanx_launcher.zygote.stock import CORE
 from phalanx_train.engine.membership import Membership
 from phalanx_train.net.address import Address
 from phalanx_train.net.frames import Connection
-from phalanx_train.net.peers import PeerServer, dial
+from phalanx_train.net.peers import PeerServer, closed, dial
 from phalanx_train.protocol.records import Peer
 
 log = logging.getLogger(__name__)
@@ -83,6 +83,5 @@ class Lessons:
             await asyncio.sleep(job.spec.lease_ttl)
 
     async def _answer(self, connection: Connection, request: AskLesson) -> None:
-        # An empty answer now and then ends the wait for a spare that has gone.
-        await self._bell.until(lambda: len(self._zygote.lesson) > request.known, 60)
+        await self._bell.unless(lambda: len(self._zygote.lesson) > request.known, closed(connection))
         await connection.send(Lesson(list(self._zygote.lesson)[request.known : request.known + _PAGE]))

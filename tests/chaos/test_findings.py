@@ -20,3 +20,18 @@ def test_a_zygote_that_dies_during_an_audition_leaves_no_zombie(job):
     zygote.kill()
     node.says("the zygote died")
     assert not [each for each in auditions if each.is_running()]
+
+
+def test_a_member_lets_go_of_the_connections_of_a_spare_that_has_died(job):
+    (script := job.folder / "train.py").write_text("import signal\nsignal.pause()")  # so there is nothing to teach
+    job.configure(script, nnodes=1, replicas=1)
+    member, spare = job.gang("a", "b")
+
+    def states():
+        port = job.view().job.members[0].port
+        return [each.status for each in member.agent.net_connections("tcp") if each.raddr and each.laddr.port == port]
+
+    spare.says("warm")
+    eventually(lambda: len(states()) >= 2, "the spare to watch the member, and to follow its lesson")
+    spare.kill()
+    eventually(lambda: not states(), "the connections to be closed", timeout=20)
