@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
@@ -27,9 +29,10 @@ _LIMITS = {
     "agent's descriptors": 150,
     "agent's threads": 150,
     "agent's buffers": SLOTS_PER_RANK * RANKS + 2,  # and those that a spare has at hand
+    "agent's connections to etcd": 24,  # its client keeps idle ones to each member for a while
     "zygote's descriptors": 150,
     "agent's growth in MiB": 30,
-    # Since it was first seen with the same duties, and besides its buffers:
+    # Since it was first seen with the same duties, and besides its buffers and connections to etcd:
     "agent's growth in descriptors": 12,
     "agent's growth in threads": 8,
 }
@@ -193,10 +196,22 @@ class Arena(contextlib.ExitStack):
         descriptors, threads, buffers = node.agent.num_fds(), node.agent.num_threads(), len(node.shard_buffers())
         usage = {"agent's descriptors": descriptors, "agent's threads": threads, "agent's buffers": buffers}
         part = name in self.members(), name == self.members()[0], self.job.named(name) in self.view.job.engines
-        memory, others = node.agent.memory_full_info().uss >> 20, descriptors - 2 * buffers
+        endpoint = Endpoint.parse((self.network or self.job).endpoint)
+        usage["agent's connections to etcd"] = pooled = _calls(node.agent, {each.port for each in endpoint.members})
+        memory, others = node.agent.memory_full_info().uss >> 20, descriptors - 2 * buffers - pooled
         for what, amount in {"MiB": memory, "descriptors": others, "threads": threads}.items():
             key = (node, what) if what == "MiB" else (node, what, part)
             usage[f"agent's growth in {what}"] = amount - self._at_first.setdefault(key, amount)
         with contextlib.suppress(psutil.NoSuchProcess):
             usage["zygote's descriptors"] = zygote.num_fds() if (zygote := self.zygote(name)) else 0
         return usage
+
+
+def _calls(process, ports):
+    """How many connections it holds to these ports. psutil would not look in its network namespace."""
+    folder, held = Path(f"/proc/{process.pid}"), set()
+    for link in (folder / "fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            held.add(os.readlink(link))
+    rows = [line.split() for line in (folder / "net" / "tcp").read_text().splitlines()[1:]]
+    return sum(int(row[2][-4:], 16) in ports and f"socket:[{row[9]}]" in held for row in rows)
