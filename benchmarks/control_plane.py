@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -34,7 +35,7 @@ from tests.harness.etcd import Etcd
 from tests.harness.machine import tool
 
 DEFAULT_TTL = 5
-CROWD = 128  # the most agents that are measured at rest: each takes 0.2% of a core from etcd
+CROWD = 128  # agents that rest at the default TTL, each taking 0.2% of a core from etcd. More get a longer one
 LONG_TTL = 3600  # so that a reformation's counts have nothing periodic in them
 SETTLE = 1.0  # seconds for a victim's neighbours to connect to it
 FAULTS, HOSTS, HOUR, TARGET = 3, 2, 3600, 2048
@@ -63,7 +64,7 @@ def serve(cast: Cast, indices: Sequence[int], pipe: Connection) -> None:
 class Host:
     def __init__(self, cast: Cast, indices: Sequence[int]) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.control_plane"])
+        context.set_forkserver_preload(["benchmarks.common", "phalanx_launcher.observe.tally", "tests.engine.crowd"])
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(cast, indices, theirs), daemon=True)
         self.process.start()
@@ -210,12 +211,10 @@ def _between(before: Figures, after: Figures) -> Figures:
 
 
 def estimate(trials: Sequence[Figures]) -> Figures:
-    """Not measured: each figure of the largest job that has it, in proportion to the nodes."""
-    largest, steady = trials[-1], None
-    for trial in trials:
-        if rates := trial.get("steady_per_second"):
-            steady = {name: rate * TARGET / trial["agents"] for name, rate in rates.items()}
-    scale = TARGET / largest["agents"]
+    """Not measured: each figure of the largest job, in proportion to the nodes, and at rest to the renewals."""
+    largest = trials[-1]
+    scale, haste = TARGET / largest["agents"], largest["steady_lease_ttl"] / DEFAULT_TTL
+    steady = {name: rate * scale * haste for name, rate in largest["steady_per_second"].items()}
     hour = largest["hour_of_seals_played_fast"]
     return {
         "agents": TARGET,
@@ -235,13 +234,14 @@ def fresh_etcd() -> Iterator[Etcd]:
 
 
 def summary(trial: Figures) -> str:
-    reformation, hour, steady = trial["reformation"], trial["hour_of_seals_played_fast"], trial.get("steady_per_second")
+    reformation, hour, steady = trial["reformation"], trial["hour_of_seals_played_fast"], trial["steady_per_second"]
     return (
         f"{trial['agents']} agents: a reformation takes {reformation['requests']:.0f} requests, "
         f"{(reformation['bytes_in'] + reformation['bytes_out']) / 1e6:.2f} MB, and "
         f"{reformation['detect_to_commit_seconds']:.3f} s from Detect to Commit; "
-        f"an hour's seals add {hour['db_growth_bytes'] / 1e6:.1f} MB"
-    ) + (f"; at rest, {steady['requests']:.0f} requests a second" if steady else "")
+        f"an hour's seals add {hour['db_growth_bytes'] / 1e6:.1f} MB; "
+        f"at rest, with a TTL of {trial['steady_lease_ttl']} s, {steady['requests']:.0f} requests a second"
+    )
 
 
 def main() -> int:
@@ -258,9 +258,8 @@ def main() -> int:
         with fresh_etcd() as etcd:
             work = asyncio.run(Trial(etcd, size, LONG_TTL).at_work())
         trials.append({"agents": size} | work)
-        if size <= CROWD:
-            with fresh_etcd() as etcd:
-                trials[-1] |= asyncio.run(Trial(etcd, size, DEFAULT_TTL).at_rest())
+        with fresh_etcd() as etcd:
+            trials[-1] |= asyncio.run(Trial(etcd, size, DEFAULT_TTL * math.ceil(size / CROWD)).at_rest())
         print(summary(trials[-1]), flush=True)
     report = {
         "etcd": subprocess.run([tool("etcd"), "--version"], capture_output=True, text=True).stdout.splitlines()[0],
