@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import threading
 import time
 from pathlib import Path
@@ -197,7 +196,7 @@ class Arena(contextlib.ExitStack):
         usage = {"agent's descriptors": descriptors, "agent's threads": threads, "agent's buffers": buffers}
         part = name in self.members(), name == self.members()[0], self.job.named(name) in self.view.job.engines
         endpoint = Endpoint.parse((self.network or self.job).endpoint)
-        usage["agent's connections to etcd"] = pooled = _calls(node.agent, {each.port for each in endpoint.members})
+        usage["agent's connections to etcd"] = pooled = _calls(node, {each.port for each in endpoint.members})
         memory, others = node.agent.memory_full_info().uss >> 20, descriptors - 2 * buffers - pooled
         for what, amount in {"MiB": memory, "descriptors": others, "threads": threads}.items():
             key = (node, what) if what == "MiB" else (node, what, part)
@@ -207,11 +206,8 @@ class Arena(contextlib.ExitStack):
         return usage
 
 
-def _calls(process, ports):
-    """How many connections it holds to these ports. psutil would not look in its network namespace."""
-    folder, held = Path(f"/proc/{process.pid}"), set()
-    for link in (folder / "fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            held.add(os.readlink(link))
-    rows = [line.split() for line in (folder / "net" / "tcp").read_text().splitlines()[1:]]
-    return sum(int(row[2][-4:], 16) in ports and f"socket:[{row[9]}]" in held for row in rows)
+def _calls(node, ports):
+    """How many connections its agent holds to these ports. psutil would not look in its network namespace."""
+    held = node.open_files("socket:")
+    rows = [line.split() for line in Path(f"/proc/{node.agent.pid}/net/tcp").read_text().splitlines()[1:]]
+    return sum(int(row[2][-4:], 16) in ports and int(row[9]) in held for row in rows)

@@ -28,6 +28,11 @@ def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, mak
         ):
             arena.settle()
 
+        with monkeypatch.context() as patch, pytest.raises(AssertionError, match=r"left behind: .*agent's buffers"):
+            patch.setitem(arenas._LIMITS, "agent's buffers", 1)
+            arena.settle()
+        assert arena.peaks["agent's connections to etcd"] > 0
+
         with contextlib.ExitStack() as leak, pytest.raises(AssertionError, match=f"{spare}: .*growth in descriptors"):
             for _ in range(20):  # callers that say nothing, whom its desk waits for
                 leak.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect(

@@ -69,14 +69,18 @@ class Node:
     def thaw(self):
         send(reversed(self._frozen), signal.SIGCONT)
 
-    def shard_buffers(self):
-        """A path to each buffer of the agent's vault."""
+    def open_files(self, kind):
+        """By inode, a path to each file of the agent's that has `kind` in its name."""
         found = {}
         for path in Path(f"/proc/{self.agent.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
-                if "phalanx-shard" in os.readlink(path):
+                if kind in os.readlink(path):
                     found[path.stat().st_ino] = path
-        return list(found.values())
+        return found
+
+    def shard_buffers(self):
+        """A path to each buffer of the agent's vault."""
+        return list(self.open_files("phalanx-shard").values())
 
 
 class Job:
