@@ -12,6 +12,7 @@ from phalanx_train.checkpoint.shard import OWN, Piece
 from phalanx_train.worker import random_state, sharing
 from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.heap import room_for_a_step
 from phalanx_train.worker.targets import Targets, mismatch
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,8 @@ log = logging.getLogger(__name__)
 def restore(contents: Contents, saved: Borrowed) -> int:
     """Return the checkpoint's step. Every rank calls this, and it checks before it changes anything."""
     home, wholes = saved.home, saved.home.layout.tensors
-    targets = Targets(contents, home)
+    with room_for_a_step(contents.optimizers.values()):
+        targets = Targets(contents, home)
     if saved.resized:
         _check_replicas(targets, saved)
     # Before the parameters are filled: an optimizer that steps within backward would move them.

@@ -36,6 +36,16 @@ def test_the_fence_sees_the_collectives_of_compiled_code_and_is_not_itself_compi
     assert ran.stdout.split() == ["compiled.py", "2"], ran.stderr
 
 
+def test_restored_state_lies_above_what_a_step_frees_and_the_room_for_that_takes_no_memory():
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 << 20)}  # where glibc's own moves to, as tensors are freed
+    ran = subprocess.run(
+        [sys.executable, SCRIPTS / "heap.py"], env=env, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert ran.returncode == 0, ran.stderr
+    below, mebibytes = map(int, ran.stdout.split())
+    assert below == 0 and mebibytes < 4  # of a room of 48
+
+
 def snapshots_of_auto(monkeypatch, cost, busy):
     """The steps at which `auto` snapshots, when a step takes a second."""
     taken, now = [], [0.0]
