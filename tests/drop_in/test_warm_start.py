@@ -229,6 +229,28 @@ def test_the_zygote_learns_only_what_a_fork_can_use_and_edits_are_seen(job):
     }
 
 
+def test_torch_is_learnt_though_it_loads_our_plugin_from_an_editable_install(job):
+    write(job.folder / "site-packages", last="")
+    write(
+        job.folder,
+        train="""
+        import sys, torch
+        preloaded = "torch.distributed.checkpoint" in sys.modules
+        import torch.distributed.checkpoint, last
+        from probe import point
+        point("loaded", preloaded=preloaded)
+        """,
+    )
+    hold = job.points.hold("loaded", epoch=1)
+    job.configure(job.folder / "train.py", max_restarts=1)
+    node = job.start("a", PYTHONPATH=f"{job.folder / 'site-packages'}:{SCRIPTS}")
+    node.says("warm, now with last")
+    job.kill_worker(hold)
+
+    assert node.exit_code() == 0 and not node.lines("is not preloaded")
+    assert [point.preloaded for point in job.points.seen("loaded")] == [False, True]
+
+
 @pytest.mark.campaign
 def test_a_transformers_job_restarts_warm_on_a_spare(job):
     script = job.folder / "train.py"
