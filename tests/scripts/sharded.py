@@ -1,5 +1,6 @@
 """Trains a model in each way of sharding, side by side, and reports each one's whole state. Run with --tp 2."""
 
+import faulthandler
 import hashlib
 import sys
 
@@ -13,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import phalanx_train as phalanx
 
+faulthandler.enable()  # an abort in native code would otherwise not say where the worker was
 mesh = phalanx.device_mesh()
 device, rank = mesh.device_type, dist.get_rank()
 everyone = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device)
