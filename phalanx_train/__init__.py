@@ -6,13 +6,14 @@ Importing this package does not import torch; asking for `State` or `device_mesh
 from typing import TYPE_CHECKING, Any
 
 from phalanx_train.errors import PhalanxError, StaleEpochError, StateError
+from phalanx_train.worker.exemptions import untracked
 
 if TYPE_CHECKING:
     from phalanx_train.worker.mesh import device_mesh
     from phalanx_train.worker.state import State
 
 __version__ = "0.2.0"
-__all__ = ["PhalanxError", "StaleEpochError", "State", "StateError", "device_mesh"]
+__all__ = ["PhalanxError", "StaleEpochError", "State", "StateError", "device_mesh", "untracked"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,7 @@
 """Everything that a rank's checkpoint holds: the script's objects, and what exactness and export need besides."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -11,16 +11,24 @@ from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.shard import OWN
 from phalanx_train.worker import random_state
 from phalanx_train.worker.ddp import find_wrappers
-from phalanx_train.worker.loaders import Iterators
 
 _WRAPPING = {"", "module", "_orig_mod"}
+
+
+class Part(Protocol):
+    """State that Phalanx keeps for itself, such as the position in the data."""
+
+    def capture(self) -> Any: ...
+
+    def reinstate(self, saved: Any, resized: bool) -> None:
+        """Called once the script's objects are restored; not at all if an older checkpoint lacks this part."""
 
 
 class Contents:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = objects
+        self.parts: dict[str, Part] = {}
         self.wrappers = find_wrappers(objects.values())
-        self.iterators = Iterators(objects)
         self.optimizers = {n: _unwrapped(o) for n, o in objects.items() if isinstance(o, torch.optim.Optimizer)}
         self.interval = 0  # the steps that `auto` plans from this snapshot to the next
         self._modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
@@ -47,7 +55,7 @@ class Contents:
             "modules": self._about,
             "optimizers": {name: type(optimizer).__name__ for name, optimizer in self.optimizers.items()},
             "ddp": [wrapper.capture() for wrapper in self.wrappers],
-            "iterators": self.iterators.capture(),
+            **{name: part.capture() for name, part in self.parts.items()},
             "random": random_state.capture(),  # last, since a `state_dict` may draw
         }
         return state

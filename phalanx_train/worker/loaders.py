@@ -40,8 +40,8 @@ class Iterators:
         notes = [(self._label(each), each.generator and each.generator.get_state(), mid) for each, mid in loaders]
         return self._awaited + notes
 
-    def reinstate(self, notes: list[Note]) -> None:
-        self._awaited = notes
+    def reinstate(self, saved: list[Note], resized: bool) -> None:
+        self._awaited = [] if resized else saved
 
     def _label(self, loader: Loader) -> str:
         names = (name for name, stateful in self._stateful.items() if stateful is loader)

@@ -44,8 +44,9 @@ def restore(contents: Contents, saved: Borrowed) -> int:
         elif not isinstance(each, torch.Tensor):
             _load(name, each, state[name])
     contents.interval = own["interval"]
-    if not saved.resized:
-        contents.iterators.reinstate(own["iterators"])
+    for name, part in contents.parts.items():
+        if name in own:
+            part.reinstate(own[name], saved.resized)
     if saved.inherits_draws:
         random_state.reinstate(own["random"])
     return int(own["step"])

@@ -31,6 +31,7 @@ from phalanx_train.worker.link import (
     Passed,
     Welcome,
 )
+from phalanx_train.worker.loaders import Iterators
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.snapshot import Snapshotter
 from phalanx_train.worker.stopwatch import Stopwatch
@@ -77,6 +78,7 @@ class Session:
             raise StateError("a script can have only one State; pass all of its objects to that one")
         self._opened = True
         contents = Contents(objects)
+        contents.parts["iterators"] = Iterators(objects)
         step = restore(contents, self._saved) if self._saved else 0
         self._saved = None
         self._snapshotter = snapshotter = Snapshotter(contents, self._link)
