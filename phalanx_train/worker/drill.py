@@ -21,6 +21,7 @@ from phalanx_train.worker.link import EPOCH_VARIABLE, socket_address
 
 DRILL_VARIABLE = "PHALANX_DRILL"
 GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed
+SNAPSHOT = b"snapshot"
 
 Digests = dict[str, int | str]  # by path: a checksum, or a short value as it is written
 
@@ -36,10 +37,12 @@ class Opened(Struct, tag=True):
 
 
 class Committed(Struct, tag=True):
-    """Answered when the worker may go on."""
+    """Answered when the worker may go on, with `SNAPSHOT` if it is to take one first."""
 
     step: int
     at: float  # on the machine's monotonic clock
+    ends_pass: bool = False  # the step's batch was the last of its pass
+    accumulating: bool = False  # gradients are pending
 
 
 class Footprint(NamedTuple):
@@ -60,11 +63,14 @@ class Hook:
         self._trail = os.open(bytes.fromhex(answer.decode()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         atexit.register(self._on_exit)
 
-    def commit(self, step: int) -> None:
-        """Every step is digested, since none is known to be the last, and the first that differs says the most."""
+    def commit(self, step: int, *, ends_pass: bool = False, accumulating: bool = False) -> bool:
+        """Whether a snapshot of this step is due, as if by the cadence. All ranks get the same answer.
+
+        Every step is digested, since none is known to be the last, and the first that differs says the most.
+        """
         at = time.monotonic()
         self._leave(step)
-        self._ask(Committed(step, at))
+        return self._ask(Committed(step, at, ends_pass, accumulating)).strip() == SNAPSHOT
 
     def _on_exit(self) -> None:
         """The script may have changed its weights since, or have taken apart what `state_dict` needs."""
