@@ -6,6 +6,7 @@ and the restored generators are put back after each of those has been made again
 This is the one module that uses DataLoader's private names.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Mapping
@@ -20,13 +21,44 @@ Loader = DataLoader[Any]
 Note = tuple[str, torch.Tensor | None, bool]  # which loader, its own generator's state, and if a pass is under way
 
 
+_exempt: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def exempt(loader: object) -> None:
+    """Leave the loader alone from now on: `state.batches` keeps its position."""
+    with contextlib.suppress(TypeError):  # a list, say, which is not watched anyway
+        _exempt.add(loader)
+
+
 class Iterators:
-    def __init__(self, objects: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        objects: Mapping[str, object],
+        skips: Callable[[], bool] = lambda: True,
+        rewind: Callable[[], Callable[[], None]] | None = None,
+        checks: bool = True,
+    ) -> None:
         self._stateful = {name: loader for name, loader in objects.items() if isinstance(loader, DataLoader)}
         self._made: weakref.WeakKeyDictionary[Any, weakref.ref[Loader]] = weakref.WeakKeyDictionary()
         self._awaited: list[Note] = []
         for kind in {DataLoader, *map(type, self._stateful.values())}:
             kind._get_iterator = self._wrap(kind._get_iterator)  # type: ignore[attr-defined]
+
+    @property
+    def left(self) -> int | None:
+        passes = [(each, reference()) for each, reference in self._made.items()]
+        with contextlib.suppress(TypeError):  # a data set of unknown length
+            return min((len(loader) - each._num_yielded for each, loader in passes if loader is not None), default=None)
+        return None
+
+    def commit(self) -> None:
+        """Called at each step."""
+
+    def restored(self) -> None:
+        """Called once the whole restore is done."""
+
+    def refuse_resizing(self) -> None:
+        """Called if the job may be resized."""
 
     def capture(self) -> list[Note]:
         awaited = {note[0] for note in self._awaited}
@@ -50,6 +82,8 @@ class Iterators:
     def _wrap(self, make: Callable[[Loader], Any]) -> Callable[[Loader], Any]:
         @functools.wraps(make)
         def make_iterator(loader: Loader) -> Any:
+            if loader in _exempt:
+                return make(loader)
             labels, label = [note[0] for note in self._awaited], self._label(loader)
             if label in labels:
                 _, own_state, under_way = self._awaited.pop(labels.index(label))
