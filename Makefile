@@ -1,11 +1,12 @@
 PYTHON ?= python3
+SEEDS ?= 0 300
 BIN := .venv/bin
 ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
 TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
 NFT := $(if $(shell command -v nft),,$(if $(filter 0,$(shell id -u)),.tools/bin/nft))
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 
-.PHONY: run test test-k8s test-long chaos verify slurm lint bench bench-parts mutants clean
+.PHONY: run test test-k8s test-long test-scripts chaos verify slurm lint bench bench-parts mutants clean
 
 run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
@@ -18,6 +19,9 @@ test-k8s: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
 
 test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m campaign --ignore tests/specs --ignore tests/simulation
+
+test-scripts: .venv/installed
+	$(BIN)/python -m tests.generated $(SEEDS)
 
 chaos: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
 	$(BIN)/python -m tests.chaos

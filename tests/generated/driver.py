@@ -1,0 +1,33 @@
+"""A worker of torchrun that runs scripts in turn, each in a fork, so that torch is imported once.
+
+`driver.py SCRIPT:PORT...`. Rank 0 of each script serves that script's store on its port.
+"""
+
+import importlib
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+TIME_LIMIT = 60  # seconds for one script
+
+for module in (
+    "torch._dynamo",
+    "torch.distributed.optim",
+    "torchdata.stateful_dataloader",
+    "phalanx_train.worker.state",
+):
+    importlib.import_module(module)
+
+for script, _, port in (argument.rpartition(":") for argument in sys.argv[1:]):
+    if not (child := os.fork()):
+        signal.alarm(TIME_LIMIT)
+        os.environ.update(MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="False", TEST_NODE=script)
+        with open(Path(script).with_suffix(".log"), "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        sys.argv, sys.path[0] = [script], str(Path(script).parent)
+        runpy.run_path(script, run_name="__main__")
+        break
+    os.waitpid(child, 0)
