@@ -1,0 +1,227 @@
+"""Gives the code that loads data random draws of its own, and leaves the training process's generators as they were."""
+
+import _random
+import copy
+import ctypes
+import hashlib
+import operator
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+_MT19937_BYTES = 625 * 4  # its words, and its place among them
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def mix(*values: object) -> int:
+    """A seed of 63 bits that follows from plain values, in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest()) >> 1
+
+
+def number_of(index: Any) -> int:
+    """A number for whatever a sampler yields, which is the same in every process."""
+    try:
+        return operator.index(index)
+    except TypeError:
+        if isinstance(index, torch.Tensor | np.ndarray):
+            index = index.tolist()
+        if isinstance(index, list | tuple):
+            return hash(tuple(map(number_of, index)))
+        return mix(index) if isinstance(index, str | bytes | float | slice) else 0
+
+
+class Generator(NamedTuple):
+    """A random generator of any library. Equal states are saved as equal values."""
+
+    save: Callable[[], Any]
+    load: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+def global_generators() -> list[Generator]:
+    """Torch's for the CPU, Python's and NumPy's.
+
+    The last two are copied as memory: their own getters and setters take longer than a batch of cheap items does.
+    """
+    return [_torch(torch.default_generator), _python(), _numpy()]
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def _fields(instance: object, kind: type) -> memoryview:
+    """The C fields that `kind` adds to an object."""
+    return _memory(id(instance) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
+
+
+def _torch(generator: torch.Generator) -> Generator:
+    return Generator(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        generator.manual_seed,
+    )
+
+
+def _python() -> Generator:
+    instance = random.seed.__self__  # type: ignore[attr-defined]
+    words = _fields(instance, _random.Random)
+
+    def load(state: Any) -> None:
+        words[:], instance.gauss_next = state
+
+    return Generator(lambda: (words.tobytes(), instance.gauss_next), load, instance.seed)
+
+
+def _numpy() -> Generator:
+    instance = np.random.normal.__self__  # type: ignore[attr-defined]
+    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    if type(bits) is not np.random.MT19937:
+        return Generator(lambda: instance.get_state(legacy=False), instance.set_state, np.random.seed)
+    words = _memory(bits.ctypes.state_address, _MT19937_BYTES)
+    fields = _fields(instance, np.random.RandomState)  # among them the second of a pair of normal draws
+
+    def load(state: Any) -> None:
+        words[:], fields[:], _ = state
+
+    return Generator(lambda: (words.tobytes(), fields.tobytes(), bits), load, instance.seed)
+
+
+def own_generator(generator: Any) -> tuple[Generator, int]:
+    """One of `GENERATORS` that a sampler holds, and a number that stands for the seed that the script gave it."""
+    if isinstance(generator, torch.Generator):
+        return _torch(generator), generator.initial_seed()
+    if isinstance(generator, random.Random):
+        return Generator(generator.getstate, generator.setstate, generator.seed), copy.copy(generator).getrandbits(63)
+    origin = mix(copy.deepcopy(generator).bytes(8))
+    if isinstance(generator, np.random.RandomState):
+        return Generator(generator.get_state, generator.set_state, generator.seed), origin
+    bits = generator.bit_generator
+
+    def load(state: Any) -> None:
+        bits.state = state
+
+    return Generator(lambda: bits.state, load, lambda seed: load(type(bits)(seed).state)), origin
+
+
+def _spread(seed: int, key: int) -> int:
+    """32 bits, which is all that torch and NumPy take. Python's hash of integers is the same in every process."""
+    return hash((seed, key)) >> 16 & 0xFFFFFFFF
+
+
+class SampleDraws:
+    """Seeds the global generators for each sample and for the collator.
+
+    Seeding costs more than a cheap item does. So after the first batch only the generators that have been drawn
+    on are seeded, and a batch that turns out to draw on another is loaded again.
+    """
+
+    def __init__(self) -> None:
+        self._generators = global_generators()
+        self._for_samples: set[int] = set()
+        self._for_batch: set[int] = set()
+        self._known = False
+
+    def load(
+        self,
+        get: Callable[[Any], Any],
+        collate: Callable[[Any], Any],
+        indices: Sequence[Any],
+        seed: int,
+        place: int | None,
+    ) -> Any:
+        """`place` is that of the batch in its pass, where a sample may recur and should then get other draws."""
+        first, second, third = self._generators
+        before = [first.save(), second.save(), third.save()]
+        after = None
+        try:
+            if self._known:
+                if self._for_batch or self._for_samples:
+                    batch = self._seeded(get, collate, indices, seed, place)
+                else:
+                    batch = collate([get(index) for index in indices])
+                after = [first.save(), second.save(), third.save()]
+                if after == before:
+                    return batch
+                seeded = self._for_batch | self._for_samples
+                if not self._strayed and all(n in seeded or after[n] == before[n] for n in range(3)):
+                    return batch
+                after = None
+            return self._watched(get, collate, indices, seed, place)
+        finally:
+            if after != before:
+                for number, generator in enumerate(self._generators):
+                    if after is None or after[number] != before[number]:
+                        generator.load(before[number])
+
+    _strayed = False  # a sample drew on a generator that only the collator was known to use
+
+    def _seeded(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
+        keys = _keys(indices, place)
+        others = [self._generators[number].save for number in self._for_batch - self._for_samples]
+        before = [save() for save in others]
+        seeders = [(self._generators[number].seed, seed + number) for number in self._for_samples]
+        samples = []
+        for index, key in zip(indices, keys, strict=True):
+            for seed_with, base in seeders:
+                seed_with(_spread(base, key))
+            samples.append(get(index))
+        self._strayed = before != [save() for save in others]
+        key = hash(tuple(keys))
+        for number in self._for_batch | self._for_samples:
+            self._generators[number].seed(_spread(seed - 1 - number, key))
+        return collate(samples)
+
+    def _watched(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
+        """Seed every generator, and note which are drawn on."""
+
+        def call(function: Any, argument: Any, bases: range, key: int, drawn: set[int]) -> Any:
+            for generator, base in zip(self._generators, bases, strict=True):
+                generator.seed(_spread(base, key))
+            seeded = [generator.save() for generator in self._generators]
+            result = function(argument)
+            drawn.update(n for n, generator in enumerate(self._generators) if generator.save() != seeded[n])
+            return result
+
+        keys, bases = _keys(indices, place), range(seed, seed + 3)
+        samples = [call(get, index, bases, key, self._for_samples) for index, key in zip(indices, keys, strict=True)]
+        self._known, self._strayed = True, False
+        return call(collate, samples, range(seed - 1, seed - 4, -1), hash(tuple(keys)), self._for_batch)
+
+
+def _keys(indices: Sequence[Any], place: int | None) -> list[int]:
+    keys = [index if type(index) is int else number_of(index) for index in indices]
+    return keys if place is None else [hash((key, place, column)) for column, key in enumerate(keys)]
+
+
+class Stream:
+    """States of the global generators, and of some others, that are in place only while a function runs."""
+
+    def __init__(self, seed: int, own: Sequence[tuple[Generator, int]] = ()) -> None:
+        seeds = [(generator, mix(seed, n)) for n, generator in enumerate(global_generators())] + list(own)
+        self._generators = [generator for generator, _ in seeds]
+        outer = self._save()
+        for generator, each in seeds:
+            generator.seed(each & 0xFFFFFFFF)
+        self._states = self._swap(outer)
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        outer = self._swap(self._states)
+        try:
+            return function(*arguments)
+        finally:
+            self._states = self._swap(outer)
+
+    def _save(self) -> list[Any]:
+        return [generator.save() for generator in self._generators]
+
+    def _swap(self, states: list[Any]) -> list[Any]:
+        previous = self._save()
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.load(state)
+        return previous

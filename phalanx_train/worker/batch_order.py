@@ -1,0 +1,213 @@
+"""Works out the indices of a pass's batches from any point on, and deals the rest of a pass out anew after a resize."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
+from phalanx_train.errors import StateError
+from phalanx_train.worker.batch_draws import GENERATORS, Stream, mix, number_of, own_generator
+
+_CHUNK = 64  # batches whose indices are worked out at a time
+
+
+@dataclass
+class Progress:
+    """How far one pass over one loader has got. A checkpoint holds these fields."""
+
+    label: str  # the loader, as far as a resize leaves it the same
+    detail: str  # what else tells it from other loaders
+    number: int  # the sampler's epoch
+    seed: int  # follows from the script's
+    turn: int  # tells this pass from the loader's others, with no regard to the script's seed
+    slot: int = 0
+    in_epoch: bool = False  # it ends with its epoch; any other goes on at the next call
+    nested: bool = False  # it began in the loop of another
+    trained: bool = False  # a commit fell inside it
+    finished: bool = False
+    done: int = 0  # batches yielded
+    length: int | None = None
+    resized: bool = False  # since its last batch
+    order: dict[str, Any] | None = None  # what gives the same order again
+    state: dict[str, Any] | None = None  # an iterable's own, and how many batches it had yielded by then
+
+
+def cannot_deal(progress: Progress, why: str) -> StateError:
+    return StateError(
+        f"the job was resized after {progress.done} batches of a pass over {progress.label}, and the rest cannot be "
+        f"dealt out anew, since {why}. Resume at the size that saved the checkpoint. To resize in mid-pass, use "
+        "DataLoader(data, batch_size=..., sampler=DistributedSampler(data))"
+    )
+
+
+def is_a(candidate: object, package: str, *names: str) -> bool:
+    """Whether its very class is one of these, of a package that need not be installed."""
+    return type(candidate).__name__ in names and type(candidate).__module__.startswith(f"{package}.")
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The loader, and the samplers that it holds at any depth."""
+    found = [loader]
+    for each in found:
+        for name in ("batch_sampler", "sampler", "base_dataloader", "loader", "dataloader"):
+            inner = getattr(each, "__dict__", {}).get(name)
+            if inner is not None and not any(inner is other for other in found):
+                found.append(inner)
+    return found
+
+
+def set_epoch(holders: list[Any], number: int) -> None:
+    for each in holders:
+        if callable(getattr(each, "set_epoch", None)):
+            each.set_epoch(number)
+
+
+def stream_for(holders: list[Any], progress: Progress) -> Stream:
+    """The draws of a pass. The holders' own generators keep to their own seeds, which ranks may rely on sharing."""
+    held = (value for each in holders for value in getattr(each, "__dict__", {}).values())
+    own = [own_generator(each) for each in {id(v): v for v in held if isinstance(v, GENERATORS)}.values()]
+    progress.order = progress.order or {}
+    seeds = progress.order.setdefault("seeds", [mix(origin, progress.turn) for _, origin in own])
+    return Stream(progress.seed, [(generator, seed) for (generator, _), seed in zip(own, seeds, strict=False)])
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def order_of(loader: Any, progress: Progress) -> "Dealt | Sampled":
+    """For a DataLoader of a map-style data set. It changes nothing but `progress`, until it is iterated."""
+    batcher, shard = loader.batch_sampler, None
+    if is_a(batcher, "accelerate", "BatchSamplerShard"):
+        shard, batcher = batcher, batcher.batch_sampler
+    if batcher is None or type(batcher) is BatchSampler or is_a(batcher, "torchdata", "BatchSampler"):
+        sampler = loader.sampler if batcher is None else batcher.sampler
+        if type(sampler) is SequentialSampler or _shuffles(sampler) or (_distributes(sampler) and shard is None):
+            return Dealt(loader, sampler, batcher, shard, progress)
+    return Sampled(loader, progress)
+
+
+def _shuffles(sampler: Any) -> bool:
+    known = is_a(sampler, "torchdata", "RandomSampler") or is_a(sampler, "accelerate", "SeedableRandomSampler")
+    if not known and type(sampler) is not RandomSampler:
+        return False
+    return not sampler.replacement and len(sampler) == len(sampler.data_source)
+
+
+def _distributes(sampler: Any) -> bool:
+    return type(sampler) is DistributedSampler or is_a(sampler, "torchdata", "StatefulDistributedSampler")
+
+
+class Dealt:
+    """A pass that goes once through a permutation, of which the ranks together have always seen a prefix."""
+
+    recurs = False
+
+    def __init__(self, loader: Any, sampler: Any, batcher: Any, shard: Any, progress: Progress) -> None:
+        self._progress, self._batched, self._shard = progress, batcher is not None, shard
+        self._size, self._drop_last = (1, False) if batcher is None else (batcher.batch_size, batcher.drop_last)
+        self._replicas, self._rank = (sampler.num_replicas, sampler.rank) if _distributes(sampler) else (1, 0)
+        stride = self._size * (self._replicas if shard is None or shard.split_batches else shard.num_processes)
+        if progress.order is None or not progress.done:
+            count = len(sampler.dataset if _distributes(sampler) else sampler)
+            seed = _shuffle_seed(loader, sampler, shard, progress)
+            progress.order = {"count": count, "seed": seed, "seen": 0, "batches": 0, "stride": stride}
+        elif "stride" not in progress.order:
+            raise cannot_deal(progress, "it was begun with another kind of sampler")
+        order = progress.order
+        if order["stride"] != stride or progress.resized:
+            seen = min(order["count"], order["seen"] + (progress.done - order["batches"]) * order["stride"])
+            order = progress.order = order | {"seen": seen, "batches": progress.done, "stride": stride}
+        self._order, left = order, order["count"] - order["seen"]
+        trims = _distributes(sampler) and sampler.drop_last
+        self._share = left // self._replicas if trims else -(-left // self._replicas)
+        self.length = order["batches"] + len(self._batcher(range(self._share)))
+
+    def _batcher(self, indices: Any) -> Any:
+        batcher = BatchSampler(indices, self._size, self._drop_last)
+        if self._shard is None:
+            return batcher
+        shard = copy.copy(self._shard)
+        shard.batch_sampler = batcher
+        return shard
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._from(self._progress.done - self._order["batches"])
+
+    def _from(self, skipped: int) -> Iterator[Any]:
+        order, size = self._order, self._size
+        if not self._share:
+            return
+        if order["seed"] is None:
+            whole = torch.arange(order["count"], device="cpu")
+        else:
+            whole = torch.randperm(order["count"], generator=torch.Generator().manual_seed(order["seed"]), device="cpu")
+        rest = whole.numpy()[order["seen"] :]
+        if self._shard is not None:
+            yield from islice(self._batcher(rest.tolist()), skipped, None)
+            return
+        # What runs over the end begins again, which is how DistributedSampler pads.
+        places = torch.arange(self._share, device="cpu").numpy() * self._replicas + self._rank
+        mine = rest.take(places[: (self.length - order["batches"]) * size], mode="wrap")
+        for start in range(skipped * size, len(mine), _CHUNK * size):
+            chunk = mine[start : start + _CHUNK * size].tolist()
+            yield from [chunk[at : at + size] for at in range(0, len(chunk), size)] if self._batched else chunk
+
+
+def _shuffle_seed(loader: Any, sampler: Any, shard: Any, progress: Progress) -> int | None:
+    if _distributes(sampler):
+        return sampler.seed + progress.number if sampler.shuffle else None
+    if type(sampler) is SequentialSampler:
+        return None
+    if is_a(sampler, "accelerate", "SeedableRandomSampler"):
+        return int(sampler.initial_seed + progress.number)
+    made_up = is_a(sampler, "torchdata", "RandomSampler") and loader.generator is None and shard is None
+    if sampler.generator is None or made_up:
+        return mix(progress.seed)
+    return mix(sampler.generator.initial_seed(), progress.turn)
+
+
+class Sampled:
+    """A pass in the order of any other sampler, which is run again from its beginning, with the same draws."""
+
+    recurs = True
+
+    def __init__(self, loader: Any, progress: Progress) -> None:
+        self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._progress = progress
+        self.length = length_of(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        progress = self._progress
+        stream = stream_for(samplers_of(self._sampler), progress)
+        batches = stream.run(iter, self._sampler)
+
+        def take() -> list[Any]:
+            return [copy.copy(each) for each in islice(batches, _CHUNK)]  # a sampler may fill one list again
+
+        chunk = stream.run(take)
+        assert progress.order is not None
+        check = [self.length, number_of(chunk)]
+        if progress.done and progress.order.get("check") != check:
+            name = type(getattr(self._sampler, "sampler", self._sampler)).__name__
+            if progress.resized:
+                raise cannot_deal(progress, f"only {name} knows how it shares the samples out")
+            raise StateError(
+                f"{name} gives {progress.label} another order than it did before the checkpoint. Have its order "
+                "follow from a seed and from the number that its set_epoch(epoch) is given"
+            )
+        progress.order["check"] = check
+
+        def whole(chunk: list[Any]) -> Iterator[Any]:
+            while chunk:
+                yield from chunk
+                chunk = stream.run(take)
+
+        return islice(whole(chunk), progress.done, None)

@@ -1,0 +1,327 @@
+"""Loads the batches of one pass, from where its `Progress` stands."""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, Subset, get_worker_info
+
+from phalanx_train.errors import StateError
+from phalanx_train.worker import loaders, random_state
+from phalanx_train.worker.batch_draws import SampleDraws, Stream
+from phalanx_train.worker.batch_order import (
+    Progress,
+    cannot_deal,
+    is_a,
+    length_of,
+    order_of,
+    samplers_of,
+    set_epoch,
+    stream_for,
+)
+
+Feed = Generator[Any, None, None]
+Task = tuple[Any, int, int | None]  # a batch's indices, its pass's seed, and its place if samples may recur
+
+_END = object()
+_SETTINGS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
+_idle: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()  # with persistent workers
+_draws: "weakref.WeakKeyDictionary[Any, SampleDraws]" = weakref.WeakKeyDictionary()  # of loaders with no workers
+
+
+def describe(loader: Any) -> tuple[str, str]:
+    """A `Progress`'s label and detail."""
+    if not isinstance(loader, DataLoader):
+        size = length_of(loader) if _is_sequence(loader) else None
+        return type(loader).__name__ + ("" if size is None else f" of {size}"), ""
+    name = type(loader.dataset).__name__
+    if isinstance(loader.dataset, IterableDataset):
+        return name, f"{loader.batch_size}/{loader.num_workers}"  # its batches depend on both
+    size = length_of(loader.dataset)
+    samplers = "/".join(type(each).__name__ for each in samplers_of(loader)[1:])
+    return name + ("" if size is None else f" of {size}"), samplers
+
+
+def adopt(loader: Any) -> None:
+    """From now on the loader's position is kept here and nowhere else."""
+    if not isinstance(loader, Iterable) and not _is_sequence(loader):
+        raise StateError(f"state.batches takes a DataLoader or another iterable, not a {type(loader).__name__}")
+    for each in samplers_of(loader):
+        if isinstance(each, DataLoader):
+            loaders.exempt(each)
+    if _is_stateful_loader(loader):
+        # It is never iterated, and asking for its state would start workers and draw a seed.
+        vars(loader).update(state_dict=dict, next_iter_state=None)
+
+
+def source_of(loader: Any, progress: Progress) -> "Source":
+    if _is_sequence(loader):
+        return _Sequence(loader, progress)
+    base = loader.base_dataloader if is_a(loader, "accelerate", "DataLoaderShard") else loader
+    if _is_plain(base) and not isinstance(base.dataset, IterableDataset) and not getattr(loader, "skip_batches", 0):
+        return _Indexed(loader, progress) if base is loader else _Prepared(loader, progress)
+    return _Iterated(loader, progress)
+
+
+def _is_sequence(loader: Any) -> bool:
+    if isinstance(loader, Dataset):
+        return not isinstance(loader, Iterable) and hasattr(loader, "__len__")
+    return isinstance(loader, Sequence | torch.Tensor | np.ndarray)
+
+
+def _is_stateful_loader(loader: Any) -> bool:
+    return is_a(loader, "torchdata", "StatefulDataLoader")
+
+
+def _is_plain(loader: Any) -> bool:
+    """Whether a DataLoader of our own, with its settings, gives the same batches."""
+    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__ or _is_stateful_loader(loader)
+
+
+def _has_state(candidate: Any) -> bool:
+    return all(callable(getattr(candidate, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+class Source:
+    def __init__(self, loader: Any, progress: Progress) -> None:
+        self.loader, self.progress = loader, progress
+        self.has_yielded = False
+
+    def length(self) -> int | None:
+        """Of the whole pass, with the batches that were yielded before a resume."""
+        return length_of(self.loader)
+
+    def feed(self) -> Feed:
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any] | None:
+        """What spares a resume from skipping the batches that have been yielded."""
+        return None
+
+
+class _Sequence(Source):
+    def feed(self) -> Feed:
+        items, places = self.loader, range(self.progress.done, len(self.loader))
+        if isinstance(items, list | tuple | range | torch.Tensor | np.ndarray):
+            yield from map(items.__getitem__, places)
+        else:
+            fetcher = _Fetcher(items, _same, batched=False)
+            yield from (fetcher[place, self.progress.seed, None] for place in places)
+
+
+class _Fetcher(Dataset[Any]):
+    """A data set whose items are the batches of another."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
+        self.dataset, self._collate = dataset, collate
+        inner = dataset
+        while type(inner) is Subset:  # it has `__getitems__` whether or not its data set does
+            inner = inner.dataset
+        self._at_once = batched and bool(getattr(inner, "__getitems__", None))
+        self._by_sample = batched and not self._at_once
+        self.draws: SampleDraws | None = None  # made in the process that loads
+
+    def __getitem__(self, task: Task) -> Any:
+        indices, seed, place = task
+        draws = self.draws = self.draws or SampleDraws()
+        if self._by_sample:
+            indices = indices if type(indices) is list else list(indices)
+            return draws.load(self.dataset.__getitem__, self._collate, indices, seed, place)
+        get = self.dataset.__getitems__ if self._at_once else self.dataset.__getitem__
+        return draws.load(get, lambda items: self._collate(items[0]), [indices], seed, place)
+
+
+def _start_worker(initialize: Callable[[int], None] | None, worker: int) -> None:
+    """The script's code expects to find its own data set in the worker's info."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if initialize:
+        initialize(worker)
+
+
+class _Tasks:
+    """A sampler that is given each pass in turn."""
+
+    tasks: Iterator[Task]
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.tasks
+
+
+class _Indexed(Source):
+    """A DataLoader of a map-style data set."""
+
+    def length(self) -> int | None:
+        return order_of(self.loader, copy.deepcopy(self.progress)).length
+
+    def feed(self) -> Feed:
+        loader, progress = self.loader, self.progress
+        set_epoch(samplers_of(loader), progress.number)
+        order = order_of(loader, progress)
+        batches, seed = iter(order), progress.seed
+        places = zip(batches, count(progress.done))
+        tasks = ((indices, seed, place if order.recurs else None) for indices, place in places)
+        fetcher = _Fetcher(loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
+        if not loader.num_workers:
+            fetcher.draws = _draws.setdefault(loader, SampleDraws())
+        if not loader.num_workers and not loader.pin_memory:
+            yield from map(fetcher.__getitem__, tasks)
+            return
+        ours: Any = _idle.pop(loader, None)
+        if ours is None:
+            ours = DataLoader(
+                fetcher,
+                batch_size=None,
+                sampler=_Tasks(),
+                collate_fn=_same,
+                worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+                **{name: getattr(loader, name) for name in _SETTINGS},
+            )
+            loaders.exempt(ours)
+        ours.sampler.tasks, ours.generator = tasks, torch.Generator().manual_seed(seed)
+        try:
+            yield from ours
+        finally:
+            if loader.persistent_workers:
+                ours.sampler.tasks = iter(())  # they refer to the loader, which is to be freed with its workers
+                _idle[loader] = ours
+
+
+class _Prepared(_Indexed):
+    """One that Accelerate has prepared. This does what its `__iter__` does around the DataLoader's."""
+
+    def feed(self) -> Feed:
+        from accelerate.utils import send_to_device, synchronize_rng_states
+
+        loader = self.loader
+        if loader.synchronized_generator is not None:
+            synchronize_rng_states(["generator"], loader.synchronized_generator)
+        loader.begin()
+        try:
+            with contextlib.closing(super().feed()) as batches:
+                batch = next(batches, _END)
+                while batch is not _END:
+                    following = next(batches, _END)
+                    loader.end_of_dataloader = following is _END
+                    if loader.device is not None:
+                        batch = send_to_device(batch, loader.device, non_blocking=loader._non_blocking)
+                    yield batch
+                    batch = following
+        finally:
+            loader.end()
+
+
+class _Resumable(IterableDataset[Any]):
+    """Adds what an iterable's own state leaves out: the global generators, and whether it has ended.
+
+    One that ends in mid-batch may have made itself ready for the next pass by the time that batch is trained on.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._ended = False
+        self._draws: Any = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._draws is not None:
+            random_state.reinstate(self._draws)
+        if not self._ended:
+            yield from self.dataset
+        self._ended = True
+
+    def state_dict(self) -> dict[str, Any]:
+        draws = random_state.capture()
+        draws.pop("cuda", None)
+        # In a list, since torchdata takes dicts apart.
+        return {"dataset": self.dataset.state_dict(), "ended": self._ended, "draws": [draws]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.dataset.load_state_dict(state["dataset"])
+        self._ended, self._draws = state["ended"], state["draws"][0]
+        random_state.reinstate(self._draws)
+
+
+def _collated(dataset: Any, size: int | None, drop_last: bool, collate: Callable[[Any], Any]) -> Iterator[Any]:
+    """What a DataLoader with no workers yields. Its own iterator costs as much as swapping the generators does."""
+    items = iter(dataset)
+    if size is None:
+        yield from map(collate, items)
+        return
+    while len(batch := list(islice(items, size))) == size:
+        yield collate(batch)
+    if batch and not drop_last:
+        yield collate(batch)
+
+
+class _Iterated(Source):
+    """Anything that can only be iterated. It is resumed by its own state if it has one, and else by skipping."""
+
+    _keeper: Any = None  # what has that state
+    _stream: Stream
+
+    def feed(self) -> Feed:
+        loader, progress = self.loader, self.progress
+        if progress.resized and progress.done:
+            raise cannot_deal(progress, "it can only be iterated")
+        holders = samplers_of(loader)
+        datasets = [each.dataset for each in holders if isinstance(each, DataLoader)]
+        set_epoch(holders + [each for each in datasets if isinstance(each, IterableDataset)], progress.number)
+        iterable, keeper, in_workers = self._iterable()
+        # A loader's generator seeds its workers. Those of a data set are part of its state, or of the script's.
+        stream = self._stream = stream_for(holders if datasets else [], progress)
+        skipped = progress.done
+        if keeper is not None and progress.state is not None:
+            skipped -= progress.state["done"]
+            stream.run(keeper.load_state_dict, copy.deepcopy(progress.state["own"]))
+        batches = stream.run(iter, iterable)
+        self._keeper = keeper
+        take = functools.partial(next, batches, _END)
+        if not in_workers:
+            take = functools.partial(stream.run, take)
+        if any(take() is _END for _ in range(skipped)):
+            raise StateError(
+                f"{progress.label} ended before the {progress.done} batches that it had yielded at the "
+                "checkpoint. Have it yield the same each time, or give it state_dict and load_state_dict"
+            )
+        while (batch := take()) is not _END:
+            yield batch
+
+    def _iterable(self) -> tuple[Any, Any, bool]:
+        """What to iterate, what has its state, and whether other processes do the loading."""
+        loader = self.loader
+        if not isinstance(loader, DataLoader) and _has_state(loader):
+            keeper: Any = _Resumable(loader)
+            return keeper, keeper, False
+        if not isinstance(loader, DataLoader) or not _is_plain(loader):
+            return loader, None, False
+        kept = _has_state(loader.dataset) and (not loader.num_workers or _is_stateful_loader(loader))
+        dataset = _Resumable(loader.dataset) if kept else loader.dataset
+        keeper = dataset if kept else None
+        if not loader.num_workers and not loader.pin_memory and not isinstance(dataset, IterDataPipe):
+            return _collated(dataset, loader.batch_size, loader.drop_last, loader.collate_fn), keeper, False
+        names = (*_SETTINGS, "batch_size", "drop_last", "collate_fn", "generator", "worker_init_fn")
+        # Workers are not kept, since their draws would depend on the passes before.
+        settings = {name: getattr(loader, name) for name in names} | {"persistent_workers": False}
+        if kept and loader.num_workers:
+            settings["worker_init_fn"] = functools.partial(_start_worker, loader.worker_init_fn)
+            settings["snapshot_every_n_steps"] = vars(loader)["snapshot_every_n_steps"]
+            ours = keeper = type(loader)(dataset, **settings)
+        else:
+            ours = DataLoader(dataset, **settings)
+        loaders.exempt(ours)
+        return ours, keeper, loader.num_workers > 0
+
+    def state(self) -> dict[str, Any] | None:
+        if self._keeper is None:
+            return None
+        return {"done": self.progress.done, "own": copy.deepcopy(self._stream.run(self._keeper.state_dict))}

@@ -1,0 +1,428 @@
+"""`state.epochs` and `state.batches`: where a script is in its data, and how it gets back there.
+
+A pass is of one of two kinds. One that the body of an epoch begins ends with that epoch, and after a resume it is
+known by its loader and its place among the epoch's passes. Any other, begun outside `epochs` or in the loop of
+another pass, belongs to its loader, whose next pass goes on from it.
+"""
+
+import copy
+import dataclasses
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from phalanx_train.errors import StateError
+from phalanx_train.worker import random_state
+from phalanx_train.worker.batch_draws import mix
+from phalanx_train.worker.batch_order import Progress
+from phalanx_train.worker.batch_sources import Feed, Source, adopt, describe, source_of
+
+_APART = -1  # the slot of a pass that is run again after a resume, and is not saved
+
+
+class Position:
+    """The script's epoch, and its passes over its loaders.
+
+    Args:
+        on_epoch_end: called between epochs, where `capture()` means the next epoch from its beginning.
+        rewind: called before the top of an epoch's body is run again. It returns what undoes that code's effects.
+
+    Attributes:
+        in_epoch: whether the script is inside an iteration of `epochs()`.
+    """
+
+    def __init__(self, on_epoch_end: Callable[[], None], rewind: Callable[[], Callable[[], None]]) -> None:
+        self._on_epoch_end, self._rewind = on_epoch_end, rewind
+        self.in_epoch = False
+        self._epoch = self._first = 0  # the first is the number of each loader's first pass
+        self._loop = self._loops_begun = 0  # a script may have several loops over `epochs()`
+        self._epoch_was_set = self._only_step_was_set = False
+        self._seed: int | None = None
+        self._top: dict[str, Any] | None = None  # the global generators as the epoch began
+        self._passes: dict[int, Progress] = {}  # by slot
+        self._owners: dict[int, Callable[[], object]] = {}  # by slot: the loader, while it lives
+        self._open: list[Source] = []
+        self._committed: list[tuple[Source, int]] = []  # the passes open at the last commit, and their batches done
+        self._committed_epoch = 0
+        self._early: list[Source] = []  # the passes begun so far, until the script's main loop is
+        self._prelude: list[str] = []  # those of them that were over by then, which a resumed script runs again
+        self._fresh = True  # there has been no commit, in this process or before it
+        # What a resume has yet to get back to:
+        self._resumed: dict[str, Any] | None = None
+        self._earlier: list[Progress] = []  # the passes that come before, and are met again on the way
+        self._awaited: list[Progress] = []
+        self._prelude_left: list[str] = []
+        self._in_epochs = False  # the script had begun a loop over `epochs()`
+        self._undo: Callable[[], None] | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        epoch = operator.index(epoch)
+        if epoch < 0:
+            raise StateError(f"state.epoch cannot be {epoch}: epochs count from 0")
+        if self._resumed is not None:  # the checkpoint is later than whatever the script has found
+            return
+        if self.in_epoch and epoch != self._epoch:
+            raise StateError("state.epoch cannot be set inside state.epochs(); set it before the loop")
+        self._epoch_was_set = True
+        if epoch != self._epoch:
+            self._epoch = self._first = epoch
+            self._keep(self._is_open)
+
+    @property
+    def in_pass(self) -> bool:
+        return any(each.has_yielded for each in self._open)
+
+    @property
+    def ends_pass(self) -> bool:
+        return any(each.has_yielded and each.progress.done == each.progress.length for each in self._open)
+
+    def step_was_set(self, step: int) -> None:
+        self._only_step_was_set = step > 0
+
+    def epochs(self, count: int) -> "Epochs":
+        return Epochs(self, operator.index(count))
+
+    def batches(self, loader: Any) -> "Batches":
+        adopt(loader)
+        return Batches(self, loader)
+
+    def commit(self) -> None:
+        if self._fresh or self._resumed is not None:
+            self._first_commit()
+        if self._open or self.in_epoch or self._top is None:  # else the script has left `epochs()` by a break
+            self._committed = committed = []
+            for source in self._open:
+                progress = source.progress
+                if progress.done:
+                    progress.trained = True
+                    if not committed and not self._loops_begun:
+                        self._epoch = progress.number
+                committed.append((source, progress.done))
+            self._committed_epoch = self._epoch
+
+    def capture(self) -> dict[str, Any]:
+        if self._resumed is not None:
+            return self._resumed
+        passes = {slot: vars(each) for slot, each in self._passes.items()}
+        for source in self._open:
+            if source.progress.slot in passes:
+                passes[source.progress.slot] = _saved(source, source.progress.done)
+        for source, done in self._committed:
+            progress = source.progress
+            if progress.slot != _APART:
+                left = self.in_epoch and progress.finished and progress.done == done  # as by a break
+                passes[progress.slot] = _saved(source, done) | {"finished": left}
+        return {
+            "epoch": self._committed_epoch if self._committed else self._epoch,
+            "first": self._first,
+            "loop": self._loop,
+            "in_epochs": self._loops_begun > 0,
+            "seed": self._seed,
+            "top": self._top,
+            "prelude": list(self._prelude),
+            "passes": copy.deepcopy(list(passes.values())),
+            "open": [source.progress.slot for source, _ in self._committed],
+        }
+
+    def reinstate(self, saved: dict[str, Any], resized: bool) -> None:
+        saved = copy.deepcopy(saved)  # its tensors may be views of memory that is given back
+        for each in saved["passes"]:
+            each["resized"] |= resized
+        self._resumed, self._fresh = saved, False
+        self._epoch, self._first, self._loop = saved["epoch"], saved["first"], saved["loop"]
+        self._seed, self._top, self._in_epochs = saved["seed"], saved["top"], saved["in_epochs"]
+        self._prelude, self._prelude_left = saved["prelude"], list(saved["prelude"])
+        self._passes = {each["slot"]: Progress(**copy.deepcopy(each)) for each in saved["passes"]}
+        under_way = [each for each in self._passes.values() if each.slot in saved["open"]]
+        self._awaited = [each for each in under_way if each.in_epoch] or under_way
+        self._earlier = [each for each in self._passes.values() if each.slot not in saved["open"] and not each.nested]
+
+    # Epochs
+
+    def _next_epoch(self, count: int) -> int:
+        """Where a loop over `epochs(count)` would begin."""
+        if self._loops_begun < self._loop:
+            return count
+        return self._epoch if self._loops_begun == self._loop or self._epoch_was_set else 0
+
+    def _run_epochs(self, count: int) -> Iterator[int]:
+        start, loop = self._next_epoch(count), self._loops_begun
+        self._loops_begun += 1
+        if loop < self._loop:
+            return
+        self._only_step_was_set &= not self._epoch_was_set
+        self._epoch, self._loop, self._epoch_was_set = start, loop, False
+        self._prelude_left = []
+        if self._resumed is None:
+            self._end_prelude()
+            self._committed = []
+            self._keep(lambda each: not each.in_epoch and (each.trained or self._is_open(each)))
+        elif not any(each.in_epoch for each in self._passes.values()) and not self._awaited:
+            self._arrive()
+        try:
+            while self._epoch < count:
+                if any(each.in_epoch for each in self._awaited) and self._top is not None:
+                    self._undo = self._rewind()
+                    random_state.reinstate(self._top)
+                else:
+                    self._top = random_state.capture()
+                self.in_epoch = True
+                yield self._epoch
+                self._end_epoch()
+                self._on_epoch_end()
+        finally:
+            self.in_epoch = False
+            if self._undo:
+                self._undo, undo = None, self._undo
+                undo()
+
+    def _end_epoch(self) -> None:
+        self._arrive()
+        self.in_epoch, self._top, self._committed = False, None, []
+        self._epoch += 1
+        # A script may still hold the iterator of a pass that it has left.
+        self._open = [source for source in self._open if not source.progress.in_epoch]
+        self._keep(lambda each: not each.in_epoch)
+
+    def _keep(self, wanted: Callable[[Progress], bool]) -> None:
+        self._passes = {slot: each for slot, each in self._passes.items() if wanted(each)}
+        self._owners = {slot: each for slot, each in self._owners.items() if slot in self._passes}
+
+    # Passes
+
+    def _is_open(self, progress: Progress) -> bool:
+        return any(source.progress is progress for source in self._open)
+
+    def _begin(self, loader: Any, outside: bool) -> "Pass":
+        """`outside` says that the pass is not the epoch's, though it may be begun in one."""
+        if self._only_step_was_set and self.in_epoch and self._epoch == 0:
+            raise StateError(
+                "the script has set state.step but not state.epoch, so it would go through its epochs again from the "
+                "first. Where it loads a checkpoint of its own, add: state.epoch = <the first epoch still to run>"
+            )
+        if self._seed is None:
+            self._seed = torch.initial_seed()
+        label, detail = describe(loader)
+        nested = any(each.has_yielded and (each.progress.in_epoch or not self.in_epoch) for each in self._open)
+        in_epoch = self.in_epoch and not nested and not outside
+        progress = self._met_again(label, detail, in_epoch) if self._resumed is not None else None
+        if progress is None:
+            progress = self._of_epoch(label, detail) if in_epoch else self._of_loader(loader, label, detail, nested)
+        if progress.slot != _APART:
+            self._passes[progress.slot], self._owners[progress.slot] = progress, _reference(loader)
+        source = source_of(loader, progress)
+        self._open.append(source)
+        if self._fresh and not self._loops_begun and not nested:
+            self._early.append(source)
+        return Pass(self, source)
+
+    def _new(self, label: str, detail: str, number: int, turn: int, lane: int, **fields: Any) -> Progress:
+        fields.setdefault("slot", max(self._passes, default=-1) + 1)
+        return Progress(label, detail, number, mix(self._seed, label, turn, lane), turn, **fields)
+
+    def _of_epoch(self, label: str, detail: str) -> Progress:
+        alike = [each for each in self._passes.values() if each.in_epoch and each.label == label]
+        turn = mix(self._loop, self._epoch, sum(each.finished for each in alike))
+        apart = {"slot": _APART} if self._undo else {}
+        return self._new(label, detail, self._epoch, turn, len(alike), in_epoch=True, **apart)
+
+    def _of_loader(self, loader: Any, label: str, detail: str, nested: bool) -> Progress:
+        alike = [each for each in self._passes.values() if not each.in_epoch and _fits(each, label, detail)]
+        owners = {each.slot: self._owners.get(each.slot, lambda: None)() for each in alike if not self._is_open(each)}
+        slots = [slot for slot, owner in owners.items() if owner is loader]
+        slots += [slot for slot, owner in owners.items() if owner is None]
+        if not slots:
+            return self._new(label, detail, self._first, mix(self._first), len(alike), nested=nested)
+        last = self._passes[slots[0]]
+        if not last.finished:
+            return last
+        number = last.number + 1
+        return self._new(label, detail, number, mix(number), alike.index(last), nested=nested, slot=last.slot)
+
+    def _enter(self, progress: Progress) -> None:
+        """The script asks for the pass's first batch."""
+        if any(each is progress for each in self._awaited):
+            self._arrive()
+
+    def _close(self, source: Source, exhausted: bool) -> None:
+        progress = source.progress
+        if source not in self._open:
+            return
+        self._open.remove(source)
+        if exhausted or progress.in_epoch or (self.in_epoch and not progress.trained):
+            progress.finished = True
+        elif progress.done:
+            progress.state = source.state() or progress.state
+        if exhausted and progress.trained and not (progress.nested or self._loops_begun or progress.slot == _APART):
+            self._epoch = max(self._epoch, progress.number + 1)
+
+    def _length(self, loader: Any) -> int | None:
+        for source in self._open:
+            if source.loader is loader:
+                return source.length()
+        label, detail = describe(loader)
+        under_way = self._awaited if self.in_epoch else [p for p in self._passes.values() if not p.in_epoch]
+        progress = next((each for each in under_way if _fits(each, label, detail) and not each.finished), None)
+        return source_of(loader, progress or self._new(label, detail, 0, 0, 0)).length()
+
+    # Resuming
+
+    def _met_again(self, label: str, detail: str, in_epoch: bool) -> Progress | None:
+        """The pass that the script begins on its way back to the checkpoint, if it had begun it before."""
+        if label in self._prelude_left:
+            self._prelude_left.remove(label)
+            return self._new(label, detail, self._first, mix(self._first), 0, slot=_APART)
+        earlier = [each for each in self._earlier if each.in_epoch == in_epoch and _fits(each, label, detail)]
+        awaited = [each for each in self._awaited if _fits(each, label, detail) and not self._is_open(each)]
+        awaited = [each for each in awaited if each.in_epoch == in_epoch or (in_epoch and not each.in_epoch)]
+        if not in_epoch:
+            on_the_way = self._awaited or self._in_epochs
+            earlier = [each for each in earlier if each.trained and each.finished and on_the_way and not awaited]
+        if earlier and not (awaited and awaited[0].slot < earlier[0].slot):
+            self._earlier.remove(earlier[0])
+            if earlier[0].trained:
+                return dataclasses.replace(earlier[0], slot=_APART, finished=True)
+            return dataclasses.replace(earlier[0], slot=_APART, finished=False, done=0, state=None)
+        return awaited[0] if awaited else None
+
+    def _end_prelude(self) -> None:
+        self._prelude += [source.progress.label for source in self._early if source not in self._open]
+        self._early = []
+
+    def _arrive(self) -> None:
+        """The script is where the checkpoint was made."""
+        undo, self._undo = self._undo, None
+        self._resumed, self._earlier, self._awaited, self._prelude_left = None, [], [], []
+        if undo:
+            undo()
+
+    def _first_commit(self) -> None:
+        if self._fresh:
+            if self._open:  # else the script takes its steps' batches by calls that are over at once
+                self._end_prelude()
+            self._early = []
+            self._fresh = False
+            return
+        missed = [each for each in self._awaited if each.done and not self._is_open(each)]
+        replayed = any(source.progress.slot == _APART and not source.progress.finished for source in self._open)
+        if missed and (missed[0].in_epoch or missed[0].resized or replayed):
+            why = "Give state.batches the same loaders, in the same order, whether or not the script has resumed"
+            if missed[0].resized:
+                why += ", and whatever its size: share the data out with a DistributedSampler, not by slicing it"
+            raise StateError(
+                f"the checkpoint was made after {missed[0].done} batches of a pass over {missed[0].label}, but the "
+                f"script has taken a step without going back to that pass. {why}"
+            )
+        self._arrive()
+
+
+def _fits(progress: Progress, label: str, detail: str) -> bool:
+    return progress.label == label and (progress.resized or progress.detail == detail)
+
+
+def _reference(loader: Any) -> Callable[[], object]:
+    try:
+        return weakref.ref(loader)
+    except TypeError:  # a list, say, which is then known by its length alone
+        return lambda: None
+
+
+def _saved(source: Source, done: int) -> dict[str, Any]:
+    """The pass as it was after `done` batches. If it has gone on since, a resume skips from an earlier state."""
+    progress = source.progress
+    state = source.state() if done and progress.done == done and not progress.finished else None
+    earlier = progress.state if progress.state and progress.state["done"] <= done else None
+    return vars(progress) | {"done": done, "state": state or earlier}
+
+
+class Epochs:
+    """The epochs that are still to run."""
+
+    def __init__(self, position: Position, count: int) -> None:
+        self._position, self._count = position, count
+
+    def __iter__(self) -> Iterator[int]:
+        return self._position._run_epochs(self._count)
+
+    def __len__(self) -> int:
+        position = self._position
+        return max(0, self._count - (position.epoch if position.in_epoch else position._next_epoch(self._count)))
+
+
+class Pass:
+    """The iterator of one pass. Dropping it, as a `break` does, closes the pass."""
+
+    def __init__(self, position: Position, source: Source) -> None:
+        self._position, self._source, self.progress = position, source, source.progress
+        self._feed: Feed | None = None
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self._feed) if self._feed else self._first()
+        except StopIteration:
+            self._position._close(self._source, exhausted=True)
+            raise
+        self.progress.done += 1
+        return batch
+
+    def _first(self) -> Any:
+        progress = self.progress
+        self._position._enter(progress)
+        if progress.finished or (progress.resized and progress.done == progress.length):
+            raise StopIteration
+        progress.length = self._source.length()
+        self._feed = self._source.feed()
+        batch = next(self._feed)
+        self._source.has_yielded = True
+        progress.resized, progress.detail = False, describe(self._source.loader)[1]
+        return batch
+
+    def __del__(self) -> None:
+        self._position._close(self._source, exhausted=False)
+        if self._feed:
+            self._feed.close()
+
+
+class Batches:
+    """A loader's batches, from where its pass stands. Like a loader, it can be iterated again for the next pass."""
+
+    def __init__(self, position: Position, loader: Any) -> None:
+        self._position, self._loader = position, loader
+        self._outside = not position.in_epoch
+        self._held: Pass | None = None  # the pass that `next()` takes from
+
+    def __iter__(self) -> Pass:
+        held, self._held = self._held, None
+        if held and not held.progress.finished:
+            return held
+        return self._position._begin(self._loader, outside=False)
+
+    def __next__(self) -> Any:
+        self._held = self._held or self._position._begin(self._loader, self._outside)
+        return next(self._held)
+
+    def __len__(self) -> int:
+        """The batches of the whole pass, with those from before a resume: one more than the last index."""
+        length = self._position._length(self._loader)
+        if length is None:
+            raise TypeError(f"{describe(self._loader)[0]} has no len()")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def enumerate(self, start: int = 0) -> Iterator[tuple[int, Any]]:
+        """Each batch with its index in the pass, which a resume does not set back."""
+        batches = iter(self)
+        return ((start + batches.progress.done - 1, batch) for batch in batches)
