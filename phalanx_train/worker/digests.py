@@ -31,7 +31,7 @@ def digest(objects: Mapping[str, Any]) -> Digests:
             state = {key: value for key, value in state.items() if key not in timed}
         digests.update(_entries(name, state, 0))
     random_state.reinstate(generators)  # since a `state_dict` may draw
-    return digests | {GENERATORS + name: _checksum(name, state) for name, state in generators.items()}
+    return digests | {GENERATORS + name: checksum(name, state) for name, state in generators.items()}
 
 
 def _entries(path: str, value: Any, depth: int) -> Iterator[tuple[str, int | str]]:
@@ -44,17 +44,17 @@ def _entries(path: str, value: Any, depth: int) -> Iterator[tuple[str, int | str
                 yield from _entries(f"{path}/{key}", item, depth + 1)
             return
     is_plain = type(value) in (type(None), bool, float, str) or (type(value) is int and value.bit_length() <= 64)
-    yield path, repr(value) if is_plain and len(repr(value)) <= _MAX_SHOWN else _checksum(path, value)
+    yield path, repr(value) if is_plain and len(repr(value)) <= _MAX_SHOWN else checksum(path, value)
 
 
-def _checksum(path: str, value: Any) -> int:
+def checksum(path: str, value: Any) -> int:
     """It refuses what a snapshot would refuse, in the same words."""
     tensors, rest = flatten({path: value})
-    checksum = xxhash.xxh3_64(rest)
+    total = xxhash.xxh3_64(rest)
     for name, tensor in tensors.items():
         whole = Whole.of(name, tensor)
-        checksum.update(f"{whole.dtype}{whole.shape}".encode())
+        total.update(f"{whole.dtype}{whole.shape}".encode())
         if (part := local(tensor)).numel():
             dense = part.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            checksum.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
-    return checksum.intdigest()
+            total.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+    return total.intdigest()

@@ -9,22 +9,26 @@ import os
 import socket
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
+from phalanx_train.worker import drill_taps
 from phalanx_train.worker.link import EPOCH_VARIABLE, socket_address
 
 DRILL_VARIABLE = "PHALANX_DRILL"
 GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed
-SNAPSHOT = b"snapshot"
+WRITTEN = ".written"  # the suffix of the list, beside a trail, of the paths that the worker has written
 
 Digests = dict[str, int | str]  # by path: a checksum, or a short value as it is written
 
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _LENGTH = struct.Struct("<Q")
 
 
@@ -37,12 +41,29 @@ class Opened(Struct, tag=True):
 
 
 class Committed(Struct, tag=True):
-    """Answered when the worker may go on, with `SNAPSHOT` if it is to take one first."""
+    """Answered with an `Order`, when the worker may go on."""
 
     step: int
     at: float  # on the machine's monotonic clock
-    ends_pass: bool = False  # the step's batch was the last of its pass
-    accumulating: bool = False  # gradients are pending
+    ends_pass: bool  # the step's batch was the last of its pass
+    accumulating: bool  # gradients are pending
+    backwards: int  # the backward passes since the commit before
+
+
+class Reached(Struct, tag=True):
+    """The worker stands at the `Stop` that it was given, and is to be killed there."""
+
+
+class Stop(StrEnum):
+    """A place between two commits."""
+
+    FIRST_WORK = "first work"  # before the first forward pass or written file, as of an evaluation or a save
+    SECOND_BACKWARD = "second backward"
+
+
+class Order(Struct):
+    snapshot: bool = False
+    stop: Stop | None = None
 
 
 class Footprint(NamedTuple):
@@ -60,7 +81,14 @@ class Hook:
         self._socket.connect(socket_address(os.environ[DRILL_VARIABLE]))
         self._answers = self._socket.makefile("rb")
         answer = self._ask(Opened(int(os.environ[EPOCH_VARIABLE]), int(os.environ["RANK"]), step))
-        self._trail = os.open(bytes.fromhex(answer.decode()), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        trail = Path(os.fsdecode(bytes.fromhex(answer.decode())))
+        self._trail = os.open(trail, _APPEND, 0o666)
+        self._written = os.open(trail.with_suffix(WRITTEN), _APPEND, 0o666)
+        self._backwards = 0
+        self._stop: Stop | None = None
+        self._untap: Callable[[], None] = lambda: None
+        drill_taps.on_writes(self._on_write)
+        drill_taps.on_backward(self._on_backward)
         atexit.register(self._on_exit)
 
     def commit(self, step: int, *, ends_pass: bool = False, accumulating: bool = False) -> bool:
@@ -68,9 +96,31 @@ class Hook:
 
         Every step is digested, since none is known to be the last, and the first that differs says the most.
         """
-        at = time.monotonic()
+        at, self._stop = time.monotonic(), None
+        self._untap()
         self._leave(step)
-        return self._ask(Committed(step, at, ends_pass, accumulating)).strip() == SNAPSHOT
+        answer = self._ask(Committed(step, at, ends_pass, accumulating, self._backwards))
+        order = msgspec.json.decode(answer, type=Order) if answer else Order()
+        self._backwards, self._stop = 0, order.stop
+        if order.stop is Stop.FIRST_WORK:
+            self._untap = drill_taps.on_forward(lambda: self._arrive(Stop.FIRST_WORK))
+        return order.snapshot
+
+    def _on_write(self, path: str) -> None:
+        own = os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+        if not (own and path.startswith(own + os.sep)) and not path.startswith(("/dev/null", "/proc/", "/sys/")):
+            os.write(self._written, os.fsencode(path) + b"\0")
+            self._arrive(Stop.FIRST_WORK)
+
+    def _on_backward(self) -> None:
+        self._backwards += 1
+        if self._backwards == 2:
+            self._arrive(Stop.SECOND_BACKWARD)
+
+    def _arrive(self, stop: Stop) -> None:
+        if self._stop is stop and os.getpid() == self._pid and threading.current_thread() is threading.main_thread():
+            self._stop = None
+            self._ask(Reached())
 
     def _on_exit(self) -> None:
         """The script may have changed its weights since, or have taken apart what `state_dict` needs."""
@@ -85,7 +135,7 @@ class Hook:
         with open(self._trail, "ab", closefd=False) as trail:
             trail.write(_LENGTH.pack(len(record)) + record)
 
-    def _ask(self, message: Opened | Committed) -> bytes:
+    def _ask(self, message: Opened | Committed | Reached) -> bytes:
         self._socket.sendall(msgspec.json.encode(message) + b"\n")
         return self._answers.readline()
 

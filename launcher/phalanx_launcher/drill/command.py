@@ -7,19 +7,21 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from phalanx_launcher.drill import files, gpus
 from phalanx_launcher.drill.children import Child, swept_afterwards
+from phalanx_launcher.drill.faults import Fault
 from phalanx_launcher.drill.flags import Plan, add_flags, plan_of
-from phalanx_launcher.drill.judge import judge_clean, judge_faulted
+from phalanx_launcher.drill.judge import judge_clean, judge_faulted, judge_files
 from phalanx_launcher.drill.report import Report, Verdict, as_json, as_text
 from phalanx_launcher.drill.run import Run
 from phalanx_launcher.processes import adopt_orphans
 from phalanx_train.aio import Bell
 from phalanx_train.errors import ExitCode, PhalanxError, UsageError
+from phalanx_train.worker.drill import WRITTEN
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ def _run(flags: Namespace) -> ExitCode:
         shutil.rmtree(folder)
         raise
     finally:
-        for trail in folder.glob("*/*.digests"):
+        for trail in [*folder.glob("*/*.digests"), *folder.glob(f"*/*{WRITTEN}")]:
             trail.unlink()
     survived = report.verdict is Verdict.IDENTICAL
     if survived and plan.log_dir is None:
@@ -82,19 +84,40 @@ async def _until_signalled(plan: Plan, folder: Path) -> Report:
 async def _drill(plan: Plan, folder: Path) -> Report:
     report = Report(plan.nodes, plan.ranks, notes=_caveats(plan))
     log.info("the clean run, at world size %d; logs in %s", plan.ranks, folder)
-    began, clean = time.time(), Run(plan, (), folder / "clean")
+    clean = Run(plan, (), folder / "clean")
     await clean.perform()
-    if faults := judge_clean(plan, clean, report):
-        if plan.reset:
-            await _reset(plan.reset, plan.timeout, folder)
-        written = files.written_since(began, plan.command[1:], folder)
-        named = ", ".join(f"{fault.kind}@{fault.step}" for fault in faults)
-        log.info("it reached step %d in %.1f s; now again, with %s", report.steps, clean.seconds, named)
-        faulted = Run(plan, faults, folder / "faulted")
-        await faulted.perform()
-        report.recoveries, report.failure = faulted.recoveries, faulted.failure
-        judge_faulted(plan, clean, faulted, faults, written, report)
+    if not (faults := judge_clean(plan, clean, report)):
+        return report
+    wrote = await _survey(plan, clean)
+    named = ", ".join(f"{fault.kind}@{fault.step}" for fault in faults)
+    log.info("it reached step %d in %.1f s; now again, with %s", report.steps, clean.seconds, named)
+    faulted = await _run_again(plan, faults, folder / "faulted")
+    report.recoveries, report.failure = faulted.recoveries, faulted.failure
+    judge_faulted(plan, clean, faulted, faults, files.results(wrote), report)
+    if report.verdict is Verdict.IDENTICAL:
+        rewrote = await _survey(plan, faulted)
+        comparison = files.compare(wrote, rewrote)
+        if comparison.differences:
+            log.info("the files differ; a second clean run will show whether the faults are to blame")
+            control = await _run_again(plan, (), folder / "control")
+            if control.failure:
+                report.notes.append(f"A second clean run failed, so chance is not ruled out: {control.failure.reason}")
+            else:
+                comparison = files.compare(wrote, rewrote, await _survey(plan, control))
+        judge_files(comparison, report)
     return report
+
+
+async def _run_again(plan: Plan, faults: Sequence[Fault], folder: Path) -> Run:
+    if plan.reset:
+        await _reset(plan.reset, plan.timeout, folder.parent)
+    run = Run(plan, faults, folder)
+    await run.perform()
+    return run
+
+
+async def _survey(plan: Plan, run: Run) -> files.Survey:
+    return await asyncio.to_thread(files.survey, run.folder, run.began, plan.command[1:], plan.ignored)
 
 
 def _caveats(plan: Plan) -> list[str]:

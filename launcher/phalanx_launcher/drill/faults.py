@@ -1,8 +1,10 @@
 """The faults of a drill, and the steps at which they strike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
+
+from phalanx_train.worker.drill import Committed, Stop
 
 
 class Kind(StrEnum):
@@ -17,6 +19,14 @@ class Kind(StrEnum):
         return self not in (Kind.KILL_WORKER, Kind.FREEZE_WORKER)
 
 
+class Aim(StrEnum):
+    """A place in the script's loops at which a resume is apt to go wrong."""
+
+    LAST_BATCH = "last-batch"  # the job resumes from a pass's last batch
+    ACCUMULATION = "accumulation"  # between two backward passes of one optimizer step
+    AFTER_PASS = "after-pass"  # in the code after a pass's last batch
+
+
 class Wish(NamedTuple):
     kind: Kind
     step: int | None = None
@@ -25,6 +35,9 @@ class Wish(NamedTuple):
 class Fault(NamedTuple):
     step: int
     kind: Kind
+    aim: Aim | None = None
+    snapshot: int | None = None  # the step of which one is asked for
+    stop: Stop | None = None  # where it strikes, if before the step's commit
 
 
 class TooShortError(Exception):
@@ -49,3 +62,49 @@ def schedule(wishes: Sequence[Wish], first: int, last: int) -> list[Fault]:
     for index, kind in enumerate(kinds, 1):
         faults.append(Fault(free[index * (len(free) + 1) // (len(kinds) + 1) - 1], kind))
     return sorted(faults)
+
+
+def aimed(faults: Sequence[Fault], commits: Mapping[int, Committed], restarts: int | None) -> list[Fault]:
+    """The default faults, with kills that are aimed by the clean run's commits in place of the one that is not.
+
+    Each asks for a snapshot of its own, since a job gives up on crashes that come with nothing new sealed.
+    """
+    kill, middle = Kind.KILL_WORKER, (min(commits) + max(commits)) / 2
+    taken = {fault.step + late for fault in faults if fault.kind is not kill for late in range(_reach(fault))}
+    steps = [step for step in commits if step - 1 in commits and step + 1 in commits]
+    ends = [step for step in steps if commits[step - 1].ends_pass]
+    candidates = [
+        [Fault(step, kill, Aim.LAST_BATCH, step - 1) for step in ends if not commits[step - 1].accumulating],
+        [fault for step in steps if (fault := _in_accumulation(step, commits))],
+        [Fault(step, kill, Aim.AFTER_PASS, step - 2, Stop.FIRST_WORK) for step in ends],
+    ]
+    kills: list[Fault] = []
+    for choices in candidates:
+        free = [fault for fault in choices if fault.step not in {each.step for each in kills}]
+        if free:
+            kills.append(min(free, key=lambda fault: (fault.step in taken, abs(fault.step - middle))))
+        elif choices and choices[0].aim is Aim.AFTER_PASS and kills[0].aim is Aim.LAST_BATCH:
+            # With one such place, one fault does for both.
+            kills[0] = kills[0]._replace(aim=Aim.AFTER_PASS, stop=Stop.FIRST_WORK)
+    if not (kills := kills[:restarts]):
+        return list(faults)
+    for fault in faults:
+        if fault.kind is not kill:  # a pass's end is rare, so these give way
+            clear = [step for step in steps if all(not 0 <= each.step - step < _reach(fault) for each in kills)]
+            if clear:
+                kills.append(fault._replace(step=min(clear, key=lambda step: abs(step - fault.step))))  # noqa: B023
+    return sorted(kills)
+
+
+def _reach(fault: Fault) -> int:
+    """A drain takes effect some steps late, and would carry the job past a fault that followed it closely."""
+    return 4 if fault.kind is Kind.DRAIN else 1
+
+
+def _in_accumulation(step: int, commits: Mapping[int, Committed]) -> Fault | None:
+    if commits[step].accumulating:  # so the script commits after each backward pass
+        if not commits[step - 1].accumulating and step - 2 in commits and commits[step - 2].accumulating:
+            return Fault(step, Kind.KILL_WORKER, Aim.ACCUMULATION, step - 2)
+    elif commits[step].backwards > 1:
+        return Fault(step, Kind.KILL_WORKER, Aim.ACCUMULATION, step - 1, Stop.SECOND_BACKWARD)
+    return None

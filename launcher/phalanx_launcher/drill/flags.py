@@ -1,5 +1,6 @@
 """The command line of `phalanx drill`."""
 
+import re
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,12 @@ class Plan:
     def ranks(self) -> int:
         return self.nodes * self.workers
 
+    @property
+    def restarts(self) -> int | None:
+        """How many the job is allowed, if that is given."""
+        given = re.findall(r"--max.restarts=(\d{1,9})\b", " ".join(self.run_flags))
+        return int(given[-1]) if given else None
+
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.allow_abbrev = False  # or one of the script's own flags could be refused as ambiguous
@@ -51,13 +58,14 @@ def add_flags(parser: ArgumentParser) -> None:
         type=_wish,
         default=[],
         metavar="KIND[@STEP]",
-        help=f"{', '.join(Kind)}; repeat it for several (default: {', '.join(wish.kind for wish in DEFAULT)})",
+        help=f"{', '.join(Kind)}; repeat it for several (default: {', '.join(wish.kind for wish in DEFAULT)}, "
+        "with kills aimed at the end of a pass and into an accumulation)",
     )
     add("--nnodes", type=_count, default=2, metavar="N", help="nodes that train (default 2); spares are added")
     add("--nproc-per-node", "--nproc_per_node", type=_count, default=2, metavar="N", help="workers on each (default 2)")
     add("--stop-after", type=_count, metavar="STEP", help="end both runs at this step")
     add("--timeout", type=positive_seconds, default=600.0, metavar="SECONDS", help="for each run (default 600)")
-    add("--ignore", action="append", default=[], metavar="PATTERN", help="entries that may differ, such as 'meter/*'")
+    add("--ignore", action="append", default=[], metavar="PATTERN", help="entries or files that may differ")
     add("--reset", metavar="COMMAND", help="a shell command, run between the runs, that removes what the first wrote")
     add("--log-dir", type=Path, metavar="FOLDER", help="keep the logs in a new folder under this one, pass or fail")
     add("--json", action="store_true", help="print JSON")

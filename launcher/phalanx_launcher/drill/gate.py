@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from phalanx_train.aio import Bell, Tasks
-from phalanx_train.worker.drill import Committed, Opened
+from phalanx_train.worker.drill import Committed, Opened, Order, Reached, Stop
 from phalanx_train.worker.link import socket_address
 
 _CREDENTIALS = struct.Struct("3i")
@@ -30,10 +30,13 @@ class Worker:
     first: Committed | None = None
     step: int = 0  # of its last commit
     waiting: bool = False
+    stopped: bool = False  # between two commits, where it was told to
 
 
 class Gate:
     def __init__(self, folder: Path, ranks: int, stop_after: int | None, bell: Bell) -> None:
+        self.commits: dict[int, Committed] = {}  # rank 0's, by step
+        self.snapshots: set[int] = set()  # the steps of which the workers are asked for one
         self.name = f"phalanx-drill-{secrets.token_hex(8)}"
         self.epochs: defaultdict[int, dict[int, Worker]] = defaultdict(dict)  # and by rank
         self._folder = folder
@@ -41,10 +44,11 @@ class Gate:
         self._bell = bell
         self._end = stop_after or math.inf
         self._hold: tuple[int, float] = 0, math.inf
+        self._stop: tuple[int, Stop] | None = None
 
-    def hold(self, step: int | None, after_epoch: int) -> None:
-        """Let the workers of that epoch go, and hold their successors at `step`."""
-        self._hold = after_epoch, step or math.inf
+    def hold(self, step: int | None, after_epoch: int, stop: tuple[int, Stop] | None = None) -> None:
+        """Let the workers of that epoch go, and hold their successors at `step`; with `stop`, one rank on its way."""
+        self._hold, self._stop = (after_epoch, step or math.inf), stop
         self._bell.ring()
 
     def gangs(self) -> list[list[Worker]]:
@@ -53,8 +57,10 @@ class Gate:
         return [[worker for _, worker in sorted(workers.items())] for workers in whole]
 
     def held(self) -> list[Worker] | None:
-        """The newest gang, if all of it stands at the gate."""
+        """The newest gang, if all of it stands at the gate, or one worker at its stop."""
         gangs = self.gangs()
+        if gangs and gangs[-1][0].epoch > self._hold[0] and any(each.stopped for each in gangs[-1]):
+            return gangs[-1]
         return gangs[-1] if gangs and all(each.waiting and self._holds(each) for each in gangs[-1]) else None
 
     @contextlib.asynccontextmanager
@@ -82,9 +88,18 @@ class Gate:
             self._bell.ring()
             writer.write(bytes(trail).hex().encode() + b"\n")
             async for line in reader:
-                committed = msgspec.json.decode(line, type=Committed)
+                committed = msgspec.json.decode(line, type=Committed | Reached)
+                if isinstance(committed, Reached):
+                    worker.stopped = True
+                    self._bell.ring()
+                    continue
+                if opened.rank == 0:
+                    self.commits[committed.step] = committed
                 worker.first, worker.step, worker.waiting = worker.first or committed, committed.step, True
                 self._bell.ring()
                 await self._bell.until(lambda: not self._holds(worker))
                 worker.waiting = False
-                writer.write(b"\n")
+                order = Order(worker.step in self.snapshots)
+                if self._stop and self._stop[0] == opened.rank and worker.epoch > self._hold[0]:
+                    order.stop = self._stop[1] if worker.step + 1 == self._hold[1] else None
+                writer.write(msgspec.json.encode(order) + b"\n")

@@ -2,7 +2,8 @@
 
 from phalanx_launcher.drill import advice
 from phalanx_launcher.drill.compare import Stretch, compare
-from phalanx_launcher.drill.faults import Fault, TooShortError, schedule
+from phalanx_launcher.drill.faults import Aim, Fault, TooShortError, aimed, schedule
+from phalanx_launcher.drill.files import Comparison
 from phalanx_launcher.drill.flags import Plan
 from phalanx_launcher.drill.report import Report, Verdict
 from phalanx_launcher.drill.run import Run
@@ -16,6 +17,8 @@ def judge_clean(plan: Plan, clean: Run, report: Report) -> list[Fault]:
     if clean.timed_out:
         hints = [advice.ENDLESS] if clean.gate.epochs else ["It had made no State by then.", advice.ENDLESS]
         report.conclude(Verdict.BROKEN, "The script did not end, even without faults.", *hints)
+    elif clean.refused:
+        report.conclude(Verdict.REFUSED, "Phalanx refuses the script as it is, so no fault was tried.")
     elif clean.failure:
         report.conclude(Verdict.BROKEN, "The script fails even without faults.")
     elif not clean.gate.gangs():
@@ -25,7 +28,8 @@ def judge_clean(plan: Plan, clean: Run, report: Report) -> list[Fault]:
         report.conclude(Verdict.TOO_SHORT, f"{ran} but committed no step.", advice.NO_COMMIT, advice.on_files(()))
     else:
         try:
-            return schedule(plan.wishes, *clean.steps)
+            faults = schedule(plan.wishes, *clean.steps)
+            return faults if plan.wishes else aimed(faults, clean.gate.commits, plan.restarts)
         except TooShortError as error:
             report.conclude(Verdict.TOO_SHORT, f"There is no room for the faults: {error}.")
     return []
@@ -42,7 +46,9 @@ def judge_faulted(
         report.conclude(Verdict.NOT_REPEATABLE, f"The second run {how}, before any fault.", *hints)
         return
     if faulted.failure:
-        hints = [advice.ENDLESS] * faulted.timed_out + [advice.on_files(written)] * bool(written)
+        hints = [advice.ENDLESS] * faulted.timed_out + [advice.on_files(written)] * (
+            bool(written) and not faulted.refused
+        )
         report.conclude(Verdict.FAILED, "The script did not survive.", *hints)
         return
     assert steps
@@ -73,11 +79,32 @@ def judge_faulted(
         report.conclude(Verdict.IDENTICAL, summary)
 
 
+def judge_files(comparison: Comparison, report: Report) -> None:
+    """For runs whose states end alike."""
+    report.files, report.files_compared = comparison.differences, comparison.compared
+    report.files_not_compared = sorted({*comparison.unread, *comparison.varying})
+    if comparison.differences:
+        summary = "The runs end with the same State, but the files that they wrote differ."
+        report.conclude(Verdict.DIFFERENT, summary, *advice.ON_RESULTS)
+    elif comparison.compared:
+        report.summary += f" So is what it saved in {advice.some(comparison.compared)}."
+    if comparison.unread:
+        report.notes.append(f"Logs and files of other formats are not compared: {advice.some(comparison.unread)}.")
+    if comparison.varying:
+        report.notes.append(
+            f"What differs between two clean runs as well is not compared, in {advice.some(comparison.varying)}. "
+            + advice.on_files(())
+        )
+
+
 def _note_oddities(faulted: Run, report: Report) -> None:
     if not any(recovery.resumed_from for recovery in faulted.recoveries):
         report.notes.append(
             "No recovery had a checkpoint to resume from, so State was not put to the test. Lower --snapshot-every."
         )
+    for each in faulted.recoveries:
+        if each.aim is Aim.LAST_BATCH and each.resumed_from not in (None, each.step - 1):
+            report.notes.append(f"No snapshot was sealed at step {each.step - 1}, a pass's last, to resume from.")
     if (unplanned := max(faulted.gate.epochs) - 1 - len(faulted.recoveries)) > 0:
         report.notes.append(f"The job was also re-formed when the drill had not struck, {unplanned} times in all.")
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from phalanx_launcher.drill.faults import Kind
+from phalanx_launcher.drill.faults import Aim, Kind
 from phalanx_launcher.text import printable
+
+_SHOWN_FILES = 10
 
 
 class Verdict(StrEnum):
@@ -16,6 +18,7 @@ class Verdict(StrEnum):
     NOT_REPEATABLE = "not-repeatable"  # the runs differ without a fault
     FAILED = "failed"  # under the faults
     BROKEN = "broken"  # the clean run failed
+    REFUSED = "refused"  # by State, in the clean run
     NO_STATE = "no-state"
     TOO_SHORT = "too-short"
 
@@ -28,6 +31,7 @@ class Recovery:
     seconds: float | None = None  # from the fault to the first new step on all ranks
     resumed_from: int | None = None
     lost_steps: int | None = None
+    aim: Aim | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,15 @@ class Difference:
     clean: str | None  # the two values, if they are plain
     faulted: str | None
     objects: dict[str, int]  # how many entries of each differ at that step
+
+
+@dataclass(frozen=True)
+class FileDifference:
+    file: str
+    entry: str | None  # None if only one run wrote the file
+    clean: str | None  # the two values, if they are plain; of a whole file, "written" and "nothing"
+    faulted: str | None
+    entries: int  # how many of the file's differ
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,9 @@ class Report:
     clean_seconds: float | None = None
     recoveries: list[Recovery] = field(default_factory=list)
     difference: Difference | None = None
+    files: list[FileDifference] = field(default_factory=list)
+    files_compared: list[str] = field(default_factory=list)
+    files_not_compared: list[str] = field(default_factory=list)
     failure: Failure | None = None
     hints: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -87,17 +103,39 @@ def _lines(report: Report) -> Iterator[str]:
         values = f": {difference.faulted}, and {difference.clean} in the clean run" if difference.clean else ""
         yield f"  first, {when} on rank {difference.rank}: {difference.entry}{values}"
         yield "  entries that differ there: " + ", ".join(f"{n} of {name}" for name, n in difference.objects.items())
+    yield from map(_file_line, report.files[:_SHOWN_FILES])
+    if len(report.files) > _SHOWN_FILES:
+        yield f"  and {len(report.files) - _SHOWN_FILES} more files"
     yield from (f"hint: {hint}" for hint in report.hints)
     yield from (f"note: {note}" for note in report.notes)
     if report.logs:
         yield f"logs: {report.logs}"
 
 
+def _file_line(difference: FileDifference) -> str:
+    if difference.entry is None:
+        which = "the clean run" if difference.clean == "written" else "the run under faults"
+        return f"  {difference.file}: only {which} wrote it"
+    values = f": {difference.faulted}, and {difference.clean} in the clean run" if difference.clean else ""
+    more = f" ({difference.entries} entries differ)" * (difference.entries > 1)
+    return f"  {difference.file}: {difference.entry}{values}{more}"
+
+
 def _table(recoveries: list[Recovery]) -> Iterator[str]:
-    rows = [["fault", "on", "at step", "recovered in", "from step", "steps lost"]]
+    rows = [
+        [
+            "fault",
+            "on",
+            "at step",
+            "recovered in",
+            "from step",
+            "steps lost",
+            "aimed at" * any(r.aim for r in recoveries),
+        ]
+    ]
     for each in recoveries:
         took = None if each.seconds is None else f"{each.seconds:.2f} s"
-        cells = (each.fault, each.victim, each.step, took, each.resumed_from, each.lost_steps)
+        cells = (each.fault, each.victim, each.step, took, each.resumed_from, each.lost_steps, each.aim or "")
         rows.append(["-" if cell is None else str(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -9,19 +9,21 @@ from pathlib import Path
 
 from phalanx_launcher.drill.children import signal_descendant
 from phalanx_launcher.drill.cluster import Cluster
-from phalanx_launcher.drill.faults import Fault, Kind
+from phalanx_launcher.drill.faults import Aim, Fault, Kind
 from phalanx_launcher.drill.flags import Plan
 from phalanx_launcher.drill.gate import Gate, Worker
 from phalanx_launcher.drill.report import Failure, Recovery
 from phalanx_train.aio import Bell, Tasks
 from phalanx_train.errors import ExitCode, UsageError
+from phalanx_train.protocol import records
 from phalanx_train.protocol.records import Phase
 from phalanx_train.protocol.view import View
 from phalanx_train.worker.drill import DRILL_VARIABLE
 
 log = logging.getLogger(__name__)
 
-_SETTLING = 60.0  # seconds for which a fault waits for a seal and a warm spare
+_SETTLING = 60.0  # seconds for which a fault waits for a warm spare
+_SEALING = 10.0  # and for a seal, which may never come, since a worker can put a snapshot off
 _LAST_WORDS = 5.0  # seconds for agents to end, once the job has
 _SHOWN_LINES = 15
 
@@ -32,12 +34,15 @@ class Run:
         self.recoveries: list[Recovery] = []
         self.failure: Failure | None = None
         self.timed_out = False
-        self.seconds = 0.0
+        self.refused = False
+        self.began = self.seconds = 0.0
         self._plan = plan
         self._faults = faults
         self._bell = Bell()
         self._cluster = Cluster(plan, folder, self._bell)
         self.gate = Gate(folder, plan.ranks, plan.stop_after, self._bell)
+        self.gate.snapshots = {fault.snapshot for fault in faults if fault.snapshot}
+        self.folder = folder
         self._taken: set[str] = set()  # the nodes that faults have struck
         self._bug: BaseException | None = None
 
@@ -49,6 +54,7 @@ class Run:
         return (firsts[0], max(worker.step for worker in workers)) if firsts else None
 
     async def perform(self) -> None:
+        self.began = time.time()
         began, tasks, bell = time.monotonic(), Tasks(self._on_bug), self._bell
         async with self.gate.serving(tasks), self._cluster.running(tasks):
             spares = sum(fault.kind.takes_a_node for fault in self._faults)
@@ -87,6 +93,9 @@ class Run:
             await self._bell.until(lambda: {*self._departed(), *self._taken} == nodes.keys(), _LAST_WORDS)
             if job.phase is Phase.SUCCEEDED:
                 return None
+            if job.cause and job.cause.fault is records.Fault.ABORT:
+                self.refused = True
+                return Failure(job.cause.detail, [])
             trace = job.cause.failure.trace.splitlines() if job.cause and job.cause.failure else []
             if not trace and job.cause and job.cause.failure and job.cause.node in nodes:
                 trace = [line for line in nodes[job.cause.node].tail() if not line.startswith("phalanx[")]
@@ -104,49 +113,71 @@ class Run:
         return None
 
     async def _strike_all(self) -> None:
-        steps = [*(fault.step for fault in self._faults), None]
-        self.gate.hold(steps[0], after_epoch=0)
-        for fault, next_step in zip(self._faults, steps[1:], strict=True):
+        self._hold(0, after_epoch=0)
+        for index, fault in enumerate(self._faults):
             await self._bell.until(self.gate.held)
             gang = self.gate.held()
             assert gang
-            await self._bell.until(lambda: self._has_settled(gang[0].step, fault.kind), _SETTLING)  # noqa: B023
-            recovery = Recovery(fault.kind, self._victim(fault.kind), gang[0].step)
-            log.info("step %d: %s, on %s", recovery.step, fault.kind, recovery.victim)
+            rank = self._rank_to_strike(index)
+            step = gang[rank].step + gang[rank].stopped
+            await self._settle(fault, step)
+            # Of the nodes, it is the one with rank 0, on which scripts rely the most.
+            victim = self._view.job.members[0].node if fault.kind.takes_a_node else f"rank {rank}"
+            hit = step == fault.step and (gang[rank].stopped or not fault.stop)
+            recovery = Recovery(fault.kind, victim, step, aim=fault.aim if hit else None)
+            log.info("step %d: %s, on %s", step, fault.kind, victim)
             self.recoveries.append(recovery)
-            struck_at = await self._strike(fault.kind, gang)
-            self.gate.hold(next_step, after_epoch=gang[0].epoch)
+            struck_at = await self._strike(fault.kind, gang, rank, victim)
+            self._hold(index + 1, after_epoch=gang[0].epoch)
             await self._follow(recovery, gang, struck_at)
             if fault.kind is Kind.FREEZE_NODE:
-                self._cluster.nodes[recovery.victim].send(signal.SIGKILL)  # for its memory
+                self._cluster.nodes[victim].send(signal.SIGKILL)  # for its memory
 
-    def _has_settled(self, step: int, kind: Kind) -> bool:
-        """Whether the job is as a long one would be, with its last snapshot sealed and its spares warm."""
-        if not (view := self._cluster.view) or view.job.phase is not Phase.RUN:
-            return False
-        every, start = view.job.spec.snapshot_every, self.steps[0] if self.steps else 1
-        due = (step - 1) // every * every if every else min(step - 1, start)
-        if due >= start and not (view.seals and view.seals[0].checkpoint.step >= due):
-            return False
+    def _hold(self, index: int, after_epoch: int) -> None:
+        fault = self._faults[index] if index < len(self._faults) else None
+        stop = (self._rank_to_strike(index), fault.stop) if fault and fault.stop else None
+        self.gate.hold(fault.step if fault else None, after_epoch, stop)
+
+    async def _settle(self, fault: Fault, step: int) -> None:
+        """Until the job is as a long one would be, with its last snapshot sealed and its spares warm."""
         cold = any(re.match(r"--no.(warm|python)", flag) for flag in self._plan.run_flags)
-        needed = self._cluster.nodes.keys() - self._taken if kind.takes_a_node else ()
-        return all(name in view.live and (cold or view.live[name].warm) for name in needed)
+        needed = self._cluster.nodes.keys() - self._taken if fault.kind.takes_a_node else ()
 
-    def _rank_to_strike(self) -> int:
+        def is_ready() -> bool:
+            view = self._cluster.view
+            if not view or view.job.phase is not Phase.RUN:
+                return False
+            return all(name in view.live and (cold or view.live[name].warm) for name in needed)
+
+        await self._bell.until(is_ready, _SETTLING)
+        if due := self._last_snapshot(fault, step):
+            await self._bell.until(lambda: any(seal.checkpoint.step >= due for seal in self._view.seals), _SEALING)
+
+    def _last_snapshot(self, fault: Fault, step: int) -> int:
+        """The newest that should have been taken before `step`. None is while gradients are pending."""
+        commits, every = self.gate.commits, self._view.job.spec.snapshot_every
+        # That of a pass's last batch may be taken only after the code that follows the pass.
+        end = step - (fault.aim is Aim.AFTER_PASS and fault.snapshot != step - 1)
+        newest, due = 0, False
+        for each in sorted(each for each in commits if each < end):
+            due = due or each in self.gate.snapshots or (each % every == 0 if every else not newest)
+            if due and not commits[each].accumulating:
+                newest, due = each, False
+        return newest
+
+    def _rank_to_strike(self, index: int) -> int:
         """The last of each node in turn, since one node that kept failing would be quarantined."""
-        earlier = sum(not each.fault.takes_a_node and each.lost_steps is not None for each in self.recoveries)
+        if self._faults[index].aim is Aim.AFTER_PASS:
+            return 0  # which evaluates and saves
+        earlier = sum(not fault.kind.takes_a_node for fault in self._faults[:index])
         return (-1 - earlier * self._plan.workers) % self._plan.ranks
 
-    def _victim(self, kind: Kind) -> str:
-        """Of the nodes, it is the one with rank 0, on which scripts rely the most."""
-        return self._view.job.members[0].node if kind.takes_a_node else f"rank {self._rank_to_strike()}"
-
-    async def _strike(self, kind: Kind, gang: list[Worker]) -> float:
+    async def _strike(self, kind: Kind, gang: list[Worker], rank: int, node: str) -> float:
         number = signal.SIGKILL if kind in (Kind.KILL_WORKER, Kind.KILL_NODE) else signal.SIGSTOP
         if not kind.takes_a_node:
-            signal_descendant(gang[self._rank_to_strike()].pid, number)
+            signal_descendant(gang[rank].pid, number)
             return time.monotonic()
-        self._taken.add(node := self._victim(kind))
+        self._taken.add(node)
         if kind is not Kind.DRAIN:
             self._cluster.nodes[node].send(number)
             return time.monotonic()
