@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 from typing import Any
 
@@ -11,6 +12,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.hf import internals
 from phalanx_train.hf.objects import PROGRESS, check_supported, objects_of
 from phalanx_train.hf.progress import Progress
+from phalanx_train.hf.saves import Saves
 from phalanx_train.hf.stub import Stub
 from phalanx_train.worker import random_state, session
 from phalanx_train.worker.state import State
@@ -31,6 +33,7 @@ class PhalanxCallback(TrainerCallback):
     def __init__(self, /, **objects: Any) -> None:
         self._objects = objects
         self._begun = False
+        self._saves: Saves | None = None
         self._hooks = contextlib.ExitStack()
 
     def resume_path(self) -> str | None:
@@ -52,21 +55,30 @@ class PhalanxCallback(TrainerCallback):
                     f"there is a checkpoint of step {stub.step}, and Trainer was not told to resume from it; "
                     "call trainer.train(resume_from_checkpoint=callback.resume_path())"
                 )
-        progress = Progress(trainer)
+        progress = Progress(trainer, self._saved)
         state = State(**objects_of(trainer, progress, self._objects))
         state.step = trainer.state.global_step  # the job may have begun from a checkpoint of Trainer's own
         self._hooks.enter_context(internals.between_steps(trainer, functools.partial(_commit, trainer, state)))
         if stub:
             self._resume(trainer, progress)
 
+    def on_save(self, *_: Any, **__: Any) -> None:
+        if self._saves:
+            self._saves.tidy()
+
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._saves:
+            self._saves.finish()
         self._hooks.close()
 
     @functools.cached_property
-    def _stub(self) -> Stub | None:
+    def _saved(self) -> Any:
         current = session.current()
-        saved = current.preview(PROGRESS) if current else None
-        return Stub(saved["state"], self) if saved else None
+        return current.preview(PROGRESS) if current else None
+
+    @functools.cached_property
+    def _stub(self) -> Stub | None:
+        return Stub(self._saved["state"], self) if self._saved else None
 
     def _check_first_run(self) -> None:
         if self._begun:
@@ -78,6 +90,8 @@ class PhalanxCallback(TrainerCallback):
     def _resume(self, trainer: Trainer, progress: Progress) -> None:
         reinstate = functools.partial(random_state.reinstate, random_state.capture())
         self._hooks.enter_context(internals.resumed(trainer, reinstate, progress.earlier_seconds))
+        self._saves = Saves(trainer)
+        self._saves.resume(json.loads(self._saved["state"]))
         if _is_over(trainer):
             self._hooks.enter_context(internals.without_steps(trainer))
             reinstate()

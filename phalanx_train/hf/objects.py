@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from transformers import Trainer
 
 from phalanx_train.errors import StateError
@@ -29,9 +28,8 @@ def check_supported(trainer: Trainer) -> None:
 
 
 def objects_of(trainer: Trainer, progress: Progress, others: Mapping[str, Any]) -> dict[str, Any]:
-    model: Any = trainer.model
     own = {
-        "model": Adapters(model) if getattr(model, "peft_config", None) else model,
+        "model": progress.adapters or trainer.model,
         "optimizer": trainer.optimizer,
         "scheduler": trainer.lr_scheduler,
         "scaler": trainer.accelerator.scaler,
@@ -40,19 +38,3 @@ def objects_of(trainer: Trainer, progress: Progress, others: Mapping[str, Any]) 
     if taken := own.keys() & others.keys():
         raise StateError(f"PhalanxCallback saves the Trainer's own {min(taken)}; give yours another name")
     return {name: each for name, each in own.items() if each is not None} | dict(others)
-
-
-class Adapters(torch.nn.Module):
-    """A PEFT model less its frozen weights, which the script loads again, and which may be quantized."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        changing = {id(each) for each in model.parameters() if each.requires_grad} | set(map(id, model.buffers()))
-        self._kept = {key for key, each in model.state_dict(keep_vars=True).items() if id(each) in changing}
-
-    def state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {key: value for key, value in self.model.state_dict().items() if key in self._kept}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
-        return self.model.load_state_dict(state_dict, strict=False)

@@ -3,16 +3,23 @@
 import json
 import time
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from phalanx_train.hf import internals
+from phalanx_train.hf.adapters import Adapters
 
 
 class Progress:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> None:
+        """`saved` is the checkpoint's, so that a resume over other frozen weights stops before it changes anything."""
+        model: Any = trainer.model
+        self.adapters = Adapters(model, saved) if getattr(model, "peft_config", None) else None
+        if self.adapters and saved:
+            self.adapters.check(saved.get("frozen", {}), resized=saved["ranks"] != trainer.args.world_size)
         self.earlier_seconds = 0.0  # that training took up to the checkpoint
         self.saved_ranks: int = trainer.args.world_size
         self._trainer = trainer
@@ -25,6 +32,7 @@ class Progress:
             "tallies": internals.tallies(self._trainer),
             "seconds": self.earlier_seconds + time.monotonic() - self._began,
             "ranks": self._trainer.args.world_size,
+            **({"frozen": self.adapters.checksums()} if self.adapters else {}),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

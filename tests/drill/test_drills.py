@@ -142,3 +142,37 @@ def test_a_flag_that_phalanx_run_refuses_is_a_usage_error(job):
 def test_sharded_state_and_a_trainer_are_found_identical(job, command):
     report = drill(job, "--nnodes=1", "--nproc-per-node=4", "--snapshot-every=2", "--fault=kill-worker", *command, 8)
     assert (report["verdict"], recoveries(report)) == ("identical", [("kill-worker", 4, 2, 2)])
+
+
+EPOCHS = Path(__file__).with_name("epochs.py")
+
+
+def aims(report):
+    return {each["aim"]: (each["step"], each["resumed_from"]) for each in report["recoveries"] if each["aim"]}
+
+
+@pytest.mark.parametrize("habits", [(), pytest.param(("micro",), marks=pytest.mark.campaign)])
+def test_faults_are_aimed_at_a_passs_end_and_into_an_accumulation_and_equal_files_pass(job, tmp_path, habits):
+    output = tmp_path / "elsewhere"
+    report = drill(job, "--nnodes=1", "--nproc-per-node=3", "--snapshot-every=1000", EPOCHS, f"at:{output}", *habits)
+    assert report["verdict"] == "identical"
+    assert aims(report).keys() == {"last-batch", "after-pass", "accumulation"}
+    assert aims(report)["last-batch"] == (13, 12) and aims(report)["after-pass"][0] in (7, 19)
+    assert [Path(path).name for path in report["files_compared"]] == ["ema.pt", "ema.safetensors", "results.json"]
+    assert report["files_not_compared"] == [str(output / "train.log")]
+
+
+def test_what_state_was_told_to_lose_is_found_in_the_files(job, tmp_path):
+    report = drill(job, *ONE_RANK, KILL, EPOCHS, f"at:{tmp_path / 'elsewhere'}", "forgetful")
+    assert (report["verdict"], report["difference"]) == ("different", None)
+    found = {Path(each["file"]).name: each for each in report["files"]}
+    assert found.keys() == {"ema.pt", "ema.safetensors", "results.json"}
+    assert found["ema.pt"]["entry"].startswith("ema/")
+    assert [found["results.json"][key] for key in ("entry", "clean", "faulted")] == ["evaluations", "4", "3"]
+
+
+@pytest.mark.campaign
+def test_a_refusal_is_shown_as_it_was_given(job):
+    report = drill(job, *ONE_RANK, EPOCHS, "output", "careless")
+    assert (report["verdict"], report["failure"]["output"]) == ("refused", [])
+    assert "ema" in report["failure"]["reason"] and "untracked" in report["failure"]["reason"]

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from phalanx_launcher.drill import gpus
-from phalanx_launcher.drill.faults import Fault, Kind, TooShortError, Wish, schedule
+from phalanx_launcher.drill.faults import Aim, Fault, Kind, TooShortError, Wish, aimed, schedule
 from phalanx_launcher.operate import run_operator
 from phalanx_train.errors import UsageError
 from phalanx_train.worker.digests import digest
+from phalanx_train.worker.drill import Committed, Stop
 
 
 class Holder:
@@ -25,7 +26,10 @@ def differing(one, other):
 
 def test_faults_without_a_step_are_spread_over_the_run_around_those_with_one():
     assert [fault.step for fault in schedule((), 1, 100)] == [25, 50, 75]
-    assert schedule([Wish(Kind.DRAIN), Wish(Kind.KILL_NODE, 2)], 1, 4) == [(2, Kind.KILL_NODE), (3, Kind.DRAIN)]
+    assert schedule([Wish(Kind.DRAIN), Wish(Kind.KILL_NODE, 2)], 1, 4) == [
+        Fault(2, Kind.KILL_NODE),
+        Fault(3, Kind.DRAIN),
+    ]
 
 
 def test_a_short_script_gets_the_default_faults_that_fit():
@@ -38,6 +42,35 @@ def test_a_short_script_gets_the_default_faults_that_fit():
 def test_faults_that_do_not_fit_are_refused(wishes, last):
     with pytest.raises(TooShortError, match=f"steps 1 to {last}"):
         schedule(wishes, 1, last)
+
+
+def commits(steps, per_pass=10**9, per_update=1, backwards=1):
+    return {n: Committed(n, 0, n % per_pass == 0, n % per_update != 0, backwards) for n in range(1, steps + 1)}
+
+
+def test_a_script_with_no_passes_and_no_accumulation_gets_no_further_fault():
+    assert aimed(schedule((), 1, 100), commits(100), None) == schedule((), 1, 100)
+
+
+@pytest.mark.parametrize("steps", [3, 4, 7, 8, 14, 31, 48])
+@pytest.mark.parametrize("shape", [(5, 1, 2), (6, 3, 1), (7, 2, 1), (1, 1, 1), (20, 1, 1)])
+def test_aimed_faults_fall_where_they_say_and_each_at_a_step_of_its_own(steps, shape):
+    known = commits(steps, *shape)
+    faults = aimed(schedule((), 1, steps), known, None)
+    assert len({fault.step for fault in faults}) == len(faults) and all(1 < fault.step < steps for fault in faults)
+    for fault in faults:
+        if fault.aim in (Aim.LAST_BATCH, Aim.AFTER_PASS):
+            assert known[fault.step - 1].ends_pass
+        if fault.aim is Aim.ACCUMULATION:
+            assert known[fault.step].accumulating or fault.stop is Stop.SECOND_BACKWARD
+    if steps > 30 and shape[1:] != (1, 1):
+        assert {fault.aim for fault in faults} == {*Aim, None} and len(faults) == 5
+
+
+def test_one_fault_serves_the_only_end_of_a_pass_and_kills_keep_within_max_restarts():
+    (kill,) = [each for each in aimed(schedule((), 1, 40), commits(40, 20), None) if each.kind is Kind.KILL_WORKER]
+    assert kill == Fault(21, Kind.KILL_WORKER, Aim.AFTER_PASS, 20, Stop.FIRST_WORK)
+    assert sum(each.kind is Kind.KILL_WORKER for each in aimed(schedule((), 1, 40), commits(40, 5, 1, 2), 1)) == 1
 
 
 def test_each_node_gets_gpus_of_its_own(monkeypatch):

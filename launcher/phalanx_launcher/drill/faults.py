@@ -92,7 +92,7 @@ def aimed(faults: Sequence[Fault], commits: Mapping[int, Committed], restarts: i
         if fault.kind is not kill:  # a pass's end is rare, so these give way
             clear = [step for step in steps if all(not 0 <= each.step - step < _reach(fault) for each in kills)]
             if clear:
-                kills.append(fault._replace(step=min(clear, key=lambda step: abs(step - fault.step))))  # noqa: B023
+                kills.append(fault._replace(step=min(clear, key=lambda step: abs(step - fault.step))))
     return sorted(kills)
 
 

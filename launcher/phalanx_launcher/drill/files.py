@@ -20,7 +20,7 @@ _MAX_ENTRIES = 20_000  # a data set may lie here too
 _SCRATCH = re.compile(r"(^|/)(__pycache__|\.cache|\.git|\.nv|\.triton|torchinductor_[^/]*)/|\.(lock|tmp|pid)$")
 # Records of the run and not results of it: logs, and Trainer's files that hold times, paths and unseeded generators.
 _RECORDS = re.compile(
-    r"(^|/)(wandb|mlruns)/|tfevents|\.(log|jsonl|out|err)(\.\d+)?$|\.trace\.json"
+    r"(^|/)(wandb|mlruns)/|tfevents|\.(log|jsonl|out|err)(\.\d+)?$|\.trace\.json|(?<![a-z])logs?(?![a-z])[^/]*\.json$"
     r"|(^|/)(trainer_state\.json|training_args\.bin|rng_state[^/]*\.pth|random_states_\d+\.pkl)$"
 )
 _LOG = re.compile(r"(?<![a-z])logs?(?![a-z])|\.[ct]sv$", re.IGNORECASE)  # if it is of no format that can be read

@@ -1,4 +1,4 @@
-"""A digest of each entry of a file that a script has saved. No code in a file is run, and no large one is held in RAM."""
+"""A digest of each entry of a file that a script has saved. No code in a file is run, and a large one is mapped."""
 
 import json
 import os
@@ -95,7 +95,7 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, int | str]]:
         value = sorted(value, key=repr)  # a list of names is often made from a set, whose order depends on the process
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if _holds_tensors(item) or not _MEASURED.search(str(key)):
+            if not _MEASURED.search(str(key)) or _holds_tensors(item):
                 yield from _entries(f"{path}/{key}" if path else str(key), item)
     elif _holds_tensors(value):
         from phalanx_train.worker.digests import checksum
@@ -108,8 +108,8 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, int | str]]:
 
 def _holds_tensors(value: Any) -> bool:
     """Arrays count too. numpy's scalars, which have no length, do not."""
-    if isinstance(value, Mapping):
-        return any(map(_holds_tensors, value.values()))
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_tensors, value.values() if isinstance(value, Mapping) else value))
     return hasattr(value, "dtype") and hasattr(value, "__len__")
 
 
