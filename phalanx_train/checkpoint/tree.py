@@ -3,6 +3,9 @@
 The rest is MessagePack in which a scalar stands for itself and anything else is `[tag, ...]`.
 """
 
+import argparse
+import dataclasses
+import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -56,6 +59,11 @@ def flatten(root: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], bytes]:
 def unflatten(encoded: bytes | memoryview, tensor: Callable[[str], object]) -> dict[str, Any]:
     """The inverse of `flatten`, with `tensor(path)` in each tensor's place."""
     return {name: _decode(node, tensor) for name, node in msgspec.msgpack.decode(encoded).items()}
+
+
+def is_record(value: object) -> bool:
+    """Whether it is nothing but its attributes."""
+    return isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(type(value))
 
 
 def _encode(value: Any, path: str, tensors: _Found, depth: int) -> Any:

@@ -1,16 +1,23 @@
 """Everything that a rank's checkpoint holds: the script's objects, and what exactness and export need besides."""
 
+import operator
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from phalanx_train.checkpoint.dtensors import local
+from phalanx_train.checkpoint.gather import same
 from phalanx_train.checkpoint.shard import OWN
-from phalanx_train.worker import random_state
+from phalanx_train.checkpoint.tree import is_record
+from phalanx_train.errors import StateError
+from phalanx_train.worker import optimizers, random_state
 from phalanx_train.worker.ddp import find_wrappers
+from phalanx_train.worker.holdings import GENERATORS, SCALARS, holdings, is_stateful, items_of, label, members
 
 _WRAPPING = {"", "module", "_orig_mod"}
 
@@ -28,8 +35,23 @@ class Contents:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = objects
         self.parts: dict[str, Part] = {}
+        self.members = dict(members(objects))
+        """The objects, and those in the dicts and lists among them, by the keys that lead to each."""
+        holders = holdings(objects)
+        roots = [each for each in holders.values() if isinstance(each, torch.nn.Module)]
+        submodules = [module for root in roots for module in root.modules()]
+        self.held: list[Any] = list({id(each): each for each in (*holders.values(), *submodules)}.values())
+        """All that the objects are or hold, to a small depth."""
         self.wrappers = find_wrappers(objects.values())
-        self.optimizers = {n: _unwrapped(o) for n, o in objects.items() if isinstance(o, torch.optim.Optimizer)}
+        self.direct_wrappers = len(self.wrappers)  # they come first, since format 1 knew no others
+        if any(all(root is not each for each in objects.values()) for root in roots):
+            known = {wrapper._ddp for wrapper in self.wrappers}
+            self.wrappers += [wrapper for wrapper in find_wrappers(roots) if wrapper._ddp not in known]
+        self.optimizers = {
+            label(keys): optimizers.unwrapped(each)
+            for keys, each in self.members.items()
+            if isinstance(each, torch.optim.Optimizer)
+        }
         self.interval = 0  # the steps that `auto` plans from this snapshot to the next
         self._modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
         self._about = {name: _about(module) for name, module in self._modules.items()}
@@ -38,10 +60,11 @@ class Contents:
     @property
     def device(self) -> torch.device:
         """The accelerator that this rank trains on, as far as can be told, or else the CPU."""
-        tensors = [each for each in self.objects.values() if isinstance(each, torch.Tensor)]
-        tensors += [parameter for module in self._modules.values() for parameter in module.parameters()]
+        tensors = [each for each in self.members.values() if isinstance(each, torch.Tensor)]
+        modules = (each for each in self.held if isinstance(each, torch.nn.Module))
+        tensors += [each for module in modules for each in module._parameters.values() if each is not None]
         default = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        return next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), default)
+        return next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), default)
 
     def capture(self, step: int) -> dict[str, Any]:
         state = {name: state_of(each) for name, each in self.objects.items()}
@@ -61,27 +84,139 @@ class Contents:
         return state
 
 
+def check_saveable(name: str, candidate: object) -> None:
+    """Refuse what cannot be restored in place."""
+    if name.startswith("__"):
+        raise StateError(f"State cannot save {name}: names that begin with two underscores are reserved")
+    for keys, each in members({name: candidate}):
+        if optimizers.is_zero(each) and getattr(optimizers.unwrapped(each), "_overlap_with_ddp", False):
+            raise StateError(
+                f"State cannot save {label(keys)}, a ZeroRedundancyOptimizer that steps within the backward pass; "
+                "give it overlap_with_ddp=False"
+            )
+    if isinstance(candidate, (torch.Tensor, dict, list, *GENERATORS)) or is_stateful(candidate):
+        return
+    if isinstance(candidate, torch.utils.data.DataLoader):
+        advice = f"leave it out, and take its batches with `for batch in state.batches({name}):`"
+    elif type(candidate) in SCALARS or isinstance(candidate, np.generic):
+        advice = (
+            f'put it in a dict, which is restored in place: `values = {{"{name}": {name}}}`, `State(values=values)`'
+        )
+    else:
+        advice = "give it both, or keep its values in a dict and pass that"
+    raise StateError(
+        f"State cannot save {name}, which is a {type(candidate).__name__} "
+        f"with no state_dict and load_state_dict; {advice}"
+    )
+
+
 def state_of(saved: Any) -> Any:
-    return saved if isinstance(saved, torch.Tensor) else saved.state_dict()
+    """The state of anything that `check_saveable` accepts. It shares its tensors with the object."""
+    if isinstance(saved, torch.Tensor):
+        return saved
+    if is_stateful(saved):
+        return optimizers.zero_state(saved) if optimizers.is_zero(saved) else saved.state_dict()
+    if isinstance(saved, GENERATORS):
+        return random_state.of(saved)
+    states = {key: item if _is_value(item) else state_of(item) for key, item in items_of(saved)}
+    return states if isinstance(saved, dict) else list(states.values())
+
+
+def _is_value(item: object) -> bool:
+    """Whether it is its own state."""
+    return type(item) in SCALARS or all(isinstance(each, torch.Tensor) for _, each in members([item]))
+
+
+@torch.no_grad()
+def load_into(target: Any, state: Any, filled: set[int] | None = None) -> None:
+    """The inverse of `state_of`, in place. `filled` has the addresses of tensors that already have their values."""
+    if isinstance(target, torch.Tensor):
+        fill(target, state)
+    elif optimizers.is_zero(target):
+        optimizers.load_zero(target, state)
+    elif is_stateful(target):
+        with optimizers.uncast(holdings({"": target}).values()):
+            target.load_state_dict(state)
+    elif isinstance(target, GENERATORS):
+        random_state.put(target, state)
+    elif not isinstance(state, dict if isinstance(target, dict) else list | tuple):
+        raise TypeError(f"the checkpoint has a {type(state).__name__} for this {type(target).__name__}")
+    else:
+        old, filled = dict(items_of(target)), set() if filled is None else filled
+        new = {key: _merged(old.get(key), item, filled) for key, item in items_of(state)}
+        if isinstance(target, list):
+            target[:] = new.values()
+        elif isinstance(target, dict):
+            target.clear()
+            for key, item in new.items():  # a Counter's `update` would add
+                target[key] = item
+
+
+def _merged(live: Any, saved: Any, filled: set[int]) -> Any:
+    """What takes the place of an item of a container: the same object if it can be, as the script may refer to it."""
+    if type(live) in SCALARS or live is saved:
+        return saved
+    if isinstance(live, torch.Tensor):
+        if not isinstance(saved, torch.Tensor) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
+            return saved
+        if address(live) in filled:  # two names that began as one tensor may have parted
+            return live if same(local(live), local(saved)) else saved
+        if not is_writable(live):
+            return saved
+        filled |= {address(live)} - {0}
+    elif _is_value(live):
+        if type(live) is not type(saved):
+            return saved
+        if isinstance(live, tuple):
+            merged = [_merged(*pair, filled) for pair in zip(live, saved, strict=False)]
+            return live if len(live) == len(saved) and all(map(operator.is_, live, merged)) else saved
+        if not isinstance(live, dict | list):
+            return _overwritten(live, saved, filled)
+    load_into(live, saved, filled)
+    return live
+
+
+def _overwritten(live: Any, saved: Any, filled: set[int]) -> Any:
+    """`live` with the contents of `saved`, or else `saved`, which has the same type."""
+    if isinstance(live, np.ndarray) and (live.shape, live.dtype) == (saved.shape, saved.dtype) and live.flags.writeable:
+        live[...] = saved
+    elif isinstance(live, set):
+        live.clear()
+        live.update(saved)
+    elif isinstance(live, deque):
+        live.clear()
+        live.extend(saved)
+    elif is_record(live) and hasattr(live, "__dict__"):
+        load_into(vars(live), vars(saved), filled)
+    else:
+        return saved
+    return live
+
+
+def fill(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy the bits, unless they are there."""
+    if target is not source and is_writable(target):
+        target.copy_(source)
+
+
+def is_writable(tensor: torch.Tensor) -> bool:
+    """Whether each of its elements can be given a value of its own."""
+    expanded = tensor.layout is torch.strided and 0 in tensor.stride() and not tensor.is_contiguous()
+    return not (expanded or tensor.is_inference() or tensor.is_meta)
+
+
+def address(value: object) -> int:
+    """Where a tensor's memory begins; 0 if it has none, or is no tensor."""
+    if isinstance(value, torch.Tensor) and not is_lazy(value) and value.layout is torch.strided:
+        return local(value).data_ptr()
+    return 0
 
 
 def buffers_in(state: Mapping[str, object], module: torch.nn.Module) -> set[str]:
     """The keys of its buffers, which wrappers may have renamed."""
-
-    def address(value: object) -> int:
-        if isinstance(value, torch.Tensor) and not is_lazy(value) and value.layout is torch.strided:
-            return local(value).data_ptr()
-        return 0
-
     named = dict(module.named_buffers(remove_duplicate=False))
     addresses = set(map(address, named.values())) - {0}
     return {key for key, value in state.items() if key in named or address(value) in addresses}
-
-
-def _unwrapped(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Accelerate's wrapper passes everything on to the real one."""
-    inner = vars(optimizer).get("optimizer")
-    return _unwrapped(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
 def _ties(module: torch.nn.Module) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Loads a checkpoint into the script's objects, in place, whatever the world size that saved it."""
 
-import logging
 from typing import Any
 
 import torch
@@ -11,11 +10,10 @@ from phalanx_train.checkpoint.gather import Want, dispute, gather
 from phalanx_train.checkpoint.shard import OWN, Piece
 from phalanx_train.worker import random_state, sharing
 from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.contents import Contents, load_into
 from phalanx_train.worker.heap import room_for_a_step
+from phalanx_train.worker.holdings import is_stateful
 from phalanx_train.worker.targets import Targets, mismatch
-
-log = logging.getLogger(__name__)
 
 
 def restore(contents: Contents, saved: Borrowed) -> int:
@@ -26,24 +24,22 @@ def restore(contents: Contents, saved: Borrowed) -> int:
     if saved.resized:
         _check_replicas(targets, saved)
     # Before the parameters are filled: an optimizer that steps within backward would move them.
-    for wrapper, captured in zip(contents.wrappers, home.own["ddp"], strict=True):
+    for wrapper, captured in zip(contents.wrappers, home.own["ddp"], strict=False):
         wrapper.reinstate(captured)
     # The ranks that saved shares of a tensor can swap them, and need not each read all.
     swapped = set() if saved.resized else {path for path, whole in wholes.items() if whole.group is not None}
     wants = {path: Want(Piece.held_by(each), local(each)) for path, each in targets.tensors.items()}
     gather({path: want for path, want in wants.items() if path not in swapped}, home, saved.others, saved)
     with torch.no_grad():
-        for group, wrapper in enumerate(() if saved.resized else contents.wrappers):
+        for group, wrapper in enumerate(() if saved.resized else contents.wrappers[: len(home.own["ddp"])]):
             sharing.assemble(wrapper, sharing.shares(wrapper, group, wholes), home.views, targets.tensors)
 
     state = home.state(targets.tensors)
     own = state.pop(OWN)
-    for name, each in contents.objects.items():
-        if saved.resized and isinstance(each, DataLoader):
-            log.warning("phalanx: the data-parallel layout has changed, so %s begins its pass again", name)
-        elif not isinstance(each, torch.Tensor):
-            _load(name, each, state[name])
-    contents.interval = own["interval"]
+    for name, each in sorted(contents.objects.items(), key=lambda item: not is_stateful(item[1])):
+        if not (saved.resized and isinstance(each, DataLoader)):  # its position was in another split of the data
+            _load(name, each, state[name], targets.taken)
+    contents.interval = own.get("interval", 0)
     for name, part in contents.parts.items():
         if name in own:
             part.reinstate(own[name], saved.resized)
@@ -61,9 +57,9 @@ def _check_replicas(targets: Targets, saved: Borrowed) -> None:
         )
 
 
-def _load(name: str, saved: Any, state: Any) -> None:
+def _load(name: str, saved: Any, state: Any, filled: set[int]) -> None:
     try:
-        saved.load_state_dict(state)
+        load_into(saved, state, filled)
     except (ValueError, LookupError, TypeError, AssertionError, RuntimeError) as error:
         # Other RuntimeErrors may be a dead peer's or a full GPU's, which a restart can mend.
         if isinstance(error, RuntimeError) and "in loading state_dict" not in str(error):

@@ -9,7 +9,8 @@ from phalanx_train.checkpoint.dtensors import empty_beside, is_dtensor
 from phalanx_train.checkpoint.gather import Saved, Shard
 from phalanx_train.checkpoint.shard import OWN, Whole
 from phalanx_train.errors import StateError
-from phalanx_train.worker.contents import Contents, buffers_in, state_of
+from phalanx_train.worker.contents import Contents, address, buffers_in, is_writable, state_of
+from phalanx_train.worker.holdings import at, label
 
 
 class Targets:
@@ -21,18 +22,35 @@ class Targets:
         self.parameters: list[str] = []
         outline, device = home.outline(), contents.device
         _compare_kinds(contents, outline)
-        for name, each in contents.objects.items():
+        loose = []
+        for keys, each in contents.members.items():
+            name, saved = label(keys), at(outline, keys)
             if isinstance(each, torch.Tensor):
-                self._match(name, each, outline[name], required=True)
-                self.parameters += [outline[name].path] if each.requires_grad else []
+                if len(keys) == 1 or (each.requires_grad and each.is_leaf):
+                    self._match(name, each, saved, required=len(keys) == 1)
+                    self.parameters += [saved.path] if each.requires_grad and isinstance(saved, Saved) else []
+                else:
+                    loose.append((name, each, saved))
+            elif saved is None:  # the script has since taken it out of its dict
+                continue
             elif isinstance(each, torch.nn.Module):
-                self._match_module(name, each, outline[name])
+                self._match_module(name, each, saved)
             elif optimizer := contents.optimizers.get(name):
-                self._match_optimizer(optimizer, outline[name])
-            elif any(saved.whole.shards is not None for saved, _ in _pairs(outline[name], None)):
-                for saved, live in _pairs(outline[name], state_of(each)):
-                    if saved.whole.shards is not None and isinstance(live, torch.Tensor):
-                        self._match(saved.path, live, saved, required=True)
+                self._match_optimizer(optimizer, saved)
+            elif any(found.whole.shards is not None for found, _ in _pairs(saved, None)):
+                for found, live in _pairs(saved, state_of(each)):
+                    if found.whole.shards is not None and isinstance(live, torch.Tensor):
+                        self._match(found.path, live, found, required=True)
+        self.taken = {address(each) for each in self.tensors.values()}
+        """The memory that is filled by its owner. A tensor in a dict may have begun as another name for that."""
+        modules = (each for each in contents.held if isinstance(each, torch.nn.Module))
+        if loose:
+            self.taken |= {address(each) for m in modules for each in (*m._parameters.values(), *m._buffers.values())}
+        self.taken.discard(0)
+        for name, each, saved in loose:
+            if address(each) not in self.taken and is_writable(each) and getattr(saved, "path", "") not in self.tensors:
+                self._match(name, each, saved, required=False)
+                self.taken |= {address(each)} - {0}
         for path, whole in home.layout.tensors.items():
             if path not in self.tensors:
                 if whole.shards is not None:
@@ -94,7 +112,7 @@ def _pairs(saved: object, live: Any) -> Iterator[tuple[Saved, object]]:
 def _compare_kinds(contents: Contents, outline: Mapping[str, Any]) -> None:
     own = outline[OWN]
     _compare_names("State", contents.objects, outline.keys() - {OWN})
-    if len(own["ddp"]) != len(contents.wrappers):
+    if len(own["ddp"]) not in (len(contents.wrappers), contents.direct_wrappers):
         counts = f"{len(own['ddp'])} DDP wrappers, and the script has {len(contents.wrappers)} when it makes its State"
         raise mismatch(f"it was saved with {counts}")
     for name, optimizer in contents.optimizers.items():

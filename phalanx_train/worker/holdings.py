@@ -1,0 +1,96 @@
+"""Finds what the objects of a State are made of: the module in a wrapper, the optimizers in a list."""
+
+import random
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from phalanx_train.checkpoint.tree import MAX_DEPTH
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+SCALARS = {type(None), bool, int, float, str, bytes}
+
+_DEPTH = 4  # of attributes and containers
+_MAX_ITEMS = 100_000  # a longer collection is data
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+def is_stateful(value: object) -> bool:
+    kind = type(value)
+    if isinstance(value, type) or (isinstance(value, Mapping) and not hasattr(kind, "state_dict")):
+        return False  # a mapping may answer for any attribute
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
+    """Nothing, unless it is a dict, a list or a tuple."""
+    if isinstance(container, dict):
+        return container.items()
+    return enumerate(container) if isinstance(container, list | tuple) else ()
+
+
+def members(container: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The tensors, generators and objects with a state dict in nested containers, with the keys that lead to each."""
+    for key, item in items_of(container) if len(keys) <= MAX_DEPTH else ():
+        if type(item) in SCALARS:
+            continue
+        if isinstance(item, (torch.Tensor, *GENERATORS)) or is_stateful(item):
+            yield (*keys, key), item
+        else:
+            yield from members(item, (*keys, key))
+
+
+def at(state: Any, keys: Iterable[Any]) -> Any:
+    """What the keys lead to, or None."""
+    for key in keys:
+        if isinstance(state, dict):
+            state = state.get(key)
+        else:
+            state = state[key] if isinstance(state, list | tuple) and key in range(len(state)) else None
+    return state
+
+
+def label(keys: Iterable[object]) -> str:
+    return "/".join(map(str, keys))
+
+
+def holdings(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """All that the objects are or hold, by path, the nearest first. A module's submodules are left to the caller."""
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+    queue = deque((name, each, 0) for name, each in objects.items())
+    queue += ((label(keys), each, 0) for keys, each in members(objects))
+    while queue:
+        path, each, depth = queue.popleft()
+        if id(each) not in seen and not isinstance(each, _CODE):
+            seen.add(id(each))
+            found[path] = each
+            inner = _within(each) if depth < _DEPTH else ()
+            queue += ((f"{path}/{key}", item, depth + 1) for key, item in inner if type(item) not in SCALARS)
+    return found
+
+
+def _within(holder: Any) -> Iterable[tuple[Any, Any]]:
+    kind = type(holder)
+    if isinstance(holder, dict | list | tuple) and not is_stateful(holder):
+        return items_of(holder) if len(holder) <= _MAX_ITEMS else ()
+    if isinstance(holder, torch.Tensor | DataLoader):
+        return ()
+    attributes = getattr(holder, "__dict__", {}).items()
+    if isinstance(holder, torch.nn.Module):
+        if kind.state_dict is torch.nn.Module.state_dict:
+            return ()
+        stock = vars(torch.nn.Module())
+        return [(key, item) for key, item in attributes if key not in stock]
+    if isinstance(holder, torch.optim.Optimizer):
+        if kind.state_dict.__module__.startswith(("torch.", "accelerate.")):
+            return [(key, item) for key, item in attributes if isinstance(item, torch.optim.Optimizer)]
+        return [(key, item) for key, item in attributes if key not in ("param_groups", "state")]
+    if isinstance(holder, torch.optim.lr_scheduler.LRScheduler) or kind.__name__.endswith("Scheduler"):
+        return [(key, item) for key, item in attributes if key != "optimizers" and not hasattr(item, "param_groups")]
+    return [*attributes, *items_of(holder)]

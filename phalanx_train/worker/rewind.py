@@ -1,0 +1,128 @@
+"""Undoes what a resumed script does a second time: the code between the top of its epoch and its next batch."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from phalanx_train.checkpoint.dtensors import local
+from phalanx_train.checkpoint.gather import Want, gather
+from phalanx_train.checkpoint.shard import Piece
+from phalanx_train.checkpoint.tree import flatten, unflatten
+from phalanx_train.worker import random_state
+from phalanx_train.worker.borrowed import Borrowed
+from phalanx_train.worker.contents import Contents, fill, load_into, state_of
+from phalanx_train.worker.holdings import items_of, members
+from phalanx_train.worker.optimizers import parameters_of
+
+_SMALL_BYTES = 64 << 10
+
+
+@torch.no_grad()
+def rewind(contents: Contents, saved: Borrowed) -> Callable[[], None]:
+    """Note the state of a worker that has just been restored from `saved`. The result puts it back, once.
+
+    A large tensor is not copied: it is read again if it has been written to. Neither half is a collective.
+    """
+    generators = random_state.capture()
+    objects = {name: each for name, each in contents.objects.items() if not _has_loader({name: each})}
+    tensors, tree = flatten({name: state_of(each) for name, each in objects.items()})
+    undo = [step for each in contents.held for step in _note(each)]
+    undo += (step for each in objects.values() for step in _note_places(each))
+    wholes = saved.home.layout.tensors
+    versions = {
+        path: _version(tensor)
+        for path, tensor in tensors.items()
+        if local(tensor).nbytes > _SMALL_BYTES and path in wholes and wholes[path].shape == tensor.shape
+    }
+    copies = {path: local(tensor).clone() for path, tensor in tensors.items() if path not in versions}
+    random_state.reinstate(generators)  # since a `state_dict` may draw
+
+    @torch.no_grad()
+    def put_back() -> None:
+        for step in undo:
+            step()
+        for path, copy in copies.items():
+            fill(local(tensors[path]), copy)
+        written = {path: tensors[path] for path, version in versions.items() if _version(tensors[path]) != version}
+        wants = {path: Want(Piece.held_by(tensor), local(tensor)) for path, tensor in written.items()}
+        gather(wants, saved.home, saved.others, saved)
+        for name, state in unflatten(tree, tensors.__getitem__).items():
+            load_into(objects[name], state)
+        random_state.reinstate(generators)
+
+    return put_back
+
+
+def _has_loader(objects: dict[str, Any]) -> bool:
+    return any(isinstance(each, DataLoader) for _, each in members(objects))
+
+
+def _version(tensor: torch.Tensor) -> tuple[int, int]:
+    return (0, 0) if tensor.is_inference() else (tensor._version, local(tensor)._version)
+
+
+def _note(each: object) -> Iterator[Callable[[], object]]:
+    """Steps that give it the form that it has now."""
+    if isinstance(each, torch.nn.Module):
+        yield functools.partial(_set_mode, each, each.training)
+        if isinstance(each._buffers, dict):  # a scripted module's form is fixed
+            slots = [each._buffers, each._modules] + (
+                [] if hasattr(each, "_is_fsdp_managed_module") else [each._parameters]
+            )
+            yield from (functools.partial(_refill, slot, dict(slot)) for slot in slots)
+        for tensor in (*each.parameters(recurse=False), *each.buffers(recurse=False)):
+            yield from _note(tensor)
+        for name, buffer in each._buffers.items():
+            if buffer is not None and name in each._non_persistent_buffers_set:
+                yield from _note_unlisted(buffer)
+    elif isinstance(each, torch.Tensor) and each.is_leaf and not torch.nn.parameter.is_lazy(each):
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided:
+            yield functools.partial(setattr, each, "data", each.data)
+        yield functools.partial(each.requires_grad_, each.requires_grad)
+    elif isinstance(each, torch.optim.Optimizer):
+        yield functools.partial(_refill, each.param_groups, list(each.param_groups))
+        yield from (functools.partial(_refill, group["params"], list(group["params"])) for group in each.param_groups)
+        vars(each)["add_param_group"] = functools.partial(_add_once, each, each.add_param_group)
+        yield functools.partial(vars(each).pop, "add_param_group", None)
+
+
+def _note_unlisted(buffer: torch.Tensor) -> Iterator[Callable[[], object]]:
+    if not (buffer.is_meta or buffer.is_inference()):
+        yield functools.partial(buffer.copy_, buffer.clone())
+
+
+def _note_places(container: Any) -> Iterator[Callable[[], object]]:
+    """Steps that put the same objects back in a dict or a list, and in those within."""
+    if not hasattr(type(container), "state_dict"):
+        if isinstance(container, dict | list):
+            yield functools.partial(
+                _refill, container, dict(container) if isinstance(container, dict) else container[:]
+            )
+        for _, item in items_of(container):
+            yield from _note_places(item)
+
+
+def _set_mode(module: torch.nn.Module, training: bool) -> None:
+    if module.training != training:
+        module.train(training)
+
+
+def _refill(container: Any, items: Any) -> None:
+    if isinstance(container, list):
+        container[:] = items
+    else:
+        container.clear()
+        for key, item in items.items():
+            container[key] = item
+
+
+def _add_once(optimizer: torch.optim.Optimizer, add: Callable[[Any], None], param_group: dict[str, Any]) -> None:
+    """`add_param_group`, less the parameters that the restore has added already."""
+    given: Iterable[Any] = param_group["params"]
+    present = set(parameters_of(optimizer))
+    given = [given] if isinstance(given, torch.Tensor) else given
+    if new := [each for each in given if (each[1] if isinstance(each, tuple) else each) not in present]:
+        add(param_group | {"params": new})
