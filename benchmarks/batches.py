@@ -32,18 +32,18 @@ class Slow(Dataset[int]):
 
 
 class Augmented(Dataset[torch.Tensor]):
-    """A random crop, flip and noise, on images of CIFAR's size."""
+    """A random crop, flip and noise. Seeding costs the same for any size of image."""
 
-    def __init__(self) -> None:
-        self._image = torch.rand(3, 40, 40)
+    def __init__(self, side: int, batches: int) -> None:
+        self._image, self._side, self._batches = torch.rand(3, side + 8, side + 8), side, batches
 
     def __len__(self) -> int:
-        return 100 * BATCH
+        return self._batches * BATCH
 
     def __getitem__(self, index: int) -> torch.Tensor:
         top, left = random.randrange(8), random.randrange(8)
-        crop = self._image[:, top : top + 32, left : left + 32]
-        return (crop.flip(2) if random.random() < 0.5 else crop) + 0.1 * torch.randn(3, 32, 32)
+        crop = self._image[:, top : top + self._side, left : left + self._side]
+        return (crop.flip(2) if random.random() < 0.5 else crop) + 0.1 * torch.randn_like(crop)
 
 
 class Rows(IterableDataset[torch.Tensor]):
@@ -95,7 +95,8 @@ def rate() -> list[bool]:
     datasets: dict[str, Any] = {
         "integers": list(range(1000 * BATCH)),
         "rows of tensors": TensorDataset(torch.zeros(500 * BATCH, 16), torch.zeros(500 * BATCH)),
-        "augmented images": Augmented(),
+        "augmented images of 32 by 32": Augmented(32, 100),
+        "augmented images of 128 by 128": Augmented(128, 20),
         "an iterable of rows": Rows(),
     }
     results = []

@@ -80,7 +80,7 @@ def _python() -> Generator:
 
 def _numpy() -> Generator:
     instance = np.random.normal.__self__  # type: ignore[attr-defined]
-    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return Generator(lambda: instance.get_state(legacy=False), instance.set_state, np.random.seed)
     words = _memory(bits.ctypes.state_address, _MT19937_BYTES)

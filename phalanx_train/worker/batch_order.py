@@ -33,6 +33,7 @@ class Progress:
     length: int | None = None
     resized: bool = False  # since its last batch
     order: dict[str, Any] | None = None  # what gives the same order again
+    inherited: dict[str, Any] | None = None  # what earlier passes had left in its sampler when it began
     state: dict[str, Any] | None = None  # an iterable's own, and how many batches it had yielded by then
 
 
@@ -112,8 +113,10 @@ class Dealt:
 
     def __init__(self, loader: Any, sampler: Any, batcher: Any, shard: Any, progress: Progress) -> None:
         self._progress, self._batched, self._shard = progress, batcher is not None, shard
-        self._size, self._drop_last = (1, False) if batcher is None else (batcher.batch_size, batcher.drop_last)
-        self._replicas, self._rank = (sampler.num_replicas, sampler.rank) if _distributes(sampler) else (1, 0)
+        self._size: int = getattr(batcher, "batch_size", 1)
+        self._drop_last: bool = getattr(batcher, "drop_last", False)
+        self._replicas: int = getattr(sampler, "num_replicas", 1)
+        self._rank: int = getattr(sampler, "rank", 0)
         stride = self._size * (self._replicas if shard is None or shard.split_batches else shard.num_processes)
         if progress.order is None or not progress.done:
             count = len(sampler.dataset if _distributes(sampler) else sampler)

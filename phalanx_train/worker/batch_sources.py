@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe,
 from phalanx_train.errors import StateError
 from phalanx_train.worker import loaders, random_state
 from phalanx_train.worker.batch_draws import SampleDraws, Stream
+from phalanx_train.worker.batch_leftovers import Attributes
 from phalanx_train.worker.batch_order import (
     Progress,
     cannot_deal,
@@ -93,13 +94,23 @@ def _same(value: Any) -> Any:
 
 
 class Source:
+    """One pass over one loader."""
+
+    seeks = True  # it can go on from any batch without loading those before
+
     def __init__(self, loader: Any, progress: Progress) -> None:
         self.loader, self.progress = loader, progress
         self.has_yielded = False
+        self.running: Feed | None = None
+        self.attributes: Attributes | None = None  # those of its holders, once it has begun
 
     def length(self) -> int | None:
         """Of the whole pass, with the batches that were yielded before a resume."""
         return length_of(self.loader)
+
+    def holders(self) -> list[Any]:
+        """The script's objects that decide the order."""
+        return []
 
     def feed(self) -> Feed:
         raise NotImplementedError
@@ -162,7 +173,10 @@ class _Indexed(Source):
     """A DataLoader of a map-style data set."""
 
     def length(self) -> int | None:
-        return order_of(self.loader, copy.deepcopy(self.progress)).length
+        return order_of(self.loader, copy.copy(self.progress)).length
+
+    def holders(self) -> list[Any]:
+        return [each for each in samplers_of(self.loader) if not isinstance(each, DataLoader)]
 
     def feed(self) -> Feed:
         loader, progress = self.loader, self.progress
@@ -201,7 +215,7 @@ class _Prepared(_Indexed):
     """One that Accelerate has prepared. This does what its `__iter__` does around the DataLoader's."""
 
     def feed(self) -> Feed:
-        from accelerate.utils import send_to_device, synchronize_rng_states
+        from accelerate.utils import send_to_device, synchronize_rng_states  # type: ignore[import-untyped]
 
         loader = self.loader
         if loader.synchronized_generator is not None:
@@ -268,17 +282,24 @@ class _Iterated(Source):
 
     _keeper: Any = None  # what has that state
     _stream: Stream
+    seeks = False
+
+    def holders(self) -> list[Any]:
+        found = samplers_of(self.loader)
+        datasets = [each.dataset for each in found if isinstance(each, DataLoader)]
+        iterables = {id(each): each for each in datasets if isinstance(each, IterableDataset)}
+        return [each for each in found if not isinstance(each, DataLoader)] + list(iterables.values())
 
     def feed(self) -> Feed:
         loader, progress = self.loader, self.progress
         if progress.resized and progress.done:
             raise cannot_deal(progress, "it can only be iterated")
         holders = samplers_of(loader)
-        datasets = [each.dataset for each in holders if isinstance(each, DataLoader)]
-        set_epoch(holders + [each for each in datasets if isinstance(each, IterableDataset)], progress.number)
+        set_epoch([each for each in holders if isinstance(each, DataLoader)] + self.holders(), progress.number)
         iterable, keeper, in_workers = self._iterable()
-        # A loader's generator seeds its workers. Those of a data set are part of its state, or of the script's.
-        stream = self._stream = stream_for(holders if datasets else [], progress)
+        # A data set with state of its own has its generators in that.
+        seeded = [each for each in holders + self.holders() if isinstance(each, DataLoader) or not _has_state(each)]
+        stream = self._stream = stream_for(seeded, progress)
         skipped = progress.done
         if keeper is not None and progress.state is not None:
             skipped -= progress.state["done"]
@@ -311,7 +332,8 @@ class _Iterated(Source):
             return _collated(dataset, loader.batch_size, loader.drop_last, loader.collate_fn), keeper, False
         names = (*_SETTINGS, "batch_size", "drop_last", "collate_fn", "generator", "worker_init_fn")
         # Workers are not kept, since their draws would depend on the passes before.
-        settings = {name: getattr(loader, name) for name in names} | {"persistent_workers": False}
+        settings = {name: getattr(loader, name) for name in names}
+        settings["persistent_workers"] = False
         if kept and loader.num_workers:
             settings["worker_init_fn"] = functools.partial(_start_worker, loader.worker_init_fn)
             settings["snapshot_every_n_steps"] = vars(loader)["snapshot_every_n_steps"]

@@ -5,6 +5,7 @@ known by its loader and its place among the epoch's passes. Any other, begun out
 another pass, belongs to its loader, whose next pass goes on from it.
 """
 
+import contextlib
 import copy
 import dataclasses
 import operator
@@ -17,8 +18,9 @@ import torch
 from phalanx_train.errors import StateError
 from phalanx_train.worker import random_state
 from phalanx_train.worker.batch_draws import mix
+from phalanx_train.worker.batch_leftovers import Attributes, Leftovers
 from phalanx_train.worker.batch_order import Progress
-from phalanx_train.worker.batch_sources import Feed, Source, adopt, describe, source_of
+from phalanx_train.worker.batch_sources import Source, adopt, describe, source_of
 
 _APART = -1  # the slot of a pass that is run again after a resume, and is not saved
 
@@ -44,7 +46,9 @@ class Position:
         self._top: dict[str, Any] | None = None  # the global generators as the epoch began
         self._passes: dict[int, Progress] = {}  # by slot
         self._owners: dict[int, Callable[[], object]] = {}  # by slot: the loader, while it lives
+        self._leftovers: dict[str, Leftovers] = {}  # by kind of loader
         self._open: list[Source] = []
+        self._left: dict[str, Source] = {}  # by label: a pass that was left early, over an iterator that cannot go back
         self._committed: list[tuple[Source, int]] = []  # the passes open at the last commit, and their batches done
         self._committed_epoch = 0
         self._early: list[Source] = []  # the passes begun so far, until the script's main loop is
@@ -98,7 +102,7 @@ class Position:
         if self._fresh or self._resumed is not None:
             self._first_commit()
         if self._open or self.in_epoch or self._top is None:  # else the script has left `epochs()` by a break
-            self._committed = committed = []
+            committed: list[tuple[Source, int]] = []
             for source in self._open:
                 progress = source.progress
                 if progress.done:
@@ -106,7 +110,7 @@ class Position:
                     if not committed and not self._loops_begun:
                         self._epoch = progress.number
                 committed.append((source, progress.done))
-            self._committed_epoch = self._epoch
+            self._committed, self._committed_epoch = committed, self._epoch
 
     def capture(self) -> dict[str, Any]:
         if self._resumed is not None:
@@ -128,6 +132,7 @@ class Position:
             "seed": self._seed,
             "top": self._top,
             "prelude": list(self._prelude),
+            "leftovers": dict(self._leftovers),
             "passes": copy.deepcopy(list(passes.values())),
             "open": [source.progress.slot for source, _ in self._committed],
         }
@@ -140,6 +145,7 @@ class Position:
         self._epoch, self._first, self._loop = saved["epoch"], saved["first"], saved["loop"]
         self._seed, self._top, self._in_epochs = saved["seed"], saved["top"], saved["in_epochs"]
         self._prelude, self._prelude_left = saved["prelude"], list(saved["prelude"])
+        self._leftovers = dict(saved["leftovers"])
         self._passes = {each["slot"]: Progress(**copy.deepcopy(each)) for each in saved["passes"]}
         under_way = [each for each in self._passes.values() if each.slot in saved["open"]]
         self._awaited = [each for each in under_way if each.in_epoch] or under_way
@@ -180,16 +186,16 @@ class Position:
                 self._on_epoch_end()
         finally:
             self.in_epoch = False
-            if self._undo:
-                self._undo, undo = None, self._undo
-                undo()
+            if self._undo:  # the script has left the loop from the top of the body
+                self._arrive()
 
     def _end_epoch(self) -> None:
         self._arrive()
         self.in_epoch, self._top, self._committed = False, None, []
         self._epoch += 1
         # A script may still hold the iterator of a pass that it has left.
-        self._open = [source for source in self._open if not source.progress.in_epoch]
+        for source in [each for each in self._open if each.progress.in_epoch]:
+            self._close(source, exhausted=False)
         self._keep(lambda each: not each.in_epoch)
 
     def _keep(self, wanted: Callable[[Progress], bool]) -> None:
@@ -218,11 +224,24 @@ class Position:
             progress = self._of_epoch(label, detail) if in_epoch else self._of_loader(loader, label, detail, nested)
         if progress.slot != _APART:
             self._passes[progress.slot], self._owners[progress.slot] = progress, _reference(loader)
-        source = source_of(loader, progress)
+        source = self._source(loader, progress)
         self._open.append(source)
         if self._fresh and not self._loops_begun and not nested:
             self._early.append(source)
         return Pass(self, source)
+
+    def _source(self, loader: Any, progress: Progress) -> Source:
+        left = self._left.get(progress.label)
+        if left and left.loader is loader:
+            if left.progress is progress:
+                return left
+            if left.progress.trained:
+                raise StateError(
+                    f"state.batches has been given the same {progress.label} for a second pass, which a resume could "
+                    "not begin where the first stopped. Before the loop, write batches = state.batches(...), and take "
+                    "from it with next(batches)"
+                )
+        return source_of(loader, progress)
 
     def _new(self, label: str, detail: str, number: int, turn: int, lane: int, **fields: Any) -> Progress:
         fields.setdefault("slot", max(self._passes, default=-1) + 1)
@@ -247,16 +266,25 @@ class Position:
         number = last.number + 1
         return self._new(label, detail, number, mix(number), alike.index(last), nested=nested, slot=last.slot)
 
-    def _enter(self, progress: Progress) -> None:
+    def _enter(self, source: Source) -> None:
         """The script asks for the pass's first batch."""
+        progress = source.progress
         if any(each is progress for each in self._awaited):
             self._arrive()
+        if progress.slot != _APART and not progress.finished and source.attributes is None:
+            if progress.inherited is None:
+                progress.inherited = self._leftovers.get(progress.label + progress.detail, {})
+            source.attributes = Attributes(source.holders(), progress.inherited)
 
     def _close(self, source: Source, exhausted: bool) -> None:
         progress = source.progress
         if source not in self._open:
             return
         self._open.remove(source)
+        if isinstance(source.loader, Iterator) and not exhausted:
+            self._left[progress.label] = source
+        if source.attributes:
+            self._leftovers[progress.label + progress.detail] = source.attributes.leftovers()
         if exhausted or progress.in_epoch or (self.in_epoch and not progress.trained):
             progress.finished = True
         elif progress.done:
@@ -329,10 +357,11 @@ def _fits(progress: Progress, label: str, detail: str) -> bool:
 
 
 def _reference(loader: Any) -> Callable[[], object]:
-    try:
-        return weakref.ref(loader)
-    except TypeError:  # a list, say, which is then known by its length alone
-        return lambda: None
+    """One that cannot be referred to weakly, as a list, or that may be held in any case, is known by its label."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(loader, Iterator):
+            return weakref.ref(loader)
+    return lambda: None
 
 
 def _saved(source: Source, done: int) -> dict[str, Any]:
@@ -362,7 +391,7 @@ class Pass:
 
     def __init__(self, position: Position, source: Source) -> None:
         self._position, self._source, self.progress = position, source, source.progress
-        self._feed: Feed | None = None
+        self._feed = source.running
 
     def __iter__(self) -> "Pass":
         return self
@@ -373,24 +402,29 @@ class Pass:
         except StopIteration:
             self._position._close(self._source, exhausted=True)
             raise
+        except Exception as error:
+            # A script may catch a sample's error and go on to the next batch, as it can with a DataLoader.
+            if self._feed and self._source.seeks and not isinstance(error, StateError):
+                self._feed, self.progress.done = None, self.progress.done + 1
+            raise
         self.progress.done += 1
         return batch
 
     def _first(self) -> Any:
-        progress = self.progress
-        self._position._enter(progress)
+        progress, source = self.progress, self._source
+        self._position._enter(source)
         if progress.finished or (progress.resized and progress.done == progress.length):
             raise StopIteration
-        progress.length = self._source.length()
-        self._feed = self._source.feed()
+        progress.length = source.length()
+        self._feed = source.running = source.feed()
         batch = next(self._feed)
-        self._source.has_yielded = True
-        progress.resized, progress.detail = False, describe(self._source.loader)[1]
+        source.has_yielded = True
+        progress.resized, progress.detail = False, describe(source.loader)[1]
         return batch
 
     def __del__(self) -> None:
         self._position._close(self._source, exhausted=False)
-        if self._feed:
+        if self._feed and not isinstance(self._source.loader, Iterator):
             self._feed.close()
 
 

@@ -100,6 +100,29 @@ class Lazy:
         return (int(self.rng.integers(5)) + random.randrange(5) for _ in range(8))
 
 
+class Buckets:
+    """Each pass leaves it in another state."""
+
+    def __init__(self):
+        self.buckets, self.passes = [[0, 1, 2], [3, 4], [5, 6, 7]], 0
+
+    def __iter__(self):
+        random.Random(self.passes).shuffle(self.buckets)
+        for bucket in self.buckets:
+            random.shuffle(bucket)
+            yield bucket
+        self.passes += 1
+
+
+class Files(IterableDataset):
+    def __init__(self):
+        self.names, self.rng = np.arange(7), random.Random(1)
+
+    def __iter__(self):
+        np.random.shuffle(self.names)
+        return ((name, self.rng.random()) for name in self.names.tolist())
+
+
 class Wrapping(DataLoader):
     def __iter__(self):
         return (("wrapped", batch) for batch in super().__iter__())
@@ -193,6 +216,8 @@ LOADERS = {
     "subset": lambda: loader_of(sampler=SubsetRandomSampler(range(2, 9), generator=seeded())),
     "custom": lambda: loader_of(sampler=Lazy()),
     "batch sampler": lambda: loader_of(batch_sampler=[[1, 2], [5], [0, 3, 4]]),
+    "sampler that changes itself": lambda: loader_of(batch_sampler=Buckets()),
+    "iterable that changes itself": lambda: loader_of(Files()),
     "unbatched": lambda: loader_of(Noisy(3), batch_size=None, shuffle=True),
     "pinned": lambda: loader_of(shuffle=True, pin_memory=True),
     "rare draws": lambda: loader_of(Rare(), batch_size=2, collate_fn=list),
@@ -340,10 +365,16 @@ def one_call_a_step(run):
             run.step(batch)
 
 
+def one_generator(run):
+    stream = (draw() for _ in range(100))
+    while run.steps < 6:
+        run.step(next(run.batches(stream)))
+
+
 SCRIPTS = [code_at_the_top, two_passes_and_evaluations, zipped, left_early, accumulating, cycling, renewing]
 
 
-@pytest.mark.parametrize("script", [*SCRIPTS, two_loops, by_steps, own_range, one_call_a_step])
+@pytest.mark.parametrize("script", [*SCRIPTS, two_loops, by_steps, own_range, one_call_a_step, one_generator])
 def test_every_shape_of_loop_resumes_exactly(script):
     assert_resumes(script)
 
@@ -443,6 +474,24 @@ def test_a_checkpoint_after_a_break_does_not_go_on_with_the_pass():
             run.save()
 
     assert len(assert_resumes(script)) == 8
+
+
+def test_a_script_can_go_on_after_a_sample_s_error():
+    batches = Run().batches(DataLoader({0: 10, 2: 12, 3: 13}, batch_size=None))
+    assert next(batches) == 10
+    with pytest.raises(KeyError):
+        next(batches)
+    assert list(batches) == [12]
+
+
+def test_a_generator_goes_on_at_the_next_call_but_not_into_another_epoch():
+    run, stream = Run(), iter(range(9))
+    assert [next(run.batches(stream)) for _ in range(3)] == [0, 1, 2]
+    run = Run()
+    with pytest.raises(StateError, match=r"next\(batches\)"):
+        for _ in run.epochs(2):
+            for batch in islice(run.batches(stream), 2):
+                run.step(batch)
 
 
 def test_it_says_where_the_script_is():
