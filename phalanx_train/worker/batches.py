@@ -283,6 +283,8 @@ class Position:
         self._open.remove(source)
         if isinstance(source.loader, Iterator) and not exhausted:
             self._left[progress.label] = source
+        else:
+            source.loader = None  # once it is freed, a loader that is built anew takes its place
         if source.attributes:
             self._leftovers[progress.label + progress.detail] = source.attributes.leftovers()
         if exhausted or progress.in_epoch or (self.in_epoch and not progress.trained):

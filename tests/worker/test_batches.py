@@ -371,10 +371,18 @@ def one_generator(run):
         run.step(next(run.batches(stream)))
 
 
+def new_loader_for_each_pass(run):
+    for epoch in range(run.position.epoch, 3):
+        for batch in run.batches(shuffled()):
+            run.step(epoch, batch)
+
+
 SCRIPTS = [code_at_the_top, two_passes_and_evaluations, zipped, left_early, accumulating, cycling, renewing]
 
 
-@pytest.mark.parametrize("script", [*SCRIPTS, two_loops, by_steps, own_range, one_call_a_step, one_generator])
+@pytest.mark.parametrize(
+    "script", [*SCRIPTS, two_loops, by_steps, own_range, one_call_a_step, one_generator, new_loader_for_each_pass]
+)
 def test_every_shape_of_loop_resumes_exactly(script):
     assert_resumes(script)
 
