@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 
 from phalanx_train.checkpoint.cold.shelf import Volume
 from phalanx_train.checkpoint.gather import Saved, Shard, Want, dispute, gather, same
+from phalanx_train.checkpoint.kinds import TENSOR_KINDS, Parts
 from phalanx_train.checkpoint.shard import Layout, Piece, Whole, arrange, view_as
 from phalanx_train.errors import StateError, UsageError
 
@@ -108,7 +109,7 @@ class Exporter:
 
     def _keys(self, shard: Shard) -> dict[str, Saved]:
         state = shard.outline().get(self._name, {})
-        return {self._plain(shard, key): saved for key, saved in state.items() if isinstance(saved, Saved)}
+        return {self._plain(shard, key): saved for name, value in state.items() for key, saved in _saved(name, value)}
 
     def _plain(self, shard: Shard, key: str) -> str:
         for prefix in sorted(self._about(shard)["wrappers"], key=len, reverse=True):
@@ -124,6 +125,15 @@ class Exporter:
             return Layout.describe(memoryview(self._volume.header(rank)))
         except StateError:
             return self.shard(rank).layout
+
+
+def _saved(key: str, value: object) -> Iterator[tuple[str, Saved]]:
+    """A tensor that safetensors has no form for is written as its parts: `weight.codes`, `weight.scale`."""
+    if isinstance(value, Saved):
+        yield key, value
+    elif isinstance(value, Parts) and value.kind in TENSOR_KINDS:
+        for name, part in value.items():
+            yield from _saved(f"{key}.{name}", part)
 
 
 def _scratch(whole: Whole) -> torch.Tensor:

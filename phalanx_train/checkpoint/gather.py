@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -32,20 +32,25 @@ class Shard:
     @cached_property
     def own(self) -> Any:
         """What Phalanx saved for itself."""
-        return self.held()[OWN]
+        return self.held(OWN)[OWN]
 
-    def held(self) -> dict[str, Any]:
+    def held(self, only: str | None = None) -> dict[str, Any]:
         """The state, with this shard's pieces for its tensors, and None where it has none."""
-        return self.state(dict.fromkeys(self.layout.tensors) | self.views)
+        return self.state(dict.fromkeys(self.layout.tensors) | self.views, only=only)
 
-    def state(self, tensors: Mapping[str, object]) -> dict[str, Any]:
+    def state(
+        self,
+        tensors: Mapping[str, object],
+        function: Callable[[str, str], object] | None = None,
+        only: str | None = None,
+    ) -> dict[str, Any]:
         try:
-            return unflatten(self.layout.tree(self._memory), tensors.__getitem__)
+            return unflatten(self.layout.tree(self._memory), tensors.__getitem__, function, only)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
 
-    def outline(self) -> dict[str, Any]:
-        return self.state({path: Saved(path, whole) for path, whole in self.layout.tensors.items()})
+    def outline(self, only: str | None = None) -> dict[str, Any]:
+        return self.state({path: Saved(path, whole) for path, whole in self.layout.tensors.items()}, only=only)
 
 
 class Shards(Protocol):

@@ -18,7 +18,7 @@ from phalanx_train.checkpoint import dtensors
 from phalanx_train.checkpoint.buffer import MAX_HEADER_BYTES, MAX_SHARD_BYTES
 from phalanx_train.errors import StateError
 
-FORMAT = 1
+FORMAT = 2
 OWN = "__phalanx__"  # the entry of the state that is not the script's
 
 _TREE = "__tree__"
@@ -152,13 +152,19 @@ class Layout:
     """Where everything is in a shard."""
 
     def __init__(
-        self, tensors: Mapping[str, Whole], pieces: Mapping[str, Piece], tree_room: int, grid: Grid | None = None
+        self,
+        tensors: Mapping[str, Whole],
+        pieces: Mapping[str, Piece],
+        tree_room: int,
+        grid: Grid | None = None,
+        version: int = FORMAT,
     ) -> None:
         self.tensors = dict(tensors)
         self.pieces = dict(pieces)
         self.tree_room = tree_room
+        self.version = version
         self.grid = grid or Grid()
-        index = _Index(FORMAT, self.grid, self.tensors, {path: piece.offset for path, piece in pieces.items()})
+        index = _Index(version, self.grid, self.tensors, {path: piece.offset for path, piece in pieces.items()})
         entries = {path: (tensors[path].dtype, piece.shape) for path, piece in pieces.items()}
         entries[_TREE] = "U8", (_LENGTH.size + tree_room,)
         self.header, self._spans = arrange(entries, {"phalanx": msgspec.json.encode(index).decode()})
@@ -185,12 +191,14 @@ class Layout:
                 raise ValueError(f"its header claims {length} bytes")
             fields = msgspec.json.decode(shard[_LENGTH.size : _LENGTH.size + length], type=dict[str, msgspec.Raw])
             metadata = msgspec.json.decode(fields.pop("__metadata__"), type=dict[str, str])["phalanx"]
-            if (found := msgspec.json.decode(metadata, type=dict[str, object]).get("format")) != FORMAT:
-                raise StateError(f"the shard has format {found}, and this Phalanx reads {FORMAT}")
+            if (found := msgspec.json.decode(metadata, type=dict[str, object]).get("format")) not in range(
+                1, FORMAT + 1
+            ):
+                raise StateError(f"the shard has format {found}, and this Phalanx reads up to {FORMAT}")
             index = msgspec.json.decode(metadata, type=_Index)
             entries = {path: msgspec.json.decode(raw, type=_Entry) for path, raw in fields.items()}
             pieces = {path: Piece(offset, entries[path].shape) for path, offset in index.offsets.items()}
-            layout = cls(index.tensors, pieces, entries[_TREE].shape[0] - _LENGTH.size, index.grid)
+            layout = cls(index.tensors, pieces, entries[_TREE].shape[0] - _LENGTH.size, index.grid, index.format)
             if layout.header != shard[: len(layout.header)]:
                 raise ValueError("its header does not describe its contents")
             for path, piece in pieces.items():

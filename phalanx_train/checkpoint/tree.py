@@ -3,9 +3,6 @@
 The rest is MessagePack in which a scalar stands for itself and anything else is `[tag, ...]`.
 """
 
-import argparse
-import dataclasses
-import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +11,8 @@ import msgspec
 import numpy as np
 import torch
 
-from phalanx_train.checkpoint.dtensors import is_dtensor
+from phalanx_train.checkpoint.dtensors import is_dtensor, local
+from phalanx_train.checkpoint.kinds import Parts, build, is_code, name_of, take_apart, tensor_parts
 from phalanx_train.errors import StateError
 
 MAX_TREE_BYTES = 1 << 30
@@ -29,11 +27,13 @@ _SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
 _MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
 
 
-class _Found(dict[str, torch.Tensor]):
+class Found(dict[str, torch.Tensor]):
     """By path. A tensor that is met again keeps its first."""
 
     def __init__(self) -> None:
         self._paths: dict[int, str] = {}
+        self.functions: dict[tuple[str, str], object] = {}
+        """By path and name. They are not saved: a restore takes them from the script, so a checkpoint names no code."""
 
     def add(self, path: str, tensor: torch.Tensor) -> str:
         if id(tensor) not in self._paths:
@@ -43,9 +43,9 @@ class _Found(dict[str, torch.Tensor]):
         return self._paths[id(tensor)]
 
 
-def flatten(root: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], bytes]:
+def flatten(root: Mapping[str, Any]) -> tuple[Found, bytes]:
     """The tensors by path (`optim/state/0/exp_avg`), and the encoded rest."""
-    tensors = _Found()
+    tensors = Found()
     tree = {name: _encode(value, name, tensors, 0) for name, value in root.items()}
     try:
         encoded = msgspec.msgpack.encode(tree)
@@ -56,19 +56,24 @@ def flatten(root: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], bytes]:
     return tensors, encoded
 
 
-def unflatten(encoded: bytes | memoryview, tensor: Callable[[str], object]) -> dict[str, Any]:
-    """The inverse of `flatten`, with `tensor(path)` in each tensor's place."""
-    return {name: _decode(node, tensor) for name, node in msgspec.msgpack.decode(encoded).items()}
+def unflatten(
+    encoded: bytes | memoryview,
+    tensor: Callable[[str], object],
+    function: Callable[[str, str], object] | None = None,
+    only: str | None = None,
+) -> dict[str, Any]:
+    """The inverse of `flatten`, with `tensor(path)` in each tensor's place and `function(path, name)` in a function's.
+
+    Without `function` the script is not at hand, so no class is looked up either, and such values stay `Parts`.
+    """
+    nodes = msgspec.msgpack.decode(encoded, type=dict[str, msgspec.Raw])
+    names = nodes if only is None else [only]
+    return {name: _decode(msgspec.msgpack.decode(nodes[name]), tensor, function) for name in names}
 
 
-def is_record(value: object) -> bool:
-    """Whether it is nothing but its attributes."""
-    return isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(type(value))
-
-
-def _encode(value: Any, path: str, tensors: _Found, depth: int) -> Any:
+def _encode(value: Any, path: str, tensors: Found, depth: int) -> Any:
     kind = type(value)
-    if kind in _TENSORS:
+    if kind in _TENSORS and value.layout is torch.strided and value.dtype is not torch.complex128:
         return ["tensor", tensors.add(path, value)]
     if kind in _PLAIN:
         return value
@@ -87,7 +92,22 @@ def _encode(value: Any, path: str, tensors: _Found, depth: int) -> Any:
     if kind in _SEQUENCE_TAGS or kind is deque:
         items = [_encode(item, f"{path}/{index}", tensors, depth) for index, item in enumerate(value)]
         return ["deque", items, value.maxlen] if kind is deque else [_SEQUENCE_TAGS[kind], items]
-    return ["tensor", tensors.add(path, value)] if is_dtensor(value) else _encode_leaf(value, path)
+    if is_code(value):
+        tensors.functions[path, name_of(value)] = value
+        return ["function", path, name_of(value)]
+    if is_dtensor(value):
+        if (inner := tensor_parts(local(value))) and len(inner) > 1:
+            raise StateError(
+                f"State cannot save {path}, a DTensor whose shards are each a {type(local(value)).__name__}; "
+                "keep it in plain tensors, or do not shard it"
+            )
+        return ["tensor", tensors.add(path, value)]
+    if (parts := take_apart(value)) is not None:
+        items = [_encode(item, f"{path}/{key}", tensors, depth) for key, item in parts.items()]
+        return ["parts", parts.kind, parts.name, list(parts), items, _encode(parts.form, path, tensors, depth)]
+    if isinstance(value, torch.Tensor) and type(value.detach()) is torch.Tensor:  # as from a subclass of Parameter
+        return ["tensor", tensors.add(path, value.detach())]
+    return _encode_leaf(value, path)
 
 
 def _encode_leaf(value: Any, path: str) -> list[Any]:
@@ -105,31 +125,39 @@ def _encode_leaf(value: Any, path: str) -> list[Any]:
             return ["range", value.start, value.stop, value.step]
     kind = f"{type(value).__module__}.{type(value).__qualname__}"
     raise StateError(
-        f"State cannot save {path}, which is a {kind}. A state dict may hold plain tensors, DTensors, "
-        "NumPy arrays, numbers, strings, and lists, tuples, sets and dicts of those"
+        f"State cannot save {path}, which is a {kind}. A state dict may hold tensors, NumPy arrays, numbers, strings, "
+        "paths, and collections, enums and dataclasses whose classes are defined at the top level of a module"
     )
 
 
-def _decode(node: Any, tensor: Callable[[str], object]) -> Any:
+def _decode(node: Any, tensor: Callable[[str], object], function: Callable[[str, str], object] | None) -> Any:
     if type(node) is not list:
         return node
     match node:
         case ["tensor", path]:
             return tensor(path)
+        case ["function", path, name]:
+            return function(path, name) if function else Parts("function", name, {})
+        case ["parts", kind, name, keys, values, form]:
+            items = {key: _decode(value, tensor, function) for key, value in zip(keys, values, strict=True)}
+            parts = Parts(kind, name, items, _decode(form, tensor, function))
+            return build(parts) if function else parts
         case ["int", digits]:
             return int(digits, 16)
         case ["defaultdict", keys, values, factory]:
-            return defaultdict(_FACTORIES[factory], _decode(["dict", keys, values, None], tensor))
+            return defaultdict(_FACTORIES[factory], _decode(["dict", keys, values, None], tensor, function))
         case [tag, keys, values, metadata] if tag in _MAPPINGS:
             pairs = zip(keys, values, strict=True)
-            mapping = _MAPPINGS[tag]({_decode(key, tensor): _decode(value, tensor) for key, value in pairs})
+            mapping = _MAPPINGS[tag](
+                {_decode(key, tensor, function): _decode(value, tensor, function) for key, value in pairs}
+            )
             if metadata is not None:
-                mapping._metadata = _decode(metadata, tensor)
+                mapping._metadata = _decode(metadata, tensor, function)
             return mapping
         case ["deque", items, maxlen]:
-            return deque((_decode(item, tensor) for item in items), maxlen)
+            return deque((_decode(item, tensor, function) for item in items), maxlen)
         case [tag, items] if tag in _SEQUENCES:
-            return _SEQUENCES[tag]([_decode(item, tensor) for item in items])
+            return _SEQUENCES[tag]([_decode(item, tensor, function) for item in items])
         case ["numpy", dtype, shape, data]:
             array = np.frombuffer(data, dtype).copy() if data else np.zeros(1 if shape is None else 0, dtype)
             return array[0] if shape is None else array.reshape(shape)

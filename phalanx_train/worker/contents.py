@@ -8,16 +8,17 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
 
 from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.gather import same
+from phalanx_train.checkpoint.kinds import is_code, is_record
 from phalanx_train.checkpoint.shard import OWN
-from phalanx_train.checkpoint.tree import is_record
 from phalanx_train.errors import StateError
 from phalanx_train.worker import optimizers, random_state
 from phalanx_train.worker.ddp import find_wrappers
 from phalanx_train.worker.holdings import GENERATORS, SCALARS, holdings, is_stateful, items_of, label, members
+from phalanx_train.worker.structure import Structure
+from phalanx_train.worker.tensors import address, fill, is_stock, is_writable, load_module
 
 _WRAPPING = {"", "module", "_orig_mod"}
 
@@ -56,6 +57,8 @@ class Contents:
         self._modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
         self._about = {name: _about(module) for name, module in self._modules.items()}
         self._ties = {name: _ties(module) for name, module in self._modules.items()}
+        self._stock = {name: module for name, module in self._modules.items() if is_stock(module)}
+        self.structure = Structure(objects, holders)
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +70,10 @@ class Contents:
         return next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), default)
 
     def capture(self, step: int) -> dict[str, Any]:
-        state = {name: state_of(each) for name, each in self.objects.items()}
+        state = {  # `keep_vars` spares a new tensor for each parameter
+            name: each.state_dict(keep_vars=True) if name in self._stock else state_of(each)
+            for name, each in self.objects.items()
+        }
         for name, module in self._modules.items():
             for key, first in self._ties[name].items():  # one object is stored once
                 if {key, first} <= state[name].keys() and module.get_parameter(key) is module.get_parameter(first):
@@ -77,6 +83,7 @@ class Contents:
             "interval": self.interval,
             "modules": self._about,
             "optimizers": {name: type(optimizer).__name__ for name, optimizer in self.optimizers.items()},
+            "structure": self.structure.capture(),
             "ddp": [wrapper.capture() for wrapper in self.wrappers],
             **{name: part.capture() for name, part in self.parts.items()},
             "random": random_state.capture(),  # last, since a `state_dict` may draw
@@ -99,9 +106,7 @@ def check_saveable(name: str, candidate: object) -> None:
     if isinstance(candidate, torch.utils.data.DataLoader):
         advice = f"leave it out, and take its batches with `for batch in state.batches({name}):`"
     elif type(candidate) in SCALARS or isinstance(candidate, np.generic):
-        advice = (
-            f'put it in a dict, which is restored in place: `values = {{"{name}": {name}}}`, `State(values=values)`'
-        )
+        advice = f'put it in a dict: `values = {{"{name}": {name}}}`, `State(values=values)`'
     else:
         advice = "give it both, or keep its values in a dict and pass that"
     raise StateError(
@@ -124,7 +129,7 @@ def state_of(saved: Any) -> Any:
 
 def _is_value(item: object) -> bool:
     """Whether it is its own state."""
-    return type(item) in SCALARS or all(isinstance(each, torch.Tensor) for _, each in members([item]))
+    return type(item) in SCALARS or all(isinstance(each, torch.Tensor) or is_code(each) for _, each in members([item]))
 
 
 @torch.no_grad()
@@ -136,7 +141,7 @@ def load_into(target: Any, state: Any, filled: set[int] | None = None) -> None:
         optimizers.load_zero(target, state)
     elif is_stateful(target):
         with optimizers.uncast(holdings({"": target}).values()):
-            target.load_state_dict(state)
+            load_module(target, state) if isinstance(target, torch.nn.Module) else target.load_state_dict(state)
     elif isinstance(target, GENERATORS):
         random_state.put(target, state)
     elif not isinstance(state, dict if isinstance(target, dict) else list | tuple):
@@ -154,14 +159,16 @@ def load_into(target: Any, state: Any, filled: set[int] | None = None) -> None:
 
 def _merged(live: Any, saved: Any, filled: set[int]) -> Any:
     """What takes the place of an item of a container: the same object if it can be, as the script may refer to it."""
-    if type(live) in SCALARS or live is saved:
+    if type(live) in SCALARS or live is saved or saved is None:
         return saved
     if isinstance(live, torch.Tensor):
         if not isinstance(saved, torch.Tensor) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
             return saved
         if address(live) in filled:  # two names that began as one tensor may have parted
             return live if same(local(live), local(saved)) else saved
-        if not is_writable(live):
+        if not is_writable(live) or (
+            (type(live), live.layout) != (type(saved), saved.layout) and not live.requires_grad
+        ):
             return saved
         filled |= {address(live)} - {0}
     elif _is_value(live):
@@ -191,25 +198,6 @@ def _overwritten(live: Any, saved: Any, filled: set[int]) -> Any:
     else:
         return saved
     return live
-
-
-def fill(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Copy the bits, unless they are there."""
-    if target is not source and is_writable(target):
-        target.copy_(source)
-
-
-def is_writable(tensor: torch.Tensor) -> bool:
-    """Whether each of its elements can be given a value of its own."""
-    expanded = tensor.layout is torch.strided and 0 in tensor.stride() and not tensor.is_contiguous()
-    return not (expanded or tensor.is_inference() or tensor.is_meta)
-
-
-def address(value: object) -> int:
-    """Where a tensor's memory begins; 0 if it has none, or is no tensor."""
-    if isinstance(value, torch.Tensor) and not is_lazy(value) and value.layout is torch.strided:
-        return local(value).data_ptr()
-    return 0
 
 
 def buffers_in(state: Mapping[str, object], module: torch.nn.Module) -> set[str]:

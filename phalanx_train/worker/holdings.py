@@ -3,13 +3,14 @@
 import random
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from phalanx_train.checkpoint.kinds import is_code
 from phalanx_train.checkpoint.tree import MAX_DEPTH
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -17,13 +18,12 @@ SCALARS = {type(None), bool, int, float, str, bytes}
 
 _DEPTH = 4  # of attributes and containers
 _MAX_ITEMS = 100_000  # a longer collection is data
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 def is_stateful(value: object) -> bool:
     kind = type(value)
-    if isinstance(value, type) or (isinstance(value, Mapping) and not hasattr(kind, "state_dict")):
-        return False  # a mapping may answer for any attribute
+    if isinstance(value, type) or (isinstance(value, Mapping | Sequence) and not hasattr(kind, "state_dict")):
+        return False  # a configuration may answer for any attribute
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
@@ -35,11 +35,11 @@ def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def members(container: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The tensors, generators and objects with a state dict in nested containers, with the keys that lead to each."""
+    """The tensors, generators, functions and objects with a state dict in nested containers, with their keys."""
     for key, item in items_of(container) if len(keys) <= MAX_DEPTH else ():
         if type(item) in SCALARS:
             continue
-        if isinstance(item, (torch.Tensor, *GENERATORS)) or is_stateful(item):
+        if isinstance(item, (torch.Tensor, *GENERATORS)) or is_stateful(item) or is_code(item):
             yield (*keys, key), item
         else:
             yield from members(item, (*keys, key))
@@ -67,7 +67,7 @@ def holdings(objects: Mapping[str, Any]) -> dict[str, Any]:
     queue += ((label(keys), each, 0) for keys, each in members(objects))
     while queue:
         path, each, depth = queue.popleft()
-        if id(each) not in seen and not isinstance(each, _CODE):
+        if id(each) not in seen and not is_code(each) and not isinstance(each, types.ModuleType):
             seen.add(id(each))
             found[path] = each
             inner = _within(each) if depth < _DEPTH else ()

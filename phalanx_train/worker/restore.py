@@ -1,26 +1,34 @@
 """Loads a checkpoint into the script's objects, in place, whatever the world size that saved it."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.gather import Want, dispute, gather
 from phalanx_train.checkpoint.shard import OWN, Piece
+from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.worker import random_state, sharing
 from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.contents import Contents, load_into
+from phalanx_train.worker.contents import Contents, load_into, state_of
 from phalanx_train.worker.heap import room_for_a_step
-from phalanx_train.worker.holdings import is_stateful
-from phalanx_train.worker.targets import Targets, mismatch
+from phalanx_train.worker.holdings import at, is_stateful
+from phalanx_train.worker.optimizers import is_zero, zero_share
+from phalanx_train.worker.structure import mismatch
+from phalanx_train.worker.targets import Targets
+from phalanx_train.worker.tensors import fill
 
 
 def restore(contents: Contents, saved: Borrowed) -> int:
-    """Return the checkpoint's step. Every rank calls this, and it checks before it changes anything."""
+    """Return the checkpoint's step. Every rank calls this, and it checks before it changes any value."""
     home, wholes = saved.home, saved.home.layout.tensors
     with room_for_a_step(contents.optimizers.values()):
-        targets = Targets(contents, home)
+        targets = Targets(contents, home, saved.resized)
     if saved.resized:
         _check_replicas(targets, saved)
     # Before the parameters are filled: an optimizer that steps within backward would move them.
@@ -34,11 +42,23 @@ def restore(contents: Contents, saved: Borrowed) -> int:
         for group, wrapper in enumerate(() if saved.resized else contents.wrappers[: len(home.own["ddp"])]):
             sharing.assemble(wrapper, sharing.shares(wrapper, group, wholes), home.views, targets.tensors)
 
-    state = home.state(targets.tensors)
+    function = _functions(contents)
+    state = home.state(targets.tensors, function)
     own = state.pop(OWN)
+    if record := own.get("structure"):
+        with torch.no_grad():
+            contents.structure.rebuild(record, contents.device)
+            for live, value in contents.structure.unlisted(record, saved.resized):
+                if live.shape == value.shape:
+                    fill(live, value)
+    for keys, each in contents.members.items() if saved.resized else ():
+        if is_zero(each):
+            at(state, keys)["state"] = _resplit(keys, zero_share(each), saved, function)
     for name, each in sorted(contents.objects.items(), key=lambda item: not is_stateful(item[1])):
         if not (saved.resized and isinstance(each, DataLoader)):  # its position was in another split of the data
             _load(name, each, state[name], targets.taken)
+    if record:  # after the wrappers, which replay a backward pass
+        contents.structure.set_requires_grad(record)
     contents.interval = own.get("interval", 0)
     for name, part in contents.parts.items():
         if name in own:
@@ -46,6 +66,36 @@ def restore(contents: Contents, saved: Borrowed) -> int:
     if saved.inherits_draws:
         random_state.reinstate(own["random"])
     return int(own["step"])
+
+
+def _functions(contents: Contents) -> Callable[[str, str], object]:
+    """Finds the function that the script has where the checkpoint had one."""
+
+    @functools.cache
+    def held_by(owner: str) -> dict[tuple[str, str], object]:
+        return flatten({owner: state_of(contents.objects[owner])})[0].functions if owner in contents.objects else {}
+
+    def function(path: str, name: str) -> object:
+        functions = held_by(path.partition("/")[0])
+        namesakes = {id(each): each for (_, other), each in functions.items() if other == name}
+        if (path, name) not in functions and len(namesakes) != 1:
+            raise mismatch(f"{path} is the function {name.replace(':', '.')} only in the checkpoint")
+        return functions.get((path, name)) or namesakes.popitem()[1]
+
+    return function
+
+
+def _resplit(
+    keys: tuple[Any, ...], share: set[int], saved: Borrowed, function: Callable[[str, str], object]
+) -> dict[int, Any]:
+    """The state of this rank's share of a ZeroRedundancyOptimizer, from the ranks that had it."""
+    found: dict[int, Any] = {}
+    for shard in itertools.chain([saved.home], map(saved.shard, saved.peers)):
+        held = at(shard.state(dict.fromkeys(shard.layout.tensors) | shard.views, function, keys[0]), keys)["state"]
+        found |= {index: tree_map_only(torch.Tensor, torch.clone, held[index]) for index in share & held.keys()}
+        if len(found) == len(share):
+            break
+    return dict(sorted(found.items()))
 
 
 def _check_replicas(targets: Targets, saved: Borrowed) -> None:

@@ -13,9 +13,10 @@ from phalanx_train.checkpoint.shard import Piece
 from phalanx_train.checkpoint.tree import flatten, unflatten
 from phalanx_train.worker import random_state
 from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.contents import Contents, fill, load_into, state_of
+from phalanx_train.worker.contents import Contents, load_into, state_of
 from phalanx_train.worker.holdings import items_of, members
 from phalanx_train.worker.optimizers import parameters_of
+from phalanx_train.worker.tensors import fill, is_plain, version
 
 _SMALL_BYTES = 64 << 10
 
@@ -33,7 +34,7 @@ def rewind(contents: Contents, saved: Borrowed) -> Callable[[], None]:
     undo += (step for each in objects.values() for step in _note_places(each))
     wholes = saved.home.layout.tensors
     versions = {
-        path: _version(tensor)
+        path: version(tensor)
         for path, tensor in tensors.items()
         if local(tensor).nbytes > _SMALL_BYTES and path in wholes and wholes[path].shape == tensor.shape
     }
@@ -46,10 +47,10 @@ def rewind(contents: Contents, saved: Borrowed) -> Callable[[], None]:
             step()
         for path, copy in copies.items():
             fill(local(tensors[path]), copy)
-        written = {path: tensors[path] for path, version in versions.items() if _version(tensors[path]) != version}
+        written = {path: tensors[path] for path, noted in versions.items() if version(tensors[path]) != noted}
         wants = {path: Want(Piece.held_by(tensor), local(tensor)) for path, tensor in written.items()}
         gather(wants, saved.home, saved.others, saved)
-        for name, state in unflatten(tree, tensors.__getitem__).items():
+        for name, state in unflatten(tree, tensors.__getitem__, lambda *key: tensors.functions[key]).items():
             load_into(objects[name], state)
         random_state.reinstate(generators)
 
@@ -60,14 +61,12 @@ def _has_loader(objects: dict[str, Any]) -> bool:
     return any(isinstance(each, DataLoader) for _, each in members(objects))
 
 
-def _version(tensor: torch.Tensor) -> tuple[int, int]:
-    return (0, 0) if tensor.is_inference() else (tensor._version, local(tensor)._version)
-
-
 def _note(each: object) -> Iterator[Callable[[], object]]:
     """Steps that give it the form that it has now."""
     if isinstance(each, torch.nn.Module):
         yield functools.partial(_set_mode, each, each.training)
+        numbers = {key: item for key, item in vars(each).items() if type(item) is float or key == "training"}
+        yield functools.partial(vars(each).update, numbers)
         if isinstance(each._buffers, dict):  # a scripted module's form is fixed
             slots = [each._buffers, each._modules] + (
                 [] if hasattr(each, "_is_fsdp_managed_module") else [each._parameters]
@@ -79,7 +78,7 @@ def _note(each: object) -> Iterator[Callable[[], object]]:
             if buffer is not None and name in each._non_persistent_buffers_set:
                 yield from _note_unlisted(buffer)
     elif isinstance(each, torch.Tensor) and each.is_leaf and not torch.nn.parameter.is_lazy(each):
-        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided:
+        if is_plain(each):
             yield functools.partial(setattr, each, "data", each.data)
         yield functools.partial(each.requires_grad_, each.requires_grad)
     elif isinstance(each, torch.optim.Optimizer):
@@ -90,13 +89,16 @@ def _note(each: object) -> Iterator[Callable[[], object]]:
 
 
 def _note_unlisted(buffer: torch.Tensor) -> Iterator[Callable[[], object]]:
-    if not (buffer.is_meta or buffer.is_inference()):
-        yield functools.partial(buffer.copy_, buffer.clone())
+    """A buffer that is in no state dict is copied whatever its size, since the checkpoint may not have it."""
+    if is_plain(buffer):
+        yield functools.partial(fill, buffer.data, buffer.clone())
 
 
 def _note_places(container: Any) -> Iterator[Callable[[], object]]:
     """Steps that put the same objects back in a dict or a list, and in those within."""
-    if not hasattr(type(container), "state_dict"):
+    if isinstance(container, torch.Tensor):
+        yield from _note(container)
+    elif not hasattr(type(container), "state_dict"):
         if isinstance(container, dict | list):
             yield functools.partial(
                 _refill, container, dict(container) if isinstance(container, dict) else container[:]

@@ -7,28 +7,35 @@ import torch
 
 from phalanx_train.checkpoint.dtensors import empty_beside, is_dtensor
 from phalanx_train.checkpoint.gather import Saved, Shard
+from phalanx_train.checkpoint.kinds import TENSOR_KINDS, Parts, tensor_parts
 from phalanx_train.checkpoint.shard import OWN, Whole
-from phalanx_train.errors import StateError
-from phalanx_train.worker.contents import Contents, address, buffers_in, is_writable, state_of
+from phalanx_train.worker.contents import Contents, buffers_in, state_of
 from phalanx_train.worker.holdings import at, label
+from phalanx_train.worker.optimizers import parameters_of
+from phalanx_train.worker.structure import mismatch
+from phalanx_train.worker.tensors import address, is_plain, is_stock, is_writable
 
 
 class Targets:
     """They are the script's own where it has them, so that no second copy of the model is made."""
 
-    def __init__(self, contents: Contents, home: Shard) -> None:
-        """Raises on a mismatch, and changes nothing."""
+    def __init__(self, contents: Contents, home: Shard, resized: bool) -> None:
+        """Gives the objects the form that they were saved in, and raises on a mismatch."""
         self.tensors: dict[str, torch.Tensor] = {}
         self.parameters: list[str] = []
         outline, device = home.outline(), contents.device
         _compare_kinds(contents, outline)
+        if record := outline[OWN].get("structure"):
+            contents.structure.rebuild(record, device)
+            for live, saved in contents.structure.unlisted(record, resized):
+                self._match("", live, saved, required=False)
         loose = []
         for keys, each in contents.members.items():
             name, saved = label(keys), at(outline, keys)
             if isinstance(each, torch.Tensor):
                 if len(keys) == 1 or (each.requires_grad and each.is_leaf):
                     self._match(name, each, saved, required=len(keys) == 1)
-                    self.parameters += [saved.path] if each.requires_grad and isinstance(saved, Saved) else []
+                    self.parameters += _paths(saved) if each.requires_grad else []
                 else:
                     loose.append((name, each, saved))
             elif saved is None:  # the script has since taken it out of its dict
@@ -47,6 +54,9 @@ class Targets:
         if loose:
             self.taken |= {address(each) for m in modules for each in (*m._parameters.values(), *m._buffers.values())}
         self.taken.discard(0)
+        for live, saved in contents.structure.replaced(record) if record else ():
+            if getattr(saved, "path", "") not in self.tensors:
+                self._match("", live, saved, required=False)
         for name, each, saved in loose:
             if address(each) not in self.taken and is_writable(each) and getattr(saved, "path", "") not in self.tensors:
                 self._match(name, each, saved, required=False)
@@ -60,7 +70,7 @@ class Targets:
     def _match_module(self, name: str, module: torch.nn.Module, saved: object) -> None:
         if not isinstance(saved, dict):
             raise mismatch(f"{name} is a module in the script, but not in the checkpoint")
-        live = state_of(module)
+        live = module.state_dict(keep_vars=True) if is_stock(module) else state_of(module)
         buffers = buffers_in(live, module)
         _compare_names(name, live, saved)
         for key, value in live.items():
@@ -68,27 +78,35 @@ class Targets:
                 # A module may resize a buffer or its extra state as it loads, so that is left to the module.
                 is_parameter = key not in buffers and not key.endswith("_extra_state")
                 self._match(f"{name}.{key}", value, saved[key], required=is_parameter)
-                self.parameters += [saved[key].path] if is_parameter else []
+                self.parameters += _paths(saved[key]) if is_parameter else []
 
     def _match_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any) -> None:
         """A new optimizer has no state yet. Its parameters show how that is to be split."""
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        indices = [index for group in saved.get("param_groups", ()) for index in group.get("params", ())]
-        for index, parameter in zip(indices, parameters, strict=False):
+        for index, parameter in zip(parameters_of(saved), parameters_of(optimizer), strict=False):
             for (path, whole), _ in _pairs(saved.get("state", {}).get(index), None):
                 if (target := _beside(parameter, whole)) is not None:
                     self.tensors[path] = target
 
     def _match(self, name: str, live: torch.Tensor, saved: object, required: bool) -> None:
         if isinstance(saved, Saved) and (saved.whole.shape, saved.whole.torch_dtype) == (live.shape, live.dtype):
-            self.tensors[saved.path] = live
+            if is_writable(live) and (is_plain(live) or tensor_parts(live) is None):
+                self.tensors[saved.path] = live
+        elif isinstance(saved, Parts) and saved.kind in TENSOR_KINDS:
+            parts = tensor_parts(live)
+            if parts is not None and parts.kind == saved.kind:
+                if required and saved.form and saved.form[0] != parts.form[0]:
+                    raise mismatch(f"{name} is {parts.form[0]} in the script, but {saved.form[0]} in the checkpoint")
+                for key, inner in parts.items() if saved.kind != "sparse" else ():
+                    self._match(f"{name}.{key}", inner, saved.get(key), required)
+            elif required and live.numel():  # an empty one keeps the place of one that the run has made
+                raise mismatch(f"{name} is a {saved.name or saved.kind} tensor only in the checkpoint")
         elif required:
             found = f"{saved.whole.torch_dtype} {saved.whole.shape}" if isinstance(saved, Saved) else "not a tensor"
             raise mismatch(f"{name} is {live.dtype} {tuple(live.shape)} in the script, but {found} in the checkpoint")
 
 
-def mismatch(detail: str) -> StateError:
-    return StateError(f"the checkpoint does not match the script: {detail}")
+def _paths(saved: object) -> list[str]:
+    return [each.path for each, _ in _pairs(saved, None)]
 
 
 def _beside(parameter: torch.Tensor, whole: Whole) -> torch.Tensor | None:
@@ -112,7 +130,7 @@ def _pairs(saved: object, live: Any) -> Iterator[tuple[Saved, object]]:
 def _compare_kinds(contents: Contents, outline: Mapping[str, Any]) -> None:
     own = outline[OWN]
     _compare_names("State", contents.objects, outline.keys() - {OWN})
-    if len(own["ddp"]) not in (len(contents.wrappers), contents.direct_wrappers):
+    if len(own["ddp"]) != (len(contents.wrappers) if "structure" in own else contents.direct_wrappers):
         counts = f"{len(own['ddp'])} DDP wrappers, and the script has {len(contents.wrappers)} when it makes its State"
         raise mismatch(f"it was saved with {counts}")
     for name, optimizer in contents.optimizers.items():

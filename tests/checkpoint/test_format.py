@@ -1,14 +1,22 @@
 """The shard: a safetensors file that holds any ordinary state dict, with nothing pickled."""
 
+import argparse
 import collections
 import contextlib
+import dataclasses
+import enum
+import pathlib
+import sys
+import types
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from phalanx_train import StateError
 from phalanx_train.checkpoint.shard import Layout, Piece, Whole, deal
@@ -91,11 +99,69 @@ def test_tensors_arrays_and_module_versions_come_back():
 
 @pytest.mark.parametrize(
     ("value", "complaint"),
-    [(print, "it/0, which is a builtins.builtin_function"), (np.array([None]), "numpy.ndarray"), ("\ud800", "Unicode")],
+    [
+        (object(), "it/0, which is a builtins.object"),
+        (collections.namedtuple("Unnamed", "a")(1), "top level"),
+        (np.array([None]), "numpy.ndarray"),
+        ("\ud800", "Unicode"),
+    ],
 )
 def test_what_only_pickle_could_save_is_refused_by_its_path(value, complaint):
     with pytest.raises(StateError, match=complaint):
         flatten({"it": [value]})
+
+
+Pair = collections.namedtuple("Pair", "a b")
+Phase = enum.Flag("Phase", "WARM COLD")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settings:
+    rate: float
+    phase: Phase = Phase.WARM
+
+
+class Attributes(dict):
+    def __init__(self, *, depth):
+        super().__init__(depth=depth)
+        self.__dict__ = self
+
+
+class History(list):
+    pass
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Pair(1, [Phase.WARM | Phase.COLD]),
+        Settings(0.5),
+        argparse.Namespace(out=pathlib.Path("/a/b"), more=types.SimpleNamespace(a=1)),
+        Attributes(depth=2),
+        History([1, 2]),
+        collections.UserDict(a=1),
+        collections.defaultdict(History, a=History()),
+        OmegaConf.create({"a": [1, {"b": None}]}),
+        torch.arange(4).max(0),
+        torch.eye(2, dtype=torch.complex128),
+        torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], check_invariants=True),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_other_collections_and_records_come_back_as_their_own_classes(value):
+    tensors, encoded = flatten({"it": value})
+    back = unflatten(encoded, tensors.get, lambda *key: tensors.functions[key])["it"]
+    assert type(back) is type(value) and repr(back) == repr(value) and back is not value
+    assert getattr(back, "__dict__", {}).keys() == getattr(value, "__dict__", {}).keys()
+
+
+@pytest.mark.parametrize("kind", ["subclass", "enum", "path", "tuple", "holder"])
+@pytest.mark.parametrize("name", ["builtins:print", "io:StringIO", "argparse:ArgumentParser", "this:s"])
+def test_a_checkpoint_cannot_have_a_module_imported_or_another_kind_of_class_built(kind, name):
+    node = ["parts", kind, name, ["value", "items", "attributes"], ["x", None, None], None]
+    with pytest.raises((StateError, ValueError), match=r"import or define|is no "):
+        unflatten(msgspec.msgpack.encode({"it": node}), print, print)
+    assert "this" not in sys.modules
 
 
 def test_a_state_that_contains_itself_is_refused():

@@ -56,8 +56,8 @@ def test_a_port_that_another_program_has(make_job, talks):
     ("name", "complaint"),
     [
         ("loader", "line 17: State cannot save loader, which is a DataLoader"),
-        ("callback", "line 18: State cannot save callback/hooks/0, which is a builtins.builtin_function"),
-        ("sparse", "line 18: State cannot save the tensor sparse (torch.sparse_coo"),
+        ("callback", "line 18: State cannot save callback/files/0, which is a _io.TextIOWrapper"),
+        ("meta", "line 18: State cannot save the tensor meta (torch.strided, torch.float32, on meta"),
     ],
 )
 def test_an_object_that_state_cannot_save(job, name, complaint):

@@ -7,7 +7,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
+from torch.nn.utils import prune
+from torch.testing._internal.two_tensor import TwoTensor
 
 from phalanx_train import StateError
 from phalanx_train.checkpoint.gather import Shard
@@ -163,3 +166,198 @@ def test_rewinding_undoes_the_top_of_an_epoch():
     assert model[1].training and all(each.requires_grad for each in model.parameters())
     with pytest.raises(ValueError, match="more than one"):
         optim.add_param_group({"params": model[2].parameters()})
+
+
+def form(objects):
+    """The digest, and what no state dict shows."""
+    model = objects["model"] if "model" in objects else objects["app"].parts["model"]
+    tensors = {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers())}
+    flags = [(name, each.requires_grad) for name, each in tensors.items()]
+    return digest(objects), digest({"all": tensors}), flags, [(n, each.training) for n, each in model.named_modules()]
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), nn.Linear(4, 4)
+        self.extras, self.teacher = nn.ParameterList(), nn.Linear(1, 1)
+        self.body.requires_grad_(False)
+        self.calls = 0
+        self.register_buffer("later", None)
+        self.register_buffer("queue", torch.zeros(0))
+        self.register_buffer("early", torch.ones(2))
+        self.register_buffer("small", torch.ones(()), persistent=False)
+        self.register_buffer("large", torch.ones(5000), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        return self.head(self.body(x)) / self.calls * self.small * self.large[7] + sum(self.extras)
+
+
+def unfreeze(model, optim):
+    optim.add_param_group({"params": model.body.requires_grad_().parameters(), "lr": 0.5})
+    model.head.bias.requires_grad_(False)
+
+
+def change_buffers(model, _):
+    model.later, model.queue = torch.randn(3), torch.randn(5).double()
+    model.register_buffer("new", torch.randn(2))
+    model.register_buffer("cache", torch.randn(2), persistent=False)
+    del model.early
+
+
+def write_unlisted(model, _):
+    model.small.data.mul_(2)
+    model.large.add_(1)
+
+
+def widen(model, optim):
+    for each in model.head.parameters():
+        each.data, each.grad = torch.cat([each.data, each.data]), None
+    optim.state.clear()
+
+
+def add_parameter(model, optim):
+    model.extras.append(nn.Parameter(torch.randn(())))
+    optim.param_groups[0]["params"].append(model.extras[0])
+
+
+def new_head(model, optim):
+    model.head = nn.Linear(4, 7)
+    optim.add_param_group({"params": model.head.parameters()})
+
+
+def tie(model, _):
+    model.body[0].weight = model.head.weight
+
+
+CHANGES = {each.__name__: each for each in (unfreeze, change_buffers, write_unlisted, widen, add_parameter, tie)}
+CHANGES |= {
+    "new_head": new_head,
+    "eval": lambda model, _: model.body.eval()[2].train(),
+    "dropout": lambda model, _: setattr(model.body[2], "p", 0.1),
+    "drop_module": lambda model, _: delattr(model, "teacher"),
+    "drop_state": lambda model, optim: optim.state.pop(model.head.weight),
+}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_form_in_mid_run_is_restored(change, wrapped):
+    def build():
+        model = Growing()
+        objects = {"model": model, "optim": torch.optim.Adam(model.head.parameters())}
+        return {"app": Wrapper(**objects)} if wrapped else objects
+
+    def step(index, app=None, **objects):
+        model, optim = (app.parts if app else objects).values()
+        train(model, optim)
+        if index == 1:
+            CHANGES[change](model, optim)
+
+    assert_resumes(build, step, 4, form)
+
+
+def test_lazy_modules_are_restored_whether_or_not_they_have_run():
+    def build():
+        model = nn.ModuleList([nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()), nn.LazyLinear(2)])
+        return {"model": model, "optim": torch.optim.Adam(model.parameters())}
+
+    assert_resumes(build, lambda index, model, optim: train(model[index // 2 % 2], optim))
+
+
+def test_a_lone_tensor_may_be_resized():
+    def step(_, queue):
+        queue.data = torch.cat([queue, torch.randn(2)])
+
+    assert_resumes(lambda: {"queue": torch.zeros(0)}, step)
+
+
+@pytest.mark.parametrize("grown", [False, True])
+def test_another_model_is_refused_even_if_the_saved_one_has_changed(grown):
+    contents = Contents({"model": nn.Linear(4, 2, bias=False)})
+    if grown:
+        contents.objects["model"].weight.data = torch.zeros(5, 4)
+    with pytest.raises(StateError, match=r"does not match the script: model\.weight"):
+        restore(Contents({"model": nn.Linear(4, 3, bias=False)}), Checkpoint(contents))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda model, **_: model.append(nn.ReLU()), r"model\.1 is a new submodule"),
+        (lambda model, **_: prune.identity(model[0], "weight"), r"model\.0\.weight is now computed by a hook"),
+        (lambda model, **_: model.set_submodule("0", nn.Identity()), "has become a Identity"),
+        (lambda optim, **_: optim.add_param_group({"params": torch.ones(1)}), "optim has been given a tensor"),
+        (lambda values, model, **_: values.update(best=model), "values/best has become a Sequential"),
+        (lambda values, **_: values.update(rule=lambda: 2), "values/rule has become a function"),
+    ],
+)
+def test_a_change_that_cannot_be_repeated_is_refused_when_it_is_captured(change, complaint):
+    model = nn.Sequential(nn.Linear(2, 2))
+    contents = Contents({"model": model, "optim": torch.optim.SGD(model.parameters()), "values": {"rule": lambda: 1}})
+    contents.capture(1)
+    change(**contents.objects)
+    with pytest.raises(StateError, match=complaint):
+        contents.capture(2)
+
+
+def test_sparse_momentum_and_complex_weights():
+    def build():
+        model = nn.ModuleList([nn.Embedding(9, 2, sparse=True), nn.Linear(2, 2, dtype=torch.complex128)])
+        model.register_buffer("graph", torch.eye(3).to_sparse())
+        return {"model": model, "optim": torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)}
+
+    def step(index, model, optim):
+        optim.zero_grad()
+        model[1](model[0](torch.randint(9, (4,))).to(torch.complex128)).abs().sum().backward()
+        optim.step()
+        if index == 2:
+            model.graph = torch.randn(3, 3).relu().to_sparse()
+
+    assert_resumes(build, step)
+
+
+def test_a_tensor_subclass_as_a_parameter_and_in_optimizer_state():
+    def build():
+        model = nn.Linear(4, 2)
+        model.pair = nn.Parameter(TwoTensor(torch.randn(3), torch.randn(3)), requires_grad=False)
+        return {"model": model, "optim": torch.optim.SGD(model.parameters())}
+
+    def step(_, model, optim):
+        model.pair += optim.state[model.pair].setdefault("sum", model.pair.clone()).mul_(0.7)
+
+    assert type(assert_resumes(build, step)["model"].pair) is TwoTensor
+
+
+def test_an_8_bit_optimizer():
+    from torchao.optim import AdamW8bit
+
+    def build():
+        model = nn.Linear(64, 64)
+        return {"model": model, "optim": AdamW8bit(model.parameters(), 0.01)}
+
+    with torch.compiler.set_stance("force_eager"):
+        objects = assert_resumes(build, lambda _, model, optim: train(model, optim, 64), 3)
+    assert hasattr(objects["optim"].state[objects["model"].weight]["exp_avg"], "codes")
+
+
+def test_a_scheduler_keeps_its_configuration_and_the_scripts_own_functions():
+    class Decay(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optim, config):
+            self.rules, self.config = [lambda step: 1 / (step + 1), lambda step: step + 2], config
+            super().__init__(optim)
+
+        def get_lr(self):
+            return [self.config.rates[0] * self.rules[0](self.last_epoch) / self.rules[1](self.last_epoch)]
+
+    def build():
+        config, model = OmegaConf.create({"betas": [0.9, 0.95], "rates": ["${betas.0}"]}), nn.Linear(4, 2)
+        optim = torch.optim.AdamW([{"params": model.parameters(), "betas": config.betas}])
+        return {"model": model, "optim": optim, "sched": Decay(optim, config)}
+
+    def step(_, model, optim, sched):
+        train(model, optim)
+        sched.step()
+
+    assert_resumes(build, step)

@@ -1,0 +1,79 @@
+"""Writes to a script's tensors in place, whatever their kind, and loads a module whose tensors that has filled."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from phalanx_train.checkpoint.dtensors import local
+from phalanx_train.checkpoint.kinds import tensor_parts
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
+
+
+def is_writable(tensor: torch.Tensor) -> bool:
+    """Whether each of its elements can be given a value of its own."""
+    expanded = tensor.layout is torch.strided and 0 in tensor.stride() and not tensor.is_contiguous()
+    return not (expanded or tensor.is_inference() or tensor.is_meta)
+
+
+def address(value: object) -> int:
+    """Where a tensor's memory begins; 0 if it has none, or is no tensor."""
+    return local(value).data_ptr() if isinstance(value, torch.Tensor) and is_plain(local(value)) else 0
+
+
+def version(tensor: torch.Tensor) -> object:
+    """It changes with each write that autograd would see."""
+    return None if is_lazy(tensor) or tensor.is_inference() else (tensor._version, local(tensor)._version)
+
+
+def fill(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy the bits. A subclass's own `copy_` may round them, so its inner tensors are copied instead."""
+    if target is source or is_lazy(source):
+        return
+    if is_lazy(target):
+        target.materialize(source.shape)  # type: ignore[attr-defined]
+    if hasattr(target, "__tensor_flatten__") and type(target) is type(source):
+        ours, theirs = tensor_parts(target), tensor_parts(source)
+        if ours is not None and theirs is not None and ours.keys() == theirs.keys():
+            for name, inner in ours.items():
+                fill(inner, theirs[name])
+            return
+    if is_writable(target):
+        target.copy_(source)
+    elif target.is_inference():
+        with torch.inference_mode():
+            target.copy_(source)
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether its state dict is its parameters and buffers, and no code of the script's saves or loads it."""
+    modules = list(module.modules())
+    names = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "set_extra_state")
+    methods = (getattr(kind, name) for kind in set(map(type, modules)) for name in names)
+    return all(getattr(method, "__module__", "").startswith("torch.nn.modules.") for method in methods) and not any(
+        each._state_dict_hooks
+        or each._state_dict_pre_hooks
+        or each._load_state_dict_post_hooks
+        or len(each._load_state_dict_pre_hooks) > ("_load_hook" in vars(each))  # a lazy module has one of torch's
+        or "load_state_dict" in vars(each)
+        for each in modules
+    )
+
+
+def load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """`load_state_dict` takes time that is quadratic in a module's children, so it is called only where it matters."""
+    live = module.state_dict(keep_vars=True) if is_stock(module) else None
+    if live is None or live.keys() != state.keys() or not all(_fits(live[key], state[key]) for key in live):
+        module.load_state_dict(state)
+        return
+    for key, tensor in live.items():
+        fill(tensor, state[key])
+
+
+def _fits(live: torch.Tensor, saved: object) -> bool:
+    return isinstance(saved, torch.Tensor) and (is_lazy(live) or is_lazy(saved) or live.shape == saved.shape)
