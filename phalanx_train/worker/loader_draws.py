@@ -1,0 +1,94 @@
+"""The random draws of a loader: its generators' states, and whether its workers draw."""
+
+import contextlib
+import multiprocessing
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from phalanx_train.worker import random_state
+
+WATCHED_BATCHES = 8  # a data set that has drawn nothing in so many is taken never to draw
+
+
+def states(generators: Sequence[Any]) -> list[Any]:
+    return [_state(each) for each in generators]
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_states(generators: Sequence[Any], saved: Sequence[Any]) -> None:
+    for generator, state in zip(generators, saved, strict=False):  # a sampler may make its own at its first pass
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, random.Random):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)
+
+
+def capture(generators: Sequence[Any]) -> list[Any]:
+    """The state of the global generators, and of these."""
+    return [random_state.capture(), *states(generators)]
+
+
+def reinstate(generators: Sequence[Any], saved: list[Any]) -> None:
+    random_state.reinstate(saved[0])
+    set_states(generators, saved[1:])
+
+
+@contextlib.contextmanager
+def kept(generators: Sequence[Any]) -> Iterator[None]:
+    before = capture(generators)
+    try:
+        yield
+    finally:
+        reinstate(generators, before)
+
+
+def fingerprint(value: object) -> str:
+    """A checksum of a batch or a state that is the same in any process."""
+    checksum = xxhash.xxh3_64()
+
+    def add(each: Any, depth: int) -> None:
+        if type(each) is torch.Tensor and each.layout is torch.strided and not (each.is_nested or each.is_quantized):
+            flat = torch.empty(each.numel(), dtype=each.dtype, device="cpu").copy_(each.detach().reshape(-1))
+            checksum.update(flat.view(torch.uint8).numpy().tobytes())
+        elif isinstance(each, np.ndarray | np.generic) and each.dtype != object:
+            checksum.update(each.tobytes())
+        elif isinstance(each, str | bytes | int | float):
+            checksum.update(ascii(each).encode())
+        elif depth:
+            fields = each if isinstance(each, Mapping) else getattr(each, "__dict__", {})
+            for inner in each if isinstance(each, list | tuple) else fields.values():
+                add(inner, depth - 1)
+
+    add(value, 6)
+    return checksum.hexdigest()
+
+
+class WatchedCollator:
+    """Stands in for a `collate_fn` in a loader's workers, and tells the script's process if they draw."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self.collate = collate
+        self.drew = multiprocessing.RawValue("b", 0)
+        self._seen: list[str] = []
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self.collate(samples)
+        if len(self._seen) < WATCHED_BATCHES and torch.utils.data.get_worker_info():
+            self._seen.append(fingerprint([random.getstate(), np.random.get_state(), torch.get_rng_state()]))
+            if self._seen[-1] != self._seen[0]:
+                self.drew.value = 1
+        return batch

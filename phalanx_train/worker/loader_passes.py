@@ -1,0 +1,280 @@
+"""One pass of a loader that is not under `state.batches`, as the script sees it, and how a resumed script repeats it.
+
+A pass draws as it begins: a seed for its workers, and its order. The original did that before the snapshot, so the
+resumed script does it again, and fetches the batches that it skips, with the generators as they were then. The
+script's own are set aside meanwhile, and are back in place for the first batch that has not been trained on.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from phalanx_train.worker import loader_draws as draws
+from phalanx_train.worker import loader_kinds as kinds
+
+# Who brings a resumed pass to its place: the loader, its data set or sampler; the script; or Phalanx.
+Seeker = Literal["loader", "data", "script", "phalanx"]
+
+
+class _Running(threading.local):
+    current: "Pass | None" = None  # the pass whose loader is at work in this thread
+
+
+running = _Running()
+
+
+@dataclass
+class Origin:
+    """How a pass began. Generators are the global ones, the data set's, and those that order it."""
+
+    made: list[Any] | None = None  # the generators as its iterator was made
+    sampled: list[Any] | None = None  # as a stateful loader's sampler was last iterated, if that draws its order
+    ordered: list[Any] | None = None  # and as its sampler was first asked
+    first: str | None = None  # a fingerprint of its first indices, or of a stream's first batch
+    seedless: bool = False  # its loader had an iterator already
+    epoch: int | None = None
+    early: bool = False  # its workers were given their order before there was a State, from the global generators
+
+
+@dataclass
+class Place:
+    """Where a checkpoint found a pass."""
+
+    origin: Origin = field(default_factory=Origin)
+    position: int = 0
+    left: int | None = None
+    seeker: Seeker = "data"
+    ordering: list[Any] = field(default_factory=list)  # the states of the generators that order it
+    data: list[Any] = field(default_factory=list)  # and of the data set's
+    ahead: list[Any] | None = None  # the generators as the batch that accelerate holds was fetched
+
+
+class Pass:
+    """The iterator that the script is given in place of its loader's."""
+
+    inner: Any = None
+
+    def __init__(self, loader: Any, on_batch: Callable[["Pass"], None], taken: int = 0) -> None:
+        self.loader, self._on_batch = loader, on_batch
+        self.on_first: Callable[[Pass], None] | None = None  # called before its first fetch
+        self.fetch: Callable[[], Any]
+        self.origin = Origin()
+        self.position = 0
+        length = kinds.length(loader)
+        self.length = None if length is None else length - taken - kinds.skipped(loader)
+        self.ended = False
+        self.replay: Replay | None = None
+        self.lead = kinds.lead(loader)
+        self._data = kinds.data_generators(loader)
+        self._ahead: list[Any] | None = None
+        self._draws = False
+        self._indices = 0
+
+    @property
+    def left(self) -> int | None:
+        return None if self.length is None else max(self.length - self.position, 0)
+
+    @property
+    def generators(self) -> list[Any]:
+        return [*self._data, *kinds.generators(self.loader)]
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def __next__(self) -> Any:
+        if self.on_first:
+            self.on_first(self)
+            self.on_first = None
+        outer, running.current = running.current, self
+        try:
+            batch = self.replay.fetch(self) if self.replay else self.fetch()
+        except StopIteration:
+            self.ended = True
+            raise
+        finally:
+            running.current = outer
+        self.position += 1
+        self._on_batch(self)
+        if self.position == 1 and self.origin.first is None and kinds.is_stream(self.loader):
+            self.origin.first = draws.fingerprint(batch)
+        if self._ahead and not self._draws:
+            self._draws = draws.fingerprint(self._ahead) != draws.fingerprint(draws.capture(self._data))
+            self._ahead = self._ahead if self._draws else None
+        return batch
+
+    def open(self, make: Callable[[], Any]) -> Any:
+        """Make the iterator of the innermost loader."""
+        if self.replay:
+            return self.replay.open(self, make)
+        self.origin.epoch = kinds.epoch(self.loader)
+        self.origin.seedless = kinds.has_iterator(self.loader)
+        generators = self.generators
+        with contextlib.ExitStack() as stack:
+            if kinds.is_primed(self.loader) and self.loader.num_workers:
+                # accelerate's stateful loader drew this order as it was made, from generators just seeded.
+                stack.enter_context(draws.kept(generators))
+                self.origin.seedless = False
+                self.origin.early = not (kinds.generators(self.loader) or kinds.is_stream(self.loader))
+                for each in generators:
+                    if isinstance(each, torch.Generator):
+                        each.manual_seed(each.initial_seed())
+            self.origin.made = draws.capture(generators)
+        if not hasattr(kinds.base(self.loader), "state_dict"):
+            return make()
+        with kinds.around_sampling(self.loader, lambda: setattr(self.origin, "sampled", draws.capture(generators))):
+            return make()
+
+    def index(self, draw: Callable[[], Any]) -> Any:
+        """Ask the sampler which samples the next batch has."""
+        if self.replay:
+            indices = self.replay.index(self, draw)
+        elif self.origin.ordered is None and self.position == 0:
+            self.origin.ordered = draws.capture(self.generators)
+            indices = draw()
+            if not kinds.is_stream(self.loader):
+                self.origin.first = draws.fingerprint(indices)
+        else:
+            indices = draw()
+        if self.lead and not self.loader.num_workers:
+            if self._indices % self.lead == 0 and (self._draws or self._indices < draws.WATCHED_BATCHES * self.lead):
+                self._ahead = draws.capture(self._data)
+            self._indices += 1
+        return indices
+
+    def place(self, seeker: Seeker) -> Place:
+        ordering, data = draws.states(kinds.generators(self.loader)), draws.states(self._data)
+        return Place(self.origin, self.position, self.left, seeker, ordering, data, self._ahead)
+
+
+class Replay:
+    """Takes a pass of the resumed script to where the original's was, and then calls `arrive`."""
+
+    def __init__(self, place: Place, arrive: Callable[[], None]) -> None:
+        self.place, self._arrive = place, arrive
+        self.repeats: int | None = None if place.seeker in ("script", "phalanx") else 0  # the batches to fetch again
+        self.fetched = 0
+        self._indices = 0
+        self._opening = False
+        self._stream: list[Any] | None = place.origin.ordered  # the global generators, between repeated batches
+        self._aside: list[Any] | None = None  # the script's, while they are not in place
+
+    def attach(self, resumed: Pass) -> None:
+        place = self.place
+        resumed.replay, resumed.origin = self, place.origin
+        if resumed.lead and place.origin.epoch is not None:
+            resumed.loader.iteration = place.origin.epoch
+        if self.repeats == 0:
+            self._arrive()  # now, since it puts back a sampler or a data set that is in State
+        elif resumed.length is not None and place.left is not None and resumed.length != place.position + place.left:
+            self.repeats = max(resumed.length - place.left, 0)
+        elif kinds.is_stream(resumed.loader) or resumed.lead > 1:  # only a dispatcher's first rank has indices
+            self.repeats = max(place.position - kinds.skipped(resumed.loader), 0)
+
+    def open(self, resumed: Pass, make: Callable[[], Any]) -> Any:
+        place, loader = self.place, kinds.base(resumed.loader)
+        ordering = kinds.generators(loader)
+        with contextlib.ExitStack() as stack:
+            if self._aside is None:
+                stack.enter_context(draws.kept([]))
+            if place.origin.seedless and place.seeker != "loader" and loader.persistent_workers:
+                self._indices = -1  # that iterator's are not this pass's
+                kinds.use_up(loader, keep=True)
+                self._indices = 0
+            if place.origin.made:
+                draws.reinstate(resumed.generators, place.origin.made)
+            if place.origin.seedless and not kinds.has_iterator(loader):
+                stack.enter_context(kinds.replaced(loader, "generator", torch.Generator()))
+            if place.left == 0 and (state := kinds.loaded(loader)):
+                state["_iterator_finished"] = False  # accelerate says so before the script has seen the end
+            if sampled := place.origin.sampled:  # loading a state iterates the sampler more often than beginning does
+                stack.enter_context(kinds.around_sampling(loader, lambda: draws.reinstate(resumed.generators, sampled)))
+            self._opening = True
+            iterator = make()
+            self._opening = False
+            if place.seeker == "loader":
+                self._stream = draws.capture([])
+        if not place.origin.made or (place.seeker == "loader" and not kinds.skips_by_counting(iterator)):
+            draws.set_states(ordering, place.ordering)
+        return iterator
+
+    def index(self, resumed: Pass, draw: Callable[[], Any]) -> Any:
+        place, stream = self.place, kinds.is_stream(resumed.loader)
+        if self._indices < 0 or (self._opening and place.seeker == "loader"):
+            return draw()
+        if self._indices == 0 and place.seeker != "loader" and place.origin.ordered:
+            draws.reinstate(resumed.generators, place.origin.ordered)
+        indices = draw()
+        if self.repeats is None:
+            self.repeats = place.position if stream or draws.fingerprint(indices) == place.origin.first else 0
+        if self._aside and not resumed.loader.num_workers:
+            repeated = (self.repeats + kinds.skipped(resumed.loader)) * max(resumed.lead, 1)
+            if self._indices == repeated + resumed.lead:
+                self._go_on(resumed)
+            elif self._indices == repeated and place.ahead:
+                draws.reinstate(kinds.data_generators(resumed.loader), place.ahead)
+        self._indices += 1
+        return indices
+
+    def fetch(self, resumed: Pass) -> Any:
+        while True:
+            batch = self._fetch(resumed)
+            if self.place.seeker != "phalanx" or not resumed.replay:
+                return batch
+
+    def _fetch(self, resumed: Pass) -> Any:
+        place = self.place
+        if self.fetched and self.fetched == self.repeats:
+            self._go_on(resumed)
+            draws.set_states(kinds.generators(resumed.loader), place.ordering)
+            self._leave(resumed)
+            return resumed.fetch()
+        self._aside = draws.capture([])
+        if self._stream:
+            draws.reinstate([], self._stream)
+        try:
+            batch = resumed.fetch()
+            if self.repeats is None:  # the sampler was asked before there was a State
+                self.repeats = place.position
+            is_first = self.fetched == 0 and kinds.is_stream(resumed.loader) and not kinds.skipped(resumed.loader)
+            if is_first and self.repeats and draws.fingerprint(batch) != place.origin.first:
+                self.repeats = 0  # the stream has skipped by itself
+            return batch
+        except StopIteration:
+            self.repeats = 0
+            if resumed.lead and place.origin.epoch is not None:  # accelerate does not count a pass that gave nothing
+                resumed.loader.iteration = place.origin.epoch + 1
+            raise
+        finally:
+            self.fetched += 1
+            if self.repeats == 0:
+                if self._aside:
+                    self._go_on(resumed)
+                self._leave(resumed)
+            elif self._aside:
+                self._stream = draws.capture([])
+                draws.reinstate([], self._aside)
+                self._aside = None
+
+    def _go_on(self, resumed: Pass) -> None:
+        if self._aside:
+            draws.reinstate([], self._aside)
+            self._aside = None
+        ordering = kinds.generators(resumed.loader)
+        states = draws.states(ordering)
+        self._arrive()
+        draws.set_states(ordering, states)  # which may be in State too, and are where the sampler needs them
+        draws.set_states(kinds.data_generators(resumed.loader), self.place.data)
+
+    def _leave(self, resumed: Pass) -> None:
+        resumed.replay, resumed.position = None, self.place.position
+        resumed.length = None if self.place.left is None else self.place.position + self.place.left
