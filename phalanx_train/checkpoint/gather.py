@@ -78,6 +78,10 @@ def gather(wants: Mapping[str, Want], home: Shard, others: Collection[int], shar
 
     def take(shard: Shard) -> None:
         for path, common in offers(shard.layout):
+            if common == wants[path].piece == shard.layout.pieces[path]:
+                wants[path].into.copy_(shard.views[path])
+                del filled[path]
+                continue
             part = common.relative_to(shard.layout.pieces[path]).within(shard.views[path])
             common.relative_to(wants[path].piece).within(wants[path].into).copy_(part)
             filled[path].add(common)

@@ -97,8 +97,8 @@ def take_apart(value: Any) -> Parts | None:
     items: Any = dict(base.items(value)) if isinstance(value, dict) else None
     items = list(value) if base in (list, set, deque) else items
     is_own_dict = getattr(value, "__dict__", None) is value
-    parts = {"items": items, "attributes": None if is_own_dict else attributes}
-    return Parts("holder", name, parts, value.maxlen if base is deque else None)
+    inner = {"items": items, "attributes": None if is_own_dict else attributes}
+    return Parts("holder", name, inner, value.maxlen if base is deque else None)
 
 
 def build(parts: Parts) -> Any:
@@ -117,7 +117,7 @@ def build(parts: Parts) -> Any:
     match parts.kind:
         case "subclass" if issubclass(found, torch.Tensor):
             shape, stride, context = parts.form
-            return found.__tensor_unflatten__(dict(parts), context, torch.Size(shape), stride)  # type: ignore[attr-defined]
+            return found.__tensor_unflatten__(dict(parts), context, torch.Size(shape), stride)
         case "enum" if issubclass(found, enum.Enum):
             return found(parts["value"])
         case "path" if issubclass(found, PurePath):
@@ -162,7 +162,7 @@ def _is_record_class(kind: type) -> bool:
 def _is_holder_class(kind: type) -> bool:
     """Whether its items and attributes are all that there is to it: it has no other base that is written in C."""
     is_collection = issubclass(kind, Mapping | MutableSequence | set)
-    in_python = all(base in _BASES or base.__new__ is object.__new__ or _inherits_new(base) for base in kind.__mro__)
+    in_python = all(base in _BASES or _inherits_new(base) for base in kind.__mro__)
     return (is_collection or _is_record_class(kind)) and in_python
 
 

@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 
 from phalanx_train.checkpoint import dtensors
 from phalanx_train.checkpoint.buffer import MAX_HEADER_BYTES, MAX_SHARD_BYTES
+from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.errors import StateError
 
 FORMAT = 2
@@ -45,7 +46,7 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Whole(Struct, frozen=True, omit_defaults=True):
+class Whole(Struct, frozen=True, omit_defaults=True, gc=False):
     """A tensor of the state, of which a shard has all, one block, or nothing."""
 
     dtype: str
@@ -93,7 +94,7 @@ class Whole(Struct, frozen=True, omit_defaults=True):
         return torch.empty_permuted(self.shape, order, dtype=self.torch_dtype, device=device)
 
 
-class Piece(Struct, frozen=True):
+class Piece(Struct, frozen=True, gc=False):
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -115,6 +116,8 @@ class Piece(Struct, frozen=True):
         return tuple(start + size for start, size in zip(self.offset, self.shape, strict=True))
 
     def __and__(self, other: "Piece") -> "Piece | None":
+        if self == other:
+            return self if all(self.shape) else None
         offset, end = tuple(map(max, self.offset, other.offset)), map(min, self.end, other.end)
         shape = tuple(stop - start for start, stop in zip(offset, end, strict=True))
         return Piece(offset, shape) if all(size > 0 for size in shape) else None
@@ -135,7 +138,7 @@ class Grid(Struct, frozen=True):
     pp: Annotated[int, Meta(gt=0)] = 1
 
 
-class _Entry(Struct):
+class _Entry(Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -151,6 +154,7 @@ class _Index(Struct):
 class Layout:
     """Where everything is in a shard."""
 
+    @uncollected()
     def __init__(
         self,
         tensors: Mapping[str, Whole],
@@ -183,6 +187,7 @@ class Layout:
         return layout
 
     @classmethod
+    @uncollected()
     def describe(cls, shard: memoryview) -> "Layout":
         """From the header alone."""
         try:
@@ -209,11 +214,12 @@ class Layout:
             raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
         return layout
 
+    @uncollected()
     def views(self, shard: memoryview) -> dict[str, torch.Tensor]:
         """Each piece, as a tensor over the shard's own memory."""
         memory = torch.frombuffer(shard, dtype=torch.uint8)
         return {
-            path: view_as(memory[self._spans[path].start :], self.tensors[path].torch_dtype, piece.shape)
+            path: memory[self._spans[path]].view(self.tensors[path].torch_dtype).view(piece.shape)
             for path, piece in self.pieces.items()
         }
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
+from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.checkpoint.dtensors import is_dtensor, local
 from phalanx_train.checkpoint.kinds import Parts, build, is_code, name_of, take_apart, tensor_parts
 from phalanx_train.errors import StateError
@@ -43,6 +44,7 @@ class Found(dict[str, torch.Tensor]):
         return self._paths[id(tensor)]
 
 
+@uncollected()
 def flatten(root: Mapping[str, Any]) -> tuple[Found, bytes]:
     """The tensors by path (`optim/state/0/exp_avg`), and the encoded rest."""
     tensors = Found()
@@ -56,6 +58,7 @@ def flatten(root: Mapping[str, Any]) -> tuple[Found, bytes]:
     return tensors, encoded
 
 
+@uncollected()
 def unflatten(
     encoded: bytes | memoryview,
     tensor: Callable[[str], object],
@@ -84,11 +87,15 @@ def _encode(value: Any, path: str, tensors: Found, depth: int) -> Any:
     depth += 1
     if kind in _MAPPING_TAGS or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
         keys = [key if type(key) is str else _encode(key, path, tensors, depth) for key in value]
-        values = [_encode(item, f"{path}/{key}", tensors, depth) for key, item in value.items()]
+        values = [
+            item if type(item) in _PLAIN else _encode(item, f"{path}/{key}", tensors, depth)
+            for key, item in value.items()
+        ]
         if kind is defaultdict:
             return ["defaultdict", keys, values, value.default_factory.__name__]
         # A module's state dict carries its submodules' versions as an attribute.
-        return [_MAPPING_TAGS[kind], keys, values, _encode(getattr(value, "_metadata", None), path, tensors, depth)]
+        metadata = None if kind is dict else _encode(getattr(value, "_metadata", None), path, tensors, depth)
+        return [_MAPPING_TAGS[kind], keys, values, metadata]
     if kind in _SEQUENCE_TAGS or kind is deque:
         items = [_encode(item, f"{path}/{index}", tensors, depth) for index, item in enumerate(value)]
         return ["deque", items, value.maxlen] if kind is deque else [_SEQUENCE_TAGS[kind], items]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.gather import same
 from phalanx_train.checkpoint.kinds import is_code, is_record
@@ -33,6 +34,7 @@ class Part(Protocol):
 
 
 class Contents:
+    @uncollected()
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = objects
         self.parts: dict[str, Part] = {}
@@ -69,6 +71,7 @@ class Contents:
         default = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
         return next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), default)
 
+    @uncollected()
     def capture(self, step: int) -> dict[str, Any]:
         state = {  # `keep_vars` spares a new tensor for each parameter
             name: each.state_dict(keep_vars=True) if name in self._stock else state_of(each)

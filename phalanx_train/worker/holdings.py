@@ -1,5 +1,7 @@
 """Finds what the objects of a State are made of: the module in a wrapper, the optimizers in a list."""
 
+import contextlib
+import dis
 import random
 import types
 from collections import deque
@@ -93,4 +95,16 @@ def _within(holder: Any) -> Iterable[tuple[Any, Any]]:
         return [(key, item) for key, item in attributes if key not in ("param_groups", "state")]
     if isinstance(holder, torch.optim.lr_scheduler.LRScheduler) or kind.__name__.endswith("Scheduler"):
         return [(key, item) for key, item in attributes if key != "optimizers" and not hasattr(item, "param_groups")]
-    return [*attributes, *items_of(holder)]
+    return [*attributes, *items_of(holder), *_named_by(getattr(kind, "state_dict", None))]
+
+
+def _named_by(method: object) -> list[tuple[str, Any]]:
+    """What a `state_dict` reaches as a global or through its closure, as one that is written in a script may."""
+    if not isinstance(method, types.FunctionType):
+        return []
+    loads = (each.argval for each in dis.get_instructions(method) if each.opname == "LOAD_GLOBAL")
+    named = {name: method.__globals__.get(name) for name in loads}
+    for name, cell in zip(method.__code__.co_freevars, method.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has no value yet
+            named[name] = cell.cell_contents
+    return [(name, each) for name, each in named.items() if isinstance(each, torch.Tensor) or is_stateful(each)]

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
+from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.gather import Want, dispute, gather
 from phalanx_train.checkpoint.shard import OWN, Piece
@@ -24,6 +25,7 @@ from phalanx_train.worker.targets import Targets
 from phalanx_train.worker.tensors import fill
 
 
+@uncollected()
 def restore(contents: Contents, saved: Borrowed) -> int:
     """Return the checkpoint's step. Every rank calls this, and it checks before it changes any value."""
     home, wholes = saved.home, saved.home.layout.tensors

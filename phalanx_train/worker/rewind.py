@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.gather import Want, gather
 from phalanx_train.checkpoint.shard import Piece
@@ -22,6 +23,7 @@ _SMALL_BYTES = 64 << 10
 
 
 @torch.no_grad()
+@uncollected()
 def rewind(contents: Contents, saved: Borrowed) -> Callable[[], None]:
     """Note the state of a worker that has just been restored from `saved`. The result puts it back, once.
 
@@ -68,7 +70,7 @@ def _note(each: object) -> Iterator[Callable[[], object]]:
         numbers = {key: item for key, item in vars(each).items() if type(item) is float or key == "training"}
         yield functools.partial(vars(each).update, numbers)
         if isinstance(each._buffers, dict):  # a scripted module's form is fixed
-            slots = [each._buffers, each._modules] + (
+            slots: list[Any] = [each._buffers, each._modules] + (
                 [] if hasattr(each, "_is_fsdp_managed_module") else [each._parameters]
             )
             yield from (functools.partial(_refill, slot, dict(slot)) for slot in slots)

@@ -168,11 +168,11 @@ class Structure:
                 record["training"][path] = module.training
             if numbers := _changed_numbers(module, attributes):
                 record["numbers"][path] = numbers
-        kept = 0
+        kept, unlisted = 0, module._non_persistent_buffers_set
         for name, each in _tensors(module):
             slot = initial.get(name)
             kept += slot is not None
-            is_listed = name not in module._non_persistent_buffers_set
+            is_listed = name not in unlisted
             is_same = slot is not None and each is slot.tensor and _form(each) == slot.form
             if not is_same and not (name in module._parameters and _is_gathered(module)):
                 kind = "parameter" if name in module._parameters else "buffer" if is_listed else "unlisted"
@@ -323,7 +323,10 @@ def _tensors(module: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _form(tensor: torch.Tensor) -> Form:
-    return None if is_lazy(tensor) else (tensor.shape, tensor.dtype)
+    try:
+        return tensor.shape, tensor.dtype
+    except RuntimeError:  # it is lazy, or nested. Asking first would double the cost
+        return None
 
 
 def _classes(module: nn.Module) -> tuple[object, ...]:

@@ -36,7 +36,7 @@ def fill(target: torch.Tensor, source: torch.Tensor) -> None:
     if target is source or is_lazy(source):
         return
     if is_lazy(target):
-        target.materialize(source.shape)  # type: ignore[attr-defined]
+        target.materialize(source.shape)
     if hasattr(target, "__tensor_flatten__") and type(target) is type(source):
         ours, theirs = tensor_parts(target), tensor_parts(source)
         if ours is not None and theirs is not None and ours.keys() == theirs.keys():
