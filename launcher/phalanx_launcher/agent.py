@@ -11,6 +11,7 @@ import time
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from phalanx_launcher import events, failures
+from phalanx_launcher.cadence import FIRST_PAUSE, Cadence
 from phalanx_launcher.departure import Departure, HandedOverError
 from phalanx_launcher.desk import Desk, Shift
 from phalanx_launcher.handover import Handover
@@ -35,7 +36,7 @@ from phalanx_train.engine.rendezvous import Epoch, RRPRendezvousHandler
 from phalanx_train.errors import ExitCode, PhalanxError, SupersededError, UnfitError
 from phalanx_train.net.address import is_loopback
 from phalanx_train.net.peers import PeerServer
-from phalanx_train.protocol.records import Fault, Job
+from phalanx_train.protocol.records import Failure, Fault, Job
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ class Agent:
         self._attempts = itertools.count()
         self._last_stop: dict[int, tuple[float, float]] = {}  # when the stop of this node's last epoch began and ended
         self._told_of_replicas = False
+        self._pause = FIRST_PAUSE  # between the snapshots of `auto`, as of the last epoch
 
     async def run(self) -> ExitCode:
         exit_code = ExitCode.FAILURE
@@ -133,10 +135,11 @@ class Agent:
         began, ended = self._last_stop.get(number - 1, (membership.board.since, None))
         recovery = self._observer.recovery(epoch.job, epoch.ranks, began, ended)
         self._page.begin()
-        plane = self._plane.enter(epoch.job, self._page.settle)
+        plane = self._plane.enter(epoch.job, self._page.record_effort)
+        cadence = Cadence(self._bell, self._page, plane, len(epoch.ranks), self._pause)
         handover = Handover(membership, self._page, plane)
         self._desk.shift = shift = Shift(
-            number, epoch.ranks, plane, recovery.passed, self._on_fatal, admit=handover.admit
+            number, epoch.ranks, plane, recovery.passed, self._on_fatal, self._on_crash, cadence, epoch.job, admit=handover.admit
         )
         recovery.first_step = lambda: shift.first_step
         workers = Workers(self._options, epoch, self._zygote, self._bell)
@@ -166,8 +169,11 @@ class Agent:
         duties.spawn(self._supervise(workers, vigil, shift, recovery, duties))
         duties.spawn(handover.run(lambda: bool(shift.present)))
         duties.spawn(self._stragglers.run(epoch.job))
+        if epoch.job.spec.snapshot_every is None:
+            duties.spawn(cadence.run())
         await self._bell.until(is_ending)
         await duties.close()
+        self._pause = cadence.pause
 
         began, stateful = time.monotonic(), is_stateful()
         first: int | None = self._signals[0] if self._signals else signal.SIGTERM
@@ -218,6 +224,9 @@ class Agent:
 
     def _on_fatal(self, message: str) -> None:
         self._membership.propose(Fault.ABORT, message)
+
+    def _on_crash(self, rank: int, message: str) -> None:
+        self._membership.blame(Failure(rank, 1, time.time(), message=message), f"rank {rank}: {message}")
 
     def _on_torch_client(self, workers: Workers, port: int) -> None:
         """The worker would go on trying for half an hour."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import socket
 import struct
@@ -10,16 +11,20 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from phalanx_launcher.cadence import Cadence
 from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.epoch import EpochPlane
 from phalanx_train.checkpoint.vault import Slot
 from phalanx_train.errors import StaleEpochError, StateError
+from phalanx_train.protocol.records import Job
 from phalanx_train.worker.control import ControlPage
 from phalanx_train.worker.link import (
     MAX_PACKET_BYTES,
     Admit,
+    AwaitDue,
     Borrow,
+    Diverged,
     Fatal,
     Granted,
     Hello,
@@ -48,6 +53,9 @@ class Shift:
     plane: EpochPlane
     passed: Callable[[int, str], None]  # a rank has passed a milestone
     fatal: Callable[[str], None]
+    crashed: Callable[[int, str], None]  # a rank counts as having crashed, though its process lives
+    cadence: Cadence
+    job: Job
     present: set[int] = field(default_factory=set)  # the ranks that have made a State
     restored: set[int] = field(default_factory=set)
     first_step: int = 0  # that the epoch restores
@@ -100,11 +108,10 @@ class Desk:
         shift.passed(rank, "start")
         lender = await shift.plane.lender()
         shift.first_step, saved_ranks = (lender.origin.step, lender.origin.ranks) if lender else (0, 0)
-        _send(
-            connection,
-            Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks),
-            [self._page.fd],
-        )
+        launch_id = hashlib.sha256(f"run {shift.job.key}".encode()).hexdigest()[:16]
+        resizable = shift.job.spec.min_nodes < shift.job.spec.max_nodes
+        welcome = Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks, launch_id, resizable)
+        _send(connection, welcome, [self._page.fd])
 
     async def _attend(self, connection: socket.socket, shift: Shift, rank: int) -> None:
         slot: Slot | None = None
@@ -120,15 +127,22 @@ class Desk:
                     case Reserve(step, size):
                         slot = await shift.plane.reserve(rank, step, size)
                         _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
-                    case Written() if slot:
-                        shift.plane.written(slot)
+                    case Written(final) if slot:
+                        shift.plane.written(slot, final)
                         slot = None
+                    case Diverged(message):
+                        shift.crashed(rank, message)
+                    case AwaitDue():
+                        await shift.cadence.chosen()
+                        _send(connection, Granted(0))
                     case Admit(halted) if shift.admit:
                         if await shift.admit(halted):  # or else it is about to be killed, and an error would be noise
                             _send(connection, Granted(0))
                     case Passed(milestone):
                         shift.passed(rank, milestone)
                         shift.restored.add(rank)
+                        if milestone == "first step":
+                            shift.cadence.begin()
                         if lender and len(shift.restored) == len(shift.ranks):
                             lender.forget()
                     case Fatal(message):

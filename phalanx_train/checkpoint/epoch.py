@@ -1,6 +1,8 @@
 """A member's part in one epoch's checkpoints: the restore, and each snapshot from its worker to its seal."""
 
 import asyncio
+import functools
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -10,7 +12,7 @@ from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint import memory
 from phalanx_train.checkpoint.cold.archivist import Archivist
 from phalanx_train.checkpoint.lender import Lender
-from phalanx_train.checkpoint.messages import Acknowledge
+from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Vote
 from phalanx_train.checkpoint.origin import ColdReader, FromColdTier, FromVaults, Origin
 from phalanx_train.checkpoint.pacer import Pacer
 from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, inherited_ranks, replicated_ranks
@@ -26,6 +28,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_WAIT_RATIO = 10  # after a wait in vain for another rank, none is made for this many times as long
+
 
 class EpochPlane:
     """What lasts for one epoch in which the node has ranks."""
@@ -36,9 +40,9 @@ class EpochPlane:
         vault: Vault,
         archivist: Archivist | None,
         job: Job,
-        on_settled: Callable[[int, float], None],
+        on_settled: Callable[[float], None],
     ) -> None:
-        """`on_settled` is told the step, and the CPU seconds that this agent spent on it."""
+        """`on_settled` is told the CPU seconds that this agent spent on a snapshot."""
         self._membership = membership
         self._vault = vault
         self._archivist = archivist
@@ -54,6 +58,10 @@ class EpochPlane:
         self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
         self._began = START, 0.0  # the latest snapshot, and this process's CPU time when it came
         self._weighed = 0
+        self._final: dict[int, Slot] = {}  # by rank: written, and to be sealed only if the workers succeed
+        self._copying: set[Slot] = set()
+        self._rounds = itertools.count()
+        self._no_waiting = START, 0.0  # for as long as this is the newest seal, and until this time
         self._lender: Lender | None = None
         self._closed = self._awaited = self._ending = False
         self.stocked = self._settled_on_origin = job.restore == START and not archivist
@@ -84,6 +92,8 @@ class EpochPlane:
     async def drain(self) -> None:
         """Let the last snapshot that all of this node's ranks took be sealed, if the cold tier is to have it."""
         if self._archivist and len(self._last_step) == len(self._ranks):
+            for slot in self._final.values():
+                self.written(slot)
             patience = allowance(self._weighed * len(self._ranks))
             await self._membership.bell.until(lambda: self._hurry_to(min(self._last_step.values())), patience)
 
@@ -94,15 +104,15 @@ class EpochPlane:
 
     async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
         """A slot for a snapshot, once the rank's last one is settled. None if the job is stopping."""
-        last = self._last_step.get(rank, 0)
-
-        def is_settled() -> bool:
-            return self._hurry_to(last)
-
-        while not await self._membership.bell.until(is_settled, 2 * self._job.spec.lease_ttl):
-            if late := [other for other in self._ranks if self._last_step.get(other, 0) < last]:
-                log.warning("step %d still lacks rank %d's shard; does every rank call commit()?", last, late[0])
-                await self._membership.bell.until(is_settled)
+        if superseded := self._final.pop(rank, None):
+            self._vault.discard(superseded)
+        else:
+            last = self._last_step.get(rank, 0)
+            await self._settle_or_abandon(last, lambda: self._hurry_to(last))
+            # A snapshot that was abandoned may still be on its way to a peer.
+            await self._membership.bell.until(
+                lambda: all(slot.rank != rank for slot in self._copying) or self._closed or self._is_over()
+            )
         self._vault.check(self._job.epoch)
         if self._closed:
             return None
@@ -110,10 +120,29 @@ class EpochPlane:
         self._last_step[rank] = step
         return self._vault.reserve(self._job.epoch, rank, Checkpoint(self._job.epoch, step), size)
 
-    def written(self, slot: Slot) -> None:
+    async def greatest(self, value: int) -> int:
+        """The greatest of the values with which all members make this call."""
+        request = Vote(self._job.epoch, next(self._rounds), self._index, value)
+        return await self._ask_sealer(lambda sealer: self._courier.vote(sealer, request))
+
+    async def snapshot_settled(self, step: int, reached: Callable[[], int]) -> None:
+        """Return once each of the node's ranks has taken a snapshot of `step` or later, and that is settled."""
+        bell, ranks = self._membership.bell, self._ranks
+        await bell.until(lambda: all(self._last_step.get(rank, 0) >= step for rank in ranks))
+        taken = max(self._last_step.values())
+        # Until a worker moves on, this may be the run's last snapshot, which is worth any wait.
+        while not await bell.until(lambda: self._is_settled(taken), self._job.spec.lease_ttl):
+            if reached() > taken:
+                await self._settle_or_abandon(taken, lambda: self._is_settled(taken))
+
+    def written(self, slot: Slot, final: bool = False) -> None:
         """The worker has finished with its slot. One that dies first leaves it unfilled, and it is never sealed."""
         if self._closed:
             return
+        if final:
+            self._final[slot.rank] = slot
+            return
+        self._copying.add(slot)
         if slot.checkpoint > self._began[0]:
             self._began, self._awaited = (slot.checkpoint, time.process_time()), False
             self._pacer.begin(slot.buffer.size * len(self._ranks) * (self._job.spec.replicas - 1))
@@ -129,11 +158,33 @@ class EpochPlane:
 
     def _hurry_to(self, step: int) -> bool:
         """Whether the snapshot of `step` needs no more waiting for. If it does, it is no longer paced."""
-        settled = self._vault.keep.as_of.step >= step or self._closed or self._is_over()
+        settled = self._is_settled(step)
         if not settled and not self._awaited:
             self._awaited = True
             self._membership.bell.ring()
         return settled
+
+    def _is_settled(self, step: int) -> bool:
+        return self._vault.keep.as_of.step >= step or self._closed or self._is_over()
+
+    async def _settle_or_abandon(self, step: int, is_settled: Callable[[], bool]) -> None:
+        """A rank that has finished, or idles, never takes the snapshot, and training must not wait for it for ever."""
+        bell, job = self._membership.bell, self._job
+        timeout = allowance(self._weighed * len(self._ranks), 2 * job.spec.lease_ttl)
+        waits = self._no_waiting[0] != self._vault.keep.sealed or time.monotonic() >= self._no_waiting[1]
+        if await bell.until(is_settled, timeout if waits else 0):
+            return
+        await bell.until(lambda: is_settled() or not self._copying)
+        request = Abandon(Checkpoint(job.epoch, step))
+        asking = functools.partial(self._ask_sealer, lambda sealer: self._courier.acknowledge(sealer, request))
+        if is_settled() or (keep := await bell.unless(is_settled, asking())) is None:
+            return
+        self._vault.settle(keep)
+        self._stored = {checkpoint: stored for checkpoint, stored in self._stored.items() if checkpoint > keep.as_of}
+        bell.ring()
+        if waits and request.checkpoint not in (keep.sealed, keep.doubtful):
+            self._no_waiting = keep.sealed, time.monotonic() + _WAIT_RATIO * timeout
+            log.warning("step %d is not saved, since not every rank has committed it; training goes on", step)
 
     def _is_over(self) -> bool:
         return self._vault.over >= self._job.epoch
@@ -175,6 +226,8 @@ class EpochPlane:
         checksum = await slot.buffer.checksum()
         self._vault.fill(self._job.epoch, slot, checksum)
         await self._replicate(slot)
+        self._copying.discard(slot)
+        self._membership.bell.ring()
         stored = self._stored.setdefault(slot.checkpoint, {})
         stored[slot.rank] = checksum
         if len(stored) == len(self._ranks):
@@ -186,7 +239,7 @@ class EpochPlane:
             self._vault.settle(keep)
             if archivist and keep.cold:
                 archivist.begin(keep.sealed, self._ranks)
-            self._on_settled(keep.as_of.step, time.process_time() - self._began[1])
+            self._on_settled(time.process_time() - self._began[1])
             self._membership.bell.ring()
 
     async def _replicate(self, slot: Slot) -> None:
@@ -210,6 +263,20 @@ class EpochPlane:
 
         for peer in holders():
             await copy_to(peer)
+
+    async def _ask_sealer(self, ask: Callable[[Peer], Awaitable[T]]) -> T:
+        """A request that fails ends the epoch, and so this."""
+        sealer, answers = self._job.members[0], []
+
+        async def run() -> None:
+            answers.append(await self._insist(sealer, lambda: ask(sealer)))
+            self._membership.bell.ring()
+
+        if not self._closed:
+            self._tasks.spawn(run())
+        await self._membership.bell.until(lambda: answers or self._is_over())
+        self._vault.check(self._job.epoch)
+        return answers[0]
 
     async def _insist(self, peer: Peer, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try until it works. A dead peer ends the epoch, and this with it; a broken link ends the job."""

@@ -44,6 +44,25 @@ class Acknowledge(Struct, tag=True):
     archiving: bool = False  # the node is still writing an earlier checkpoint to the cold tier
 
 
+class Abandon(Struct, tag=True):
+    """Stop waiting for ranks that have not taken this snapshot, or an earlier one. Answered by `Settled`."""
+
+    checkpoint: Checkpoint  # its epoch is the token
+
+
+class Vote(Struct, tag=True):
+    """Answered by `Greatest`, once every member has voted in this round."""
+
+    token: int
+    round: int
+    member: int
+    value: int
+
+
+class Greatest(Struct, tag=True):
+    value: int
+
+
 class AskOrigin(Struct, tag=True):
     """Asks the first member which cold checkpoint the epoch restores. Answered by `Chosen`."""
 
@@ -79,5 +98,5 @@ class Stale(Struct, tag=True):
     """The answer to any request whose epoch is over."""
 
 
-Reply = Proceed | Stored | Missing | Sending | Settled | Chosen | Stale
+Reply = Proceed | Stored | Missing | Sending | Settled | Greatest | Chosen | Stale
 REPLY: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)

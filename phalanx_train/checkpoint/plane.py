@@ -12,7 +12,7 @@ from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.cold.archivist import Archivist
 from phalanx_train.checkpoint.cold.shelf import Shelf
 from phalanx_train.checkpoint.epoch import EpochPlane
-from phalanx_train.checkpoint.messages import Acknowledge, AskOrigin, Chosen, FetchHeader, FetchShard, PutShard, Settled
+from phalanx_train.checkpoint.messages import Abandon, Acknowledge, AskOrigin, Chosen, FetchHeader, FetchShard, Greatest, PutShard, Settled, Vote
 from phalanx_train.checkpoint.restock import PlaneError, inherited_ranks, obtain
 from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault
@@ -42,9 +42,11 @@ class Plane:
         peers.route(FetchShard, fenced(service.fetch))
         peers.route(FetchHeader, fenced(service.fetch_header))
         peers.route(Acknowledge, fenced(self._acknowledge))
+        peers.route(Abandon, fenced(self._acknowledge))
+        peers.route(Vote, fenced(self._vote))
         peers.route(AskOrigin, fenced(self._tell_origin))
 
-    def enter(self, job: Job, on_settled: Callable[[int, float], None]) -> EpochPlane:
+    def enter(self, job: Job, on_settled: Callable[[float], None]) -> EpochPlane:
         self._epoch = job.epoch
         self._current = EpochPlane(self._membership, self._vault, self._archivist, job, on_settled)
         self._membership.bell.ring()
@@ -64,9 +66,13 @@ class Plane:
                     "the job ended at step %d, but its last snapshot was of step %d; %s", reached, sealed.step, advice
                 )
 
-    async def _acknowledge(self, connection: Connection, request: Acknowledge) -> None:
+    async def _acknowledge(self, connection: Connection, request: Acknowledge | Abandon) -> None:
         if sealer := (await self._reached(request.checkpoint.epoch, lambda plane: plane.sealer)).sealer:
             await connection.send(Settled(await sealer.acknowledge(request)))
+
+    async def _vote(self, connection: Connection, request: Vote) -> None:
+        if sealer := (await self._reached(request.token, lambda plane: plane.sealer)).sealer:
+            await connection.send(Greatest(await sealer.vote(request)))
 
     async def _tell_origin(self, connection: Connection, request: AskOrigin) -> None:
         plane = await self._reached(request.token, lambda plane: plane.chosen is not None)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from phalanx_train.aio import Tasks
-from phalanx_train.checkpoint.messages import Acknowledge
+from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Vote
 from phalanx_train.checkpoint.vault import Keep, Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.protocol import agent as actions
@@ -38,6 +38,9 @@ class Sealer:
         self._doubtful: Checkpoint | None = None
         self._unanswered = False
         self._largest = 0
+        self._abandoned = Checkpoint(job.epoch, 0)  # no snapshot up to this one is waited for
+        self._members = len(job.members)
+        self._votes: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by round, and then by member
         self._cold_is_due = cold_is_due
         self._archiving = False  # some node has said so, of the snapshot that is being settled
 
@@ -45,15 +48,29 @@ class Sealer:
         """Whether all that can be sealed up to `step` has been."""
         return self._keep.as_of.step >= step and not self._doubtful
 
-    async def acknowledge(self, request: Acknowledge) -> Keep:
-        """Return once the snapshot is settled: sealed, or passed over because the store is away."""
+    async def vote(self, request: Vote) -> int:
+        """The greatest value of the round, once it is complete."""
+        votes = self._votes[request.round]
+        votes[request.member] = request.value
+        self._votes.pop(request.round - 2, None)  # every member has had its answer
+        if len(votes) == self._members:
+            self._membership.bell.ring()
+        await self._membership.bell.until(lambda: len(votes) == self._members or self._vault.over >= self.epoch)
+        self._vault.check(self.epoch)
+        return max(votes.values())
+
+    async def acknowledge(self, request: Acknowledge | Abandon) -> Keep:
+        """Return once the snapshot is settled: sealed, abandoned, or passed over because the store is away."""
         checkpoint = request.checkpoint
         if checkpoint > self._keep.as_of:
             if checkpoint not in self._rounds:
                 self._tasks.spawn(self._settle(checkpoint, self._rounds[checkpoint]))
-            self._largest = max(self._largest, request.largest)
-            self._archiving |= request.archiving
-            self._rounds[checkpoint] |= {r: c for r, c in request.checksums.items() if r < self._world_size}
+            if isinstance(request, Abandon):
+                self._abandoned = max(self._abandoned, checkpoint)
+            else:
+                self._largest = max(self._largest, request.largest)
+                self._archiving |= request.archiving
+                self._rounds[checkpoint] |= {r: c for r, c in request.checksums.items() if r < self._world_size}
             self._membership.bell.ring()
         await self._membership.bell.until(lambda: self._keep.as_of >= checkpoint or self._vault.over >= self.epoch)
         self._vault.check(self.epoch)
@@ -61,20 +78,29 @@ class Sealer:
 
     async def _settle(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:
         bell = self._membership.bell
-        if not await bell.until(lambda: len(checksums) == self._world_size, _OVERDUE):
+
+        def is_complete() -> bool:
+            return len(checksums) == self._world_size
+
+        def is_decided() -> bool:
+            return is_complete() or checkpoint <= max(self._abandoned, self._keep.as_of)
+
+        if not await bell.until(is_decided, _OVERDUE):
             late = min(set(range(self._world_size)) - checksums.keys())
             log.warning("step %d still lacks rank %d's shard; does every rank call commit()?", checkpoint.step, late)
-            await bell.until(lambda: len(checksums) == self._world_size)
+            await bell.until(is_decided)
         if checkpoint.step >= self.last_step:  # no later snapshot would make up for it
             await bell.until(lambda: not self._doubtful)
-        if self._doubtful is None:
+        # Vaults may already have reused the slots of a snapshot that a later one has overtaken.
+        if self._doubtful is None and is_complete() and checkpoint > self._keep.as_of:
             self._doubtful, self._unanswered = checkpoint, False
             self._tasks.spawn(self._seal(checkpoint, checksums))
             # Rule 8: while the store is away, training goes on and seals pause.
             await bell.until(lambda: not self._doubtful or self._unanswered or self._membership.presence.outage)
         del self._rounds[checkpoint]
         cold = self._sealed == checkpoint and not self._archiving and self._cold_is_due()
-        self._keep, self._archiving = Keep(checkpoint, self._sealed, self._doubtful, cold), False
+        self._keep = Keep(max(checkpoint, self._keep.as_of), self._sealed, self._doubtful, cold)
+        self._archiving = False
         bell.ring()
 
     async def _seal(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:

@@ -13,11 +13,13 @@ from phalanx_train.aio import Bell
 from phalanx_train.checkpoint.buffer import MAX_HEADER_BYTES, Buffer
 from phalanx_train.checkpoint.messages import (
     REPLY,
+    Abandon,
     Acknowledge,
     AskOrigin,
     Chosen,
     FetchHeader,
     FetchShard,
+    Greatest,
     Missing,
     Proceed,
     PutShard,
@@ -25,6 +27,7 @@ from phalanx_train.checkpoint.messages import (
     Settled,
     Stale,
     Stored,
+    Vote,
 )
 from phalanx_train.checkpoint.vault import Keep, Slot, Vault
 from phalanx_train.errors import StaleEpochError
@@ -43,8 +46,8 @@ _SLOWEST_RATE = 10e6  # bytes a second
 _PART = 4 << 20
 
 
-def allowance(size: int) -> float:
-    return _PATIENCE + size / _SLOWEST_RATE
+def allowance(size: int, least: float = _PATIENCE) -> float:
+    return least + size / _SLOWEST_RATE
 
 
 def _time_limit(size: int) -> asyncio.Timeout:
@@ -174,9 +177,13 @@ class Courier:
             await connection.receive_into(header.view)
             return header
 
-    async def acknowledge(self, sealer: Peer, request: Acknowledge) -> Keep:
+    async def acknowledge(self, sealer: Peer, request: Acknowledge | Abandon) -> Keep:
         async with self._asking(sealer, request) as connection:
             return (await _reply(connection, sealer, Settled)).keep
+
+    async def vote(self, first: Peer, request: Vote) -> int:
+        async with self._asking(first, request) as connection:
+            return (await _reply(connection, first, Greatest)).value
 
     async def ask_origin(self, first: Peer, token: int) -> str:
         async with self._asking(first, AskOrigin(token)) as connection:

@@ -20,6 +20,10 @@ from phalanx_train.worker.state import State
 log = logging.getLogger(__name__)
 
 
+class _TrainerState(State):
+    _runs_own_loop = False
+
+
 class PhalanxCallback(TrainerCallback):
     """Saves and restores all that a Trainer needs to resume exactly. Outside `phalanx-run` it does nothing.
 
@@ -56,7 +60,7 @@ class PhalanxCallback(TrainerCallback):
                     "call trainer.train(resume_from_checkpoint=callback.resume_path())"
                 )
         progress = Progress(trainer, self._saved)
-        state = State(**objects_of(trainer, progress, self._objects))
+        state = _TrainerState(**objects_of(trainer, progress, self._objects))
         state.step = trainer.state.global_step  # the job may have begun from a checkpoint of Trainer's own
         self._hooks.enter_context(internals.between_steps(trainer, functools.partial(_commit, trainer, state)))
         if stub:

@@ -10,8 +10,8 @@ MAX_WORKERS_PER_NODE = 1024
 OPEN, CLOSED = 0, -1  # the gate's states, besides the step after which workers halt
 STACK_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else 0
 
-_OVER, _SETTLED, _EFFORT, _GATE = range(4)
-_STEP, _ISSUED, _EXCHANGED, _REDUCED, _PID, _OUTSIDE, _EXITING = range(7)
+_OVER, _EFFORT, _GATE, _BID, _DUE = range(5)
+_STEP, _ISSUED, _EXCHANGED, _REDUCED, _PID, _OUTSIDE, _EXITING, _COST = range(8)
 _LINE = 8  # words: each worker writes a cache line of its own
 _SIZE = 8 * _LINE * (1 + MAX_WORKERS_PER_NODE)
 _MAX_STACKS_BYTES = 1 << 16
@@ -56,6 +56,15 @@ class Vitals:
     def outside(self, seconds: float) -> None:
         self._words[_OUTSIDE] = int(seconds * 1e9)
 
+    @property
+    def snapshot_cost(self) -> float:
+        """The seconds that its last snapshot took from training."""
+        return self._words[_COST] / 1e9
+
+    @snapshot_cost.setter
+    def snapshot_cost(self, seconds: float) -> None:
+        self._words[_COST] = int(seconds * 1e9)
+
     def advance(self, step: int) -> None:
         self._words[_STEP], self._words[_ISSUED] = step, 0
 
@@ -91,14 +100,27 @@ class ControlPage:
         return self._words[_OVER]
 
     @property
-    def settled(self) -> int:
-        """The step of the node's last snapshot that needs no more waiting for."""
-        return self._words[_SETTLED]
+    def effort(self) -> float:
+        """The CPU seconds that the agent spent on the node's last snapshot."""
+        return self._words[_EFFORT] / 1e9
 
     @property
-    def effort(self) -> float:
-        """The CPU seconds that the agent spent on that snapshot."""
-        return self._words[_EFFORT] / 1e9
+    def bid(self) -> int:
+        """While the agents choose the step of a snapshot: the step at which a worker must wait for their choice."""
+        return self._words[_BID]
+
+    @bid.setter
+    def bid(self, step: int) -> None:
+        self._words[_BID] = step
+
+    @property
+    def due(self) -> int:
+        """The step that the agents have last chosen for a snapshot."""
+        return self._words[_DUE]
+
+    @due.setter
+    def due(self, step: int) -> None:
+        self._words[_DUE] = step
 
     @property
     def reached(self) -> int:
@@ -120,15 +142,14 @@ class ControlPage:
     def fence(self, epoch: int) -> None:
         self._words[_OVER] = epoch
 
-    def settle(self, step: int, effort: float) -> None:
-        self._words[_EFFORT] = int(effort * 1e9)
-        self._words[_SETTLED] = step
+    def record_effort(self, seconds: float) -> None:
+        self._words[_EFFORT] = int(seconds * 1e9)
 
     def advance(self, local_rank: int, step: int) -> None:
         self.vitals(local_rank).advance(step)
 
     def begin(self) -> None:
-        rest = self._words[_SETTLED:].cast("B")
+        rest = self._words[_EFFORT:].cast("B")
         rest[:] = bytes(len(rest))
         os.ftruncate(self.fd, _SIZE)
 

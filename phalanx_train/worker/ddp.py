@@ -8,7 +8,6 @@ This is the one module that uses DDP's private names.
 
 import functools
 import gc
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
-log = logging.getLogger(__name__)
+from phalanx_train.worker import comm_hooks
 
 
 class _Mute(ProcessGroup):
@@ -35,6 +34,10 @@ class Wrapper:
         embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         self._sparse = {each.weight for each in ddp.modules() if isinstance(each, embeddings) and each.sparse}
         self._order: list[int] | None = None  # of the regrouped buckets' parameters
+        self._reduced = [parameter for parameter in self._parameters if parameter.requires_grad]
+        if self._regroups:
+            self._reduced = ddp._build_parameters_for_reducer()[0]
+        self._hook_count = len(self._hooks)
 
     @property
     def group(self) -> ProcessGroup:
@@ -49,53 +52,87 @@ class Wrapper:
     def device(self) -> torch.device:
         return self._ddp.device  # type: ignore[no-any-return]
 
-    def identical(self, objects: Iterable[object]) -> Iterator[torch.Tensor]:
-        """What should be the same on every rank: reduced parameters, and a stock optimizer's state for them."""
-        if getattr(self._ddp, "_comm_hooks", True):  # a hook may let ranks drift apart, as local SGD does
+    @property
+    def has_uneven_inputs(self) -> bool:
+        """Whether it has been under `join()`, so that a rank may be answering collectives without committing."""
+        return bool(self._ddp._join_config.enable)
+
+    @property
+    def is_resumable(self) -> bool:
+        """A static graph shows its order only in its second backward pass, so its first leaves nothing to replay."""
+        ddp = self._ddp
+        started = ddp.static_graph and ddp._static_graph_delay_allreduce_enqueued
+        return not (started and self._order is None and self.group.size() > 2)
+
+    def wraps(self, ddp: DistributedDataParallel) -> bool:
+        return ddp is self._ddp
+
+    def identical(self, optimizers: Iterable[torch.optim.Optimizer]) -> list[list[torch.Tensor]]:
+        """What is likely to be the same on every rank, in kinds: parameters, their gradients, and their state."""
+
+        def state() -> Iterator[torch.Tensor]:
+            for optimizer in optimizers:
+                if type(optimizer).__module__.startswith("torch.optim."):
+                    for parameter in self._reduced:
+                        yield from filter(torch.is_tensor, optimizer.state.get(parameter, {}).values())
+
+        return [self._reduced, [each.grad for each in self._reduced if each.grad is not None], list(state())]
+
+    def observe(self) -> None:
+        """Learn the order, if a backward pass has shown it. Asking DDP to regroup would be a collective."""
+        ddp = self._ddp
+        if self._order is not None or not self._regroups:
             return
-        reduced = [parameter for parameter in self._ddp._module_parameters if parameter.requires_grad]
-        yield from reduced
-        for each in objects:
-            if isinstance(each, torch.optim.Optimizer) and type(each).__module__.startswith("torch.optim."):
-                for parameter in reduced:
-                    yield from filter(torch.is_tensor, each.state.get(parameter, {}).values())
+        ready_at = ddp.reducer.get_backward_stats()
+        if ddp._has_rebuilt_buckets and not self._sparse:  # of which it has no zeros to show
+            ordered = [each for bucket in ddp.reducer._get_zeros_like_grad_buckets() for each in bucket.parameters()]
+        elif any(ready_at):
+            ordered = [self._reduced[index] for index in sorted(range(len(ready_at)), key=ready_at.__getitem__)]
+        else:
+            return
+        position = {id(parameter): index for index, parameter in enumerate(self._parameters)}
+        self._order = [position[id(parameter)] for parameter in ordered]
 
     def capture(self) -> dict[str, Any]:
-        """A collective, the first time after a backward pass."""
-        ddp = self._ddp
-        if self._order is None and self._regroups:
-            # DDP would do this at its next forward pass, with the same result.
-            ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets() or ddp._has_rebuilt_buckets
-            if ddp._has_rebuilt_buckets:
-                position = {id(parameter): index for index, parameter in enumerate(self._parameters)}
-                buckets = ddp.reducer._get_zeros_like_grad_buckets()
-                self._order = [position[id(parameter)] for bucket in buckets for parameter in bucket.parameters()]
-        order = None if self._order is None else torch.tensor(self._order)
-        return {"order": order, "sync_buffers": ddp.require_forward_param_sync}
+        self.observe()
+        return {
+            "order": None if self._order is None else torch.tensor(self._order),
+            "sync_buffers": self._ddp.require_forward_param_sync,
+            "hooks": comm_hooks.capture(self._hooks, registered_early=self._hook_count),
+        }
 
     def reinstate(self, captured: dict[str, Any]) -> None:
-        """Replay the order in which gradients became ready, with zeros."""
+        """A collective."""
         ddp = self._ddp
+        if captured["order"] is not None and self._regroups:
+            self._order = captured["order"].tolist()  # asking DDP for it would take as much memory as the gradients
+            grads = [parameter.grad for parameter in self._parameters]
+            self._regroup([self._parameters[index] for index in self._order])
+            for parameter, grad in zip(self._parameters, grads, strict=True):
+                parameter.grad = grad
         ddp.require_forward_param_sync = captured["sync_buffers"]
-        if ddp.static_graph and self.group.size() > 2 and self.group.rank() == 0:
-            log.warning("phalanx: with static_graph=True, a resume can differ in its last bits")
-        if captured["order"] is None or not self._regroups:
-            return
-        grads = [parameter.grad for parameter in self._parameters]
-        ddp.reducer._reset_state()  # in case the script has already run a backward pass
-        ddp.reducer.prepare_for_forward()
-        ddp.reducer.prepare_for_backward([])
-        self._order = captured["order"].tolist()  # asking DDP for it would take as much memory as the gradients
+        comm_hooks.reinstate(self._hooks, captured.get("hooks", []))  # last, since the replay has run them
+
+    def _regroup(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Replay the order in which gradients became ready, with zeros."""
+        reducer = self._ddp.reducer
+        reducer._reset_state()  # in case the script has already run a backward pass
         # The reducer holds only the C++ half of a group, so this needs a name.
         mute = _Mute(self.group.rank(), self.group.size())  # type: ignore[call-arg]
-        ddp.reducer._update_process_group(mute)
-        for index in self._order:
-            parameter = self._parameters[index]
-            parameter.grad = None
-            parameter.backward(self._zeros_for(parameter))
-        ddp.reducer._update_process_group(self.group)
-        for parameter, grad in zip(self._parameters, grads, strict=True):
-            parameter.grad = grad
+        reducer._update_process_group(mute)
+        for counts_hooks in (True, False) if self._ddp.static_graph else (False,):
+            reducer.prepare_for_forward()
+            reducer.prepare_for_backward([])
+            for parameter in parameters:
+                parameter.grad = None
+                parameter.backward(self._zeros_for(parameter))
+            if counts_hooks:
+                reducer._delay_all_reduce()
+        reducer._update_process_group(self.group)
+        if self._ddp.static_graph:  # it keeps these buckets, and learns the real graph from the next step
+            reducer._rebuild_buckets()
+            reducer._reset_state()
+            self._ddp._static_graph_delay_allreduce_enqueued = False
 
     def _zeros_for(self, parameter: torch.nn.Parameter) -> torch.Tensor:
         if parameter in self._sparse:
@@ -106,7 +143,11 @@ class Wrapper:
     @property
     def _regroups(self) -> bool:
         ddp = self._ddp
-        return hasattr(ddp, "reducer") and not (ddp.find_unused_parameters or ddp.static_graph)
+        return hasattr(ddp, "reducer") and (ddp.static_graph or not ddp.find_unused_parameters)
+
+    @property
+    def _hooks(self) -> list[tuple[Any, Any]]:
+        return getattr(self._ddp, "_comm_hooks", [])
 
 
 def find_wrappers(objects: Iterable[object]) -> list[Wrapper]:

@@ -37,6 +37,8 @@ class Welcome(Struct, tag=True):
     snapshot_every: int | None
     fence: bool
     saved_ranks: int  # of the checkpoint to restore; 0 at the start
+    launch_id: str = ""  # the same in every epoch of this job, and new at a relaunch
+    resizable: bool = False
 
 
 class Borrow(Struct, tag=True):
@@ -68,7 +70,17 @@ class Granted(Struct, tag=True):
 
 
 class Written(Struct, tag=True):
-    pass
+    final: bool = False  # the script has left its loop, so this is to be sealed only if the workers succeed
+
+
+class Diverged(Struct, tag=True):
+    """In place of `Written`: the weights are no longer finite. It counts as a crash of the worker."""
+
+    message: str
+
+
+class AwaitDue(Struct, tag=True):
+    """Answered by `Granted`, once the agents have chosen the step of the next snapshot."""
 
 
 class Admit(Struct, tag=True):
@@ -92,7 +104,7 @@ class Refused(Struct, tag=True):
     stale: bool = True  # or else it is the state that is at fault
 
 
-Request = Hello | Watch | Borrow | Weigh | Reserve | Written | Admit | Passed | Fatal
+Request = Hello | Watch | Borrow | Weigh | Reserve | Written | Diverged | AwaitDue | Admit | Passed | Fatal
 
 
 def socket_address(name: str) -> str:

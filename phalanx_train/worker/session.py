@@ -3,20 +3,28 @@
 import contextlib
 import copy
 import functools
-import logging
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
+
+import torch
 
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.worker import fence
 from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.cadence import Auto, Every
+from phalanx_train.worker.batches import Position
+from phalanx_train.worker.checks import Checks
+from phalanx_train.worker.generators import Generators
+from phalanx_train.worker.gradients import Gradients
+from phalanx_train.worker.rewind import rewind
+from phalanx_train.worker.schedule import Schedule
+from phalanx_train.worker.source import Source, release, stack
+from phalanx_train.worker.weights import weights_of
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
 from phalanx_train.worker.link import (
@@ -25,6 +33,7 @@ from phalanx_train.worker.link import (
     SOCKET_VARIABLE,
     Admit,
     AgentLink,
+    AwaitDue,
     Fatal,
     Granted,
     Hello,
@@ -36,8 +45,6 @@ from phalanx_train.worker.restore import restore
 from phalanx_train.worker.snapshot import Snapshotter
 from phalanx_train.worker.stopwatch import Stopwatch
 
-log = logging.getLogger(__name__)
-
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 
@@ -45,6 +52,20 @@ _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 def current() -> "Session | None":
     """None outside `phalanx-run`."""
     return Session() if SOCKET_VARIABLE in os.environ else None
+
+
+class Identity:
+    """A part of the checkpoint: the run's id, and the launch that saved it."""
+
+    def __init__(self, launch_id: str) -> None:
+        self.run_id = self._launch_id = launch_id
+        self.is_same_launch = False
+
+    def capture(self) -> tuple[str, str]:
+        return self.run_id, self._launch_id
+
+    def reinstate(self, saved: tuple[str, str], resized: bool) -> None:
+        self.run_id, self.is_same_launch = saved[0], saved[1] == self._launch_id
 
 
 class Session:
@@ -57,6 +78,8 @@ class Session:
         self._report_state_errors()
         self._welcome, (page,) = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
         self._page = ControlPage(page)
+        self.identity = Identity(self._welcome.launch_id)
+        self._due = 0  # the last step that the agents have chosen, and this worker has come to
         self._vitals = self._page.vitals(self._welcome.local_rank)
         self._page.offer_stacks(self._welcome.local_rank)
         if self._welcome.fence:
@@ -72,57 +95,106 @@ class Session:
             raise StateError(f"the checkpoint does not match the script: it has no {name!r}")
         return copy.deepcopy(state[name])
 
-    def open(self, objects: Mapping[str, Any]) -> int:
-        """Restore the objects, and return the step that they are at."""
+    def open(
+        self, state: object, objects: Mapping[str, Any], position: Position, maker: FrameType, own_loop: bool
+    ) -> int | None:
+        """Restore the objects, and return the step that they are at; None if there is no checkpoint.
+
+        `maker` is the frame that makes the `state`. Without `own_loop`, a framework resumes its loop itself.
+        """
         if self._opened:
             raise StateError("a script can have only one State; pass all of its objects to that one")
         self._opened = True
-        contents = Contents(objects)
-        contents.parts["iterators"] = Iterators(objects)
-        step = restore(contents, self._saved) if self._saved else 0
-        self._saved = None
-        self._snapshotter = snapshotter = Snapshotter(contents, self._link)
-        self._cadence: Every | Auto
-        if every := self._welcome.snapshot_every:
-            self._cadence = Every(every)
-        else:
-            on_cpu = contents.device.type == "cpu"  # where the agent's work takes cores from training
-            self._cadence = Auto(
-                int(os.environ["WORLD_SIZE"]),
-                contents,
-                step,
-                busy=lambda: self._page.settled < snapshotter.last_step,
-                aftermath=lambda: self._page.effort if on_cpu else snapshotter.copier.lag,
-            )
+        self._contents = contents = Contents(objects)
+        source = Source(maker, state, contents.held)
+        self._checks = Checks(contents, source, maker, own_loop)
+        optimizers = [each for each in contents.held if isinstance(each, torch.optim.Optimizer)]
+        self.gradients = Gradients(
+            lambda: weights_of(contents.held), optimizers, lambda: not own_loop or source.mentions("zero_grad")
+        )
+        self._generators = Generators(source.variables(stack(maker)), contents.held)
+        release(stack(maker))
+        iterators = Iterators(objects, source.skips, self._rewind_same_launch if own_loop else None, own_loop)
+        if self._welcome.resizable:
+            iterators.refuse_resizing()
+        contents.parts |= {
+            "identity": self.identity,
+            "position": position,
+            "iterators": iterators,
+            "gradients": self.gradients,
+            "generators": self._generators,
+        }
+        step = restore(contents, self._saved) if self._saved else None
+        if self._saved:
+            iterators.restored()
+        self._snapshotter = Snapshotter(contents, self._link)
+        self.schedule = Schedule(
+            contents, self._snapshotter, source, self._checks, position, iterators, self.gradients, own_loop
+        )
         self._stopwatch = Stopwatch(self._vitals, contents.device)
         fence.time_with(self._stopwatch)
         self._link.tell(Passed("restore"))
         return step
 
-    def commit(self, step: int, snapshot: bool) -> None:
-        if self._page.over >= self._epoch:
+    def rewind(self) -> Callable[[], None]:
+        """Note the restored state. The result puts it back, once the top of an epoch's body has been run again."""
+        if self._saved is None:
+            return lambda: None
+        parts = [(part, copy.deepcopy(part.capture())) for part in (self.gradients, self._generators)]
+        put_back = rewind(self._contents, self._saved)
+
+        def undo() -> None:
+            put_back()
+            for part, saved in parts:
+                part.reinstate(saved, False)
+
+        return undo
+
+    def step_was_set(self) -> None:
+        if not self._stepped:  # the script has loaded weights of its own
+            self._snapshotter.exempt_infinities()
+
+    def check_unread(self, caller: FrameType) -> None:
+        self._checks.check_unread(caller)
+
+    def commit(self, caller: FrameType, step: int, due: bool, forced: bool) -> None:
+        page = self._page
+        if page.over >= self._epoch:
             raise fence.stale(self._epoch)
         self._stopwatch.end_step()
         self._vitals.advance(step)
         if not self._stepped:
             self._stepped = True
+            due |= self._saved is None and not self._welcome.snapshot_every
+            self._saved = None
             self._link.tell(Passed("first step"))
-        if self._page.gate == CLOSED:
+        if page.gate == CLOSED:
             self._link.ask(Admit(halted=False), Granted)
-        halts = OPEN < self._page.gate <= step
-        self._cadence.run(step, self._snapshotter.snapshot)
-        if snapshot or halts:
-            if self._snapshotter.last_step != step:
-                self._snapshotter.snapshot(step)
-            self._snapshotter.copier.join()  # the script may go on to change its weights by other means
-            if self._snapshotter.declined:
-                log.warning("phalanx: step %d is not saved, since the job is stopping", step)
-        if step == 1 and not self._snapshotter.last_step:
-            self._snapshotter.rehearse(step)
-        if halts:  # until it is killed, unless the job stops first
-            self._link.ask(Admit(halted=True), Granted)
+        halts = OPEN < page.gate <= step
+        due |= step % every == 0 if (every := self._welcome.snapshot_every) else self._is_chosen(step)
+        self.schedule.run(caller, step, due, forced or halts, self._halt if halts else self._report_cost)
         if self._welcome.fence:
             self._stopwatch.begin_step()
+
+    def _is_chosen(self, step: int) -> bool:
+        """Whether the agents have chosen this step for a snapshot."""
+        if OPEN != self._page.bid <= step:
+            self._link.ask(AwaitDue(), Granted)
+        if is_due := self._due < self._page.due <= step:
+            self._due = self._page.due
+        return is_due
+
+    def _report_cost(self) -> None:
+        on_cpu = self._snapshotter.on_cpu  # where the agent's work takes cores from training
+        self._vitals.snapshot_cost = self._snapshotter.cost + (self._page.effort if on_cpu else 0)
+
+    def _halt(self) -> None:
+        """Until this worker is killed, unless the job stops first."""
+        self._link.ask(Admit(halted=True), Granted)
+
+    def _rewind_same_launch(self) -> Callable[[], None]:
+        """What a relaunched script does between its State and its first batch may be a setting that the user wants."""
+        return self.rewind() if self.identity.is_same_launch else lambda: None
 
     def _report_state_errors(self) -> None:
         """Have an uncaught `StateError` become the job's verdict, said once, and not a traceback on each rank."""

@@ -1,5 +1,7 @@
 """Stores once what a data-parallel group keeps identical: each rank saves a share, and gets the rest back."""
 
+import functools
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -10,24 +12,93 @@ import xxhash
 from phalanx_train.checkpoint.dtensors import is_dtensor
 from phalanx_train.checkpoint.shard import Piece, Whole, deal, view_as
 from phalanx_train.errors import StateError
+from phalanx_train.worker.weights import address
 from phalanx_train.worker.ddp import Wrapper
 
 _BATCH_BYTES = 16 << 20
 _SMALL_BYTES = 1 << 20  # from here up, staging a tensor costs more than a collective of its own
 _IN_FLIGHT = 8
+_WORDS = 1 << 21
+_DIGEST_RANGE = 1 << 44  # so that the sum of half a million fits the store's 63 bits
+_LATE = "late"
 
 
-def confirm(wrapper: Wrapper, objects: Iterable[object], tensors: Mapping[str, torch.Tensor]) -> list[str]:
-    """The paths of the tensors that should be identical across the group, and are. A collective."""
-    if wrapper.group.size() == 1:
-        return []
-    expected = {_identity(tensor) for tensor in wrapper.identical(objects)} - {()}
-    paths = [path for path, t in tensors.items() if t.dim() and t.numel() and _identity(t) in expected]
-    signature = repr([(path, tensors[path].shape, tensors[path].dtype) for path in paths])
-    if not all(_agreed(wrapper, [xxhash.xxh3_64_intdigest(signature.encode())])) or not paths:
-        return []
-    same = _agreed(wrapper, [_checksum(tensors[path]) for path in paths])
-    return [path for path, agreed in zip(paths, same, strict=True) if agreed]
+def candidates(
+    wrapper: Wrapper, optimizers: Iterable[torch.optim.Optimizer], tensors: Mapping[str, torch.Tensor]
+) -> list[list[str]]:
+    """The paths of the tensors that should be identical across the group, in kinds that stand or fall together."""
+    kinds = wrapper.identical(optimizers)
+    kind_of = {address(tensor): index for index, kind in enumerate(kinds) for tensor in kind}
+    paths: list[list[str]] = [[] for _ in kinds]
+    for path, tensor in tensors.items():
+        if tensor.dim() and not is_dtensor(tensor) and (at := address(tensor)) and at in kind_of:
+            paths[kind_of[at]].append(path)
+    return paths
+
+
+class Comparison:
+    """Finds out, at a snapshot, which digests are the same on every rank of a group.
+
+    It goes through the group's store, since a collective would hang, or abort, if a rank had finished or were idle.
+    """
+
+    def __init__(self, wrapper: Wrapper, name: str) -> None:
+        self._store, self._size, self._name = wrapper.group.get_group_store(), wrapper.group.size(), name
+        self._keys: list[str] = []  # of earlier comparisons
+        self._missed: str | None = None  # the count of the last, if a rank was not in time for that
+
+    def run(self, step: int, digests: list[int], timeout: float) -> list[bool] | None:
+        """None, on every rank alike, if one of them did not come in time."""
+        store, prefix = self._store, f"phalanx/{self._name}/{step}"
+        count, verdict, sums = f"{prefix}/count", f"{prefix}/verdict", [f"{prefix}/{i}" for i in range(len(digests))]
+        digests = [digest % _DIGEST_RANGE for digest in digests]
+        for key, digest in zip(sums, digests, strict=True):
+            store.add(key, digest)
+        if store.add(count, 1) == self._size:
+            same = (store.add(key, 0) == self._size * digest for key, digest in zip(sums, digests, strict=True))
+            answer = store.compare_set(verdict, "", "".join(str(int(each)) for each in same)).decode()
+            for key in self._keys:
+                store.delete_key(key)
+            self._keys.clear()
+        else:
+            if self._missed and store.add(self._missed, 0) < self._size:  # it has still not come
+                timeout = 0
+            began = time.monotonic()
+            while not store.check([verdict]) and (waited := time.monotonic() - began) < timeout:
+                time.sleep(min(waited / 10 + 1e-4, 0.05))  # the store's own wait logs a warning when it times out
+            answer = store.compare_set(verdict, "", _LATE).decode()
+        if answer != _LATE:
+            self._keys.clear()  # the last to come has deleted them
+        self._keys += [count, verdict, *sums]
+        self._missed = count if answer == _LATE else None
+        return None if answer == _LATE else [each == "1" for each in answer]
+
+
+def digest(tensors: Mapping[str, torch.Tensor]) -> int:
+    """Of their names, shapes, dtypes and bits. A GPU's tensors are read on the GPU."""
+    whole = xxhash.xxh3_64(repr([(path, each.shape, each.dtype) for path, each in tensors.items()]).encode())
+    sums = []
+    for tensor in tensors.values():
+        flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+        if flat.is_cpu:
+            whole.update(flat.numpy().data)
+        else:
+            sums += weighted_sums(flat)
+    if sums:
+        whole.update(torch.stack([each.to(sums[0].device) for each in sums]).cpu().numpy().data)
+    return whole.intdigest()
+
+
+def weighted_sums(data: torch.Tensor) -> list[torch.Tensor]:
+    """A checksum of each stretch of some bytes. Each word has an odd weight of its own, so changes do not cancel."""
+    aligned = data.numel() % 4 == data.storage_offset() % 4 == 0
+    words = data.view(torch.int32) if aligned else data
+    return [(part * _weights(data.device)[: len(part)]).sum() for part in words.split(_WORDS)]
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    return (torch.randint(1 << 62, (_WORDS,), generator=torch.Generator().manual_seed(0), device="cpu") | 1).to(device)
 
 
 def shares(wrapper: Wrapper, group: int, tensors: Mapping[str, Whole]) -> list[dict[str, Piece]]:
@@ -87,18 +158,6 @@ def _batches(places: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Ten
         batch[path], size = place, size + place.nbytes
     if batch:
         yield batch
-
-
-def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    return (
-        (tensor.data_ptr(), tensor.shape, tensor.dtype)
-        if tensor.layout is torch.strided and not is_dtensor(tensor)
-        else ()
-    )
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _agreed(wrapper: Wrapper, checksums: list[int]) -> list[bool]:

@@ -1,10 +1,12 @@
 """Copies a rank's state into a buffer that its agent owns."""
 
-import itertools
+import contextlib
 import mmap
 import os
+import threading
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -12,14 +14,25 @@ from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.shard import Layout, Piece, Whole
 from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
-from phalanx_train.errors import StateError
-from phalanx_train.worker import sharing
+from phalanx_train.errors import StaleEpochError, StateError
+from phalanx_train.worker import sharing, weights
 from phalanx_train.worker.borrowed import current_grid
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.copier import Copier, CudaCopier
-from phalanx_train.worker.link import AgentLink, Fatal, Granted, Reserve, Weigh, Written
+from phalanx_train.worker.link import AgentLink, Diverged, Fatal, Granted, Reserve, Weigh, Written
 
 _PAGE = 4096
+_INLINE_BYTES = 4 << 20  # the weights of a larger shard are tested in a thread, while training goes on
+_TIMEOUT, _URGENT_TIMEOUT = 10.0, 600.0  # seconds to wait for the other ranks of a DDP group
+
+
+class Captured(NamedTuple):
+    """A rank's state at one moment. The tensors are the script's own, and not yet copied."""
+
+    step: int
+    tensors: dict[str, torch.Tensor]
+    tree: bytes
+    seconds: float  # that capturing took
 
 
 @dataclass
@@ -37,75 +50,138 @@ class Snapshotter:
         self._contents = contents
         self._link = link
         device = contents.device
-        self.copier = (
+        self.on_cpu = device.type == "cpu"
+        self._copier = (
             CudaCopier(device, contents.optimizers.values(), lambda why: link.tell(Fatal(why)))
             if device.type == "cuda"
             else Copier()
         )
-        self._shared: dict[str, tuple[int, torch.Size]] | None = None  # by path: the group, and the shape confirmed
+        self._comparisons = {
+            group: sharing.Comparison(wrapper, str(group))
+            for group, wrapper in enumerate(contents.wrappers)
+            if wrapper.group.size() > 1
+        }
+        self._was_late = False
         self._signature: list[object] = []
         self._layout = Layout({}, {}, 0)
+        self._weights: list[str] = []  # the paths of those that must be finite
         self._mappings: dict[int, _Mapping] = {}
-        self._count = itertools.count()
+        self._tester: threading.Thread | None = None
+        self._blocked = self._tested = 0.0
+        self.exempt_infinities()
+
+    @property
+    def cost(self) -> float:
+        """The seconds that the last snapshot took from training, less those that only an epoch's first few take."""
+        return self._blocked + (self._tested if self.on_cpu else self._copier.lag)
+
+    def exempt_infinities(self) -> None:
+        """Weights that are not finite now are meant to be so, as a mask is."""
+        self._exempt = weights.not_finite(weights.weights_of(self._contents.held))
 
     @torch.no_grad()
+    def capture(self, step: int) -> Captured:
+        if step <= self.last_step:
+            raise StateError(f"state.step went back to {step}, after a snapshot of step {self.last_step}")
+        self.join()
+        started = time.perf_counter()
+        return Captured(step, *flatten(self._contents.capture(step)), time.perf_counter() - started)
+
     def rehearse(self, step: int) -> None:
         """Raise now what a snapshot would raise much later."""
-        self._fit(*flatten(self._contents.capture(step)))
+        captured = self.capture(step)
+        kinds = ((group, kind) for group in self._comparisons for kind in self._candidates(group, captured.tensors))
+        self._fit(captured, {path: group for group, kind in kinds for path in kind})
         self._link.ask(Weigh(self._layout.size), Granted)
 
     @torch.no_grad()
-    def snapshot(self, step: int) -> float:
-        """Returns the seconds that it took, less those that only an epoch's first few snapshots take."""
-        started, setup = time.perf_counter(), 0.0
-        if step <= self.last_step:
-            raise StateError(f"state.step went back to {step}, after a snapshot of step {self.last_step}")
-        self.copier.join()
-        tensors, tree = flatten(self._contents.capture(step))
-        captured = time.perf_counter()
-        sources, layout = self._fit(tensors, tree), self._layout
+    def write(self, captured: Captured, urgent: bool, final: bool) -> bool:
+        """False if it is left for the next step, which every rank of its DDP groups then does.
+
+        An `urgent` one is never left. A `final` one is sealed only if the workers succeed.
+        """
+        step, tensors = captured.step, captured.tensors
+        if (shared := self._compare(captured, urgent)) is None:
+            return False
+        sources, layout = self._fit(captured, shared), self._layout
         granted, fds = self._link.ask(Reserve(step, layout.size), Granted)
-        self.last_step = step
+        self.last_step, self.declined = step, not fds
         if fds:
             mapping = self._map(granted.serial, fds[0])
-            if (taken := next(self._count)) < SLOTS_PER_RANK:
-                setup = time.perf_counter() - (captured if taken else started)
-            layout.write_frame(mapping.memory, tree)
+            started = time.perf_counter()
+            layout.write_frame(mapping.memory, captured.tree)
             copies = {path: (view, layout.pieces[path].within(sources[path])) for path, view in mapping.views.items()}
-            self.copier.copy(copies, tensors, then=lambda: self._link.tell(Written()))
-        self.declined = not fds
-        return time.perf_counter() - started - setup
+            copied = {path: mapping.views[path] for path in self._weights}
+            self._copier.copy(copies, tensors, then=lambda: self._hand_over(step, copied, final))
+            self._blocked += time.perf_counter() - started
+        return True
 
-    def _fit(self, tensors: dict[str, torch.Tensor], tree: bytes) -> dict[str, torch.Tensor]:
+    def join(self) -> None:
+        """Wait until the agent has been told of the last snapshot."""
+        self._copier.join()
+        if self._tester:
+            self._tester.join()
+
+    def _candidates(self, group: int, tensors: dict[str, torch.Tensor]) -> list[list[str]]:
+        wrapper = self._contents.wrappers[group]
+        optimizers = [each for each in self._contents.held if isinstance(each, torch.optim.Optimizer)]
+        return [] if wrapper.has_uneven_inputs else sharing.candidates(wrapper, optimizers, tensors)
+
+    def _compare(self, captured: Captured, urgent: bool) -> dict[str, int] | None:
+        """The group of each tensor that is the same on all of that group's ranks."""
+        shared, late, self._blocked = {}, False, captured.seconds
+        for group, comparison in self._comparisons.items():
+            started = time.perf_counter()
+            if kinds := self._candidates(group, captured.tensors):
+                digests = [sharing.digest({path: captured.tensors[path] for path in kind}) for kind in kinds]
+                # The wait is left out of the cost: the next step's first collective would have had it instead.
+                self._blocked += time.perf_counter() - started
+                same = comparison.run(captured.step, digests, _URGENT_TIMEOUT if urgent else _TIMEOUT)
+                late |= same is None
+                shared |= {path: group for kind, agreed in zip(kinds, same or (), strict=False) if agreed for path in kind}
+        # A rank that is late once is evaluating or saving. One that is late again is idle, so each stores all it has.
+        was_late, self._was_late = self._was_late, late
+        return None if late and not (urgent or was_late) else shared
+
+    def _fit(self, captured: Captured, shared: dict[str, int]) -> dict[str, torch.Tensor]:
         """Make sure that the layout fits, and return what this rank has of each tensor."""
-        sources = {path: local(tensor) for path, tensor in tensors.items()}
-        signature: list[object] = [(path, source.dtype, source.size()) for path, source in sources.items()]
-        if signature != self._signature or len(tree) > self._layout.tree_room:
-            self._layout, self._signature = self._lay_out(tensors, len(tree)), signature
+        sources = {path: local(tensor) for path, tensor in captured.tensors.items()}
+        signature: list[object] = [shared, *((path, source.dtype, source.size()) for path, source in sources.items())]
+        if signature != self._signature or len(captured.tree) > self._layout.tree_room:
+            self._layout, self._signature = self._lay_out(captured, shared), signature
             self._mappings.clear()
+            trained = (each for each in weights.weights_of(self._contents.held) if id(each) not in self._exempt)
+            addresses = set(map(weights.address, trained)) - {None}
+            self._weights = [path for path in self._layout.pieces if weights.address(sources[path]) in addresses]
         return sources
 
-    def _lay_out(self, tensors: dict[str, torch.Tensor], tree_size: int) -> Layout:
-        contents = self._contents
-        for path, tensor in tensors.items():
-            Whole.of(path, tensor)  # before any collective, which the other ranks would wait in
-        if self._shared is None:  # the epoch's first snapshot. Whatever appears later is stored for each rank
-            self._shared = {
-                path: (group, tensors[path].shape)
-                for group, wrapper in enumerate(contents.wrappers)
-                for path in sharing.confirm(wrapper, contents.optimizers.values(), tensors)
-            }
+    def _lay_out(self, captured: Captured, shared: dict[str, int]) -> Layout:
+        wrappers = self._contents.wrappers
         wholes, pieces = {}, {}
-        for path, tensor in tensors.items():
-            group, shape = self._shared.get(path, (None, None))
-            if group is not None and tensor.shape == shape:
-                wholes[path] = Whole.of(path, tensor, group, contents.wrappers[group].team)
+        for path, tensor in captured.tensors.items():
+            if (group := shared.get(path)) is not None:
+                wholes[path] = Whole.of(path, tensor, group, wrappers[group].team)
             else:
                 wholes[path], pieces[path] = Whole.of(path, tensor), Piece.held_by(tensor)
-        for group, wrapper in enumerate(contents.wrappers):
+        for group, wrapper in enumerate(wrappers):
             pieces |= sharing.shares(wrapper, group, wholes)[wrapper.group.rank()]
         # Room to grow, since another size means other buffers.
-        return Layout(wholes, pieces, (tree_size * 5 // 4 // _PAGE + 1) * _PAGE, current_grid())
+        return Layout(wholes, pieces, (len(captured.tree) * 5 // 4 // _PAGE + 1) * _PAGE, current_grid())
+
+    def _hand_over(self, step: int, copied: dict[str, torch.Tensor], final: bool) -> None:
+        def test_and_tell() -> None:
+            started = time.thread_time()
+            path = weights.first_not_finite(copied)
+            self._tested = time.thread_time() - started
+            problem = f"the weights are no longer finite at step {step}: {(path or '')[:200]} has a NaN or an infinity"
+            with contextlib.suppress(StaleEpochError):
+                self._link.tell(Written(final) if path is None else Diverged(problem))
+
+        if not copied or self._layout.size <= _INLINE_BYTES:
+            test_and_tell()
+        else:
+            self._tester = threading.Thread(target=test_and_tell, daemon=False)
+            self._tester.start()
 
     def _map(self, serial: int, fd: int) -> _Mapping:
         try:
@@ -115,7 +191,7 @@ class Snapshotter:
                 mapped = mmap.mmap(fd, self._layout.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
                 mapped.madvise(mmap.MADV_DONTFORK)  # or a loader's worker would keep it alive
                 self._mappings[serial] = _Mapping(memoryview(mapped), self._layout.views(memoryview(mapped)))
-                self.copier.prepare(self._mappings[serial], memoryview(mapped))
+                self._copier.prepare(self._mappings[serial], memoryview(mapped))
         finally:
             os.close(fd)
         self._mappings[serial] = self._mappings.pop(serial)  # so that the one longest unused is the first to go

@@ -1,35 +1,88 @@
-"""`phalanx.State`: the three lines that make a script resume exactly."""
+"""`phalanx.State`: the lines that make a script resume exactly."""
 
+import hashlib
+import operator
 import os
+import secrets
+import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from phalanx_train.errors import StateError
 from phalanx_train.worker import digests, drill, session
+from phalanx_train.worker.batches import Batches, Epochs, Position
+from phalanx_train.worker.contents import check_saveable
+
+_READ_BY = 3  # the commit by which a loop has asked where it is
 
 
 class State:
     """The training state of one rank.
 
-    Making it restores, in place, the checkpoint of the job's current epoch, if there is one. Each rank's
-    random state is always part of it. Every rank makes one, last thing before its loop, and calls
-    `commit()` after each step. Outside `phalanx-run` it is only a step counter.
+    Making it restores, in place, the job's checkpoint, if there is one. Each rank's random state is always part of
+    it. Every rank makes one, last thing before its loop, and calls `commit()` after each step. Outside `phalanx-run`
+    it saves and checks nothing, and counts steps, epochs and batches just the same.
 
     Args:
-        objects: tensors, and anything with `state_dict` and `load_state_dict`.
+        objects: tensors, dicts, lists, random generators, and anything with `state_dict` and `load_state_dict`.
 
     Attributes:
-        step: how many steps have been committed, in this epoch and those before it.
+        restored: whether there was a checkpoint.
     """
+
+    _runs_own_loop = True  # or else a framework does, and resumes it
 
     def __init__(self, /, **objects: Any) -> None:
         self._session = session.current()
         for name, each in objects.items():
-            _check(name, each)
-        self.step = self._session.open(objects) if self._session else 0
+            check_saveable(name, each)
+        self._position = Position(self._end_epoch, self._rewind)
+        self._identity = self._session.identity if self._session else session.Identity(_torchrun_id())
+        step = None
+        if self._session:
+            step = self._session.open(self, objects, self._position, sys._getframe(1), self._runs_own_loop)
+        self.restored = step is not None
+        self._step, self._was_read = step or 0, False
         drilled = self._session and drill.DRILL_VARIABLE in os.environ
-        self._drill = drill.Hook(self.step, lambda: digests.digest(objects)) if drilled else None
+        self._drill = drill.Hook(self._step, lambda: digests.digest(objects)) if drilled else None
+
+    @property
+    def step(self) -> int:
+        """How many steps have been committed. A script that loads a file of its own may set it."""
+        self._was_read = True
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._step = operator.index(step)
+        if not self.restored:
+            self._position.step_was_set(self._step)
+            if self._session:
+                self._session.step_was_set()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the next. A script that loads a file of its own may set it before its loop."""
+        return self._position.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._position.epoch = epoch
+
+    @property
+    def run_id(self) -> str:
+        """Sixteen hex digits that are the same in every restart and relaunch of one run, for a logger."""
+        return self._identity.run_id
+
+    def epochs(self, count: int) -> Epochs:
+        """The numbers of the epochs that are still to run, of `count` in all."""
+        self._was_read = True
+        return self._position.epochs(count)
+
+    def batches(self, loader: Any) -> Batches:
+        """The batches of one pass over `loader`, from where the checkpoint left off. It sets the sampler's epoch."""
+        self._was_read = True
+        return self._position.batches(loader)
 
     def commit(self, *, snapshot: bool = False) -> None:
         """Count a finished step, and take a snapshot if one is due.
@@ -37,21 +90,28 @@ class State:
         Args:
             snapshot: take one whether or not it is due, as after the last step. All ranks must agree.
         """
-        self.step += 1
+        self._step += 1
+        self._position.commit()
+        if (current := self._session) is None:
+            return
+        current.schedule.count()
+        if not self._was_read and self._step == _READ_BY:
+            current.check_unread(sys._getframe(1))
+        due = False
         if self._drill:
-            self._drill.commit(self.step)
+            ends_pass, accumulating = current.schedule.ends_pass, current.gradients.accumulating
+            due = self._drill.commit(self._step, ends_pass=ends_pass, accumulating=accumulating)
+        current.commit(sys._getframe(1), self._step, due, snapshot)
+
+    def _end_epoch(self) -> None:
         if self._session:
-            self._session.commit(self.step, snapshot)
+            self._session.schedule.end_epoch()
+
+    def _rewind(self) -> Callable[[], None]:
+        return self._session.rewind() if self._session else lambda: None
 
 
-def _check(name: str, candidate: object) -> None:
-    if name.startswith("__"):
-        raise StateError(f"State cannot save {name}: names that begin with two underscores are reserved")
-    stateful = all(callable(getattr(candidate, method, None)) for method in ("state_dict", "load_state_dict"))
-    if not isinstance(candidate, torch.Tensor) and (not stateful or isinstance(candidate, type)):
-        is_loader = isinstance(candidate, torch.utils.data.DataLoader)
-        advice = "use torchdata's StatefulDataLoader" if is_loader else "give it both, or make it a tensor"
-        raise StateError(
-            f"State cannot save {name}, which is a {type(candidate).__name__} "
-            f"with no state_dict and load_state_dict; {advice}"
-        )
+def _torchrun_id() -> str:
+    """torchrun makes a log folder with a random name for each launch on a node, and keeps it through restarts."""
+    folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+    return hashlib.sha256(os.fsencode(folders[2])).hexdigest()[:16] if len(folders) > 3 else secrets.token_hex(8)

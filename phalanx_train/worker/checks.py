@@ -1,0 +1,57 @@
+"""Refuses, in its first steps, a script that would not resume exactly; and looks again now and then."""
+
+import ast
+import time
+from types import FrameType
+
+from phalanx_train.errors import StateError
+from phalanx_train.worker import loops
+from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.left_out import LeftOut
+from phalanx_train.worker.loops import Loop
+from phalanx_train.worker.source import Source, stack
+
+EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
+_SHARE = 0.002  # of the time may go to looking for objects at later snapshots
+
+
+class Checks:
+    """They cost nothing at a later step that has no snapshot.
+
+    Attributes:
+        in_phase: the script counts batches modulo something, so it resumes rightly only at an optimizer's step.
+    """
+
+    def __init__(self, contents: Contents, source: Source, maker: FrameType, own_loop: bool) -> None:
+        """`maker` is the frame that makes the State. Without `own_loop`, a framework resumes its loop itself."""
+        self.in_phase = False
+        self.left_out = LeftOut(contents, source)
+        self._source = source
+        self._own_loop = own_loop
+        self._outside: set[ast.AST] = {loop.node for loop in loops.loops_around(maker, source, set())}
+        self._sites: set[tuple[object, ...]] = set()
+        self._next_count, self._next_time = 0, 0.0
+
+    def run(self, caller: FrameType, count: int) -> list[Loop]:
+        """Check the `count`th commit of this process, and return the loops around it."""
+        frames = [frame for frame in stack(caller) if self._source.is_script(frame)]
+        site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+        if is_new := site not in self._sites:
+            self._sites.add(site)
+            self._source.learn(frames)
+        around = loops.loops_around(caller, self._source, self._outside) if self._own_loop else []
+        began = time.monotonic()
+        if count in EARLY or count >= self._next_count or began >= self._next_time:
+            self.left_out.check(frames)
+            self._next_count, self._next_time = 2 * count, began + (time.monotonic() - began) / _SHARE
+        if is_new:
+            self.in_phase |= loops.check(around, self._source)
+        return around
+
+    def check_unread(self, caller: FrameType) -> None:
+        """The script has not asked where it is. If its source cannot say why, as under `python -c`, it has no way to."""
+        if self._own_loop and self._source.is_script(caller) and not self._source.tree(caller).body:
+            raise StateError(
+                "the script never reads state.step, so its loop would begin again after a resume. Write "
+                f"`for step in range(state.step, N):`, or {loops.HEADERS}"
+            )

@@ -1,0 +1,132 @@
+"""Takes a snapshot where a resumed script will begin: at the top of an iteration, which need not be at `commit()`.
+
+A script may evaluate, save or step a scheduler after `commit()`, or after its inner loop's last iteration. A script
+resumed from a snapshot of before that would leave it out. So Python's trace hook follows the loop's frame for the rest
+of that one iteration. Scripts with nothing of the kind are not traced.
+"""
+
+import ast
+import opcode
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from phalanx_train.worker.loops import Loop
+from phalanx_train.worker.source import Origin, Source, walk
+
+T = TypeVar("T")
+
+
+class Stage(NamedTuple):
+    """A loop whose iteration is to end before the snapshot."""
+
+    loop: Loop
+    inner_end_counts: bool  # when the loop inside it has run out, the snapshot waits for this one too
+    by_epochs: bool  # `state.epochs` says when, since it must move on first
+
+
+def plan(loops: list[Loop], source: Source, in_pass: bool, may_end_pass: bool) -> list[Stage]:
+    """The loops to follow, innermost first; none if `commit()` is as good a place."""
+
+    def matters(loop: Loop) -> bool:
+        return any(source.matters([statement], frame) for statement, frame in loop.rest)
+
+    stages = []
+    for loop in loops:
+        origin = source.origin(loop.header)
+        by_epochs = bool(origin & Origin.EPOCHS) and isinstance(loop.node, ast.For) and not origin & Origin.BATCHES
+        # A loop that works out its place from the step would resume at its next iteration.
+        moves_on = bool(origin & Origin.STEP) and (isinstance(loop.node, ast.For) or matters(loop))
+        stages.append(Stage(loop, moves_on or (by_epochs and not in_pass), by_epochs))
+    if not stages:
+        return []
+    first, last = stages[0], stages[-1]
+    leaves = any(isinstance(each, ast.Break | ast.Return) for each in walk(statement for statement, _ in first.loop.rest))
+    stays_left = isinstance(last.loop.node, ast.While) and bool(source.origin(last.loop.header) & Origin.STEP)
+    waits = (
+        first.by_epochs
+        or matters(first.loop)
+        or (leaves and (not stays_left or any(map(matters, loops))))
+        or (may_end_pass and len(stages) > 1 and stages[1].inner_end_counts)
+    )
+    return stages if waits else []
+
+
+class Deferral(Generic[T]):
+    """Follows the script from a `commit()` to the top of its next iteration.
+
+    It captures the state at the loop's header, before the next batch is fetched, and writes that once it has seen
+    where the loop goes. If the script breaks out of all its loops, the snapshot is final: a script resumed from there
+    would take another step.
+    """
+
+    def __init__(self, stages: list[Stage], capture: Callable[[], T], write: Callable[[T, bool], None]) -> None:
+        self._stages = stages
+        self._capture = capture
+        self._write = write
+        self._captured: T | None = None
+        self._raising = False
+        self._earlier = sys.gettrace()  # a debugger's, or that of a coverage tool
+        self._earlier_local: Any = None
+        self._follow()
+        sys.settrace(lambda *_: None)
+
+    def end_epoch(self) -> None:
+        """`state.epochs` has moved on."""
+        if self.cancel():
+            self._write(self._capture(), False)
+
+    def cancel(self) -> bool:
+        """Returns whether the snapshot was still to be taken."""
+        if waiting := bool(self._stages):
+            self._stages[0].loop.frame.f_trace = self._earlier_local
+            self._stages = []
+            sys.settrace(self._earlier)
+        return waiting
+
+    def _follow(self) -> None:
+        frame = self._stages[0].loop.frame
+        self._earlier_local, frame.f_trace = frame.f_trace, self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "exception":
+            self._raising = not issubclass(argument[0], SystemExit | StopIteration)
+        elif event == "line":
+            self._raising = False
+            self._on_line(frame)
+        elif event == "return" and self._raising:  # the rest of the step has not been done
+            self.cancel()
+        elif event == "return" and not _yields(frame):
+            while self._stages and self._stages[0].loop.frame is frame:
+                self._leave()
+
+    def _on_line(self, frame: FrameType) -> None:
+        while self._stages and (stage := self._stages[0]).loop.frame is frame:
+            node, line = stage.loop.node, frame.f_lineno
+            if not node.lineno <= line <= (node.body[-1].end_lineno or line):
+                self._leave()
+                continue
+            at_header = line <= (stage.loop.header.end_lineno or line)
+            if at_header and self._captured is None and not stage.by_epochs:
+                self._captured = self._capture()
+            if line >= node.body[0].lineno and self._captured is not None:
+                self._finish(final=False)
+            return
+
+    def _leave(self) -> None:
+        ran_out, outer = self._captured is not None, self._stages[1:]
+        if outer and (outer[0].inner_end_counts or not ran_out):
+            self._stages[0].loop.frame.f_trace = self._earlier_local
+            self._stages, self._captured = outer, None
+            self._follow()
+        else:
+            self._finish(final=not ran_out)
+
+    def _finish(self, final: bool) -> None:
+        self.cancel()
+        self._write(self._capture() if self._captured is None else self._captured, final)
+
+
+def _yields(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == opcode.opmap["YIELD_VALUE"]

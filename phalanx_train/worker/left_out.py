@@ -1,0 +1,259 @@
+"""Finds the objects that a resume would lose, and refuses the script for the first of them."""
+
+import gc
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from phalanx_train.checkpoint.dtensors import local
+from phalanx_train.errors import StateError
+from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.exemptions import all_untracked, is_untracked
+from phalanx_train.worker.source import Source
+from phalanx_train.worker.weights import address, stepped_by, weights_of
+
+_SEARCH_SHARE = 0.001  # of the time may go to searching the heap, once the number of steps no longer doubles quickly
+_SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 64
+_KINDS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+
+Sample = list[tuple[tuple[int, ...], bytes]]
+
+
+class LeftOut:
+    """Optimizers are heard of as they step. All else is found by searching the heap, now and then."""
+
+    def __init__(self, contents: Contents, source: Source) -> None:
+        self._contents = contents
+        self._source = source
+        self._step = 0
+        self._stepping: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, str]] = weakref.WeakKeyDictionary()
+        self._lasting: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # they have stepped in two steps
+        self._found: list[weakref.ref[Any]] = []
+        self._samples: dict[int, tuple[object, Sample]] = {}  # by id, with what tells that it is the same object
+        self._next_step, self._next_time = 0, 0.0
+        self._frames: list[FrameType] = []
+        register_optimizer_step_post_hook(self._on_step)
+
+    def commit(self) -> None:
+        self._step += 1
+
+    def check(self, frames: list[FrameType]) -> None:
+        """`frames` are the script's, whose variables give the objects their names."""
+        if self._step >= self._next_step or time.monotonic() >= self._next_time:
+            self._search()
+        self._frames = frames
+        try:
+            held = self._contents.held
+            known = {id(each) for each in (*held, *_parts(all_untracked()))}
+            others = [each for reference in self._found if (each := reference()) is not None and id(each) not in known]
+            saved = {address(tensor) for tensor in _tensors_in(held)} - {None}
+            self._check_optimizers(known, saved, others)
+            self._check_the_rest(others, saved)
+            self._check_changes(others, known, saved)
+        finally:
+            self._frames = []
+
+    def _on_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and optimizer not in self._lasting:
+            if optimizer not in self._stepping:
+                self._stepping[optimizer] = self._step, _settings(optimizer)
+            elif self._stepping[optimizer][0] != self._step:
+                self._lasting.add(optimizer)
+
+    def _search(self) -> None:
+        began, everything = time.monotonic(), gc.get_objects()
+        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS) or _is_stateful(kind)}
+        self._found = [weakref.ref(each) for each in everything if type(each) in kinds]
+        self._next_step, self._next_time = 4 * self._step, began + (time.monotonic() - began) / _SEARCH_SHARE
+
+    def _check_optimizers(self, known: set[int], saved: set[Any], others: list[Any]) -> None:
+        """One that is made and dropped within a step, as for a probe in an evaluation, has nothing to lose."""
+        for optimizer in [each for each in self._stepping if not is_untracked(each)]:
+            is_saved, lasts = id(optimizer) in known, optimizer in self._lasting
+            unsaved = [each for each in stepped_by(optimizer) if each.requires_grad and address(each) not in saved | {None}]
+            unsaved = [each for each in unsaved if id(each) not in known]
+            if unsaved and (is_saved or lasts):
+                owners = (each for each in _roots(others) if any(p is unsaved[0] for p in each.parameters()))
+                if owner := next(owners, None):
+                    raise self._refusal(owner, f"is trained by {self._describe(optimizer)}", "model")
+                raise StateError(
+                    f"{self._describe(optimizer)} steps tensors that nothing saves, such as master weights, so a "
+                    "resume would lose them. Give them to State, as in phalanx.State(..., master=list_of_tensors); if "
+                    "they may be lost, say phalanx.untracked(optimizer)"
+                )
+            has_state = any(optimizer.state.values()) or _settings(optimizer) != self._stepping[optimizer][1]
+            if not is_saved and has_state and (lasts or not unsaved):
+                raise self._refusal(optimizer, "has state", "optim")
+
+    def _check_the_rest(self, others: list[Any], saved: set[Any]) -> None:
+        def trains(optimizer: object) -> bool:
+            return isinstance(optimizer, torch.optim.Optimizer) and any(address(p) in saved for p in stepped_by(optimizer))
+
+        held = self._contents.held
+        for each in (*held, *others):
+            if type(each).__module__.startswith("deepspeed.runtime.engine") and not is_untracked(each):
+                raise StateError(
+                    f"{self._describe(each)} keeps master weights and optimizer state to itself, and State cannot "
+                    "save them yet. Use DDP or FSDP2; or DeepSpeed's own checkpoints, with no State"
+                )
+        known = set(map(id, held))
+        for each in held:
+            optimizer = getattr(each, "__dict__", {}).get("optimizer")
+            if isinstance(each, torch.optim.lr_scheduler.LRScheduler) and trains(optimizer):
+                if id(optimizer) not in known and not is_untracked(optimizer):
+                    raise self._refusal(optimizer, f"holds the learning rate of {self._describe(each)}", "optim")
+        for each in _outermost(others):
+            fields = getattr(each, "__dict__", {})
+            if isinstance(each, torch.amp.GradScaler):
+                if each.is_enabled() and any(isinstance(value, torch.Tensor) for value in fields.values()):
+                    raise self._refusal(each, "holds the loss scale", "scaler")
+            elif isinstance(each, DistributedDataParallel):
+                if self._is_late_wrapper(each, saved):
+                    raise StateError(
+                        f"{self._describe(each)} was made after the State, so a resume would sum its gradients in "
+                        "another order. Make it before phalanx.State(...), or give it find_unused_parameters=True; if "
+                        "the last bits may differ, say phalanx.untracked(model)"
+                    )
+            elif isinstance(each, torch.optim.swa_utils.AveragedModel):
+                raise self._refusal(each, "is an average of the weights", "ema")
+            elif not isinstance(each, torch.nn.Module | torch.optim.Optimizer) and trains(fields.get("optimizer")):
+                if _is_scheduler(each) and not self._source.passes_step_as("last_epoch"):
+                    raise self._refusal(each, "sets the learning rate", "sched")
+
+    def _is_late_wrapper(self, ddp: DistributedDataParallel, saved: set[Any]) -> bool:
+        return (
+            hasattr(ddp, "reducer")
+            and ddp.process_group.size() > 2
+            and not ddp.find_unused_parameters
+            and any(each.requires_grad and address(each) in saved for each in ddp.parameters())
+            and not any(wrapper.wraps(ddp) for wrapper in self._contents.wrappers)
+        )
+
+    def _check_changes(self, others: list[Any], known: set[int], saved: set[Any]) -> None:
+        """A copy of the weights that never changes, as a teacher or a reference model, is made again at each start."""
+        watched: list[tuple[Any, list[torch.Tensor]]] = [(root, _lasting_tensors(root)) for root in _roots(others)]
+        shapes = {each.shape for each in weights_of(self._contents.held) if each.requires_grad and address(each)}
+        holders = [each for each in others if not isinstance(each, _KINDS)]
+        for value in (*holders, *(value for _, value in self._source.variables(self._frames))):
+            if id(value) not in known and (tensors := _copies_in(value, shapes, 2 * len(saved))):
+                watched.append((value, tensors))
+        grads = {address(each.grad) for each in weights_of(self._contents.held) if each.grad is not None}
+        samples = {}
+        for owner, tensors in watched:
+            tensors = [each for each in tensors if (at := address(each)) and at not in saved and at not in grads]
+            if sample := _sample([each for each in tensors if id(each) not in known]):
+                # A dict or list allows no weak reference, and is held so that no other comes to have its id.
+                identity = owner if isinstance(owner, dict | list) else weakref.ref(owner)
+                before, earlier = self._samples.get(id(owner), (None, sample))
+                samples[id(owner)] = identity, sample
+                is_same = before is owner or (isinstance(before, weakref.ref) and before() is owner)
+                if is_same and any(a[0] == b[0] and a != b for a, b in zip(sample, earlier, strict=False)):
+                    raise self._refusal(owner, "changes as the model trains", "ema")
+        self._samples = samples
+
+    def _name(self, obj: object) -> str | None:
+        return next((name for name, value in self._source.variables(self._frames) if value is obj), None)
+
+    def _describe(self, obj: object) -> str:
+        name, kind = self._name(obj), type(obj).__name__
+        return f"`{name}` ({kind})" if name else f"the script's {kind}"
+
+    def _refusal(self, obj: object, role: str, usual_name: str) -> StateError:
+        name = self._name(obj) or usual_name
+        return StateError(
+            f"{self._describe(obj)} {role} and is not in State, so a resume would lose it. Write "
+            f"phalanx.State(..., {name.rpartition('.')[2]}={name}); or, if it may be lost, phalanx.untracked({name})"
+        )
+
+
+def _is_stateful(kind: type) -> bool:
+    methods = {name for base in kind.__mro__ for name in ("state_dict", "load_state_dict") if name in vars(base)}
+    return len(methods) == 2 and kind.__weakrefoffset__ != 0 and not issubclass(kind, type)
+
+
+def _is_scheduler(obj: object) -> bool:
+    kinds = (base.__name__.lower() for base in type(obj).__mro__)
+    return any(word in kind for kind in kinds for word in ("sched", "warmup", "lr"))
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> str:
+    return repr([{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups])
+
+
+def _parts(objects: Iterable[object]) -> Iterator[object]:
+    """The objects themselves, with the submodules and parameters of modules and the schedulers within schedulers."""
+    for each in objects:
+        yield each
+        if isinstance(each, torch.nn.Module):
+            yield from (*each.modules(), *each.parameters())
+        elif isinstance(each, dict | list | tuple):
+            yield from _parts(each.values() if isinstance(each, dict) else each)
+        elif _is_scheduler(each):
+            yield from _parts(_inner_schedulers(each))
+
+
+def _inner_schedulers(obj: object) -> list[object]:
+    fields = getattr(obj, "__dict__", {}).values()
+    items = (item for value in fields for item in (value if isinstance(value, list | tuple) else (value,)))
+    return [item for item in items if isinstance(item, torch.optim.lr_scheduler.LRScheduler)]
+
+
+def _outermost(objects: list[Any]) -> list[Any]:
+    """Without the schedulers that another of them drives, since the script is to save that one."""
+    inner = {id(item) for each in objects if _is_scheduler(each) for item in _inner_schedulers(each)}
+    return [each for each in objects if id(each) not in inner]
+
+
+def _roots(objects: list[Any]) -> list[torch.nn.Module]:
+    modules = [each for each in objects if isinstance(each, torch.nn.Module) and "_modules" in vars(each)]
+    children = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in children]
+
+
+def _tensors_in(held: Iterable[object]) -> Iterator[torch.Tensor]:
+    for each in held:
+        if isinstance(each, torch.Tensor):
+            yield each
+        elif isinstance(each, torch.nn.Module):
+            yield from (*each.parameters(recurse=False), *each.buffers(recurse=False))
+
+
+def _lasting_tensors(root: torch.nn.Module) -> list[torch.Tensor]:
+    """Its state, less the running statistics of a layer in training mode, which its outputs do not depend on."""
+    tensors: list[torch.Tensor] = list(root.parameters())
+    for module in root.modules():
+        if not (module.training and hasattr(module, "track_running_stats")):
+            buffers = module.named_buffers(recurse=False)
+            tensors += [each for name, each in buffers if name not in module._non_persistent_buffers_set]
+    return tensors
+
+
+def _copies_in(value: object, shapes: set[torch.Size], most: int) -> list[torch.Tensor]:
+    """A dict or list with a tensor for each shape of the weights, be it `value` or an attribute of it: an EMA."""
+    holds = _is_stateful(type(value)) and not isinstance(value, _KINDS)
+    for each in (value, *(getattr(value, "__dict__", {}).values() if holds else ())):
+        if isinstance(each, dict | list) and len(each) <= most:
+            items = each.values() if isinstance(each, Mapping) else each
+            if isinstance(next(iter(items), None), torch.Tensor):
+                tensors = [item for item in items if isinstance(item, torch.Tensor) and address(item)]
+                if shapes and shapes <= {item.shape for item in tensors}:
+                    return tensors
+    return []
+
+
+@torch.no_grad()
+def _sample(tensors: list[torch.Tensor]) -> Sample:
+    """A few elements of a few of them. A version counter would miss a write through `.data`."""
+    sample = []
+    for tensor in tensors[:: max(len(tensors) // _SAMPLED_TENSORS, 1)] + tensors[-1:]:
+        if type(part := local(tensor).detach()) is torch.Tensor and not part.is_quantized:
+            flat = part.as_strided((part.numel(),), (1,)) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
+            few = flat[:: max(len(flat) // _SAMPLED_ELEMENTS, 1) | 1].clone(memory_format=torch.contiguous_format)
+            sample.append(((*part.shape, part.itemsize), few.cpu().view(torch.uint8).numpy().tobytes()))
+    return sample

@@ -1,0 +1,292 @@
+"""The script's loops around a `commit()`, and the refusal of those that a resumed script would not go on with."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+
+from phalanx_train.errors import StateError
+from phalanx_train.worker.source import (
+    Origin,
+    Source,
+    called,
+    is_logging,
+    key_of,
+    stack,
+    targets_in,
+    value_of,
+    walk,
+)
+
+HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
+_ENDLESS = 10**8  # a range this long stands for `while True`
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop whose iteration is under way.
+
+    Attributes:
+        rest: what the iteration may still run, once the `commit()` or the inner loop has returned.
+        beside: the statements of the block that makes that call.
+    """
+
+    frame: FrameType
+    node: ast.For | ast.While
+    rest: list[tuple[ast.stmt, FrameType]]
+    beside: list[ast.stmt]
+
+    @property
+    def header(self) -> ast.expr:
+        return self.node.iter if isinstance(self.node, ast.For) else self.node.test
+
+    def __str__(self) -> str:
+        header = ast.unparse(self.header)
+        text = f"for {ast.unparse(self.node.target)} in {header}" if isinstance(self.node, ast.For) else f"while {header}"
+        return f"`{text}` (line {self.node.lineno})"
+
+
+def loops_around(frame: FrameType, source: Source, outside: set[ast.AST]) -> list[Loop]:
+    """Innermost first. `outside` are the loops in which the State was made, which are no part of its run."""
+    loops: list[Loop] = []
+    rest: list[tuple[ast.stmt, FrameType]] = []
+    beside: list[ast.stmt] = []
+    for each in filter(source.is_script, stack(frame)):
+        for owner, block, index in reversed(list(_blocks_at(source.tree(each), each.f_lineno))):
+            rest += [(statement, each) for statement in block[index + 1 :]]
+            beside = beside or block
+            if isinstance(owner, ast.Try) and block is not owner.finalbody:
+                rest += [(statement, each) for statement in owner.orelse + owner.finalbody]
+            if isinstance(owner, ast.For | ast.While) and block is owner.body and owner not in outside:
+                loops.append(Loop(each, owner, rest, beside))
+                rest = []
+    return loops
+
+
+def _blocks_at(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.stmt], int]]:
+    """Within the innermost function, outermost first: each block that holds the line, its owner, and where."""
+    found: list[tuple[ast.AST, list[ast.stmt], int]] = []
+    owners = [tree]
+    while owners:
+        owner = owners.pop()
+        owners += getattr(owner, "handlers", []) + getattr(owner, "cases", [])
+        for block in (getattr(owner, field, []) for field in ("body", "orelse", "finalbody")):
+            for index, statement in enumerate(block):
+                if statement.lineno <= line <= statement.end_lineno:
+                    found = [] if isinstance(owner, ast.FunctionDef | ast.AsyncFunctionDef) else found
+                    found.append((owner, block, index))
+                    owners = [statement]
+                    break
+    yield from found
+
+
+def check(loops: list[Loop], source: Source) -> bool:
+    """Refuse what a resume would begin again.
+
+    Returns whether the script counts batches modulo something, so that it can resume only at an optimizer's step.
+    """
+    for loop in reversed(loops):
+        if not _goes_on(loop, loops, source):
+            mend = f"Write {HEADERS}; or count steps, with `for step in range(state.step, N):`"
+            if loop is not loops[-1] and not source.origin(loop.header) & Origin.LOADER:
+                mend = "Loop over `state.batches(...)` of it, or call commit() after this loop and not inside it"
+            raise StateError(
+                f"the loop {loop} would begin again after a resume, over weights that have already had those steps. "
+                f"{mend}. If that does no harm, put what it loops over in phalanx.untracked(...)"
+            )
+    in_phase = False
+    for loop in loops:
+        scope = [each.node for each in loops if each.frame is loop.frame][-1]
+        for variable, problem in (*_indices(loop, source), *_carried(loop, source)):
+            uses = list(_uses(variable, scope, loop.frame, source, set()))
+            in_phase |= bool(uses)
+            if not all(_is_phase(use, source) for use in uses):
+                raise StateError(problem)
+    return in_phase
+
+
+def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
+    node = loop.node
+    exits = [each.test for each in _own(node) if isinstance(each, ast.If) and _leaves(each)]
+    if isinstance(node, ast.While):
+        tests = [node.test, *exits]
+        counted = {key_of(each) for each in walk(tests)} & _counters(node)
+        return not counted or any(source.origin(test) & Origin.RESUMED for test in tests)
+    origin = source.origin(node.iter)
+    if origin & Origin.RESUMED and not _restarts_in_zip(node.iter, source):
+        return True
+    if origin & Origin.LOADER and source.skips():
+        return True
+    targets = set(targets_in(node.target))
+    for guard in ast.walk(node):
+        if isinstance(guard, ast.If) and {key_of(each) for each in ast.walk(guard.test)} & (targets | _counters(node)):
+            holds_the_step = guard.end_lineno == node.end_lineno and source.follows_step(guard.test)
+            if source.is_skip(guard) or (holds_the_step and _is_lower_bound(guard.test, targets)):
+                return True
+    # Otherwise it must be a `while` in all but name: its values mean nothing, and the step says when it is over.
+    if _draws_for_ever(node.iter, loop.frame, source):
+        return True
+    if called(node.iter) not in ("range", "count", "repeat") or loop is not loops[-1]:
+        return False
+    assert isinstance(node.iter, ast.Call)
+    bounds = set(map(ast.unparse, node.iter.args))
+    is_endless = called(node.iter) != "range" or any(_is_huge(each) for each in node.iter.args)
+    tests = [each.test for each in ast.walk(node) if isinstance(each, ast.If) and _leaves(each)]
+    ends = any(
+        source.follows_step(test) and (is_endless or bounds & set(map(ast.unparse, ast.walk(test)))) for test in tests
+    )
+    return ends and not any(any(_uses(target, node, loop.frame, source, set())) for target in targets)
+
+
+def _restarts_in_zip(iterable: ast.expr, source: Source) -> bool:
+    """As in `zip(range(state.step, N), batches)`, where the count goes on and the data does not."""
+    if not isinstance(iterable, ast.Call) or called(iterable) not in ("zip", "enumerate"):
+        return False
+    parts = iterable.args[:1] if called(iterable) == "enumerate" else iterable.args
+    unsaved = [each for each in parts if not source.origin(each) & Origin.RESUMED]
+    return any(called(each) not in ("range", "count", "repeat") for each in unsaved) and not source.skips()
+
+
+def _draws_for_ever(iterable: ast.expr, frame: FrameType, source: Source) -> bool:
+    """Whether it is one of the script's generators, or a loader of one, that keeps no place: `while True: yield ...`."""
+    name, kind = called(iterable), type(getattr(value_of(iterable, frame), "dataset", None)).__name__
+    for function in ast.walk(source.tree(frame)):
+        owner = getattr(source.parent(function), "name", None)
+        if isinstance(function, ast.FunctionDef) and (function.name == name or (function.name, owner) == ("__iter__", kind)):
+            inside = set(map(type, ast.walk(function)))
+            return ast.While in inside and not inside & {ast.For, ast.AugAssign, ast.YieldFrom}
+    return False
+
+
+def _indices(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
+    """The index of Python's own `enumerate` begins at 0 in a resumed pass."""
+    node = loop.node
+    if isinstance(node, ast.For) and isinstance(node.target, ast.Tuple):
+        for each in ast.walk(node.iter):
+            if isinstance(each, ast.Call) and isinstance(each.func, ast.Name) and each.func.id == "enumerate":
+                starts = [*each.args[1:], *each.keywords]
+                resumes = each.args and source.origin(each.args[0]) & Origin.RESUMED
+                if resumes and not any(source.origin(start) & Origin.RESUMED for start in starts):
+                    index = ast.unparse(node.target.elts[0])
+                    problem = (
+                        f"`{index}` in {loop} would count from 0 again after a resume in mid-pass. Write "
+                        f"`for {ast.unparse(node.target)} in state.batches(loader).enumerate():`, or use state.step"
+                    )
+                    yield index, problem
+
+
+def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
+    """The numbers and tensors that one iteration leaves for the next, and that nothing saves."""
+    first: dict[str, ast.Name] = {}
+    for name in _names_in_order(loop.node.body):
+        first.setdefault(name.id, name)
+    stores = [each for each in walk(loop.node.body) if isinstance(each, ast.Assign | ast.AugAssign)]
+    for variable in dict.fromkeys(key for each in stores for key in _assigned(each)):
+        name = first.get(variable)
+        if not name or variable in targets_in(getattr(loop.node, "target", loop.node)):
+            continue
+        is_read = isinstance(name.ctx, ast.Load) or isinstance(source.parent(name), ast.AugAssign)
+        value = value_of(name, loop.frame)
+        is_data = isinstance(value, int | float | torch.Tensor) and not isinstance(value, bool | torch.nn.Parameter)
+        mine = [each for each in stores if variable in _assigned(each)]
+        is_reset = any(each in loop.beside and isinstance(each, ast.Assign) and _is_fresh(each, variable) for each in mine)
+        is_time = any(called(each.value) in ("time", "monotonic", "perf_counter") for each in mine)
+        if is_read and is_data and not (is_reset or is_time or source.origin(name) & Origin.RESUMED):
+            problem = (
+                f"`{variable}` is carried from one iteration of {loop} to the next, and a resume would lose it. Use "
+                f'state.step, or keep it in a dict: `progress = {{"{variable}": ...}}` and phalanx.State(..., '
+                f"progress=progress). If it may be lost, begin it with `{variable} = phalanx.untracked(...)`"
+            )
+            yield variable, problem
+
+
+def _uses(variable: str, scope: ast.AST, frame: FrameType, source: Source, seen: set[str]) -> Iterator[ast.Name]:
+    """The places where a variable bears on training or on what is saved, and not only on a log."""
+    seen = seen | {variable}
+    for name in ast.walk(scope):
+        if isinstance(name, ast.Name) and name.id == variable and isinstance(name.ctx, ast.Load):
+            ancestors = list(_up_to_statement(name, source))
+            if not any(is_logging(each) for each in ancestors) and _bears(ancestors[-1], scope, frame, source, seen):
+                yield name
+
+
+def _bears(statement: ast.AST, scope: ast.AST, frame: FrameType, source: Source, seen: set[str]) -> bool:
+    if isinstance(statement, ast.If):
+        return any(_bears(each, scope, frame, source, seen) for each in statement.body + statement.orelse)
+    if isinstance(statement, ast.Break | ast.Continue):
+        return True
+    if isinstance(statement, ast.Expr) and is_logging(statement.value):
+        return False
+    if isinstance(statement, ast.Assign | ast.AugAssign) and (names := _assigned(statement)):
+        return any(any(_uses(name, scope, frame, source, seen)) for name in names if name not in seen)
+    return not isinstance(statement, ast.While | ast.Assert) and source.matters([statement], frame)
+
+
+def _is_phase(use: ast.Name, source: Source) -> bool:
+    """As in `if (i + 1) % 4 == 0: optim.step()`, which comes out the same when a resume is at an optimizer's step."""
+    *within, statement = _up_to_statement(use, source)
+    if not any(isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod) for each in within):
+        return False
+    return not isinstance(statement, ast.If) or any(
+        called(each) in ("step", "backward", "no_sync", "zero_grad", "commit") or isinstance(each, ast.Continue)
+        for each in ast.walk(statement)
+    )
+
+
+def _up_to_statement(node: ast.AST | None, source: Source) -> Iterator[ast.AST]:
+    while node and not isinstance(node, ast.stmt) and (node := source.parent(node)):
+        yield node
+
+
+def _names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]:
+    """As they are evaluated: an assignment's value before its target."""
+    for node in nodes:
+        if isinstance(node, ast.Name):
+            yield node
+        children = list(ast.iter_child_nodes(node))
+        yield from _names_in_order(children[::-1] if isinstance(node, ast.Assign) else children)
+
+
+def _assigned(statement: ast.Assign | ast.AugAssign) -> list[str]:
+    """The plain variables that it sets."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return [each.id for each in walk(targets) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+
+
+def _is_fresh(statement: ast.Assign, variable: str) -> bool:
+    values = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
+    return all(isinstance(each, ast.Constant) or called(each).startswith("zero") for each in values)
+
+
+def _counters(node: ast.AST) -> set[str]:
+    added = (each for each in ast.walk(node) if isinstance(each, ast.AugAssign))
+    return {key for each in added if isinstance(each.value, ast.Constant) or called(each.value) in ("len", "numel") for key in targets_in(each.target)}
+
+
+def _own(loop: ast.For | ast.While) -> Iterator[ast.AST]:
+    """All that is in its body, but for what is in an inner loop."""
+    pending: list[ast.AST] = list(loop.body)
+    while pending:
+        yield (node := pending.pop())
+        pending += [] if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
+
+
+def _leaves(branch: ast.If) -> bool:
+    return any(isinstance(each, ast.Break | ast.Return) or called(each) == "exit" for each in walk(branch.body))
+
+
+def _is_lower_bound(test: ast.expr, variables: set[str]) -> bool:
+    return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Gt | ast.GtE) and key_of(test.left) in variables
+
+
+def _is_huge(bound: ast.expr) -> bool:
+    match bound:
+        case ast.Constant(int() | float() as number):
+            return number >= _ENDLESS
+        case ast.BinOp(ast.Constant(int() as base), ast.Pow(), ast.Constant(int() as power)):
+            return bool(base ** min(power, 64) >= _ENDLESS)
+        case ast.Call(ast.Name("int"), [number]):
+            return _is_huge(number)
+    return key_of(bound) == ".maxsize"

@@ -1,0 +1,110 @@
+"""At which steps a worker takes a snapshot, and at which place in the script."""
+
+import logging
+from collections.abc import Callable
+from types import FrameType
+
+from phalanx_train.worker import deferral
+from phalanx_train.worker.batches import Position
+from phalanx_train.worker.checks import EARLY, Checks
+from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.deferral import Deferral
+from phalanx_train.worker.gradients import Gradients
+from phalanx_train.worker.loaders import Iterators
+from phalanx_train.worker.snapshot import Captured, Snapshotter
+from phalanx_train.worker.source import Source, release, stack
+
+log = logging.getLogger(__name__)
+
+_LONGEST_ACCUMULATION = 256  # commits for which a snapshot waits for an optimizer's step, before it takes the gradients
+
+
+class Schedule:
+    """A snapshot that is due where a resume would be wrong is put off: to the end of the iteration, or to a later step."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        snapshotter: Snapshotter,
+        source: Source,
+        checks: Checks,
+        position: Position,
+        iterators: Iterators,
+        gradients: Gradients,
+        own_loop: bool,
+    ) -> None:
+        self._contents, self._snapshotter, self._source, self._checks = contents, snapshotter, source, checks
+        self._position, self._iterators, self._gradients = position, iterators, gradients
+        self._own_loop = own_loop
+        self._count = 0  # of this process's commits
+        self._owed = 0  # the commits at which the snapshot that is due has been put off, and one
+        self._deferral: Deferral[Captured] | None = None
+        # FSDP keeps the gradients of an accumulation to itself, and accelerate its count of them.
+        kinds = {base.__name__ for kind in set(map(type, contents.held)) for base in kind.__mro__}
+        self._hides_gradients = bool(kinds & {"FSDPModule", "FullyShardedDataParallel", "AcceleratedOptimizer"})
+
+    @property
+    def ends_pass(self) -> bool:
+        return self._position.ends_pass or self._iterators.left == 0
+
+    def count(self) -> None:
+        """A step has ended."""
+        self._count += 1
+        if self._deferral and self._deferral.cancel():
+            self._owed = 1
+        self._deferral = None
+        self._gradients.commit()
+        self._checks.left_out.commit()
+        self._iterators.commit()
+
+    def end_epoch(self) -> None:
+        if self._deferral:
+            self._deferral.end_epoch()
+
+    def run(self, caller: FrameType, step: int, due: bool, forced: bool, then: Callable[[], None]) -> None:
+        """`then` is called once the snapshot has been taken. A `forced` one is waited for."""
+        self._owed = max(self._owed, due or forced)
+        if not self._owed and self._count not in EARLY:
+            return
+        try:
+            for wrapper in self._contents.wrappers:
+                wrapper.observe()
+            waits = self._owed and self._waits_for_a_step(forced)
+            if waits and not forced and self._count not in EARLY:
+                self._owed += 1
+                return
+            loops = self._checks.run(caller, self._count)
+            stages = []
+            if self._owed:
+                may_end_pass = self.ends_pass or not (self._position.in_pass or self._iterators.left)
+                stages = deferral.plan(loops, self._source, self._position.in_pass, may_end_pass)
+            waits = self._owed and self._waits_for_a_step(forced)  # the checks may have found a reason
+        finally:
+            release(stack(caller))
+        if self._count == 1 and (waits or stages or not self._owed):
+            self._snapshotter.rehearse(step)
+
+        def write(captured: Captured, final: bool) -> None:
+            if self._snapshotter.write(captured, urgent=forced or final, final=final or bool(waits)):
+                self._owed = int(final or bool(waits))
+                if forced or final:
+                    self._snapshotter.join()  # the script may go on to change its weights by other means
+                if forced and self._snapshotter.declined:
+                    log.warning("phalanx: step %d is not saved, since the job is stopping", step)
+                if not self._owed:
+                    then()
+
+        if waits and not forced:
+            self._owed += 1
+        elif stages and not waits:
+            self._deferral = Deferral(stages, lambda: self._snapshotter.capture(step), write)
+        elif self._owed:
+            write(self._snapshotter.capture(step), False)
+
+    def _waits_for_a_step(self, forced: bool) -> bool:
+        """Whether a resume from this step would be wrong, or is best avoided."""
+        if not all(wrapper.is_resumable for wrapper in self._contents.wrappers):
+            return True
+        if not (self._own_loop and self._gradients.accumulating):
+            return False
+        return self._hides_gradients or self._checks.in_phase or not (forced or self._owed > _LONGEST_ACCUMULATION)

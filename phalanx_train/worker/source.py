@@ -1,0 +1,291 @@
+"""Reads the training script's source, to learn which of its variables a resume brings back.
+
+It goes by names and ignores control flow, so it errs towards believing that a variable follows the checkpoint.
+"""
+
+import ast
+import enum
+import functools
+import inspect
+import linecache
+import re
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+
+import torch
+from torch.utils.data import DataLoader
+
+from phalanx_train.worker.exemptions import is_untracked
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_COUNTS = re.compile(r"t?range|count|epochs")
+_LOGS = re.compile(r"print\w*|log|log_\w+|debug|info|warn(ing)?|write|add_\w*(scalar|text)s?|set_(description|postfix)\w*")
+_EFFECTS = re.compile(r"\w*save\w*|dump|open|write_(text|bytes)|backward|\w*seed\w*|rand\w*|shuffle|choice|multinomial")
+_SEEKS = re.compile(r"(?i).*(skip|seek|start|resume|offset|advance|consume|forward|subset|select|sampler|dataset|loader).*")
+_ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+UNKNOWN = object()
+
+
+class Origin(enum.Flag):
+    """What the value of an expression is worked out from."""
+
+    NONE = 0
+    STEP = enum.auto()  # state.step
+    EPOCHS = enum.auto()  # state.epochs, or state.epoch
+    BATCHES = enum.auto()  # state.batches
+    SAVED = enum.auto()  # a counter, loader or scheduler that is in State; or something that is untracked
+    LOADER = enum.auto()  # a DataLoader that is not
+    RESUMED = STEP | EPOCHS | BATCHES | SAVED
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """From this frame up to the script's own top level, below which are the launcher's frames."""
+    while frame:
+        yield frame
+        is_top = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+        frame = None if is_top else frame.f_back
+
+
+def called(node: ast.AST) -> str:
+    """The last word of the function's name, if this is a call."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+def key_of(node: ast.AST) -> str | None:
+    """`x` for a variable, `.x` for an attribute of anything, and the container's for an item."""
+    if isinstance(node, ast.Subscript | ast.Starred):
+        return key_of(node.value)
+    return f".{node.attr}" if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
+
+
+def targets_in(target: ast.AST) -> list[str]:
+    if isinstance(target, ast.Tuple | ast.List):
+        return [key for each in target.elts for key in targets_in(each)]
+    return [key] if (key := key_of(target)) else []
+
+
+def value_of(node: ast.AST, frame: FrameType) -> object:
+    """Of a variable, or an attribute of one, without running any code."""
+    if isinstance(node, ast.Name):
+        return frame.f_locals.get(node.id, frame.f_globals.get(node.id, UNKNOWN))
+    if isinstance(node, ast.Attribute) and (owner := value_of(node.value, frame)) is not UNKNOWN:
+        if isinstance(owner, torch.nn.Module) and node.attr in owner._modules:
+            return owner._modules[node.attr]
+        return inspect.getattr_static(owner, node.attr, UNKNOWN)
+    return UNKNOWN
+
+
+def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    return (each for node in nodes for each in ast.walk(node))
+
+
+def is_logging(node: ast.AST) -> bool:
+    return bool(_LOGS.fullmatch(called(node)))
+
+
+class Source:
+    """The script's files that have been on the stack: all but the standard library's and other packages'."""
+
+    def __init__(self, maker: FrameType, state: object, held: Iterable[object]) -> None:
+        """`maker` is the frame that makes the State, and `held` is all that the State saves."""
+        self._package = maker.f_globals.get("__name__", "").partition(".")[0]
+        self._state = state
+        self._held = set(map(id, held))
+        self._trees: dict[str, ast.Module] = {}
+        self._origins: defaultdict[str, Origin] = defaultdict(lambda: Origin.NONE)
+        self._states: set[str] = set()  # the State's names
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._read([each for each in stack(maker) if self.is_script(each)])
+
+    def is_script(self, frame: FrameType) -> bool:
+        return self._is_own(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+
+    def tree(self, frame: FrameType) -> ast.Module:
+        """Empty if the source cannot be had."""
+        return self._trees[frame.f_code.co_filename]
+
+    def parent(self, node: ast.AST) -> ast.AST | None:
+        return self._parents.get(node)
+
+    def variables(self, frames: Iterable[FrameType]) -> Iterator[tuple[str, object]]:
+        """Those of the script's frames, and the attributes of objects of its own classes, as `name.attribute`."""
+        for frame in filter(self.is_script, frames):
+            for name, value in (frame.f_globals | dict(frame.f_locals)).items():
+                yield name, value
+                if self._is_own_object(value):
+                    yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
+
+    def learn(self, frames: list[FrameType]) -> None:
+        """Take in these frames' files and variables."""
+        self._read(frames)
+        held = self._held
+        for name, value in self.variables(frames):
+            key = name[name.find(".") :] if "." in name else name
+            if value is self._state:
+                self._states.add(key)
+            elif issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
+                continue  # all that is computed would follow from these
+            elif id(value) in held or is_untracked(value):
+                self._origins[key] |= Origin.SAVED
+            elif isinstance(value, DataLoader):
+                parts = (getattr(value, part, None) for part in ("sampler", "batch_sampler", "dataset"))
+                self._origins[key] |= Origin.SAVED if any(id(part) in held for part in parts) else Origin.LOADER
+        flows = list(self._flows())
+        before = None
+        while before != (before := dict(self._origins)):
+            for keys, value in flows:
+                if origin := self.origin(value):
+                    for key in keys:
+                        self._origins[key] |= origin
+
+    def origin(self, node: ast.AST) -> Origin:
+        origin = Origin.NONE
+        if called(node) == "State" or isinstance(node, ast.Lambda):
+            return origin
+        if called(node) == "len":  # which says nothing of a position
+            return origin
+        if called(node) == "untracked":
+            return Origin.SAVED
+        if called(node).endswith("DataLoader"):
+            origin = Origin.LOADER
+        if isinstance(node, ast.Attribute) and key_of(node.value) in self._states:
+            kinds = {"step": Origin.STEP, "epoch": Origin.EPOCHS, "epochs": Origin.EPOCHS, "batches": Origin.BATCHES}
+            return kinds.get(node.attr, Origin.NONE)
+        if isinstance(node, ast.Call):
+            origin |= self._origins.get(f"{called(node)}()", Origin.NONE)
+            if isinstance(node.func, ast.Attribute) and key_of(node.func.value) not in self._states:
+                parts = [node.func.value, *node.args, *node.keywords]  # a method's name is no variable's
+                return functools.reduce(Origin.__or__, map(self.origin, parts), origin)
+        origin |= self._origins.get(key_of(node) or "", Origin.NONE)
+        return functools.reduce(Origin.__or__, map(self.origin, ast.iter_child_nodes(node)), origin)
+
+    def follows_step(self, node: ast.AST) -> bool:
+        return bool(self.origin(node) & (Origin.STEP | Origin.SAVED))
+
+    def mentions(self, word: str) -> bool:
+        return any(called(node) == word for node in self._parents)
+
+    def passes_step_as(self, keyword: str) -> bool:
+        given = (node for node in walk(self._trees.values()) if isinstance(node, ast.keyword) and node.arg == keyword)
+        return any(self.origin(node) & Origin.RESUMED for node in given)
+
+    def skips(self) -> bool:
+        """Whether the script finds its own place in its data."""
+        return any(self._seeks(node) or self.is_skip(node) for node in walk(self._trees.values()))
+
+    def is_skip(self, node: ast.AST) -> bool:
+        """Whether this is like `if index < state.step: continue`."""
+        return (
+            isinstance(node, ast.If)
+            and any(isinstance(each, ast.Continue) for each in node.body)
+            and any(self._orders_by_step(each) for each in ast.walk(node.test))
+        )
+
+    def matters(self, nodes: Iterable[ast.AST], frame: FrameType) -> bool:
+        """Whether running this code may change what is trained, what is drawn or what is saved."""
+        return any(self._matters(node, frame) for node in nodes)
+
+    def _matters(self, node: ast.AST, frame: FrameType) -> bool:
+        if _EFFECTS.fullmatch(called(node)):
+            return True
+        if isinstance(node, ast.Call):
+            function = value_of(node.func, frame)
+            owner = value_of(node.func.value, frame) if isinstance(node.func, ast.Attribute) else None
+            if inspect.isfunction(function) and function.__code__.co_filename in self._trees:
+                return True
+            if self._is_own_object(owner) or self._is_own_object(function):
+                return not is_logging(node)
+        value = value_of(node, frame)
+        if id(value) in self._held or (type(value) is dict and "params" in value):
+            return True
+        trains = hasattr(type(value), "state_dict") or isinstance(value, DataLoader)
+        return trains or any(self._matters(each, frame) for each in ast.iter_child_nodes(node))
+
+    def _orders_by_step(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERS) and self.follows_step(node)
+
+    def _seeks(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.For):  # for _ in range(state.step): next(batches)
+            return len(node.body) == 1 and "next" in map(called, walk(node.body)) and self.follows_step(node.iter)
+        if isinstance(node, ast.Assign):  # sampler.start = state.step
+            target = node.targets[0]
+            names = ast.unparse(target.value) if isinstance(target, ast.Attribute) else ""
+            return bool(re.search("sampler|data", names)) and bool(self.origin(node.value) & Origin.STEP)
+        if not isinstance(node, ast.Call):
+            return False
+        if called(node) == "islice":
+            return len(node.args) > 2 and self.follows_step(node.args[1])
+        arguments = [*node.args, *node.keywords]
+        return bool(_SEEKS.fullmatch(called(node))) and any(self.origin(each) & Origin.STEP for each in arguments)
+
+    def _read(self, frames: list[FrameType]) -> None:
+        for frame in frames:
+            if (file := frame.f_code.co_filename) not in self._trees:
+                try:
+                    self._trees[file] = ast.parse("".join(linecache.getlines(file, frame.f_globals)))
+                except (SyntaxError, ValueError):  # it has been edited since it started
+                    self._trees[file] = ast.Module([], [])
+                self._parents |= {
+                    child: node for node in ast.walk(self._trees[file]) for child in ast.iter_child_nodes(node)
+                }
+                made = (node for node in ast.walk(self._trees[file]) if isinstance(node, ast.Assign))
+                self._states |= {key for node in made if called(node.value) == "State" for key in targets_in(node.targets[0])}
+
+    def _flows(self) -> Iterator[tuple[list[str], ast.AST]]:
+        """Each expression whose value goes to some names: by assignment, as an argument, or as a result."""
+        nodes = list(walk(self._trees.values()))
+        functions = defaultdict(list)
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef):
+                owner = self._parents[node]
+                functions[owner.name if node.name == "__init__" and isinstance(owner, ast.ClassDef) else node.name].append(node)
+                for each in ast.walk(node):
+                    if isinstance(each, ast.Return | ast.Yield | ast.YieldFrom) and each.value:
+                        yield [f"{node.name}()"], each.value
+                    elif isinstance(each, ast.For) and any(isinstance(inner, ast.Yield) for inner in ast.walk(each)):
+                        yield [f"{node.name}()"], each.iter
+        for node in nodes:
+            if isinstance(node, ast.Assign):
+                for target in node.targets:
+                    yield from _assignments(target, node.value)
+            elif isinstance(node, ast.AnnAssign | ast.AugAssign | ast.NamedExpr) and node.value:
+                yield targets_in(node.target), node.value
+            elif isinstance(node, ast.withitem) and node.optional_vars:
+                yield targets_in(node.optional_vars), node.context_expr
+            elif isinstance(node, ast.For) and any(_COUNTS.fullmatch(called(each)) for each in ast.walk(node.iter)):
+                yield targets_in(node.target)[:1], node.iter
+            elif isinstance(node, ast.Call):
+                for function in functions.get(called(node), ()):
+                    names = [each.arg for each in function.args.posonlyargs + function.args.args if each.arg != "self"]
+                    yield from (([name], argument) for name, argument in zip(names, node.args, strict=False))
+                    yield from (([each.arg], each.value) for each in node.keywords if each.arg)
+
+    def _is_own_object(self, value: object) -> bool:
+        kind = type(value)
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        return kind.__module__ == "__main__" or (file is not None and self._is_own(kind.__module__, file))
+
+    def _is_own(self, module: str, file: str) -> bool:
+        package = module.partition(".")[0]
+        installed = file.startswith((*_LIBRARIES, "<frozen")) or "-packages" in Path(file).parent.as_posix()
+        return not package.startswith("phalanx_") and (package == self._package or not installed)
+
+
+def _assignments(target: ast.AST, value: ast.AST) -> Iterator[tuple[list[str], ast.AST]]:
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+        for each, item in zip(target.elts, value.elts, strict=True):
+            yield from _assignments(each, item)
+    else:
+        yield targets_in(target), value
+
+
+def release(frames: Iterable[FrameType]) -> None:
+    """Before Python 3.13, `f_locals` is a copy that the frame keeps, and it would keep a step's tensors alive."""
+    for frame in frames:
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict and not frame.f_trace:
+            frame.f_locals.clear()

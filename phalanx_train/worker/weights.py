@@ -1,0 +1,53 @@
+"""The tensors that training changes, and the test that they are still finite."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from phalanx_train.checkpoint.dtensors import local
+
+
+def address(tensor: torch.Tensor) -> tuple[int, int]| None:
+    """Where its elements begin, and how many they are: the same for a state dict's view of it. None if it has none."""
+    if is_lazy(tensor):
+        return None
+    part = local(tensor)
+    start = part.data_ptr() if part.layout is torch.strided and not part.is_nested else 0
+    return (start, part.numel()) if start else None
+
+
+def stepped_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def weights_of(held: Iterable[object]) -> list[torch.Tensor]:
+    """The parameters of the modules and optimizers among these, and the tensors that require gradients, each once."""
+    found: list[torch.Tensor] = []
+    for each in held:
+        if isinstance(each, torch.nn.Module):
+            found += each.parameters(recurse=False)
+        elif isinstance(each, torch.optim.Optimizer):
+            found += stepped_by(each)
+        elif isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
+            found.append(each)
+    return list({id(each): each for each in found}.values())
+
+
+@torch.no_grad()
+def is_finite(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    if tensor.itemsize == 1:  # float8 has no sum
+        tensor = tensor.float()
+    # A sum is the quickest pass, and makes no mask. It can overflow, though.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def not_finite(weights: Iterable[torch.Tensor]) -> set[int]:
+    """Their ids."""
+    return {id(each) for each in weights if address(each) and not is_finite(local(each).detach())}
+
+
+def first_not_finite(tensors: Mapping[str, torch.Tensor]) -> str | None:
+    return next((path for path, tensor in tensors.items() if not is_finite(tensor)), None)
