@@ -139,7 +139,15 @@ class Agent:
         cadence = Cadence(self._bell, self._page, plane, len(epoch.ranks), self._pause)
         handover = Handover(membership, self._page, plane)
         self._desk.shift = shift = Shift(
-            number, epoch.ranks, plane, recovery.passed, self._on_fatal, self._on_crash, cadence, epoch.job, admit=handover.admit
+            number,
+            epoch.ranks,
+            plane,
+            recovery.passed,
+            self._on_fatal,
+            self._on_crash,
+            cadence,
+            epoch.job,
+            admit=handover.admit,
         )
         recovery.first_step = lambda: shift.first_step
         workers = Workers(self._options, epoch, self._zygote, self._bell)

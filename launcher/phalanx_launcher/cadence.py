@@ -1,6 +1,6 @@
 """`--snapshot-every auto`: the agents choose the step of each snapshot, by the clock.
 
-The workers take no part, so no rank has to match a collective, and the time between snapshots holds when steps slow down.
+The workers take no part, so no rank has a collective to match, and snapshots go on when steps slow down.
 """
 
 import asyncio

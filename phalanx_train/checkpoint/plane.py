@@ -12,7 +12,18 @@ from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.cold.archivist import Archivist
 from phalanx_train.checkpoint.cold.shelf import Shelf
 from phalanx_train.checkpoint.epoch import EpochPlane
-from phalanx_train.checkpoint.messages import Abandon, Acknowledge, AskOrigin, Chosen, FetchHeader, FetchShard, Greatest, PutShard, Settled, Vote
+from phalanx_train.checkpoint.messages import (
+    Abandon,
+    Acknowledge,
+    AskOrigin,
+    Chosen,
+    FetchHeader,
+    FetchShard,
+    Greatest,
+    PutShard,
+    Settled,
+    Vote,
+)
 from phalanx_train.checkpoint.restock import PlaneError, inherited_ranks, obtain
 from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault

@@ -49,7 +49,7 @@ class Checks:
         return around
 
     def check_unread(self, caller: FrameType) -> None:
-        """The script has not asked where it is. If its source cannot say why, as under `python -c`, it has no way to."""
+        """Refuse a script that has not asked where it is, if there is no source to read, as under `python -c`."""
         if self._own_loop and self._source.is_script(caller) and not self._source.tree(caller).body:
             raise StateError(
                 "the script never reads state.step, so its loop would begin again after a resume. Write "

@@ -76,7 +76,9 @@ class LeftOut:
         """One that is made and dropped within a step, as for a probe in an evaluation, has nothing to lose."""
         for optimizer in [each for each in self._stepping if not is_untracked(each)]:
             is_saved, lasts = id(optimizer) in known, optimizer in self._lasting
-            unsaved = [each for each in stepped_by(optimizer) if each.requires_grad and address(each) not in saved | {None}]
+            unsaved = [
+                each for each in stepped_by(optimizer) if each.requires_grad and address(each) not in saved | {None}
+            ]
             unsaved = [each for each in unsaved if id(each) not in known]
             if unsaved and (is_saved or lasts):
                 owners = (each for each in _roots(others) if any(p is unsaved[0] for p in each.parameters()))
@@ -93,7 +95,9 @@ class LeftOut:
 
     def _check_the_rest(self, others: list[Any], saved: set[Any]) -> None:
         def trains(optimizer: object) -> bool:
-            return isinstance(optimizer, torch.optim.Optimizer) and any(address(p) in saved for p in stepped_by(optimizer))
+            return isinstance(optimizer, torch.optim.Optimizer) and any(
+                address(p) in saved for p in stepped_by(optimizer)
+            )
 
         held = self._contents.held
         for each in (*held, *others):
@@ -105,9 +109,9 @@ class LeftOut:
         known = set(map(id, held))
         for each in held:
             optimizer = getattr(each, "__dict__", {}).get("optimizer")
-            if isinstance(each, torch.optim.lr_scheduler.LRScheduler) and trains(optimizer):
-                if id(optimizer) not in known and not is_untracked(optimizer):
-                    raise self._refusal(optimizer, f"holds the learning rate of {self._describe(each)}", "optim")
+            is_lost = id(optimizer) not in known and not is_untracked(optimizer)
+            if isinstance(each, torch.optim.lr_scheduler.LRScheduler) and is_lost and trains(optimizer):
+                raise self._refusal(optimizer, f"holds the learning rate of {self._describe(each)}", "optim")
         for each in _outermost(others):
             fields = getattr(each, "__dict__", {})
             if isinstance(each, torch.amp.GradScaler):
@@ -122,9 +126,8 @@ class LeftOut:
                     )
             elif isinstance(each, torch.optim.swa_utils.AveragedModel):
                 raise self._refusal(each, "is an average of the weights", "ema")
-            elif not isinstance(each, torch.nn.Module | torch.optim.Optimizer) and trains(fields.get("optimizer")):
-                if _is_scheduler(each) and not self._source.passes_step_as("last_epoch"):
-                    raise self._refusal(each, "sets the learning rate", "sched")
+            elif _is_scheduler(each) and trains(fields.get("optimizer")) and not self._source.passes_step_as("last_epoch"):
+                raise self._refusal(each, "sets the learning rate", "sched")
 
     def _is_late_wrapper(self, ddp: DistributedDataParallel, saved: set[Any]) -> bool:
         return (
@@ -179,7 +182,8 @@ def _is_stateful(kind: type) -> bool:
 
 def _is_scheduler(obj: object) -> bool:
     kinds = (base.__name__.lower() for base in type(obj).__mro__)
-    return any(word in kind for kind in kinds for word in ("sched", "warmup", "lr"))
+    is_named_so = any(word in kind for kind in kinds for word in ("sched", "warmup", "lr"))
+    return is_named_so and not isinstance(obj, torch.nn.Module | torch.optim.Optimizer)
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> str:

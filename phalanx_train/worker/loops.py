@@ -44,7 +44,9 @@ class Loop:
 
     def __str__(self) -> str:
         header = ast.unparse(self.header)
-        text = f"for {ast.unparse(self.node.target)} in {header}" if isinstance(self.node, ast.For) else f"while {header}"
+        text = (
+            f"for {ast.unparse(self.node.target)} in {header}" if isinstance(self.node, ast.For) else f"while {header}"
+        )
         return f"`{text}` (line {self.node.lineno})"
 
 
@@ -150,11 +152,13 @@ def _restarts_in_zip(iterable: ast.expr, source: Source) -> bool:
 
 
 def _draws_for_ever(iterable: ast.expr, frame: FrameType, source: Source) -> bool:
-    """Whether it is one of the script's generators, or a loader of one, that keeps no place: `while True: yield ...`."""
+    """Whether it is a generator of the script's, or a loader of one, that keeps no place: `while True: yield ...`."""
     name, kind = called(iterable), type(getattr(value_of(iterable, frame), "dataset", None)).__name__
     for function in ast.walk(source.tree(frame)):
         owner = getattr(source.parent(function), "name", None)
-        if isinstance(function, ast.FunctionDef) and (function.name == name or (function.name, owner) == ("__iter__", kind)):
+        if isinstance(function, ast.FunctionDef) and (
+            function.name == name or (function.name, owner) == ("__iter__", kind)
+        ):
             inside = set(map(type, ast.walk(function)))
             return ast.While in inside and not inside & {ast.For, ast.AugAssign, ast.YieldFrom}
     return False
@@ -191,7 +195,9 @@ def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
         value = value_of(name, loop.frame)
         is_data = isinstance(value, int | float | torch.Tensor) and not isinstance(value, bool | torch.nn.Parameter)
         mine = [each for each in stores if variable in _assigned(each)]
-        is_reset = any(each in loop.beside and isinstance(each, ast.Assign) and _is_fresh(each, variable) for each in mine)
+        is_reset = any(
+            each in loop.beside and isinstance(each, ast.Assign) and _is_fresh(each, variable) for each in mine
+        )
         is_time = any(called(each.value) in ("time", "monotonic", "perf_counter") for each in mine)
         if is_read and is_data and not (is_reset or is_time or source.origin(name) & Origin.RESUMED):
             problem = (
@@ -262,7 +268,12 @@ def _is_fresh(statement: ast.Assign, variable: str) -> bool:
 
 def _counters(node: ast.AST) -> set[str]:
     added = (each for each in ast.walk(node) if isinstance(each, ast.AugAssign))
-    return {key for each in added if isinstance(each.value, ast.Constant) or called(each.value) in ("len", "numel") for key in targets_in(each.target)}
+    return {
+        key
+        for each in added
+        if isinstance(each.value, ast.Constant) or called(each.value) in ("len", "numel")
+        for key in targets_in(each.target)
+    }
 
 
 def _own(loop: ast.For | ast.While) -> Iterator[ast.AST]:
@@ -278,7 +289,9 @@ def _leaves(branch: ast.If) -> bool:
 
 
 def _is_lower_bound(test: ast.expr, variables: set[str]) -> bool:
-    return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Gt | ast.GtE) and key_of(test.left) in variables
+    return (
+        isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Gt | ast.GtE) and key_of(test.left) in variables
+    )
 
 
 def _is_huge(bound: ast.expr) -> bool:

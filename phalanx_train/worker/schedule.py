@@ -20,7 +20,7 @@ _LONGEST_ACCUMULATION = 256  # commits for which a snapshot waits for an optimiz
 
 
 class Schedule:
-    """A snapshot that is due where a resume would be wrong is put off: to the end of the iteration, or to a later step."""
+    """A snapshot that is due where a resume would be wrong is put off, to the iteration's end or to a later step."""
 
     def __init__(
         self,

@@ -16,17 +16,13 @@ import torch
 
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.worker import fence
-from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.batches import Position
+from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.checks import Checks
-from phalanx_train.worker.generators import Generators
-from phalanx_train.worker.gradients import Gradients
-from phalanx_train.worker.rewind import rewind
-from phalanx_train.worker.schedule import Schedule
-from phalanx_train.worker.source import Source, release, stack
-from phalanx_train.worker.weights import weights_of
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
+from phalanx_train.worker.generators import Generators
+from phalanx_train.worker.gradients import Gradients
 from phalanx_train.worker.link import (
     EPOCH_VARIABLE,
     MAX_PACKET_BYTES,
@@ -42,8 +38,12 @@ from phalanx_train.worker.link import (
 )
 from phalanx_train.worker.loaders import Iterators
 from phalanx_train.worker.restore import restore
+from phalanx_train.worker.rewind import rewind
+from phalanx_train.worker.schedule import Schedule
 from phalanx_train.worker.snapshot import Snapshotter
+from phalanx_train.worker.source import Source, release, stack
 from phalanx_train.worker.stopwatch import Stopwatch
+from phalanx_train.worker.weights import weights_of
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 

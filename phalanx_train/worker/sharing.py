@@ -12,8 +12,8 @@ import xxhash
 from phalanx_train.checkpoint.dtensors import is_dtensor
 from phalanx_train.checkpoint.shard import Piece, Whole, deal, view_as
 from phalanx_train.errors import StateError
-from phalanx_train.worker.weights import address
 from phalanx_train.worker.ddp import Wrapper
+from phalanx_train.worker.weights import address
 
 _BATCH_BYTES = 16 << 20
 _SMALL_BYTES = 1 << 20  # from here up, staging a tensor costs more than a collective of its own

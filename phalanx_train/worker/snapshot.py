@@ -138,7 +138,9 @@ class Snapshotter:
                 self._blocked += time.perf_counter() - started
                 same = comparison.run(captured.step, digests, _URGENT_TIMEOUT if urgent else _TIMEOUT)
                 late |= same is None
-                shared |= {path: group for kind, agreed in zip(kinds, same or (), strict=False) if agreed for path in kind}
+                shared |= {
+                    path: group for kind, agreed in zip(kinds, same or (), strict=False) if agreed for path in kind
+                }
         # A rank that is late once is evaluating or saving. One that is late again is idle, so each stores all it has.
         was_late, self._was_late = self._was_late, late
         return None if late and not (urgent or was_late) else shared

@@ -23,9 +23,13 @@ from phalanx_train.worker.exemptions import is_untracked
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _COUNTS = re.compile(r"t?range|count|epochs")
-_LOGS = re.compile(r"print\w*|log|log_\w+|debug|info|warn(ing)?|write|add_\w*(scalar|text)s?|set_(description|postfix)\w*")
+_LOGS = re.compile(
+    r"print\w*|log|log_\w+|debug|info|warn(ing)?|write|add_\w*(scalar|text)s?|set_(description|postfix)\w*"
+)
 _EFFECTS = re.compile(r"\w*save\w*|dump|open|write_(text|bytes)|backward|\w*seed\w*|rand\w*|shuffle|choice|multinomial")
-_SEEKS = re.compile(r"(?i).*(skip|seek|start|resume|offset|advance|consume|forward|subset|select|sampler|dataset|loader).*")
+_SEEKS = re.compile(
+    r"(?i).*(skip|seek|start|resume|offset|advance|consume|forward|subset|select|sampler|dataset|loader).*"
+)
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 UNKNOWN = object()
 
@@ -234,7 +238,9 @@ class Source:
                     child: node for node in ast.walk(self._trees[file]) for child in ast.iter_child_nodes(node)
                 }
                 made = (node for node in ast.walk(self._trees[file]) if isinstance(node, ast.Assign))
-                self._states |= {key for node in made if called(node.value) == "State" for key in targets_in(node.targets[0])}
+                self._states |= {
+                    key for node in made if called(node.value) == "State" for key in targets_in(node.targets[0])
+                }
 
     def _flows(self) -> Iterator[tuple[list[str], ast.AST]]:
         """Each expression whose value goes to some names: by assignment, as an argument, or as a result."""
@@ -243,7 +249,9 @@ class Source:
         for node in nodes:
             if isinstance(node, ast.FunctionDef):
                 owner = self._parents[node]
-                functions[owner.name if node.name == "__init__" and isinstance(owner, ast.ClassDef) else node.name].append(node)
+                functions[
+                    owner.name if node.name == "__init__" and isinstance(owner, ast.ClassDef) else node.name
+                ].append(node)
                 for each in ast.walk(node):
                     if isinstance(each, ast.Return | ast.Yield | ast.YieldFrom) and each.value:
                         yield [f"{node.name}()"], each.value

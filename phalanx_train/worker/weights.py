@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from phalanx_train.checkpoint.dtensors import local
 
 
-def address(tensor: torch.Tensor) -> tuple[int, int]| None:
+def address(tensor: torch.Tensor) -> tuple[int, int] | None:
     """Where its elements begin, and how many they are: the same for a state dict's view of it. None if it has none."""
     if is_lazy(tensor):
         return None

@@ -1,13 +1,12 @@
 import os
 import subprocess
 import sys
-import types
 
 import pytest
 import torch
 
 import phalanx_train as phalanx
-from phalanx_train.worker import cadence, fence
+from phalanx_train.worker import fence
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import PATIENCE
 
@@ -44,31 +43,3 @@ def test_restored_state_lies_above_what_a_step_frees_and_the_room_for_that_takes
     assert ran.returncode == 0, ran.stderr
     below, mebibytes = map(int, ran.stdout.split())
     assert below == 0 and mebibytes < 4  # of a room of 48
-
-
-def snapshots_of_auto(monkeypatch, cost, busy):
-    """The steps at which `auto` snapshots, when a step takes a second."""
-    taken, now = [], [0.0]
-    monkeypatch.setattr(cadence.time, "perf_counter", lambda: now[0])
-
-    def snapshot(step):
-        taken.append(step)
-        now[0] += cost
-        return cost / 2  # the other half is the agent's
-
-    auto = cadence.Auto(1, types.SimpleNamespace(device="cpu", interval=0), 0, lambda: busy(step), lambda: cost / 2)
-    for step in range(1, 1001):
-        now[0] += 1
-        auto.run(step, snapshot)
-    return taken
-
-
-@pytest.mark.parametrize(("cost", "interval"), [(0.01, 1), (0.49, 33)])
-def test_auto_snapshots_as_often_as_two_percent_allows(monkeypatch, cost, interval):
-    taken = snapshots_of_auto(monkeypatch, cost, lambda _: False)
-    assert taken == [1, *range(11, 1001, interval)]
-
-
-def test_auto_skips_a_snapshot_rather_than_wait_for_a_seal(monkeypatch):
-    taken = snapshots_of_auto(monkeypatch, 0.01, lambda step: 100 <= step < 200)
-    assert [step for step in taken if 99 <= step <= 200] == [99, 200]

@@ -1,0 +1,192 @@
+"""Which scripts are refused, and which just run. The checks are run in this process, with no agent."""
+
+import gc
+import runpy
+import sys
+
+import pytest
+from torch.optim import optimizer
+
+import phalanx_train as phalanx
+from phalanx_train.worker.checks import EARLY, Checks
+from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.source import Source
+from tests.worker.inline import script
+
+
+class Checked(phalanx.State):
+    def __init__(self, /, **objects):
+        super().__init__(**objects)
+        contents, maker = Contents(objects), sys._getframe(1)
+        self._checks, self._count = Checks(contents, Source(maker, self, contents.held), maker, True), 0
+
+    def commit(self):
+        super().commit()
+        self._count += 1
+        self._checks.left_out.commit()
+        if self._count in EARLY:
+            self._checks.run(sys._getframe(1), self._count)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(body):
+        (tmp_path / "train.py").write_text(script(body))
+        return runpy.run_path(str(tmp_path / "train.py"), run_name="__main__")
+
+    monkeypatch.setattr(phalanx, "State", Checked, raising=False)
+    monkeypatch.setattr(optimizer, "_global_optimizer_post_hooks", optimizer.OrderedDict())
+    gc.freeze()  # what other tests have left on the heap is not this script's
+    yield run
+    gc.unfreeze()
+
+
+STATE = "state = phalanx.State(model=model, optim=optim)\n"
+LOADER = "loader = DataLoader(data, 8)\n"
+STEPS = "for step in range(state.step, 12):\n    train()\n"
+COMMIT = "    state.commit()\n"
+EPOCHS = LOADER + STATE + "for epoch in state.epochs(2):\n"
+STEP_IN_PASS = "        train(x)\n        state.commit()\n"
+EMA = "    for mine, theirs in zip({}, net.parameters()):\n        mine.data.lerp_(theirs.data, 0.1)\n"
+
+REFUSED = {
+    "an epoch loop that begins again": (
+        LOADER + STATE + "print(state.step)\nfor epoch in range(2):\n    for x in loader:\n" + STEP_IN_PASS,
+        r"`for epoch in range\(2\)` \(line \d+\) would begin again.*state\.epochs.*state\.batches.*untracked",
+    ),
+    "batches without epochs": (
+        LOADER + STATE + "for epoch in range(2):\n    for x in state.batches(loader):\n" + STEP_IN_PASS,
+        r"for epoch in range\(2\)",
+    ),
+    "epochs without batches": (EPOCHS + "    for x in loader:\n" + STEP_IN_PASS, "for x in loader"),
+    "a resume of the script's own": (
+        LOADER + STATE + "start = int(os.environ.get('START', 0))\nfor epoch in range(start, 2):\n"
+        "    for x in state.batches(loader):\n" + STEP_IN_PASS,
+        r"range\(start, 2\)",
+    ),
+    "a loop in a caller": (
+        STATE + "def once():\n    train()\n" + COMMIT + "def main():\n    for step in range(12):\n        once()\nmain()",
+        r"for step in range\(12\)",
+    ),
+    "a counter of its own": (STATE + "n = 0\nwhile n < 12:\n    train()\n    n += 1\n" + COMMIT, "while n < 12"),
+    "a list that begins again": (
+        STATE + "for step, x in zip(range(state.step, 6), data.split(8)):\n    train(x)\n" + COMMIT,
+        "zip",
+    ),
+    "a stop that is not the loop's end": (
+        STATE + "for _ in range(12):\n    train()\n" + COMMIT + "    if state.step == 99:\n        break",
+        r"range\(12\)",
+    ),
+    "enumerate's index": (
+        EPOCHS + "    for i, x in enumerate(state.batches(loader)):\n        backward(x)\n"
+        "        if (i + 1) % 4 == 0 or i + 1 == len(loader):\n            optim.step()\n            state.commit()",
+        r"`i` in .* state\.batches\(loader\)\.enumerate\(\)",
+    ),
+    "a counter that sets the learning rate": (
+        "n = 0\n" + STATE + STEPS + "    n += 1\n    lr = 0.1 / n\n    for group in optim.param_groups:\n"
+        "        group['lr'] = lr\n" + COMMIT,
+        "`n` is carried",
+    ),
+    "a best score that decides a save": (
+        "best = math.inf\n" + STATE + STEPS + "    if (loss := float(backward())) < best:\n        best = loss\n"
+        "        torch.save(net.state_dict(), os.devnull)\n" + COMMIT,
+        r"`best` is carried.*progress=progress.*untracked",
+    ),
+    "an optimizer": (
+        "state = phalanx.State(model=model)\n" + STEPS + COMMIT,
+        r"`optim` \(AdamW\).*phalanx\.State\(\.\.\., optim=optim\).*phalanx\.untracked\(optim\)",
+    ),
+    "the model": ("state = phalanx.State(optim=optim)\n" + STEPS + COMMIT, r"`net` \(Sequential\) is trained by"),
+    "a scheduler": ("steps = lr_scheduler.StepLR(optim, 5)\n" + STATE + STEPS + COMMIT, r"steps=steps"),
+    "the outer scheduler": (
+        "both = lr_scheduler.ChainedScheduler([lr_scheduler.StepLR(optim, 5)])\n" + STATE + STEPS + COMMIT,
+        "`both`",
+    ),
+    "a scheduler's optimizer": (
+        "optim = torch.optim.SGD(net.parameters())\nsched = lr_scheduler.StepLR(optim, 50)\n"
+        "state = phalanx.State(model=model, sched=sched)\n" + STEPS + COMMIT,
+        r"`optim` \(SGD\)",
+    ),
+    "a scaler": (
+        "scaler = torch.amp.GradScaler('cpu')\n" + STATE + STEPS + "    scaler.scale(torch.ones(()))\n" + COMMIT,
+        "`scaler`",
+    ),
+    "an average that has not begun": (
+        "swa = torch.optim.swa_utils.AveragedModel(net)\n" + STATE + STEPS + COMMIT,
+        "`swa`",
+    ),
+    "a copy that changes through .data": (
+        "ema = copy.deepcopy(net)\n" + STATE + STEPS + EMA.format("ema.parameters()") + COMMIT,
+        r"`ema` \(Sequential\) changes",
+    ),
+    "a dict of averages": (
+        "shadow = copy.deepcopy(net.state_dict())\n" + STATE + STEPS + EMA.format("shadow.values()") + COMMIT,
+        "`shadow`",
+    ),
+    "master weights": (
+        "master = [each.detach().clone().requires_grad_() for each in net.parameters()]\n"
+        "optim = torch.optim.SGD(master)\n" + STATE + STEPS + COMMIT,
+        "master weights",
+    ),
+    "an optimizer that is made later": (
+        STATE + STEPS + "    if step == 5:\n        optim = torch.optim.Adam(net.parameters())\n" + COMMIT,
+        r"\(Adam\) has state",
+    ),
+}
+
+RUN = {
+    "steps": STATE + STEPS + COMMIT,
+    "a start that is passed on": STATE + "def fit(first):\n    for step in range(first, 12):\n        train()\n"
+    "        state.commit()\nbegin = state.step\nfit(begin)",
+    "a class": "class Fit:\n    def __init__(self):\n        self.state = phalanx.State(model=model, optim=optim)\n"
+    "    def run(self):\n        while self.state.step < 12:\n            train()\n            self.state.commit()\n"
+    "Fit().run()",
+    "a break at the last step": STATE + "while True:\n    train()\n" + COMMIT + "    if state.step >= 12:\n        break",
+    "a count with a break": STATE + "for n in itertools.count():\n    train()\n    print(n)\n" + COMMIT
+    + "    if state.step == 12:\n        break",
+    "steps that are skipped": STATE + "for step in range(12):\n    if step < state.step:\n        continue\n    train()\n"
+    + COMMIT,
+    "an epoch in a dict": "at = {'epoch': 0}\nstate = phalanx.State(model=model, optim=optim, at=at)\n"
+    "for epoch in range(at['epoch'], 12):\n    train()\n    at['epoch'] += 1\n" + COMMIT,
+    "islice": LOADER + STATE + "for epoch in range(state.step // len(loader), 2):\n"
+    "    for x in itertools.islice(loader, state.step % len(loader), None):\n" + STEP_IN_PASS,
+    "a generator of random batches": STATE + "def endless():\n    while True:\n        yield torch.randn(4, 8)\n"
+    "for x in endless():\n    train(x)\n" + COMMIT + "    if state.step >= 12:\n        break",
+    "an untracked loop": STATE + "for step in phalanx.untracked(range(12)):\n    train()\n" + COMMIT,
+    "sums and indices that are only logged": EPOCHS + "    total, n = 0.0, 0\n"
+    "    for i, x in enumerate(state.batches(loader)):\n        total += train(x)\n        n += 1\n"
+    "        mean = total / n\n        if i % 2 == 0:\n            print(i, mean, optim.param_groups[0]['lr'])\n"
+    "        state.commit()",
+    "accumulation by enumerate": EPOCHS + "    for i, x in enumerate(state.batches(loader)):\n        backward(x)\n"
+    "        if (i + 1) % 2 == 0:\n            optim.step()\n            optim.zero_grad()\n        state.commit()",
+    "a teacher, even one in training mode": "teacher = nn.Sequential(copy.deepcopy(net), nn.BatchNorm1d(8))\n"
+    + STATE + STEPS + "    teacher(data)\n" + COMMIT,
+    "a copy of the best weights": STATE + STEPS + "    kept = copy.deepcopy(net)\n" + COMMIT,
+    "two optimizers": "critic = nn.Linear(8, 1)\nother = torch.optim.Adam(critic.parameters())\n"
+    "state = phalanx.State(model=model, critic=critic, optims=[optim, other])\n" + STEPS
+    + "    critic(data).mean().backward()\n    other.step()\n" + COMMIT,
+    "an optimizer with nothing to lose": "optim = torch.optim.SGD(net.parameters())\nstate = phalanx.State(model=model)\n"
+    + STEPS + COMMIT,
+    "a probe that is trained within a step": STATE + STEPS + "    probe = nn.Linear(8, 1)\n"
+    "    fit = torch.optim.Adam(probe.parameters())\n    probe(data).sum().backward()\n    fit.step()\n" + COMMIT,
+    "an untracked average": "ema = phalanx.untracked(copy.deepcopy(net))\n" + STATE + STEPS
+    + EMA.format("ema.parameters()") + COMMIT,
+    "a scaler that is off": "scaler = torch.amp.GradScaler('cpu', enabled=False)\n" + STATE + STEPS + COMMIT,
+    "a wrapper that saves them": "class App:\n    def __init__(self):\n        self.net, self.optim = net, optim\n"
+    "    def state_dict(self):\n        return {'net': net.state_dict(), 'optim': optim.state_dict()}\n"
+    "    def load_state_dict(self, saved):\n        pass\nstate = phalanx.State(app=App())\n" + STEPS + COMMIT,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("body", "message"), REFUSED.values(), ids=REFUSED)
+def test_what_a_resume_would_lose_is_refused_with_its_name_and_the_fix(run, body, message):
+    with pytest.raises(phalanx.StateError, match=message):
+        run(body)
+
+
+@pytest.mark.parametrize("body", RUN.values(), ids=RUN)
+def test_a_script_that_resumes_exactly_just_runs(run, body, monkeypatch):
+    commits = []
+    monkeypatch.setattr(Checks, "run", lambda self, *given, run=Checks.run: commits.append(run(self, *given)))
+    run(body)
+    assert len(commits) == len(EARLY)

@@ -1,0 +1,265 @@
+"""Ordinary scripts end as if undisturbed, wherever a snapshot falls due."""
+
+import re
+
+import pytest
+import safetensors.torch
+import torch
+
+from phalanx_launcher import cadence
+from phalanx_launcher.operate import run_operator
+from phalanx_train.worker import sharing
+from tests.worker.inline import configure
+
+# Each is killed at its point "here" of step 9, once the step that is given has been sealed; and resumes from that.
+SCRIPTS = {
+    "code after commit": (8, """
+        model, sched, own = DDP(net), lr_scheduler.StepLR(optim, 1, 0.9), np.random.default_rng(0)
+        state = phalanx.State(model=model, optim=optim, sched=sched)
+        for step in range(state.step, 12):
+            train(torch.randn(4, 8) + own.normal())
+            point("here", step=step + 1)
+            state.commit()
+            sched.step()
+            if state.step % 4 == 0:
+                torch.randn(5)
+    """),
+    "code after a hand-written inner loop": (8, """
+        model, sched = DDP(net), lr_scheduler.StepLR(optim, 1, 0.5)
+        state = phalanx.State(model=model, optim=optim, sched=sched)
+        def one_epoch():
+            for i in range(state.step % 4, 4):
+                train(data[i::4])
+                point("here", step=state.step + 1)
+                state.commit()
+        for epoch in range(state.step // 4, 3):
+            one_epoch()
+            sched.step()
+    """),
+    "code after batches in a while": (8, """
+        model, sched = DDP(net), lr_scheduler.StepLR(optim, 1, 0.5)
+        loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+        state = phalanx.State(model=model, optim=optim, sched=sched)
+        while state.step < 12:
+            for x in state.batches(loader):
+                train(x)
+                point("here", step=state.step + 1)
+                state.commit()
+            sched.step()
+    """),
+    "a commit for each epoch": (8, """
+        model, sched = DDP(net), lr_scheduler.StepLR(optim, 1, 0.9)
+        state = phalanx.State(model=model, optim=optim, sched=sched)
+        for epoch in state.epochs(12):
+            for x in DataLoader(data, 24, shuffle=True):
+                train(x)
+            point("here", step=epoch + 1)
+            state.commit()
+            sched.step()
+    """),
+    "accumulation, put off to the optimizer's step": (6, """
+        model = DDP(net)
+        state, micro = phalanx.State(model=model, optim=optim), 0
+        for step in range(state.step, 12):
+            backward()
+            micro += 1
+            if micro % 3 == 0:
+                optim.step()
+                optim.zero_grad()
+            point("here", step=step + 1)
+            state.commit()
+    """),
+    "accumulation, with the gradients": (8, """
+        model = DDP(net)
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            with model.no_sync() if step % 3 < 2 else contextlib.nullcontext():
+                backward()
+            if step % 3 == 2:
+                optim.step()
+                optim.zero_grad()
+            point("here", step=step + 1)
+            state.commit(snapshot=step == 7)
+    """),
+    "ranks that come to differ": (8, """
+        model = DDP(net)
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            with model.no_sync() if step >= 5 else contextlib.nullcontext():
+                train()
+            point("here", step=step + 1)
+            state.commit()
+    """),
+    "PowerSGD": (8, """
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hooks
+        model = DDP(net)
+        model.register_comm_hook(hooks.PowerSGDState(None, start_powerSGD_iter=3), hooks.powerSGD_hook)
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            train()
+            point("here", step=step + 1)
+            state.commit()
+    """),
+    "a static graph with a layer that is unused": (8, """
+        net[2].unused = nn.Linear(7, 7)
+        model = DDP(net, static_graph=True, bucket_cap_mb=0.002)
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            train()
+            point("here", step=step + 1)
+            state.commit()
+    """),
+    "sparse gradients": (8, """
+        net = nn.Sequential(nn.Embedding(20, 8, sparse=True), *net)
+        model, optim = DDP(net), torch.optim.SGD(net.parameters(), 0.1)
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            optim.zero_grad()
+            model(torch.randint(20, (4,))).square().mean().backward()
+            optim.step()
+            point("here", step=step + 1)
+            state.commit()
+    """),
+}  # fmt: skip
+
+
+def plain_digests(make_job, body, ranks):
+    plain = make_job()
+    configure(plain, body, ranks)
+    assert plain.start("a", TEST_PLAIN="1").exit_code() == 0
+    return plain.digests()
+
+
+@pytest.mark.parametrize(("sealed", "body"), SCRIPTS.values(), ids=SCRIPTS)
+def test_a_resume_has_the_bits_of_a_run_that_saved_nothing(make_job, sealed, body):
+    job = make_job()
+    configure(job, body, 3, snapshot_every=4)
+    hold = job.points.hold("here", epoch=1, step=9)
+    node = job.start("a")
+    job.kill_worker(hold, sealed=sealed)
+    assert node.exit_code() == 0
+    assert min(point.step for point in job.points.seen("here", epoch=2)) == sealed + 1
+    assert job.digests() == plain_digests(make_job, body, 3)
+
+
+def test_a_step_that_breaks_out_of_the_loop_is_kept_only_if_the_script_succeeds(make_job, tmp_path):
+    body = """
+        model = DDP(net)
+        state = phalanx.State(model=model, optim=optim)
+        point("restored", step=state.step, restored=state.restored, run=state.run_id)
+        while True:
+            train()
+            state.commit()
+            if state.step >= 8:
+                break
+        point("saving")
+    """
+    job, relaunched = make_job(), make_job()
+    configure(job, body, 3, snapshot_every=4, cold_dir=tmp_path / "cold")
+    hold = job.points.hold("saving", epoch=1)
+    node = job.start("a")
+    hold.reached(3)
+    job.kill_worker(hold, sealed=4)
+    assert node.exit_code() == 0
+    assert job.digests() == plain_digests(make_job, body, 3)
+
+    configure(relaunched, body, 3, cold_dir=tmp_path / "cold")
+    assert relaunched.start("a").exit_code() == 0
+    starts = [*job.points.seen("restored"), *relaunched.points.seen("restored")]
+    assert [(point.step, point.restored) for point in starts[::3]] == [(0, False), (4, True), (8, True)]
+    assert len({point.run for point in starts}) == 1
+
+
+@pytest.mark.parametrize("width", [8, 400_000], ids=["small", "tested in a thread"])
+def test_weights_that_are_not_finite_end_the_job_and_the_last_finite_ones_are_kept(job, tmp_path, width):
+    body = f"""
+        net.mask = nn.Parameter(torch.full(({width}, 4), -math.inf), requires_grad=False)
+        net.register_buffer("lowest", torch.zeros(()))
+        state = phalanx.State(model=net, optim=optim)
+        for step in range(state.step, 12):
+            train(data * (math.nan if step == 5 else 1))
+            net.lowest.fill_(math.inf)
+            state.commit()
+    """
+    configure(job, body, 1, snapshot_every=2, cold_dir=tmp_path / "cold")
+    node = job.start("a")
+    assert node.exit_code() == 1
+    assert re.search(r"no longer finite at step 6: model/0\.", node.says("the job failed"))
+    assert node.lines("step 4 is in the cold tier")
+    assert run_operator(["export", str(tmp_path / "cold"), str(tmp_path / "out.safetensors")]) == 0
+    assert safetensors.torch.load_file(tmp_path / "out.safetensors")["0.weight"].isfinite().all()
+
+
+def test_a_nan_that_does_not_come_again_is_healed_by_going_back(make_job):
+    body = """
+        model = DDP(net)
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            is_hit = step == 11 and rank == 1 and os.environ["PHALANX_EPOCH"] == "1" and "TEST_PLAIN" not in os.environ
+            train(data * (math.nan if is_hit else 1))
+            state.commit()
+    """
+    job = make_job()
+    configure(job, body, 3, snapshot_every=4)
+    assert job.start("a").exit_code() == 0
+    assert job.nodes[0].lines("restart count 1")
+    assert job.digests() == plain_digests(make_job, body, 3)
+
+
+UNEVEN = {
+    "join": """
+        model = DDP(net)
+        state = phalanx.State(model=model, optim=optim)
+        with model.join():
+            for step in range(state.step, (3, 12, 30)[rank]):
+                train()
+                state.commit()
+    """,
+    "no collective": """
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, (3, 12, 30)[rank]):
+            train()
+            state.commit()
+    """,
+}
+
+
+@pytest.mark.parametrize("every", ["auto", 5])
+@pytest.mark.parametrize("body", UNEVEN.values(), ids=UNEVEN)
+def test_ranks_that_commit_unequal_numbers_of_steps_finish(make_job, body, every):
+    job = make_job()
+    configure(job, body, 3, snapshot_every=every, lease_ttl=2)
+    assert job.start("a").exit_code() == 0
+    assert job.nodes[0].lines("restart count 0")
+    assert job.digests() == plain_digests(make_job, body, 3)
+
+
+def test_auto_goes_on_taking_snapshots_when_steps_slow_down(job):
+    body = """
+        model, ends = DDP(net), torch.zeros(1)
+        state = phalanx.State(model=model, optim=optim)
+        while not ends:
+            train()
+            state.commit()
+            if state.step >= 300:  # a plan in steps would now be hundreds ahead
+                ends += point("slow", step=state.step) == "end"
+                dist.all_reduce(ends)
+                time.sleep(0.5)
+    """
+    configure(job, body, 1, nnodes=2)
+    job.gang("ab")
+    job.points.wait("slow")
+    first = job.sealed(301).seals[0].checkpoint.step
+    assert job.sealed(first + 1).seals[0].checkpoint.step < 400
+
+
+def test_auto_leaves_the_time_that_its_budget_asks_for_and_bids_a_few_steps_ahead():
+    assert cadence.pause_after(0.3) == pytest.approx(20) and cadence.pause_after(0) > 0
+    assert [cadence.lead_at(rate) for rate in (0, 1, 30, 1e6)] == [1, 1, 2, 4]
+
+
+def test_the_checksum_for_gpus_sees_changes_that_a_plain_sum_would_cancel():
+    words = torch.arange(1000, dtype=torch.int32)
+    moved = words + torch.tensor([1, -1] + [0] * 998, dtype=torch.int32)
+    sums = [sharing.weighted_sums(each.view(torch.uint8)) for each in (words, words.clone(), moved, words.flip(0))]
+    assert sums[0] == sums[1] and sums[0] != sums[2] and sums[0] != sums[3]
