@@ -122,7 +122,8 @@ class Position:
         for source, done in self._committed:
             progress = source.progress
             if progress.slot != _APART:
-                left = self.in_epoch and progress.finished and progress.done == done  # as by a break
+                # By a break; or, outside an epoch, by running out, when the snapshot has waited for what follows it.
+                left = progress.finished and (progress.done == done or not self.in_epoch)
                 passes[progress.slot] = _saved(source, done) | {"finished": left}
         return {
             "epoch": self._committed_epoch if self._committed else self._epoch,

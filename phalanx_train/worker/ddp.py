@@ -34,9 +34,7 @@ class Wrapper:
         embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
         self._sparse = {each.weight for each in ddp.modules() if isinstance(each, embeddings) and each.sparse}
         self._order: list[int] | None = None  # of the regrouped buckets' parameters
-        self._reduced = [parameter for parameter in self._parameters if parameter.requires_grad]
-        if self._regroups:
-            self._reduced = ddp._build_parameters_for_reducer()[0]
+        self._reduced = [each for each in ddp._module_parameters if each.requires_grad]  # in the reducer's order
         self._hook_count = len(self._hooks)
 
     @property
