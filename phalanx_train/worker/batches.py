@@ -122,8 +122,7 @@ class Position:
         for source, done in self._committed:
             progress = source.progress
             if progress.slot != _APART:
-                # By a break; or, outside an epoch, by running out, when the snapshot has waited for what follows it.
-                left = progress.finished and (progress.done == done or not self.in_epoch)
+                left = self.in_epoch and progress.finished and progress.done == done  # as by a break
                 passes[progress.slot] = _saved(source, done) | {"finished": left}
         return {
             "epoch": self._committed_epoch if self._committed else self._epoch,
@@ -292,6 +291,8 @@ class Position:
             progress.finished = True
         elif progress.done:
             progress.state = source.state() or progress.state
+        if exhausted and not self.in_epoch:  # a snapshot that has waited until now is past the code after the pass
+            self._committed = [each for each in self._committed if each[0] is not source]
         if exhausted and progress.trained and not (progress.nested or self._loops_begun or progress.slot == _APART):
             self._epoch = max(self._epoch, progress.number + 1)
 

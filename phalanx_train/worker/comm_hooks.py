@@ -1,54 +1,58 @@
 """The state of DDP's communication hooks, such as PowerSGD's errors, which is in no state dict."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker import random_state
+from phalanx_train.worker.ddp import Wrapper
 from phalanx_train.worker.exemptions import is_untracked
 from phalanx_train.worker.holdings import GENERATORS
-
-Hooks = Sequence[tuple[Any, Any]]  # each function, with the state that it was registered with
 
 _GIVEN_AGAIN = (torch.distributed.ProcessGroup, torch.nn.Module, torch.optim.Optimizer, torch.Stream)
 
 
-def capture(hooks: Hooks, registered_early: int) -> list[dict[str, Any]]:
-    """`registered_early` is how many of them there were when the State was made."""
-    if late := _holders(hooks[registered_early:]):
-        raise StateError(
-            f"a communication hook with a {type(late[0]).__name__} was registered after the State was made, so a "
-            "resume would lose that. Call register_comm_hook before phalanx.State(...), or give it "
-            "phalanx.untracked(hook_state) if that may be lost"
-        )
-    return [{name: _plain(value) for name, value in _fields(holder).items()} for holder in _holders(hooks)]
+class CommHooks:
+    """A part of the checkpoint. It is restored after DDP's replay, which runs the hooks."""
 
+    def __init__(self, wrappers: list[Wrapper]) -> None:
+        self._wrappers = wrappers
+        self._early = self._holders()
 
-def reinstate(hooks: Hooks, saved: list[dict[str, Any]]) -> None:
-    for holder, fields in zip(_holders(hooks), saved, strict=False):
-        live = _fields(holder)
-        for name in live.keys() - fields.keys():
-            holder.pop(name) if isinstance(holder, dict) else delattr(holder, name)
-        for name, value in fields.items():
-            if isinstance(live.get(name), GENERATORS):
-                random_state.put(live[name], value)
-            elif isinstance(holder, dict):
-                holder[name] = value
-            else:
-                setattr(holder, name, value)
+    def capture(self) -> list[dict[str, Any]]:
+        holders = self._holders()
+        if late := [each for each in holders if all(each is not early for early in self._early)]:
+            raise StateError(
+                f"a communication hook with a {type(late[0]).__name__} was registered after the State was made, so a "
+                "resume would lose that. Call register_comm_hook before phalanx.State(...), or give it "
+                "phalanx.untracked(hook_state) if that may be lost"
+            )
+        return [{name: _plain(value) for name, value in _fields(holder).items()} for holder in holders]
+
+    def reinstate(self, saved: list[dict[str, Any]], resized: bool) -> None:
+        for holder, fields in zip(self._holders(), saved, strict=False):
+            live = _fields(holder)
+            for name in live.keys() - fields.keys():
+                holder.pop(name) if isinstance(holder, dict) else delattr(holder, name)
+            for name, value in fields.items():
+                if isinstance(live.get(name), GENERATORS):
+                    random_state.put(live[name], value)
+                elif isinstance(holder, dict):
+                    holder[name] = value
+                else:
+                    setattr(holder, name, value)
+
+    def _holders(self) -> list[Any]:
+        """The objects in which the hooks can keep something: their states, and the `self` of a method."""
+        hooks = (each for wrapper in self._wrappers for each in wrapper.comm_hooks)
+        found = [each for hook, state in hooks for each in (state, getattr(hook, "__self__", None))]
+        return [each for each in found if not is_untracked(each) and _is_data(each) and _can_hold(each)]
 
 
 def _plain(value: object) -> object:
     return random_state.of(value) if isinstance(value, GENERATORS) else value
-
-
-def _holders(hooks: Hooks) -> list[Any]:
-    """The objects in which the hooks can keep something: their states, and the `self` of a method."""
-    found = [each for hook, state in hooks for each in (state, getattr(hook, "__self__", None))]
-    return [each for each in found if not is_untracked(each) and _is_data(each) and _can_hold(each)]
 
 
 def _can_hold(holder: object) -> bool:

@@ -8,14 +8,13 @@ This is the one module that uses DDP's private names.
 
 import functools
 import gc
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
-
-from phalanx_train.worker import comm_hooks
 
 
 class _Mute(ProcessGroup):
@@ -35,7 +34,10 @@ class Wrapper:
         self._sparse = {each.weight for each in ddp.modules() if isinstance(each, embeddings) and each.sparse}
         self._order: list[int] | None = None  # of the regrouped buckets' parameters
         self._reduced = [each for each in ddp._module_parameters if each.requires_grad]  # in the reducer's order
-        self._hook_count = len(self._hooks)
+        self._uses: Counter[int] = Counter()  # under a static graph: how often a backward pass reaches each parameter
+        self._handles: list[Any] = []
+        if self._regroups and ddp.static_graph:
+            self._count_uses()
 
     @property
     def group(self) -> ProcessGroup:
@@ -56,11 +58,9 @@ class Wrapper:
         return bool(self._ddp._join_config.enable)
 
     @property
-    def is_resumable(self) -> bool:
-        """A static graph shows its order only in its second backward pass, so its first leaves nothing to replay."""
-        ddp = self._ddp
-        started = ddp.static_graph and ddp._static_graph_delay_allreduce_enqueued
-        return not (started and self._order is None and self.group.size() > 2)
+    def comm_hooks(self) -> list[tuple[Any, Any]]:
+        """Each function, with the state that it was registered with."""
+        return getattr(self._ddp, "_comm_hooks", [])
 
     def wraps(self, ddp: DistributedDataParallel) -> bool:
         return ddp is self._ddp
@@ -79,6 +79,8 @@ class Wrapper:
     def observe(self) -> None:
         """Learn the order, if a backward pass has shown it. Asking DDP to regroup would be a collective."""
         ddp = self._ddp
+        while self._uses and self._handles:
+            self._handles.pop().remove()
         if self._order is not None or not self._regroups:
             return
         ready_at = ddp.reducer.get_backward_stats()
@@ -96,41 +98,65 @@ class Wrapper:
         return {
             "order": None if self._order is None else torch.tensor(self._order),
             "sync_buffers": self._ddp.require_forward_param_sync,
-            "hooks": comm_hooks.capture(self._hooks, registered_early=self._hook_count),
+            "uses": dict(self._uses),
         }
 
     def reinstate(self, captured: dict[str, Any]) -> None:
-        """A collective."""
+        """Replay the order in which gradients became ready, with zeros. A collective."""
         ddp = self._ddp
-        if captured["order"] is not None and self._regroups:
-            self._order = captured["order"].tolist()  # asking DDP for it would take as much memory as the gradients
-            grads = [parameter.grad for parameter in self._parameters]
-            self._regroup([self._parameters[index] for index in self._order])
-            for parameter, grad in zip(self._parameters, grads, strict=True):
-                parameter.grad = grad
         ddp.require_forward_param_sync = captured["sync_buffers"]
-        comm_hooks.reinstate(self._hooks, captured.get("hooks", []))  # last, since the replay has run them
+        if not self._regroups:
+            return
+        grads = [parameter.grad for parameter in self._parameters]
+        if captured["order"] is not None:
+            self._order = captured["order"].tolist()  # asking DDP for it would take as much memory as the gradients
+        if ddp.static_graph:
+            self._replay_static(Counter(captured.get("uses", {})))
+        elif self._order is not None:
+            # The reducer holds only the C++ half of a group, so this needs a name.
+            mute = _Mute(self.group.rank(), self.group.size())  # type: ignore[call-arg]
+            ddp.reducer._update_process_group(mute)
+            self._replay(self._order)
+            ddp.reducer._update_process_group(self.group)
+        for parameter, grad in zip(self._parameters, grads, strict=True):
+            parameter.grad = grad
 
-    def _regroup(self, parameters: list[torch.nn.Parameter]) -> None:
-        """Replay the order in which gradients became ready, with zeros."""
+    def _replay_static(self, uses: Counter[int]) -> None:
+        """A static graph's first backward pass counts the uses, and its second shows the order."""
+        ddp = self._ddp
+        if uses:
+            while self._handles:
+                self._handles.pop().remove()
+            self._uses = uses
+            if not ddp._static_graph_delay_allreduce_enqueued:
+                self._replay(uses.elements())
+                ddp.reducer._delay_all_reduce()
+                ddp._static_graph_delay_allreduce_enqueued = True
+            if self._order is not None:
+                self._replay(index for index in self._order for _ in range(uses[index]))
+
+    def _replay(self, order: Iterable[int]) -> None:
         reducer = self._ddp.reducer
-        reducer._reset_state()  # in case the script has already run a backward pass
-        # The reducer holds only the C++ half of a group, so this needs a name.
-        mute = _Mute(self.group.rank(), self.group.size())  # type: ignore[call-arg]
-        reducer._update_process_group(mute)
-        for counts_hooks in (True, False) if self._ddp.static_graph else (False,):
-            reducer.prepare_for_forward()
-            reducer.prepare_for_backward([])
-            for parameter in parameters:
-                parameter.grad = None
-                parameter.backward(self._zeros_for(parameter))
-            if counts_hooks:
-                reducer._delay_all_reduce()
-        reducer._update_process_group(self.group)
-        if self._ddp.static_graph:  # it keeps these buckets, and learns the real graph from the next step
-            reducer._rebuild_buckets()
-            reducer._reset_state()
-            self._ddp._static_graph_delay_allreduce_enqueued = False
+        if not self._ddp.static_graph:
+            reducer._reset_state()  # in case the script has already run a backward pass
+        reducer.prepare_for_forward()
+        reducer.prepare_for_backward([])
+        for index in order:
+            parameter = self._parameters[index]
+            parameter.grad = None
+            parameter.backward(self._zeros_for(parameter))
+
+    def _count_uses(self) -> None:
+        """A parameter is reached more than once under reentrant activation checkpointing."""
+        self._handles.append(self._ddp.register_forward_hook(lambda *_: self._begin_count()))
+        for index, parameter in enumerate(self._parameters):
+            if parameter.requires_grad:
+                count = functools.partial(lambda index, _: self._uses.update([index]), index)
+                self._handles.append(parameter.register_post_accumulate_grad_hook(count))
+
+    def _begin_count(self) -> None:
+        if torch.is_grad_enabled():
+            self._uses.clear()
 
     def _zeros_for(self, parameter: torch.nn.Parameter) -> torch.Tensor:
         if parameter in self._sparse:
@@ -142,10 +168,6 @@ class Wrapper:
     def _regroups(self) -> bool:
         ddp = self._ddp
         return hasattr(ddp, "reducer") and (ddp.static_graph or not ddp.find_unused_parameters)
-
-    @property
-    def _hooks(self) -> list[tuple[Any, Any]]:
-        return getattr(self._ddp, "_comm_hooks", [])
 
 
 def find_wrappers(objects: Iterable[object]) -> list[Wrapper]:

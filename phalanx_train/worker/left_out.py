@@ -126,7 +126,11 @@ class LeftOut:
                     )
             elif isinstance(each, torch.optim.swa_utils.AveragedModel):
                 raise self._refusal(each, "is an average of the weights", "ema")
-            elif _is_scheduler(each) and trains(fields.get("optimizer")) and not self._source.passes_step_as("last_epoch"):
+            elif (
+                _is_scheduler(each)
+                and trains(fields.get("optimizer"))
+                and not self._source.passes_step_as("last_epoch")
+            ):
                 raise self._refusal(each, "sets the learning rate", "sched")
 
     def _is_late_wrapper(self, ddp: DistributedDataParallel, saved: set[Any]) -> bool:

@@ -103,8 +103,6 @@ class Schedule:
 
     def _waits_for_a_step(self, forced: bool) -> bool:
         """Whether a resume from this step would be wrong, or is best avoided."""
-        if not all(wrapper.is_resumable for wrapper in self._contents.wrappers):
-            return True
         if not (self._own_loop and self._gradients.accumulating):
             return False
         return self._hides_gradients or self._checks.in_phase or not (forced or self._owed > _LONGEST_ACCUMULATION)

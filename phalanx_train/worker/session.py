@@ -19,6 +19,7 @@ from phalanx_train.worker import fence
 from phalanx_train.worker.batches import Position
 from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.checks import Checks
+from phalanx_train.worker.comm_hooks import CommHooks
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
 from phalanx_train.worker.generators import Generators
@@ -123,6 +124,7 @@ class Session:
             "iterators": iterators,
             "gradients": self.gradients,
             "generators": self._generators,
+            "hooks": CommHooks(contents.wrappers),
         }
         step = restore(contents, self._saved) if self._saved else None
         if self._saved:

@@ -65,7 +65,10 @@ REFUSED = {
         r"range\(start, 2\)",
     ),
     "a loop in a caller": (
-        STATE + "def once():\n    train()\n" + COMMIT + "def main():\n    for step in range(12):\n        once()\nmain()",
+        STATE
+        + "def once():\n    train()\n"
+        + COMMIT
+        + "def main():\n    for step in range(12):\n        once()\nmain()",
         r"for step in range\(12\)",
     ),
     "a counter of its own": (STATE + "n = 0\nwhile n < 12:\n    train()\n    n += 1\n" + COMMIT, "while n < 12"),
