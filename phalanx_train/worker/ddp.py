@@ -130,7 +130,7 @@ class Wrapper:
             self._uses = uses
             if not ddp._static_graph_delay_allreduce_enqueued:
                 self._replay(uses.elements())
-                ddp.reducer._delay_all_reduce()
+                ddp.reducer._delay_all_reduce()  # type: ignore[attr-defined]
                 ddp._static_graph_delay_allreduce_enqueued = True
             if self._order is not None:
                 self._replay(index for index in self._order for _ in range(uses[index]))

@@ -151,7 +151,7 @@ class LeftOut:
             if id(value) not in known and (tensors := _copies_in(value, shapes, 2 * len(saved))):
                 watched.append((value, tensors))
         grads = {address(each.grad) for each in weights_of(self._contents.held) if each.grad is not None}
-        samples = {}
+        samples: dict[int, tuple[object, Sample]] = {}
         for owner, tensors in watched:
             tensors = [each for each in tensors if (at := address(each)) and at not in saved and at not in grads]
             if sample := _sample([each for each in tensors if id(each) not in known]):

@@ -184,8 +184,8 @@ def _indices(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
 def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
     """The numbers and tensors that one iteration leaves for the next, and that nothing saves."""
     first: dict[str, ast.Name] = {}
-    for name in _names_in_order(loop.node.body):
-        first.setdefault(name.id, name)
+    for each_name in _names_in_order(loop.node.body):
+        first.setdefault(each_name.id, each_name)
     stores = [each for each in walk(loop.node.body) if isinstance(each, ast.Assign | ast.AugAssign)]
     for variable in dict.fromkeys(key for each in stores for key in _assigned(each)):
         name = first.get(variable)

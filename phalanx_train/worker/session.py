@@ -20,7 +20,7 @@ from phalanx_train.worker.batches import Position
 from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.checks import Checks
 from phalanx_train.worker.comm_hooks import CommHooks
-from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.contents import Contents, Part
 from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
 from phalanx_train.worker.generators import Generators
 from phalanx_train.worker.gradients import Gradients
@@ -142,7 +142,8 @@ class Session:
         """Note the restored state. The result puts it back, once the top of an epoch's body has been run again."""
         if self._saved is None:
             return lambda: None
-        parts = [(part, copy.deepcopy(part.capture())) for part in (self.gradients, self._generators)]
+        own: list[Part] = [self.gradients, self._generators]
+        parts = [(part, copy.deepcopy(part.capture())) for part in own]
         put_back = rewind(self._contents, self._saved)
 
         def undo() -> None:

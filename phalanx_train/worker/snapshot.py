@@ -129,7 +129,8 @@ class Snapshotter:
 
     def _compare(self, captured: Captured, urgent: bool) -> dict[str, int] | None:
         """The group of each tensor that is the same on all of that group's ranks."""
-        shared, late, self._blocked = {}, False, captured.seconds
+        shared: dict[str, int] = {}
+        late, self._blocked = False, captured.seconds
         for group, comparison in self._comparisons.items():
             started = time.perf_counter()
             if kinds := self._candidates(group, captured.tensors):

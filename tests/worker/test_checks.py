@@ -144,11 +144,12 @@ RUN = {
     "a class": "class Fit:\n    def __init__(self):\n        self.state = phalanx.State(model=model, optim=optim)\n"
     "    def run(self):\n        while self.state.step < 12:\n            train()\n            self.state.commit()\n"
     "Fit().run()",
-    "a break at the last step": STATE + "while True:\n    train()\n" + COMMIT + "    if state.step >= 12:\n        break",
+    "a break at the last step": STATE + "while True:\n    train()\n" + COMMIT
+    + "    if state.step >= 12:\n        break",
     "a count with a break": STATE + "for n in itertools.count():\n    train()\n    print(n)\n" + COMMIT
     + "    if state.step == 12:\n        break",
-    "steps that are skipped": STATE + "for step in range(12):\n    if step < state.step:\n        continue\n    train()\n"
-    + COMMIT,
+    "steps that are skipped": STATE + "for step in range(12):\n    if step < state.step:\n        continue\n"
+    "    train()\n" + COMMIT,
     "an epoch in a dict": "at = {'epoch': 0}\nstate = phalanx.State(model=model, optim=optim, at=at)\n"
     "for epoch in range(at['epoch'], 12):\n    train()\n    at['epoch'] += 1\n" + COMMIT,
     "islice": LOADER + STATE + "for epoch in range(state.step // len(loader), 2):\n"
@@ -168,8 +169,8 @@ RUN = {
     "two optimizers": "critic = nn.Linear(8, 1)\nother = torch.optim.Adam(critic.parameters())\n"
     "state = phalanx.State(model=model, critic=critic, optims=[optim, other])\n" + STEPS
     + "    critic(data).mean().backward()\n    other.step()\n" + COMMIT,
-    "an optimizer with nothing to lose": "optim = torch.optim.SGD(net.parameters())\nstate = phalanx.State(model=model)\n"
-    + STEPS + COMMIT,
+    "an optimizer with nothing to lose": "optim = torch.optim.SGD(net.parameters())\n"
+    "state = phalanx.State(model=model)\n" + STEPS + COMMIT,
     "a probe that is trained within a step": STATE + STEPS + "    probe = nn.Linear(8, 1)\n"
     "    fit = torch.optim.Adam(probe.parameters())\n    probe(data).sum().backward()\n    fit.step()\n" + COMMIT,
     "an untracked average": "ema = phalanx.untracked(copy.deepcopy(net))\n" + STATE + STEPS
