@@ -11,14 +11,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from phalanx_train.worker.holdings import GENERATORS
+
 Hook = Callable[[Any, Callable[[], Any]], Any]  # is given the object, and the call that it stands in for
 
-_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 _hooks: dict[str, Hook] = {}
 
 
@@ -156,7 +155,7 @@ def data_generators(loader: Any) -> list[Any]:
 
 def _generators_of(*owners: object) -> list[Any]:
     values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-    found = (each for each in values if isinstance(each, _GENERATORS) and not isinstance(each, random.SystemRandom))
+    found = (each for each in values if isinstance(each, GENERATORS) and not isinstance(each, random.SystemRandom))
     return list({id(each): each for each in found}.values())
 
 
@@ -182,6 +181,29 @@ def epoch(loader: Any) -> int | None:
     """What `set_epoch` last told it, its sampler or its data set."""
     told = (getattr(each, "epoch", None) for each in (*samplers(loader), loader.dataset))
     return next((each for each in (vars(loader).get("iteration"), *told) if isinstance(each, int)), None)
+
+
+def iteration(loader: Any) -> int:
+    """accelerate's count of its passes."""
+    return int(loader.iteration) if lead(loader) else 0
+
+
+def set_progress(loader: Any, passes: int, state: dict[str, Any] | None = None) -> None:
+    """Tell accelerate's loader what its `load_state_dict` does not."""
+    if lead(loader):
+        loader.iteration = passes
+        if state:
+            loader.dl_state_dict = state
+
+
+def skipper(loader: Any) -> Any:
+    """The sampler that accelerate's `skip_first_batches` has given the loader, if any."""
+    return next((each for each in samplers(loader) if type(each).__name__ == "SkipBatchSampler"), None)
+
+
+def counts_requests(sampler: Any) -> bool:
+    """Whether, like torchdata's, it counts the samples asked for, and not those trained on."""
+    return hasattr(sampler, "yielded")
 
 
 def loaded(loader: Any) -> dict[str, Any] | None:

@@ -51,6 +51,20 @@ class Place:
     ordering: list[Any] = field(default_factory=list)  # the states of the generators that order it
     data: list[Any] = field(default_factory=list)  # and of the data set's
     ahead: list[Any] | None = None  # the generators as the batch that accelerate holds was fetched
+    workers_draw: bool = False  # or it is too early to tell
+
+
+@dataclass
+class Use:
+    """How the script has used a pass. It outlives the pass."""
+
+    key: str  # its loader's
+    made: int  # the step in which it was made; -1 if before the State
+    lasts: bool  # it is known to be used in more steps than one
+    fetched: int | None = None  # the last step in which it gave a batch
+    fed: int | None = None  # the last in which it did so with gradients on
+    given: int = 0  # batches, with those that the script has skipped
+    judged: bool = False
 
 
 class Pass:
@@ -67,6 +81,7 @@ class Pass:
         length = kinds.length(loader)
         self.length = None if length is None else length - taken - kinds.skipped(loader)
         self.ended = False
+        self.seeks = False  # it was resumed without fetching its earlier batches again
         self.replay: Replay | None = None
         self.lead = kinds.lead(loader)
         self._data = kinds.data_generators(loader)
@@ -151,9 +166,10 @@ class Pass:
             self._indices += 1
         return indices
 
-    def place(self, seeker: Seeker) -> Place:
+    def place(self, seeker: Seeker, workers_drew: bool) -> Place:
         ordering, data = draws.states(kinds.generators(self.loader)), draws.states(self._data)
-        return Place(self.origin, self.position, self.left, seeker, ordering, data, self._ahead)
+        workers_draw = workers_drew or self.position < 2 * self.loader.num_workers
+        return Place(self.origin, self.position, self.left, seeker, ordering, data, self._ahead, workers_draw)
 
 
 class Replay:
@@ -165,16 +181,23 @@ class Replay:
         self.fetched = 0
         self._indices = 0
         self._opening = False
+        self._hides = place.seeker == "phalanx"  # the batches that are fetched again, from the script
+        self._skipping = contextlib.ExitStack()
         self._stream: list[Any] | None = place.origin.ordered  # the global generators, between repeated batches
         self._aside: list[Any] | None = None  # the script's, while they are not in place
 
     def attach(self, resumed: Pass) -> None:
         place = self.place
         resumed.replay, resumed.origin = self, place.origin
-        if resumed.lead and place.origin.epoch is not None:
-            resumed.loader.iteration = place.origin.epoch
+        if place.origin.epoch is not None:
+            kinds.set_progress(resumed.loader, place.origin.epoch)
+        skipper = kinds.skipper(resumed.loader)
         if self.repeats == 0:
             self._arrive()  # now, since it puts back a sampler or a data set that is in State
+        elif place.workers_draw and skipper is not None and resumed.length == place.left and resumed.lead <= 1:
+            # A worker's draws follow from all that it has fetched.
+            self._skipping.enter_context(kinds.replaced(skipper, "skip_batches", skipper.skip_batches - place.position))
+            self.repeats, self._hides = place.position, True
         elif resumed.length is not None and place.left is not None and resumed.length != place.position + place.left:
             self.repeats = max(resumed.length - place.left, 0)
         elif kinds.is_stream(resumed.loader) or resumed.lead > 1:  # only a dispatcher's first rank has indices
@@ -228,7 +251,7 @@ class Replay:
     def fetch(self, resumed: Pass) -> Any:
         while True:
             batch = self._fetch(resumed)
-            if self.place.seeker != "phalanx" or not resumed.replay:
+            if not (self._hides and resumed.replay):
                 return batch
 
     def _fetch(self, resumed: Pass) -> Any:
@@ -251,8 +274,7 @@ class Replay:
             return batch
         except StopIteration:
             self.repeats = 0
-            if resumed.lead and place.origin.epoch is not None:  # accelerate does not count a pass that gave nothing
-                resumed.loader.iteration = place.origin.epoch + 1
+            kinds.set_progress(resumed.loader, (place.origin.epoch or 0) + 1)  # accelerate counts no empty pass
             raise
         finally:
             self.fetched += 1
@@ -276,5 +298,7 @@ class Replay:
         draws.set_states(kinds.data_generators(resumed.loader), self.place.data)
 
     def _leave(self, resumed: Pass) -> None:
+        self._skipping.close()
+        resumed.seeks = (self.repeats or 0) + kinds.skipped(resumed.loader) < self.place.position
         resumed.replay, resumed.position = None, self.place.position
         resumed.length = None if self.place.left is None else self.place.position + self.place.left

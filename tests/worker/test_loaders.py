@@ -113,7 +113,8 @@ def resumed(script, stops, **options):
     for stop in (*stops, None):
         run = Run(saved, stop, **options)(script)
         saved, seen = run.saved, run.seen
-        run.objects.clear()  # workers that a garbage collection ends take five seconds each
+        for each in run.objects.values():  # workers that a garbage collection ends take five seconds each
+            vars(loader_kinds.base(each)).pop("_iterator", None)
         del run
         unwatch()
         gc.collect()
@@ -186,12 +187,14 @@ def test_a_script_that_skips_by_its_step_is_exact(kind):
     assert_exact(skipping(PLAIN[kind]), chains, skips=lambda: True)
 
 
-@pytest.mark.parametrize("config", [{}, {"use_seedable_sampler": True}, {"dispatch_batches": True}], ids=str)
-def test_skip_first_batches_is_exact(config):
+@pytest.mark.parametrize(
+    ("config", "workers"), [({}, 0), ({"use_seedable_sampler": True}, 1), ({"dispatch_batches": True}, 0)], ids=str
+)
+def test_skip_first_batches_is_exact(config, workers):
     accelerate = pytest.importorskip("accelerate")
 
     def script(run):
-        loader = prepare(shuffled(draws=True)(), **config)
+        loader = prepare(shuffled(draws=True, num_workers=workers)(), **config)
         run.open()
         for epoch in range(run.step // 4, 3):
             loader.set_epoch(epoch)
