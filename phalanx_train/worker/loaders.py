@@ -58,9 +58,9 @@ class Iterators:
     def __init__(
         self,
         objects: Mapping[str, object],
-        skips: Callable[[], bool] = lambda: True,
-        rewind: Callable[[], Callable[[], None]] | None = None,
-        checks: bool = True,
+        skips: Callable[[], bool],
+        rewind: Callable[[], Callable[[], None]] | None,
+        checks: bool,
     ) -> None:
         self._skips, self._rewind, self._checks = skips, rewind, checks
         loaders, iterators = kinds.existing()

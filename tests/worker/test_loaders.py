@@ -75,7 +75,9 @@ class Run:
     def open(self, **objects):
         self.objects = objects
         if self.watched:
-            self.iterators = Iterators(objects, **{"skips": lambda: False} | self.options)
+            self.iterators = Iterators(
+                objects, **{"skips": lambda: False, "rewind": None, "checks": True} | self.options
+            )
         if self.saved:
             self.step, self.seen, states, part, generators = copy.deepcopy(self.saved)
             for name, state in states.items():
@@ -355,6 +357,20 @@ def test_a_loader_of_two_batches_is_refused_and_a_commit_on_a_last_batch_is_not(
                     run.train(batch)
 
     assert_exact(script)
+
+
+def test_a_loader_that_state_batches_reads_through_another_iterable_is_not_refused():
+    class Wrapper:
+        loader = shuffled()()
+
+        def __iter__(self):
+            yield from self.loader
+
+    state, run = phalanx.State(), Run()
+    run.open()
+    for batch in state.batches(Wrapper()):
+        run.train(batch)
+    assert run.step == 4
 
 
 def early(make):
