@@ -10,14 +10,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from phalanx_train.checkpoint.collector import uncollected
-from phalanx_train.checkpoint.dtensors import local
-from phalanx_train.checkpoint.gather import same
-from phalanx_train.checkpoint.kinds import is_code, is_record
+from phalanx_train.checkpoint.kinds import is_record
 from phalanx_train.checkpoint.shard import OWN
 from phalanx_train.errors import StateError
 from phalanx_train.worker import optimizers, random_state
 from phalanx_train.worker.ddp import find_wrappers
-from phalanx_train.worker.holdings import GENERATORS, SCALARS, holdings, is_stateful, items_of, label, members
+from phalanx_train.worker.holdings import GENERATORS, SCALARS, holdings, is_stateful, is_value, items_of, label, members
 from phalanx_train.worker.structure import Structure
 from phalanx_train.worker.tensors import address, fill, is_stock, is_writable, load_module
 
@@ -126,18 +124,13 @@ def state_of(saved: Any) -> Any:
         return optimizers.zero_state(saved) if optimizers.is_zero(saved) else saved.state_dict()
     if isinstance(saved, GENERATORS):
         return random_state.of(saved)
-    states = {key: item if _is_value(item) else state_of(item) for key, item in items_of(saved)}
+    states = {key: item if is_value(item) else state_of(item) for key, item in items_of(saved)}
     return states if isinstance(saved, dict) else list(states.values())
 
 
-def _is_value(item: object) -> bool:
-    """Whether it is its own state."""
-    return type(item) in SCALARS or all(isinstance(each, torch.Tensor) or is_code(each) for _, each in members([item]))
-
-
 @torch.no_grad()
-def load_into(target: Any, state: Any, filled: set[int] | None = None) -> None:
-    """The inverse of `state_of`, in place. `filled` has the addresses of tensors that already have their values."""
+def load_into(target: Any, state: Any) -> None:
+    """The inverse of `state_of`, in place."""
     if isinstance(target, torch.Tensor):
         fill(target, state)
     elif optimizers.is_zero(target):
@@ -150,8 +143,8 @@ def load_into(target: Any, state: Any, filled: set[int] | None = None) -> None:
     elif not isinstance(state, dict if isinstance(target, dict) else list | tuple):
         raise TypeError(f"the checkpoint has a {type(state).__name__} for this {type(target).__name__}")
     else:
-        old, filled = dict(items_of(target)), set() if filled is None else filled
-        new = {key: _merged(old.get(key), item, filled) for key, item in items_of(state)}
+        old = dict(items_of(target))
+        new = {key: _merged(old.get(key), item) for key, item in items_of(state)}
         if isinstance(target, list):
             target[:] = new.values()
         elif isinstance(target, dict):
@@ -160,33 +153,30 @@ def load_into(target: Any, state: Any, filled: set[int] | None = None) -> None:
                 target[key] = item
 
 
-def _merged(live: Any, saved: Any, filled: set[int]) -> Any:
+def _merged(live: Any, saved: Any) -> Any:
     """What takes the place of an item of a container: the same object if it can be, as the script may refer to it."""
     if type(live) in SCALARS or live is saved or saved is None:
         return saved
     if isinstance(live, torch.Tensor):
         if not isinstance(saved, torch.Tensor) or (live.shape, live.dtype) != (saved.shape, saved.dtype):
             return saved
-        if address(live) in filled:  # two names that began as one tensor may have parted
-            return live if same(local(live), local(saved)) else saved
         if not is_writable(live) or (
             (type(live), live.layout) != (type(saved), saved.layout) and not live.requires_grad
         ):
             return saved
-        filled |= {address(live)} - {0}
-    elif _is_value(live):
+    elif is_value(live):
         if type(live) is not type(saved):
             return saved
         if isinstance(live, tuple):
-            merged = [_merged(*pair, filled) for pair in zip(live, saved, strict=False)]
+            merged = [_merged(*pair) for pair in zip(live, saved, strict=False)]
             return live if len(live) == len(saved) and all(map(operator.is_, live, merged)) else saved
         if not isinstance(live, dict | list):
-            return _overwritten(live, saved, filled)
-    load_into(live, saved, filled)
+            return _overwritten(live, saved)
+    load_into(live, saved)
     return live
 
 
-def _overwritten(live: Any, saved: Any, filled: set[int]) -> Any:
+def _overwritten(live: Any, saved: Any) -> Any:
     """`live` with the contents of `saved`, or else `saved`, which has the same type."""
     if isinstance(live, np.ndarray) and (live.shape, live.dtype) == (saved.shape, saved.dtype) and live.flags.writeable:
         live[...] = saved
@@ -197,7 +187,7 @@ def _overwritten(live: Any, saved: Any, filled: set[int]) -> Any:
         live.clear()
         live.extend(saved)
     elif is_record(live) and hasattr(live, "__dict__"):
-        load_into(vars(live), vars(saved), filled)
+        load_into(vars(live), vars(saved))
     else:
         return saved
     return live

@@ -47,6 +47,20 @@ def members(container: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[
             yield from members(item, (*keys, key))
 
 
+def is_value(item: object) -> bool:
+    """Whether it is its own state."""
+    return type(item) in SCALARS or all(isinstance(each, torch.Tensor) or is_code(each) for _, each in members([item]))
+
+
+def places(container: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each value in nested containers that is no scalar, with its keys."""
+    for key, item in items_of(container) if len(keys) <= MAX_DEPTH and not is_stateful(container) else ():
+        if type(item) not in SCALARS:
+            if is_value(item):
+                yield (*keys, key), item
+            yield from places(item, (*keys, key))
+
+
 def at(state: Any, keys: Iterable[Any]) -> Any:
     """What the keys lead to, or None."""
     for key in keys:

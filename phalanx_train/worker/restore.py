@@ -18,7 +18,7 @@ from phalanx_train.worker import random_state, sharing
 from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.contents import Contents, load_into, state_of
 from phalanx_train.worker.heap import room_for_a_step
-from phalanx_train.worker.holdings import at, is_stateful
+from phalanx_train.worker.holdings import at
 from phalanx_train.worker.optimizers import is_zero, zero_share
 from phalanx_train.worker.structure import mismatch
 from phalanx_train.worker.targets import Targets
@@ -56,9 +56,9 @@ def restore(contents: Contents, saved: Borrowed) -> int:
     for keys, each in contents.members.items() if saved.resized else ():
         if is_zero(each):
             at(state, keys)["state"] = _resplit(keys, zero_share(each), saved, function)
-    for name, each in sorted(contents.objects.items(), key=lambda item: not is_stateful(item[1])):
+    for name, each in contents.objects.items():
         if not (saved.resized and isinstance(each, DataLoader)):  # its position was in another split of the data
-            _load(name, each, state[name], targets.taken)
+            _load(name, each, state[name])
     if record:  # after the wrappers, which replay a backward pass
         contents.structure.set_requires_grad(record)
     contents.interval = own.get("interval", 0)
@@ -109,9 +109,13 @@ def _check_replicas(targets: Targets, saved: Borrowed) -> None:
         )
 
 
-def _load(name: str, saved: Any, state: Any, filled: set[int]) -> None:
+def _load(
+    name: str,
+    saved: Any,
+    state: Any,
+) -> None:
     try:
-        load_into(saved, state, filled)
+        load_into(saved, state)
     except (ValueError, LookupError, TypeError, AssertionError, RuntimeError) as error:
         # Other RuntimeErrors may be a dead peer's or a full GPU's, which a restart can mend.
         if isinstance(error, RuntimeError) and "in loading state_dict" not in str(error):

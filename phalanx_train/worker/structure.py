@@ -14,11 +14,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from phalanx_train.checkpoint.dtensors import is_dtensor
 from phalanx_train.checkpoint.gather import Saved
 from phalanx_train.checkpoint.kinds import Parts, is_code, name_of
 from phalanx_train.errors import StateError
 from phalanx_train.worker.exemptions import all_untracked
-from phalanx_train.worker.holdings import at, label, members
+from phalanx_train.worker.holdings import at, label, members, places
 from phalanx_train.worker.optimizers import parameters_of, unwrapped
 from phalanx_train.worker.tensors import fill, is_plain, version
 
@@ -42,6 +43,8 @@ class Structure:
         self._objects = objects
         found = dict(members(objects))
         self._kinds = {keys: _kind(each) for keys, each in found.items() if not isinstance(each, torch.Tensor)}
+        self._places = dict(places(objects))
+        self._rebound: list[tuple[Any, ...]] = []
         loose = nn.Module()  # the script's own references to these cannot be replaced, so they are like a module's
         for keys, each in found.items():
             if isinstance(each, torch.Tensor) and each.is_leaf and (len(keys) == 1 or each.requires_grad):
@@ -71,6 +74,10 @@ class Structure:
             key: {} for key in ("dropped", "training", "numbers", "slots", "requires_grad", "unlisted")
         }
         record["leaves"] = self._capture_members()
+        for keys in [keys for keys, each in self._places.items() if at(self._objects, keys) is not each]:
+            self._rebound.append(keys)
+            del self._places[keys]  # or it would never be freed
+        record["rebound"] = list(self._rebound)
         modules = dict(self._walk())
         for path, module in modules.items():
             self._capture_module(path, module, record)
@@ -90,6 +97,8 @@ class Structure:
     @torch.no_grad()
     def rebuild(self, record: Mapping[str, Any], device: torch.device) -> None:
         """Give the objects the saved form. From an outline, new tensors are left empty; from the state, filled."""
+        for keys in record["rebound"]:
+            self._release(keys)
         modules = dict(self._walk())
         for path, as_none in record["dropped"].items():
             parent, _, name = path.rpartition(".")
@@ -130,6 +139,17 @@ class Structure:
         for keys in record["leaves"]:
             at(self._objects, keys).requires_grad_()
 
+    def _release(self, keys: tuple[Any, ...]) -> None:
+        """Take out of its container a value that the run has replaced, as the script may use it for something else."""
+        container, each = at(self._objects, keys[:-1]), at(self._objects, keys)
+        if each is not None and each is self._places.get(keys) and isinstance(container, dict | list):
+            if is_dtensor(each):  # which shows how the saved one is to be split
+                container[keys[-1]] = torch.empty_like(each)
+            elif not any(is_dtensor(inner) for _, inner in members(each)):
+                container[keys[-1]] = None
+        if self._places.pop(keys, None) is not None:
+            self._rebound.append(keys)
+
     def _walk(self) -> Iterator[tuple[str, Any]]:
         seen: set[nn.Module] = set()
         for path, root in self._roots.items():
@@ -143,6 +163,11 @@ class Structure:
                 advice = "put it there before the State is made"
                 advice += "" if is_code(each) else ", or keep its state_dict() there instead"
                 raise _cannot(f"{label(keys)} has become a {type(each).__name__}", advice)
+            # One that was made again stands for the first, which is what a resumed script will have.
+            if isinstance(each, nn.Module) and label(keys) in self._roots:
+                self._roots[label(keys)] = each
+            elif isinstance(each, Optimizer) and label(keys) in self._optimizers:
+                self._optimizers[label(keys)] = each, self._optimizers[label(keys)][1]
         for keys in self._kinds.keys() - found.keys():
             if (each := at(self._objects, keys)) is not None:
                 raise _cannot(f"{label(keys)} has become a {type(each).__name__}", "give that a key of its own")

@@ -10,10 +10,10 @@ from phalanx_train.checkpoint.gather import Saved, Shard
 from phalanx_train.checkpoint.kinds import TENSOR_KINDS, Parts, tensor_parts
 from phalanx_train.checkpoint.shard import OWN, Whole
 from phalanx_train.worker.contents import Contents, buffers_in, state_of
-from phalanx_train.worker.holdings import at, label
+from phalanx_train.worker.holdings import at, label, members
 from phalanx_train.worker.optimizers import parameters_of
 from phalanx_train.worker.structure import mismatch
-from phalanx_train.worker.tensors import address, is_plain, is_stock, is_writable
+from phalanx_train.worker.tensors import is_plain, is_stock, is_writable
 
 
 class Targets:
@@ -29,15 +29,11 @@ class Targets:
             contents.structure.rebuild(record, device)
             for live, saved in contents.structure.unlisted(record, resized):
                 self._match("", live, saved, required=False)
-        loose = []
-        for keys, each in contents.members.items():
+        for keys, each in members(contents.objects):
             name, saved = label(keys), at(outline, keys)
             if isinstance(each, torch.Tensor):
-                if len(keys) == 1 or (each.requires_grad and each.is_leaf):
-                    self._match(name, each, saved, required=len(keys) == 1)
-                    self.parameters += _paths(saved) if each.requires_grad else []
-                else:
-                    loose.append((name, each, saved))
+                self._match(name, each, saved, required=len(keys) == 1)
+                self.parameters += _paths(saved) if each.requires_grad else []
             elif saved is None:  # the script has since taken it out of its dict
                 continue
             elif isinstance(each, torch.nn.Module):
@@ -48,19 +44,9 @@ class Targets:
                 for found, live in _pairs(saved, state_of(each)):
                     if found.whole.shards is not None and isinstance(live, torch.Tensor):
                         self._match(found.path, live, found, required=True)
-        self.taken = {address(each) for each in self.tensors.values()}
-        """The memory that is filled by its owner. A tensor in a dict may have begun as another name for that."""
-        modules = (each for each in contents.held if isinstance(each, torch.nn.Module))
-        if loose:
-            self.taken |= {address(each) for m in modules for each in (*m._parameters.values(), *m._buffers.values())}
-        self.taken.discard(0)
         for live, saved in contents.structure.replaced(record) if record else ():
             if getattr(saved, "path", "") not in self.tensors:
                 self._match("", live, saved, required=False)
-        for name, each, saved in loose:
-            if address(each) not in self.taken and is_writable(each) and getattr(saved, "path", "") not in self.tensors:
-                self._match(name, each, saved, required=False)
-                self.taken |= {address(each)} - {0}
         for path, whole in home.layout.tensors.items():
             if path not in self.tensors:
                 if whole.shards is not None:

@@ -100,6 +100,32 @@ def test_dicts_and_lists_are_restored_in_place_with_the_keys_that_they_have_come
     assert assert_resumes(build, step)["values"]["counts"] == {0: 3, 1: 3}
 
 
+def test_what_a_dict_began_with_is_left_alone_once_the_run_has_replaced_it():
+    def build():
+        build.starts = {"tensor": torch.zeros(2), "array": np.zeros(2), "list": [0.0]}
+        return {"sums": dict(build.starts)}
+
+    def step(index, sums):
+        if index == 3:
+            sums.update(build.starts)
+        sums.update(tensor=sums["tensor"] + 1, array=sums["array"] + 1, list=[*sums["list"], 1.0])
+
+    assert_resumes(build, step)
+
+
+def test_an_optimizer_in_a_dict_may_be_made_again_for_other_parameters():
+    def build():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        return {"model": model, "optims": {"now": torch.optim.Adam(model[0].parameters())}}
+
+    def step(index, model, optims):
+        if index == 2:
+            optims["now"] = torch.optim.Adam(model[1].parameters(), 0.1)
+        train(model, optims["now"])
+
+    assert_resumes(build, step)
+
+
 def test_generators_go_on_where_they_were():
     def build():
         made = {"a": torch.Generator().manual_seed(1), "b": random.Random(1), "c": np.random.default_rng(1)}
