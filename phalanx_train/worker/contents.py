@@ -53,7 +53,6 @@ class Contents:
             for keys, each in self.members.items()
             if isinstance(each, torch.optim.Optimizer)
         }
-        self.interval = 0  # the steps that `auto` plans from this snapshot to the next
         self._modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
         self._about = {name: _about(module) for name, module in self._modules.items()}
         self._ties = {name: _ties(module) for name, module in self._modules.items()}
@@ -81,7 +80,6 @@ class Contents:
                     state[name][key] = state[name][first]
         state[OWN] = {
             "step": step,
-            "interval": self.interval,
             "modules": self._about,
             "optimizers": {name: type(optimizer).__name__ for name, optimizer in self.optimizers.items()},
             "structure": self.structure.capture(),

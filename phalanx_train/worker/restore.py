@@ -61,7 +61,6 @@ def restore(contents: Contents, saved: Borrowed) -> int:
             _load(name, each, state[name])
     if record:  # after the wrappers, which replay a backward pass
         contents.structure.set_requires_grad(record)
-    contents.interval = own.get("interval", 0)
     for name, part in contents.parts.items():
         if name in own:
             part.reinstate(own[name], saved.resized)

@@ -37,7 +37,7 @@ def report(name):
     point(name, step=state.step, digest=digest)
 
 
-state = phalanx.State(app=App(), optim=optim)
+state = phalanx.State(app=App(), optims=[optim])
 report("restored")
 for step in range(state.step, int(sys.argv[1])):
     if step == 2:
