@@ -17,6 +17,7 @@ from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 ROUNDS, SMALL, LARGE, RESTORED = 7, 256, 2560, 513  # the sizes are in MiB
 LINEAR, BUDGET, SHARE_OF_LOOPBACK, SECOND_COPY = 1.25, 0.02, 0.5, 0.1
 SECONDS = 300
+CHECKED_STEPS, FIRST_STEPS, CHECKS = 1000, 10, 0.005
 
 
 def blocking(mib: int) -> tuple[float, float]:
@@ -63,6 +64,21 @@ def overhead() -> list[bool]:
         lost, whole = lost + taken * costs[-1] / 100, whole + taken
     print(f"auto: a snapshot every {whole / len(costs):.1f} s; the cost of each interval {spread(costs, '%')}")
     return [verdict(f"auto costs {lost / whole:.1%} of throughput; the target is {BUDGET:.0%}", lost / whole <= BUDGET)]
+
+
+def checks() -> list[bool]:
+    """All of `commit()` is counted, and not only what the checks have added to it."""
+    with fresh_job() as job:
+        job.configure(WORKLOADS / "checked.py", CHECKED_STEPS, nproc_per_node=2, snapshot_every=10 * CHECKED_STEPS)
+        assert job.start("a").exit_code(SECONDS) == 0
+        (timed,) = job.points.seen("finished", rank=0)
+    ours, whole = timed.ours[FIRST_STEPS:], timed.whole[FIRST_STEPS:]
+    print(f"{statistics.mean(ours) * 1e6:.0f} µs of a step of {statistics.mean(whole) * 1e3:.1f} ms")
+    print(f"the first {FIRST_STEPS} steps: {sum(timed.ours[:FIRST_STEPS]) * 1e3:.0f} ms in all")
+    share = sum(ours) / sum(whole)
+    return [
+        verdict(f"Phalanx takes {share:.2%} of a step with no snapshot; the target is {CHECKS:.1%}", share < CHECKS)
+    ]
 
 
 def loopback(size: int) -> float:
@@ -114,7 +130,7 @@ def restoring() -> list[bool]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (against_dcp, overhead, restoring)}
+    parts = {part.__name__: part for part in (against_dcp, overhead, checks, restoring)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

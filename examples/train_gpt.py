@@ -3,7 +3,7 @@
     phalanx-run --nproc-per-node 2 examples/train_gpt.py
 
 It runs on CUDA and NCCL where there is a GPU for each worker, and on CPU and Gloo otherwise.
-The three lines marked `# phalanx` are all that makes it resume; it runs under torchrun too.
+The lines marked `# phalanx` are all that makes it resume; it runs under torchrun too.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
 import phalanx_train as phalanx  # phalanx
 
@@ -64,13 +65,6 @@ class GPT(nn.Module):
         return self.head(self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]))
 
 
-def loss_on_a_batch(model: nn.Module, text: Tensor, size: int) -> Tensor:
-    """The batch comes from torch's generator, whose state `State` saves with everything else."""
-    starts = torch.randint(len(text) - CONTEXT, (size, 1))
-    windows = text[starts + torch.arange(CONTEXT + 1)]
-    return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
-
-
 @torch.no_grad()
 def complete(model: GPT, prompt: str, length: int, device: torch.device) -> str:
     model.eval()
@@ -100,19 +94,24 @@ def main() -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     rank = dist.get_rank()
     torch.manual_seed(rank)
-    text = make_text().to(device)
+    windows = make_text().unfold(0, CONTEXT + 1, CONTEXT // 4)
+    loader = DataLoader(windows, args.batch, sampler=DistributedSampler(windows))
     model = DistributedDataParallel(GPT(args.width, args.layers).to(device))
     optim = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     state = phalanx.State(model=model, optim=optim)  # phalanx
-    for step in range(state.step, args.steps):
-        loss = loss_on_a_batch(model, text, args.batch)
-        optim.zero_grad()
-        loss.backward()
-        optim.step()
-        if rank == 0 and (step == 0 or (step + 1) % args.log_every == 0):
-            print(f"step {step + 1:4}  loss {loss.item():.4f}")
-        state.commit()  # phalanx
+    while state.step < args.steps:  # phalanx
+        for batch in state.batches(loader):  # phalanx
+            tokens = batch.to(device)
+            loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+            optim.zero_grad()
+            loss.backward()
+            optim.step()
+            if rank == 0 and (state.step == 0 or (state.step + 1) % args.log_every == 0):
+                print(f"step {state.step + 1:4}  loss {loss.item():.4f}")
+            state.commit()  # phalanx
+            if state.step == args.steps:
+                break
 
     if rank == 0:
         weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy()

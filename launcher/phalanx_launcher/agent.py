@@ -240,8 +240,8 @@ class Agent:
         """The worker would go on trying for half an hour."""
         if workers.is_calling_from(port):
             self._on_fatal(
-                "the script meets its ranks at the launcher's own port, and not at MASTER_PORT, which is new in each "
-                "epoch; give init_process_group no init_method, and do not set MASTER_PORT"
+                "the script meets its ranks at the launcher's own port, and not at MASTER_PORT, which is new at each "
+                "restart; give init_process_group no init_method, and do not set MASTER_PORT"
             )
 
     async def _report_warmth(self) -> None:
@@ -270,9 +270,9 @@ class Agent:
 
     def _verdict(self, job: Job) -> ExitCode:
         if job.exit_code is ExitCode.SUCCESS:
-            log.info("the job succeeded in epoch %d, restart count %d", job.epoch, job.restarts.count)
+            log.info("the job succeeded in RRP epoch %d, restart count %d", job.epoch, job.restarts.count)
         else:
-            log.error("the job failed in epoch %d, restart count %d: %s", job.epoch, job.restarts.count, job.reason)
+            log.error("the job failed in RRP epoch %d, restart count %d: %s", job.epoch, job.restarts.count, job.reason)
             if job.cause and job.cause.failure:
                 failures.report(job.cause.failure)
         events.tell(self._options, job, job.phase.upper())

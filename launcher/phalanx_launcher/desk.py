@@ -92,7 +92,7 @@ class Desk:
         request, shift = await _receive(connection), self.shift
         if isinstance(request, Hello | Watch):
             if shift is None or shift.epoch != request.epoch or request.rank not in shift.ranks:
-                raise StaleEpochError(f"this node has no rank {request.rank} in epoch {request.epoch}")
+                raise StaleEpochError(f"this node has no rank {request.rank} in RRP epoch {request.epoch}")
             if isinstance(request, Watch):
                 _send(connection, Welcome(shift.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
                 return
@@ -103,7 +103,7 @@ class Desk:
 
     async def _welcome(self, connection: socket.socket, shift: Shift, rank: int) -> None:
         if rank in shift.present:
-            raise StaleEpochError(f"another process has made rank {rank}'s State in epoch {shift.epoch}")
+            raise StaleEpochError(f"another process has made rank {rank}'s State in RRP epoch {shift.epoch}")
         shift.present.add(rank)
         shift.passed(rank, "start")
         lender = await shift.plane.lender()

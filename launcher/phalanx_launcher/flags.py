@@ -110,7 +110,7 @@ def _parser() -> ArgumentParser:
     add("events-file", "Append this agent's events to a file, as JSON lines.", action=env, metavar="FILE")
     add("metrics-port", "Serve Prometheus metrics.", action=env, metavar="[HOST:]PORT")
     add("no-warm-start", "Start each worker as a new interpreter, not as a fork of the zygote.", action=check_env)
-    add("no-fence", "Do not check the epoch on every collective.", action=check_env)
+    add("no-fence", "Do not check the RRP epoch on every collective.", action=check_env)
     return parser
 
 

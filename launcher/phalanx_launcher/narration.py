@@ -74,7 +74,7 @@ class Recovery:
         origin = f"step {step}{' in the cold tier' * (job.restore == START)}" if step else "the start"
         loss = f"{'an unknown number of' if lost is None else lost} step{'' if lost == 1 else 's'} lost"
         log.warning(
-            "%s %.2f s: epoch %d%s, restart count %d; cause: %s [%s]",
+            "%s %.2f s: RRP epoch %d%s, restart count %d; cause: %s [%s]",
             *(outcome, seconds, job.epoch, f" from {origin}, {loss}" * job.stateful, job.restarts.count, job.cause),
             ", ".join(f"{phase} {took:.3f}" for phase, took in phases.items()),
             extra={HAS_EVENT: True},

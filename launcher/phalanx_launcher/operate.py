@@ -23,7 +23,7 @@ def _parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    status.register(commands.add_parser("status", help="show a job's epoch, nodes and last seal"))
+    status.register(commands.add_parser("status", help="show a job's RRP epoch, nodes and last seal"))
     drain.register(commands.add_parser("drain", help="move a job off a node, without losing a step"))
     defrag.register(commands.add_parser("defrag", help="move the cheapest job to a tighter placement"))
     report.register(commands.add_parser("report", help="draw a run's timeline from its event logs, as HTML"))

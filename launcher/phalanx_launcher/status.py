@@ -27,7 +27,7 @@ Summary = dict[str, Any]
 
 
 def register(parser: ArgumentParser) -> None:
-    parser.description = "Show a job's phase, epoch, nodes, last sealed checkpoint and effective training time."
+    parser.description = "Show a job's phase, RRP epoch, nodes, last sealed checkpoint and effective training time."
     add_job_flags(parser)
     parser.add_argument("--watch", action="store_true", help="show each change until the job ends")
     parser.set_defaults(run=_run)

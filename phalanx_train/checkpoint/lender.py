@@ -30,7 +30,7 @@ class Lender:
             self._fetches[key] = fetch
         await self._bell.until(lambda: self._is_over() or _has_result(fetch))
         if fetch is None or self._is_over():
-            raise StaleEpochError("the epoch ended before its checkpoint was restored")
+            raise StaleEpochError("the RRP epoch ended before its checkpoint was restored")
         return fetch.result()
 
     def forget(self) -> None:

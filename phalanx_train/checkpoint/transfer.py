@@ -199,7 +199,7 @@ class Courier:
 async def _reply(connection: Connection, peer: Peer, *expected: type[M]) -> M:
     reply = await connection.receive(REPLY)
     if isinstance(reply, Stale):
-        raise StaleEpochError(f"{peer.node} says that the epoch is over")
+        raise StaleEpochError(f"{peer.node} says that the RRP epoch is over")
     if not isinstance(reply, expected):
         raise BadMessageError(f"{peer.node} answered out of turn")
     return reply

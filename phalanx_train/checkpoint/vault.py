@@ -56,7 +56,7 @@ class Vault:
 
     def check(self, token: int) -> None:
         if token <= self.over:
-            raise StaleEpochError(f"epoch {token} is over")
+            raise StaleEpochError(f"RRP epoch {token} is over")
 
     def fence(self, epoch: int) -> None:
         """End `epoch`. Half-written slots are given up, so that a zombie's writes land nowhere."""

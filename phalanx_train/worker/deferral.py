@@ -60,7 +60,7 @@ class Deferral(Generic[T]):
 
     It captures the state at the loop's header, before the next batch is fetched, and writes that once it has seen
     where the loop goes. If the script breaks out of all its loops, the snapshot is final: a script resumed from there
-    would take another step.
+    would take another step. With no `stages`, it waits for the end of the epoch.
     """
 
     def __init__(self, stages: list[Stage], capture: Callable[[], T], write: Callable[[T, bool], None]) -> None:
@@ -71,8 +71,10 @@ class Deferral(Generic[T]):
         self._raising = False
         self._earlier = sys.gettrace()  # a debugger's, or that of a coverage tool
         self._earlier_local: Any = None
-        self._follow()
-        sys.settrace(lambda *_: None)
+        self._waiting = True
+        if stages:
+            self._follow()
+            sys.settrace(lambda *_: None)
 
     def end_epoch(self) -> None:
         """`state.epochs` has moved on."""
@@ -81,7 +83,8 @@ class Deferral(Generic[T]):
 
     def cancel(self) -> bool:
         """Returns whether the snapshot was still to be taken."""
-        if waiting := bool(self._stages):
+        waiting, self._waiting = self._waiting, False
+        if self._stages:
             self._stages[0].loop.frame.f_trace = self._earlier_local
             self._stages = []
             sys.settrace(self._earlier)

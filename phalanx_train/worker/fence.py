@@ -24,7 +24,7 @@ _stopwatch: Stopwatch | None = None
 
 
 def stale(epoch: int) -> StaleEpochError:
-    return StaleEpochError(f"epoch {epoch} is over, and the job goes on without this worker")
+    return StaleEpochError(f"RRP epoch {epoch} is over, and the job goes on without this worker")
 
 
 def collectives() -> list[str]:

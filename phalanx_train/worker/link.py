@@ -149,4 +149,4 @@ class AgentLink:
         self._socket.close()
 
     def _gone(self) -> StaleEpochError:
-        return StaleEpochError(f"the agent that started this worker in epoch {self._epoch} no longer answers it")
+        return StaleEpochError(f"the agent that started this worker in RRP epoch {self._epoch} no longer answers it")

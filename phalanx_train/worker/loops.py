@@ -92,7 +92,9 @@ def check(loops: list[Loop], source: Source) -> bool:
     for loop in reversed(loops):
         if not _goes_on(loop, loops, source):
             mend = f"Write {HEADERS}; or count steps, with `for step in range(state.step, N):`"
-            if loop is not loops[-1] and not source.origin(loop.header) & Origin.LOADER:
+            if source.origin(loop.header) & Origin.BATCHES:
+                mend = "Loop over `state.batches(loader).enumerate()`, and break when the index has reached the limit"
+            elif loop is not loops[-1] and not source.origin(loop.header) & Origin.LOADER:
                 mend = "Loop over `state.batches(...)` of it, or call commit() after this loop and not inside it"
             raise StateError(
                 f"the loop {loop} would begin again after a resume, over weights that have already had those steps. "
@@ -117,7 +119,7 @@ def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
         counted = {key_of(each) for each in walk(tests)} & _counters(node)
         return not counted or any(source.origin(test) & Origin.RESUMED for test in tests)
     origin = source.origin(node.iter)
-    if origin & Origin.RESUMED and not _restarts_in_zip(node.iter, source):
+    if origin & Origin.RESUMED and not any(_restarts(each, source) for each in ast.walk(node.iter)):
         return True
     if origin & Origin.LOADER and source.skips():
         return True
@@ -142,13 +144,17 @@ def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
     return ends and not any(any(_uses(target, node, loop.frame, source, set())) for target in targets)
 
 
-def _restarts_in_zip(iterable: ast.expr, source: Source) -> bool:
-    """As in `zip(range(state.step, N), batches)`, where the count goes on and the data does not."""
-    if not isinstance(iterable, ast.Call) or called(iterable) not in ("zip", "enumerate"):
+def _restarts(part: ast.AST, source: Source) -> bool:
+    """Whether this joins something that goes on with something that does not, as `zip(range(100), batches)` does."""
+    if not isinstance(part, ast.Call) or not part.args:
         return False
-    parts = iterable.args[:1] if called(iterable) == "enumerate" else iterable.args
-    unsaved = [each for each in parts if not source.origin(each) & Origin.RESUMED]
-    return any(called(each) not in ("range", "count", "repeat") for each in unsaved) and not source.skips()
+    if called(part) == "islice":  # it would take as many again
+        return not any(source.follows_step(each) for each in part.args[1:])
+    parts = {"zip": part.args, "enumerate": part.args[:1]}.get(called(part), [])
+    lost = {called(each) for each in parts if not source.origin(each) & Origin.RESUMED} - {"count", "repeat"}
+    if "range" in lost and not any(source.origin(each) & Origin.STEP for each in parts):
+        return True
+    return bool(lost - {"range"}) and not source.skips()
 
 
 def _draws_for_ever(iterable: ast.expr, frame: FrameType, source: Source) -> bool:

@@ -84,6 +84,8 @@ class Schedule:
         if self._count == 1 and (waits or stages or not self._owed):
             self._snapshotter.rehearse(step)
 
+        is_unread = self._owed and not loops and self._position.in_epoch and not self._position.in_pass  # no source
+
         def write(captured: Captured, final: bool) -> None:
             if self._snapshotter.write(captured, urgent=forced or final, final=final or bool(waits)):
                 self._owed = int(final or bool(waits))
@@ -96,7 +98,7 @@ class Schedule:
 
         if waits and not forced:
             self._owed += 1
-        elif stages and not waits:
+        elif (stages or is_unread) and not waits:
             self._deferral = Deferral(stages, lambda: self._snapshotter.capture(step), write)
         elif self._owed:
             write(self._snapshotter.capture(step), False)

@@ -63,7 +63,7 @@ def test_a_port_that_another_program_has(make_job, talks):
 def test_an_object_that_state_cannot_save(job, name, complaint):
     job.configure("unsaveable.py", name, nproc_per_node=2, snapshot_every=100, no_warm_start=True)
     line = only_error(job.start("a"), 1)
-    assert complaint in line and "in epoch 1" in line
+    assert complaint in line and "in RRP epoch 1" in line
 
 
 def test_a_checkpoint_that_does_not_match_the_model(job):

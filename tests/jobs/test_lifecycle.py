@@ -26,7 +26,7 @@ def test_an_unmodified_script_restarts_warm_with_one_count_and_a_late_rank_still
 
     assert (a.exit_code(), b.exit_code()) == (0, 0)
     assert [(point.restarts, point.total) for point in job.points.seen("finished")] == [(1, 10)] * 4
-    assert a.lines("succeeded in epoch 2, restart count 1") and b.lines("succeeded in epoch 2, restart count 1")
+    assert a.lines("succeeded in RRP epoch 2, restart count 1") and b.lines("succeeded in RRP epoch 2, restart count 1")
     starts = job.points.seen("start")
     assert len({(point.epoch, point.master_port) for point in starts}) == len({p.master_port for p in starts}) == 2
     assert len({draw for point in starts for draw in point.draws}) == 3 * 8, "forks must not share random state"
@@ -41,7 +41,7 @@ def test_a_crash_of_a_script_without_a_state_is_every_agents_verdict(job):
 
     for node in nodes:
         assert node.exit_code() == 1
-        assert f"{job.named('b')}: rank 1 exited with code 1" in node.says("the job failed in epoch 1")
+        assert f"{job.named('b')}: rank 1 exited with code 1" in node.says("the job failed in RRP epoch 1")
 
 
 def test_a_script_that_always_crashes_is_given_up_after_three_tries(job):
@@ -49,7 +49,7 @@ def test_a_script_that_always_crashes_is_given_up_after_three_tries(job):
     job.configure("count.py", 5)
     node = job.start("a")
     assert node.exit_code() == 1
-    assert "3 failures in a row with no new checkpoint sealed" in node.says("the job failed in epoch 3")
+    assert "3 failures in a row with no new checkpoint sealed" in node.says("the job failed in RRP epoch 3")
 
 
 @pytest.mark.campaign

@@ -132,4 +132,4 @@ def test_a_full_etcd_pauses_seals_and_costs_nothing(etcd_of_three, make_job):
     etcd_of_three.set_full(False)
 
     assert (a.exit_code(), b.exit_code()) == (0, 0)
-    assert a.lines("succeeded in epoch 1")
+    assert a.lines("succeeded in RRP epoch 1")

@@ -46,7 +46,7 @@ def test_a_killed_worker_costs_one_restart_and_no_bit(job_on_either_store, undis
     for node in (a, b):
         (line,) = node.lines("recover")
         assert re.search(
-            rf"recovered in [\d.]+ s: epoch 2 from step {restored}, [012] steps? lost, restart count 1; "
+            rf"recovered in [\d.]+ s: RRP epoch 2 from step {restored}, [012] steps? lost, restart count 1; "
             rf"cause: {job.named('b')}: rank 3 was killed by SIGKILL "
             r"\[stop [\d.]+, plan [\d.]+, start [\d.]+, restore [\d.]+, first step [\d.]+\]$",
             line,

@@ -84,7 +84,7 @@ def test_a_rendered_jobset_trains_through_a_death_and_a_cordon_to_the_same_bits(
     assert job.digests() == undisturbed
     assert [each.exit_code() for each in (spare, survivor, heir)] == [0, 0, 0]
     assert len(kubelet.containers) == 4
-    assert "the job succeeded in epoch 3, restart count 0" in spare.message
+    assert "the job succeeded in RRP epoch 3, restart count 0" in spare.message
     assert not any(each.process.lines("cannot") for each in kubelet.containers)
 
 

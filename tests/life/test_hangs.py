@@ -94,7 +94,7 @@ def test_a_script_that_always_hangs_is_given_up_with_its_stack_and_a_slow_first_
     time.sleep(3)  # the delay that the test is about
     slow.release()
     assert node.exit_code() == 1
-    assert "rank 0 is stuck" in node.says("the job failed in epoch 3") and job.points.seen("step", epoch=1, step=2)
+    assert "rank 0 is stuck" in node.says("the job failed in RRP epoch 3") and job.points.seen("step", epoch=1, step=2)
     assert "count.py" in node.log.rpartition("the job failed")[2]
 
 

@@ -53,7 +53,7 @@ def test_a_drain_and_a_spot_notice_redo_no_step_and_the_node_comes_back_as_a_spa
     back.says("standing by")
     last.release()
     assert [node.exit_code() for node in (back, b, c)] == [0, 0, 0]
-    assert c.lines("succeeded in epoch 3, restart count 0")
+    assert c.lines("succeeded in RRP epoch 3, restart count 0")
     assert all(steps_of(job, rank) == list(range(1, STEPS + 1)) for rank in range(4))
     assert job.digests() == undisturbed
 
@@ -131,7 +131,7 @@ def test_a_signal_to_every_process_stops_the_job_although_it_has_a_spare_and_let
     a.agent.terminate()
     c.agent.terminate()
     assert [node.exit_code() for node in (a, b, c)] == [1, 1, 1]
-    assert "stopped by SIGTERM" in a.says("the job failed in epoch 1") and job.points.seen("saved")
+    assert "stopped by SIGTERM" in a.says("the job failed in RRP epoch 1") and job.points.seen("saved")
 
 
 def test_without_a_state_the_leaving_nodes_workers_get_the_signal_at_once_and_no_restart_is_counted(job):

@@ -111,5 +111,5 @@ def test_a_cut_between_peers_that_never_heals_ends_the_job_and_says_so(job, netw
 
     for node in job.nodes:
         assert node.exit_code() == 75
-        assert "cannot reach" in node.says("the job failed in epoch 1")
+        assert "cannot reach" in node.says("the job failed in RRP epoch 1")
     assert seals_of(job)[-1].step == 3

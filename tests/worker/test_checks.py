@@ -76,6 +76,14 @@ REFUSED = {
         STATE + "for step, x in zip(range(state.step, 6), data.split(8)):\n    train(x)\n" + COMMIT,
         "zip",
     ),
+    "so many batches an epoch": (
+        EPOCHS + "    for x in itertools.islice(state.batches(loader), 5):\n" + STEP_IN_PASS,
+        "islice",
+    ),
+    "a count beside the batches": (
+        EPOCHS + "    for _, x in zip(range(5), state.batches(loader)):\n" + STEP_IN_PASS,
+        "zip",
+    ),
     "a stop that is not the loop's end": (
         STATE + "for _ in range(12):\n    train()\n" + COMMIT + "    if state.step == 99:\n        break",
         r"range\(12\)",

@@ -43,10 +43,10 @@ class Duties:
             termination.write(error or "the agent has failed")
             return ExitCode.INFRASTRUCTURE if signalled else exit_code
         if exit_code is ExitCode.SUCCESS:
-            termination.write(f"the job succeeded in epoch {job.epoch}, restart count {job.restarts.count}")
+            termination.write(f"the job succeeded in RRP epoch {job.epoch}, restart count {job.restarts.count}")
             return exit_code
         failure = job.cause.failure if job.cause else None
-        headline = f"the job failed in epoch {job.epoch}, restart count {job.restarts.count}: {job.reason}"
+        headline = f"the job failed in RRP epoch {job.epoch}, restart count {job.restarts.count}: {job.reason}"
         termination.write(headline, failure.trace if failure else "")
         evicted = job.cause is not None and job.cause.detail == "stopped by SIGTERM"
         return ExitCode.INFRASTRUCTURE if evicted else exit_code

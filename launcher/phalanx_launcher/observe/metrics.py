@@ -63,14 +63,14 @@ class Metrics(Collector):
         effective = self._timekeeper.effective
         sealed = self._timekeeper.sealed if effective else None
         gauges: list[tuple[str, str, float | None]] = [
-            ("epoch", "The job's epoch.", job.epoch),
+            ("epoch", "The job's RRP epoch.", job.epoch),
             ("restarts", "The job's restart count.", job.restarts.count),
             ("members", "Nodes that have ranks.", len(job.members)),
             ("world_size", "The job's ranks.", job.world_size),
             ("ranks", "This node's ranks; 0 on a spare.", record.peer.workers * is_member),
             ("warm", "1 if this node's zygote is ready.", record.warm),
             ("store_reachable", "1 if the store answers.", not membership.presence.outage),
-            ("step", "The step last committed here in this epoch.", (is_member and self._page.reached) or None),
+            ("step", "The step last committed here in this RRP epoch.", (is_member and self._page.reached) or None),
             ("sealed_step", "The step of the last seal.", sealed.step if sealed else None),
             ("elapsed_seconds", "Time since training began.", effective.elapsed if effective else None),
             ("effective_seconds", "The part of it in steps that were kept.", effective.kept if effective else None),

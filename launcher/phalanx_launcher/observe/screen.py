@@ -24,9 +24,9 @@ def _facts(summary: dict[str, Any]) -> Iterator[Row]:
     sealed, spent, move = summary["sealed"], summary["effective"], summary["move"]
     yield "job", summary["job"]
     yield "phase", summary["phase"] + (f": {summary['reason']}" if summary["reason"] else "")
-    yield "epoch", str(summary["epoch"])
+    yield "RRP epoch", str(summary["epoch"])
     yield "restarts", str(summary["restarts"])
-    yield "last seal", f"step {sealed['step']}, in epoch {sealed['epoch']}" if sealed else "none"
+    yield "last seal", f"step {sealed['step']}, in RRP epoch {sealed['epoch']}" if sealed else "none"
     yield "effective", effective_time(spent["elapsed"], spent["kept"], spent["ran"]) if spent else "not known yet"
     yield "last move" if summary["last_fault"] == "move" else "last fault", summary["last_cause"] or "none"
     if summary["placed"]:

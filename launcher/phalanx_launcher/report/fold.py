@@ -185,7 +185,7 @@ def _in_order(phases: dict[str, float]) -> dict[str, float]:
 
 
 def _phase_detail(event: events.Phase) -> str:
-    return f"epoch {event.epoch}" + f": {event.reason}" * bool(event.reason)
+    return f"RRP epoch {event.epoch}" + f": {event.reason}" * bool(event.reason)
 
 
 def _detections(phases: list[events.Phase]) -> dict[int, float]:

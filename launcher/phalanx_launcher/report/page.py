@@ -55,7 +55,7 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
     yield "Began", _date(run.start)
     yield "Lasted", duration(run.end - run.start)
     yield "Nodes", f"{len(run.nodes):,}"
-    yield "Last epoch", f"{run.epoch}, restart count {run.restarts}"
+    yield "Last RRP epoch", f"{run.epoch}, restart count {run.restarts}"
     if run.sealed_step is not None:
         yield "Last seal logged", f"step {run.sealed_step:,}"
     complete = [recovery for recovery in run.recoveries if recovery.complete]
@@ -97,7 +97,7 @@ def _recovery(recovery: Recovery, origin: float, scale: float, anchor: str) -> M
         tag("div", clock(recovery.start - origin), kind="when"),
         tag(
             "div",
-            tag("p", tag("b", f"Epoch {recovery.epoch}"), f": {outcome}"),
+            tag("p", tag("b", f"RRP epoch {recovery.epoch}"), f": {outcome}"),
             tag("p", tag("span", recovery.cause.fault, kind="kind"), str(recovery.cause)),
         ),
         tag("div", tag("div", *parts, kind="phases"), tag("p", f"{timings}; on {recovery.node}", kind="faint"))

@@ -128,7 +128,7 @@ def _marks(run: Run, span: float, anchor: str) -> Iterator[Markup]:
             kind="bar plan" if is_planned else "bar lost",
             style=f"{_place(start, stop)};height:{max(100 * (1 + len(others)) // most, 15)}%",
             href=f"#{anchor}-{first.epoch}",
-            title=f"into epoch {first.epoch}, after {first.cause}" + f"; and {len(others)} more" * bool(others),
+            title=f"into RRP epoch {first.epoch}, after {first.cause}" + f"; and {len(others)} more" * bool(others),
         )
 
 

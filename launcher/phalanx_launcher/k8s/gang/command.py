@@ -27,7 +27,7 @@ def register(parser: ArgumentParser) -> None:
         type=float,
         default=5.0,
         metavar="SECONDS",
-        help="how often a job's epoch and last seal are copied to its claim (default: 5)",
+        help="how often a job's RRP epoch and last seal are copied to its claim (default: 5)",
     )
     parser.set_defaults(run=_run)
 
