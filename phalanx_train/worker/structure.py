@@ -143,7 +143,7 @@ class Structure:
         """Take out of its container a value that the run has replaced, as the script may use it for something else."""
         container, each = at(self._objects, keys[:-1]), at(self._objects, keys)
         if each is not None and each is self._places.get(keys) and isinstance(container, dict | list):
-            if is_dtensor(each):  # which shows how the saved one is to be split
+            if isinstance(each, torch.Tensor) and is_dtensor(each):  # which shows how the saved one is to be split
                 container[keys[-1]] = torch.empty_like(each)
             elif not any(is_dtensor(inner) for _, inner in members(each)):
                 container[keys[-1]] = None
