@@ -69,7 +69,7 @@ class Job:
         return sorted(path.name for path in (self.folder / "out").iterdir())
 
 
-STATE = "phalanx_train.hf.callback.State"
+STATE = "phalanx_train.hf.callback._TrainerState"
 
 
 @pytest.fixture
