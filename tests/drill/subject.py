@@ -24,6 +24,8 @@ model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 33), nn.D
 optim = torch.optim.AdamW(model.parameters(), lr=0.01)
 schedule = torch.optim.lr_scheduler.StepLR(optim, 7)
 objects = {"model": model, "optim": optim} | ({} if "forgetful" in habits else {"schedule": schedule})
+if "forgetful" in habits:
+    phalanx.untracked(schedule)
 clock = torch.zeros((), dtype=torch.float64)
 state = phalanx.State(**objects, **({"clock": clock} if "timed" in habits else {}))
 if "fragile" in habits and state.step:

@@ -17,6 +17,7 @@ from phalanx_train.worker.drill import Committed, Stop
 class Holder:
     def __init__(self, **state):
         self.state_dict = lambda: state
+        self.load_state_dict = state.update
 
 
 def differing(one, other):

@@ -19,8 +19,13 @@ def hf():
 def under_an_agent():
     with mock.patch("phalanx_train.worker.session.current") as current:
         current().preview.return_value = None
-        current().open.return_value = 0
+        current().open.return_value = None
         yield current()
+
+
+def commits(session):
+    """Each step, and whether its snapshot was forced."""
+    return [(call.args[1], call.args[3]) for call in session.commit.mock_calls]
 
 
 class Line(torch.nn.Linear):
@@ -57,7 +62,7 @@ def test_it_commits_each_step_forces_the_last_and_then_lets_go(hf, make_trainer,
     plain, trainer = make_trainer(), make_trainer(hf.PhalanxCallback())
     plain.train()
     trainer.train()
-    assert [call.args for call in under_an_agent.commit.mock_calls] == [(1, False), (2, False), (3, True)]
+    assert commits(under_an_agent) == [(1, False), (2, False), (3, True)]
     assert vars(trainer).keys() == vars(plain).keys()
     with pytest.raises(StateError, match=r"serves one call of train\(\)"):
         trainer.train()
@@ -67,7 +72,7 @@ def test_a_job_can_begin_from_a_checkpoint_of_trainers_own(hf, make_trainer, und
     make_trainer(max_steps=2, save_strategy="steps").train()
     callback = hf.PhalanxCallback()
     make_trainer(callback).train(resume_from_checkpoint=callback.resume_path() or str(tmp_path / "checkpoint-2"))
-    assert [call.args for call in under_an_agent.commit.mock_calls] == [(3, True)]
+    assert commits(under_an_agent) == [(3, True)]
 
 
 def test_a_run_that_stopped_early_stays_stopped(hf, make_trainer, under_an_agent):
@@ -82,11 +87,11 @@ def test_a_run_that_stopped_early_stays_stopped(hf, make_trainer, under_an_agent
 
     best, saved = {"metric_for_best_model": "loss"}, {}
     under_an_agent.commit.side_effect = lambda *_: saved.update(
-        under_an_agent.open.call_args.args[0]["trainer"].state_dict()
+        under_an_agent.open.call_args.args[1]["trainer"].state_dict()
     )
     assert train() == 3
     under_an_agent.preview.return_value = saved
-    under_an_agent.open.side_effect = lambda objects: objects["trainer"].load_state_dict(saved)
+    under_an_agent.open.side_effect = lambda _, objects, *__: objects["trainer"].load_state_dict(saved)
     assert train() == 3
 
 
@@ -117,7 +122,7 @@ def test_a_peft_models_frozen_weights_are_left_out(hf, make_trainer, under_an_ag
     trainer.model.peft_config = {"default": object()}
     trainer.model.weight.requires_grad_(False)
     trainer.train()
-    saved = under_an_agent.open.call_args.args[0]["model"]
+    saved = under_an_agent.open.call_args.args[1]["model"]
     assert list(saved.state_dict()) == ["bias"]
     saved.load_state_dict({"bias": torch.ones(4)})
     assert torch.equal(trainer.model.bias, torch.ones(4))
