@@ -7,6 +7,7 @@ from types import FrameType
 from phalanx_train.errors import StateError
 from phalanx_train.worker import loops
 from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.copies import Copies
 from phalanx_train.worker.left_out import LeftOut
 from phalanx_train.worker.loops import Loop
 from phalanx_train.worker.source import Source, stack
@@ -25,14 +26,15 @@ class Checks:
     def __init__(self, contents: Contents, source: Source, maker: FrameType, own_loop: bool) -> None:
         """`maker` is the frame that makes the State. Without `own_loop`, a framework resumes its loop itself."""
         self.in_phase = False
-        self.left_out = LeftOut(contents, source)
+        self.copies = Copies(source.variables(stack(maker)), contents.held)
+        self.left_out = LeftOut(contents, source, self.copies)
         self._source = source
         self._own_loop = own_loop
         self._outside: set[ast.AST] = {loop.node for loop in loops.loops_around(maker, source, set())}
         self._sites: set[tuple[object, ...]] = set()
         self._next_count, self._next_time = 0, 0.0
 
-    def run(self, caller: FrameType, count: int) -> list[Loop]:
+    def run(self, caller: FrameType, count: int, step: int) -> list[Loop]:
         """Check the `count`th commit of this process, and return the loops around it."""
         frames = [frame for frame in stack(caller) if self._source.is_script(frame)]
         site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
@@ -42,7 +44,7 @@ class Checks:
         around = loops.loops_around(caller, self._source, self._outside) if self._own_loop else []
         began = time.monotonic()
         if count in EARLY or count >= self._next_count or began >= self._next_time:
-            self.left_out.check(frames)
+            self.left_out.check(frames, step)
             self._next_count, self._next_time = 2 * count, began + (time.monotonic() - began) / _SHARE
         if is_new:
             self.in_phase |= loops.check(around, self._source)

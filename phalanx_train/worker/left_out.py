@@ -3,7 +3,7 @@
 import gc
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -11,24 +11,23 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.errors import StateError
 from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.copies import Copies, Sample, Unsaved, differs, sample
 from phalanx_train.worker.exemptions import all_untracked, is_untracked
 from phalanx_train.worker.source import Source
-from phalanx_train.worker.weights import address, stepped_by, weights_of
+from phalanx_train.worker.weights import address, stepped_by
 
 _SEARCH_SHARE = 0.001  # of the time may go to searching the heap, once the number of steps no longer doubles quickly
-_SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 64
+_SECOND_STEP = 2  # a module that has changed in both is refused; one that changes later is saved by its name
 _KINDS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-
-Sample = list[tuple[tuple[int, ...], bytes]]
 
 
 class LeftOut:
     """Optimizers are heard of as they step. All else is found by searching the heap, now and then."""
 
-    def __init__(self, contents: Contents, source: Source) -> None:
+    def __init__(self, contents: Contents, source: Source, copies: Copies) -> None:
+        self._copies = copies
         self._contents = contents
         self._source = source
         self._step = 0
@@ -43,7 +42,7 @@ class LeftOut:
     def commit(self) -> None:
         self._step += 1
 
-    def check(self, frames: list[FrameType]) -> None:
+    def check(self, frames: list[FrameType], step: int) -> None:
         """`frames` are the script's, whose variables give the objects their names."""
         if self._step >= self._next_step or time.monotonic() >= self._next_time:
             self._search()
@@ -52,10 +51,10 @@ class LeftOut:
             held = self._contents.held
             known = {id(each) for each in (*held, *_parts(all_untracked()))}
             others = [each for reference in self._found if (each := reference()) is not None and id(each) not in known]
-            saved = {address(tensor) for tensor in _tensors_in(held)} - {None}
-            self._check_optimizers(known, saved, others)
-            self._check_the_rest(others, saved)
-            self._check_changes(others, known, saved)
+            unsaved = Unsaved(held)
+            self._check_optimizers(known, unsaved.saved, others)
+            self._check_the_rest(others, unsaved.saved)
+            self._check_changes(others, known, unsaved, step)
         finally:
             self._frames = []
 
@@ -142,25 +141,21 @@ class LeftOut:
             and not any(wrapper.wraps(ddp) for wrapper in self._contents.wrappers)
         )
 
-    def _check_changes(self, others: list[Any], known: set[int], saved: set[Any]) -> None:
+    def _check_changes(self, others: list[Any], known: set[int], unsaved: Unsaved, step: int) -> None:
         """A copy of the weights that never changes, as a teacher or a reference model, is made again at each start."""
-        watched: list[tuple[Any, list[torch.Tensor]]] = [(root, _lasting_tensors(root)) for root in _roots(others)]
-        shapes = {each.shape for each in weights_of(self._contents.held) if each.requires_grad and address(each)}
-        holders = [each for each in others if not isinstance(each, _KINDS)]
-        for value in (*holders, *(value for _, value in self._source.variables(self._frames))):
-            if id(value) not in known and (tensors := _copies_in(value, shapes, 2 * len(saved))):
-                watched.append((value, tensors))
-        grads = {address(each.grad) for each in weights_of(self._contents.held) if each.grad is not None}
+        owners = [*_roots(others), *(each for each in others if not isinstance(each, _KINDS))]
+        owners += (value for _, value in self._source.variables(self._frames) if isinstance(value, dict | list))
         samples: dict[int, tuple[object, Sample]] = {}
-        for owner, tensors in watched:
-            tensors = [each for each in tensors if (at := address(each)) and at not in saved and at not in grads]
-            if sample := _sample([each for each in tensors if id(each) not in known]):
+        for owner in owners:
+            if id(owner) in known or (step > _SECOND_STEP and self._copies.covers(owner)):
+                continue
+            if now := sample([each for each in unsaved.of(owner) if id(each) not in known]):
                 # A dict or list allows no weak reference, and is held so that no other comes to have its id.
                 identity = owner if isinstance(owner, dict | list) else weakref.ref(owner)
-                before, earlier = self._samples.get(id(owner), (None, sample))
-                samples[id(owner)] = identity, sample
+                before, earlier = self._samples.get(id(owner), (None, now))
+                samples[id(owner)] = identity, now
                 is_same = before is owner or (isinstance(before, weakref.ref) and before() is owner)
-                if is_same and any(a[0] == b[0] and a != b for a, b in zip(sample, earlier, strict=False)):
+                if is_same and differs(now, earlier):
                     raise self._refusal(owner, "changes as the model trains", "ema")
         self._samples = samples
 
@@ -222,46 +217,3 @@ def _roots(objects: list[Any]) -> list[torch.nn.Module]:
     modules = [each for each in objects if isinstance(each, torch.nn.Module) and "_modules" in vars(each)]
     children = {id(child) for module in modules for child in module.children()}
     return [module for module in modules if id(module) not in children]
-
-
-def _tensors_in(held: Iterable[object]) -> Iterator[torch.Tensor]:
-    for each in held:
-        if isinstance(each, torch.Tensor):
-            yield each
-        elif isinstance(each, torch.nn.Module):
-            yield from (*each.parameters(recurse=False), *each.buffers(recurse=False))
-
-
-def _lasting_tensors(root: torch.nn.Module) -> list[torch.Tensor]:
-    """Its state, less the running statistics of a layer in training mode, which its outputs do not depend on."""
-    tensors: list[torch.Tensor] = list(root.parameters())
-    for module in root.modules():
-        if not (module.training and hasattr(module, "track_running_stats")):
-            buffers = module.named_buffers(recurse=False)
-            tensors += [each for name, each in buffers if name not in module._non_persistent_buffers_set]
-    return tensors
-
-
-def _copies_in(value: object, shapes: set[torch.Size], most: int) -> list[torch.Tensor]:
-    """A dict or list with a tensor for each shape of the weights, be it `value` or an attribute of it: an EMA."""
-    holds = _is_stateful(type(value)) and not isinstance(value, _KINDS)
-    for each in (value, *(getattr(value, "__dict__", {}).values() if holds else ())):
-        if isinstance(each, dict | list) and len(each) <= most:
-            items = each.values() if isinstance(each, Mapping) else each
-            if isinstance(next(iter(items), None), torch.Tensor):
-                tensors = [item for item in items if isinstance(item, torch.Tensor) and address(item)]
-                if shapes and shapes <= {item.shape for item in tensors}:
-                    return tensors
-    return []
-
-
-@torch.no_grad()
-def _sample(tensors: list[torch.Tensor]) -> Sample:
-    """A few elements of a few of them. A version counter would miss a write through `.data`."""
-    sample = []
-    for tensor in tensors[:: max(len(tensors) // _SAMPLED_TENSORS, 1)] + tensors[-1:]:
-        if type(part := local(tensor).detach()) is torch.Tensor and not part.is_quantized:
-            flat = part.as_strided((part.numel(),), (1,)) if part.is_contiguous() else part[(0,) * (part.dim() - 1)]
-            few = flat[:: max(len(flat) // _SAMPLED_ELEMENTS, 1) | 1].clone(memory_format=torch.contiguous_format)
-            sample.append(((*part.shape, part.itemsize), few.cpu().view(torch.uint8).numpy().tobytes()))
-    return sample

@@ -73,7 +73,7 @@ class Schedule:
             if waits and not forced and self._count not in EARLY:
                 self._owed += 1
                 return
-            loops = self._checks.run(caller, self._count)
+            loops = self._checks.run(caller, self._count, step)
             stages = []
             if self._owed:
                 may_end_pass = self.ends_pass or not (self._position.in_pass or self._iterators.left)
@@ -105,6 +105,8 @@ class Schedule:
 
     def _waits_for_a_step(self, forced: bool) -> bool:
         """Whether a resume from this step would be wrong, or is best avoided."""
+        if self._count == 1 and not forced and self._checks.copies.changed():
+            return True  # the next step may be refused, and the mended script must not find a checkpoint that lacks it
         if not (self._own_loop and self._gradients.accumulating):
             return False
         return self._hides_gradients or self._checks.in_phase or not (forced or self._owed > _LONGEST_ACCUMULATION)

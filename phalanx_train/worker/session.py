@@ -123,6 +123,7 @@ class Session:
             "position": position,
             "iterators": iterators,
             "gradients": self.gradients,
+            "copies": self._checks.copies,
             "generators": self._generators,
             "hooks": CommHooks(contents.wrappers),
         }
@@ -142,7 +143,7 @@ class Session:
         """Note the restored state. The result puts it back, once the top of an epoch's body has been run again."""
         if self._saved is None:
             return lambda: None
-        own: list[Part] = [self.gradients, self._generators]
+        own: list[Part] = [self.gradients, self._generators, self._checks.copies]
         parts = [(part, copy.deepcopy(part.capture())) for part in own]
         put_back = rewind(self._contents, self._saved)
 

@@ -1,6 +1,6 @@
 """The tensors that training changes, and the test that they are still finite."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -32,6 +32,15 @@ def weights_of(held: Iterable[object]) -> list[torch.Tensor]:
         elif isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
             found.append(each)
     return list({id(each): each for each in found}.values())
+
+
+def tensors_in(held: Iterable[object]) -> Iterator[torch.Tensor]:
+    """The tensors among these, and those of the modules."""
+    for each in held:
+        if isinstance(each, torch.Tensor):
+            yield each
+        elif isinstance(each, torch.nn.Module):
+            yield from (*each.parameters(recurse=False), *each.buffers(recurse=False))
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ class Checked(phalanx.State):
         self._count += 1
         self._checks.left_out.commit()
         if self._count in EARLY:
-            self._checks.run(sys._getframe(1), self._count)
+            self._checks.run(sys._getframe(1), self._count, self._count)
 
 
 @pytest.fixture

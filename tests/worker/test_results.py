@@ -90,6 +90,17 @@ SCRIPTS = {
             point("here", step=step + 1)
             state.commit()
     """),
+    "a target network that first changes late": (8, """
+        target = copy.deepcopy(net)
+        model = DDP(net)
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            train(target(data).detach())
+            if step == 6:
+                target.load_state_dict(net.state_dict())
+            point("here", step=step + 1)
+            state.commit()
+    """),
     "PowerSGD": (8, """
         from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hooks
         model = DDP(net)
@@ -232,6 +243,41 @@ def test_ranks_that_commit_unequal_numbers_of_steps_finish(make_job, body, every
     assert job.start("a").exit_code() == 0
     assert job.nodes[0].lines("restart count 0")
     assert job.digests() == plain_digests(make_job, body, 3)
+
+
+def test_seals_go_on_after_a_rank_on_another_node_has_missed_a_snapshot(job):
+    body = """
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 4):
+            train()
+            state.commit(snapshot=step != rank)
+        point("done")
+    """
+    hold = job.points.hold("done")
+    configure(job, body, 1, nnodes=2, snapshot_every=100, lease_ttl=2)
+    a, b = job.gang("ab")
+    hold.reached(2)
+    job.sealed(4)
+    assert "is not saved, since not every rank has committed it" in a.log + b.log
+    hold.release()
+    assert (a.exit_code(), b.exit_code()) == (0, 0)
+
+
+def test_the_line_that_mends_a_refused_script_works_with_the_same_cold_folder(make_job, tmp_path):
+    body = """
+        ema = copy.deepcopy(net)
+        state = phalanx.State(model=model, optim=optim{})
+        for step in range(state.step, 4):
+            train()
+            ema.load_state_dict(net.state_dict())
+            state.commit()
+    """
+    refused, mended = make_job(), make_job()
+    configure(refused, body.format(""), 1, cold_dir=tmp_path / "cold")
+    node = refused.start("a")
+    assert node.exit_code() == 1 and "phalanx.State(..., ema=ema)" in node.says("restart count 0")
+    configure(mended, body.format(", ema=ema"), 1, cold_dir=tmp_path / "cold")
+    assert mended.start("a").exit_code() == 0
 
 
 def test_auto_goes_on_taking_snapshots_when_steps_slow_down(job):
