@@ -3,6 +3,7 @@
 `driver.py SCRIPT:PORT...`. Rank 0 of each script serves that script's store on its port.
 """
 
+import gc
 import importlib
 import os
 import runpy
@@ -19,6 +20,7 @@ for module in (
     "phalanx_train.worker.state",
 ):
     importlib.import_module(module)
+gc.freeze()  # or each fork would spend a second collecting those modules as it ends
 
 for script, _, port in (argument.rpartition(":") for argument in sys.argv[1:]):
     if not (child := os.fork()):

@@ -137,9 +137,9 @@ def _name_of_slip(recipe):
         "scheduler": SCHEDULERS.get(recipe.scheduler, [None])[0],
         "scaler": "GradScaler",
         "ema": r"\bema\b|AveragedModel|\bNet\b",
-        "masters": "master",
+        "masters": r"\bmasters\b",
         "loop": r"range\((EPOCHS|STEPS)\)",
-        "loader": r"state\.batches",
+        "loader": r"`for .* in (enumerate\()?(self\.)?loader\b",
     }[recipe.slip]
 
 
