@@ -46,6 +46,8 @@ bench-parts: .venv/installed .tools/peers/installed $(ETCD) .tools/k8s/bin/kube-
 	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.tensors
+	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.trainer
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.placement

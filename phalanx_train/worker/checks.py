@@ -4,6 +4,7 @@ import ast
 import time
 from types import FrameType
 
+from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.errors import StateError
 from phalanx_train.worker import loops
 from phalanx_train.worker.contents import Contents
@@ -34,6 +35,7 @@ class Checks:
         self._sites: set[tuple[object, ...]] = set()
         self._next_count, self._next_time = 0, 0.0
 
+    @uncollected()
     def run(self, caller: FrameType, count: int, step: int) -> list[Loop]:
         """Check the `count`th commit of this process, and return the loops around it."""
         frames = [frame for frame in stack(caller) if self._source.is_script(frame)]

@@ -75,10 +75,8 @@ class LeftOut:
         """One that is made and dropped within a step, as for a probe in an evaluation, has nothing to lose."""
         for optimizer in [each for each in self._stepping if not is_untracked(each)]:
             is_saved, lasts = id(optimizer) in known, optimizer in self._lasting
-            unsaved = [
-                each for each in stepped_by(optimizer) if each.requires_grad and address(each) not in saved | {None}
-            ]
-            unsaved = [each for each in unsaved if id(each) not in known]
+            trained = (each for each in stepped_by(optimizer) if each.requires_grad and id(each) not in known)
+            unsaved = [each for each in trained if (at := address(each)) and at not in saved]
             if unsaved and (is_saved or lasts):
                 owners = (each for each in _roots(others) if any(p is unsaved[0] for p in each.parameters()))
                 if owner := next(owners, None):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.checkpoint.dtensors import local
 from phalanx_train.checkpoint.shard import Layout, Piece, Whole
 from phalanx_train.checkpoint.tree import flatten
@@ -79,6 +80,7 @@ class Snapshotter:
         """Weights that are not finite now are meant to be so, as a mask is."""
         self._exempt = weights.not_finite(weights.weights_of(self._contents.held))
 
+    @uncollected()
     @torch.no_grad()
     def capture(self, step: int) -> Captured:
         if step <= self.last_step:
@@ -87,6 +89,7 @@ class Snapshotter:
         started = time.perf_counter()
         return Captured(step, *flatten(self._contents.capture(step)), time.perf_counter() - started)
 
+    @uncollected()
     def rehearse(self, step: int) -> None:
         """Raise now what a snapshot would raise much later."""
         captured = self.capture(step)
@@ -94,6 +97,7 @@ class Snapshotter:
         self._fit(captured, {path: group for group, kind in kinds for path in kind})
         self._link.ask(Weigh(self._layout.size), Granted)
 
+    @uncollected()
     @torch.no_grad()
     def write(self, captured: Captured, urgent: bool, final: bool) -> bool:
         """False if it is left for the next step, which every rank of its DDP groups then does.
