@@ -177,12 +177,12 @@ class EpochPlane:
         await bell.until(lambda: is_settled() or not self._copying)
         request = Abandon(Checkpoint(job.epoch, step))
         asking = functools.partial(self._ask_sealer, lambda sealer: self._courier.acknowledge(sealer, request))
-        if is_settled() or (keep := await bell.unless(is_settled, asking())) is None:
-            return
-        self._vault.settle(keep)
+        if not is_settled() and (answer := await bell.unless(is_settled, asking())):
+            self._vault.settle(answer)
+        keep = self._vault.keep  # the answer to this node's acknowledgement may have come first
         self._stored = {checkpoint: stored for checkpoint, stored in self._stored.items() if checkpoint > keep.as_of}
         bell.ring()
-        if waits and request.checkpoint not in (keep.sealed, keep.doubtful):
+        if waits and keep.as_of >= request.checkpoint > keep.sealed and not keep.doubtful:
             self._no_waiting = keep.sealed, time.monotonic() + _WAIT_RATIO * timeout
             log.warning("step %d is not saved, since not every rank has committed it; training goes on", step)
 

@@ -91,6 +91,12 @@ class Position:
     def step_was_set(self, step: int) -> None:
         self._only_step_was_set = step > 0
 
+    def relaunched(self, step: int) -> None:
+        """If the checkpoint has no position, it may be of other loops, and the script must say which epoch it is in."""
+        if self._resumed is None or not (self._in_epochs or self._passes):
+            self._resumed, self._fresh = None, True
+            self.step_was_set(step)
+
     def epochs(self, count: int) -> "Epochs":
         return Epochs(self, operator.index(count))
 
@@ -211,8 +217,9 @@ class Position:
         """`outside` says that the pass is not the epoch's, though it may be begun in one."""
         if self._only_step_was_set and self.in_epoch and self._epoch == 0:
             raise StateError(
-                "the script has set state.step but not state.epoch, so it would go through its epochs again from the "
-                "first. Where it loads a checkpoint of its own, add: state.epoch = <the first epoch still to run>"
+                "state.step is past 0, but nothing says which epoch that is in, so the script would go through its "
+                "epochs again from the first. Where it loads a checkpoint of its own, or one that was made without "
+                "state.epochs, add: state.epoch = <the first epoch still to run>"
             )
         if self._seed is None:
             self._seed = torch.initial_seed()
@@ -341,7 +348,7 @@ class Position:
             if self._open:  # else the script takes its steps' batches by calls that are over at once
                 self._end_prelude()
             self._early = []
-            self._fresh = False
+            self._fresh = self._only_step_was_set = False
             return
         missed = [each for each in self._awaited if each.done and not self._is_open(each)]
         replayed = any(source.progress.slot == _APART and not source.progress.finished for source in self._open)

@@ -21,6 +21,7 @@ from phalanx_train.worker.source import (
 )
 
 HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
+_TESTS = (ast.Compare, ast.If, ast.IfExp, ast.UnaryOp, ast.BoolOp)
 _ENDLESS = 10**8  # a range this long stands for `while True`
 
 
@@ -236,10 +237,15 @@ def _bears(statement: ast.AST, scope: ast.AST, frame: FrameType, source: Source,
     return not isinstance(statement, ast.While | ast.Assert) and source.matters([statement], frame)
 
 
-def _is_phase(use: ast.Name, source: Source) -> bool:
+def _is_phase(use: ast.Name, source: Source, seen: tuple[ast.Name, ...] = ()) -> bool:
     """As in `if (i + 1) % 4 == 0: optim.step()`, which comes out the same when a resume is at an optimizer's step."""
     *within, statement = _up_to_statement(use, source)
-    if not any(isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod) for each in within):
+    if any(map(is_logging, within)):
+        return True
+    if (uses := source.uses_as_parameter(use)) is not None:
+        return all(each not in seen and _is_phase(each, source, (*seen, use)) for each in uses)
+    remainders = (each for each in within if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod))
+    if not any(isinstance(source.parent(each), _TESTS) for each in remainders):
         return False
     return not isinstance(statement, ast.If) or any(
         called(each) in ("step", "backward", "no_sync", "zero_grad", "commit") or isinstance(each, ast.Continue)

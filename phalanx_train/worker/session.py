@@ -16,11 +16,12 @@ import torch
 
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.worker import fence
+from phalanx_train.worker.attributes import Attributes
 from phalanx_train.worker.batches import Position
 from phalanx_train.worker.borrowed import Borrowed
 from phalanx_train.worker.checks import Checks
 from phalanx_train.worker.comm_hooks import CommHooks
-from phalanx_train.worker.contents import Contents, Part
+from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
 from phalanx_train.worker.generators import Generators
 from phalanx_train.worker.gradients import Gradients
@@ -113,7 +114,7 @@ class Session:
         self.gradients = Gradients(
             lambda: weights_of(contents.held), optimizers, lambda: not own_loop or source.mentions("zero_grad")
         )
-        self._generators = Generators(source.variables(stack(maker)), contents.held)
+        generators = Generators(source.variables(stack(maker)), contents.held)
         release(stack(maker))
         iterators = Iterators(objects, source.skips, self._rewind_same_launch if own_loop else None, own_loop)
         if self._welcome.resizable:
@@ -123,13 +124,16 @@ class Session:
             "position": position,
             "iterators": iterators,
             "gradients": self.gradients,
+            "attributes": Attributes(contents.held),
             "copies": self._checks.copies,
-            "generators": self._generators,
+            "generators": generators,
             "hooks": CommHooks(contents.wrappers),
         }
         step = restore(contents, self._saved) if self._saved else None
-        if self._saved:
+        if step is not None:
             iterators.restored()
+            if not self.identity.is_same_launch:
+                position.relaunched(step)
         self._snapshotter = Snapshotter(contents, self._link)
         self.schedule = Schedule(
             contents, self._snapshotter, source, self._checks, position, iterators, self.gradients, own_loop
@@ -143,7 +147,7 @@ class Session:
         """Note the restored state. The result puts it back, once the top of an epoch's body has been run again."""
         if self._saved is None:
             return lambda: None
-        own: list[Part] = [self.gradients, self._generators, self._checks.copies]
+        own = [self._contents.parts[name] for name in ("gradients", "attributes", "copies", "generators")]
         parts = [(part, copy.deepcopy(part.capture())) for part in own]
         put_back = rewind(self._contents, self._saved)
 

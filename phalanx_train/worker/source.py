@@ -103,6 +103,7 @@ class Source:
         self._trees: dict[str, ast.Module] = {}
         self._origins: defaultdict[str, Origin] = defaultdict(lambda: Origin.NONE)
         self._states: set[str] = set()  # the State's names
+        self._receivers: dict[ast.AST, set[tuple[ast.FunctionDef, str]]] = {}  # by argument: function and parameter
         self._parents: dict[ast.AST, ast.AST] = {}
         self._read([each for each in stack(maker) if self.is_script(each)])
 
@@ -170,6 +171,20 @@ class Source:
 
     def follows_step(self, node: ast.AST) -> bool:
         return bool(self.origin(node) & (Origin.STEP | Origin.SAVED))
+
+    def uses_as_parameter(self, argument: ast.AST) -> list[ast.Name] | None:
+        """Where the function that it is given to reads it; None unless that is one of the script's."""
+        receivers = self._receivers.get(argument)
+        return (
+            None
+            if receivers is None
+            else [
+                each
+                for function, name in receivers
+                for each in ast.walk(function)
+                if isinstance(each, ast.Name) and each.id == name and isinstance(each.ctx, ast.Load)
+            ]
+        )
 
     def mentions(self, word: str) -> bool:
         return any(called(node) == word for node in self._parents)
@@ -270,8 +285,10 @@ class Source:
             elif isinstance(node, ast.Call):
                 for function in functions.get(called(node), ()):
                     names = [each.arg for each in function.args.posonlyargs + function.args.args if each.arg != "self"]
-                    yield from (([name], argument) for name, argument in zip(names, node.args, strict=False))
-                    yield from (([each.arg], each.value) for each in node.keywords if each.arg)
+                    keywords = ((each.arg, each.value) for each in node.keywords if each.arg)
+                    for name, argument in (*zip(names, node.args, strict=False), *keywords):
+                        self._receivers.setdefault(argument, set()).add((function, name))
+                        yield [name], argument
 
     def _is_own_object(self, value: object) -> bool:
         kind = type(value)

@@ -171,6 +171,8 @@ RUN = {
     "        state.commit()",
     "accumulation by enumerate": EPOCHS + "    for i, x in enumerate(state.batches(loader)):\n        backward(x)\n"
     "        if (i + 1) % 2 == 0:\n            optim.step()\n            optim.zero_grad()\n        state.commit()",
+    "accumulation in a function": "def once(x, index):\n    backward(x)\n    if index % 2:\n        optim.step()\n"
+    + EPOCHS + "    for i, x in enumerate(state.batches(loader)):\n        once(x, i)\n        state.commit()",
     "a teacher, even one in training mode": "teacher = nn.Sequential(copy.deepcopy(net), nn.BatchNorm1d(8))\n"
     + STATE + STEPS + "    teacher(data)\n" + COMMIT,
     "a copy of the best weights": STATE + STEPS + "    kept = copy.deepcopy(net)\n" + COMMIT,

@@ -101,6 +101,23 @@ SCRIPTS = {
             point("here", step=step + 1)
             state.commit()
     """),
+    "tensors in a module's plain attributes": (8, """
+        class Centred(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.centre, self.last = torch.zeros(8), None
+            def forward(self, x):
+                y = x - self.centre + (0 if self.last is None else self.last)
+                self.centre.data.lerp_(x.detach().mean(0), 0.1)
+                self.last = 0.1 * y.detach()
+                return y
+        model = DDP(net.append(Centred()))
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 12):
+            train()
+            point("here", step=step + 1)
+            state.commit()
+    """),
     "PowerSGD": (8, """
         from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hooks
         model = DDP(net)
@@ -278,6 +295,20 @@ def test_the_line_that_mends_a_refused_script_works_with_the_same_cold_folder(ma
     assert node.exit_code() == 1 and "phalanx.State(..., ema=ema)" in node.says("restart count 0")
     configure(mended, body.format(", ema=ema"), 1, cold_dir=tmp_path / "cold")
     assert mended.start("a").exit_code() == 0
+
+
+def test_a_checkpoint_of_other_loops_is_not_taken_for_the_first_epoch(make_job, tmp_path):
+    start = "state = phalanx.State(model=model, optim=optim)\n"
+    step = "\n        train(x)\n        state.commit(snapshot=True)\n"
+    old = start + "for _ in range(state.step // 2, 1):\n    for x in data.split(24)[state.step % 2 :]:" + step
+    new = (
+        "for _ in state.epochs(2):\n    for x in state.batches(DataLoader(data, 24)):" + step + "assert state.step == 4"
+    )
+    for body, code in ((old, 0), (start + new, 1), (start + "state.epoch = state.step // 2\n" + new, 0)):
+        job = make_job()
+        configure(job, body, 1, cold_dir=tmp_path / "cold")
+        assert job.start("a").exit_code() == code
+        assert bool(job.nodes[0].lines("state.epoch = ")) == bool(code)
 
 
 def test_auto_goes_on_taking_snapshots_when_steps_slow_down(job):
