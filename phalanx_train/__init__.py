@@ -6,9 +6,9 @@ Importing this package does not import torch; asking for `State` or `device_mesh
 from typing import TYPE_CHECKING, Any
 
 from phalanx_train.errors import PhalanxError, StaleEpochError, StateError
-from phalanx_train.worker.exemptions import untracked
 
 if TYPE_CHECKING:
+    from phalanx_train.worker.exemptions import untracked
     from phalanx_train.worker.mesh import device_mesh
     from phalanx_train.worker.state import State
 
@@ -25,4 +25,8 @@ def __getattr__(name: str) -> Any:
         from phalanx_train.worker.mesh import device_mesh
 
         return device_mesh
+    if name == "untracked":
+        from phalanx_train.worker.exemptions import untracked
+
+        return untracked
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -184,7 +184,11 @@ class EpochPlane:
         bell.ring()
         if waits and keep.as_of >= request.checkpoint > keep.sealed and not keep.doubtful:
             self._no_waiting = keep.sealed, time.monotonic() + _WAIT_RATIO * timeout
-            log.warning("step %d is not saved, since not every rank has committed it; training goes on", step)
+            late = [f"rank {rank}'s" for rank in self._ranks if self._last_step.get(rank, 0) < step]
+            log.warning(
+                "step %d still lacks %s shard, so it is not saved and training goes on; does every rank call commit()?",
+                *(step, late[0] if late else "another node's"),
+            )
 
     def _is_over(self) -> bool:
         return self._vault.over >= self._job.epoch

@@ -128,7 +128,7 @@ def test_a_small_dev_shm_and_a_full_disk_do_not_stop_training_but_too_little_mem
     weights = torch.ones(20 << 20)
     state = phalanx.State(weights=weights)
     state.commit()
-    for step in (1, 2, 3, 4):
+    for step in phalanx.untracked((1, 2, 3, 4)):
         point("saved", step=step)
         if step < 4:
             state.commit()

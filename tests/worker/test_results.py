@@ -275,7 +275,7 @@ def test_seals_go_on_after_a_rank_on_another_node_has_missed_a_snapshot(job):
     a, b = job.gang("ab")
     hold.reached(2)
     job.sealed(4)
-    assert "is not saved, since not every rank has committed it" in a.log + b.log
+    assert "still lacks another node's shard, so it is not saved" in a.log + b.log
     hold.release()
     assert (a.exit_code(), b.exit_code()) == (0, 0)
 
