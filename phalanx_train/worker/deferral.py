@@ -7,15 +7,18 @@ of that one iteration. Scripts with nothing of the kind are not traced.
 
 import ast
 import opcode
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from phalanx_train.worker.loops import Loop
-from phalanx_train.worker.source import Origin, Source, walk
+from phalanx_train.worker.source import UNKNOWN, Origin, Source, called, is_logging, value_of, walk
 
 T = TypeVar("T")
+
+_COLLECTIVES = re.compile(r"barrier|reduce|gather|scatter|broadcast|all_to_all|wait_for_everyone|synchronize")
 
 
 class Stage(NamedTuple):
@@ -30,7 +33,7 @@ def plan(loops: list[Loop], source: Source, in_pass: bool, may_end_pass: bool) -
     """The loops to follow, innermost first; none if `commit()` is as good a place."""
 
     def matters(loop: Loop) -> bool:
-        return any(source.matters([statement], frame) for statement, frame in loop.rest)
+        return any(source.matters([each], frame) or _involves_peers(each, frame) for each, frame in loop.rest)
 
     stages = []
     for loop in loops:
@@ -55,6 +58,22 @@ def plan(loops: list[Loop], source: Source, in_pass: bool, may_end_pass: bool) -
     return stages if waits else []
 
 
+def _involves_peers(statement: ast.stmt, frame: FrameType) -> bool:
+    """Whether it has a collective, or calls what only another rank has.
+
+    DDP's ranks wait for each other at a snapshot, so none may take it before a collective if another takes it after.
+    """
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call) and not is_logging(node):
+            owner = node.func.value if isinstance(node.func, ast.Attribute) else node.func
+            is_absent = value_of(owner, frame) is None or (
+                isinstance(owner, ast.Name) and value_of(owner, frame) is UNKNOWN and owner.id not in frame.f_builtins
+            )
+            if is_absent or _COLLECTIVES.search(called(node)):
+                return True
+    return False
+
+
 class Deferral(Generic[T]):
     """Follows the script from a `commit()` to the top of its next iteration.
 
@@ -63,7 +82,8 @@ class Deferral(Generic[T]):
     would take another step. With no `stages`, it waits for the end of the epoch.
     """
 
-    def __init__(self, stages: list[Stage], capture: Callable[[], T], write: Callable[[T, bool], None]) -> None:
+    def __init__(self, stages: list[Stage], capture: Callable[[bool], T], write: Callable[[T, bool], None]) -> None:
+        """`capture` is told whether the next batch may be fetched before the write; `write`, whether it is final."""
         self._stages = stages
         self._capture = capture
         self._write = write
@@ -79,7 +99,7 @@ class Deferral(Generic[T]):
     def end_epoch(self) -> None:
         """`state.epochs` has moved on."""
         if self.cancel():
-            self._write(self._capture(), False)
+            self._write(self._capture(False), False)
 
     def cancel(self) -> bool:
         """Returns whether the snapshot was still to be taken."""
@@ -96,12 +116,9 @@ class Deferral(Generic[T]):
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "exception":
-            self._raising = not issubclass(argument[0], SystemExit | StopIteration)
+            self._raising |= not issubclass(argument[0], SystemExit | StopIteration)
         elif event == "line":
-            self._raising = False
             self._on_line(frame)
-        elif event == "return" and self._raising:  # the rest of the step has not been done
-            self.cancel()
         elif event == "return" and not _yields(frame):
             while self._stages and self._stages[0].loop.frame is frame:
                 self._leave()
@@ -113,15 +130,22 @@ class Deferral(Generic[T]):
                 self._leave()
                 continue
             at_header = line <= (stage.loop.header.end_lineno or line)
+            self._raising &= not at_header  # the script has caught it, and goes on
             if at_header and self._captured is None and not stage.by_epochs:
-                self._captured = self._capture()
+                is_decided = not (self._stages[1:] and self._stages[1].inner_end_counts)
+                self._captured = self._capture(not is_decided)
+                if is_decided:
+                    self._finish(final=False)
+                    return
             if line >= node.body[0].lineno and self._captured is not None:
                 self._finish(final=False)
             return
 
     def _leave(self) -> None:
         ran_out, outer = self._captured is not None, self._stages[1:]
-        if outer and (outer[0].inner_end_counts or not ran_out):
+        if self._raising:  # the rest of the iteration has not been done
+            self.cancel()
+        elif outer and (outer[0].inner_end_counts or not ran_out):
             self._stages[0].loop.frame.f_trace = self._earlier_local
             self._stages, self._captured = outer, None
             self._follow()
@@ -130,8 +154,8 @@ class Deferral(Generic[T]):
 
     def _finish(self, final: bool) -> None:
         self.cancel()
-        self._write(self._capture() if self._captured is None else self._captured, final)
+        self._write(self._capture(False) if self._captured is None else self._captured, final)
 
 
 def _yields(frame: FrameType) -> bool:
-    return frame.f_code.co_code[frame.f_lasti] == opcode.opmap["YIELD_VALUE"]
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]] in ("YIELD_VALUE", "RESUME")  # the second from 3.13 on

@@ -47,12 +47,13 @@ class Schedule:
     def ends_pass(self) -> bool:
         return self._position.ends_pass or self._iterators.left == 0
 
-    def count(self) -> None:
+    def count(self, caller: FrameType) -> None:
         """A step has ended."""
         self._count += 1
-        if self._deferral and self._deferral.cancel():
-            self._owed = 1
-        self._deferral = None
+        if self._deferral:
+            self._owed = max(self._owed, self._deferral.cancel())
+            self._deferral = None
+            release(stack(caller))  # tracing has copied their variables
         self._gradients.commit()
         self._checks.left_out.commit()
         self._iterators.commit()
@@ -99,7 +100,7 @@ class Schedule:
         if waits and not forced:
             self._owed += 1
         elif (stages or is_unread) and not waits:
-            self._deferral = Deferral(stages, lambda: self._snapshotter.capture(step), write)
+            self._deferral = Deferral(stages, lambda lasting: self._snapshotter.capture(step, lasting), write)
         elif self._owed:
             write(self._snapshotter.capture(step), False)
 

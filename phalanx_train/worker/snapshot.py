@@ -82,12 +82,19 @@ class Snapshotter:
 
     @uncollected()
     @torch.no_grad()
-    def capture(self, step: int) -> Captured:
+    def capture(self, step: int, lasting: bool = False) -> Captured:
+        """A `lasting` one stays true while a batch is fetched, which may write to any tensor but the trained ones."""
         if step <= self.last_step:
             raise StateError(f"state.step went back to {step}, after a snapshot of step {self.last_step}")
         self.join()
         started = time.perf_counter()
-        return Captured(step, *flatten(self._contents.capture(step)), time.perf_counter() - started)
+        tensors, tree = flatten(self._contents.capture(step))
+        if lasting:
+            trained = weights.trained_addresses(self._contents.held)
+            tensors = {
+                path: each if weights.address(each) in trained else each.clone() for path, each in tensors.items()
+            }
+        return Captured(step, tensors, tree, time.perf_counter() - started)
 
     @uncollected()
     def rehearse(self, step: int) -> None:

@@ -312,5 +312,6 @@ def _assignments(target: ast.AST, value: ast.AST) -> Iterator[tuple[list[str], a
 def release(frames: Iterable[FrameType]) -> None:
     """Before Python 3.13, `f_locals` is a copy that the frame keeps, and it would keep a step's tensors alive."""
     for frame in frames:
-        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict and not frame.f_trace:
+        is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict
+        if is_copy and not frame.f_trace and sys.getrefcount(frame.f_locals) <= 2:  # else the script has `locals()`
             frame.f_locals.clear()

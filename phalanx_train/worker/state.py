@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from phalanx_train.errors import StateError
 from phalanx_train.worker import digests, drill, session
 from phalanx_train.worker.batches import Batches, Epochs, Position
 from phalanx_train.worker.contents import check_saveable
@@ -25,9 +26,6 @@ class State:
 
     Args:
         objects: tensors, dicts, lists, random generators, and anything with `state_dict` and `load_state_dict`.
-
-    Attributes:
-        restored: whether there was a checkpoint.
     """
 
     _runs_own_loop = True  # or else a framework does, and resumes it
@@ -41,10 +39,16 @@ class State:
         step = None
         if self._session:
             step = self._session.open(self, objects, self._position, sys._getframe(1), self._runs_own_loop)
-        self.restored = step is not None
+        self._restored = step is not None
         self._step, self._was_read = step or 0, False
         drilled = self._session and drill.DRILL_VARIABLE in os.environ
         self._drill = drill.Hook(self._step, lambda: digests.digest(objects)) if drilled else None
+
+    @property
+    def restored(self) -> bool:
+        """Whether there was a checkpoint."""
+        self._was_read = True
+        return self._restored
 
     @property
     def step(self) -> int:
@@ -54,8 +58,13 @@ class State:
 
     @step.setter
     def step(self, step: int) -> None:
+        if self._session and self._runs_own_loop and not self._was_read:
+            raise StateError(
+                "the script sets state.step without asking whether there was a checkpoint, so after a restart it would "
+                "go back over newer weights. Load your own file, and set state.step, under `if not state.restored:`"
+            )
         self._step = operator.index(step)
-        if not self.restored:
+        if not self._restored:
             self._position.step_was_set(self._step)
             if self._session:
                 self._session.step_was_set()
@@ -94,7 +103,7 @@ class State:
         self._position.commit()
         if (current := self._session) is None:
             return
-        current.schedule.count()
+        current.schedule.count(sys._getframe(1))
         if not self._was_read and self._step == _READ_BY:
             current.check_unread(sys._getframe(1))
         due = False

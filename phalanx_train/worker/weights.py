@@ -34,6 +34,14 @@ def weights_of(held: Iterable[object]) -> list[torch.Tensor]:
     return list({id(each): each for each in found}.values())
 
 
+def trained_addresses(held: list[object]) -> set[object]:
+    """Those of the weights, their gradients and the optimizers' state."""
+    weights = weights_of(held)
+    states = (state for each in held if isinstance(each, torch.optim.Optimizer) for state in each.state.values())
+    others = (*(each.grad for each in weights), *(each for state in states for each in state.values()))
+    return {address(each) for each in (*weights, *others) if isinstance(each, torch.Tensor)}
+
+
 def tensors_in(held: Iterable[object]) -> Iterator[torch.Tensor]:
     """The tensors among these, and those of the modules."""
     for each in held:

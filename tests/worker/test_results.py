@@ -1,6 +1,7 @@
 """Ordinary scripts end as if undisturbed, wherever a snapshot falls due."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -117,6 +118,21 @@ SCRIPTS = {
             train()
             point("here", step=step + 1)
             state.commit()
+    """),
+    "a fetch that writes to saved state": (8, """
+        model, seen, config = DDP(net), torch.zeros(()), None
+        def fetch(first):
+            for index in range(first, 6):
+                yield data[index::6] + seen.add_(1)
+        def main(scale):
+            config = locals()
+            state = phalanx.State(model=model, optim=optim, seen=seen)
+            for epoch in range(state.step // 6, 2):
+                for x in fetch(state.step % 6):
+                    train(x * config["scale"])
+                    point("here", step=state.step + 1)
+                    state.commit()
+        main(0.1)
     """),
     "PowerSGD": (8, """
         from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hooks
@@ -309,6 +325,78 @@ def test_a_checkpoint_of_other_loops_is_not_taken_for_the_first_epoch(make_job, 
         configure(job, body, 1, cold_dir=tmp_path / "cold")
         assert job.start("a").exit_code() == code
         assert bool(job.nodes[0].lines("state.epoch = ")) == bool(code)
+
+
+def test_a_crash_in_the_code_after_a_commit_is_a_crash_and_its_step_is_not_sealed(make_job):
+    body = """
+        model = DDP(net)
+        state = phalanx.State(model=model, optim=optim)
+        point("restored", step=state.step)
+        for step in range(state.step, 12):
+            train()
+            state.commit()
+            with torch.no_grad():
+                assert step != 7 or rank != 1 or os.environ["PHALANX_EPOCH"] != "1"
+                dist.all_reduce(net(data))
+    """
+    job = make_job()
+    configure(job, body, 3, snapshot_every=4)
+    assert job.start("a").exit_code() == 0
+    assert max(point.step for point in job.points.seen("restored", epoch=2)) <= 4
+
+
+def test_ranks_take_a_snapshot_on_the_same_side_of_a_collective(job):
+    body = """
+        class Meter:
+            def update(self): ...
+        model, meter = DDP(net), Meter() if rank == 0 else None
+        state = phalanx.State(model=model, optim=optim)
+        for step in range(state.step, 3):
+            train()
+            state.commit(snapshot=True)
+            dist.barrier()
+            if rank == 0:
+                meter.update()
+    """
+    configure(job, body, 3)
+    assert job.start("a").exit_code() == 0
+
+
+def test_a_drain_waits_for_the_optimizers_step_and_for_the_code_after_it(make_job):
+    body = """
+        model, sched = DDP(net), lr_scheduler.StepLR(optim, 1, 0.99)
+        state, micro = phalanx.State(model=model, optim=optim, sched=sched), 0
+        point("restored", step=state.step)
+        for step in range(state.step, 30):
+            point("here", step=step)
+            backward()
+            micro += 1
+            if micro % 5 == 0:
+                optim.step()
+                optim.zero_grad()
+            state.commit()
+            sched.step()
+    """
+    job = make_job()
+    hold = job.points.hold("here", epoch=1, step=6)
+    configure(job, body, 1, nnodes=3, snapshot_every=100)
+    a, _, c, d = job.gang("abc", spares="d")
+    hold.reached(3)
+    job.warm(d)
+    with ThreadPoolExecutor() as pool:
+        drain = pool.submit(job.operate, "drain", job.named("c"))
+        job.until(lambda view: view.job.move and view.job.move.step, "the step of the move")
+        hold.release()
+        assert drain.result().returncode == 0
+    assert (a.exit_code(), c.exit_code(), d.exit_code()) == (0, 0, 0)
+    assert {point.step for point in job.points.seen("restored", epoch=2)} == {10}
+    assert job.digests() == plain_digests(make_job, body, 3)
+
+
+def test_a_step_that_is_set_whether_or_not_there_is_a_checkpoint_is_refused(job):
+    configure(job, "state = phalanx.State(model=model, optim=optim)\nstate.step = 5", 1)
+    node = job.start("a")
+    assert node.exit_code() == 1 and "if not state.restored" in node.says("restart count 0")
 
 
 def test_auto_goes_on_taking_snapshots_when_steps_slow_down(job):
