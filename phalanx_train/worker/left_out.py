@@ -52,6 +52,7 @@ class LeftOut:
             known = {id(each) for each in (*held, *_parts(all_untracked()))}
             others = [each for reference in self._found if (each := reference()) is not None and id(each) not in known]
             unsaved = Unsaved(held)
+            self._check_engines([*held, *others])
             self._check_optimizers(known, unsaved.saved, others)
             self._check_the_rest(others, unsaved.saved)
             self._check_changes(others, known, unsaved, step)
@@ -70,6 +71,14 @@ class LeftOut:
         kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS) or _is_stateful(kind)}
         self._found = [weakref.ref(each) for each in everything if type(each) in kinds]
         self._next_step, self._next_time = 4 * self._step, began + (time.monotonic() - began) / _SEARCH_SHARE
+
+    def _check_engines(self, objects: list[Any]) -> None:
+        for each in objects:
+            if type(each).__module__.startswith("deepspeed.runtime.engine") and not is_untracked(each):
+                raise StateError(
+                    f"{self._describe(each)} keeps master weights and optimizer state to itself, and State cannot "
+                    "save them yet. Use DDP or FSDP2; or DeepSpeed's own checkpoints, with no State"
+                )
 
     def _check_optimizers(self, known: set[int], saved: set[Any], others: list[Any]) -> None:
         """One that is made and dropped within a step, as for a probe in an evaluation, has nothing to lose."""
@@ -97,12 +106,6 @@ class LeftOut:
             )
 
         held = self._contents.held
-        for each in (*held, *others):
-            if type(each).__module__.startswith("deepspeed.runtime.engine") and not is_untracked(each):
-                raise StateError(
-                    f"{self._describe(each)} keeps master weights and optimizer state to itself, and State cannot "
-                    "save them yet. Use DDP or FSDP2; or DeepSpeed's own checkpoints, with no State"
-                )
         known = set(map(id, held))
         for each in held:
             optimizer = getattr(each, "__dict__", {}).get("optimizer")
