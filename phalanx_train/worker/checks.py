@@ -9,6 +9,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker import loops
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.copies import Copies
+from phalanx_train.worker.counters import Counters
 from phalanx_train.worker.left_out import LeftOut
 from phalanx_train.worker.loops import Loop
 from phalanx_train.worker.source import Source, stack
@@ -29,6 +30,7 @@ class Checks:
         self.in_phase = False
         self.copies = Copies(source.variables(stack(maker)), contents.held)
         self.left_out = LeftOut(contents, source, self.copies)
+        self._counters = Counters(source)
         self._source = source
         self._own_loop = own_loop
         self._outside: set[ast.AST] = {loop.node for loop in loops.loops_around(maker, source, set())}
@@ -50,6 +52,8 @@ class Checks:
             self._next_count, self._next_time = 2 * count, began + (time.monotonic() - began) / _SHARE
         if is_new:
             self.in_phase |= loops.check(around, self._source)
+        if around and count in EARLY:
+            self.in_phase |= self._counters.check(frames, around)
         return around
 
     def check_unread(self, caller: FrameType) -> None:

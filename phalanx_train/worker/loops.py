@@ -1,10 +1,13 @@
 """The script's loops around a `commit()`, and the refusal of those that a resumed script would not go on with."""
 
 import ast
+import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
+import numpy as np
 import torch
 
 from phalanx_train.errors import StateError
@@ -12,16 +15,15 @@ from phalanx_train.worker.source import (
     Origin,
     Source,
     called,
-    is_logging,
     key_of,
     stack,
     targets_in,
     value_of,
     walk,
 )
+from phalanx_train.worker.uses import Uses, added_to, assigned, is_phase
 
 HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
-_TESTS = (ast.Compare, ast.If, ast.IfExp, ast.UnaryOp, ast.BoolOp)
 _ENDLESS = 10**8  # a range this long stands for `while True`
 
 
@@ -103,11 +105,10 @@ def check(loops: list[Loop], source: Source) -> bool:
             )
     in_phase = False
     for loop in loops:
-        scope = [each.node for each in loops if each.frame is loop.frame][-1]
         for variable, problem in (*_indices(loop, source), *_carried(loop, source)):
-            uses = list(_uses(variable, scope, loop.frame, source, set()))
+            uses = Uses(source, loop.frame, loops[-1].node).of(variable, loop.node)
             in_phase |= bool(uses)
-            if not all(_is_phase(use, source) for use in uses):
+            if not all(is_phase(use, source) for use in uses):
                 raise StateError(problem)
     return in_phase
 
@@ -123,6 +124,8 @@ def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
     if origin & Origin.RESUMED and not any(_restarts(each, source) for each in ast.walk(node.iter)):
         return True
     if origin & Origin.LOADER and source.skips():
+        return True
+    if _trains_in_first(node, loops[0], source):
         return True
     targets = set(targets_in(node.target))
     for guard in ast.walk(node):
@@ -142,7 +145,19 @@ def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
     ends = any(
         source.follows_step(test) and (is_endless or bounds & set(map(ast.unparse, ast.walk(test)))) for test in tests
     )
-    return ends and not any(any(_uses(target, node, loop.frame, source, set())) for target in targets)
+    return ends and not any(Uses(source, loop.frame, node).of(target, node) for target in targets)
+
+
+def _trains_in_first(node: ast.For, innermost: Loop, source: Source) -> bool:
+    """Whether it is `for phase in ("train", "val"):`, with the commit under `if phase == "train":`."""
+    if not isinstance(node.iter, ast.List | ast.Tuple) or not node.iter.elts:
+        return False
+    first = f"{ast.unparse(node.target)} == {ast.unparse(node.iter.elts[0])}"
+    path = [innermost.beside[0], *source.ancestors(innermost.beside[0])]
+    return any(
+        isinstance(outer, ast.If) and ast.unparse(outer.test) == first and inner in outer.body
+        for inner, outer in itertools.pairwise(path)
+    )
 
 
 def _restarts(part: ast.AST, source: Source) -> bool:
@@ -189,24 +204,26 @@ def _indices(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
 
 
 def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
-    """The numbers and tensors that one iteration leaves for the next, and that nothing saves."""
+    """The numbers, tensors and growing lists that one iteration leaves for the next, and that nothing saves."""
     first: dict[str, ast.Name] = {}
     for each_name in _names_in_order(loop.node.body):
         first.setdefault(each_name.id, each_name)
     stores = [each for each in walk(loop.node.body) if isinstance(each, ast.Assign | ast.AugAssign)]
-    for variable in dict.fromkeys(key for each in stores for key in _assigned(each)):
+    grown = [items.id for each in walk(loop.node.body) if isinstance(items := added_to(each), ast.Name)]
+    for variable in dict.fromkeys([*(key for each in stores for key in assigned(each)), *grown]):
         name = first.get(variable)
         if not name or variable in targets_in(getattr(loop.node, "target", loop.node)):
             continue
         is_read = isinstance(name.ctx, ast.Load) or isinstance(source.parent(name), ast.AugAssign)
         value = value_of(name, loop.frame)
-        is_data = isinstance(value, int | float | torch.Tensor) and not isinstance(value, bool | torch.nn.Parameter)
-        mine = [each for each in stores if variable in _assigned(each)]
-        is_reset = any(
-            each in loop.beside and isinstance(each, ast.Assign) and _is_fresh(each, variable) for each in mine
+        kinds = (int, float, torch.Tensor, np.ndarray, np.number, *((list, deque) if variable in grown else ()))
+        is_data = isinstance(value, kinds) and not isinstance(value, bool | torch.nn.Parameter)
+        mine = [each for each in stores if variable in assigned(each)]
+        is_reset = f"{variable}.clear()" in map(ast.unparse, loop.beside) or any(
+            each in loop.beside and isinstance(each, ast.Assign) and _is_fresh(each) for each in mine
         )
         is_time = any(called(each.value) in ("time", "monotonic", "perf_counter") for each in mine)
-        if is_read and is_data and not (is_reset or is_time or source.origin(name) & Origin.RESUMED):
+        if is_read and is_data and not (is_reset or is_time or source.is_saved(value) or _resumes(name, loop, source)):
             problem = (
                 f"`{variable}` is carried from one iteration of {loop} to the next, and a resume would lose it. Use "
                 f'state.step, or keep it in a dict: `progress = {{"{variable}": ...}}` and phalanx.State(..., '
@@ -215,47 +232,20 @@ def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
             yield variable, problem
 
 
-def _uses(variable: str, scope: ast.AST, frame: FrameType, source: Source, seen: set[str]) -> Iterator[ast.Name]:
-    """The places where a variable bears on training or on what is saved, and not only on a log."""
-    seen = seen | {variable}
-    for name in ast.walk(scope):
-        if isinstance(name, ast.Name) and name.id == variable and isinstance(name.ctx, ast.Load):
-            ancestors = list(_up_to_statement(name, source))
-            if not any(is_logging(each) for each in ancestors) and _bears(ancestors[-1], scope, frame, source, seen):
-                yield name
-
-
-def _bears(statement: ast.AST, scope: ast.AST, frame: FrameType, source: Source, seen: set[str]) -> bool:
-    if isinstance(statement, ast.If):
-        return any(_bears(each, scope, frame, source, seen) for each in statement.body + statement.orelse)
-    if isinstance(statement, ast.Break | ast.Continue):
-        return True
-    if isinstance(statement, ast.Expr) and is_logging(statement.value):
-        return False
-    if isinstance(statement, ast.Assign | ast.AugAssign) and (names := _assigned(statement)):
-        return any(any(_uses(name, scope, frame, source, seen)) for name in names if name not in seen)
-    return not isinstance(statement, ast.While | ast.Assert) and source.matters([statement], frame)
-
-
-def _is_phase(use: ast.Name, source: Source, seen: tuple[ast.Name, ...] = ()) -> bool:
-    """As in `if (i + 1) % 4 == 0: optim.step()`, which comes out the same when a resume is at an optimizer's step."""
-    *within, statement = _up_to_statement(use, source)
-    if any(map(is_logging, within)):
-        return True
-    if (uses := source.uses_as_parameter(use)) is not None:
-        return all(each not in seen and _is_phase(each, source, (*seen, use)) for each in uses)
-    remainders = (each for each in within if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod))
-    if not any(isinstance(source.parent(each), _TESTS) for each in remainders):
-        return False
-    return not isinstance(statement, ast.If) or any(
-        called(each) in ("step", "backward", "no_sync", "zero_grad", "commit") or isinstance(each, ast.Continue)
-        for each in ast.walk(statement)
+def _resumes(name: ast.Name, loop: Loop, source: Source) -> bool:
+    """Whether its value on entering the loop follows the checkpoint. Within a pass, the epoch is too little."""
+    enough = Origin.STEP | Origin.SAVED if source.origin(loop.header) & Origin.BATCHES else Origin.RESUMED
+    scope = source.enclosing(loop.node, ast.FunctionDef) or source.tree(loop.frame)
+    starts = [
+        each
+        for each in ast.walk(scope)
+        if isinstance(each, ast.Assign | ast.AnnAssign) and name.id in assigned(each) and each.lineno < loop.node.lineno
+    ]
+    return (
+        any(source.origin(each.value or each) & enough for each in starts)
+        if starts
+        else bool(source.origin(name) & enough)
     )
-
-
-def _up_to_statement(node: ast.AST | None, source: Source) -> Iterator[ast.AST]:
-    while node and not isinstance(node, ast.stmt) and (node := source.parent(node)):
-        yield node
 
 
 def _names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]:
@@ -267,15 +257,9 @@ def _names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]
         yield from _names_in_order(children[::-1] if isinstance(node, ast.Assign) else children)
 
 
-def _assigned(statement: ast.Assign | ast.AugAssign) -> list[str]:
-    """The plain variables that it sets."""
-    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    return [each.id for each in walk(targets) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
-
-
-def _is_fresh(statement: ast.Assign, variable: str) -> bool:
+def _is_fresh(statement: ast.Assign) -> bool:
     values = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
-    return all(isinstance(each, ast.Constant) or called(each).startswith("zero") for each in values)
+    return all(isinstance(each, ast.Constant | ast.List) or called(each).startswith("zero") for each in values)
 
 
 def _counters(node: ast.AST) -> set[str]:

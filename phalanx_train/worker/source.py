@@ -14,17 +14,19 @@ import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
 from phalanx_train.worker.exemptions import is_untracked
+from phalanx_train.worker.holdings import SCALARS
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _COUNTS = re.compile(r"t?range|count|epochs")
 _LOGS = re.compile(
-    r"print\w*|log|log_\w+|debug|info|warn(ing)?|write|add_\w*(scalar|text)s?|set_(description|postfix)\w*"
+    r"_?(print\w*|log|log_\w+|display)|debug|info|warn(ing)?|write|add_\w*(scalar|text)s?|set_(description|postfix)\w*"
 )
 _EFFECTS = re.compile(r"\w*save\w*|dump|open|write_(text|bytes)|backward|\w*seed\w*|rand\w*|shuffle|choice|multinomial")
 _SEEKS = re.compile(
@@ -32,6 +34,7 @@ _SEEKS = re.compile(
 )
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 UNKNOWN = object()
+Node = TypeVar("Node", bound=ast.AST)
 
 
 class Origin(enum.Flag):
@@ -93,7 +96,7 @@ def is_logging(node: ast.AST) -> bool:
 
 
 class Source:
-    """The script's files that have been on the stack: all but the standard library's and other packages'."""
+    """The script's files on the stack, and those of its variables' functions and classes; no other package's."""
 
     def __init__(self, maker: FrameType, state: object, held: Iterable[object]) -> None:
         """`maker` is the frame that makes the State, and `held` is all that the State saves."""
@@ -117,12 +120,26 @@ class Source:
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)
 
+    def nodes(self) -> Iterable[ast.AST]:
+        return self._parents.keys()
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self._parents:
+            yield (node := self._parents[node])
+
+    def enclosing(self, node: ast.AST, kind: type[Node]) -> Node | None:
+        return next((each for each in self.ancestors(node) if isinstance(each, kind)), None)
+
+    def is_saved(self, value: object) -> bool:
+        """Or untracked. Equal numbers may be one object, so the source must say it of those."""
+        return type(value) not in SCALARS and (id(value) in self._held or is_untracked(value))
+
     def variables(self, frames: Iterable[FrameType]) -> Iterator[tuple[str, object]]:
         """Those of the script's frames, and the attributes of objects of its own classes, as `name.attribute`."""
         for frame in filter(self.is_script, frames):
             for name, value in (frame.f_globals | dict(frame.f_locals)).items():
                 yield name, value
-                if self._is_own_object(value):
+                if self.is_own_object(value):
                     yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
 
     def learn(self, frames: list[FrameType]) -> None:
@@ -131,11 +148,12 @@ class Source:
         held = self._held
         for name, value in self.variables(frames):
             key = name[name.find(".") :] if "." in name else name
+            self._read_definition(value)
             if value is self._state:
                 self._states.add(key)
             elif issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
                 continue  # all that is computed would follow from these
-            elif id(value) in held or is_untracked(value):
+            elif self.is_saved(value):
                 self._origins[key] |= Origin.SAVED
             elif isinstance(value, DataLoader):
                 parts = (getattr(value, part, None) for part in ("sampler", "batch_sampler", "dataset"))
@@ -172,19 +190,9 @@ class Source:
     def follows_step(self, node: ast.AST) -> bool:
         return bool(self.origin(node) & (Origin.STEP | Origin.SAVED))
 
-    def uses_as_parameter(self, argument: ast.AST) -> list[ast.Name] | None:
-        """Where the function that it is given to reads it; None unless that is one of the script's."""
-        receivers = self._receivers.get(argument)
-        return (
-            None
-            if receivers is None
-            else [
-                each
-                for function, name in receivers
-                for each in ast.walk(function)
-                if isinstance(each, ast.Name) and each.id == name and isinstance(each.ctx, ast.Load)
-            ]
-        )
+    def receivers(self, argument: ast.AST) -> set[tuple[ast.FunctionDef, str]]:
+        """The script's own functions that it may be given to, each with its parameter."""
+        return self._receivers.get(argument, set())
 
     def mentions(self, word: str) -> bool:
         return any(called(node) == word for node in self._parents)
@@ -217,7 +225,7 @@ class Source:
             owner = value_of(node.func.value, frame) if isinstance(node.func, ast.Attribute) else None
             if inspect.isfunction(function) and function.__code__.co_filename in self._trees:
                 return True
-            if self._is_own_object(owner) or self._is_own_object(function):
+            if self.is_own_object(owner) or self.is_own_object(function):
                 return not is_logging(node)
         value = value_of(node, frame)
         if id(value) in self._held or (type(value) is dict and "params" in value):
@@ -244,18 +252,26 @@ class Source:
 
     def _read(self, frames: list[FrameType]) -> None:
         for frame in frames:
-            if (file := frame.f_code.co_filename) not in self._trees:
-                try:
-                    self._trees[file] = ast.parse("".join(linecache.getlines(file, frame.f_globals)))
-                except (SyntaxError, ValueError):  # it has been edited since it started
-                    self._trees[file] = ast.Module([], [])
-                self._parents |= {
-                    child: node for node in ast.walk(self._trees[file]) for child in ast.iter_child_nodes(node)
-                }
-                made = (node for node in ast.walk(self._trees[file]) if isinstance(node, ast.Assign))
-                self._states |= {
-                    key for node in made if called(node.value) == "State" for key in targets_in(node.targets[0])
-                }
+            self._read_file(frame.f_code.co_filename, frame.f_globals)
+
+    def _read_definition(self, value: object) -> None:
+        if type(value) is FunctionType and self._is_own(value.__module__ or "", value.__code__.co_filename):
+            self._read_file(value.__code__.co_filename, value.__globals__)
+        elif self.is_own_object(value) and not issubclass(type(value), torch.nn.Module):
+            module = sys.modules.get(type(value).__module__)
+            if type(value).__module__ != "__main__" and module and module.__file__:
+                self._read_file(module.__file__, vars(module))
+
+    def _read_file(self, file: str, variables: dict[str, Any]) -> None:
+        if file not in self._trees:
+            try:
+                tree = ast.parse("".join(linecache.getlines(file, variables)))
+            except (SyntaxError, ValueError):  # it has been edited since it started
+                tree = ast.Module([], [])
+            self._trees[file] = tree
+            self._parents |= {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+            made = (node for node in ast.walk(tree) if isinstance(node, ast.Assign) and called(node.value) == "State")
+            self._states |= {key for node in made for key in targets_in(node.targets[0])}
 
     def _flows(self) -> Iterator[tuple[list[str], ast.AST]]:
         """Each expression whose value goes to some names: by assignment, as an argument, or as a result."""
@@ -290,7 +306,9 @@ class Source:
                         self._receivers.setdefault(argument, set()).add((function, name))
                         yield [name], argument
 
-    def _is_own_object(self, value: object) -> bool:
+    def is_own_object(self, value: object) -> bool:
+        if value is self._state:
+            return False
         kind = type(value)
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)
         return kind.__module__ == "__main__" or (file is not None and self._is_own(kind.__module__, file))

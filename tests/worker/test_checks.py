@@ -48,8 +48,73 @@ COMMIT = "    state.commit()\n"
 EPOCHS = LOADER + STATE + "for epoch in state.epochs(2):\n"
 STEP_IN_PASS = "        train(x)\n        state.commit()\n"
 EMA = "    for mine, theirs in zip({}, net.parameters()):\n        mine.data.lerp_(theirs.data, 0.1)\n"
+TRAINER = """
+class Trainer:
+    def __init__(self):
+        self.count, self.best = 0, math.inf
+        self.state = phalanx.State(model=model, optim=optim)
+    def fit(self):
+        for step in range(self.state.step, 12):
+            loss = float(train())
+            self.count += 1
+            self.after(loss)
+            self.state.commit()
+    def after(self, loss):
+        {}
+Trainer().fit()
+"""
+SETS_RATE = "optim.param_groups[0]['lr'] = 0.1 / self.count"
+ONE_EPOCH = (
+    "def one_epoch():\n    total = 0.0\n    for x in state.batches(loader):\n        total += float(train(x))\n"
+    "        state.commit()\n    return total / len(loader)\n" + EPOCHS + "    mean = one_epoch()\n"
+)
+SHARDS = (
+    "class Shards:\n    def __init__(self):\n        self.at = 0\n    def take(self):\n        self.at += 4\n"
+    "        return data[self.at - 4 : self.at]\nshards = Shards()\n"
+)
+TAKES = "for step in range(state.step, 12):\n    train(shards.take())\n" + COMMIT
 
 REFUSED = {
+    "a counter in an attribute": (TRAINER.format(SETS_RATE), "`self.count` is carried"),
+    "a best score in an attribute": (
+        TRAINER.format("if loss < self.best:\n            self.best = loss\n            torch.save({}, os.devnull)"),
+        "`self.best` is carried",
+    ),
+    "a place in the data in an attribute": (SHARDS + STATE + TAKES, r"`shards.at`.*shards=vars\(shards\)"),
+    "a global counter": (
+        "n = 0\ndef noise():\n    global n\n    n += 1\n    return data / n\n"
+        + STATE
+        + "for step in range(state.step, 12):\n    train(noise())\n"
+        + COMMIT,
+        "`n` is carried",
+    ),
+    "a replay buffer": (
+        "memory = []\n"
+        + STATE
+        + STEPS
+        + "    memory.append(torch.randn(8))\n    train(torch.stack(memory))\n"
+        + COMMIT,
+        "`memory` is carried",
+    ),
+    "an array": (
+        "seen = np.zeros(8, 'f')\n" + STATE + STEPS + "    seen = seen + 1\n    train(torch.tensor(seen))\n" + COMMIT,
+        "`seen` is carried",
+    ),
+    "a sum that is returned and decides": (ONE_EPOCH + "    if mean < 0:\n        break", "`total` is carried"),
+    "a counter that starts from the epoch": (
+        EPOCHS + "    n = epoch * len(loader)\n    for x in state.batches(loader):\n        n += 1\n"
+        "        optim.param_groups[0]['lr'] = 0.1 / n\n" + STEP_IN_PASS,
+        "`n` is carried",
+    ),
+    "a best score that is worked out with the step": (
+        "best = math.inf\n" + STATE + STEPS + "    score = abs(step - 3)\n    if score < best:\n        best = score\n"
+        "        torch.save({}, os.devnull)\n" + COMMIT,
+        "`best` is carried",
+    ),
+    "a batch that is fetched a step ahead": (
+        "x = torch.randn(4, 8)\n" + STATE + STEPS + "    loss = train(x)\n    x = torch.randn(4, 8)\n" + COMMIT,
+        "`x` is carried",
+    ),
     "an epoch loop that begins again": (
         LOADER + STATE + "print(state.step)\nfor epoch in range(2):\n    for x in loader:\n" + STEP_IN_PASS,
         r"`for epoch in range\(2\)` \(line \d+\) would begin again.*state\.epochs.*state\.batches.*untracked",
@@ -153,6 +218,23 @@ REFUSED = {
 }
 
 RUN = {
+    "an attribute that is only logged": TRAINER.format("print(self.count)"),
+    "an attribute that is set from the step": TRAINER.format(SETS_RATE).replace(
+        "    def fit(self):", "    def fit(self):\n        self.count = self.state.step"
+    ),
+    "an object's attributes in State": SHARDS
+    + "state = phalanx.State(model=model, optim=optim, shards=vars(shards))\n" + TAKES,
+    "a sum that is returned and logged": ONE_EPOCH + "    print(mean)",
+    "a list that is only kept": "losses = []\n" + STATE + STEPS
+    + "    losses.append(net(data).sum().item())\n" + COMMIT,
+    "an index for a function that prints": "def tell(index):\n    print(index)\n" + EPOCHS
+    + "    for i, x in enumerate(state.batches(loader)):\n        tell(i)\n" + STEP_IN_PASS,
+    "a break that an option turns off": "import argparse\nargs = argparse.Namespace(dry_run=False)\n" + EPOCHS
+    + "    for i, x in enumerate(state.batches(loader)):\n" + STEP_IN_PASS
+    + "        if i % 2 == 0:\n            if args.dry_run:\n                break",
+    "a phase that trains and one that does not": EPOCHS + "    for phase in ['train', 'val']:\n"
+    "        for x in state.batches(loader):\n            if phase == 'train':\n                train(x)\n"
+    "                state.commit()",
     "steps": STATE + STEPS + COMMIT,
     "a start that is passed on": STATE + "def fit(first):\n    for step in range(first, 12):\n        train()\n"
     "        state.commit()\nbegin = state.step\nfit(begin)",

@@ -1,0 +1,177 @@
+"""Follows a value through the script's source, to tell whether training or a saved file depends on it."""
+
+import ast
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+
+from phalanx_train.worker.source import Source, called, is_logging, key_of, value_of, walk
+
+_TESTS = (ast.Compare, ast.If, ast.IfExp, ast.UnaryOp, ast.BoolOp)
+_ADDS = ("append", "appendleft", "extend")
+
+
+@dataclass
+class Owner:
+    """An object of one of the script's classes.
+
+    Attributes:
+        keys: its variables, as `key_of` gives them.
+        functions: the names of the functions on the stack that have it in a variable.
+    """
+
+    value: object
+    name: str
+    keys: set[str] = field(default_factory=set)
+    functions: set[str] = field(default_factory=set)
+
+    def is_meant_by(self, node: ast.AST, source: Source) -> bool:
+        if not isinstance(node, ast.Name | ast.Attribute):
+            return False
+        if key_of(node) == "self":
+            kind = source.enclosing(node, ast.ClassDef)
+            return kind is not None and kind.name in (base.__name__ for base in type(self.value).__mro__)
+        if key_of(node) not in self.keys:
+            return False
+        function = source.enclosing(node, ast.FunctionDef)
+        if isinstance(node, ast.Attribute) or function is None or function.name in self.functions:
+            return True
+        return not any(node.id in assigned(each) for each in ast.walk(function))  # another object of that name
+
+
+class Uses:
+    """One search. It goes through assignments, arguments and results, and visits each variable once."""
+
+    def __init__(self, source: Source, frame: FrameType, loop: ast.AST, owner: Owner | None = None) -> None:
+        """`loop` is the script's outermost: what follows it is not training. `owner` has the attributes."""
+        self._source, self._frame, self._loop, self._owner = source, frame, loop, owner
+        self._seen: set[tuple[str, ast.AST | None]] = set()
+
+    def of(self, key: str, place: ast.AST | None) -> list[ast.expr]:
+        """Where a variable of the function at `place`, an `.attribute` or a `result()` bears on more than a log."""
+        function = self._source.enclosing(place, ast.FunctionDef) if place and key.isidentifier() else None
+        if (key, function) in self._seen:
+            return []
+        self._seen.add((key, function))
+        nodes = ast.walk(function) if function else self._source.nodes()
+        reads = (each for each in nodes if isinstance(each, ast.expr) and self._reads(each, key, not function))
+        return [each for each in reads if self._is_in_training(each) and self._bears(each)]
+
+    def _reads(self, node: ast.expr, key: str, is_global: bool) -> bool:
+        if isinstance(node, ast.Call):
+            if not (self._owner and isinstance(node.func, ast.Attribute)):
+                return f"{called(node)}()" == key
+            return f"{called(node)}()" == key and self._owner.is_meant_by(node.func.value, self._source)
+        if not isinstance(node, ast.Name | ast.Attribute) or key_of(node) != key or isinstance(node.ctx, ast.Store):
+            return False
+        if isinstance(node, ast.Attribute):
+            return self._owner is not None and self._owner.is_meant_by(node.value, self._source)
+        function = self._source.enclosing(node, ast.FunctionDef) if is_global else None
+        return function is None or not _is_local(key, function)
+
+    def _is_in_training(self, node: ast.AST) -> bool:
+        function = self._source.enclosing(node, ast.FunctionDef)
+        is_beside = function is self._source.enclosing(self._loop, ast.FunctionDef)
+        return not is_beside or self._loop in self._source.ancestors(node)
+
+    def _bears(self, use: ast.expr) -> bool:
+        *within, statement = path = [use, *_up_to_statement(use, self._source)]
+        if any(map(is_logging, within)) or any(added_to(each) is use for each in within):
+            return False
+        for argument, call in itertools.pairwise(path):
+            if receivers := self._source.receivers(argument.value if isinstance(argument, ast.keyword) else argument):
+                if any(self.of(name, function.body[0]) for function, name in receivers):
+                    return True
+                if isinstance(statement, ast.Expr) and statement.value is call and called(call) != "step":
+                    return False
+        return self._depends(statement)
+
+    def _depends(self, statement: ast.AST) -> bool:
+        """Whether it matters that this statement has other values, or is run at other times."""
+        if isinstance(statement, ast.If):
+            branches = statement.orelse if self._is_off(statement.test) else statement.body + statement.orelse
+            return any(map(self._depends, branches))
+        if isinstance(statement, ast.Break | ast.Continue):
+            return True
+        if isinstance(statement, ast.Return) and (function := self._source.enclosing(statement, ast.FunctionDef)):
+            return bool(self.of(f"{function.name}()", None))
+        if isinstance(statement, ast.Expr) and is_logging(statement.value):
+            return False
+        if isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr):
+            targets = getattr(statement, "targets", [getattr(statement, "target", None) or added_to(statement.value)])
+            parts = [part for each in targets if each for part in getattr(each, "elts", [each])]
+            if parts:
+                return any(self._goes_into(part, statement) for part in parts)
+        return not isinstance(statement, ast.While | ast.Assert) and self._source.matters([statement], self._frame)
+
+    def _goes_into(self, target: ast.expr, statement: ast.stmt) -> bool:
+        if isinstance(target, ast.Name):
+            return bool(self.of(target.id, statement))
+        if isinstance(target, ast.Attribute) and self._owner and self._owner.is_meant_by(target.value, self._source):
+            return bool(self.of(f".{target.attr}", None))
+        if isinstance(target, ast.Subscript) and self._sets_a_group(target):
+            return True
+        if self._source.matters([target], self._frame):
+            return True
+        return isinstance(target, ast.Subscript) and self._goes_into(target.value, statement)
+
+    def _sets_a_group(self, target: ast.Subscript) -> bool:
+        loops = (each.iter for each in self._source.ancestors(target) if isinstance(each, ast.For))
+        return ".param_groups" in map(key_of, walk([target, *loops]))
+
+    def _is_off(self, test: ast.expr) -> bool:
+        """Whether it is an option that is not set, such as `args.dry_run`."""
+        if not isinstance(test, ast.Attribute) or value_of(test, self._frame) is not False:
+            return False
+        stored = (each for each in self._source.nodes() if isinstance(getattr(each, "ctx", None), ast.Store))
+        return key_of(test) not in map(key_of, stored)
+
+
+def is_phase(use: ast.expr, source: Source, seen: tuple[ast.expr, ...] = ()) -> bool:
+    """As in `if (i + 1) % 4 == 0: optim.step()`, which comes out the same when a resume is at an optimizer's step."""
+    *within, statement = _up_to_statement(use, source)
+    if any(map(is_logging, within)):
+        return True
+    if receivers := source.receivers(use):
+        reads = (
+            each
+            for function, name in receivers
+            for each in ast.walk(function)
+            if isinstance(each, ast.Name) and each.id == name and isinstance(each.ctx, ast.Load)
+        )
+        return all(each not in seen and is_phase(each, source, (*seen, use)) for each in reads)
+    remainders = (each for each in within if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod))
+    if not any(isinstance(source.parent(each), _TESTS) for each in remainders):
+        return False
+    return not isinstance(statement, ast.If) or any(
+        called(each) in ("step", "backward", "no_sync", "zero_grad", "commit") or isinstance(each, ast.Continue)
+        for each in ast.walk(statement)
+    )
+
+
+def assigned(statement: ast.AST) -> list[str]:
+    """The plain variables that it sets."""
+    if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
+        return []
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return [each.id for each in walk(targets) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+
+
+def added_to(node: ast.AST) -> ast.expr | None:
+    """The `items` of `items.append(...)`."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return function.value if isinstance(function, ast.Attribute) and function.attr in _ADDS else None
+
+
+def _is_local(name: str, function: ast.FunctionDef) -> bool:
+    nodes = list(ast.walk(function))
+    if any(isinstance(each, ast.Global) and name in each.names for each in nodes):
+        return False
+    stores = (each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+    return name in (*stores, *(each.arg for each in nodes if isinstance(each, ast.arg)))
+
+
+def _up_to_statement(node: ast.AST | None, source: Source) -> Iterator[ast.AST]:
+    while node and not isinstance(node, ast.stmt) and (node := source.parent(node)):
+        yield node
