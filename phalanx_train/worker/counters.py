@@ -9,7 +9,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker.holdings import SCALARS
 from phalanx_train.worker.loops import Loop
 from phalanx_train.worker.source import Source, called, key_of, walk
-from phalanx_train.worker.uses import Owner, Uses, added_to, is_phase
+from phalanx_train.worker.uses import Owner, Uses, is_phase, updated_by
 
 
 class Counters:
@@ -23,7 +23,7 @@ class Counters:
     def check(self, frames: list[FrameType], loops: list[Loop]) -> bool:
         """Returns whether one of them counts batches modulo something."""
         source, in_phase = self._source, False
-        updates = [(target, node) for node in source.nodes() for target in _updated_by(node, source)]
+        updates = [(target, node) for node in source.nodes() for target in updated_by(node, source)]
         for owner, values in self._places(frames, loops):
             for target, update in updates:
                 name, key = getattr(target, "attr", None) or getattr(target, "id", ""), key_of(target) or ""
@@ -56,7 +56,13 @@ class Counters:
                     owner.keys.add(name[name.find(".") :] if "." in name else name)
                     owner.functions.add(frame.f_code.co_name)
         step = list(walk(loops[0].node.body))
-        resets = [each.func for each in step if isinstance(each, ast.Call) and called(each) in ("reset", "clear")]
+        names = set(map(called, step))
+        helpers = [each for each in source.nodes() if isinstance(each, ast.FunctionDef) and each.name in names]
+        resets = [
+            each.func
+            for each in (*step, *walk(helpers))
+            if isinstance(each, ast.Call) and called(each) in ("reset", "clear") and not source.enclosing(each, ast.If)
+        ]
         remade = [target for each in step if isinstance(each, ast.Assign) for target in each.targets]
         for owner in owners.values():
             is_new = any(
@@ -80,29 +86,12 @@ class Counters:
             if (
                 isinstance(node, ast.Assign)
                 and key_of(target) in map(key_of, walk(node.targets))
-                and not any(_updated_by(node, source))
+                and not any(updated_by(node, source))
             ):
                 is_beside = source.enclosing(node, ast.FunctionDef) is function
                 if source.follows_step(node.value) or (is_beside and not isinstance(source.parent(node), ast.If)):
                     return True
         return False
-
-
-def _updated_by(node: ast.AST, source: Source) -> Iterator[ast.expr]:
-    """The `x` of `x += 1`, of `x.append(y)`, and of `if y < x: x = y`."""
-    if isinstance(node, ast.AugAssign):
-        yield node.target
-    elif items := added_to(node):
-        yield items
-    elif isinstance(node, ast.Assign):
-        target, value = node.targets[0], node.value
-        pairs = zip(getattr(target, "elts", [target]), getattr(value, "elts", [value]), strict=False)
-        tests = [each.test for each in source.ancestors(node) if isinstance(each, ast.If)]
-        orders = [each for each in walk(tests) if isinstance(each, ast.Compare) and not isinstance(each.ops[0], ast.Is)]
-        for one, other in pairs:
-            keys = {key_of(one), key_of(other)}
-            if None not in keys and any(keys <= set(map(key_of, ast.walk(each))) for each in orders):
-                yield one
 
 
 def _problem(variable: str, name: str, owner: Owner | None) -> str:

@@ -21,9 +21,10 @@ from phalanx_train.worker.source import (
     value_of,
     walk,
 )
-from phalanx_train.worker.uses import Uses, added_to, assigned, is_phase
+from phalanx_train.worker.uses import Uses, added_to, assigned, is_phase, keeps_weights, updated_by
 
 HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
+_BACKWARDS = (ast.Assign, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _ENDLESS = 10**8  # a range this long stands for `while True`
 
 
@@ -105,11 +106,14 @@ def check(loops: list[Loop], source: Source) -> bool:
             )
     in_phase = False
     for loop in loops:
-        for variable, problem in (*_indices(loop, source), *_carried(loop, source)):
-            uses = Uses(source, loop.frame, loops[-1].node).of(variable, loop.node)
+        variables = [(*each, None) for each in (*_indices(loop, source), *_carried(loop, source))]
+        for variable, problem, item in (*variables, *_carried_items(loop, source)):
+            uses = Uses(source, loop.frame, loops[-1].node).of(variable, loop.node, item)
             in_phase |= bool(uses)
             if not all(is_phase(use, source) for use in uses):
                 raise StateError(problem)
+    if loops:
+        _check_kept_weights(loops[-1], source)
     return in_phase
 
 
@@ -121,7 +125,10 @@ def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
         counted = {key_of(each) for each in walk(tests)} & _counters(node)
         return not counted or any(source.origin(test) & Origin.RESUMED for test in tests)
     origin = source.origin(node.iter)
-    if origin & Origin.RESUMED and not any(_restarts(each, source) for each in ast.walk(node.iter)):
+    passed = set(
+        walk(arg for each in ast.walk(node.iter) if called(each) == "batches" for arg in getattr(each, "args", ()))
+    )
+    if origin & Origin.RESUMED and not any(_restarts(each, source) for each in set(ast.walk(node.iter)) - passed):
         return True
     if origin & Origin.LOADER and source.skips():
         return True
@@ -219,7 +226,8 @@ def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
         kinds = (int, float, torch.Tensor, np.ndarray, np.number, *((list, deque) if variable in grown else ()))
         is_data = isinstance(value, kinds) and not isinstance(value, bool | torch.nn.Parameter)
         mine = [each for each in stores if variable in assigned(each)]
-        is_reset = f"{variable}.clear()" in map(ast.unparse, loop.beside) or any(
+        is_data |= value is None and any(any(updated_by(each, source)) for each in mine)  # no best score yet
+        is_reset = bool({f"{variable}.clear()", f"del {variable}[:]"} & set(map(ast.unparse, loop.beside))) or any(
             each in loop.beside and isinstance(each, ast.Assign) and _is_fresh(each) for each in mine
         )
         is_time = any(called(each.value) in ("time", "monotonic", "perf_counter") for each in mine)
@@ -230,6 +238,42 @@ def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
                 f"progress=progress). If it may be lost, begin it with `{variable} = phalanx.untracked(...)`"
             )
             yield variable, problem
+
+
+def _carried_items(loop: Loop, source: Source) -> Iterator[tuple[str, str, str]]:
+    """The same, in a dict that was not given to State."""
+    nodes = list(walk(loop.node.body))
+    remade = {key for each in nodes for key in assigned(each)}
+    for target in (target for each in nodes for target in updated_by(each, source)):
+        match target:
+            case ast.Subscript(ast.Name(variable) as name, ast.Constant() as item) if variable not in remade:
+                value = value_of(name, loop.frame)
+                if isinstance(value, dict) and "params" not in value and not source.is_saved(value):
+                    problem = (
+                        f"`{ast.unparse(target)}` is carried from one iteration of {loop} to the next, and a resume "
+                        f"would lose it. Write phalanx.State(..., {variable}={variable}); or, if it may be lost, "
+                        f"phalanx.untracked({variable})"
+                    )
+                    if variable not in targets_in(getattr(loop.node, "target", name.ctx)) and not _resumes(
+                        name, loop, source
+                    ):
+                        yield variable, problem, ast.unparse(item)
+
+
+def _check_kept_weights(loop: Loop, source: Source) -> None:
+    """The best weights so far, which the script takes up after its loop."""
+    scope = source.enclosing(loop.node, ast.FunctionDef) or source.tree(loop.frame)
+    names = (each for each in ast.walk(scope) if isinstance(each, ast.Name))
+    later = {each.id for each in names if each.lineno > (loop.node.end_lineno or 0)}
+    for each in walk(loop.node.body):
+        if isinstance(each, ast.Assign) and isinstance(source.parent(each), ast.If) and keeps_weights(each):
+            for variable in later.intersection(assigned(each)):
+                if not source.origin(ast.Name(variable)) & Origin.SAVED:
+                    raise StateError(
+                        f"`{variable}` keeps weights for after {loop}, and a resume would lose them. Keep it in a "
+                        f'dict: `progress = {{"{variable}": None}}` and phalanx.State(..., progress=progress). If it '
+                        f"may be lost, begin it with `{variable} = phalanx.untracked(None)`"
+                    )
 
 
 def _resumes(name: ast.Name, loop: Loop, source: Source) -> bool:
@@ -249,12 +293,12 @@ def _resumes(name: ast.Name, loop: Loop, source: Source) -> bool:
 
 
 def _names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]:
-    """As they are evaluated: an assignment's value before its target."""
+    """As they are evaluated: an assignment's value before its target, a comprehension's `for` before its item."""
     for node in nodes:
         if isinstance(node, ast.Name):
             yield node
         children = list(ast.iter_child_nodes(node))
-        yield from _names_in_order(children[::-1] if isinstance(node, ast.Assign) else children)
+        yield from _names_in_order(children[::-1] if isinstance(node, _BACKWARDS) else children)
 
 
 def _is_fresh(statement: ast.Assign) -> bool:

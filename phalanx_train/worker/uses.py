@@ -48,14 +48,19 @@ class Uses:
         self._source, self._frame, self._loop, self._owner = source, frame, loop, owner
         self._seen: set[tuple[str, ast.AST | None]] = set()
 
-    def of(self, key: str, place: ast.AST | None) -> list[ast.expr]:
-        """Where a variable of the function at `place`, an `.attribute` or a `result()` bears on more than a log."""
+    def of(self, key: str, place: ast.AST | None, item: str | None = None) -> list[ast.expr]:
+        """Where a variable of the function at `place`, an `.attribute` or a `result()` bears on more than a log.
+
+        With `item`, the source of a subscript, it is only that item of the variable.
+        """
         function = self._source.enclosing(place, ast.FunctionDef) if place and key.isidentifier() else None
         if (key, function) in self._seen:
             return []
         self._seen.add((key, function))
         nodes = ast.walk(function) if function else self._source.nodes()
         reads = (each for each in nodes if isinstance(each, ast.expr) and self._reads(each, key, not function))
+        if item:
+            reads = (each for each in reads if _item_of(self._source.parent(each)) in (None, item))
         return [each for each in reads if self._is_in_training(each) and self._bears(each)]
 
     def _reads(self, node: ast.expr, key: str, is_global: bool) -> bool:
@@ -94,10 +99,14 @@ class Uses:
             return any(map(self._depends, branches))
         if isinstance(statement, ast.Break | ast.Continue):
             return True
+        if isinstance(statement, ast.Return) and self._loop in self._source.ancestors(statement):
+            return True
         if isinstance(statement, ast.Return) and (function := self._source.enclosing(statement, ast.FunctionDef)):
             return bool(self.of(f"{function.name}()", None))
         if isinstance(statement, ast.Expr) and is_logging(statement.value):
             return False
+        if isinstance(statement, ast.Assign) and keeps_weights(statement):
+            return True
         if isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr):
             targets = getattr(statement, "targets", [getattr(statement, "target", None) or added_to(statement.value)])
             parts = [part for each in targets if each for part in getattr(each, "elts", [each])]
@@ -162,6 +171,36 @@ def added_to(node: ast.AST) -> ast.expr | None:
     """The `items` of `items.append(...)`."""
     function = node.func if isinstance(node, ast.Call) else None
     return function.value if isinstance(function, ast.Attribute) and function.attr in _ADDS else None
+
+
+def keeps_weights(statement: ast.Assign) -> bool:
+    """As in `best_weights = copy.deepcopy(model.state_dict())`."""
+    calls = set(map(called, ast.walk(statement.value)))
+    return "state_dict" in calls and bool(calls & {"deepcopy", "clone"})
+
+
+def updated_by(node: ast.AST, source: Source) -> Iterator[ast.expr]:
+    """The `x` of `x += 1`, of `x.append(y)`, of `x = max(x, y)`, and of `if y < x: x = y`."""
+    if isinstance(node, ast.AugAssign):
+        yield node.target
+    elif items := added_to(node):
+        yield items
+    elif isinstance(node, ast.Assign):
+        target, value = node.targets[0], node.value
+        tests = [each.test for each in source.ancestors(node) if isinstance(each, ast.If)]
+        orders = [each for each in walk(tests) if isinstance(each, ast.Compare) and not isinstance(each.ops[0], ast.Is)]
+        for one, other in zip(getattr(target, "elts", [target]), getattr(value, "elts", [value]), strict=False):
+            if isinstance(other, ast.Call) and called(other) in ("min", "max"):
+                is_best = key_of(one) in (keys := set(map(key_of, other.args))) and None not in keys
+            else:
+                keys = {key_of(one), key_of(other)}
+                is_best = None not in keys and any(keys <= set(map(key_of, ast.walk(each))) for each in orders)
+            if is_best:
+                yield one
+
+
+def _item_of(node: ast.AST | None) -> str | None:
+    return ast.unparse(node.slice) if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) else None
 
 
 def _is_local(name: str, function: ast.FunctionDef) -> bool:

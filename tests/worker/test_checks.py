@@ -75,6 +75,24 @@ SHARDS = (
 TAKES = "for step in range(state.step, 12):\n    train(shards.take())\n" + COMMIT
 
 REFUSED = {
+    "a dict that was not given": (
+        "progress = {'n': 0}\n" + STATE + STEPS + "    progress['n'] += 1\n    train(data / progress['n'])\n" + COMMIT,
+        r"progress=progress",
+    ),
+    "a best score that begins as None": (
+        "best = None\n" + STATE + STEPS + COMMIT + "    if best is None or step < best:\n        best = step\n"
+        "        torch.save({}, os.devnull)",
+        "`best` is carried",
+    ),
+    "a best score by min": (
+        TRAINER.format("if loss < self.best: torch.save({}, os.devnull)\n        self.best = min(self.best, loss)"),
+        "`self.best` is carried",
+    ),
+    "the best weights, for after the loop": (
+        STATE + STEPS + COMMIT + "    if step == 5:\n        kept = copy.deepcopy(net.state_dict())\n"
+        "net.load_state_dict(kept)",
+        "`kept` keeps weights",
+    ),
     "a counter in an attribute": (TRAINER.format(SETS_RATE), "`self.count` is carried"),
     "a best score in an attribute": (
         TRAINER.format("if loss < self.best:\n            self.best = loss\n            torch.save({}, os.devnull)"),
@@ -218,6 +236,15 @@ REFUSED = {
 }
 
 RUN = {
+    "a sum beside a score in a dict": "stats = {'sum': 0}\n" + STATE + STEPS + "    stats['sum'] += 1\n"
+    "    stats['score'] = step\n    if stats['score'] > 99:\n        break\n" + COMMIT,
+    "a comprehension's variable": STATE + STEPS + "    train(sum(x for x in data))\n    x = data\n" + COMMIT,
+    "pairs as the batches": EPOCHS + "    for x, y in state.batches(list(zip(data, data))):\n" + STEP_IN_PASS,
+    "a list that each step empties": "xs = []\n" + STATE + STEPS + "    xs.append(data)\n    train(torch.cat(xs))\n"
+    "    del xs[:]\n" + COMMIT,
+    "an object that each step resets": SHARDS.replace("shards =", "    reset = __init__\nshards =")
+    + "def play(step):\n    shards.reset()\n    return torch.cat([shards.take() for _ in range(step + 1)])\n"
+    + STATE + STEPS + "    train(play(step))\n" + COMMIT,
     "an attribute that is only logged": TRAINER.format("print(self.count)"),
     "an attribute that is set from the step": TRAINER.format(SETS_RATE).replace(
         "    def fit(self):", "    def fit(self):\n        self.count = self.state.step"
