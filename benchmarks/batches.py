@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
 from benchmarks.common import spread, verdict
-from phalanx_train.worker.batches import Position
+from phalanx_train.worker.batches.position import Position
 
 ROUNDS, BATCH, SKIPPED, ITEM_SECONDS = 9, 32, 10_000, 0.01
 RESUME_SECONDS, SHARE_OF_RATE = 1.0, 0.95

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from phalanx_train.worker.loops import Loop
-from phalanx_train.worker.source import UNKNOWN, Origin, Source, called, is_logging, value_of, walk
+from phalanx_train.worker.checks.loops import Loop
+from phalanx_train.worker.checks.source import UNKNOWN, Origin, Source, called, is_logging, value_of, walk
 
 T = TypeVar("T")
 

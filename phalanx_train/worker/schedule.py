@@ -5,14 +5,14 @@ from collections.abc import Callable
 from types import FrameType
 
 from phalanx_train.worker import deferral
-from phalanx_train.worker.batches import Position
-from phalanx_train.worker.checks import EARLY, Checks
+from phalanx_train.worker.batches.position import Position
+from phalanx_train.worker.checks.script import EARLY, Checks
+from phalanx_train.worker.checks.source import Source, release, stack
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.deferral import Deferral
 from phalanx_train.worker.gradients import Gradients
-from phalanx_train.worker.loaders import Iterators
+from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.snapshot import Captured, Snapshotter
-from phalanx_train.worker.source import Source, release, stack
 
 log = logging.getLogger(__name__)
 

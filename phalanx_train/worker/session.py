@@ -17,9 +17,10 @@ import torch
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.worker import fence
 from phalanx_train.worker.attributes import Attributes
-from phalanx_train.worker.batches import Position
+from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.checks import Checks
+from phalanx_train.worker.checks.script import Checks
+from phalanx_train.worker.checks.source import Source, release, stack
 from phalanx_train.worker.comm_hooks import CommHooks
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
@@ -38,12 +39,11 @@ from phalanx_train.worker.link import (
     Passed,
     Welcome,
 )
-from phalanx_train.worker.loaders import Iterators
+from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.rewind import rewind
 from phalanx_train.worker.schedule import Schedule
 from phalanx_train.worker.snapshot import Snapshotter
-from phalanx_train.worker.source import Source, release, stack
 from phalanx_train.worker.stopwatch import Stopwatch
 from phalanx_train.worker.weights import weights_of
 

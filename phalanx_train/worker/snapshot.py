@@ -91,9 +91,9 @@ class Snapshotter:
         tensors, tree = flatten(self._contents.capture(step))
         if lasting:
             trained = weights.trained_addresses(self._contents.held)
-            tensors = {
-                path: each if weights.address(each) in trained else each.clone() for path, each in tensors.items()
-            }
+            tensors.update(
+                {path: each.clone() for path, each in tensors.items() if weights.address(each) not in trained}
+            )
         return Captured(step, tensors, tree, time.perf_counter() - started)
 
     @uncollected()

@@ -28,7 +28,7 @@ from tqdm import tqdm
 from phalanx_train.checkpoint import tree
 from phalanx_train.errors import StateError
 from phalanx_train.worker import random_state
-from phalanx_train.worker.batches import Position
+from phalanx_train.worker.batches.position import Position
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|pin_memory|worker processes)")
 

@@ -15,8 +15,9 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import phalanx_train as phalanx
 from phalanx_train.errors import StateError
-from phalanx_train.worker import loader_kinds, random_state
-from phalanx_train.worker.loaders import Iterators, exempt
+from phalanx_train.worker import random_state
+from phalanx_train.worker.loaders import kinds
+from phalanx_train.worker.loaders.iterators import Iterators, exempt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STEPS = 12
@@ -98,7 +99,7 @@ class Run:
 
 
 def unwatch():
-    loader_kinds.intercept(*[lambda _, call: call()] * 3)
+    kinds.intercept(*[lambda _, call: call()] * 3)
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +117,7 @@ def resumed(script, stops, **options):
         run = Run(saved, stop, **options)(script)
         saved, seen = run.saved, run.seen
         for each in run.objects.values():  # workers that a garbage collection ends take five seconds each
-            vars(loader_kinds.base(each)).pop("_iterator", None)
+            vars(kinds.base(each)).pop("_iterator", None)
         del run
         unwatch()
         gc.collect()

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker import loader_draws as draws
-from phalanx_train.worker import loader_kinds as kinds
-from phalanx_train.worker.loader_passes import Pass, Place, Replay, Use, running
-from phalanx_train.worker.loader_roster import HEADERS, Roster, may_be_lost
+from phalanx_train.worker.loaders import draws, kinds
+from phalanx_train.worker.loaders.passes import Pass, Place, Replay, Use, running
+from phalanx_train.worker.loaders.roster import HEADERS, Roster, may_be_lost
 
 
 @dataclass

@@ -14,15 +14,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker import loader_draws as draws
-from phalanx_train.worker import loader_kinds as kinds
-from phalanx_train.worker.loader_passes import Origin, Pass, Place, Seeker, Use, running
-from phalanx_train.worker.loader_resumption import Awaited, Rest, Resumption
-from phalanx_train.worker.loader_roster import HEADERS, Roster, exempted, may_be_lost
+from phalanx_train.worker.loaders import draws, kinds
+from phalanx_train.worker.loaders.passes import Origin, Pass, Place, Seeker, Use, running
+from phalanx_train.worker.loaders.resumption import Awaited, Rest, Resumption
+from phalanx_train.worker.loaders.roster import HEADERS, Roster, exempted, may_be_lost
 
 log = logging.getLogger(__name__)
 
-_BATCHES = f"{__package__}.batch"  # how the names of the modules behind `state.batches` begin
+_WORKER, _BATCHES = "phalanx_train.worker.", "phalanx_train.worker.batches."
 
 
 def exempt(loader: object) -> None:
@@ -234,7 +233,7 @@ class Iterators:
     def _watch(self, loader: Any, step: int, taken: int = 0) -> Pass:
         begun, key = Pass(loader, self._on_batch, taken), self._roster.key(loader)
         habit = self._habits.setdefault(key, _Habit(self._roster.describe(loader)))
-        caller = next(frame for frame in _frames() if frame.f_globals.get("__package__") != __package__)
+        caller = next(frame for frame in _frames() if not frame.f_globals.get("__name__", "").startswith(_WORKER))
         cycles = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
         self._passes[begun] = Use(key, step, habit.lasts or cycles)
         return begun

@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, Subset, get_worker_info
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker import loaders, random_state
-from phalanx_train.worker.batch_draws import SampleDraws, Stream
-from phalanx_train.worker.batch_leftovers import Attributes
-from phalanx_train.worker.batch_order import (
+from phalanx_train.worker import random_state
+from phalanx_train.worker.batches.draws import SampleDraws, Stream
+from phalanx_train.worker.batches.leftovers import Attributes
+from phalanx_train.worker.batches.order import (
     Progress,
     cannot_deal,
     is_a,
@@ -26,6 +26,7 @@ from phalanx_train.worker.batch_order import (
     set_epoch,
     stream_for,
 )
+from phalanx_train.worker.loaders.iterators import exempt
 
 Feed = Generator[Any, None, None]
 Task = tuple[Any, int, int | None]  # a batch's indices, its pass's seed, and its place if samples may recur
@@ -55,7 +56,7 @@ def adopt(loader: Any) -> None:
         raise StateError(f"state.batches takes a DataLoader or another iterable, not a {type(loader).__name__}")
     for each in samplers_of(loader):
         if isinstance(each, DataLoader):
-            loaders.exempt(each)
+            exempt(each)
     if _is_stateful_loader(loader):
         # It is never iterated, and asking for its state would start workers and draw a seed.
         vars(loader).update(state_dict=dict, next_iter_state=None)
@@ -201,7 +202,7 @@ class _Indexed(Source):
                 worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
                 **{name: getattr(loader, name) for name in _SETTINGS},
             )
-            loaders.exempt(ours)
+            exempt(ours)
         ours.sampler.tasks, ours.generator = tasks, torch.Generator().manual_seed(seed)
         try:
             yield from ours
@@ -340,7 +341,7 @@ class _Iterated(Source):
             ours = keeper = type(loader)(dataset, **settings)
         else:
             ours = DataLoader(dataset, **settings)
-        loaders.exempt(ours)
+        exempt(ours)
         return ours, keeper, loader.num_workers > 0
 
     def state(self) -> dict[str, Any] | None:

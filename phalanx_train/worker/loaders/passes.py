@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from phalanx_train.worker import loader_draws as draws
-from phalanx_train.worker import loader_kinds as kinds
+from phalanx_train.worker.loaders import draws, kinds
 
 # Who brings a resumed pass to its place: the loader, its data set or sampler; the script; or Phalanx.
 Seeker = Literal["loader", "data", "script", "phalanx"]

@@ -6,13 +6,13 @@ from types import FrameType
 
 from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.errors import StateError
-from phalanx_train.worker import loops
+from phalanx_train.worker.checks import loops
+from phalanx_train.worker.checks.counters import Counters
+from phalanx_train.worker.checks.left_out import LeftOut
+from phalanx_train.worker.checks.loops import Loop
+from phalanx_train.worker.checks.source import Source, stack
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.copies import Copies
-from phalanx_train.worker.counters import Counters
-from phalanx_train.worker.left_out import LeftOut
-from phalanx_train.worker.loops import Loop
-from phalanx_train.worker.source import Source, stack
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
 _SHARE = 0.002  # of the time may go to looking for objects at later snapshots

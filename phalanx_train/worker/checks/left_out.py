@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from phalanx_train.errors import StateError
+from phalanx_train.worker.checks.source import Source
 from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.copies import Copies, Sample, Unsaved, differs, sample
 from phalanx_train.worker.exemptions import all_untracked, is_untracked
-from phalanx_train.worker.source import Source
 from phalanx_train.worker.weights import address, stepped_by
 
 _SEARCH_SHARE = 0.001  # of the time may go to searching the heap, once the number of steps no longer doubles quickly

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
-from phalanx_train.worker.source import Source, called, is_logging, key_of, value_of, walk
+from phalanx_train.worker.checks.source import Source, called, is_logging, key_of, value_of, walk
 
 _TESTS = (ast.Compare, ast.If, ast.IfExp, ast.UnaryOp, ast.BoolOp)
 _ADDS = ("append", "appendleft", "extend")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from phalanx_train.worker import loader_kinds as kinds
 from phalanx_train.worker.exemptions import is_untracked
 from phalanx_train.worker.holdings import is_stateful, label, members
+from phalanx_train.worker.loaders import kinds
 
 HEADERS = "`for epoch in state.epochs(n):` and `for batch in state.batches(loader):`"
 

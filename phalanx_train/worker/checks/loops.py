@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.source import (
+from phalanx_train.worker.checks.source import (
     Origin,
     Source,
     called,
@@ -21,7 +21,7 @@ from phalanx_train.worker.source import (
     value_of,
     walk,
 )
-from phalanx_train.worker.uses import Uses, added_to, assigned, is_phase, keeps_weights, updated_by
+from phalanx_train.worker.checks.uses import Uses, added_to, assigned, is_phase, keeps_weights, updated_by
 
 HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
 _BACKWARDS = (ast.Assign, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -17,10 +17,10 @@ import torch
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker import random_state
-from phalanx_train.worker.batch_draws import mix
-from phalanx_train.worker.batch_leftovers import Attributes, Leftovers
-from phalanx_train.worker.batch_order import Progress
-from phalanx_train.worker.batch_sources import Source, adopt, describe, source_of
+from phalanx_train.worker.batches.draws import mix
+from phalanx_train.worker.batches.leftovers import Attributes, Leftovers
+from phalanx_train.worker.batches.order import Progress
+from phalanx_train.worker.batches.sources import Source, adopt, describe, source_of
 
 _APART = -1  # the slot of a pass that is run again after a resume, and is not saved
 

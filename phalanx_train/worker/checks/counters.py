@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from types import FrameType
 
 from phalanx_train.errors import StateError
+from phalanx_train.worker.checks.loops import Loop
+from phalanx_train.worker.checks.source import Source, called, key_of, walk
+from phalanx_train.worker.checks.uses import Owner, Uses, is_phase, updated_by
 from phalanx_train.worker.holdings import SCALARS
-from phalanx_train.worker.loops import Loop
-from phalanx_train.worker.source import Source, called, key_of, walk
-from phalanx_train.worker.uses import Owner, Uses, is_phase, updated_by
 
 
 class Counters:

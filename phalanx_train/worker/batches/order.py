@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batch_draws import GENERATORS, Stream, mix, number_of, own_generator
+from phalanx_train.worker.batches.draws import GENERATORS, Stream, mix, number_of, own_generator
 
 _CHUNK = 64  # batches whose indices are worked out at a time
 

@@ -1,0 +1,1 @@
+"""`state.epochs` and `state.batches`."""

@@ -1,0 +1,1 @@
+"""What refuses a script that would not resume exactly."""

@@ -1,0 +1,1 @@
+"""Loaders that a script iterates by itself, without `state.batches`."""
