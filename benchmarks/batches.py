@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from benchmarks.common import spread, verdict
 from phalanx_train.worker.batches.position import Position
 
-ROUNDS, BATCH, SKIPPED, ITEM_SECONDS = 9, 32, 10_000, 0.01
+ROUNDS, BATCH, SKIPPED, ITEM_SECONDS = 25, 32, 10_000, 0.01
 RESUME_SECONDS, SHARE_OF_RATE = 1.0, 0.95
 
 

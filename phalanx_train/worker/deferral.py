@@ -45,9 +45,8 @@ def plan(loops: list[Loop], source: Source, in_pass: bool, may_end_pass: bool) -
     if not stages:
         return []
     first, last = stages[0], stages[-1]
-    leaves = any(
-        isinstance(each, ast.Break | ast.Return) for each in walk(statement for statement, _ in first.loop.rest)
-    )
+    own = (statement for statement, frame in first.loop.rest if frame is first.loop.frame)
+    leaves = any(isinstance(each, ast.Break | ast.Return) for each in walk(own))
     stays_left = isinstance(last.loop.node, ast.While) and bool(source.origin(last.loop.header) & Origin.STEP)
     waits = (
         first.by_epochs
