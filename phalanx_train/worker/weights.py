@@ -1,5 +1,6 @@
 """The tensors that training changes, and the test that they are still finite."""
 
+import cmath
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -51,14 +52,13 @@ def tensors_in(held: Iterable[object]) -> Iterator[torch.Tensor]:
             yield from (*each.parameters(recurse=False), *each.buffers(recurse=False))
 
 
-@torch.no_grad()
 def is_finite(tensor: torch.Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     if tensor.itemsize == 1:  # float8 has no sum
         tensor = tensor.float()
     # A sum is the quickest pass, and makes no mask. It can overflow, though.
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def not_finite(weights: Iterable[torch.Tensor]) -> set[int]:
