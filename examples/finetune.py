@@ -3,8 +3,8 @@
     phalanx-run --nproc-per-node 2 examples/finetune.py --text book.txt --tokens all
     phalanx drill examples/finetune.py
 
-It needs `pip install 'phalanx-train[hf]'`, and downloads the model (350 MB) on first use. It runs on CUDA and NCCL
-where there is a GPU for each worker, and on CPU and Gloo otherwise.
+It needs the `hf` extra (`pip install '.[hf]'`), and downloads the model (350 MB) on first use. It runs on CUDA and
+NCCL where there is a GPU for each worker, and on CPU and Gloo otherwise.
 
 Without `--text` it trains on the Python language reference, which comes with Python as `pydoc_data.topics`
 (copyright Python Software Foundation, under the PSF License). By default only the text's first 4,096 tokens are used,

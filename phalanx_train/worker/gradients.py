@@ -78,8 +78,11 @@ class Gradients:
             if steps.has_used_gradients and not steps.kept and (steps.count > 1 or self._clears())
             for each in stepped_by(steps.optimizer)
         }
-        grads = ((index, each.grad) for index, each in enumerate(self._weights()) if id(each) not in spent)
-        return {index: local(grad) for index, grad in grads if grad is not None}
+        return {
+            index: local(grad)
+            for index, each in enumerate(self._weights())
+            if (grad := each.grad) is not None and id(each) not in spent
+        }
 
     def reinstate(self, saved: dict[int, torch.Tensor], resized: bool) -> None:
         weights = self._weights()

@@ -121,7 +121,8 @@ class Snapshotter:
             mapping = self._map(granted.serial, fds[0])
             started = time.perf_counter()
             layout.write_frame(mapping.memory, captured.tree)
-            copies = {path: (view, layout.pieces[path].within(sources[path])) for path, view in mapping.views.items()}
+            sources |= {path: layout.pieces[path].within(sources[path]) for path in shared if path in layout.pieces}
+            copies = {path: (view, sources[path]) for path, view in mapping.views.items()}
             copied = {path: mapping.views[path] for path in self._weights}
             self._copier.copy(copies, tensors, then=lambda: self._hand_over(step, copied, final))
             self._blocked += time.perf_counter() - started
@@ -160,7 +161,7 @@ class Snapshotter:
     def _fit(self, captured: Captured, shared: dict[str, int]) -> dict[str, torch.Tensor]:
         """Make sure that the layout fits, and return what this rank has of each tensor."""
         sources = {path: local(tensor) for path, tensor in captured.tensors.items()}
-        signature: list[object] = [shared, *((path, source.dtype, source.size()) for path, source in sources.items())]
+        signature: list[object] = [shared, [(path, source.dtype, source.shape) for path, source in sources.items()]]
         if signature != self._signature or len(captured.tree) > self._layout.tree_room:
             self._layout, self._signature = self._lay_out(captured, shared), signature
             self._mappings.clear()

@@ -27,7 +27,7 @@ def weights_of(held: Iterable[object]) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     for each in held:
         if isinstance(each, torch.nn.Module):
-            found += each.parameters(recurse=False)
+            found += [parameter for parameter in each._parameters.values() if parameter is not None]
         elif isinstance(each, torch.optim.Optimizer):
             found += stepped_by(each)
         elif isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
