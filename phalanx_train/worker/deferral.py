@@ -27,6 +27,7 @@ class Stage(NamedTuple):
     loop: Loop
     inner_end_counts: bool  # when the loop inside it has run out, the snapshot waits for this one too
     by_epochs: bool  # `state.epochs` says when, since it must move on first
+    by_flag: bool  # as `while not done`, which a resumed script would enter again after its last iteration
 
 
 def plan(loops: list[Loop], source: Source, in_pass: bool, may_end_pass: bool) -> list[Stage]:
@@ -41,20 +42,28 @@ def plan(loops: list[Loop], source: Source, in_pass: bool, may_end_pass: bool) -
         by_epochs = bool(origin & Origin.EPOCHS) and isinstance(loop.node, ast.For) and not origin & Origin.BATCHES
         # A loop that works out its place from the step would resume at its next iteration.
         moves_on = bool(origin & Origin.STEP) and (isinstance(loop.node, ast.For) or matters(loop))
-        stages.append(Stage(loop, moves_on or (by_epochs and not in_pass), by_epochs))
+        stages.append(Stage(loop, moves_on or (by_epochs and not in_pass), by_epochs, _is_flag(loop)))
     if not stages:
         return []
     first, last = stages[0], stages[-1]
     own = (statement for statement, frame in first.loop.rest if frame is first.loop.frame)
     leaves = any(isinstance(each, ast.Break | ast.Return) for each in walk(own))
-    stays_left = isinstance(last.loop.node, ast.While) and bool(source.origin(last.loop.header) & Origin.STEP)
+    is_by_step = bool(source.origin(last.loop.header) & Origin.STEP) and not last.by_flag
+    stays_left = isinstance(last.loop.node, ast.While) and is_by_step
     waits = (
         first.by_epochs
+        or first.by_flag
         or matters(first.loop)
         or (leaves and (not stays_left or any(map(matters, loops))))
         or (may_end_pass and len(stages) > 1 and stages[1].inner_end_counts)
     )
     return stages if waits else []
+
+
+def _is_flag(loop: Loop) -> bool:
+    tests = loop.header.values if isinstance(loop.header, ast.BoolOp) else [loop.header]
+    flags = (each.operand if isinstance(each, ast.UnaryOp) else each for each in tests)
+    return isinstance(loop.node, ast.While) and any(isinstance(each, ast.Name | ast.Attribute) for each in flags)
 
 
 def _involves_peers(statement: ast.stmt, frame: FrameType) -> bool:
@@ -131,9 +140,9 @@ class Deferral(Generic[T]):
             at_header = line <= (stage.loop.header.end_lineno or line)
             self._raising &= not at_header  # the script has caught it, and goes on
             if at_header and self._captured is None and not stage.by_epochs:
-                is_decided = not (self._stages[1:] and self._stages[1].inner_end_counts)
-                self._captured = self._capture(not is_decided)
-                if is_decided:
+                may_go_on = bool(self._stages[1:]) and self._stages[1].inner_end_counts
+                self._captured = self._capture(may_go_on)
+                if not (may_go_on or stage.by_flag):
                     self._finish(final=False)
                     return
             if line >= node.body[0].lineno and self._captured is not None:
@@ -141,7 +150,7 @@ class Deferral(Generic[T]):
             return
 
     def _leave(self) -> None:
-        ran_out, outer = self._captured is not None, self._stages[1:]
+        ran_out, outer = self._captured is not None and not self._stages[0].by_flag, self._stages[1:]
         if self._raising:  # the rest of the iteration has not been done
             self.cancel()
         elif outer and (outer[0].inner_end_counts or not ran_out):

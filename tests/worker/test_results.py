@@ -186,16 +186,19 @@ def test_a_resume_has_the_bits_of_a_run_that_saved_nothing(make_job, sealed, bod
     assert job.digests() == plain_digests(make_job, body, 3)
 
 
-def test_a_step_that_breaks_out_of_the_loop_is_kept_only_if_the_script_succeeds(make_job, tmp_path):
-    body = """
+@pytest.mark.parametrize(
+    ("header", "ending"), [("True", "if state.step >= 8: break"), ("not done", "done = state.step >= 8")]
+)
+def test_a_step_that_breaks_out_of_the_loop_is_kept_only_if_the_script_succeeds(make_job, tmp_path, header, ending):
+    body = f"""
         model = DDP(net)
         state = phalanx.State(model=model, optim=optim)
         point("restored", step=state.step, restored=state.restored, run=state.run_id)
-        while True:
+        done = False
+        while {header}:
             train()
             state.commit()
-            if state.step >= 8:
-                break
+            {ending}
         point("saving")
     """
     job, relaunched = make_job(), make_job()
