@@ -3,9 +3,18 @@
 import asyncio
 
 from phalanx_train.net.address import Address
-from tests.conftest import STEPS
 from tests.harness.machine import eventually
 from tests.harness.relay import Relay
+from tests.worker.inline import configure
+
+# Under DDP the zombie would fail sooner, as it compares checksums through its old epoch's store.
+WITHOUT_DDP = """
+    state = phalanx.State(model=model, optim=optim)
+    for step in range(state.step + 1, 20):
+        train()
+        point("step", step=step)
+        state.commit()
+"""
 
 
 async def test_a_zombie_that_cannot_reach_the_store_is_stopped_by_the_vault_that_it_writes_to(etcd, make_job):
@@ -13,9 +22,9 @@ async def test_a_zombie_that_cannot_reach_the_store_is_stopped_by_the_vault_that
 
     def play(relay):
         before = job.points.hold("step", epoch=1, step=6, rank=1)
-        job.points.hold("committed", epoch=1, step=6)  # where the zombie would stay for ever
+        job.points.hold("step", epoch=1, step=7)  # where the zombie would stay for ever
         later = job.points.hold("step", epoch=2, step=7)
-        job.configure("train.py", STEPS, nnodes=2, snapshot_every=1, lease_ttl=3)
+        configure(job, WITHOUT_DDP, 1, nnodes=2, snapshot_every=1, lease_ttl=3)
         job.start("a", "--node-rank=0")
         b = job.start("b", "--node-rank=1", f"--rdzv-endpoint=etcd://{relay.address}")
         job.start("c", "--node-rank=9")
