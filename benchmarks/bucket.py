@@ -19,8 +19,8 @@ import obstore.store
 import xxhash
 
 from benchmarks.common import spread, verdict
-from phalanx_train.checkpoint.buffer import Buffer
-from phalanx_train.checkpoint.cold.place import open_place
+from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.shards.buffer import Buffer
 from tests.harness.s3 import MinIO, inherited_settings
 
 SHARD_BYTES, ROUNDS = 1 << 30, 5

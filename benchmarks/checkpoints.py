@@ -14,8 +14,6 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
-from phalanx_train.aio import Bell, Tasks
-from phalanx_train.checkpoint.buffer import Buffer, unfreed
 from phalanx_train.checkpoint.messages import Attach, FetchShard
 from phalanx_train.checkpoint.transfer import Courier, VaultService
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Vault
@@ -23,6 +21,8 @@ from phalanx_train.net.address import listen, port_of
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.net.streams import count_for
 from phalanx_train.protocol.records import Checkpoint, Peer
+from phalanx_train.shards.buffer import Buffer, unfreed
+from phalanx_train.util.aio import Bell, Tasks
 from tests.harness.machine import eventually
 
 ROUNDS, SMALL, LARGE, RESTORED = 7, 256, 2560, 513  # the sizes are in MiB

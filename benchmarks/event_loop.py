@@ -11,14 +11,14 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.common import WORKLOADS, fresh_job, verdict
-from phalanx_train.aio import Bell, Tasks, in_background
-from phalanx_train.checkpoint.buffer import Buffer, unfreed
 from phalanx_train.checkpoint.messages import Attach, FetchShard, PutShard
 from phalanx_train.checkpoint.transfer import Courier, VaultService
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net.address import listen, port_of
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import START, Checkpoint, Peer
+from phalanx_train.shards.buffer import Buffer, unfreed
+from phalanx_train.util.aio import Bell, Tasks, in_background
 
 GIB, SHARDS = 1 << 30, 4  # they are sent twice
 STEPS, MIB = 8, 512  # on each of two nodes

@@ -97,7 +97,7 @@ Stop(j, n) ==
 \* The fence on fetches.
 Serves(a, token, shard) == Current(a, token) /\ shard \in a.shards
 
-\* At another world size, the shards are dealt round the new ranks: restock.py.
+\* At another world size, the shards are dealt round the new ranks: fetch.py.
 Saved(job) == IF job.restore = Start THEN {} ELSE 0..Max({0} \cup {source[2] : source \in job.sources})
 Resized(job) == Cardinality(Saved(job)) # Len(job.members)
 Heir(job, rank) == rank % Len(job.members)

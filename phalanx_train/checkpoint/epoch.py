@@ -8,15 +8,14 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint import memory
-from phalanx_train.checkpoint.cold.archivist import Archivist
+from phalanx_train.checkpoint.cold.writer import Archivist
+from phalanx_train.checkpoint.fetch import RETRY_INTERVAL, PlaneError, holders_of, inherited_ranks, replicated_ranks
 from phalanx_train.checkpoint.last_step import why_unsaveable
-from phalanx_train.checkpoint.lender import Lender
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Finish, Vote
-from phalanx_train.checkpoint.origin import ColdReader, FromColdTier, FromVaults, Origin
 from phalanx_train.checkpoint.pacer import Pacer
-from phalanx_train.checkpoint.restock import RETRY_INTERVAL, PlaneError, holders_of, inherited_ranks, replicated_ranks
+from phalanx_train.checkpoint.restore_cache import Lender
+from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, FromVaults, Origin
 from phalanx_train.checkpoint.sealer import Sealer
 from phalanx_train.checkpoint.transfer import Courier, allowance, verified
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault
@@ -25,6 +24,7 @@ from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.net.peers import Pool
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer
 from phalanx_train.store.types import StoreLostError
+from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from phalanx_train.checkpoint.cold.shelf import Volume
-from phalanx_train.checkpoint.gather import Saved, Shard, Want, dispute, gather, same
-from phalanx_train.checkpoint.kinds import TENSOR_KINDS, Parts
-from phalanx_train.checkpoint.shard import Layout, Piece, Whole, arrange, view_as
+from phalanx_train.checkpoint.cold.store import Volume
 from phalanx_train.errors import StateError, UsageError
+from phalanx_train.shards.gather import Saved, Shard, Want, dispute, gather, same
+from phalanx_train.shards.kinds import TENSOR_KINDS, Parts
+from phalanx_train.shards.layout import Layout, Piece, Whole, arrange, view_as
 
 # What torch.compile and activation checkpointing add to the names.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")

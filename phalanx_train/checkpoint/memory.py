@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_train.cgroups import memory_limits
-from phalanx_train.checkpoint.buffer import unfreed
+from phalanx_train.shards.buffer import unfreed
+from phalanx_train.util.cgroups import memory_limits
 
 _ROOT = Path("/sys/fs/cgroup")
 

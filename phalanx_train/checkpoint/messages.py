@@ -5,13 +5,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from phalanx_train.checkpoint.buffer import MAX_SHARD_BYTES
 from phalanx_train.checkpoint.vault import Keep
+from phalanx_train.ipc.link import Rank, Size
 from phalanx_train.net.streams import MAX_STREAMS
 from phalanx_train.protocol.records import Checkpoint
-
-Rank = Annotated[int, Meta(ge=0, lt=1 << 24)]
-Size = Annotated[int, Meta(gt=0, le=MAX_SHARD_BYTES)]
+from phalanx_train.shards.buffer import MAX_SHARD_BYTES
 
 
 class PutShard(Struct, tag=True):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from phalanx_train.aio import Bell
+from phalanx_train.util.aio import Bell
 
 SHARE = 0.25  # of the time between snapshots. More would delay the seal, and a fault would cost more steps
 MAX_SECONDS = 10.0

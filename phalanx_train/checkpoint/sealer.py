@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-from phalanx_train.aio import Tasks
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Vote
 from phalanx_train.checkpoint.vault import Keep, Vault
 from phalanx_train.engine.membership import Membership
@@ -14,6 +13,7 @@ from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.records import Checkpoint, Job
 from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.types import Span, StoreFullError, StoreUnavailableError
+from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)
 

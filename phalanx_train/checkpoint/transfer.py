@@ -12,8 +12,6 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import xxhash
 
-from phalanx_train.aio import Bell
-from phalanx_train.checkpoint.buffer import MAX_HEADER_BYTES, Buffer
 from phalanx_train.checkpoint.messages import (
     REPLY,
     Abandon,
@@ -44,6 +42,8 @@ from phalanx_train.net.frames import BadMessageError, Connection
 from phalanx_train.net.peers import HANDSHAKE_TIMEOUT, Pool
 from phalanx_train.net.replica_network import ReplicaNetwork
 from phalanx_train.protocol.records import Checkpoint, Peer
+from phalanx_train.shards.buffer import MAX_HEADER_BYTES, Buffer
+from phalanx_train.util.aio import Bell
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol.records import START, Checkpoint, Holding
+from phalanx_train.shards.buffer import Buffer
 
 SLOTS_PER_RANK = 3
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import TypeVar
 
-from phalanx_train.engine.presence import Presence
+from phalanx_train.engine.lease import Presence
 from phalanx_train.engine.settings import SMALL_JOB, Settings
 from phalanx_train.errors import InfrastructureError, UnfitError, UsageError
 from phalanx_train.net.address import Address

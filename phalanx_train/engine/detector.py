@@ -6,10 +6,10 @@ import time
 import zlib
 from collections.abc import Awaitable, Callable, Collection
 
-from phalanx_train.aio import Tasks
 from phalanx_train.net.address import Address
 from phalanx_train.net.peers import PeerGoneError, closed, dial
 from phalanx_train.protocol.records import BrokenLink, Job, Peer
+from phalanx_train.util.aio import Tasks
 
 WATCHED = 4  # how many peers each agent holds a connection to
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0

@@ -5,8 +5,7 @@ import contextlib
 import logging
 import time
 
-from phalanx_train.aio import Bell
-from phalanx_train.engine.presence import Presence
+from phalanx_train.engine.lease import Presence
 from phalanx_train.engine.settings import SMALL_JOB
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.decision import Decision
@@ -16,6 +15,7 @@ from phalanx_train.protocol.view import Deserted, Ledger, Seen, View
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
 from phalanx_train.store.types import Change, Span, StoreUnavailableError
+from phalanx_train.util.aio import Bell
 
 log = logging.getLogger(__name__)
 

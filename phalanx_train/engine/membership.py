@@ -11,15 +11,13 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from phalanx_train.aio import Bell, Tasks, in_background
-from phalanx_train.command import describe
 from phalanx_train.engine.admission import Admission
-from phalanx_train.engine.board import Board
-from phalanx_train.engine.convalescence import Convalescence
+from phalanx_train.engine.cooldown import Convalescence
 from phalanx_train.engine.detector import Detector
 from phalanx_train.engine.engine import Engine
 from phalanx_train.engine.guests import Guests
-from phalanx_train.engine.presence import Presence
+from phalanx_train.engine.job_watcher import Board
+from phalanx_train.engine.lease import Presence
 from phalanx_train.engine.settings import Settings
 from phalanx_train.errors import InfrastructureError, SupersededError, UnfitError
 from phalanx_train.net.address import EVERY_INTERFACE, listen_in, listening_address, port_of
@@ -48,6 +46,8 @@ from phalanx_train.store.endpoint import StoreLink
 from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.secret import vault_key
 from phalanx_train.store.types import Span, StoreError, StoreLostError, StoreUnavailableError, Txn
+from phalanx_train.util.aio import Bell, Tasks, in_background
+from phalanx_train.util.command import describe
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import ANY_PORT
-from phalanx_train.parsing import duration
 from phalanx_train.protocol.records import Spec
 from phalanx_train.store.credentials import CONF_KEYS
 from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.util.parsing import duration
 
 MAX_NAME_LENGTH = 253
 SMALL_JOB = 32  # nodes, up to which it costs nothing to read or look at every agent's record

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from phalanx_train.aio import Tasks
 from phalanx_train.net.address import Address, family_of, resolve
 from phalanx_train.net.frames import BadMessageError, Connection
+from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)
 

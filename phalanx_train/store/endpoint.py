@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from phalanx_train.aio import in_background
 from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.net.address import Address, is_local, is_loopback, listen, listening_address, port_of
 from phalanx_train.store import secret
@@ -20,6 +19,7 @@ from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.secret import Secret
 from phalanx_train.store.server import EmbeddedServer
 from phalanx_train.store.types import StoreUnavailableError
+from phalanx_train.util.aio import in_background
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from phalanx_train.aio import Bell
 from phalanx_train.store import gateway
 from phalanx_train.store.access import Guest, GuestRules, SecretError, caller_answer, how_to_give, store_answer
 from phalanx_train.store.memory import MemoryStore
@@ -24,6 +23,7 @@ from phalanx_train.store.types import (
     StoreError,
     StoreUnavailableError,
 )
+from phalanx_train.util.aio import Bell
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx_train.errors import UsageError
-from phalanx_train.parsing import encoding_of
 from phalanx_train.topology.readers import document, kubernetes, native, nvidia_smi, slurm
 from phalanx_train.topology.readers.survey import Survey
 from phalanx_train.topology.readers.values import refusal
 from phalanx_train.topology.tree import Node
+from phalanx_train.util.parsing import encoding_of
 
 MAX_BYTES = 64 * 2**20
 # An item takes a hundred times its size once it is parsed, so what comes between items is counted first.

@@ -5,7 +5,7 @@ import ctypes
 import uuid
 from typing import Any
 
-from phalanx_train.aio import in_thread
+from phalanx_train.util.aio import in_thread
 
 PATIENCE = 60.0  # seconds; without persistence mode, NVML starts each GPU first
 

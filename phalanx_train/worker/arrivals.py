@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from phalanx_train.compat.streams import StreamWriter
-from phalanx_train.worker.control import SLOTS, Vitals
+from phalanx_train.ipc.control import SLOTS, Vitals
 
 
 class Arrivals:

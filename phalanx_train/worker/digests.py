@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import xxhash
 
-from phalanx_train.checkpoint.shard import Whole
-from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.compat.dtensors import local
+from phalanx_train.shards.layout import Whole
+from phalanx_train.shards.tree import flatten
 from phalanx_train.worker import random_state
-from phalanx_train.worker.contents import state_of
 from phalanx_train.worker.drill import GENERATORS, Digests
+from phalanx_train.worker.tracked import state_of
 
 _MAX_DEPTH = 8  # below which all is one entry
 _MAX_ITEMS = 64  # plain values in a collection that are each an entry

@@ -19,8 +19,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from phalanx_train.ipc.link import EPOCH_VARIABLE, socket_address
 from phalanx_train.worker import drill_taps
-from phalanx_train.worker.link import EPOCH_VARIABLE, socket_address
 
 DRILL_VARIABLE = "PHALANX_DRILL"
 GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed

@@ -12,8 +12,8 @@ import torch
 
 from phalanx_train.compat import dispatcher, features, timeouts
 from phalanx_train.errors import StaleEpochError
+from phalanx_train.ipc.control import ControlPage, Vitals
 from phalanx_train.worker.arrivals import Arrivals, gpu_of
-from phalanx_train.worker.control import ControlPage, Vitals
 from phalanx_train.worker.stopwatch import Stopwatch
 
 _NOT_COLLECTIVES = {"check_for_nan"}

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from phalanx_train.checkpoint.kinds import is_code
-from phalanx_train.checkpoint.tree import MAX_DEPTH
+from phalanx_train.shards.kinds import is_code
+from phalanx_train.shards.tree import MAX_DEPTH
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 SCALARS = {type(None), bool, int, float, str, bytes}

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from phalanx_train.errors import UsageError
-from phalanx_train.parsing import whole_number
+from phalanx_train.ipc.link import PP_VARIABLE, TP_VARIABLE
 from phalanx_train.planner import Layout
-from phalanx_train.worker.link import PP_VARIABLE, TP_VARIABLE
+from phalanx_train.util.parsing import whole_number
 
 DIMENSIONS = ("pp", "dp", "tp")
 

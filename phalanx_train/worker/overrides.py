@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import xxhash
 
-from phalanx_train.checkpoint.kinds import is_record
-from phalanx_train.worker.contents import Contents
+from phalanx_train.shards.kinds import is_record
 from phalanx_train.worker.holdings import is_stateful, label
+from phalanx_train.worker.tracked import Contents
 
 log = logging.getLogger(__name__)
 

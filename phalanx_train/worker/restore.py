@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from phalanx_train.checkpoint.collector import uncollected
-from phalanx_train.checkpoint.gather import Want, dispute, gather
-from phalanx_train.checkpoint.shard import OWN, Piece
-from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import map_leaves
+from phalanx_train.shards.gather import Want, dispute, gather
+from phalanx_train.shards.layout import OWN, Piece
+from phalanx_train.shards.tree import flatten
+from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import random_state, sharing
-from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.contents import Contents, load_into, state_of
 from phalanx_train.worker.heap import room_for_a_step
 from phalanx_train.worker.holdings import at
 from phalanx_train.worker.optimizers import is_zero, zero_share
+from phalanx_train.worker.reader import Borrowed
 from phalanx_train.worker.structure import mismatch
 from phalanx_train.worker.targets import Targets
 from phalanx_train.worker.tensors import fill
+from phalanx_train.worker.tracked import Contents, load_into, state_of
 
 
 @uncollected()

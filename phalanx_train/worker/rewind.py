@@ -7,10 +7,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from phalanx_train.checkpoint.collector import uncollected
-from phalanx_train.checkpoint.gather import Want, gather
-from phalanx_train.checkpoint.shard import Piece
-from phalanx_train.checkpoint.tree import flatten, unflatten
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import (
     buffer_slots,
@@ -19,12 +15,16 @@ from phalanx_train.compat.modules import (
     parameter_slots,
     submodule_slots,
 )
+from phalanx_train.shards.gather import Want, gather
+from phalanx_train.shards.layout import Piece
+from phalanx_train.shards.tree import flatten, unflatten
+from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import random_state
-from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.contents import Contents, load_into, state_of
 from phalanx_train.worker.holdings import items_of, members
 from phalanx_train.worker.optimizers import parameters_of
+from phalanx_train.worker.reader import Borrowed
 from phalanx_train.worker.tensors import fill, is_plain, version
+from phalanx_train.worker.tracked import Contents, load_into, state_of
 
 _SMALL_BYTES = 64 << 10
 

@@ -10,12 +10,12 @@ from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import EARLY, Checks
 from phalanx_train.worker.checks.source import Source, release, stack
 from phalanx_train.worker.checks.unset import is_read_after
-from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.deferral import Deferral, Place
 from phalanx_train.worker.gradients import Gradients
 from phalanx_train.worker.last_step import LastStep
 from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.snapshot import Captured, Snapshotter
+from phalanx_train.worker.tracked import Contents
 
 log = logging.getLogger(__name__)
 

@@ -15,19 +15,8 @@ from typing import Any
 import torch
 
 from phalanx_train.errors import StaleEpochError, StateError
-from phalanx_train.worker import fence, random_state
-from phalanx_train.worker.attributes import Attributes
-from phalanx_train.worker.batches.position import Position
-from phalanx_train.worker.borrowed import Borrowed
-from phalanx_train.worker.checks.script import Checks
-from phalanx_train.worker.checks.source import Source, release, stack
-from phalanx_train.worker.comm_hooks import CommHooks
-from phalanx_train.worker.contents import Contents
-from phalanx_train.worker.control import CLOSED, OPEN, ControlPage
-from phalanx_train.worker.generators import Generators
-from phalanx_train.worker.gradients import Gradients
-from phalanx_train.worker.last_step import LastStep
-from phalanx_train.worker.link import (
+from phalanx_train.ipc.control import CLOSED, OPEN, ControlPage
+from phalanx_train.ipc.link import (
     EPOCH_VARIABLE,
     MAX_PACKET_BYTES,
     SOCKET_VARIABLE,
@@ -40,14 +29,25 @@ from phalanx_train.worker.link import (
     Passed,
     Welcome,
 )
+from phalanx_train.worker import fence, random_state
+from phalanx_train.worker.attributes import Attributes
+from phalanx_train.worker.batches.position import Position
+from phalanx_train.worker.checks.script import Checks
+from phalanx_train.worker.checks.source import Source, release, stack
+from phalanx_train.worker.comm_hooks import CommHooks
+from phalanx_train.worker.generators import Generators
+from phalanx_train.worker.gradients import Gradients
+from phalanx_train.worker.last_step import LastStep
 from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.overrides import Overrides
+from phalanx_train.worker.reader import Borrowed
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.rewind import rewind
 from phalanx_train.worker.schedule import Schedule
 from phalanx_train.worker.signals import StopSignals
 from phalanx_train.worker.snapshot import Snapshotter
 from phalanx_train.worker.stopwatch import Stopwatch
+from phalanx_train.worker.tracked import Contents
 from phalanx_train.worker.weights import weights_of
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from phalanx_train.checkpoint.shard import Piece, Whole, deal, view_as
 from phalanx_train.compat.ddp import Wrapper
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
+from phalanx_train.shards.layout import Piece, Whole, deal, view_as
 from phalanx_train.worker import checksums
 from phalanx_train.worker.weights import address
 

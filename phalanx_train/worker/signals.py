@@ -18,7 +18,7 @@ from types import FrameType
 from typing import Any
 
 from phalanx_train.compat import hooks
-from phalanx_train.worker.control import HOLD, OPEN, PASS, ControlPage
+from phalanx_train.ipc.control import HOLD, OPEN, PASS, ControlPage
 
 AGENT_PATIENCE = 2.0  # seconds for the agent to get the same signal
 _CHECK_INTERVAL = 1.0  # seconds between looks for the script's own handlers

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 import torch
 
-from phalanx_train.checkpoint.collector import uncollected
-from phalanx_train.checkpoint.shard import Layout, Piece, Whole
-from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from phalanx_train.compat.dtensors import local
 from phalanx_train.errors import StaleEpochError, StateError
+from phalanx_train.ipc.link import AgentLink, Diverged, Dropped, Granted, Reserve, Weigh, Written
+from phalanx_train.shards.layout import Layout, Piece, Whole
+from phalanx_train.shards.tree import flatten
+from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import sharing, weights
-from phalanx_train.worker.borrowed import current_grid
-from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.copier import Outcome, copier_for
-from phalanx_train.worker.link import AgentLink, Diverged, Dropped, Granted, Reserve, Weigh, Written
+from phalanx_train.worker.reader import current_grid
+from phalanx_train.worker.tracked import Contents
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker import digests, drill, session
 from phalanx_train.worker.batches.iterables import Batches, Epochs
 from phalanx_train.worker.batches.position import Position
-from phalanx_train.worker.contents import check_saveable
+from phalanx_train.worker.tracked import check_saveable
 
 _READ_BY = 3  # the commit by which a loop has asked where it is
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from phalanx_train.worker.control import Vitals
+from phalanx_train.ipc.control import Vitals
 
 _INTERVAL = 0.25  # seconds between the steps that are measured
 _WARM_UP = 2  # steps

@@ -14,8 +14,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from phalanx_train.checkpoint.gather import Saved
-from phalanx_train.checkpoint.kinds import Parts, is_code, name_of
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.compat.modules import (
     buffer_slots,
@@ -25,6 +23,8 @@ from phalanx_train.compat.modules import (
     submodule_slots,
 )
 from phalanx_train.errors import StateError
+from phalanx_train.shards.gather import Saved
+from phalanx_train.shards.kinds import Parts, is_code, name_of
 from phalanx_train.worker.exemptions import all_untracked
 from phalanx_train.worker.holdings import at, label, members, places
 from phalanx_train.worker.optimizers import is_zero, parameters_of, unwrapped

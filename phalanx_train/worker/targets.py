@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from phalanx_train.checkpoint.gather import Saved, Shard
-from phalanx_train.checkpoint.kinds import TENSOR_KINDS, Parts, tensor_parts
-from phalanx_train.checkpoint.shard import OWN, Whole
 from phalanx_train.compat.dtensors import empty_beside, is_dtensor
-from phalanx_train.worker.contents import Contents, buffers_in, state_of
+from phalanx_train.shards.gather import Saved, Shard
+from phalanx_train.shards.kinds import TENSOR_KINDS, Parts, tensor_parts
+from phalanx_train.shards.layout import OWN, Whole
 from phalanx_train.worker.holdings import at, label, members
 from phalanx_train.worker.optimizers import parameters_of
 from phalanx_train.worker.structure import mismatch
 from phalanx_train.worker.tensors import is_plain, is_stock, is_writable
+from phalanx_train.worker.tracked import Contents, buffers_in, state_of
 
 
 class Targets:

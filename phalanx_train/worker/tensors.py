@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from phalanx_train.checkpoint.kinds import tensor_parts
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import STATE_DICT_METHODS, has_state_dict_hooks, version_of
+from phalanx_train.shards.kinds import tensor_parts
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from phalanx_train.worker.link import EPOCH_VARIABLE, SOCKET_VARIABLE, AgentLink, Failed
+from phalanx_train.ipc.link import EPOCH_VARIABLE, SOCKET_VARIABLE, AgentLink, Failed
 
 _MAX_MESSAGE = 500
 

@@ -4,9 +4,9 @@ import contextlib
 import os
 
 from phalanx_train.errors import StaleEpochError
+from phalanx_train.ipc.control import ControlPage
+from phalanx_train.ipc.link import EPOCH_VARIABLE, SOCKET_VARIABLE, AgentLink, Watch, Welcome
 from phalanx_train.worker import fence
-from phalanx_train.worker.control import ControlPage
-from phalanx_train.worker.link import EPOCH_VARIABLE, SOCKET_VARIABLE, AgentLink, Watch, Welcome
 
 
 def watch() -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.jobs import view_of
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.main import run_operator
+from phalanx_launcher.util.jobs import view_of
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from phalanx_train.errors import PhalanxError
 from phalanx_train.protocol.records import Phase

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from phalanx_train.worker.link import socket_address
+from phalanx_train.ipc.link import socket_address
 from tests.chaos import arena as arenas
 from tests.chaos.arena import NAMES, Arena
 

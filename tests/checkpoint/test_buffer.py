@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from phalanx_train.checkpoint import buffer as buffers
-from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.compat import linux
 from phalanx_train.protocol.records import Checkpoint
+from phalanx_train.shards import buffer as buffers
+from phalanx_train.shards.buffer import Buffer
 from tests.harness.machine import PATIENCE, eventually
 
 SIZE = 5 << 20

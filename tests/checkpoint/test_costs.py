@@ -5,9 +5,9 @@ import os
 import pytest
 
 from phalanx_train.checkpoint import memory, pacer
-from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.vault import Keep, Vault
 from phalanx_train.protocol.records import Checkpoint
+from phalanx_train.shards.buffer import Buffer
 
 
 async def test_replication_is_spread_over_a_quarter_of_the_time_between_snapshots(monkeypatch):

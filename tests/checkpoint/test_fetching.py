@@ -4,14 +4,14 @@ import contextlib
 
 import pytest
 
-from phalanx_train.aio import Bell, Tasks
+from phalanx_train.checkpoint.fetch import PlaneError, obtain
 from phalanx_train.checkpoint.messages import FetchShard
-from phalanx_train.checkpoint.restock import PlaneError, obtain
 from phalanx_train.checkpoint.transfer import Courier, VaultService
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net import peers
 from phalanx_train.net.address import listen, port_of
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer, Source, Spec
+from phalanx_train.util.aio import Bell, Tasks
 
 KEY, SEALED, LEASE_TTL = "key", Checkpoint(1, 5), 1
 ME = Peer("me", "me", "127.0.0.1", 0, 1)

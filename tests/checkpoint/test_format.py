@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from phalanx_train import StateError
-from phalanx_train.checkpoint.shard import Layout, Piece, Whole, deal
-from phalanx_train.checkpoint.tree import flatten, unflatten
+from phalanx_train.shards.layout import Layout, Piece, Whole, deal
+from phalanx_train.shards.tree import flatten, unflatten
 
 keys = st.none() | st.integers() | st.text(max_size=3) | st.tuples(st.integers(0, 1), st.booleans())
 leaves = keys | st.floats(allow_nan=False) | st.binary() | st.sampled_from([torch.half, range(3), 1j, np.float32(1.5)])

@@ -15,9 +15,7 @@ import pytest
 import xxhash
 from msgspec.structs import replace
 
-from phalanx_train.aio import Bell, Tasks
 from phalanx_train.checkpoint import transfer
-from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.messages import REPLY, Attach, FetchHeader, FetchShard, PutShard
 from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault
@@ -28,6 +26,8 @@ from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.net.replica_network import ReplicaNetwork, best_address
 from phalanx_train.protocol.records import START, Checkpoint, Peer
+from phalanx_train.shards.buffer import Buffer
+from phalanx_train.util.aio import Bell, Tasks
 from tests.harness.machine import PATIENCE
 
 KEY, STEP, PART = "key", Checkpoint(1, 5), 1 << 16

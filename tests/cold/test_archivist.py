@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from phalanx_train.aio import Tasks
-from phalanx_train.checkpoint.cold.archivist import SHARDS_AT_ONCE, Archivist, UnsavedError, retry_pause
+from phalanx_train.checkpoint.cold.backend import Folder
 from phalanx_train.checkpoint.cold.launch import Request, step_of
-from phalanx_train.checkpoint.cold.place import Folder
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.store import Shelf
 from phalanx_train.checkpoint.cold.takeover import take
+from phalanx_train.checkpoint.cold.writer import SHARDS_AT_ONCE, Archivist, UnsavedError, retry_pause
 from phalanx_train.checkpoint.last_step import why_unsaveable
 from phalanx_train.checkpoint.messages import Finish
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.protocol.records import Checkpoint, Job, Peer, Phase, Seal, Spec
+from phalanx_train.util.aio import Tasks
 from tests.cold.writer import SALT, command
 from tests.harness.machine import PATIENCE
 

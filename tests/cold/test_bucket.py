@@ -9,9 +9,9 @@ import pytest
 from obstore.exceptions import GenericError
 
 from phalanx_train.checkpoint.cold import bucket_errors
+from phalanx_train.checkpoint.cold.backend import open_place
 from phalanx_train.checkpoint.cold.bucket import PART_BYTES
-from phalanx_train.checkpoint.cold.place import open_place
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.store import Shelf
 from phalanx_train.errors import UsageError
 from tests.cold.writer import content, shelve
 from tests.harness.certificates import Authority

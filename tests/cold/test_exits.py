@@ -10,9 +10,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from phalanx_launcher.operate import run_operator
-from phalanx_train.checkpoint.cold.place import open_place
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_launcher.cli.main import run_operator
+from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.checkpoint.cold.store import Shelf
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, free_port, tool
 from tests.worker.inline import configure
@@ -258,7 +258,8 @@ def test_signals_that_cut_the_last_write_short_are_75(job):
 
 FAULTY_AGENT = """
 import asyncio, signal, sys
-from phalanx_launcher import agent, commands
+from phalanx_launcher import commands
+from phalanx_launcher.agent import loop
 
 async def narrate(membership):
     await membership.bell.until(lambda: membership.joined)
@@ -267,7 +268,7 @@ async def narrate(membership):
     await told.wait()
     raise ZeroDivisionError("a bug of the agent's")
 
-agent.narrate = narrate
+loop.narrate = narrate
 sys.exit(commands.phalanx_run())
 """
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from phalanx_train.checkpoint.cold.place import open_place
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.checkpoint.cold.store import Shelf
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, tool
 

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from phalanx_launcher.options import parse_options
+from phalanx_launcher.config.options import parse_options
 from phalanx_train.checkpoint.cold import registry
+from phalanx_train.checkpoint.cold.backend import Folder, open_place
 from phalanx_train.checkpoint.cold.launch import Request, step_of
-from phalanx_train.checkpoint.cold.place import Folder, open_place
 from phalanx_train.checkpoint.cold.registry import Status
-from phalanx_train.checkpoint.cold.shelf import DamagedError, Shelf
+from phalanx_train.checkpoint.cold.store import DamagedError, Shelf
 from phalanx_train.checkpoint.cold.takeover import take
-from phalanx_train.command import describe, masked
 from phalanx_train.errors import PhalanxError, SupersededError, UsageError
+from phalanx_train.util.command import describe, masked
 from tests.cold.writer import SALT, command, end, newest, own, relaunch, shelve
 from tests.harness.machine import PATIENCE, ROOT
 
@@ -29,8 +29,8 @@ HERE = Path(__file__).parent
 KILLER = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
-from phalanx_train.checkpoint.cold.place import Folder
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.backend import Folder
+from phalanx_train.checkpoint.cold.store import Shelf
 from tests.cold.writer import command, end, own, shelve
 root, resume = Path(sys.argv[1]), eval(sys.argv[2])
 command("train.py")

@@ -14,10 +14,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.main import run_operator
+from phalanx_train.checkpoint.cold.backend import Folder, open_place
 from phalanx_train.checkpoint.cold.launch import step_of
-from phalanx_train.checkpoint.cold.place import Folder, open_place
-from phalanx_train.checkpoint.cold.shelf import DamagedError, Shelf, Volume
+from phalanx_train.checkpoint.cold.store import DamagedError, Shelf, Volume
 from phalanx_train.errors import PhalanxError, UsageError
 from tests.cold.writer import content, newest, shelve
 from tests.harness.machine import PATIENCE, ROOT
@@ -28,8 +28,8 @@ VERSION_1 = Path(__file__).parent / "version-1"
 KILLER = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
-from phalanx_train.checkpoint.cold.place import Folder
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.backend import Folder
+from phalanx_train.checkpoint.cold.store import Shelf
 from tests.cold.writer import shelve
 root = Path(sys.argv[1])
 for moment in itertools.count():

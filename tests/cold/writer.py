@@ -6,11 +6,11 @@ import secrets
 
 import xxhash
 
-from phalanx_train.checkpoint.buffer import Buffer
 from phalanx_train.checkpoint.cold.launch import Request
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.store import Shelf
 from phalanx_train.checkpoint.cold.takeover import await_vacancy, take
-from phalanx_train.command import describe
+from phalanx_train.shards.buffer import Buffer
+from phalanx_train.util.command import describe
 
 SALT = "0" * 32
 

@@ -8,7 +8,7 @@ import pytest
 from torch.distributed.argparse_util import env
 from torch.distributed.run import get_args_parser
 
-from phalanx_launcher.options import parse_options
+from phalanx_launcher.config.options import parse_options
 from phalanx_train.compat import torchrun
 from phalanx_train.errors import UsageError
 

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from phalanx_train.compat import features, versions
 from phalanx_train.errors import StateError
-from phalanx_train.worker.contents import check_saveable
+from phalanx_train.worker.tracked import check_saveable
 from tests.harness.machine import ROOT
 from tests.harness.releases import RELEASE
 from tests.worker.inline import configure

@@ -2,7 +2,7 @@
 
 import pytest
 
-from phalanx_train.checkpoint.cold.place import open_place
+from phalanx_train.checkpoint.cold.backend import open_place
 from tests.harness.s3 import S3, Proxy, Refusal, use
 
 campaign = pytest.mark.campaign

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from phalanx_launcher import operate
-from phalanx_launcher.doctor.checks import NAMES
-from phalanx_launcher.doctor.command import endpoint_of
-from phalanx_launcher.doctor.redaction import known_secrets, redact
-from phalanx_launcher.options import parse_options
+from phalanx_launcher.cli import main
+from phalanx_launcher.cli.doctor.checks import NAMES
+from phalanx_launcher.cli.doctor.command import endpoint_of
+from phalanx_launcher.cli.doctor.redaction import known_secrets, redact
+from phalanx_launcher.config.options import parse_options
 from phalanx_train.errors import UsageError
 from phalanx_train.store.endpoint import Endpoint
 from tests.harness.machine import eventually
@@ -104,7 +104,7 @@ def test_masks_leave_paths_switches_and_other_words_alone(tmp_path):
 )
 def test_a_bad_flag_is_named(flags, cause):
     with pytest.raises(UsageError, match=re.escape(cause)):
-        operate.run_operator(["doctor", *flags])
+        main.run_operator(["doctor", *flags])
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_bad_flag_is_named(flags, cause):
 def test_the_flags_name_the_store_that_they_name_to_the_launcher(flags):
     flags = [*flags.split(), "--rdzv-id=one"]
     launched = parse_options([*flags, "--log-dir=/dev/null", "--no-python", sys.executable]).settings.endpoint
-    assert Endpoint.parse(endpoint_of(operate._parser().parse_args(["doctor", *flags]))) == launched
+    assert Endpoint.parse(endpoint_of(main._parser().parse_args(["doctor", *flags]))) == launched
 
 
 @campaign

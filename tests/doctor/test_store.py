@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from phalanx_launcher.doctor.store import check_secret
+from phalanx_launcher.cli.doctor.store import check_secret
 from tests.harness.etcd import Etcd
 from tests.harness.machine import free_port
 from tests.store.conftest import embedded

@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
-from phalanx_launcher.doctor import children, ranks, snapshot
-from phalanx_launcher.doctor.checks import Examination, Subject
-from phalanx_launcher.doctor.findings import CheckError, Fact, Finding, Stage, Status
+from phalanx_launcher.cli.doctor import children, ranks, snapshot
+from phalanx_launcher.cli.doctor.checks import Examination, Subject
+from phalanx_launcher.cli.doctor.findings import CheckError, Fact, Finding, Stage, Status
 from phalanx_train.compat import abort
 from phalanx_train.worker.copier import CudaCopier
 from tests.gpu.device import needs_cuda
@@ -124,14 +124,14 @@ def abort_on_gloo(function, timeout):
 @campaign
 def test_an_abort_that_leaves_the_collective_stuck_is_a_warning():
     """Gloo's does."""
-    finding = abort_on_gloo("phalanx_launcher.doctor.collectives:check_abort", timeout=PATIENCE / 2)
+    finding = abort_on_gloo("phalanx_launcher.cli.doctor.collectives:check_abort", timeout=PATIENCE / 2)
     assert finding.status == "warning"
     assert finding.detail.startswith("aborting a collective that waits for a rank: no end")
 
 
 CLOSING_SOCKETS = """
 import contextlib, os, socket, psutil, torch.distributed as dist
-from phalanx_launcher.doctor.collectives import check_abort
+from phalanx_launcher.cli.doctor.collectives import check_abort
 from phalanx_train.compat import abort
 
 def close_sockets():

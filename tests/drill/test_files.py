@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from phalanx_launcher.drill import files, formats
-from phalanx_launcher.drill.report import FileDifference
+from phalanx_launcher.cli.drill import files, formats
+from phalanx_launcher.cli.drill.report import FileDifference
 from tests.harness.releases import RELEASE
 
 

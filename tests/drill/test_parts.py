@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from phalanx_launcher.drill import gpus
-from phalanx_launcher.drill.faults import Aim, Fault, Kind, TooShortError, Wish, aimed, schedule
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.drill import gpus
+from phalanx_launcher.cli.drill.faults import Aim, Fault, Kind, TooShortError, Wish, aimed, schedule
+from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import UsageError
 from phalanx_train.worker.digests import digest
 from phalanx_train.worker.drill import Committed, Stop
@@ -117,5 +117,5 @@ def test_bad_flags_are_refused_before_anything_starts(arguments, complaint):
 
 
 def test_the_command_does_not_import_torch():
-    code = "import sys, phalanx_launcher.drill; sys.exit('torch' in sys.modules)"
+    code = "import sys, phalanx_launcher.cli.drill; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,7 +4,7 @@ import re
 import urllib.request
 from dataclasses import dataclass
 
-from phalanx_train.checkpoint.restock import replicated_ranks
+from phalanx_train.checkpoint.fetch import replicated_ranks
 from phalanx_train.engine.membership import Membership
 from phalanx_train.engine.settings import Settings
 from phalanx_train.protocol import agent as actions

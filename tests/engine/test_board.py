@@ -5,12 +5,12 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from phalanx_train.aio import Bell, Tasks
-from phalanx_train.engine.board import Board
+from phalanx_train.engine.job_watcher import Board
 from phalanx_train.protocol.amendment import publish
 from phalanx_train.protocol.records import encode
 from phalanx_train.protocol.view import Ledger
 from phalanx_train.store.types import Delete, Put, Span, StoreUnavailableError, Txn
+from phalanx_train.util.aio import Bell, Tasks
 from tests.harness.machine import PATIENCE
 from tests.protocol.stage import running
 

@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from phalanx_train.command import describe
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import ExitCode, UnfitError
 from phalanx_train.net.address import Address
@@ -23,6 +22,7 @@ from phalanx_train.store.access import Guest, SecretError
 from phalanx_train.store.client import GatewayStore
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Delete, LeaseLostError, Put, StoreUnavailableError, Txn
+from phalanx_train.util.command import describe
 from tests.engine.crowd import Patient
 from tests.harness.machine import PATIENCE, free_port
 

@@ -6,13 +6,13 @@ import socket
 
 import pytest
 
-from phalanx_train.aio import Bell, Tasks
 from phalanx_train.checkpoint.transfer import Courier
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine import detector
 from phalanx_train.net.address import port_of
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import BrokenLink, Checkpoint, Job, Peer, Phase, Spec
+from phalanx_train.util.aio import Bell, Tasks
 from tests.harness.machine import PATIENCE
 
 KEY = "key"

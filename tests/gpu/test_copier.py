@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.compat import cuda
+from phalanx_train.shards.tree import flatten
 from phalanx_train.worker import checksums
 from phalanx_train.worker.copier import CudaCopier, Outcome, Steady
 from tests.gpu.device import DEVICE, needs_cuda

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from phalanx_launcher.environment import nccl_error_handling
+from phalanx_launcher.workers.environment import nccl_error_handling
 from phalanx_launcher.zygote.source import makes_state
 from phalanx_train.compat import cuda
 

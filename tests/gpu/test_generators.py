@@ -5,7 +5,7 @@ import struct
 import pytest
 import torch
 
-from phalanx_train.checkpoint.tree import flatten, unflatten
+from phalanx_train.shards.tree import flatten, unflatten
 from phalanx_train.worker import random_state
 from tests.gpu.device import DEVICE
 

@@ -10,14 +10,14 @@ import tempfile
 from unittest import mock
 
 from phalanx_launcher.commands import phalanx_run
-from phalanx_launcher.zygote.stock import CORE
+from phalanx_launcher.zygote.preloaded import CORE
 from tests.harness import forked_zygote
 
 # Linux shares the CPU out by session, so agents that are all in the test's own can be starved by a single worker.
 OWN_SESSION = "TEST_OWN_SESSION"
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", __name__, "phalanx_launcher.agent", *CORE])
+_context.set_forkserver_preload(["pytest", __name__, "phalanx_launcher.agent.loop", *CORE])
 
 
 def can_stand_in(env):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.jobs import read_view
+from phalanx_launcher.util.jobs import read_view
 from phalanx_train.errors import PhalanxError
 from phalanx_train.store import secret
 from phalanx_train.store.endpoint import Endpoint

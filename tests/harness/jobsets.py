@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.main import run_operator
 from tests.harness.kube import RefusedError
 from tests.harness.machine import eventually
 

@@ -7,16 +7,16 @@ import sys
 
 import pytest
 
-from phalanx_launcher.health import Health, command
-from phalanx_launcher.health.monitor import MAX_VERDICT
+from phalanx_launcher.agent.health import Health, command
+from phalanx_launcher.agent.health.monitor import MAX_VERDICT
 from phalanx_train.errors import UsageError
 from tests.harness.machine import PATIENCE, eventually, marked
 
 # As in an agent, orphans become its children. It has one child of its own, whose exit code must keep.
 SUBREAPER = """
 import asyncio, subprocess, sys
-from phalanx_launcher.health import Health
-from phalanx_launcher.processes import adopt_orphans, descendants
+from phalanx_launcher.agent.health import Health
+from phalanx_launcher.util.processes import adopt_orphans, descendants
 adopt_orphans()
 other = subprocess.Popen(["sh", "-c", "exit 7"])
 print(asyncio.run(Health(sys.argv[1], 10).check()), other.wait(), descendants())

@@ -6,7 +6,7 @@ import time
 import pynvml
 import pytest
 
-from phalanx_launcher.health import Health, probe
+from phalanx_launcher.agent.health import Health, probe
 from tests.harness.machine import eventually
 from tests.harness.nvml import LINK_ASLEEP, LINK_DOWN, LINK_UP, FakeNvml
 

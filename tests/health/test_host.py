@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from phalanx_launcher.health import Health, memory
+from phalanx_launcher.agent.health import Health, memory
 
 GIB = 1 << 30
 

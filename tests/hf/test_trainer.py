@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.main import run_operator
 from tests.conftest import checked_job
 from tests.hf import gang
 from tests.hf.gang import RANKS

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from phalanx_train.worker.link import SOCKET_VARIABLE, socket_address
+from phalanx_train.ipc.link import SOCKET_VARIABLE, socket_address
 from tests.conftest import STEPS
 from tests.harness.machine import PATIENCE, free_port
 

@@ -11,8 +11,8 @@ import urllib.request
 import psutil
 import pytest
 
+from phalanx_launcher.config.pod_identity import identify
 from phalanx_launcher.k8s import termination
-from phalanx_launcher.k8s.identity import identify
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, free_port, tool
 

@@ -9,12 +9,13 @@ import pytest
 import yaml
 from lightkube import AsyncClient
 
-from phalanx_launcher.k8s import cordon, survey
-from phalanx_launcher.k8s.identity import identify
-from phalanx_launcher.options import parse_options
-from phalanx_train.aio import Bell
+from phalanx_launcher.config import pod_discovery
+from phalanx_launcher.config.options import parse_options
+from phalanx_launcher.config.pod_identity import identify
+from phalanx_launcher.k8s import cordon
 from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.net.address import Address
+from phalanx_train.util.aio import Bell
 from tests.harness.jobsets import OWNER, job_of
 from tests.harness.kubelet import Sandbox
 from tests.harness.machine import PATIENCE, free_port
@@ -103,7 +104,7 @@ def test_a_bare_pod_finds_its_job_its_name_and_its_place_and_flags_win(cluster, 
 @pytest.mark.parametrize("trouble", ["forbidden", "down", "silent"])
 def test_a_pod_that_learns_nothing_warns_once_and_runs_flat(enter, said, monkeypatch, trouble):
     _, jobset = enter(account="default" if trouble == "forbidden" else None)
-    monkeypatch.setattr(survey, "_PATIENCE", 0.5 if trouble == "silent" else PATIENCE)
+    monkeypatch.setattr(pod_discovery, "_PATIENCE", 0.5 if trouble == "silent" else PATIENCE)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         if trouble != "forbidden":
             port = silent.getsockname()[1] if trouble == "silent" else free_port()

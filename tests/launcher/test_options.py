@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
-from phalanx_launcher.flags import parse_flags
-from phalanx_launcher.options import parse_options
+from phalanx_launcher.config.flags import parse_flags
+from phalanx_launcher.config.options import parse_options
 from phalanx_train.engine.settings import parse_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import PhalanxError
 
 FABRIC = """
@@ -59,7 +59,7 @@ def test_it_says_why(plan):
 )
 def test_only_a_list_of_switches_can_show_that_none_joins_the_gang(plan, tmp_path, monkeypatch, fabric, warns):
     warnings = []
-    monkeypatch.setattr("phalanx_launcher.plan.log.warning", lambda *words: warnings.append(words))
+    monkeypatch.setattr("phalanx_launcher.cli.plan.log.warning", lambda *words: warnings.append(words))
     (tmp_path / "topology.conf").write_text(fabric)
     plan("--ranks 72")
     assert bool(warnings) == warns

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from phalanx_train.compat import streams
+from phalanx_train.ipc.control import SLOTS, ControlPage
 from phalanx_train.worker.arrivals import Arrivals, gpu_of
-from phalanx_train.worker.control import SLOTS, ControlPage
 from tests.harness.machine import ROOT, tool
 
 

@@ -6,7 +6,8 @@ from collections import defaultdict
 
 import pytest
 
-from phalanx_launcher import flags, operate
+from phalanx_launcher.cli import main
+from phalanx_launcher.config import flags
 from phalanx_train.compat import torchrun
 from phalanx_train.engine import settings
 from phalanx_train.store.credentials import CONF_KEYS
@@ -40,7 +41,7 @@ def leaves(parser):
 
 def test_the_reference_has_every_flag_of_every_command_with_its_default():
     commands = defaultdict(list)
-    for parser in (flags._parser(), *leaves(operate._parser())):
+    for parser in (flags._parser(), *leaves(main._parser())):
         commands["phalanx sim" if parser.prog.startswith("phalanx sim") else parser.prog] += defaults(parser).items()
     assert commands.keys() == SECTIONS.keys()
     for command, real in commands.items():

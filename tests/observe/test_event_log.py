@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from phalanx_launcher.observe.chronicle import Chronicle
-from phalanx_launcher.observe.journal import Journal
+from phalanx_launcher.observe.emitter import Chronicle
+from phalanx_launcher.observe.log_writer import Journal
 from phalanx_train.protocol.records import Agent, Checkpoint, Concern, Job, Move, Peer, Phase, Spec, Standing
 from tests.observe.looks import json_lines
 

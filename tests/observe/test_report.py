@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phalanx_launcher.operate import run_operator
-from phalanx_launcher.report import reader
-from phalanx_launcher.report.fold import fold
-from phalanx_launcher.report.page import render
+from phalanx_launcher.cli.main import run_operator
+from phalanx_launcher.cli.report import reader
+from phalanx_launcher.cli.report.fold import fold
+from phalanx_launcher.cli.report.page import render
 from phalanx_train.errors import UsageError
 from tests.observe.histories import history
 from tests.observe.looks import HOSTILE, Page

@@ -2,9 +2,9 @@
 
 import json
 
-from phalanx_launcher import jobs
-from phalanx_launcher.observe.screen import draw
-from phalanx_launcher.status import read_view, summarise
+from phalanx_launcher.cli.screen import draw
+from phalanx_launcher.cli.status import read_view, summarise
+from phalanx_launcher.util import jobs
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Agent, Concern, Job, Move, Peer, Phase, Spec, Stall, Standing
 from phalanx_train.protocol.view import Seen, View

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec import Raw
 from msgspec.structs import replace
 
-from phalanx_train.checkpoint.restock import replicated_ranks
+from phalanx_train.checkpoint.fetch import replicated_ranks
 from phalanx_train.protocol.amendment import MAX_BYTES, Amendment, Ring, Stretch, amend, diff, publish
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Cause, Checkpoint, Failure, Fault, Job, Peer, Phase, Source, Spec, encode

@@ -2,7 +2,7 @@
 
 import pytest
 
-from phalanx_train.checkpoint.restock import lenders_of
+from phalanx_train.checkpoint.fetch import lenders_of
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.records import BrokenLink, Fault, Phase, Standing
 from tests.protocol.stage import running

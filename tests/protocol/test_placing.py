@@ -2,7 +2,7 @@
 
 import hashlib
 
-from phalanx_train.checkpoint.restock import holders_of
+from phalanx_train.checkpoint.fetch import holders_of
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.keys import Keys

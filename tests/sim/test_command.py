@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import UsageError
 
 FABRIC = """
@@ -101,6 +101,6 @@ def test_without_matplotlib_a_plot_is_refused_with_the_extra_to_install(sim, mon
 
 
 def test_the_other_commands_do_not_wait_for_the_simulators_imports():
-    code = "import sys, phalanx_launcher.operate; print(*sys.modules)"
+    code = "import sys, phalanx_launcher.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"phalanx_train.sim", "numpy", "matplotlib", "torch"}.intersection(loaded)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from itertools import combinations
 
-from phalanx_train.checkpoint.restock import holders_of
+from phalanx_train.checkpoint.fetch import holders_of
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import START, Phase, Standing
 from phalanx_train.protocol.stops import BY_OPERATOR

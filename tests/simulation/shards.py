@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import defaultdict
 
-from phalanx_train.checkpoint.restock import holders_of, inherited_ranks, lenders_of
+from phalanx_train.checkpoint.fetch import holders_of, inherited_ranks, lenders_of
 from phalanx_train.checkpoint.vault import Keep, Vault
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol import agent as actions

@@ -4,13 +4,13 @@ import secrets
 
 import pytest
 
-from phalanx_train.aio import Bell
 from phalanx_train.net.address import Address, listen, port_of
 from phalanx_train.store.client import GatewayStore
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.secret import Secret
 from phalanx_train.store.server import EmbeddedServer
 from phalanx_train.store.types import Span
+from phalanx_train.util.aio import Bell
 from tests.harness.machine import PATIENCE
 
 SECRET = "of the tests"

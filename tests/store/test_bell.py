@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from phalanx_train.aio import Bell
+from phalanx_train.util.aio import Bell
 
 
 async def settled():

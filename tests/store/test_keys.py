@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from phalanx_train.aio import Bell, Tasks
 from phalanx_train.checkpoint.messages import FetchShard, PutShard
 from phalanx_train.checkpoint.transfer import Courier, VaultService
 from phalanx_train.checkpoint.vault import Vault
@@ -17,6 +16,7 @@ from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerGoneError, PeerServer, Pool, dial
 from phalanx_train.protocol.records import START, Checkpoint, Peer
 from phalanx_train.store.types import Delete, Put, Span, StoreError, Txn
+from phalanx_train.util.aio import Bell, Tasks
 from tests.harness.machine import PATIENCE, free_port
 from tests.store.conftest import embedded
 

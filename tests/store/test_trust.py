@@ -12,7 +12,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from phalanx_launcher.jobs import read_view
+from phalanx_launcher.util.jobs import read_view
 from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.store.endpoint import Endpoint, StoreLink
 from phalanx_train.store.failures import CredentialsError

@@ -9,11 +9,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from phalanx_launcher.cli.main import run_operator
+from phalanx_launcher.cli.report.reader import Reader
+from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, hold, read_claim
 from phalanx_launcher.k8s.gang.decide import Evict, Pin, errands
-from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, hold, read_claim
 from phalanx_launcher.observe.tally import Effective, effective, tally_in
-from phalanx_launcher.operate import run_operator
-from phalanx_launcher.report.reader import Reader
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Job, Phase, Spec, decode, encode
 from phalanx_train.store.types import Entry

@@ -3,7 +3,7 @@ from argparse import ArgumentParser
 
 import pytest
 
-from phalanx_launcher import topology
+from phalanx_launcher.cli import topology
 from tests.topology.inputs import EVERY_FORMAT, NATIVE
 
 

@@ -25,8 +25,8 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
-from phalanx_train.checkpoint import tree
 from phalanx_train.errors import StateError
+from phalanx_train.shards import tree
 from phalanx_train.worker import random_state
 from phalanx_train.worker.batches.position import Position
 

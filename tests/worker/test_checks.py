@@ -10,7 +10,7 @@ from torch.optim import optimizer
 import phalanx_train as phalanx
 from phalanx_train.worker.checks.script import EARLY, Checks
 from phalanx_train.worker.checks.source import Source
-from phalanx_train.worker.contents import Contents
+from phalanx_train.worker.tracked import Contents
 from tests.worker.inline import script
 
 

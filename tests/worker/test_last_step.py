@@ -10,9 +10,10 @@ from unittest import mock
 
 import pytest
 
-from phalanx_train.checkpoint.buffer import Buffer
-from phalanx_train.worker import link, session
-from phalanx_train.worker.control import ControlPage
+from phalanx_train.ipc import link
+from phalanx_train.ipc.control import ControlPage
+from phalanx_train.shards.buffer import Buffer
+from phalanx_train.worker import session
 from tests.harness import forked
 from tests.worker.inline import script
 

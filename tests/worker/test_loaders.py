@@ -14,9 +14,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import phalanx_train as phalanx
-from phalanx_train.checkpoint import tree
 from phalanx_train.compat import dataloaders
 from phalanx_train.errors import StateError
+from phalanx_train.shards import tree
 from phalanx_train.worker import random_state
 from phalanx_train.worker.loaders.iterators import Iterators, exempt
 

@@ -6,8 +6,8 @@ import copy
 import pytest
 import torch
 
-from phalanx_train.worker.contents import Contents, load_into, state_of
 from phalanx_train.worker.overrides import Overrides
+from phalanx_train.worker.tracked import Contents, load_into, state_of
 
 
 def script(lr=0.1, betas=(0.9, 0.99), gamma=0.5, clip=1.0, token="one"):

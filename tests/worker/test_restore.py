@@ -12,14 +12,14 @@ from torch.nn.utils import prune
 from torch.testing._internal.two_tensor import TwoTensor
 
 from phalanx_train import StateError
-from phalanx_train.checkpoint.gather import Shard
-from phalanx_train.checkpoint.shard import Layout, Piece, Whole
-from phalanx_train.checkpoint.tree import flatten
 from phalanx_train.compat import linux
-from phalanx_train.worker.contents import Contents, check_saveable
+from phalanx_train.shards.gather import Shard
+from phalanx_train.shards.layout import Layout, Piece, Whole
+from phalanx_train.shards.tree import flatten
 from phalanx_train.worker.digests import digest
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.rewind import rewind
+from phalanx_train.worker.tracked import Contents, check_saveable
 from tests.harness.releases import RELEASE
 
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 
-from phalanx_launcher import cadence
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.agent import snapshot_timing
+from phalanx_launcher.cli.main import run_operator
 from tests.worker.inline import configure
 
 # Each is killed at its point "here" of step 9, once the step that is given has been sealed; and resumes from that.
@@ -632,5 +632,5 @@ def test_auto_goes_on_taking_snapshots_when_steps_slow_down(job):
 
 
 def test_auto_leaves_the_time_that_its_budget_asks_for_and_bids_a_few_steps_ahead():
-    assert cadence.pause_after(0.3) == pytest.approx(20) and cadence.pause_after(0) > 0
-    assert [cadence.lead_at(rate) for rate in (0, 1, 30, 1e6)] == [1, 1, 2, 4]
+    assert snapshot_timing.pause_after(0.3) == pytest.approx(20) and snapshot_timing.pause_after(0) > 0
+    assert [snapshot_timing.lead_at(rate) for rate in (0, 1, 30, 1e6)] == [1, 1, 2, 4]

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from phalanx_launcher.operate import run_operator
+from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import PhalanxError
 from tests.harness.releases import needs_fsdp_on_cpu
 

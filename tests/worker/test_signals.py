@@ -9,7 +9,7 @@ from tests.harness.machine import PATIENCE
 
 SCRIPT = """
 import multiprocessing, os, signal, sys, torch
-from phalanx_train.worker.control import HOLD, PASS, ControlPage
+from phalanx_train.ipc.control import HOLD, PASS, ControlPage
 from phalanx_train.worker.signals import StopSignals
 
 def start():

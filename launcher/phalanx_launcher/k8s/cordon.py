@@ -6,8 +6,8 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 
-from phalanx_launcher.k8s.client import Client, Object, UnansweredError, connected
-from phalanx_launcher.k8s.identity import Identity
+from phalanx_launcher.config.k8s_client import Client, Object, UnansweredError, connected
+from phalanx_launcher.config.pod_identity import Identity
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import socket
 
 from aiohttp import web
 
-from phalanx_launcher.k8s.identity import POD_IP, PROBE_PORT
+from phalanx_launcher.config.pod_identity import POD_IP, PROBE_PORT
 from phalanx_launcher.observe.web import bind
 from phalanx_train.engine.membership import Membership
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from phalanx_launcher.text import printable
+from phalanx_launcher.util.text import printable
 
 MAX_BYTES = 4096  # the kubelet keeps only the end of a longer one
 _MAX_HEADLINE_BYTES = 1024

@@ -8,13 +8,13 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from phalanx_launcher.narration import Timing
-from phalanx_launcher.observe.chronicle import STALLED, standings
+from phalanx_launcher.observe.emitter import STALLED, standings
+from phalanx_launcher.observe.recovery_log import Timing
 from phalanx_launcher.observe.timekeeper import Timekeeper
 from phalanx_train import __version__
 from phalanx_train.engine.membership import Membership
+from phalanx_train.ipc.control import ControlPage
 from phalanx_train.protocol.records import Fault, Phase, Standing
-from phalanx_train.worker.control import ControlPage
 
 _BUCKETS = (0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # seconds
 

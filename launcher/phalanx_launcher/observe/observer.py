@@ -6,18 +6,18 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from phalanx_launcher.narration import Recovery, Timing
 from phalanx_launcher.observe import web
-from phalanx_launcher.observe.chronicle import Chronicle
-from phalanx_launcher.observe.journal import Journal
+from phalanx_launcher.observe.emitter import Chronicle
+from phalanx_launcher.observe.log_writer import Journal
+from phalanx_launcher.observe.recovery_log import Recovery, Timing
 from phalanx_launcher.observe.timekeeper import Timekeeper
 from phalanx_train.engine.membership import Membership
+from phalanx_train.ipc.control import ControlPage
 from phalanx_train.net.address import Address
 from phalanx_train.protocol.records import Job
-from phalanx_train.worker.control import ControlPage
 
 if TYPE_CHECKING:  # it imports torch, and the operator's commands import this package
-    from phalanx_launcher.options import Options
+    from phalanx_launcher.config.options import Options
 
 log = logging.getLogger(__name__)
 

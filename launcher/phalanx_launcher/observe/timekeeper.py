@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from phalanx_launcher.observe.tally import PERIOD, Effective, Marks, Stint, Tally, effective, extend, tally_in, thin
 from phalanx_train.engine.membership import Membership
+from phalanx_train.ipc.control import ControlPage
 from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, Seal, decode, encode
 from phalanx_train.store.types import Put, Span, StoreError, Txn, unchanged
-from phalanx_train.worker.control import ControlPage
 
 _GLANCE = 0.2  # seconds between two looks at the workers' step
 _LAST_WRITE = 1.0  # seconds by which the tally may delay the agent's exit

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import Address, family_of, listen, listening_address, resolve
-from phalanx_train.parsing import whole_number
+from phalanx_train.util.parsing import whole_number
 
 _quiet = logging.Logger(__name__, logging.CRITICAL)
 

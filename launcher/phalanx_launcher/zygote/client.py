@@ -13,13 +13,13 @@ from collections.abc import Callable, Coroutine, Iterable
 
 import psutil
 
-from phalanx_launcher.processes import adopt_orphans, descendants, is_stopped, kill_all
+from phalanx_launcher.util.processes import adopt_orphans, descendants, is_stopped, kill_all
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.messages import Exited, Launch, Learnt, Mismatch, Raised, Recipe, Seen
 from phalanx_launcher.zygote.starter import Starter
-from phalanx_train.aio import Bell
 from phalanx_train.errors import InfrastructureError
-from phalanx_train.worker.link import SOCKET_VARIABLE
+from phalanx_train.ipc.link import SOCKET_VARIABLE
+from phalanx_train.util.aio import Bell
 
 log = logging.getLogger(__name__)
 

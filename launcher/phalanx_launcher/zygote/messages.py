@@ -49,7 +49,7 @@ class Sweep(Struct, tag=True):
 
 
 class Learn(Struct, tag=True):
-    """Preload what can be of a lesson, which audition.py describes. Answered by `Learnt`."""
+    """Preload what can be of a lesson, which trial_import.py describes. Answered by `Learnt`."""
 
     lesson: list[str]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.processes import kill_all
+from phalanx_launcher.util.processes import kill_all
 
 POLL_INTERVAL = 0.02
 _STATE, _THREADS, _EXIT_STATUS = 0, 17, 49  # in /proc/PID/stat, after the name

@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from phalanx_launcher.processes import adopt_orphans, descendants, die_with, kill_all, signal_if_handled
-from phalanx_launcher.zygote import audition, messages, monitor, worker
+from phalanx_launcher.util.processes import adopt_orphans, descendants, die_with, kill_all, signal_if_handled
+from phalanx_launcher.zygote import messages, monitor, trial_import, worker
 from phalanx_launcher.zygote.messages import (
     Exited,
     Forward,
@@ -31,11 +31,11 @@ from phalanx_launcher.zygote.messages import (
     Sweep,
     Swept,
 )
-from phalanx_launcher.zygote.notebook import Notebook
+from phalanx_launcher.zygote.preloaded import CORE, Stock
 from phalanx_launcher.zygote.source import Script
-from phalanx_launcher.zygote.stock import CORE, Stock
+from phalanx_launcher.zygote.worker_reports import Notebook
 from phalanx_train.compat import linux
-from phalanx_train.worker.control import ControlPage
+from phalanx_train.ipc.control import ControlPage
 
 # Slurm and Kubernetes signal every process of a job. It is the agent's part to act on that.
 _LEFT_TO_THE_AGENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -102,7 +102,7 @@ class _Zygote:
         self._send(Ready())
         while True:
             if self._lesson and self._audition is None:
-                self._audition = audition.start(self.stock, self._lesson)
+                self._audition = trial_import.start(self.stock, self._lesson)
             watched = [fd for fd in (self._channel.fileno(), self._woken, self._audition) if fd is not None]
             readable, _, _ = select.select(watched, [], [], _READING_INTERVAL if self._notebooks else None)
             self._read_notebooks()
@@ -133,7 +133,7 @@ class _Zygote:
                 self._read_notebooks()
                 self._notebooks = []
                 self._send(Swept())
-            case Learn(lesson) if self._cold_because or not audition.has_candidates(lesson):
+            case Learn(lesson) if self._cold_because or not trial_import.has_candidates(lesson):
                 self._send(Learnt(len(lesson), [], {}))
             case Learn(lesson):
                 self._lesson = lesson

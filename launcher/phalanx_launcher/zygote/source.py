@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-RUN_PATH = "phalanx_launcher.run_path"
+RUN_PATH = "phalanx_launcher.zygote.run_path"
 UNKNOWN = "="  # stands for a variable whose name is computed; no real name can be this
 _MAX_FILES = 200
 _MAX_FILE_BYTES = 1 << 20

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.messages import Recipe
 from phalanx_launcher.zygote.source import Script
-from phalanx_train.worker.control import ControlPage
-from phalanx_train.worker.link import SOCKET_VARIABLE
+from phalanx_train.ipc.control import ControlPage
+from phalanx_train.ipc.link import SOCKET_VARIABLE
 
 # The working directory must not shadow what the zygote imports.
 _BOOT = "import sys; sys.flags.safe_path or sys.path.pop(0); from phalanx_launcher.zygote.server import main; main()"

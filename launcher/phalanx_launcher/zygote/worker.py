@@ -14,13 +14,13 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
-from phalanx_launcher.zygote.curtain import Curtain
 from phalanx_launcher.zygote.messages import MAX_MESSAGE, MAX_TRACE, Launch, Raised
-from phalanx_launcher.zygote.notebook import Notebook
-from phalanx_launcher.zygote.stock import Stock
+from phalanx_launcher.zygote.preload_finder import Curtain
+from phalanx_launcher.zygote.preloaded import Stock
+from phalanx_launcher.zygote.worker_reports import Notebook
 
 _OURS = os.path.dirname(__file__)
-_BOOT = os.path.join(os.path.dirname(_OURS), "boot")
+_BOOT = os.path.join(_OURS, "boot")
 
 
 def can_interpret(command: Sequence[str]) -> bool:

@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
 
-from phalanx_train.aio import in_thread
 from phalanx_train.checkpoint.cold import bucket_errors
 from phalanx_train.errors import UsageError
+from phalanx_train.util.aio import in_thread
 
 if TYPE_CHECKING:
     from obstore.store import RetryConfig

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from phalanx_train.command import Command
 from phalanx_train.errors import UsageError
+from phalanx_train.util.command import Command
 
 FORMAT = 1
 DEFAULT_KEEP = 2

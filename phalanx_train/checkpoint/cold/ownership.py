@@ -17,18 +17,18 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from phalanx_train.aio import in_background
 from phalanx_train.checkpoint.cold.launch import Launch, Request
 from phalanx_train.checkpoint.cold.registry import Status
-from phalanx_train.checkpoint.cold.shelf import Shelf
+from phalanx_train.checkpoint.cold.store import Shelf
 from phalanx_train.checkpoint.cold.takeover import await_vacancy, take
-from phalanx_train.command import Command, describe
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import InfrastructureError, PhalanxError, UnfitError, UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import START, Fault, Job, Peer
+from phalanx_train.util.aio import in_background
+from phalanx_train.util.command import Command, describe
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from typing import TypeVar
 import msgspec
 import psutil
 
+from phalanx_train.checkpoint.cold.backend import Place
 from phalanx_train.checkpoint.cold.launch import FORMAT, Claim, Launch, Versioned
-from phalanx_train.checkpoint.cold.place import Place
 from phalanx_train.errors import PhalanxError, SupersededError
 
 LAUNCHES = "launches"

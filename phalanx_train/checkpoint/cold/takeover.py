@@ -7,12 +7,12 @@ import secrets
 import time
 from collections.abc import Sequence
 
-from phalanx_train.aio import in_background
 from phalanx_train.checkpoint.cold.launch import Claim, Launch, Request, plan, prefix_of, step_of
 from phalanx_train.checkpoint.cold.registry import Status
-from phalanx_train.checkpoint.cold.shelf import Shelf
-from phalanx_train.command import Command
+from phalanx_train.checkpoint.cold.store import Shelf
 from phalanx_train.errors import InfrastructureError, SupersededError, UsageError
+from phalanx_train.util.aio import in_background
+from phalanx_train.util.command import Command
 
 log = logging.getLogger(__name__)
 

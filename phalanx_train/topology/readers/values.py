@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from phalanx_train.errors import UsageError
-from phalanx_train.parsing import whole_number
+from phalanx_train.util.parsing import whole_number
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

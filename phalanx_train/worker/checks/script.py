@@ -4,15 +4,15 @@ import ast
 import time
 from types import FrameType
 
-from phalanx_train.checkpoint.collector import uncollected
 from phalanx_train.errors import StateError
+from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.checks import carried, loops, prefetchers, unset
 from phalanx_train.worker.checks.counters import Counters
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.source import Source, stack
-from phalanx_train.worker.contents import Contents
 from phalanx_train.worker.copies import Copies
+from phalanx_train.worker.tracked import Contents
 from phalanx_train.worker.variables import Variables
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot

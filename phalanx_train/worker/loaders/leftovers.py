@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from phalanx_train.checkpoint import tree
 from phalanx_train.errors import StateError
+from phalanx_train.shards import tree
 from phalanx_train.worker.exemptions import is_untracked
 from phalanx_train.worker.holdings import is_stateful
 

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 
-from phalanx_launcher.k8s.gang.api import CLAIM_LABEL, GATE, GROUP, VERSION, gang_claim
-from phalanx_launcher.k8s.gang.tenure import read_claim
+from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, GROUP, VERSION, gang_claim
+from phalanx_launcher.k8s.gang.allocation import read_claim
 from phalanx_train.protocol.keys import CLAIMS
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Delete, Span, Txn

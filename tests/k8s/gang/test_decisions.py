@@ -7,8 +7,10 @@ from dataclasses import replace as changed
 import pytest
 from msgspec.structs import replace
 
+from phalanx_launcher.cli.main import run_operator
+from phalanx_launcher.config.gang_api import CLAIM_LABEL, NODE_ANNOTATION
 from phalanx_launcher.k8s.gang import objects
-from phalanx_launcher.k8s.gang.api import CLAIM_LABEL, NODE_ANNOTATION
+from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, keys_of, read_claim
 from phalanx_launcher.k8s.gang.controller import Controller
 from phalanx_launcher.k8s.gang.decide import Pin, Release, decide, errands
 from phalanx_launcher.k8s.gang.fit import objection
@@ -35,9 +37,7 @@ from phalanx_launcher.k8s.gang.model import (
 from phalanx_launcher.k8s.gang.progress import is_its_own
 from phalanx_launcher.k8s.gang.seating import choose, shortfall
 from phalanx_launcher.k8s.gang.standing import status_of
-from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, keys_of, read_claim
 from phalanx_launcher.k8s.gang.world import World
-from phalanx_launcher.operate import run_operator
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Layout, Placement
 from phalanx_train.protocol.keys import CLAIMS, Keys

@@ -6,7 +6,7 @@ import os
 import signal
 from argparse import ArgumentParser, Namespace
 
-from phalanx_launcher.jobs import connected, endpoint_of
+from phalanx_launcher.util.jobs import connected, endpoint_of
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.store.endpoint import Endpoint
 

@@ -9,8 +9,9 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from http import HTTPStatus
 
+from phalanx_launcher.config.gang_api import CLAIM_LABEL
 from phalanx_launcher.k8s.gang import objects
-from phalanx_launcher.k8s.gang.api import CLAIM_LABEL
+from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, read_claim, salvage
 from phalanx_launcher.k8s.gang.decide import Evict, Pin, Release, decide, errands
 from phalanx_launcher.k8s.gang.fleet import Fleet
 from phalanx_launcher.k8s.gang.model import GangClaim, Progress, Stage
@@ -18,15 +19,14 @@ from phalanx_launcher.k8s.gang.progress import job_id_of, read_progress
 from phalanx_launcher.k8s.gang.reflector import Reflector
 from phalanx_launcher.k8s.gang.server import FAILURES, ApiServer, Claims, Nodes, Pods, Policies, code_of, explain
 from phalanx_launcher.k8s.gang.standing import TROUBLED, status_of
-from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, read_claim, salvage
 from phalanx_launcher.k8s.gang.world import Gang, World
-from phalanx_train.aio import Bell
 from phalanx_train.protocol.keys import CLAIMS
 from phalanx_train.protocol.records import Claim, RecordError, decode
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import Change, Span, StoreUnavailableError
+from phalanx_train.util.aio import Bell
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from phalanx_launcher.k8s.gang.care import adopt, new_tenure, tend
+from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, Seat, Tenure, free, hold, keys_of
 from phalanx_launcher.k8s.gang.model import Pod, Stage, Want
+from phalanx_launcher.k8s.gang.reconcile import adopt, new_tenure, tend
+from phalanx_launcher.k8s.gang.requests import want_of
 from phalanx_launcher.k8s.gang.seating import choose, shortfall
-from phalanx_launcher.k8s.gang.tenure import QUEUE, Queue, Seat, Tenure, free, hold, keys_of
-from phalanx_launcher.k8s.gang.wants import want_of
 from phalanx_launcher.k8s.gang.world import Counting, Gang, World
 from phalanx_train.planner import FairQueue
 from phalanx_train.protocol.decision import Decision

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from lightkube.utils.quantity import parse_quantity
 
-from phalanx_launcher.k8s.gang.api import CLAIM_LABEL, GATE, NODE_ANNOTATION
+from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, NODE_ANNOTATION
+from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, UID_LABEL, Identity
 from phalanx_launcher.k8s.gang.model import (
     Amounts,
     ClaimSpec,
@@ -27,7 +28,6 @@ from phalanx_launcher.k8s.gang.model import (
     Term,
     Toleration,
 )
-from phalanx_launcher.k8s.identity import ATTEMPT_LABEL, UID_LABEL, Identity
 
 Json = Mapping[str, Any]
 T = TypeVar("T")

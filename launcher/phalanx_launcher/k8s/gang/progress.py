@@ -1,8 +1,8 @@
 """The epoch and the last seal of a gang's job."""
 
+from phalanx_launcher.config.pod_identity import Identity
 from phalanx_launcher.k8s.gang.model import GangClaim, Progress, Stage
 from phalanx_launcher.k8s.gang.world import Gang
-from phalanx_launcher.k8s.identity import Identity
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Job, RecordError, Seal, decode
 from phalanx_train.store.interface import Store

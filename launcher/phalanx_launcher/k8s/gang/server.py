@@ -20,10 +20,10 @@ from lightkube.models.meta_v1 import DeleteOptions, ObjectMeta, Preconditions
 from lightkube.resources.core_v1 import Pod as PodResource
 from lightkube.types import PatchType
 
-from phalanx_launcher.k8s.gang.api import GROUP, LEVELS_ANNOTATION, NODE_ANNOTATION, VERSION
+from phalanx_launcher.config.gang_api import GROUP, LEVELS_ANNOTATION, NODE_ANNOTATION, VERSION
+from phalanx_launcher.config.pod_identity import account_folder
 from phalanx_launcher.k8s.gang.model import GangClaim, Pod, Requirement, Term
 from phalanx_launcher.k8s.gang.objects import Json
-from phalanx_launcher.k8s.identity import account_folder
 from phalanx_train.errors import UsageError
 
 T = TypeVar("T")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from phalanx_launcher.k8s.gang.api import GATE
+from phalanx_launcher.config.gang_api import GATE
+from phalanx_launcher.k8s.gang.allocation import Tenure
 from phalanx_launcher.k8s.gang.decide import least_of, why_never, why_not_now
 from phalanx_launcher.k8s.gang.model import Condition, GangClaim, Stage, Status, Want
-from phalanx_launcher.k8s.gang.tenure import Tenure
-from phalanx_launcher.k8s.gang.wants import want_of
+from phalanx_launcher.k8s.gang.requests import want_of
 from phalanx_launcher.k8s.gang.world import Gang, World
 from phalanx_train.protocol.obstacles import names
 from phalanx_train.topology import Tree

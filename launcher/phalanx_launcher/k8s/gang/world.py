@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
+from phalanx_launcher.k8s.gang.allocation import Queue, Tenure, keys_of
 from phalanx_launcher.k8s.gang.fit import objection
 from phalanx_launcher.k8s.gang.fleet import Fleet
 from phalanx_launcher.k8s.gang.model import GangClaim, Load, Needs, Pod, Policy, Stage
-from phalanx_launcher.k8s.gang.tenure import Queue, Tenure, keys_of
 from phalanx_train.protocol.records import Claim
 from phalanx_train.protocol.view import Seen
 from phalanx_train.topology.tree import natural

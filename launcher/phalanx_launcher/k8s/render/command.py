@@ -5,8 +5,8 @@ import re
 from argparse import REMAINDER, ArgumentParser, Namespace
 from typing import Any
 
-from phalanx_launcher.arguments import whole
 from phalanx_launcher.k8s.render import values
+from phalanx_launcher.util.arguments import whole
 from phalanx_train.errors import ExitCode
 
 ETCD = "etcd://" + ",".join(f"phalanx-etcd-{member}.phalanx-etcd.phalanx-system.svc:2379" for member in range(3))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from phalanx_launcher.k8s.gang.api import CLAIM_LABEL, GATE, GROUP, gang_claim
-from phalanx_launcher.k8s.identity import NAME_LABEL
+from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, GROUP, gang_claim
+from phalanx_launcher.config.pod_identity import NAME_LABEL
 from phalanx_launcher.k8s.render.order import REPLICATED_JOB, Order
 from phalanx_launcher.k8s.render.pod import CONTAINER, pod_spec
 from phalanx_train.errors import ExitCode

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from phalanx_launcher.flags import parse_flags
-from phalanx_launcher.k8s import identity
+from phalanx_launcher.config import pod_identity
+from phalanx_launcher.config.flags import parse_flags
+from phalanx_launcher.config.options import MAX_NODES
 from phalanx_launcher.k8s.render.values import pairs
-from phalanx_launcher.options import MAX_NODES
 from phalanx_train.engine.settings import parse_conf, split_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Layout
@@ -104,8 +104,8 @@ def _variables(flags: Namespace) -> dict[str, str]:
         "PET_NNODES": flags.nodes,
         "PET_RDZV_ENDPOINT": flags.etcd,
         "PET_COLD_DIR": flags.cold_dir,
-        identity.PROBE_PORT: str(flags.probe_port),
-        identity.LEVELS: flags.topology_levels,
+        pod_identity.PROBE_PORT: str(flags.probe_port),
+        pod_identity.LEVELS: flags.topology_levels,
         "PHALANX_ETCD_CACERT": flags.etcd_ca_secret and f"{SECRETS}/etcd-ca/ca.crt",
         "PHALANX_ETCD_CERT": flags.etcd_cert_secret and f"{SECRETS}/etcd-cert/tls.crt",
         "PHALANX_ETCD_KEY": flags.etcd_cert_secret and f"{SECRETS}/etcd-cert/tls.key",
@@ -115,7 +115,12 @@ def _variables(flags: Namespace) -> dict[str, str]:
     for name, flag in (("PHALANX_ETCD_PASSWORD", "--etcd-user-secret"), (secret.VARIABLE, "--job-secret")):
         if name in given:
             raise UsageError(f"--env {name} would put a secret in the manifest; give {flag}")
-    taken = {*ours, *(variable for variable, _ in identity.DOWNWARD.values()), identity.POD_IP, identity.SWITCH}
+    taken = {
+        *ours,
+        *(variable for variable, _ in pod_identity.DOWNWARD.values()),
+        pod_identity.POD_IP,
+        pod_identity.SWITCH,
+    }
     if clash := given.keys() & (taken | {ETCD_USER} if flags.etcd_user_secret else taken):
         raise UsageError(f"--env cannot set {min(clash)}, on which the rendered JobSet relies")
     return ours | defaults | given

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from phalanx_launcher.k8s import identity
+from phalanx_launcher.config import pod_identity
 from phalanx_launcher.k8s.probes import LIVE, READY
 from phalanx_launcher.k8s.render.order import ETCD_USER, SECRETS, SHARED_MEMORY, Order
 from phalanx_launcher.k8s.render.values import pairs
@@ -53,7 +53,7 @@ def _literal(text: str) -> str:
 
 def _apart(order: Order) -> Object:
     """A Node's loss must not take both copies of a shard."""
-    ours = {"matchLabels": {identity.NAME_LABEL: order.flags.name}}
+    ours = {"matchLabels": {pod_identity.NAME_LABEL: order.flags.name}}
     term = {"labelSelector": ours, "topologyKey": "kubernetes.io/hostname"}
     if order.flags.share_nodes:
         wish = {"weight": 100, "podAffinityTerm": term}
@@ -89,7 +89,7 @@ def _container(order: Order, mounts: list[Object]) -> Object:
 
 
 def _variables(order: Order) -> list[Object]:
-    downward = [*identity.DOWNWARD.values(), (identity.POD_IP, "status.podIP")]
+    downward = [*pod_identity.DOWNWARD.values(), (pod_identity.POD_IP, "status.podIP")]
     variables: list[Object] = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": at}}} for name, at in downward]
     variables.append({"name": VARIABLE, "valueFrom": {"secretKeyRef": {"name": order.job_secret, "key": "token"}}})
     if secret := order.flags.etcd_user_secret:

@@ -1,0 +1,87 @@
+"""A member's part in a planned move or a stop: it has its workers halt after the step that the engine names."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from phalanx_launcher.agent.shutdown import Departure
+from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_train.engine.membership import Membership
+from phalanx_train.ipc.control import CLOSED, HOLD, OPEN, PASS, ControlPage
+from phalanx_train.protocol.records import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_SIGNAL_TIME = 1.0  # seconds for a signal to reach halted workers, before they may go on
+
+
+class Handover:
+    def __init__(self, membership: Membership, page: ControlPage, plane: EpochPlane, departure: Departure) -> None:
+        self._membership = membership
+        self._bell = membership.bell
+        self._epoch = membership.epoch
+        self._page = page
+        self._plane = plane
+        self._departure = departure
+
+    async def run(self, has_state: Callable[[], bool]) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._watch_for_stop())
+            group.create_task(self._move(has_state))
+
+    async def admit(self, halted: bool) -> bool:
+        """Return when a worker may go on; or, with False, when it never will."""
+        page = self._page
+        await self._bell.until(
+            lambda: page.over >= self._epoch or (page.gate == OPEN if halted else page.gate != CLOSED)
+        )
+        return page.over < self._epoch
+
+    def call_off(self) -> None:
+        """The workers are about to get a signal, and their handlers must be able to run."""
+        membership = self._membership
+        self._page.sigterm = PASS
+        if membership.job.stop or self._departure.stopping:
+            self._departure.stop_now()
+            membership.hand_over(membership.me.node, "its workers are stopping")
+        asyncio.get_running_loop().call_later(_SIGNAL_TIME, self._open)  # a relaunch would repeat any step they began
+
+    async def _watch_for_stop(self) -> None:
+        membership, departure = self._membership, self._departure
+        await self._bell.until(lambda: departure.signals or membership.job.stop)
+        self._page.sigterm = HOLD
+        await self._bell.until(lambda: membership.job.stop)
+        if membership.job.spec.cold_every is None or not self._page.reached:  # there is nothing to save
+            departure.stop_now()
+        else:
+            log.info("stopping after the current step, for %s; a second signal stops at once", membership.job.stop)
+
+    async def _move(self, has_state: Callable[[], bool]) -> None:
+        membership, page = self._membership, self._page
+        await self._bell.until(lambda: membership.job.move and not (membership.is_over or self._departure.stopping))
+        move = membership.job.move
+        assert move
+        if not move.stop:
+            log.info("handing over: %s: %s", move.node, move.detail)
+        if has_state():
+            # A worker that has found the gate open had written its step before, so none is past the bid.
+            page.gate = CLOSED
+            membership.presence.update(bid=Checkpoint(self._epoch, page.reached + 1))
+            await self._bell.until(self._named_step)
+            page.gate = step = self._named_step()
+            self._plane.hurry()
+            self._bell.ring()
+            if not (sealer := self._plane.sealer):
+                return
+            sealer.last_step = step
+            await self._bell.until(lambda: sealer.has_settled(step))
+        membership.hand_over(move.node, move.detail)
+
+    def _open(self) -> None:
+        if self._membership.epoch == self._epoch:
+            self._page.gate = OPEN
+            self._bell.ring()
+
+    def _named_step(self) -> int:
+        job = self._membership.job
+        return (job.epoch == self._epoch and job.move and job.move.step) or 0

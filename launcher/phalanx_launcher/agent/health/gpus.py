@@ -1,0 +1,185 @@
+"""What NVML says of the GPUs. Any error but one that names a fault means only that it cannot tell."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from phalanx_launcher.agent.health import recovery
+from phalanx_launcher.agent.health.visible import Gpu, visible_gpus
+
+_POLL = 0.25
+_MAX_EVENTS = 1000  # in one look: a faulty script can raise XIDs without end
+_LINK_ASLEEP = 2  # NVML_NVLINK_STATE_SLEEP, which older bindings lack
+_LOST = "has fallen off the bus"
+_FAULTS = {pynvml.NVML_ERROR_GPU_IS_LOST: _LOST, pynvml.NVML_ERROR_RESET_REQUIRED: "needs a reset"}
+
+
+class _Session:
+    """NVML counts its starts and shutdowns, so each sensor has its own, and one that hangs does not hold the other."""
+
+    def __init__(self) -> None:
+        self.gpus: list[Gpu] = []
+        self._started = False
+        with contextlib.suppress(pynvml.NVMLError):  # no driver
+            pynvml.nvmlInit()
+            self._started = True
+            self.gpus = visible_gpus()
+
+    def close(self) -> None:
+        if self._started:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+
+class Xids:
+    """The first XID that leaves a GPU of no use. It stands for good."""
+
+    def __init__(self) -> None:
+        self._found = ""
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._session: _Session | None = None
+        self._events: Any = None
+        self._numbers: dict[int, int] = {}  # of the GPUs that report events, by the address of their handles
+
+    def look(self) -> str:
+        with self._lock:
+            if not self._closed.is_set():
+                if not self._session:
+                    self._session = _Session()
+                    self._subscribe(self._session)
+                if self._numbers and not self._found:
+                    self._found = self._drain()
+            return self._found
+
+    def wait(self) -> bool:
+        """Block until there is one, or none can come. A wait inside NVML could take the event that `look` is after."""
+        while not self.look():
+            if not self._numbers or self._closed.wait(_POLL):
+                return False
+        return True
+
+    def stop(self) -> None:
+        self._closed.set()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._events:
+                with contextlib.suppress(pynvml.NVMLError):
+                    pynvml.nvmlEventSetFree(self._events)
+            if self._session:
+                self._session.close()
+
+    def _drain(self) -> str:
+        with contextlib.suppress(pynvml.NVMLError):  # a timeout, once the queue is empty
+            for _ in range(_MAX_EVENTS):
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                if event.eventType == pynvml.nvmlEventTypeXidCriticalError and recovery.is_fatal(
+                    event.eventData, _recovery_action(event.device)
+                ):
+                    number = self._numbers.get(_address(event.device))
+                    return f"{'a GPU' if number is None else f'GPU {number}'} reported XID {event.eventData}"
+        return ""
+
+    def _subscribe(self, session: _Session) -> None:
+        for gpu in session.gpus:
+            if gpu.handle:
+                with contextlib.suppress(pynvml.NVMLError):
+                    self._events = self._events or pynvml.nvmlEventSetCreate()
+                    pynvml.nvmlDeviceRegisterEvents(gpu.handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
+                    self._numbers[_address(gpu.handle)] = gpu.number
+
+
+class Gpus:
+    """The faults that have to be asked for."""
+
+    def __init__(self) -> None:
+        self._session: _Session | None = None
+        self._patients: list[_Patient] = []
+
+    def look(self) -> str:
+        if not self._session:
+            self._session = _Session()
+            self._patients = [_Patient(gpu) for gpu in self._session.gpus]
+        findings = [f"GPU {each.gpu.number} {finding}" for each in self._patients if (finding := each.look())]
+        return findings[0] if findings else ""
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+
+class _Patient:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._damage = _LOST if gpu.lost else ""  # it stands for good
+        self._ecc_errors: int | None = None
+        self._grades_errors = (
+            False  # it tells of an ECC error that it could not contain, by an XID or a recovery action
+        )
+        self._links: dict[int, bool] = dict.fromkeys(range(pynvml.NVML_NVLINK_MAX_LINKS), False)  # whether ever up
+
+    def look(self) -> str:
+        if self._damage or not self.gpu.handle:
+            return self._damage
+        self._ask(pynvml.nvmlDeviceGetMemoryInfo)  # it shows the loss of a GPU that has no ECC
+        action = _recovery_action(self.gpu.handle)
+        self._grades_errors |= action is not None
+        self._look_at_memory()
+        down = [link for link in list(self._links) if self._has_gone_down(link)]
+        return self._damage or recovery.need(action) or (f"has lost NVLink {', '.join(map(str, down))}" if down else "")
+
+    def _look_at_memory(self) -> None:
+        rows = self._ask(pynvml.nvmlDeviceGetRemappedRows)
+        self._grades_errors |= rows is not None  # from Ampere on
+        uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        if (errors := self._ask(pynvml.nvmlDeviceGetTotalEccErrors, *uncorrected)) is not None:
+            if self._ecc_errors is not None and errors > self._ecc_errors and not self._grades_errors:
+                self._damage = "has had an uncorrected ECC error"
+            self._ecc_errors = errors
+        *_, failed = rows or (False,)
+        if failed:
+            self._damage = "has failed to remap a row of its memory"
+
+    def _has_gone_down(self, link: int) -> bool:
+        try:
+            up = pynvml.nvmlDeviceGetNvLinkState(self.gpu.handle, link) == pynvml.NVML_FEATURE_ENABLED
+        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_InvalidArgument, pynvml.NVMLError_FunctionNotFound):
+            if not self._links[link]:
+                del self._links[link]
+            return False
+        except pynvml.NVMLError:
+            return False
+        self._links[link] |= up
+        return self._links[link] and not up and not self._is_asleep(link)
+
+    def _is_asleep(self, link: int) -> bool:
+        """An idle link may be put to sleep, to save power."""
+        return _field(self.gpu.handle, pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link) == _LINK_ASLEEP
+
+    def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return query(self.gpu.handle, *arguments)
+        except pynvml.NVMLError as error:
+            self._damage = self._damage or _FAULTS.get(error.value, "")
+            return None
+
+
+def _recovery_action(handle: Any) -> int | None:
+    return _field(handle, recovery.FIELD) if handle else None
+
+
+def _field(handle: Any, field: int, scope: int = 0) -> int | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        (answer,) = pynvml.nvmlDeviceGetFieldValues(handle, [(field, scope)])
+        if answer.nvmlReturn == pynvml.NVML_SUCCESS:
+            return int(answer.value.uiVal)
+    return None
+
+
+def _address(handle: Any) -> int:
+    return ctypes.cast(handle, ctypes.c_void_p).value or 0

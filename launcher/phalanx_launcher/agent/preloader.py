@@ -1,0 +1,95 @@
+"""Has the zygote preload what the script imports: on a member from its own workers, on a spare from a member."""
+
+import asyncio
+import contextlib
+import logging
+import zlib
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from phalanx_launcher.zygote.client import Zygote
+from phalanx_launcher.zygote.messages import Refusal
+from phalanx_launcher.zygote.preloaded import CORE
+from phalanx_train.engine.membership import Membership
+from phalanx_train.net.address import Address
+from phalanx_train.net.frames import Connection
+from phalanx_train.net.peers import PeerServer, closed, dial
+from phalanx_train.protocol.records import Peer
+
+log = logging.getLogger(__name__)
+
+_QUIET = 2.0  # seconds without a new import, after which the script is taken to have started
+_PAGE = 50  # entries that fit one message
+
+
+class AskLesson(Struct, tag=True):
+    """Answered by a `Lesson` once there is more of it."""
+
+    known: Annotated[int, Meta(ge=0)]
+
+
+class Lesson(Struct, tag=True):
+    entries: list[str]
+
+
+_LESSON = msgspec.msgpack.Decoder(Lesson)
+
+
+def _describe(package: str, refusal: Refusal) -> str:
+    if refusal.in_part:
+        return f"warm, now with part of {package}; each restart imports {refusal.module}, which {refusal.why}"
+    return f"{package} is not preloaded, so each restart imports it: it {refusal.why}"
+
+
+class Lessons:
+    def __init__(self, membership: Membership, zygote: Zygote) -> None:
+        self._membership = membership
+        self._zygote = zygote
+        self._bell = membership.bell
+
+    def serve(self, peers: PeerServer) -> None:
+        peers.route(AskLesson, self._answer)
+
+    async def teach(self) -> None:
+        zygote, told = self._zygote, set[tuple[str, bool]]()
+        while True:
+            await self._bell.until(lambda: zygote.ready and zygote.learnt.length < len(zygote.lesson))
+            length = 0
+            while length < len(zygote.lesson):
+                length = len(zygote.lesson)
+                await asyncio.sleep(_QUIET)
+            learnt = await zygote.learn()
+            for package, refusal in sorted(learnt.refused.items()):
+                if (package, refusal.in_part) not in told:
+                    told.add((package, refusal.in_part))
+                    log.info("%s", _describe(package, refusal))
+            if packages := sorted({module.partition(".")[0] for module in learnt.modules} - {*CORE, *learnt.refused}):
+                log.info("warm, now with %s", ", ".join(packages))
+
+    async def attend(self) -> None:
+        """While this node is a spare, follow one member's lesson."""
+        membership = self._membership
+        while True:
+            await self._bell.until(lambda: membership.job.members and membership.me not in membership.job.members)
+            members = membership.job.members
+            teacher = members[zlib.crc32(membership.me.incarnation.encode()) % len(members)]
+            await self._bell.unless(lambda: membership.job.members != members, self._follow(teacher))  # noqa: B023
+
+    async def _follow(self, teacher: Peer) -> None:
+        known, job = 0, self._membership.job
+        while True:
+            with contextlib.suppress(OSError):
+                address = Address(teacher.host, teacher.port)
+                with contextlib.closing(await dial(address, teacher.incarnation, self._membership.key)) as connection:
+                    while True:
+                        await connection.send(AskLesson(known))
+                        entries = (await connection.receive(_LESSON)).entries
+                        known += len(entries)
+                        self._zygote.note(entries)
+            await asyncio.sleep(job.spec.lease_ttl)
+
+    async def _answer(self, connection: Connection, request: AskLesson) -> None:
+        await self._bell.unless(lambda: len(self._zygote.lesson) > request.known, closed(connection))
+        await connection.send(Lesson(list(self._zygote.lesson)[request.known : request.known + _PAGE]))

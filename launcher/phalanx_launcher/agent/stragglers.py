@@ -1,0 +1,115 @@
+"""Finds the ranks that are slow: members tell the first how long each of theirs spends outside collectives."""
+
+import asyncio
+import contextlib
+import logging
+import statistics
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from phalanx_train.engine.membership import Membership
+from phalanx_train.ipc.control import ControlPage
+from phalanx_train.ipc.link import Rank
+from phalanx_train.net.address import Address
+from phalanx_train.net.frames import Connection
+from phalanx_train.net.peers import PeerServer, Pool
+from phalanx_train.protocol.records import Job
+
+log = logging.getLogger(__name__)
+
+RATIO, MARGIN = 1.3, 0.02  # by which a rank must exceed the median of its peers: both, the second in seconds
+ROUNDS = 3  # in a row, for a node to be called slow, or well again
+_REPORTS_A_SECOND = 100  # that the first member gets at most
+
+
+class Pace(Struct, tag=True):
+    """Answered by `Usual`."""
+
+    epoch: int
+    outside: dict[Rank, float]
+
+
+class Usual(Struct, tag=True):
+    outside: dict[Rank, float]  # for each of the caller's ranks that straggles: what its peers take
+
+
+class _Verdict(NamedTuple):
+    until: float
+    usual: dict[int, float]
+
+
+_USUAL = msgspec.msgpack.Decoder(Usual)
+
+
+def stragglers(outside: Mapping[int, float], world_size: int, stages: int) -> dict[int, float]:
+    """For each rank that straggles, what is usual in its pipeline stage. A stage counts once all of it has reported."""
+    found: dict[int, float] = {}
+    size = world_size // stages
+    for ranks in (range(first, first + size) for first in range(0, world_size, size)):
+        if size > 1 and all(rank in outside for rank in ranks):
+            usual = statistics.median_low(outside[rank] for rank in ranks)
+            found |= {rank: usual for rank in ranks if outside[rank] > max(usual * RATIO, usual + MARGIN)}
+    return found
+
+
+class Stragglers:
+    def __init__(self, membership: Membership, page: ControlPage) -> None:
+        self._membership = membership
+        self._page = page
+        self._job: Job | None = None
+        self._outside: dict[int, float] = {}
+        self._verdict = _Verdict(0.0, {})
+
+    def serve(self, peers: PeerServer) -> None:
+        peers.route(Pace, self._answer)
+
+    async def run(self, job: Job) -> None:
+        """For one epoch."""
+        presence, ranks = self._membership.presence, job.ranks(self._membership.me)
+        self._job, self._outside, self._verdict, rounds = job, {}, _Verdict(0.0, {}), 0
+        with contextlib.closing(Pool(self._membership.key)) as pool:
+            while job.world_size > 1:
+                await asyncio.sleep(_interval(job))
+                outside = {rank: self._page.vitals(index).outside for index, rank in enumerate(ranks)}
+                if all(outside.values()) and (usual := await self._ask(pool, job, outside)) is not None:
+                    rounds = (rounds + 1) * (bool(usual) != bool(presence.record.slow))
+                    if rounds >= ROUNDS:
+                        self._tell(outside, usual)
+                        rounds = 0
+
+    def _tell(self, outside: dict[int, float], usual: dict[int, float]) -> None:
+        news = ""
+        if slowest := sorted(usual.keys() & outside.keys(), key=outside.__getitem__)[-1:]:
+            (rank,) = slowest
+            news = (
+                f"rank {rank} takes {outside[rank]:.3g} s a step outside collectives, and its peers {usual[rank]:.3g} s"
+            )
+        log.warning("%s", f"straggler: {news}" if news else "this node keeps pace again")
+        self._membership.presence.update(slow=news)
+
+    async def _ask(self, pool: Pool, job: Job, outside: dict[int, float]) -> dict[int, float] | None:
+        first = job.members[0]
+        with contextlib.suppress(OSError):
+            async with pool.connection(Address(first.host, first.port), first.incarnation) as connection:
+                await connection.send(Pace(job.epoch, outside))
+                return (await connection.receive(_USUAL)).outside
+        return None
+
+    async def _answer(self, connection: Connection, pace: Pace) -> None:
+        usual: dict[int, float] = {}
+        if (job := self._job) and job.epoch == pace.epoch:
+            self._outside |= pace.outside
+            if (now := time.monotonic()) >= self._verdict.until:
+                self._verdict = _Verdict(
+                    now + _interval(job) / 2, stragglers(self._outside, job.world_size, job.spec.pp)
+                )
+            usual = self._verdict.usual
+        await connection.send(Usual({rank: usual[rank] for rank in pace.outside if rank in usual}))
+
+
+def _interval(job: Job) -> float:
+    return max(1.0, len(job.members) / _REPORTS_A_SECOND)

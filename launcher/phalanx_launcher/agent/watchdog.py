@@ -1,0 +1,194 @@
+"""Watches one epoch's workers for a stop or a stall, and takes the stack of a rank that has hung."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+
+import psutil
+from msgspec.structs import replace
+
+import phalanx_launcher.zygote
+from phalanx_launcher.agent.silence import Silence
+from phalanx_launcher.util.processes import is_stopped
+from phalanx_launcher.workers.failures import may_be_timeout
+from phalanx_launcher.zygote.client import Zygote
+from phalanx_launcher.zygote.messages import MAX_TRACE
+from phalanx_train.engine.membership import Membership
+from phalanx_train.ipc.control import STACK_SIGNAL, ControlPage
+from phalanx_train.protocol.hangs import DEFAULT_TIMEOUT
+from phalanx_train.protocol.records import Failure, Fault, Job, Stall
+
+log = logging.getLogger(__name__)
+
+START_ALLOWANCE = 10  # hang timeouts, until training has begun, and for the interpreter's exit
+_LOOKS_A_TTL, _LOOKS_STOPPED = 6, 3
+_STACK_PATIENCE, _STACK_POLL = 1.0, 0.01
+_ZYGOTE = os.path.dirname(phalanx_launcher.zygote.__file__)
+
+
+class Vigil:
+    """It counts its own looks and not the clock, so time in which the whole node was suspended is no stall."""
+
+    def __init__(
+        self,
+        membership: Membership,
+        job: Job,
+        page: ControlPage,
+        zygote: Zygote,
+        has_state: Callable[[], bool],
+        expects_state: bool,
+    ) -> None:
+        self._membership = membership
+        self._job = job
+        self._page = page
+        self._zygote = zygote
+        self._has_state = has_state
+        self._expects_state = expects_state
+        self._ranks = job.ranks(membership.me)
+        self._vitals = [page.vitals(index) for index in range(len(self._ranks))]
+        self._silences = [Silence() for _ in self._ranks]
+        self._chosen = job.spec.hang_timeout is not None
+        self._timeout = DEFAULT_TIMEOUT if job.spec.hang_timeout is None else job.spec.hang_timeout
+        self._told_of_blindness = False
+
+    async def run(self) -> None:
+        interval = self._job.spec.lease_ttl / _LOOKS_A_TTL
+        pause = min(interval, max(self._timeout / 4, 0.05)) if self._timeout else interval
+        await asyncio.gather(self._find_stopped(interval), self._find_stall(pause), self._time_silences(interval))
+
+    @property
+    def marks(self) -> Stall:
+        alone = self._job.world_size == 1
+        return Stall(self._job.epoch, tuple(vitals.mark if alone else vitals.arrived for vitals in self._vitals))
+
+    def qualify(self, failure: Failure) -> Failure:
+        """Add whether it may be a collective's timeout, by its error and by how long the worker had stood still."""
+        return replace(failure, overdue=may_be_timeout(failure) and self._is_overdue(self._ranks.index(failure.rank)))
+
+    async def examine(self) -> None:
+        """If the epoch has ended in a hang on this node, log the rank's stack and kill it: it heeds no signal."""
+        membership = self._membership
+        causes = (membership.presence.record.cause, membership.job.cause)
+        ours = (Fault.HANG, self._job.epoch, membership.me.node)
+        if not (cause := next((c for c in causes if c and (c.fault, c.epoch, c.node) == ours), None)):
+            if any(c and (c.fault, c.epoch) == (Fault.CRASH, self._job.epoch) for c in causes):
+                await self._keep_hindmost_stack()
+            return
+        rank = cause.failure.rank if cause.failure else self._ranks[0]
+        log.warning("%s", cause.detail)
+        processes = self._processes(self._ranks.index(rank))
+        stacks = await self._stacks(self._ranks.index(rank), processes)
+        _log_stacks(rank, stacks)
+        if cause.failure:
+            membership.blame(replace(cause.failure, trace=stacks[:MAX_TRACE]), cause.detail, Fault.HANG)
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+    async def _keep_hindmost_stack(self) -> None:
+        """The crash may be a timeout. Whom it waited for is known only once every node's workers are dead."""
+        marks = self.marks.marks
+        index = marks.index(min(marks))
+        if self._is_overdue(index) and (stacks := await self._stacks(index, self._processes(index))):
+            self._membership.tasks.spawn(self._log_if_blamed(self._ranks[index], stacks))
+
+    async def _log_if_blamed(self, rank: int, stacks: str) -> None:
+        membership, epoch = self._membership, self._job.epoch
+        await membership.bell.until(lambda: membership.job.epoch > epoch or membership.job.phase.final)
+        cause = membership.job.cause
+        if cause and cause.failure and (cause.fault, cause.epoch, cause.failure.rank) == (Fault.HANG, epoch, rank):
+            _log_stacks(rank, stacks)
+
+    def _is_overdue(self, index: int) -> bool:
+        silence, vitals = self._silences[index], self._vitals[index]
+        return silence.after(0.0, vitals.progress, vitals.timeout).is_overdue(vitals.timeout)
+
+    async def _time_silences(self, longest_pause: float) -> None:
+        while True:
+            pauses = (max(vitals.timeout / 8, 0.05) for vitals in self._vitals if vitals.timeout)
+            await asyncio.sleep(pause := min([longest_pause, *pauses]))
+            self._silences = [
+                silence.after(pause, vitals.progress, vitals.timeout)
+                for silence, vitals in zip(self._silences, self._vitals, strict=True)
+            ]
+
+    async def _find_stopped(self, pause: float) -> None:
+        looks = [0] * len(self._ranks)
+        while max(looks) < _LOOKS_STOPPED:
+            await asyncio.sleep(pause)
+            looks = [(count + 1) * any(map(is_stopped, self._pids(index))) for index, count in enumerate(looks)]
+        rank = self._ranks[looks.index(max(looks))]
+        detail = f"rank {rank} is stopped, as by SIGSTOP"
+        self._membership.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
+
+    async def _find_stall(self, pause: float) -> None:
+        presence, last, idle = self._membership.presence, None, 0.0
+        while self._timeout:
+            await asyncio.sleep(pause)
+            marks = self.marks
+            progress = [vitals.progress for vitals in self._vitals], marks, len(self._zygote.exits)
+            last, idle = progress, idle + pause if progress == last else 0.0
+            stalled = idle >= self._timeout and self._is_hang(idle)
+            stall = marks if stalled else None
+            if stall != presence.record.stall:
+                presence.update(stall=stall)
+
+    def _is_hang(self, idle: float) -> bool:
+        if self._zygote.exits and not self._chosen:  # the last ranks may be saving
+            return False
+        if all(vitals.is_exiting for vitals in self._vitals):
+            return self._chosen and idle >= START_ALLOWANCE * self._timeout
+        if self._page.reached:
+            return True
+        if self._has_state() or self._job.stateful:
+            return (self._chosen or self._job.stateful) and idle >= START_ALLOWANCE * self._timeout
+        if not self._chosen:
+            return False
+        if not self._expects_state and any(vitals.has_reduced for vitals in self._vitals):
+            return True
+        if idle < START_ALLOWANCE * self._timeout:
+            return False
+        if not (seen := any(any(vitals.progress) for vitals in self._vitals)) and not self._told_of_blindness:
+            self._told_of_blindness = True
+            log.warning(
+                "--hang-timeout has nothing to go by so far: it needs commit(), or fenced collectives in a Python "
+                "that has Phalanx installed"
+            )
+        return seen
+
+    def _pids(self, index: int) -> set[int]:
+        """The process that was started, and the one that trains if that is a wrapper."""
+        if index in self._zygote.exits:
+            return set()
+        return {*self._zygote.pids[index : index + 1], self._vitals[index].pid} - {0}
+
+    def _processes(self, index: int) -> list[psutil.Process]:
+        return [process for process in self._zygote.offspring() if process.pid in self._pids(index)]
+
+    async def _stacks(self, index: int, processes: list[psutil.Process]) -> str:
+        stacks, deadline = "", time.monotonic() + _STACK_PATIENCE
+        for process in processes:
+            if process.pid == self._vitals[index].pid:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(STACK_SIGNAL)
+                    process.send_signal(signal.SIGCONT)
+                # A signal handler cannot say that it has finished.
+                while (stacks != (stacks := self._page.stacks()) or not stacks) and time.monotonic() < deadline:
+                    await asyncio.sleep(_STACK_POLL)
+        return _tidy(stacks)
+
+
+def _log_stacks(rank: int, stacks: str) -> None:
+    for line in stacks.splitlines():
+        log.warning("rank %d | %s", rank, line)
+
+
+def _tidy(stacks: str) -> str:
+    """The main thread first, and without the frames by which the zygote runs a script."""
+    threads = stacks.strip().split("\n\n")[::-1]
+    threads[0] = threads[0].partition(f'\n  File "{_ZYGOTE}')[0]
+    return "\n".join(threads)

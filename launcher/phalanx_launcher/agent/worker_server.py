@@ -1,0 +1,183 @@
+"""The Unix socket at which the agent serves its workers' `State`s."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from phalanx_launcher.agent.snapshot_timing import Cadence
+from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_train.checkpoint.vault import Slot
+from phalanx_train.errors import StaleEpochError, StateError
+from phalanx_train.ipc.control import ControlPage
+from phalanx_train.ipc.link import (
+    MAX_PACKET_BYTES,
+    Admit,
+    AwaitDue,
+    Borrow,
+    Diverged,
+    Dropped,
+    Failed,
+    Fatal,
+    Granted,
+    Hello,
+    Lent,
+    Passed,
+    Refused,
+    Request,
+    Reserve,
+    Watch,
+    Weigh,
+    Welcome,
+    Written,
+    socket_address,
+)
+from phalanx_train.protocol.records import Job
+from phalanx_train.shards.buffer import Buffer
+from phalanx_train.util.aio import Tasks
+
+_REQUEST: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
+
+@dataclass
+class Shift:
+    """Whom the desk serves in one epoch, and whom it tells what they do."""
+
+    epoch: int
+    ranks: range
+    plane: EpochPlane
+    passed: Callable[[int, str], None]  # a rank has passed a milestone
+    fatal: Callable[[str], None]
+    crashed: Callable[[int, str], None]  # a rank counts as having crashed, though its process lives
+    cadence: Cadence
+    job: Job
+    present: set[int] = field(default_factory=set)  # the ranks that have made a State
+    restored: set[int] = field(default_factory=set)
+    first_step: int = 0  # that the epoch restores
+    admit: Callable[[bool], Awaitable[bool]] | None = None  # whether a worker at the gate may go on
+    raised: Callable[[int, str | None], None] | None = None  # a local rank's error; None when that process has ended
+
+
+class Desk:
+    def __init__(self, name: str, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
+        self.shift: Shift | None = None
+        self._page = page
+        self._snapshot_every = snapshot_every
+        self._fence = fence
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(socket_address(name))
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+
+    async def run(self, tasks: Tasks) -> None:
+        with self._listener:
+            while True:
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                tasks.spawn(self._serve(connection))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(ConnectionError, BlockingIOError, msgspec.DecodeError, UnicodeError):
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            if _CREDENTIALS.unpack(credentials)[1] == os.getuid():  # the abstract namespace has no permissions
+                try:
+                    await self._converse(connection)
+                except StaleEpochError as error:
+                    _send(connection, Refused(str(error)))
+
+    async def _converse(self, connection: socket.socket) -> None:
+        request, shift = await _receive(connection), self.shift
+        if isinstance(request, Hello | Watch):
+            if shift is None or shift.epoch != request.epoch or request.rank not in shift.ranks:
+                raise StaleEpochError(f"this node has no rank {request.rank} in RRP epoch {request.epoch}")
+            if isinstance(request, Watch):
+                _send(connection, Welcome(shift.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
+                return
+            await self._welcome(connection, shift, request.rank)
+            await self._attend(connection, shift, request.rank)
+        elif isinstance(request, Fatal) and shift:
+            shift.fatal(request.message)
+        elif isinstance(request, Failed) and shift:
+            await _follow_failed(connection, shift, request)
+
+    async def _welcome(self, connection: socket.socket, shift: Shift, rank: int) -> None:
+        if rank in shift.present:
+            raise StaleEpochError(f"another process has made rank {rank}'s State in RRP epoch {shift.epoch}")
+        shift.present.add(rank)
+        shift.passed(rank, "start")
+        lender = await shift.plane.lender()
+        shift.first_step, saved_ranks = (lender.origin.step, lender.origin.ranks) if lender else (0, 0)
+        launch_id = hashlib.sha256(f"run {shift.job.key}".encode()).hexdigest()[:16]
+        resizable = shift.job.spec.min_nodes < shift.job.spec.max_nodes
+        about = launch_id, resizable, shift.job.spec.cold_every is not None
+        welcome = Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks, *about)
+        _send(connection, welcome, [self._page.fd])
+
+    async def _attend(self, connection: socket.socket, shift: Shift, rank: int) -> None:
+        slot: Slot | None = None
+        lender = await shift.plane.lender()
+        while True:
+            try:
+                match await _receive(connection):
+                    case Borrow(saved_rank, header_only) if lender and saved_rank < lender.origin.ranks:
+                        await _lend(connection, lender.lend(saved_rank, header_only))
+                    case Weigh(size):
+                        shift.plane.weigh(size)
+                        _send(connection, Granted(0))
+                    case Reserve(step, size):
+                        slot = await shift.plane.reserve(rank, step, size)
+                        _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
+                    case Written(final) if slot:
+                        shift.plane.written(slot, final)
+                        slot = None
+                    case Dropped() if slot:
+                        shift.plane.dropped(slot)
+                        slot = None
+                    case Diverged(message):
+                        shift.crashed(rank, message)
+                    case AwaitDue():
+                        await shift.cadence.chosen()
+                        _send(connection, Granted(0))
+                    case Admit(halted) if shift.admit:
+                        if await shift.admit(halted):  # or else it is about to be killed, and an error would be noise
+                            _send(connection, Granted(0))
+                    case Passed(milestone):
+                        shift.passed(rank, milestone)
+                        shift.restored.add(rank)
+                        if milestone == "first step":
+                            shift.cadence.begin()
+                        if lender and len(shift.restored) == len(shift.ranks):
+                            lender.forget()
+                    case Fatal(message):
+                        shift.fatal(f"rank {rank}: {message}")
+            except StateError as error:
+                _send(connection, Refused(str(error), stale=False))
+
+
+async def _follow_failed(connection: socket.socket, shift: Shift, failed: Failed) -> None:
+    if shift.raised and shift.epoch == failed.epoch and failed.rank in shift.ranks:
+        shift.raised(shift.ranks.index(failed.rank), failed.message)
+        with contextlib.suppress(ConnectionError):
+            await _receive(connection)
+        shift.raised(shift.ranks.index(failed.rank), None)
+
+
+async def _lend(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:
+    buffer = await fetching
+    _send(connection, Lent(), [buffer.fd])
+
+
+async def _receive(connection: socket.socket) -> Request:
+    if packet := await asyncio.get_running_loop().sock_recv(connection, MAX_PACKET_BYTES):
+        return _REQUEST.decode(packet)
+    raise ConnectionResetError
+
+
+def _send(connection: socket.socket, reply: msgspec.Struct, fds: Sequence[int] = ()) -> None:
+    socket.send_fds(connection, [msgspec.msgpack.encode(reply)], fds)

@@ -1,0 +1,1 @@
+"""The `phalanx` command: one module or folder for each subcommand."""

@@ -1,0 +1,109 @@
+"""The checks in their order: what each is given, and when it is skipped."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx_launcher.cli.doctor import children, ranks
+from phalanx_launcher.cli.doctor.children import Variables
+from phalanx_launcher.cli.doctor.findings import Fact, Finding, Stage, Status
+
+_MODULES = {  # which has `check_NAME`
+    "python": "installation",
+    "torch": "installation",
+    "secret": "store",
+    "store": "store",
+    "cold": "cold",
+    "memory": "memory",
+    "job": "job",
+    "nvml": "nvml",
+    "cuda": "installation",
+    "fence": "collectives",
+    "snapshot": "snapshot",
+    "rebuild": "collectives",
+    "abort": "collectives",
+}
+NAMES = tuple(_MODULES)
+_ON_GPUS = "fence", "snapshot", "rebuild", "abort"
+_NEEDS = {"job": ("torch",), "cuda": ("torch", "nvml"), **dict.fromkeys(_ON_GPUS, ("torch", "nvml", "cuda"))}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The job that is to run, as far as the checks need to know it."""
+
+    endpoint: str
+    job_id: str
+    conf: str
+    local_addr: str | None
+    cold_dir: str | None
+    replicas: int
+    state_bytes: int | None
+
+
+class Examination:
+    def __init__(self, subject: Subject, timeout: float, use_busy_gpus: bool) -> None:
+        self._subject = subject
+        self._timeout = timeout
+        self._use_busy_gpus = use_busy_gpus
+        self._facts: dict[str, int] = {}
+
+    def findings(self, wanted: Collection[str]) -> Iterator[Finding]:
+        """Of those checks, and of the ones that they need."""
+        needed = {need for name in wanted for need in _NEEDS.get(name, ())}
+        for name in NAMES:
+            if name in wanted or name in needed:
+                skipped = self._skipped(name)
+                yield from [skipped] if skipped else self._run(name, *self._given(name))
+
+    def _skipped(self, name: str) -> Finding | None:
+        facts = self._facts
+        if name == "cold" and self._subject.cold_dir is None:
+            return Finding(name, Status.SKIPPED, "there is no --cold-dir, so no checkpoint would outlast a job")
+        if name in _NEEDS and not facts.get("torch"):
+            return Finding(name, Status.SKIPPED, "it needs a torch that works")
+        if name in _ON_GPUS and facts.get("gpus") and not self._use_busy_gpus:
+            if "busy gpus" not in facts:
+                detail = "NVML cannot say whether a GPU is in use, and this would take memory on it"
+                return Finding(name, Status.SKIPPED, detail, "give --use-busy-gpus")
+            if facts["busy gpus"]:
+                fix = "name idle GPUs in CUDA_VISIBLE_DEVICES, or give --use-busy-gpus"
+                return Finding(name, Status.SKIPPED, "a GPU is in use, and this would take memory on it", fix)
+        if name == "abort" and not facts.get("nccl"):
+            return Finding(name, Status.SKIPPED, "it needs a GPU and NCCL")
+        return None
+
+    def _given(self, name: str) -> tuple[dict[str, Any], Sequence[Variables]]:
+        """The check's arguments, and the variables of each of its processes."""
+        job, facts = self._subject, self._facts
+        for_nccl = facts["gpus"] if facts.get("nccl") else 0
+        arguments: dict[str, dict[str, Any]] = {
+            "secret": {"on_etcd": "://" in job.endpoint},
+            "store": {"address": job.endpoint, "job_id": job.job_id, "conf": job.conf, "local_addr": job.local_addr},
+            "cold": {"location": job.cold_dir, "state_bytes": job.state_bytes},
+            "memory": {"replicas": job.replicas, "state_bytes": job.state_bytes},
+            "cuda": {"in_nvml": facts.get("gpus in NVML", 0)},
+            "snapshot": {"gpus": facts.get("gpus", 0)},
+            **{each: {"gpus": for_nccl} for each in ("fence", "rebuild", "abort")},
+        }
+        variables: dict[str, Sequence[Variables]] = {
+            "fence": ranks.environments(1, for_nccl),
+            "rebuild": ranks.environments(2, for_nccl),
+            "abort": [{**each, **ranks.FOR_ABORT} for each in ranks.environments(2, for_nccl)],
+        }
+        return arguments.get(name, {}), variables.get(name, [{}])
+
+    def _run(self, name: str, arguments: dict[str, Any], variables: Sequence[Variables]) -> Iterator[Finding]:
+        function = f"{__package__}.{_MODULES[name]}:check_{name}"
+        fix = "on a slow file system, raise --timeout; or else install Phalanx again"
+        starting = Stage(name, "starting the check", fix, Status.SKIPPED)
+        try:
+            results = children.run(function, arguments, starting, self._timeout, variables)
+        except OSError as error:
+            fix = "set TMPDIR to a folder that has room, and check the limits on processes and open files"
+            results = [Finding(name, Status.SKIPPED, f"its process cannot be started: {error}", fix)]
+        for result in results:
+            if isinstance(result, Fact):
+                self._facts[result.name] = result.value
+            else:
+                yield result

@@ -1,0 +1,53 @@
+"""The cold tier. It is tried in a folder of the check's own, whose name no job takes for a checkpoint's."""
+
+import contextlib
+import secrets
+import shutil
+
+from phalanx_launcher.cli.doctor.findings import Finding, Reports, Stage, Status, require
+from phalanx_launcher.cli.doctor.redaction import url_password
+from phalanx_launcher.util.text import some
+from phalanx_train.checkpoint.cold.backend import Folder, Place
+from phalanx_train.checkpoint.cold.store import Shelf, open_cold_dir
+
+
+def check_cold(location: str, state_bytes: int | None) -> Reports:
+    yield Stage("cold", "reading --cold-dir", "correct it, or the bucket's variables")
+    require("://" not in location or not url_password(location), "credentials belong in the environment, not in a URL")
+    place = trial = open_cold_dir(location)
+    fix = "check the bucket's name, endpoint and credentials"
+    if isinstance(place, Folder):
+        # Making the folder and removing it again could pull it from under a job that starts meanwhile.
+        trial = Folder(place.nearest())
+        fix = "give a folder that is mounted on every node, has room, and can be written to by this user"
+    yield Stage("cold", f"listing {place}", fix)
+    shelf = Shelf(place)
+    checkpoints = some(sum(map(shelf.is_finished, shelf.folders())), "checkpoint")
+    folder = f"doctor-{secrets.token_hex(8)}"
+    yield Stage("cold", f"writing, reading and deleting {trial}/{folder}", fix)
+    _exercise(trial, folder)
+    detail = f"{place} takes writes, reads and deletions, and holds {checkpoints}"
+    if isinstance(trial, Folder):
+        free = shutil.disk_usage(trial.root).free
+        detail += f"; {free / 2**30:,.1f} GiB are free"
+        if free < (state_bytes or 0):
+            yield Finding("cold", Status.WARNING, f"{detail}, less than --state-size", "make room there")
+            return
+    yield Finding("cold", Status.OK, detail)
+
+
+def _exercise(place: Place, folder: str) -> None:
+    claim, shard, data = "claim", "shard", secrets.token_bytes(1 << 16)
+    try:
+        require(place.create(folder, claim, b"first"), "a new file was said to be there already")
+        require(not place.create(folder, claim, b"second"), "a file was made twice, so two jobs could both own it")
+        place.write(folder, shard, memoryview(data))
+        require(place.sizes(folder).get(shard) == len(data), "a file that was written is not listed with its size")
+        place.read(folder, shard, memoryview(read := bytearray(len(data))))
+        require(read == data, "what was read is not what was written")
+    except BaseException:
+        with contextlib.suppress(OSError):  # the first error says more
+            place.remove(folder, claim)
+        raise
+    place.remove(folder, claim)
+    require(not place.sizes(folder), "files that were deleted are still there")

@@ -1,0 +1,161 @@
+"""The fence, and making, remaking and aborting a process group: with NCCL, or with Gloo where `gpus` is 0."""
+
+import contextlib
+import gc
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.cuda import nccl
+
+from phalanx_launcher.cli.doctor.findings import CheckError, Finding, Reports, Stage, Status, require
+from phalanx_train.compat import abort
+from phalanx_train.errors import StaleEpochError
+from phalanx_train.ipc.control import ControlPage
+from phalanx_train.util.aio import in_thread
+
+_NEVER = timedelta(days=1)  # the doctor's own deadline comes first
+_STUCK_AFTER = 1.0  # seconds
+_NCCL_FIX = "`phalanx doctor --json` shows NCCL's warnings; check the driver, and the size of /dev/shm"
+
+
+class _Rank:
+    def __init__(self, gpus: int) -> None:
+        self.number, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.device = torch.device("cuda", self.number % gpus) if gpus else torch.device("cpu")
+        self.backend = "NCCL" if gpus else "Gloo"
+        self.shares_a_gpu = 0 < gpus < self.size
+        place = "one GPU" if 1 in (gpus, self.size) else f"{self.size} GPUs"
+        self.where = f"with NCCL on {place}" if gpus else "with Gloo on the CPU; NCCL was not tried"
+        self.store = dist.FileStore(os.path.join(tempfile.gettempdir(), "store"), -1)
+        self.store.set_timeout(_NEVER)
+        self._groups = 0
+
+    def select_device(self) -> None:
+        """Each thread has its own current device."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def form(self) -> None:
+        self.select_device()
+        self._groups += 1
+        store = dist.PrefixStore(f"group-{self._groups}", self.store)
+        dist.init_process_group(
+            self.backend.lower(), store=store, rank=self.number, world_size=self.size, timeout=_NEVER
+        )
+        require(self.reduce().eq(sum(range(self.size + 1))).all(), "all_reduce gave a wrong sum")
+
+    def reduce(self) -> torch.Tensor:
+        tensor = torch.full((1 << 16,), self.number + 1.0, device=self.device)
+        dist.all_reduce(tensor)
+        self.synchronize()
+        return tensor
+
+    def meet(self, name: str) -> None:
+        """A barrier that needs no group."""
+        self.store.set(f"{name}-{self.number}", "")
+        self.store.wait([f"{name}-{number}" for number in range(self.size)])
+
+    def first_group(self, check: str) -> Stage:
+        doing = f"forming a group with {self.backend}"
+        if self.shares_a_gpu:  # as no job's ranks do
+            fix = "run this where two GPUs are visible, or take the GPU out of exclusive mode"
+            return Stage(check, f"{doing}, of two ranks on one GPU", fix, Status.WARNING)
+        return Stage(check, doing, _NCCL_FIX if self.backend == "NCCL" else "see that the interface `lo` is up")
+
+
+def check_fence(gpus: int) -> Reports:
+    rank, page = _Rank(gpus), ControlPage.create()
+    yield rank.first_group("fence")
+    rank.form()
+    yield Stage("fence", "installing the fence", "upgrade Phalanx, or launch with --no-fence", Status.WARNING)
+    from phalanx_train.worker import fence
+
+    fence.arm(page, epoch=1)
+    yield Stage("fence", "passing collectives through the fence", "upgrade Phalanx, or launch with --no-fence")
+    tensor = torch.ones(4, device=rank.device)
+    gathered = torch.zeros_like(tensor)
+    collectives: dict[str, Callable[[], object]] = {
+        "all_reduce": lambda: dist.all_reduce(tensor),
+        "an asynchronous all_reduce": lambda: dist.all_reduce(tensor, async_op=True).wait(),
+        "broadcast": lambda: dist.broadcast(tensor, 0),
+        "all_gather": lambda: dist.all_gather([gathered], tensor),
+        "barrier": dist.barrier,
+    }
+    for collective in collectives.values():
+        collective()
+    require(gathered.eq(1).all(), "they gave a wrong result")
+    yield Stage(
+        "fence", "ending the RRP epoch", "upgrade Phalanx, or use a torch that it was tested on", Status.WARNING
+    )
+    page.fence(1)
+    for name, collective in collectives.items():
+        with contextlib.suppress(StaleEpochError):
+            collective()
+            raise CheckError(f"{name} still ran")
+    yield Finding("fence", Status.OK, f"collectives run until their RRP epoch ends, and no longer, {rank.where}")
+
+
+def check_rebuild(gpus: int) -> Reports:
+    rank = _Rank(gpus)
+    yield rank.first_group("rebuild")
+    rank.form()
+    fix = "upgrade torch, if your script makes its default group twice; a recovery starts new workers"
+    yield Stage("rebuild", f"destroying a group of {rank.backend}, and forming another", fix, Status.WARNING)
+    dist.destroy_process_group()
+    rank.form()
+    rank.meet("done")
+    yield Finding("rebuild", Status.OK, f"two ranks formed a group, destroyed it and formed another, {rank.where}")
+
+
+def check_abort(gpus: int) -> Reports:
+    """Rank 0 enters a collective that rank 1 never does, and must get out with no help from it."""
+    fix = "upgrade torch and NCCL, if your script aborts its groups; a recovery kills the workers, and needs no abort"
+    if gpus and (obstacle := abort.obstacle(torch.__version__, nccl.version())):
+        yield Finding("abort", Status.SKIPPED, obstacle, fix)
+        return
+    rank = _Rank(gpus)
+    yield rank.first_group("abort")
+    rank.form()  # its all_reduce also makes the connections, so that the next is stuck on the GPU and not before
+    rank.meet("formed")
+    yield Stage("abort", "aborting a collective that waits for a rank", fix, Status.WARNING)
+    if rank.number == 0:
+        _get_stuck_and_abort(rank)
+    rank.meet("aborted")
+    if rank.number:
+        abort.abort_groups()
+    yield Stage("abort", "forming a group after an abort", fix, Status.WARNING)
+    gc.collect()
+    rank.synchronize()  # an error of CUDA's would outlast the abort
+    rank.form()
+    rank.meet("done")
+    yield Finding("abort", Status.OK, f"a stuck collective was aborted, and another group formed, {rank.where}")
+
+
+def _get_stuck_and_abort(rank: _Rank) -> None:
+    returned = threading.Event()
+
+    def abort_when_stuck() -> None:
+        require(not returned.wait(_STUCK_AFTER), "the collective ended without its other rank")
+        rank.select_device()
+        abort.abort_groups()
+
+    aborted = in_thread(abort_when_stuck)
+    reduced = in_thread(_reduce_until_aborted, rank)
+    reduced.add_done_callback(lambda _: returned.set())
+    aborted.result()
+    reduced.result()
+
+
+def _reduce_until_aborted(rank: _Rank) -> None:
+    rank.select_device()
+    with contextlib.suppress(RuntimeError):  # an aborted collective may raise, or just end
+        rank.reduce()

@@ -1,0 +1,54 @@
+"""Takes secrets out of what is printed. Errors of libraries and servers may repeat anything that they were given."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from urllib.parse import quote, unquote
+
+from phalanx_train.engine.settings import split_conf
+from phalanx_train.store import secret
+from phalanx_train.store.credentials import MAX_PASSWORD_LENGTH, PASSWORD_VARIABLE
+from phalanx_train.util.command import MASK, masked
+
+_SHORT = 6  # characters. A shorter value would match within other words by chance
+_URL_PRIVATE = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[\w%.-]+=[^\s'\"]+")
+_URL_PASSWORD = re.compile(r"(?:\w+://)?+[^:/]*:(.+)@", re.DOTALL)
+
+
+def url_password(url: str) -> str:
+    """Even one with a slash in it, which a parser of URLs takes for the start of the path."""
+    return match[1] if (match := _URL_PASSWORD.match(url)) else ""
+
+
+def known_secrets(urls: Iterable[str], conf: str, environment: Mapping[str, str]) -> Iterator[str]:
+    settings = split_conf(conf)
+    yield secret.find(create=False).value
+    yield from (environment.get(PASSWORD_VARIABLE, ""), settings.get("password", ""))
+    yield settings.get("user", "").partition(":")[2]
+    with contextlib.suppress(OSError, ValueError):
+        path = os.path.expanduser(settings.get("password_file") or environment.get(f"{PASSWORD_VARIABLE}_FILE", ""))
+        if os.path.isfile(path):
+            with open(path, encoding="utf-8-sig") as file:
+                yield file.read(MAX_PASSWORD_LENGTH)
+    yield from map(url_password, (*urls, *(value for value in environment.values() if "://" in value)))
+    for name, value in environment.items():
+        if len(value) >= _SHORT and MASK in masked([f"--{name}", "value"], {}) and not _is_path(value):
+            yield value
+
+
+def _is_path(value: str) -> bool:
+    """As of PWD, or of a key's file. A key may begin with a slash too, but is no file."""
+    return value.startswith("/") and os.path.exists(value)
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    lines = {line.strip() for each in secrets for line in each.splitlines()} - {""}
+    forms = {form for line in lines for form in (line, repr(line)[1:-1], _quoted(line), unquote(line))}
+    for form in sorted(forms, key=len, reverse=True):
+        text = re.sub(re.escape(form) if len(form) >= _SHORT else rf"(?<!\w){re.escape(form)}(?!\w)", MASK, text)
+    return _URL_PRIVATE.sub(MASK, text)
+
+
+def _quoted(line: str) -> str:
+    return quote(line, safe="", errors="surrogateescape")

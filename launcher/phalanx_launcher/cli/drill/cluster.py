@@ -1,0 +1,72 @@
+"""One run's nodes, on loopback. The drill serves their store, so that any of them can be lost."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+
+from phalanx_launcher.cli.drill import gpus
+from phalanx_launcher.cli.drill.children import Child, entry_point, swept_afterwards
+from phalanx_launcher.cli.drill.flags import RESERVED, Plan
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.view import Ledger, View
+from phalanx_train.store.endpoint import Endpoint, StoreLink
+from phalanx_train.store.mirror import Mirror
+from phalanx_train.store.secret import VARIABLE, Secret
+from phalanx_train.store.types import Change
+from phalanx_train.util.aio import Bell, Tasks
+
+_STORE_TIMEOUT = 60.0
+# The first is torchrun's default for several workers on a machine.
+_DEFAULTS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+class Cluster:
+    def __init__(self, plan: Plan, folder: Path, bell: Bell) -> None:
+        self.nodes: dict[str, Child] = {}
+        self.view: View | None = None
+        self._plan = plan
+        self._folder = folder
+        self._bell = bell
+        self._ledger = Ledger(Keys(f"drill-{secrets.token_hex(4)}"))
+        secret = Secret(secrets.token_hex(32), from_variable=True)  # its own, so that a drill needs no home
+        self._link = StoreLink(Endpoint.parse("127.0.0.1:0"), given=secret)
+        reserved = {f"PET_{name.upper().replace('-', '_')}" for name in RESERVED}
+        self._env = _DEFAULTS | {name: value for name, value in os.environ.items() if name not in reserved}
+        self._env[VARIABLE] = secret.value
+
+    @contextlib.asynccontextmanager
+    async def running(self, tasks: Tasks) -> AsyncIterator[None]:
+        try:
+            store = await self._link.open(True, _STORE_TIMEOUT, _STORE_TIMEOUT)
+            tasks.spawn(Mirror(store, self._ledger.keys.everything, self._on_change).run())
+            with swept_afterwards():
+                yield
+        finally:
+            await tasks.close()
+            await self._link.close()
+
+    def start(self, spares: int, flags: Sequence[str], env: Mapping[str, str]) -> None:
+        plan = self._plan
+        shares = gpus.share(gpus.find(), plan.nodes, plan.workers)
+        names = [f"node{place}" for place in range(plan.nodes)] + [f"spare{index}" for index in range(spares)]
+        common = [f"--nnodes={plan.nodes}", f"--nproc-per-node={plan.workers}", *self._job_flags()]
+        common += ["--rdzv-backend=c10d", "--rdzv-conf=is_host=false", *plan.run_flags, *flags]
+        for place, name in enumerate(names):
+            command = [*entry_point("phalanx_run"), *common, f"--node-id={name}", f"--node-rank={place}", *plan.command]
+            share = shares[place if place < plan.nodes else 0]  # it is always the first place that a spare takes
+            self.nodes[name] = Child(command, {**self._env, **env, **share}, self._folder / f"{name}.log", self._bell)
+
+    def drain(self, node: str) -> Child:
+        command = [*entry_point("phalanx"), "drain", node, *self._job_flags()]
+        return Child(command, self._env, self._folder / f"drain-{node}.log", self._bell)
+
+    def _job_flags(self) -> list[str]:
+        return [f"--rdzv-endpoint={self._link.endpoint}", f"--rdzv-id={self._ledger.keys.job_id}"]
+
+    def _on_change(self, changes: list[Change]) -> None:
+        self._ledger.apply(changes, time.monotonic())
+        self.view = self._ledger.view(time.monotonic())
+        self._bell.ring()

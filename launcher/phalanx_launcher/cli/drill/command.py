@@ -1,0 +1,143 @@
+"""The course of a drill: a clean run, a run under faults, and the verdict."""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from phalanx_launcher.cli.drill import files, gpus
+from phalanx_launcher.cli.drill.children import Child, swept_afterwards
+from phalanx_launcher.cli.drill.faults import Fault
+from phalanx_launcher.cli.drill.flags import Plan, add_flags, plan_of
+from phalanx_launcher.cli.drill.judge import judge_clean, judge_faulted, judge_files
+from phalanx_launcher.cli.drill.report import Report, Verdict, as_json, as_text
+from phalanx_launcher.cli.drill.run import Run
+from phalanx_launcher.util.processes import adopt_orphans
+from phalanx_train.errors import ExitCode, PhalanxError, UsageError
+from phalanx_train.util.aio import Bell
+from phalanx_train.worker.drill import WRITTEN
+
+log = logging.getLogger(__name__)
+
+
+def register(parser: ArgumentParser) -> None:
+    parser.description = "Run a script on local nodes, clean and then under faults, and compare how the two end."
+    add_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(flags: Namespace) -> ExitCode:
+    if sys.platform != "linux":
+        raise UsageError(f"phalanx drill needs Linux, and this is {sys.platform}")
+    plan = plan_of(flags)
+    folder = _make_folder(plan.log_dir)
+    adopt_orphans()
+    try:
+        report = asyncio.run(_until_signalled(plan, folder))
+    except UsageError:
+        shutil.rmtree(folder)
+        raise
+    finally:
+        for trail in [*folder.glob("*/*.digests"), *folder.glob(f"*/*{WRITTEN}")]:
+            trail.unlink()
+    survived = report.verdict is Verdict.IDENTICAL
+    if survived and plan.log_dir is None:
+        shutil.rmtree(folder)
+    else:
+        report.logs = str(folder)
+    print(as_json(report) if flags.json else as_text(report))
+    return ExitCode.SUCCESS if survived else ExitCode.FAILURE
+
+
+def _make_folder(parent: Path | None) -> Path:
+    try:
+        if parent:
+            parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="phalanx-drill-", dir=parent)).absolute()
+    except OSError as error:
+        raise UsageError(f"cannot make a folder for the logs: {error}") from None
+
+
+async def _until_signalled(plan: Plan, folder: Path) -> Report:
+    drill = asyncio.create_task(_drill(plan, folder))
+    signals = []
+
+    def stop(number: signal.Signals) -> None:
+        signals.append(number)
+        drill.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    try:
+        return await drill
+    except asyncio.CancelledError:
+        raise PhalanxError(f"stopped by {signals[0].name}; the logs are in {folder}") from None
+
+
+async def _drill(plan: Plan, folder: Path) -> Report:
+    report = Report(plan.nodes, plan.ranks, notes=_caveats(plan))
+    log.info("the clean run, at world size %d; logs in %s", plan.ranks, folder)
+    clean = Run(plan, (), folder / "clean")
+    await clean.perform()
+    if not (faults := judge_clean(plan, clean, report)):
+        return report
+    wrote = await _survey(plan, clean)
+    named = ", ".join(f"{fault.kind}@{fault.step}" for fault in faults)
+    log.info("it reached step %d in %.1f s; now again, with %s", report.steps, clean.seconds, named)
+    faulted = await _run_again(plan, faults, folder / "faulted")
+    report.recoveries, report.failure = faulted.recoveries, faulted.failure
+    judge_faulted(plan, clean, faulted, faults, files.results(wrote), report)
+    if report.verdict is Verdict.IDENTICAL:
+        rewrote = await _survey(plan, faulted)
+        comparison = files.compare(wrote, rewrote)
+        if comparison.differences:
+            log.info("the files differ; a second clean run will show whether the faults are to blame")
+            control = await _run_again(plan, (), folder / "control")
+            if control.failure:
+                report.notes.append(f"A second clean run failed, so chance is not ruled out: {control.failure.reason}")
+            else:
+                comparison = files.compare(wrote, rewrote, await _survey(plan, control))
+        judge_files(comparison, report)
+    return report
+
+
+async def _run_again(plan: Plan, faults: Sequence[Fault], folder: Path) -> Run:
+    if plan.reset:
+        await _reset(plan.reset, plan.timeout, folder.parent)
+    run = Run(plan, faults, folder)
+    await run.perform()
+    return run
+
+
+async def _survey(plan: Plan, run: Run) -> files.Survey:
+    return await asyncio.to_thread(files.survey, run.folder, run.began, plan.command[1:], plan.ignored)
+
+
+def _caveats(plan: Plan) -> list[str]:
+    notes = []
+    if 0 < (count := len(gpus.find())) < plan.ranks:
+        notes.append(
+            f"{plan.ranks} ranks need a GPU each and this machine has {count}, so the script was shown none. "
+            "Lower --nnodes or --nproc-per-node to drill on GPUs."
+        )
+    if plan.ranks < 3:
+        notes.append("With fewer than three ranks the order of a sum cannot matter, which hides some inexact resumes.")
+    return notes
+
+
+async def _reset(command: str, timeout: float, folder: Path) -> None:
+    bell = Bell()
+    with swept_afterwards():
+        shell = Child(["/bin/sh", "-c", command], os.environ, folder / "reset.log", bell)
+        await bell.until(lambda: shell.code is not None, timeout)
+        code = shell.code
+    if code != 0:
+        how = "did not end in time" if code is None else f"ended with code {code}"
+        raise PhalanxError(f"the --reset command {how}; its output is in {shell.log}")

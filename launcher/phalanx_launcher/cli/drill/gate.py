@@ -1,0 +1,105 @@
+"""The drill's end of the workers' hook: it hears of each commit, and holds the workers at a step."""
+
+import asyncio
+import contextlib
+import math
+import os
+import secrets
+import socket
+import struct
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from phalanx_train.ipc.link import socket_address
+from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.worker.drill import Committed, Opened, Order, Reached, Stop
+
+_CREDENTIALS = struct.Struct("3i")
+
+
+@dataclass
+class Worker:
+    epoch: int
+    pid: int
+    trail: Path
+    restored: int  # the checkpoint's step; 0 at the start
+    first: Committed | None = None
+    step: int = 0  # of its last commit
+    waiting: bool = False
+    stopped: bool = False  # between two commits, where it was told to
+
+
+class Gate:
+    def __init__(self, folder: Path, ranks: int, stop_after: int | None, bell: Bell) -> None:
+        self.commits: dict[int, Committed] = {}  # rank 0's, by step
+        self.snapshots: set[int] = set()  # the steps of which the workers are asked for one
+        self.name = f"phalanx-drill-{secrets.token_hex(8)}"
+        self.epochs: defaultdict[int, dict[int, Worker]] = defaultdict(dict)  # and by rank
+        self._folder = folder
+        self._ranks = ranks
+        self._bell = bell
+        self._end = stop_after or math.inf
+        self._hold: tuple[int, float] = 0, math.inf
+        self._stop: tuple[int, Stop] | None = None
+
+    def hold(self, step: int | None, after_epoch: int, stop: tuple[int, Stop] | None = None) -> None:
+        """Let the workers of that epoch go, and hold their successors at `step`; with `stop`, one rank on its way."""
+        self._hold, self._stop = (after_epoch, step or math.inf), stop
+        self._bell.ring()
+
+    def gangs(self) -> list[list[Worker]]:
+        """Of each epoch in which every rank has made its State, in order."""
+        whole = (workers for _, workers in sorted(self.epochs.items()) if len(workers) == self._ranks)
+        return [[worker for _, worker in sorted(workers.items())] for workers in whole]
+
+    def held(self) -> list[Worker] | None:
+        """The newest gang, if all of it stands at the gate, or one worker at its stop."""
+        gangs = self.gangs()
+        if gangs and gangs[-1][0].epoch > self._hold[0] and any(each.stopped for each in gangs[-1]):
+            return gangs[-1]
+        return gangs[-1] if gangs and all(each.waiting and self._holds(each) for each in gangs[-1]) else None
+
+    @contextlib.asynccontextmanager
+    async def serving(self, tasks: Tasks) -> AsyncIterator[None]:
+        def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            tasks.spawn(self._attend(reader, writer))
+
+        with contextlib.closing(await asyncio.start_unix_server(greet, socket_address(self.name))):
+            yield
+
+    def _holds(self, worker: Worker) -> bool:
+        after_epoch, step = self._hold
+        return worker.step >= self._end or (worker.epoch > after_epoch and worker.step >= step)
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(peer)
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, msgspec.DecodeError):
+            if user != os.geteuid():
+                return
+            opened = msgspec.json.decode(await reader.readline(), type=Opened)
+            trail = self._folder / f"epoch-{opened.epoch}-rank-{opened.rank}.digests"
+            trail.touch()
+            self.epochs[opened.epoch][opened.rank] = worker = Worker(opened.epoch, pid, trail, opened.step)
+            self._bell.ring()
+            writer.write(bytes(trail).hex().encode() + b"\n")
+            async for line in reader:
+                committed = msgspec.json.decode(line, type=Committed | Reached)
+                if isinstance(committed, Reached):
+                    worker.stopped = True
+                    self._bell.ring()
+                    continue
+                if opened.rank == 0:
+                    self.commits[committed.step] = committed
+                worker.first, worker.step, worker.waiting = worker.first or committed, committed.step, True
+                self._bell.ring()
+                await self._bell.until(lambda: not self._holds(worker))
+                worker.waiting = False
+                order = Order(worker.step in self.snapshots)
+                if self._stop and self._stop[0] == opened.rank and worker.epoch > self._hold[0]:
+                    order.stop = self._stop[1] if worker.step + 1 == self._hold[1] else None
+                writer.write(msgspec.json.encode(order) + b"\n")

@@ -1,0 +1,142 @@
+"""What a drill has found, and how it is shown."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from phalanx_launcher.cli.drill.faults import Aim, Kind
+from phalanx_launcher.util.text import printable
+
+_SHOWN_FILES = 10
+
+
+class Verdict(StrEnum):
+    IDENTICAL = "identical"
+    DIFFERENT = "different"  # from a resume on
+    NOT_REPEATABLE = "not-repeatable"  # the runs differ without a fault
+    FAILED = "failed"  # under the faults
+    BROKEN = "broken"  # the clean run failed
+    REFUSED = "refused"  # by State, in the clean run
+    NO_STATE = "no-state"
+    TOO_SHORT = "too-short"
+
+
+@dataclass
+class Recovery:
+    fault: Kind
+    victim: str
+    step: int
+    seconds: float | None = None  # from the fault to the first new step on all ranks
+    resumed_from: int | None = None
+    lost_steps: int | None = None
+    aim: Aim | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    rank: int
+    entry: str
+    step: int | None  # None if it came after the last commit
+    clean: str | None  # the two values, if they are plain
+    faulted: str | None
+    objects: dict[str, int]  # how many entries of each differ at that step
+
+
+@dataclass(frozen=True)
+class FileDifference:
+    file: str
+    entry: str | None  # None if only one run wrote the file
+    clean: str | None  # the two values, if they are plain; of a whole file, "written" and "nothing"
+    faulted: str | None
+    entries: int  # how many of the file's differ
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    output: list[str]
+
+
+@dataclass
+class Report:
+    nodes: int
+    ranks: int
+    verdict: Verdict = Verdict.BROKEN
+    summary: str = ""
+    steps: int | None = None
+    clean_seconds: float | None = None
+    recoveries: list[Recovery] = field(default_factory=list)
+    difference: Difference | None = None
+    files: list[FileDifference] = field(default_factory=list)
+    files_compared: list[str] = field(default_factory=list)
+    files_not_compared: list[str] = field(default_factory=list)
+    failure: Failure | None = None
+    hints: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    logs: str | None = None
+
+    def conclude(self, verdict: Verdict, summary: str, *hints: str) -> None:
+        self.verdict, self.summary, self.hints = verdict, summary, list(hints)
+
+
+def as_json(report: Report) -> str:
+    return json.dumps(dataclasses.asdict(report), indent=2)
+
+
+def as_text(report: Report) -> str:
+    """Names and messages are users' text, so no line holds an escape sequence."""
+    return "\n".join(map(printable, _lines(report)))
+
+
+def _lines(report: Report) -> Iterator[str]:
+    if report.recoveries:
+        yield from _table(report.recoveries)
+        yield ""
+    yield report.summary
+    if failure := report.failure:
+        yield f"  {failure.reason}"
+        yield from (f"  | {line}" for line in failure.output)
+    if difference := report.difference:
+        when = "after the last commit" if difference.step is None else f"at step {difference.step}"
+        values = f": {difference.faulted}, and {difference.clean} in the clean run" if difference.clean else ""
+        yield f"  first, {when} on rank {difference.rank}: {difference.entry}{values}"
+        yield "  entries that differ there: " + ", ".join(f"{n} of {name}" for name, n in difference.objects.items())
+    yield from map(_file_line, report.files[:_SHOWN_FILES])
+    if len(report.files) > _SHOWN_FILES:
+        yield f"  and {len(report.files) - _SHOWN_FILES} more files"
+    yield from (f"hint: {hint}" for hint in report.hints)
+    yield from (f"note: {note}" for note in report.notes)
+    if report.logs:
+        yield f"logs: {report.logs}"
+
+
+def _file_line(difference: FileDifference) -> str:
+    if difference.entry is None:
+        which = "the clean run" if difference.clean == "written" else "the run under faults"
+        return f"  {difference.file}: only {which} wrote it"
+    values = f": {difference.faulted}, and {difference.clean} in the clean run" if difference.clean else ""
+    more = f" ({difference.entries} entries differ)" * (difference.entries > 1)
+    return f"  {difference.file}: {difference.entry}{values}{more}"
+
+
+def _table(recoveries: list[Recovery]) -> Iterator[str]:
+    rows = [
+        [
+            "fault",
+            "on",
+            "at step",
+            "recovered in",
+            "from step",
+            "steps lost",
+            "aimed at" * any(r.aim for r in recoveries),
+        ]
+    ]
+    for each in recoveries:
+        took = None if each.seconds is None else f"{each.seconds:.2f} s"
+        cells = (each.fault, each.victim, each.step, took, each.resumed_from, each.lost_steps, each.aim or "")
+        rows.append(["-" if cell is None else str(cell) for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,0 +1,56 @@
+"""The `phalanx` command."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import NoReturn
+
+from phalanx_launcher.cli import defrag, drain, drill, export, k8s, plan, report, sim, status, stop, topology
+from phalanx_launcher.cli.doctor import command as doctor
+from phalanx_launcher.config import pod_identity
+from phalanx_train import __version__
+from phalanx_train.errors import UsageError
+from phalanx_train.protocol.keys import UNNAMED
+from phalanx_train.util.command import masked
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if message.startswith(("unrecognized arguments", "ambiguous option")):  # these repeat whatever was typed
+            message = " ".join(masked(message.split(" "), os.environ))
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def _parser() -> ArgumentParser:
+    parser = _Parser(
+        prog="phalanx", description="Look at jobs that phalanx-run runs, and at the clusters that they run on."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    status.register(commands.add_parser("status", help="show a job's RRP epoch, nodes and last seal"))
+    drain.register(commands.add_parser("drain", help="move a job off a node, without losing a step"))
+    stop.register(commands.add_parser("stop", help="stop a job, with its current step saved"))
+    defrag.register(commands.add_parser("defrag", help="move the cheapest job to a tighter placement"))
+    report.register(commands.add_parser("report", help="draw a run's timeline from its event logs, as HTML"))
+    drill.register(commands.add_parser("drill", help="try on this machine whether a script survives faults"))
+    doctor.register(commands.add_parser("doctor", help="check whether a job could run on this node"))
+    topology.register(commands.add_parser("topology", help="compile topology files, and draw the tree"))
+    plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
+    sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
+    export.register(commands.add_parser("export", help="write a cold checkpoint's weights as ordinary safetensors"))
+    k8s.register(commands.add_parser("k8s", help="render a JobSet, or run the gang controller"))
+    return parser
+
+
+def run_operator(argv: Sequence[str]) -> int:
+    flags = _parser().parse_args(argv)
+    _mind_the_pod(flags)
+    return int(flags.run(flags))
+
+
+def _mind_the_pod(flags: Namespace) -> None:
+    """Under `kubectl exec`, the job is the pod's own; and the agents that a drill starts are not."""
+    if pod := pod_identity.identify():
+        if pod.job_id and getattr(flags, "rdzv_id", None) == UNNAMED:
+            flags.rdzv_id = pod.job_id
+        os.environ[pod_identity.SWITCH] = "0"

@@ -1,0 +1,77 @@
+"""What `phalanx drain`, `defrag` and `stop` share: giving a running job an order, and following it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from phalanx_launcher.util.jobs import view_of
+from phalanx_train import __version__
+from phalanx_train.errors import PhalanxError
+from phalanx_train.protocol.decision import Decision
+from phalanx_train.protocol.view import View
+from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.store.interface import Store
+from phalanx_train.store.types import LeaseLostError, StoreError, StoreUnavailableError
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_LAST_PAUSE, _LEASE_TTL = 0.25, 5
+
+
+def why_deaf(view: View) -> str | None:
+    """Why the job can take no order."""
+    job = view.job
+    if job.phase.final or not view.agents:
+        return f"{view.keys.title} is not running"
+    if job.spec.version != __version__:  # its record would lose what this version does not know of
+        return f"{view.keys.title} runs Phalanx {job.spec.version}, and this is {__version__}"
+    return None
+
+
+class Orders:
+    def __init__(self, store: Store, endpoint: Endpoint, job_id: str) -> None:
+        self._store = store
+        self._endpoint = endpoint
+        self._job_id = job_id
+
+    async def view(self) -> View:
+        return await view_of(self._store, self._endpoint, self._job_id)
+
+    async def give(self, order: Callable[[View], Decision]) -> View:
+        """Returns the view on which the order was taken."""
+        while True:
+            view = await self.view()
+            if why := why_deaf(view):
+                raise PhalanxError(why)
+            if await self._store.transact(order(view).txn):
+                return view
+
+    async def give_last(self, order: Callable[[View], Decision]) -> View:
+        """Give an order that ends the job, and return the job's last view once its agents have ended."""
+        # An embedded store ends with the job's last lease, so this one keeps it there until the verdict has been read.
+        lease, view = await self._store.grant(_LEASE_TTL), None
+        try:
+            view = await self.give(order)
+            run = view.job.run
+            while view.agents:
+                await asyncio.sleep(_LAST_PAUSE)
+                with contextlib.suppress(LeaseLostError):
+                    await self._store.renew(lease)
+                if (latest := await self.view()).job.run != run:  # it has been launched again
+                    break
+                view = latest
+        except StoreUnavailableError:
+            if not (view and view.job.phase.final):
+                raise
+        finally:
+            with contextlib.suppress(StoreError):
+                await self._store.revoke(lease)
+        assert view
+        return view
+
+    async def follow(self, is_settled: Callable[[View], object]) -> View:
+        """Until `is_settled`, or the job has ended."""
+        began = time.monotonic()
+        while not (why_deaf(view := await self.view()) or is_settled(view)):
+            await asyncio.sleep(min(_FIRST_PAUSE + (time.monotonic() - began) / 10, _LONGEST_PAUSE))
+        return view

@@ -1,0 +1,102 @@
+"""Reads event logs as they are found: torn, re-encoded, concatenated, or mixed with other output."""
+
+import contextlib
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from phalanx_launcher.observe.events import FORMAT, AnyEvent, Event
+from phalanx_launcher.util.text import some
+from phalanx_train.errors import UsageError
+from phalanx_train.util.parsing import encoding_of
+
+MAX_LINE = 4 << 20  # characters; the members of the largest gang fit
+MAX_EVENTS = 10_000_000
+
+_START = re.compile(r'(?=\{\s*"event"\s*:)')  # which no JSON string can hold, since its quotes are escaped
+_EVENT: "msgspec.json.Decoder[AnyEvent]" = msgspec.json.Decoder(AnyEvent, strict=False)  # 1.0 and "1" are 1
+_KINDS = {kind.__struct_config__.tag for kind in Event.__subclasses__()}
+_UNREADABLE, _NEWER = "not an event", "from a newer Phalanx"
+
+
+class _Header(msgspec.Struct):
+    event: str
+    format: int = FORMAT
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.notices: list[str] = []
+        self.paths: list[Path] = []
+        self._count = 0
+
+    def events(self, names: Iterable[str]) -> Iterator[AnyEvent]:
+        self.paths = list(dict.fromkeys(path for name in names for path in _files(Path(name))))
+        for path in self.paths:
+            try:
+                yield from self._read(path)
+            except OSError as error:
+                raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+    def _read(self, path: Path) -> Iterator[AnyEvent]:
+        skipped: Counter[str] = Counter()
+        first: dict[str, int] = {}
+        for number, line in enumerate(_lines(path), 1):
+            for found in [_UNREADABLE] if line is None else _parse(line):
+                if isinstance(found, str):
+                    skipped[found] += 1
+                    first.setdefault(found, number)
+                elif self._count >= MAX_EVENTS:
+                    raise UsageError(f"the logs pass the limit of {MAX_EVENTS:,} events at {path}; give fewer of them")
+                else:
+                    self._count += 1
+                    yield found
+        for why, count in skipped.items():
+            self.notices.append(f"{path}: skipped {some(count, 'line')}, the first at line {first[why]}: {why}")
+
+
+def _files(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    found = sorted(file for pattern in ("*.jsonl", "*.jsonl.[0-9]") for file in path.rglob(pattern) if file.is_file())
+    if not found:
+        raise UsageError(f"{path} holds no event log (*.jsonl); phalanx-run writes one with --events-file")
+    return found
+
+
+def _lines(path: Path) -> Iterator[str | None]:
+    """None stands for a line that is too long."""
+    with open(path, "rb") as raw:
+        text = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace")
+        while line := text.readline(MAX_LINE):
+            if len(line) < MAX_LINE or line.endswith("\n"):
+                yield line
+                continue
+            while line and not line.endswith("\n"):
+                line = text.readline(MAX_LINE)
+            yield None
+
+
+def _parse(line: str) -> list[AnyEvent | str]:
+    """The events of a line, or why it has none. A torn line, or a prefix, can come before a whole event."""
+    if not line.strip():
+        return []
+    if not isinstance(whole := _decode(line), str):
+        return [whole]
+    return [_decode(part.strip().strip("\ufeff\0\x1a")) for part in _START.split(line)[1:]] or [whole]
+
+
+def _decode(text: str) -> AnyEvent | str:
+    with contextlib.suppress(msgspec.DecodeError, RecursionError):
+        event = _EVENT.decode(text)
+        return _NEWER if event.format > FORMAT else event if event.time and event.agent else _UNREADABLE
+    with contextlib.suppress(msgspec.DecodeError, RecursionError):
+        header = msgspec.json.decode(text, type=_Header, strict=False)
+        if header.format > FORMAT or header.event not in _KINDS:
+            return _NEWER
+    return _UNREADABLE

@@ -1,0 +1,5 @@
+"""`phalanx sim`."""
+
+from phalanx_launcher.cli.sim.flags import register
+
+__all__ = ["register"]

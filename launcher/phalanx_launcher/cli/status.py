@@ -1,0 +1,129 @@
+"""`phalanx status`."""
+
+import asyncio
+import contextlib
+import json
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.live import Live
+from rich.text import Text
+
+from phalanx_launcher.cli.follower import Follower
+from phalanx_launcher.cli.screen import draw
+from phalanx_launcher.observe.emitter import troubles
+from phalanx_launcher.observe.tally import Tally, effective, tally_in
+from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, view_of
+from phalanx_launcher.util.jobs import read_view as read_view  # programs import it from here
+from phalanx_train.errors import ExitCode
+from phalanx_train.protocol.view import View
+from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.store.types import Span
+
+Summary = dict[str, Any]
+
+
+def register(parser: ArgumentParser) -> None:
+    parser.description = "Show a job's phase, RRP epoch, nodes, last sealed checkpoint and effective training time."
+    add_job_flags(parser)
+    parser.add_argument("--watch", action="store_true", help="show each change until the job ends")
+    parser.set_defaults(run=_run)
+
+
+def _run(flags: Namespace) -> ExitCode:
+    endpoint = endpoint_of(flags)
+    if flags.watch:
+        with contextlib.suppress(KeyboardInterrupt), _display(flags.json) as show:
+            asyncio.run(_watch(endpoint, flags.rdzv_id, show))
+    else:
+        summary = asyncio.run(_read(endpoint, flags.rdzv_id))
+        print(json.dumps(summary, indent=2) if flags.json else _drawn(summary))
+    return ExitCode.SUCCESS
+
+
+async def _read(endpoint: Endpoint, job_id: str) -> Summary:
+    async with connected(endpoint) as store:
+        view = await view_of(store, endpoint, job_id)
+        return summarise(view, tally_in((await store.read(Span(view.keys.tally))).entries, view.job.run))
+
+
+async def _watch(endpoint: Endpoint, job_id: str, show: Callable[[Summary], None]) -> None:
+    async with connected(endpoint) as store:
+        keys, shown = (await view_of(store, endpoint, job_id)).keys, None
+        async with contextlib.aclosing(Follower(store, endpoint, keys).changes()) as changes:
+            async for view, tally in changes:
+                if (summary := summarise(view, tally)) != shown:
+                    show(shown := summary)
+
+
+@contextlib.contextmanager
+def _display(as_json: bool) -> Iterator[Callable[[Summary], None]]:
+    if as_json:
+        yield lambda summary: print(json.dumps(summary), flush=True)
+    elif not sys.stdout.isatty():
+        yield lambda summary: print(_drawn(summary), end="\n\n", flush=True)
+    else:
+        with Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
+            yield lambda summary: live.update(Text(_drawn(summary)), refresh=True)
+
+
+def _drawn(summary: Summary) -> str:
+    return draw(summary, sys.stdout.encoding or "utf-8")
+
+
+def summarise(view: View, tally: Tally | None = None) -> Summary:
+    job, concerns = view.job, _concerns(view)
+    ranks, first = {}, 0
+    for member in job.members:
+        ranks[member], first = range(first, first + member.workers), first + member.workers
+    spares = [seen.record.peer for _, seen in sorted(view.agents.items()) if seen.record.peer not in ranks]
+    nodes = [
+        {
+            "node": peer.node,
+            "role": "member" if peer in ranks else "spare",
+            "ranks": list(ranks.get(peer, ())),
+            "health": "left" if job.phase.final and not view.report(peer) else view.health(peer).name.lower(),
+            "standings": list(concerns.get(peer.node, ())),
+            "warm": bool((report := view.report(peer)) and report.warm),
+            "path": list(peer.rack),
+            "host": peer.host,
+            "port": peer.port,
+        }
+        for peer in (*job.members, *spares)
+    ]
+    sealed = view.seals[0].checkpoint if view.seals else None
+    now = time.time() if view.live else 0.0  # a job that nobody runs loses no more time
+    spent = effective(tally, job, sealed.step if sealed else 0, now) if tally else None
+    return {
+        "job": view.keys.job_id,
+        "phase": job.phase.value,
+        "reason": job.reason or None,
+        "epoch": job.epoch,
+        "placed": job.placed or None,
+        "restarts": job.restarts.count,
+        "last_cause": str(job.cause) if job.cause else None,
+        "last_fault": job.cause.fault.value if job.cause else None,
+        "sealed": sealed and {"epoch": sealed.epoch, "step": sealed.step},
+        "effective": spent and {"share": spent.share, "kept": spent.kept, "ran": spent.ran, "elapsed": spent.elapsed},
+        "move": job.move and {"node": job.move.node, "detail": job.move.detail, "step": job.move.step},
+        "nodes": nodes,
+        "concerns": [
+            {"node": node, "standing": standing, "detail": detail}
+            for node, details in sorted(concerns.items())
+            for standing, detail in details.items()
+        ],
+    }
+
+
+def _concerns(view: View) -> dict[str, dict[str, str]]:
+    """Details, by node and standing: first the one that the job acts on, and then what else is said."""
+    found: dict[str, dict[str, str]] = {}
+    for concern in (*view.concerns.values(), *view.job.barred):
+        found.setdefault(concern.node, {}).setdefault(concern.standing.value, concern.detail)
+    for node, seen in view.agents.items():
+        for standing, detail in troubles(seen.record).items():
+            found.setdefault(node, {}).setdefault(standing, detail)
+    return found

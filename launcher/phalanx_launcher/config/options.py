@@ -1,0 +1,301 @@
+"""From flags to what the agent is to do. Whatever cannot work is refused here, before anything starts."""
+
+import errno
+import functools
+import logging
+import os
+import re
+import shutil
+import signal
+import sys
+import uuid
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.distributed.elastic.events.handlers import get_logging_handler
+from torch.distributed.run import determine_local_world_size
+
+from phalanx_launcher.config.devices import bound_cpus, visible_devices
+from phalanx_launcher.config.flags import COLD_EVERY, COLD_TIMEOUT, HEALTH_INTERVAL, parse_flags
+from phalanx_launcher.config.pod import Pod
+from phalanx_launcher.config.pod_identity import identify
+from phalanx_launcher.util.arguments import BACKENDS, PRIVATE_STORE, shared_store
+from phalanx_launcher.zygote.source import RUN_PATH, makes_state
+from phalanx_train import __version__
+from phalanx_train.checkpoint.cold.backend import Folder
+from phalanx_train.checkpoint.cold.launch import Request
+from phalanx_train.checkpoint.cold.store import Shelf, open_cold_dir
+from phalanx_train.compat import features
+from phalanx_train.compat.torchrun import SIGNALS, Config, config_of
+from phalanx_train.engine.settings import Settings, check_timeout, parse_conf, split_conf, unquote_conf
+from phalanx_train.errors import UnfitError, UsageError
+from phalanx_train.ipc.control import MAX_WORKERS_PER_NODE
+from phalanx_train.net.address import Address
+from phalanx_train.planner import Layout
+from phalanx_train.protocol.keys import UNNAMED
+from phalanx_train.protocol.records import Spec
+from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.topology.locate import locate
+
+log = logging.getLogger(__name__)
+
+MAX_NODES = 4096
+WITHOUT_LOG_FILES = "cannot write to the workers' log folder (%s); their output goes to the console, and to no file"
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: Settings
+    torchrun: Config  # logs, role, signals and the shutdown timeout, as torchrun reads them
+    command: tuple[str, ...]
+    signals: tuple[signal.Signals, ...]
+    devices: tuple[str, ...]  # by local rank, if each sees only its own
+    cpus: tuple[list[int], ...]  # by local rank, if they are bound
+    warm_start: bool
+    fence: bool
+    shelf: Shelf | None  # the cold tier
+    cold: Request  # what is asked of it
+    health_check: str | None = None
+    health_interval: float = HEALTH_INTERVAL
+    events_file: str | None = None
+    metrics_port: str | None = None
+    pod: Pod | None = None  # a JobSet's
+    cold_timeout: float = COLD_TIMEOUT
+
+    @functools.cached_property
+    def expects_state(self) -> bool:
+        """Whether the script's source shows a State."""
+        return makes_state(self.command)
+
+
+def parse_options(argv: Sequence[str]) -> Options:
+    flags = parse_flags(argv)
+    _check(flags)
+    quoted_conf, flags.rdzv_conf = flags.rdzv_conf, unquote_conf(flags.rdzv_conf)
+    least, most = _node_counts(flags.nnodes)
+    command = _command(flags)
+    if flags.signals_to_handle is None:  # then one that was inherited as ignored, as under nohup, stays ignored
+        flags.signals_to_handle = SIGNALS
+        signals = tuple(each for each in _signals(flags.signals_to_handle) if signal.getsignal(each) != signal.SIG_IGN)
+    else:
+        signals = _signals(flags.signals_to_handle)
+    pod = _pod()
+    endpoint, job_id = _meeting_place(flags, most, pod)
+    config = _torchrun_config(flags)
+    for_spec, for_settings, idle_keys = _conf(flags, config)
+    if flags.node_id is not None:
+        for_settings |= {"node": flags.node_id, "shared": True}
+    elif pod and pod.identity.agent:
+        for_settings["node"] = pod.identity.agent
+    for_spec |= _layout(flags, config.nproc_per_node, least, most)
+    for_spec |= {"hang_timeout": flags.hang_timeout, "replace_stragglers": bool(flags.replace_stragglers)}
+    if shelf := _shelf(flags):
+        for_spec["cold_every"] = COLD_EVERY if flags.cold_every is None else flags.cold_every
+    files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
+    here, notices = locate(files, flags.topology_path, flags.node_id)
+    if pod:
+        here = pod.locate(here)
+        for_spec |= {"replenished": True, "launch": pod.identity.job_id or ""}
+    if Layout(config.nproc_per_node, flags.tp).block > 1 and here.nvlink is None:
+        if pod:
+            pod.require(f"its NVLink domain for --tp {flags.tp}")
+        raise (UnfitError if pod and pod.here else UsageError)(
+            f"--tp {flags.tp} would span nodes of {config.nproc_per_node} workers, and this node is in no NVLink "
+            "domain of several; name one with `nvlink` in a --topology file"
+        )
+    spec = Spec(
+        __version__, least, most, flags.replicas, flags.snapshot_every, flags.max_restarts, flags.lease_ttl, **for_spec
+    )
+    settings = Settings(
+        endpoint,
+        job_id,
+        spec,
+        config.nproc_per_node,
+        role=flags.role,
+        path=here.path,
+        nvlink=here.nvlink,
+        position=flags.node_rank,
+        local_addr=flags.local_addr,
+        replica_interface=flags.replica_interface,
+        script=(flags.training_script, *flags.training_script_args),
+        **for_settings,
+    )
+    devices, cpus = visible_devices(config), bound_cpus(config)
+    if quoted_conf != flags.rdzv_conf:
+        log.warning("--rdzv-conf has quotes that no shell has removed; they are ignored")
+    for notice in (*notices, *_without_effect(flags, idle_keys), *features.notices()):
+        log.warning("%s", notice)
+    if pod:
+        pod.announce()
+    if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
+    cold = _cold_request(flags, pod.identity.jobset if pod else "")
+    switches = not flags.no_warm_start, not flags.no_fence
+    watching = flags.health_check, flags.health_interval, flags.events_file, flags.metrics_port
+    return Options(
+        settings, config, command, signals, devices, cpus, *switches, shelf, cold, *watching, pod, flags.cold_timeout
+    )
+
+
+def _pod() -> Pod | None:
+    if not (me := identify()):
+        return None
+    from phalanx_launcher.config.pod_discovery import survey  # it imports lightkube
+
+    if (pod := survey(me)) and pod.warning:
+        log.warning("%s", pod.warning)
+    return pod
+
+
+def _shelf(flags: Namespace) -> Shelf | None:
+    if flags.cold_dir is None:
+        for name in ("every", "resume", "keep"):
+            if getattr(flags, f"cold_{name}") is not None:
+                raise UsageError(f"--cold-{name} needs --cold-dir")
+        return None
+    place = open_cold_dir(flags.cold_dir)
+    if isinstance(place, Folder):
+        nearest = place.nearest()
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UsageError(f"--cold-dir {place}: {nearest} is not a folder that can be written to")
+    return Shelf(place)
+
+
+def _cold_request(flags: Namespace, jobset: str) -> Request:
+    requeued = bool(jobset) or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return Request(flags.cold_resume, flags.cold_keep, jobset or os.environ.get("SLURM_JOB_ID", ""), requeued)
+
+
+def _layout(flags: Namespace, workers: int, least: int, most: int) -> dict[str, int]:
+    if flags.tp * flags.pp == 1:
+        return {}
+    if not Layout(workers, flags.tp, flags.pp).templates(least, most):
+        grid = f"--tp {flags.tp} x --pp {flags.pp}"
+        raise UsageError(f"--nnodes {flags.nnodes} with {workers} workers on each is not a whole multiple of {grid}")
+    return {"tp": flags.tp, "pp": flags.pp, "workers": workers}
+
+
+def _without_effect(flags: Namespace, idle_keys: list[str]) -> Iterator[str]:
+    """No flag is ignored in silence."""
+    if flags.monitor_interval is not None:
+        yield "--monitor-interval has no effect: a worker's exit is noticed at once"
+    if flags.exit_barrier_timeout is not None:
+        yield "--exit-barrier-timeout has no effect: a node that ends early waits for the job"
+    if flags.start_method is not None:
+        yield "--start-method has no effect: workers are forked from a zygote, unless --no-warm-start is given"
+    if flags.standalone and (flags.rdzv_endpoint or flags.rdzv_id != UNNAMED or flags.rdzv_backend != "static"):
+        yield "--rdzv-backend, --rdzv-endpoint and --rdzv-id have no effect beside --standalone"
+    uses_master = flags.rdzv_backend == "static" and not flags.rdzv_endpoint and not flags.standalone
+    if not uses_master and (flags.master_addr is not None or flags.master_port is not None):
+        yield "--master-addr and --master-port have no effect but with a static rendezvous and no --rdzv-endpoint"
+    if flags.run_path and (flags.module or flags.no_python):
+        yield "--module and --no-python have no effect beside --run-path"
+    if idle_keys:
+        yield f"--rdzv-conf {', '.join(idle_keys)}: no effect here; --lease-ttl sets how long a silent node is kept"
+
+
+def _check(flags: Namespace) -> None:
+    try:
+        get_logging_handler(flags.event_log_handler)
+    except KeyError:
+        raise UsageError(f"--event-log-handler must be null or console, not {flags.event_log_handler!r}") from None
+    if flags.start_method not in (None, "spawn", "fork", "forkserver"):  # argparse does not check a PET_* value
+        raise UsageError(f"--start-method must be spawn, fork or forkserver, not {flags.start_method!r}")
+    if flags.log_dir == os.devnull and (flags.duplicate_stdout_filters or flags.duplicate_stderr_filters):
+        raise UsageError(f"--duplicate-stdout-filters and --duplicate-stderr-filters need a --log-dir but {os.devnull}")
+    for name in ("max_restarts", "node_rank", "shutdown_timeout", "monitor_interval", "master_port"):
+        if not 0 <= (value := getattr(flags, name) or 0) < (65536 if name == "master_port" else 2**31):
+            raise UsageError(f"--{name.replace('_', '-')} cannot be {value}")
+    if flags.rdzv_backend not in BACKENDS:
+        raise UsageError(f"--rdzv-backend must be one of {', '.join(BACKENDS)}, not {flags.rdzv_backend!r}")
+    if flags.local_addr is not None:
+        Address.parse(str(Address(flags.local_addr, 0)), 0)
+
+
+def _node_counts(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)
+    if not match or not 0 < (least := int(match[1])) <= (most := int(match[2] or least)) <= MAX_NODES:
+        raise UsageError(f"--nnodes must be N or MIN:MAX, with 1 <= MIN <= MAX <= {MAX_NODES}, not {text!r}")
+    return least, most
+
+
+def _command(flags: Namespace) -> tuple[str, ...]:
+    script, arguments = flags.training_script, flags.training_script_args
+    if flags.no_python and not flags.run_path:
+        if flags.module:
+            raise UsageError("--no-python and --module cannot be used together")
+        if not shutil.which(script):
+            raise UsageError(f"cannot run {script}: there is no such program, or it is not executable")
+        return (script, *arguments)
+    python = os.environ.get("PYTHON_EXEC", sys.executable)
+    if not shutil.which(python):
+        raise UsageError(f"cannot run {python}, which PYTHON_EXEC names: there is no such program")
+    if flags.module and not flags.run_path:
+        return (python, "-u", "-m", script, *arguments)
+    if not os.access(script, os.R_OK):
+        raise UsageError(
+            f"cannot run {script}: " + ("it is not readable" if os.path.exists(script) else "no such file")
+        )
+    return (python, "-u", *(["-m", RUN_PATH] if flags.run_path else []), script, *arguments)
+
+
+def _signals(names: str) -> tuple[signal.Signals, ...]:
+    catchable = {
+        name: number for name, number in signal.Signals.__members__.items() if name not in ("SIGKILL", "SIGSTOP")
+    }
+    try:
+        return tuple(catchable[name.strip()] for name in names.split(",") if name.strip())
+    except KeyError as error:
+        raise UsageError(f"--signals-to-handle: {error} is not a signal that can be caught") from None
+
+
+def _meeting_place(flags: Namespace, most_nodes: int, pod: Pod | None) -> tuple[Endpoint, str]:
+    """The store and the job's id, by torchrun's rules."""
+    conf = split_conf(flags.rdzv_conf)
+    if flags.standalone and _node_counts(flags.nnodes)[0] > 1:
+        raise UsageError(f"--standalone is for one node, and no other could join it: --nnodes is {flags.nnodes}")
+    if (shared := shared_store(flags, most_nodes == 1)) is None:
+        return Endpoint.parse(PRIVATE_STORE, conf), (pod and pod.identity.job_id) or str(uuid.uuid4())
+    endpoint = Endpoint.parse(shared, conf)
+    if pod and flags.rdzv_id == UNNAMED and (job_id := pod.job_id(endpoint.embedded)):
+        return endpoint, job_id
+    if not endpoint.embedded and flags.rdzv_id == UNNAMED:
+        raise UsageError("an etcd endpoint needs --rdzv-id, since jobs share the cluster")
+    return endpoint, flags.rdzv_id
+
+
+def _torchrun_config(flags: Namespace) -> Config:
+    # torchrun warns of flags that it would ignore and we do not, so it is shown none of those.
+    settled = {"rdzv_backend": "static", "node_rank": 0, "max_restarts": flags.max_restarts or 0}
+    try:
+        workers = determine_local_world_size(flags.nproc_per_node)
+        if not 0 < workers <= MAX_WORKERS_PER_NODE:
+            raise UsageError(f"--nproc-per-node must be from 1 to {MAX_WORKERS_PER_NODE}, not {workers}")
+        given = vars(flags) | settled
+        try:
+            return config_of(Namespace(**given), workers)
+        except OSError as error:
+            if flags.log_dir and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            log.warning(WITHOUT_LOG_FILES, error)
+            unlogged = {"log_dir": os.devnull, "duplicate_stdout_filters": [], "duplicate_stderr_filters": []}
+            return config_of(Namespace(**given | unlogged), workers)
+    except (ValueError, TypeError, OSError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _conf(flags: Namespace, config: Config) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    conf = dict(config.rdzv_configs)
+    del conf["rank"]
+    timeout = conf.pop("timeout")  # 900, a number, unless it was given
+    check_timeout(timeout)
+    if flags.rdzv_backend == "static" and (not flags.rdzv_endpoint or isinstance(timeout, str)):  # it covers both waits
+        conf = {"join_timeout": timeout, "read_timeout": timeout} | conf
+    elif isinstance(timeout, str):
+        conf.setdefault("join_timeout", timeout)
+    if flags.rdzv_backend == "static" and flags.node_rank:
+        conf.setdefault("is_host", False)
+    return parse_conf(conf)

@@ -1,0 +1,51 @@
+"""What an agent does for Kubernetes: it heeds a cordon, answers probes, and says why it has ended."""
+
+import asyncio
+import contextlib
+
+from phalanx_launcher.config.pod import Pod
+from phalanx_launcher.k8s import probes, termination
+from phalanx_launcher.k8s.cordon import NodeWatch
+from phalanx_launcher.observe.recovery_log import headline
+from phalanx_launcher.observe.web import serve
+from phalanx_train.engine.membership import Membership
+from phalanx_train.errors import ExitCode
+from phalanx_train.util.aio import Tasks
+
+_FIRST_LOOK = 3.0  # seconds
+
+
+class Duties:
+    def __init__(self, pod: Pod, membership: Membership) -> None:
+        self._pod = pod
+        self._membership = membership
+        self._listener = probes.listener()
+        self._watch = NodeWatch(pod.identity, membership.cordon, warned=bool(pod.warning))
+        self._lasting = Tasks(membership.fail)  # the membership's end when it leaves, and the store's host lives on
+
+    async def run(self) -> None:
+        if self._listener:
+            self._lasting.spawn(serve(self._listener, probes.routes(self._membership)))
+        if self._pod.identity.node:
+            await self._watch.run()
+
+    async def looked(self) -> None:
+        """Wait until a cordon would be known."""
+        if self._pod.here:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._watch.looked.wait(), _FIRST_LOOK)
+
+    def close(self, exit_code: ExitCode, error: str, signalled: bool) -> ExitCode:
+        """Returns the pod's exit code. 1 and 2 fail the whole Job, which a pod that is only deleted must not do."""
+        self._lasting.cancel()
+        membership = self._membership
+        job = membership.job if membership.joined and membership.job.phase.final else None
+        if job is None or exit_code is not job.exit_code:
+            termination.write(error or "the agent has failed")
+            return ExitCode.INFRASTRUCTURE if signalled else exit_code
+        if exit_code is ExitCode.SUCCESS:
+            termination.write(headline(job))
+            return exit_code
+        failure = job.cause.failure if job.cause else None
+        termination.write(headline(job), failure.trace if failure else "")
+        return ExitCode.INFRASTRUCTURE if job.stop == "SIGTERM" else exit_code

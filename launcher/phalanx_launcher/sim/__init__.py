@@ -1,5 +1,0 @@
-"""`phalanx sim`."""
-
-from phalanx_launcher.sim.flags import register
-
-__all__ = ["register"]

@@ -1,0 +1,168 @@
+"""One epoch's workers on this node: how they are started and stopped, and which of them failed first."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Coroutine
+
+import psutil
+from msgspec.structs import replace
+from torch.distributed.elastic.utils import macros
+
+from phalanx_launcher.config.options import Options
+from phalanx_launcher.observe import elastic_events
+from phalanx_launcher.util.processes import names_of
+from phalanx_launcher.workers import failures
+from phalanx_launcher.workers.environment import environment, gloo_interface, nccl_error_handling
+from phalanx_launcher.workers.logs import Logs
+from phalanx_launcher.zygote.client import Zygote
+from phalanx_launcher.zygote.messages import Launch, Raised
+from phalanx_train.compat.torchrun import TimerServer
+from phalanx_train.engine.rendezvous import Epoch
+from phalanx_train.protocol.records import Failure
+from phalanx_train.util.aio import Bell
+
+log = logging.getLogger(__name__)
+
+_TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
+_EXIT_TIMEOUT = 5.0  # seconds for a failed worker that has a State to end, while the job could be recovering
+
+
+class Workers:
+    def __init__(
+        self,
+        options: Options,
+        epoch: Epoch,
+        zygote: Zygote,
+        bell: Bell,
+        gpu_fault: Callable[[], Coroutine[None, None, str]],
+    ) -> None:
+        self._options = options
+        self._epoch = epoch
+        self._zygote = zygote
+        self._bell = bell
+        self._gpu_fault = gpu_fault
+        self._logs: Logs | None = None
+        self._timers: TimerServer | None = None
+        self._stopped_at = math.inf
+        self._cold_errors: dict[int, Raised] = {}  # by local rank, while the process that had the error lives
+        self._stuck: dict[int, Raised] = {}  # the failures of workers that have not ended in time
+        zygote.forget_workers()
+
+    async def start(self, attempt: int) -> None:
+        options, epoch = self._options, self._epoch
+        extra = await asyncio.to_thread(gloo_interface, epoch.job, epoch.job.members[epoch.rank]) | self._serve_timers()
+        extra |= nccl_error_handling(epoch.job.stateful or options.expects_state)
+        envs = {index: environment(options, epoch, index) | extra for index in range(len(epoch.ranks))}
+        self._logs = Logs(options.torchrun, envs, attempt)
+        launches = [
+            Launch(
+                macros.substitute(list(options.command), str(index)),
+                env,
+                self._logs.paths.stdouts[index],
+                self._logs.paths.stderrs[index],
+                list(options.signals),
+                options.cpus[index] if options.cpus else [],
+                bool(epoch.job.spec.hang_timeout),
+            )
+            for index, env in envs.items()
+        ]
+        await self._zygote.spawn(epoch.job.epoch, launches)
+
+    @property
+    def succeeded(self) -> bool:
+        return len(self._zygote.exits) == len(self._epoch.ranks) and not self.failed
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._stuck) or any(exited.code for exited in self._zygote.exits.values())
+
+    def on_cold_error(self, index: int, message: str | None) -> None:
+        """Once that process has ended, the worker's exit code decides: it may be a shell script that goes on."""
+        if message is None:
+            self._cold_errors.pop(index, None)
+        else:
+            self._cold_errors[index] = Raised(time.time(), 1, message, "")
+        self._bell.ring()
+
+    async def watch_exits(self, is_stateful: Callable[[], bool]) -> None:
+        """Count a worker as failed if its script has failed, and a thread or an exit handler keeps it from ending."""
+        while not self._stuck:
+            await self._bell.until(self._exiting)
+            index, raised = min(self._exiting().items(), key=lambda item: item[1].at)
+            patience = max(self._options.torchrun.shutdown_timeout, 1.0)
+            patience = min(patience, _EXIT_TIMEOUT) if is_stateful() else patience
+            if not await self._bell.until(lambda: self._exiting().get(index) != raised, patience):  # noqa: B023
+                rank = self._epoch.ranks[index]
+                log.warning("rank %d has not ended %g s after its script failed, and counts as failed", rank, patience)
+                self._stuck[index] = raised
+                self._bell.ring()
+
+    def _exiting(self) -> dict[int, Raised]:
+        errors = self._cold_errors | self._zygote.raised
+        return {index: raised for index, raised in errors.items() if index not in self._zygote.exits}
+
+    def first_failure(self) -> Failure | None:
+        """Of those that came before `stop`. After it, this knows also of workers that were still on their way out."""
+        found = (self._failure(index) for index in range(len(self._epoch.ranks)))
+        return min(filter(None, found), key=lambda failure: failure.order, default=None)
+
+    async def stop(self, first: int | None, hurry: Callable[[], object], fenced: bool) -> None:
+        """Send the signal `first`, if any, and allow the shutdown timeout unless in a `hurry`. Then kill."""
+        self._stopped_at = time.time()
+        if first is not None and self._zygote.running:
+            self._zygote.signal(first)
+            await self._bell.until(lambda: not self._zygote.running or hurry(), self._options.torchrun.shutdown_timeout)
+        if first is not None and self.succeeded and not fenced:
+            await self._wait_for_leftovers(hurry)
+        await self._zygote.sweep(self._gpu_fault)
+        if self._logs:
+            await self._logs.close()
+            self._tell()
+        if self._timers:
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(self._timers.stop)
+
+    async def _wait_for_leftovers(self, hurry: Callable[[], object]) -> None:
+        """Under torchrun they would live on, and one of them may be uploading the result."""
+        began, patience, told = time.monotonic(), self._options.torchrun.shutdown_timeout, False
+        while left := self._zygote.offspring():
+            waited = time.monotonic() - began
+            if hurry() or waited > patience:
+                log.warning("killing what the workers left running: %s", names_of(left))
+                return
+            if waited > 1 and not told:
+                told = True
+                log.info("waiting up to %g s for what the workers left running: %s", patience, names_of(left))
+            await asyncio.to_thread(psutil.wait_procs, left, 0.2)
+
+    def _failure(self, index: int) -> Failure | None:
+        raised, exited = self._stuck.get(index, self._zygote.raised.get(index)), self._zygote.exits.get(index)
+        if exited and exited.code == 0 and index not in self._stuck:
+            return None
+        if self._logs:
+            raised = failures.recorded(self._logs.paths.error_files[index]) or raised
+        if exited and exited.at < self._stopped_at:
+            raised = replace(raised or Raised(exited.at, 0, "", ""), code=exited.code)
+        if not raised or raised.at >= self._stopped_at:
+            return None
+        return failures.failure_of(self._epoch.ranks[index], raised)
+
+    def _tell(self) -> None:
+        for index, rank in enumerate(self._epoch.ranks):
+            code = exited.code if (exited := self._zygote.exits.get(index)) else None
+            state = "SUCCEEDED" if code == 0 else "FAILED" if self._failure(index) else "TERMINATED"
+            elastic_events.tell(self._options, self._epoch.job, state, rank, code)
+
+    def _serve_timers(self) -> dict[str, str]:
+        if os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") != "1":
+            return {}
+        path = os.environ.get(_TIMER_FILE) or os.path.join(tempfile.gettempdir(), f"watchdog_timer_{uuid.uuid4()}")
+        self._timers = TimerServer(path, self._options.settings.job_id, max_interval=0.1)
+        self._timers.start()
+        return {_TIMER_FILE: path}

@@ -1,0 +1,188 @@
+"""Writes a node's shards to the cold tier: now and then in the background, and when the job stops for good."""
+
+import asyncio
+import errno
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from phalanx_train.checkpoint.cold.final_write import Writers
+from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.transfer import is_intact
+from phalanx_train.checkpoint.vault import Slot, Vault
+from phalanx_train.engine.membership import Membership
+from phalanx_train.errors import InfrastructureError
+from phalanx_train.protocol.records import START, Checkpoint, Phase, Seal
+from phalanx_train.util.aio import in_background
+
+log = logging.getLogger(__name__)
+
+SHARDS_AT_ONCE = 4  # each is written from the vault's own memory, but a bucket's client copies the parts in flight
+_ROUTINE_RETRIES = 3.0  # seconds. A later checkpoint makes up for a routine one
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_UNFINISHED = "%s/%s lacks some shards: a node was lost or could not write, or the nodes do not share that folder"
+
+
+class UnsavedError(InfrastructureError):
+    """The job's last checkpoint could not be put in the cold tier."""
+
+
+def retry_pause(failures: int, elapsed: float, timeout: float) -> float | None:
+    """The seconds until a failed write is tried again; None to give up. One slow failure does not use up the time."""
+    if failures > 1 and elapsed >= timeout:
+        return None
+    return min(_FIRST_PAUSE * 2.0 ** min(failures - 1, 10), _LONGEST_PAUSE, max(timeout - elapsed, 0.0))
+
+
+class Archivist:
+    def __init__(self, membership: Membership, vault: Vault, shelf: Shelf, timeout: float) -> None:
+        """The last write is tried again for `timeout` seconds."""
+        self._membership = membership
+        self._vault = vault
+        self.shelf = shelf
+        self._timeout = timeout
+        self._writing: asyncio.Task[None] | None = None
+        self._finishing = False
+        self._began_at = time.monotonic()
+        self._last = START
+        self._world_sizes: dict[int, int] = {}  # by epoch
+
+    @property
+    def busy(self) -> bool:
+        return self._finishing or (self._writing is not None and not self._writing.done())
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._began_at >= (self._membership.job.spec.cold_every or 0)
+
+    def begin(self, checkpoint: Checkpoint, ranks: range) -> None:
+        """The write outlasts its epoch: what was sealed stays a true checkpoint."""
+        slots = [slot for rank in ranks if (slot := self._vault.find(rank, checkpoint))]
+        if checkpoint > self._last and checkpoint.epoch == self._membership.job.epoch and not self.busy:
+            self._note_sizes()
+            previous, self._last, self._began_at = self._last, checkpoint, time.monotonic()
+            _pin(slots, True)
+            self._writing = self._membership.tasks.spawn(self._routine(checkpoint, slots, previous))
+
+    async def finish(self, seal: Seal | None, job_goes_on: bool) -> None:
+        """Write what this node has of the newest seal, replicas included, since their owners may be dead.
+
+        Raises `UnsavedError` unless the checkpoint is then whole, whoever wrote it. An agent that leaves a job that
+        goes on writes what it has, and does not wait for the rest.
+
+        Without a `seal` the store is gone. Nodes may then differ by one in what they know to be sealed, so all that is
+        newer is written too.
+        """
+        began, held = time.monotonic(), self._vault.shards()
+        self._note_sizes()
+        if seal:
+            self._world_sizes[seal.checkpoint.epoch] = seal.ranks
+        if not (wanted := [seal.checkpoint] if seal else self._without_a_store(held)):
+            return
+        checkpoint, problem = wanted[0], ""
+        _pin([slot for slots in held.values() for slot in slots], True)
+        await self._end_routine(checkpoint)
+        for each in wanted:
+            if slots := held.get(each):
+                # A newer one may never be whole, so nothing is deleted to make room for it.
+                is_sealed = each == checkpoint
+                error = await self._insist(each, slots, self._timeout if is_sealed else 0, makes_room=is_sealed)
+                problem = problem or error
+
+        def is_saved() -> bool:
+            return any(self.shelf.is_finished(self._folder(each)) for each in wanted)
+
+        if not job_goes_on:
+            writers = Writers(self._membership, time.monotonic() - began)
+            problem = await writers.wait(is_saved, problem)
+        if problem:
+            raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.shelf.place}: {problem}")
+
+    def _without_a_store(self, held: Collection[Checkpoint]) -> list[Checkpoint]:
+        """The checkpoints to write, of which any one will do. The first is known to be sealed."""
+        known = self._vault.keep.sealed
+        wanted = [each for each in held if each >= known and each.epoch in self._world_sizes]
+        if self._membership.job.phase is not Phase.SUCCEEDED:
+            return wanted
+        if not wanted:
+            raise UnsavedError(f"the store is gone, so it is not known whether {self.shelf.place} has the last step")
+        return wanted[-1:]
+
+    async def _end_routine(self, checkpoint: Checkpoint) -> None:
+        """A routine write of an older checkpoint is given up. The shards that are in flight cannot be stopped."""
+        self._finishing = True
+        if self._writing and self._last == checkpoint:
+            await asyncio.wait([self._writing])
+        elif self._writing:
+            self._writing.cancel()
+
+    async def _routine(self, checkpoint: Checkpoint, slots: list[Slot], previous: Checkpoint) -> None:
+        if previous.epoch == checkpoint.epoch and any(slot.rank == 0 for slot in slots):  # one node does
+            await self._discard_if_unfinished(previous)
+        if problem := await self._insist(checkpoint, slots, min(_ROUTINE_RETRIES, self._timeout), makes_room=True):
+            log.warning("cannot write step %d to %s (%s); training goes on", checkpoint.step, self.shelf.place, problem)
+        else:
+            log.debug("has written its shards of step %d", checkpoint.step)
+        _pin(slots, self._finishing)
+
+    async def _discard_if_unfinished(self, checkpoint: Checkpoint) -> None:
+        try:
+            folder = self._folder(checkpoint)
+            if not await in_background(self.shelf.is_finished, folder):
+                log.warning(_UNFINISHED, self.shelf.place, folder)
+                await in_background(self.shelf.discard, folder)
+        except OSError as error:
+            log.debug("cannot look at %s: %s", self.shelf.place, error)  # the write will say so
+
+    async def _insist(self, checkpoint: Checkpoint, slots: Sequence[Slot], timeout: float, makes_room: bool) -> str:
+        """Write, and try again for `timeout` seconds. Returns the last error; "" if it worked."""
+        failures, first_failure, is_full = 0, 0.0, False
+        while True:
+            try:
+                if is_full and makes_room:
+                    await in_background(self.shelf.prune, checkpoint.step, self._membership.job.spoilt)
+                await self._write(checkpoint, slots)
+                return ""
+            except OSError as error:
+                failures, first_failure = failures + 1, first_failure or time.monotonic()
+                is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                if (pause := retry_pause(failures, time.monotonic() - first_failure, timeout)) is None:
+                    return str(error) or repr(error)
+                if failures == 2 and timeout > _ROUTINE_RETRIES:
+                    what = f"step {checkpoint.step} to {self.shelf.place}"
+                    log.warning("writing %s fails (%s); trying again for %g s", what, error, timeout)
+            await asyncio.sleep(pause)
+
+    async def _write(self, checkpoint: Checkpoint, slots: Sequence[Slot]) -> None:
+        """The shards that are not there yet: this node's own, and then the replicas that their owners have not."""
+        shelf, folder = self.shelf, self._folder(checkpoint)
+        job, me = self._membership.job, self._membership.me
+        own = job.ranks(me) if me in job.members else range(0)
+        turns = asyncio.Semaphore(SHARDS_AT_ONCE)
+
+        async def put(slot: Slot, there: Callable[[], Collection[int]]) -> None:
+            async with turns:
+                if slot.rank not in await in_background(there) and slot.checksum and await is_intact(slot):
+                    await in_background(shelf.put, folder, slot.rank, slot.checksum, slot.buffer)
+
+        before = await in_background(shelf.shelved, folder)
+        for is_own, there in ((True, lambda: before), (False, lambda: shelf.shelved(folder))):
+            puts = (put(slot, there) for slot in slots if (slot.rank in own) == is_own)
+            # Each ends before an error is raised, so that the next try does not write a shard that is in flight.
+            for error in filter(None, await asyncio.gather(*puts, return_exceptions=True)):
+                raise error
+        if await in_background(shelf.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
+            log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, shelf.place, folder)
+            await in_background(shelf.prune, checkpoint.step, self._membership.job.spoilt)
+
+    def _note_sizes(self) -> None:
+        job = self._membership.job
+        self._world_sizes |= {job.restore.epoch: job.saved_ranks, job.epoch: job.world_size}
+
+    def _folder(self, checkpoint: Checkpoint) -> str:
+        return self.shelf.folder_of(checkpoint.epoch, checkpoint.step)
+
+
+def _pin(slots: list[Slot], pinned: bool) -> None:
+    for slot in slots:
+        slot.pinned = pinned

@@ -1,0 +1,147 @@
+"""A node's part in the job's checkpoints, for as long as its agent lives."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from phalanx_train.checkpoint import memory
+from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.writer import Archivist
+from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_train.checkpoint.fetch import PlaneError, inherited_ranks, obtain
+from phalanx_train.checkpoint.messages import (
+    Abandon,
+    Acknowledge,
+    AskOrigin,
+    Attach,
+    Chosen,
+    FetchHeader,
+    FetchShard,
+    Finish,
+    Finished,
+    Greatest,
+    PutShard,
+    Settled,
+    Vote,
+)
+from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
+from phalanx_train.checkpoint.vault import Vault
+from phalanx_train.engine.membership import Membership
+from phalanx_train.errors import PhalanxError, StaleEpochError
+from phalanx_train.net.frames import Connection
+from phalanx_train.net.peers import PeerServer, Pool
+from phalanx_train.protocol.records import Job, Seal, Source, decode
+from phalanx_train.shards.buffer import Buffer
+from phalanx_train.store.types import StoreError, StoreUnavailableError
+from phalanx_train.util.aio import in_background
+
+log = logging.getLogger(__name__)
+
+
+class Plane:
+    """What lasts for the agent's life: the vault's service, and its duties while the node is a spare."""
+
+    def __init__(self, membership: Membership, vault: Vault, shelf: Shelf | None, cold_timeout: float) -> None:
+        self._membership = membership
+        self._vault = vault
+        self._archivist = Archivist(membership, vault, shelf, cold_timeout) if shelf else None
+        self._epoch = 0
+        self._current: EpochPlane | None = None
+
+    def serve(self, peers: PeerServer) -> None:
+        service = VaultService(self._vault, self._membership.bell)
+        peers.route(PutShard, fenced(service.put))
+        peers.route(FetchShard, fenced(service.fetch))
+        peers.route(FetchHeader, fenced(service.fetch_header))
+        peers.route(Attach, service.attach)
+        peers.route(Acknowledge, fenced(self._acknowledge))
+        peers.route(Abandon, fenced(self._acknowledge))
+        peers.route(Vote, fenced(self._vote))
+        peers.route(Finish, fenced(self._finish))
+        peers.route(AskOrigin, fenced(self._tell_origin))
+
+    def enter(self, job: Job, on_settled: Callable[[float], None]) -> EpochPlane:
+        self._epoch = job.epoch
+        self._current = EpochPlane(self._membership, self._vault, self._archivist, job, on_settled)
+        self._membership.bell.ring()
+        return self._current
+
+    async def archive(self, job_goes_on: bool) -> None:
+        """Put the newest seal in the cold tier, as this agent is about to exit. Raises `UnsavedError` if it cannot."""
+        if self._archivist:
+            seals = None
+            with contextlib.suppress(StoreError, PhalanxError):
+                if not self._membership.presence.outage:
+                    seals = await self._seals()
+            if seals != []:
+                await self._archivist.finish(seals[-1] if seals else None, job_goes_on)
+
+    async def _acknowledge(self, connection: Connection, request: Acknowledge | Abandon) -> None:
+        if sealer := (await self._reached(request.checkpoint.epoch, lambda plane: plane.sealer)).sealer:
+            await connection.send(Settled(await sealer.acknowledge(request)))
+
+    async def _vote(self, connection: Connection, request: Vote) -> None:
+        if sealer := (await self._reached(request.token, lambda plane: plane.sealer)).sealer:
+            await connection.send(Greatest(await sealer.vote(request)))
+
+    async def _finish(self, connection: Connection, request: Finish) -> None:
+        plane = await self._reached(request.token, lambda plane: plane.sealer)
+        await connection.send(Finished(await plane.finished(request)))
+
+    async def _tell_origin(self, connection: Connection, request: AskOrigin) -> None:
+        plane = await self._reached(request.token, lambda plane: plane.chosen is not None)
+        await connection.send(Chosen(plane.chosen or ""))
+
+    async def _reached(self, token: int, condition: Callable[[EpochPlane], object]) -> EpochPlane:
+        """The caller may have heard of its epoch first."""
+        bell = self._membership.bell
+        await bell.until(
+            lambda: self._vault.over >= token or (self._epoch == token and self._current and condition(self._current))
+        )
+        self._vault.check(token)
+        assert self._current
+        return self._current
+
+    async def stand_by(self) -> None:
+        """As a keeper, catch up with the newest seal. As a released node, hold on until there is a successor."""
+        membership = self._membership
+        while True:
+            job = membership.job
+            if job.phase.active and membership.me not in job.members:
+                with contextlib.suppress(StoreUnavailableError):
+                    if membership.me in job.keepers:
+                        await membership.bell.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
+                    elif (self._vault.nbytes or not self._vault.primed) and (seals := await self._seals()):
+                        self._vault.drop_before(seals[0].checkpoint)
+                        await self._prime(job, seals[-1].largest)
+            await membership.bell.until(lambda: membership.job is not job, job.spec.lease_ttl)  # noqa: B023
+
+    async def _catch_up(self, job: Job) -> None:
+        """Fetch what was restored or sealed before the members knew of this keeper."""
+        me = self._membership.me
+        await self._membership.bell.until(lambda: self._vault.epoch >= job.epoch)
+        if not (sealed := [seal.checkpoint for seal in await self._seals()]) or sealed[-1].epoch > job.epoch:
+            return
+        if sealed[-1].epoch == job.epoch:
+            owners = tuple(Source(member, tuple(job.ranks(member))) for member in job.members)
+            job = replace(job, restore=sealed[-1], sources=owners)
+        with contextlib.closing(Pool(self._membership.key)) as pool, contextlib.suppress(PlaneError, StaleEpochError):
+            courier = Courier(self._vault, pool, network=self._membership.replica_network)
+            for rank in inherited_ranks(job, me):
+                if not self._vault.find(rank, job.restore):
+                    await obtain(self._vault, courier, job, me, rank)
+
+    async def _prime(self, job: Job, size: int) -> None:
+        """Have the memory for a restore at hand: the kernel gives pages more slowly than the network fills them."""
+        vault, count = self._vault, self._membership.me.workers * min(job.spec.replicas, len(job.members))
+        if size and not vault.nbytes and 2 * count * size < memory.room(0):
+            while len(vault.primed) < count and self._membership.job is job:
+                vault.primed.append(await in_background(Buffer, size, True))
+            log.debug("has the memory for %d shards at hand", len(vault.primed))
+
+    async def _seals(self) -> list[Seal]:
+        """Oldest first."""
+        seals = await self._membership.store.read(self._membership.keys.seals)
+        return [decode(entry.key, entry.value, Seal) for entry in seals.entries]

@@ -1,0 +1,134 @@
+"""Fills parts of tensors from the shards that have them, however the checkpoint was split."""
+
+import math
+import mmap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from phalanx_train.errors import StateError
+from phalanx_train.shards.layout import OWN, Layout, Piece, Whole
+from phalanx_train.shards.tree import unflatten
+
+
+class Saved(NamedTuple):
+    """Stands for a tensor in a shard's outline."""
+
+    path: str
+    whole: Whole
+
+
+class Shard:
+    def __init__(self, fd: int) -> None:
+        self._memory = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))  # the lender's copy is out of reach
+        self.layout = Layout.read(self._memory)
+
+    @cached_property
+    def views(self) -> dict[str, torch.Tensor]:
+        return self.layout.views(self._memory)
+
+    @cached_property
+    def own(self) -> Any:
+        """What Phalanx saved for itself."""
+        return self.held(OWN)[OWN]
+
+    def held(self, only: str | None = None) -> dict[str, Any]:
+        """The state, with this shard's pieces for its tensors, and None where it has none."""
+        return self.state(dict.fromkeys(self.layout.tensors) | self.views, only=only)
+
+    def state(
+        self,
+        tensors: Mapping[str, object],
+        function: Callable[[str, str], object] | None = None,
+        only: str | None = None,
+    ) -> dict[str, Any]:
+        try:
+            return unflatten(self.layout.tree(self._memory), tensors.__getitem__, function, only)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
+
+    def outline(self, only: str | None = None) -> dict[str, Any]:
+        return self.state({path: Saved(path, whole) for path, whole in self.layout.tensors.items()}, only=only)
+
+
+class Shards(Protocol):
+    def shard(self, rank: int) -> Shard: ...
+
+    def layout(self, rank: int) -> Layout:
+        """Cheaper than the shard, but not checked."""
+
+
+class Want(NamedTuple):
+    piece: Piece
+    into: torch.Tensor  # of the piece's shape
+
+
+@torch.no_grad()
+def gather(wants: Mapping[str, Want], home: Shard, others: Collection[int], shards: Shards) -> None:
+    """Take what `home` has, and the rest from the first of `others` that has it, one shard at a time."""
+    filled: dict[str, set[Piece]] = {path: set() for path, want in wants.items() if want.into.numel()}
+
+    def offers(layout: Layout) -> Iterator[tuple[str, Piece]]:
+        for path in filled.keys() & layout.pieces.keys():
+            common = wants[path].piece & layout.pieces[path]
+            if common and common not in filled[path] and layout.tensors[path] == home.layout.tensors[path]:
+                yield path, common
+
+    def take(shard: Shard) -> None:
+        for path, common in offers(shard.layout):
+            if common == wants[path].piece == shard.layout.pieces[path]:
+                wants[path].into.copy_(shard.views[path])
+                del filled[path]
+                continue
+            part = common.relative_to(shard.layout.pieces[path]).within(shard.views[path])
+            common.relative_to(wants[path].piece).within(wants[path].into).copy_(part)
+            filled[path].add(common)
+            if sum(math.prod(piece.shape) for piece in filled[path]) == wants[path].into.numel():
+                del filled[path]
+
+    take(home)
+    passed = []
+    for rank in others:
+        if not filled:
+            return
+        if any(offers(shards.layout(rank))):
+            take(shards.shard(rank))
+        else:
+            passed.append(rank)
+    for rank in passed:  # if a header has lied, reading its shard shows that
+        if filled:
+            take(shards.shard(rank))
+    if filled:
+        raise StateError(f"the checkpoint's shards do not cover {min(filled)}")
+
+
+def dispute(
+    paths: Iterable[str], home: Shard, others: Iterable[int], shards: Shards, ranks: int
+) -> tuple[str, int] | None:
+    """A tensor, and a rank that has another under its name. `ranks` is the size of a team that leaves nobody out.
+
+    Each is compared with the first of `others` that holds the same piece for another team, or for itself.
+    """
+    wholes, pieces = home.layout.tensors, home.layout.pieces
+    unsure = {path for path in paths if path in pieces and (wholes[path].team or (0, 1))[1] < ranks}
+    for rank in others:
+        if not unsure:
+            break
+        layout = shards.layout(rank)
+        if missing := unsure - layout.tensors.keys():
+            return min(missing), rank
+        apart = (path for path in unsure if not wholes[path].team or wholes[path].team != layout.tensors[path].team)
+        if rivals := sorted(path for path in apart if not wholes[path].team or layout.pieces.get(path) == pieces[path]):
+            other = shards.shard(rank)
+            for path in rivals:
+                if path not in other.views or not same(home.views[path], other.views[path]):
+                    return path, rank
+            unsure -= set(rivals)
+    return None
+
+
+def same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+    return alike and torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))

@@ -1,0 +1,62 @@
+"""The checkpoint that a worker's epoch restores, and which of its ranks this worker descends from."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from functools import cached_property
+
+from msgspec.structs import astuple
+
+from phalanx_train.errors import StateError
+from phalanx_train.ipc.link import PP_VARIABLE, TP_VARIABLE, AgentLink, Borrow, Lent
+from phalanx_train.shards.gather import Shard
+from phalanx_train.shards.layout import Grid, Layout
+
+
+def current_grid() -> Grid:
+    return Grid(*(int(os.environ.get(variable, 1)) for variable in (TP_VARIABLE, PP_VARIABLE)))
+
+
+class Borrowed:
+    """At another world size, a rank's *home* is a saved rank of its pipeline stage, with its index in a TP group."""
+
+    def __init__(self, link: AgentLink, saved_ranks: int) -> None:
+        self._link = link
+        rank, ranks, (tp, pp) = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), astuple(current_grid())
+        own = self.shard(rank) if ranks == saved_ranks else None
+        grid = (own.layout if own else self.layout(0)).grid
+        self.resized = (ranks, tp) != (saved_ranks, grid.tp)
+        if grid.pp != pp:
+            raise StateError(f"the checkpoint was saved with --pp {grid.pp}, and cannot be loaded with --pp {pp}")
+        stage, index = divmod(rank, ranks // pp)
+        self._stage = range(saved_ranks // pp * stage, saved_ranks // pp * (stage + 1))
+        self._rank = self._stage[index % len(self._stage)]
+        self.stage_size = len(self._stage)
+        self.inherits_draws = index < self.stage_size and tp == grid.tp
+        """A further heir would repeat the first one's draws, and a new TP group's ranks would not draw alike."""
+        self.home = own or self.shard(self._rank)
+        self.peers = [peer for peer in self._stage[self._rank % grid.tp :: grid.tp] if peer != self._rank]
+        """The saved ranks that were data-parallel with the home."""
+
+    @cached_property
+    def others(self) -> list[int]:
+        """Where to look for what the home lacks: its peers first."""
+        return [*self.peers, *sorted(set(self._stage) - {self._rank, *self.peers})]
+
+    def shard(self, rank: int) -> Shard:
+        with self._borrow(rank, header_only=False) as fd:
+            return Shard(fd)
+
+    def layout(self, rank: int) -> Layout:
+        with self._borrow(rank, header_only=True) as fd, contextlib.suppress(StateError):
+            return Layout.describe(memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ)))
+        return self.shard(rank).layout
+
+    @contextlib.contextmanager
+    def _borrow(self, rank: int, header_only: bool) -> Iterator[int]:
+        _, (fd,) = self._link.ask(Borrow(rank, header_only), Lent)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
