@@ -15,14 +15,14 @@ from itertools import pairwise
 
 from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
 from phalanx_train.checkpoint.messages import Attach, FetchShard
-from phalanx_train.checkpoint.transfer import Courier, VaultService
+from phalanx_train.checkpoint.transfer import ShardClient, VaultService
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Vault
 from phalanx_train.net.address import listen, port_of
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.net.streams import count_for
 from phalanx_train.protocol.records import Checkpoint, Peer
 from phalanx_train.shards.buffer import Buffer, unfreed
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 from tests.harness.machine import eventually
 
 ROUNDS, SMALL, LARGE, RESTORED = 7, 256, 2560, 513  # the sizes are in MiB
@@ -143,14 +143,14 @@ async def fetch_alone(size: int) -> float:
     ours.primed, theirs.primed = [Buffer(size, touched=True)], [Buffer(size, touched=True)]
     slot = theirs.reserve(1, 0, step, size)
     theirs.fill(1, slot, await slot.buffer.checksum())
-    tasks, service = Tasks(print), VaultService(theirs, Bell())
+    tasks, service = Tasks(print), VaultService(theirs, Notifier())
     server = PeerServer(listener, "b", tasks)
     server.set_key("key")
     server.route(FetchShard, service.fetch)
     server.route(Attach, service.attach)
     with contextlib.closing(Pool("key")) as pool:
         began = time.perf_counter()
-        assert await Courier(ours, pool).fetch(Peer("b", "b", "127.0.0.1", port_of(listener), 1), 1, 0, step)
+        assert await ShardClient(ours, pool).fetch(Peer("b", "b", "127.0.0.1", port_of(listener), 1), 1, 0, step)
         seconds = time.perf_counter() - began
     await tasks.close()
     return seconds

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 
 from benchmarks.common import WORKLOADS, fresh_job, verdict
 from phalanx_train.checkpoint.messages import Attach, FetchShard, PutShard
-from phalanx_train.checkpoint.transfer import Courier, VaultService
+from phalanx_train.checkpoint.transfer import ShardClient, VaultService
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net.address import listen, port_of
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import START, Checkpoint, Peer
 from phalanx_train.shards.buffer import Buffer, unfreed
-from phalanx_train.util.aio import Bell, Tasks, in_background
+from phalanx_train.util.aio import Notifier, Tasks, in_background
 
 GIB, SHARDS = 1 << 30, 4  # they are sent twice
 STEPS, MIB = 8, 512  # on each of two nodes
@@ -53,14 +53,14 @@ async def _vaults() -> list[bool]:
     async def replicate(rank: int) -> None:
         slot = ours.reserve(1, rank, step, GIB)
         ours.fill(1, slot, await slot.buffer.checksum())
-        await courier.put(peer, slot)
+        await shard_client.put(peer, slot)
 
     async def prime(size: int) -> None:
         for _ in range(SHARDS):
             ours.primed.append(await in_background(Buffer, size, True))
 
     errors: list[BaseException] = []
-    tasks, listener, service = Tasks(errors.append), listen("127.0.0.1", 0), VaultService(theirs, Bell())
+    tasks, listener, service = Tasks(errors.append), listen("127.0.0.1", 0), VaultService(theirs, Notifier())
     peer, server = Peer("b", "b", "127.0.0.1", port_of(listener), 1), PeerServer(listener, "b", tasks)
     server.set_key("key")
     server.route(PutShard, service.put)
@@ -69,7 +69,7 @@ async def _vaults() -> list[bool]:
     theirs.begin(1, START)
     tasks.spawn(tick())
     with contextlib.closing(Pool("key")) as pool:
-        courier = Courier(ours, pool)
+        shard_client = ShardClient(ours, pool)
         await prime(GIB)
         await report(f"{SHARDS} GiB are touched")
         await asyncio.gather(*map(replicate, range(SHARDS)))
@@ -77,7 +77,7 @@ async def _vaults() -> list[bool]:
         ours.drop_before(Checkpoint(1, 2))
         await prime(GIB + GIB // 4)
         await report("they are freed while larger buffers are touched")
-        assert all(await asyncio.gather(*(courier.fetch(peer, 1, rank, step) for rank in range(SHARDS))))
+        assert all(await asyncio.gather(*(shard_client.fetch(peer, 1, rank, step) for rank in range(SHARDS))))
         await report("they are restored into those, which are trimmed")
     assert ours.resident + theirs.resident == 2 * SHARDS * GIB
     for vault in (ours, theirs):

@@ -9,15 +9,21 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from phalanx_train.checkpoint import memory
-from phalanx_train.checkpoint.cold.writer import Archivist
-from phalanx_train.checkpoint.fetch import RETRY_INTERVAL, PlaneError, holders_of, inherited_ranks, replicated_ranks
+from phalanx_train.checkpoint.cold.writer import ColdWriter
+from phalanx_train.checkpoint.fetch import (
+    RETRY_INTERVAL,
+    CheckpointError,
+    holders_of,
+    inherited_ranks,
+    replicated_ranks,
+)
 from phalanx_train.checkpoint.last_step import why_unsaveable
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Finish, Vote
 from phalanx_train.checkpoint.pacer import Pacer
-from phalanx_train.checkpoint.restore_cache import Lender
-from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, FromVaults, Origin
+from phalanx_train.checkpoint.restore_cache import RestoreCache
+from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, FromVaults, RestoreSource
 from phalanx_train.checkpoint.sealer import Sealer
-from phalanx_train.checkpoint.transfer import Courier, allowance, verified
+from phalanx_train.checkpoint.transfer import ShardClient, allowance, verified
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import StaleEpochError, StateError
@@ -33,29 +39,29 @@ T = TypeVar("T")
 _WAIT_RATIO = 10  # after a wait in vain for another rank, none is made for this many times as long
 
 
-class EpochPlane:
+class EpochCheckpointer:
     """What lasts for one epoch in which the node has ranks."""
 
     def __init__(
         self,
         membership: Membership,
         vault: Vault,
-        archivist: Archivist | None,
+        cold_writer: ColdWriter | None,
         job: Job,
         on_settled: Callable[[float], None],
     ) -> None:
         """`on_settled` is told the CPU seconds that this agent spent on a snapshot."""
         self._membership = membership
         self._vault = vault
-        self._archivist = archivist
+        self._cold_writer = cold_writer
         self._job = job
         self._on_settled = on_settled
         self._index = job.members.index(membership.me)
         self._ranks = job.ranks(membership.me)
         self._tasks = Tasks(self._failed)
         self._pool = Pool(membership.key)
-        self._courier = Courier(vault, self._pool, membership.check_link, membership.replica_network)
-        self._pacer = Pacer(membership.bell, lambda: self._awaited or self._ending)
+        self._shard_client = ShardClient(vault, self._pool, membership.check_link, membership.replica_network)
+        self._pacer = Pacer(membership.notifier, lambda: self._awaited or self._ending)
         self._stored: dict[Checkpoint, dict[int, str]] = {}
         self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
         self._began = START, 0.0  # the latest snapshot, and this process's CPU time when it came
@@ -66,21 +72,21 @@ class EpochPlane:
         self._finished: dict[int, Finish] = {}  # by member
         self._rounds = itertools.count()
         self._no_waiting = START, 0.0  # for as long as this is the newest seal, and until this time
-        self._lender: Lender | None = None
+        self._restore_cache: RestoreCache | None = None
         self._closed = self._awaited = self._ending = False
-        self.stocked = self._settled_on_origin = job.restore == START and not archivist
+        self.stocked = self._settled_on_origin = job.restore == START and not cold_writer
         self.chosen: str | None = None  # the cold checkpoint that the epoch restores; "" for none
         self.sealer = None
         if self._index == 0:
-            self.sealer = Sealer(membership, vault, job, self._tasks, lambda: bool(archivist and archivist.is_due))
+            self.sealer = Sealer(membership, vault, job, self._tasks, lambda: bool(cold_writer and cold_writer.is_due))
         if not self.stocked:
             self._tasks.spawn(self._stock())
 
-    async def lender(self) -> Lender | None:
+    async def restore_cache(self) -> RestoreCache | None:
         """Of the checkpoint to restore; None at the start."""
-        await self._membership.bell.until(lambda: self._settled_on_origin or self._is_over())
+        await self._membership.notifier.until(lambda: self._settled_on_origin or self._is_over())
         self._vault.check(self._job.epoch)
-        return self._lender
+        return self._restore_cache
 
     def weigh(self, size: int) -> None:
         """Refuse shards of a size that would end in the kernel's killing something."""
@@ -98,28 +104,30 @@ class EpochPlane:
 
         The last member to call this waits until that step is sealed, so the job does not succeed without it.
         """
-        if not self._archivist:
+        if not self._cold_writer:
             return ""
         membership, job = self._membership, self._job
         last = {rank: Checkpoint(job.epoch, step) for rank, step in zip(self._ranks, steps, strict=True)}
         self.hurry()
-        await membership.bell.until(lambda: not self._reserved, job.spec.lease_ttl)  # a worker's last message may lag
+        await membership.notifier.until(
+            lambda: not self._reserved, job.spec.lease_ttl
+        )  # a worker's last message may lag
         for slot in self._final.values():
             if slot.checkpoint == last[slot.rank]:
                 self._copying.add(slot)
                 self._tasks.spawn(self._copy(slot))
-        await membership.bell.until(lambda: not self._copying)
+        await membership.notifier.until(lambda: not self._copying)
         slots = (self._vault.find(rank, checkpoint) for rank, checkpoint in last.items())
         checksums = {slot.rank: slot.checksum for slot in slots if slot and slot.checksum}
         request = Finish(job.epoch, self._index, dict(zip(self._ranks, steps, strict=True)), checksums)
-        presence = membership.presence
+        agent_lease = membership.agent_lease
 
         def is_store_lost() -> bool:
-            return bool(presence.outage) and presence.silence > job.spec.join_timeout
+            return bool(agent_lease.outage) and agent_lease.silence > job.spec.join_timeout
 
-        asking = self._ask_sealer(lambda sealer: self._courier.finish(sealer, request))
-        if (problem := await membership.bell.unless(is_store_lost, asking)) is None:
-            raise StoreLostError(f"the store did not answer for {job.spec.join_timeout:g} s: {presence.outage}")
+        asking = self._ask_sealer(lambda sealer: self._shard_client.finish(sealer, request))
+        if (problem := await membership.notifier.unless(is_store_lost, asking)) is None:
+            raise StoreLostError(f"the store did not answer for {job.spec.join_timeout:g} s: {agent_lease.outage}")
         return problem
 
     async def finished(self, report: Finish) -> str:
@@ -138,7 +146,7 @@ class EpochPlane:
     def hurry(self) -> None:
         """The epoch is to end at the next seal, so replication is no longer paced."""
         self._ending = True
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
 
     async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
         """A slot for a snapshot, once the rank's last one is settled. None if the job is stopping."""
@@ -148,7 +156,7 @@ class EpochPlane:
             last = self._last_step.get(rank, 0)
             await self._settle_or_abandon(last, lambda: self._hurry_to(last))
             # A snapshot that was abandoned may still be on its way to a peer.
-            await self._membership.bell.until(
+            await self._membership.notifier.until(
                 lambda: all(slot.rank != rank for slot in self._copying) or self._closed or self._is_over()
             )
         self._vault.check(self._job.epoch)
@@ -162,22 +170,22 @@ class EpochPlane:
     async def greatest(self, value: int) -> int:
         """The greatest of the values with which all members make this call."""
         request = Vote(self._job.epoch, next(self._rounds), self._index, value)
-        return await self._ask_sealer(lambda sealer: self._courier.vote(sealer, request))
+        return await self._ask_sealer(lambda sealer: self._shard_client.vote(sealer, request))
 
     async def snapshot_settled(self, step: int, reached: Callable[[], int]) -> None:
         """Return once each of the node's ranks has taken a snapshot of `step` or later, and that is settled."""
-        bell, ranks = self._membership.bell, self._ranks
-        await bell.until(lambda: all(self._last_step.get(rank, 0) >= step for rank in ranks))
+        notifier, ranks = self._membership.notifier, self._ranks
+        await notifier.until(lambda: all(self._last_step.get(rank, 0) >= step for rank in ranks))
         taken = max(self._last_step.values())
         # Until a worker moves on, this may be the run's last snapshot, which is worth any wait.
-        while not await bell.until(lambda: self._is_settled(taken), self._job.spec.lease_ttl):
+        while not await notifier.until(lambda: self._is_settled(taken), self._job.spec.lease_ttl):
             if reached() > taken:
                 await self._settle_or_abandon(taken, lambda: self._is_settled(taken))
 
     def written(self, slot: Slot, final: bool = False) -> None:
         """The worker has finished with its slot. One that dies first leaves it unfilled, and it is never sealed."""
         self._reserved.discard(slot.rank)
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
         if self._closed:
             return
         if final:
@@ -193,24 +201,24 @@ class EpochPlane:
         """The worker could not fill its slot. No rank is kept waiting for that snapshot."""
         self._reserved.discard(slot.rank)
         self._vault.discard(slot)
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
         if not self._closed:
             self._tasks.spawn(self._abandon(slot.checkpoint))
 
     async def close(self) -> None:
         self._closed = True
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
         await self._tasks.close()
         self._pool.close()
-        if self._lender:
-            self._lender.forget()
+        if self._restore_cache:
+            self._restore_cache.forget()
 
     def _hurry_to(self, step: int) -> bool:
         """Whether the snapshot of `step` needs no more waiting for. If it does, it is no longer paced."""
         settled = self._is_settled(step)
         if not settled and not self._awaited:
             self._awaited = True
-            self._membership.bell.ring()
+            self._membership.notifier.ring()
         return settled
 
     def _is_settled(self, step: int) -> bool:
@@ -218,19 +226,19 @@ class EpochPlane:
 
     async def _settle_or_abandon(self, step: int, is_settled: Callable[[], bool]) -> None:
         """A rank that has finished, or idles, never takes the snapshot, and training must not wait for it for ever."""
-        bell, job = self._membership.bell, self._job
+        notifier, job = self._membership.notifier, self._job
         timeout = allowance(self._weighed * len(self._ranks), 2 * job.spec.lease_ttl)
         waits = self._no_waiting[0] != self._vault.keep.sealed or time.monotonic() >= self._no_waiting[1]
-        if await bell.until(is_settled, timeout if waits else 0):
+        if await notifier.until(is_settled, timeout if waits else 0):
             return
-        await bell.until(lambda: is_settled() or not self._copying)
+        await notifier.until(lambda: is_settled() or not self._copying)
         request = Abandon(Checkpoint(job.epoch, step))
-        asking = functools.partial(self._ask_sealer, lambda sealer: self._courier.acknowledge(sealer, request))
-        if not is_settled() and (answer := await bell.unless(is_settled, asking())):
+        asking = functools.partial(self._ask_sealer, lambda sealer: self._shard_client.acknowledge(sealer, request))
+        if not is_settled() and (answer := await notifier.unless(is_settled, asking())):
             self._vault.settle(answer)
         keep = self._vault.keep  # the answer to this node's acknowledgement may have come first
         self._stored = {checkpoint: stored for checkpoint, stored in self._stored.items() if checkpoint > keep.as_of}
-        bell.ring()
+        notifier.ring()
         if waits and keep.as_of >= request.checkpoint > keep.sealed and not keep.doubtful:
             self._no_waiting = keep.sealed, time.monotonic() + _WAIT_RATIO * timeout
             late = [f"rank {rank}'s" for rank in self._ranks if self._last_step.get(rank, 0) < step]
@@ -241,9 +249,11 @@ class EpochPlane:
 
     async def _abandon(self, checkpoint: Checkpoint) -> None:
         sealer = self._job.members[0]
-        self._vault.settle(await self._insist(sealer, lambda: self._courier.acknowledge(sealer, Abandon(checkpoint))))
+        self._vault.settle(
+            await self._retry(sealer, lambda: self._shard_client.acknowledge(sealer, Abandon(checkpoint)))
+        )
         self._stored.pop(checkpoint, None)
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
 
     def _is_over(self) -> bool:
         return self._vault.over >= self._job.epoch
@@ -251,36 +261,38 @@ class EpochPlane:
     def _failed(self, error: BaseException) -> None:
         if isinstance(error, StaleEpochError):
             self._vault.fence(self._job.epoch)
-            self._membership.bell.ring()
-        elif isinstance(error, PlaneError):
+            self._membership.notifier.ring()
+        elif isinstance(error, CheckpointError):
             self._membership.propose(error.fault, str(error), error.spoilt)
         else:
             self._membership.fail(error)
 
     async def _stock(self) -> None:
         """Our own shards first, since workers wait for them; then the replicas (rule 5)."""
-        bell, origin = self._membership.bell, await self._find_origin()
-        self._lender = Lender(origin, self._tasks, bell, lambda: self._closed or self._is_over()) if origin else None
+        notifier, origin = self._membership.notifier, await self._find_origin()
+        self._restore_cache = (
+            RestoreCache(origin, self._tasks, notifier, lambda: self._closed or self._is_over()) if origin else None
+        )
         self._settled_on_origin = True
-        bell.ring()
-        if self._lender and self._job.restore != START:
+        notifier.ring()
+        if self._restore_cache and self._job.restore != START:
             for rank in inherited_ranks(self._job, self._membership.me):
-                await self._lender.lend(rank)
+                await self._restore_cache.lend(rank)
         self.stocked = True
-        bell.ring()
+        notifier.ring()
 
-    async def _find_origin(self) -> Origin | None:
+    async def _find_origin(self) -> RestoreSource | None:
         job, first = self._job, self._job.members[0]
-        if job.restore != START or not self._archivist:
-            return FromVaults(self._vault, self._courier, job, self._membership.me)
-        reader, shelf = ColdReader(job), self._archivist.shelf
+        if job.restore != START or not self._cold_writer:
+            return FromVaults(self._vault, self._shard_client, job, self._membership.me)
+        reader, cold_store = ColdReader(job), self._cold_writer.cold_store
         if self._index == 0:
-            await self._membership.bell.until(lambda: shelf.launch)
-            self.chosen = await reader.choose(shelf)
-            self._membership.bell.ring()
+            await self._membership.notifier.until(lambda: cold_store.launch)
+            self.chosen = await reader.choose(cold_store)
+            self._membership.notifier.ring()
         else:
-            self.chosen = await self._insist(first, lambda: self._courier.ask_origin(first, job.epoch))
-        return FromColdTier(job, await reader.open(shelf, self.chosen)) if self.chosen else None
+            self.chosen = await self._retry(first, lambda: self._shard_client.ask_origin(first, job.epoch))
+        return FromColdTier(job, await reader.open(cold_store, self.chosen)) if self.chosen else None
 
     async def _copy(self, slot: Slot) -> str:
         """Returns the shard's checksum, once its holders have it."""
@@ -289,7 +301,7 @@ class EpochPlane:
         self._vault.fill(self._job.epoch, slot, checksum)
         await self._replicate(slot)
         self._copying.discard(slot)
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
         return checksum
 
     async def _store(self, slot: Slot) -> None:
@@ -297,16 +309,19 @@ class EpochPlane:
         stored = self._stored.setdefault(slot.checkpoint, {})
         stored[slot.rank] = checksum
         if len(stored) == len(self._ranks):
-            archivist, sealer = self._archivist, self._job.members[0]
+            cold_writer, sealer = self._cold_writer, self._job.members[0]
             request = Acknowledge(
-                slot.checkpoint, self._stored.pop(slot.checkpoint), self._weighed, bool(archivist and archivist.busy)
+                slot.checkpoint,
+                self._stored.pop(slot.checkpoint),
+                self._weighed,
+                bool(cold_writer and cold_writer.busy),
             )
-            keep = await self._insist(sealer, lambda: self._courier.acknowledge(sealer, request))
+            keep = await self._retry(sealer, lambda: self._shard_client.acknowledge(sealer, request))
             self._vault.settle(keep)
-            if archivist and keep.cold:
-                archivist.begin(keep.sealed, self._ranks)
+            if cold_writer and keep.cold:
+                cold_writer.begin(keep.sealed, self._ranks)
             self._on_settled(time.process_time() - self._began[1])
-            self._membership.bell.ring()
+            self._membership.notifier.ring()
 
     async def _replicate(self, slot: Slot) -> None:
         """Copy a shard to its holders. Keepers come and go within an epoch, so they are looked up afresh."""
@@ -317,15 +332,17 @@ class EpochPlane:
 
         async def put(peer: Peer) -> None:
             try:
-                await self._courier.put(peer, slot, self._pacer.sent)
+                await self._shard_client.put(peer, slot, self._pacer.sent)
             except OSError:
                 if not await verified(self._vault, slot.rank, slot.checkpoint):
-                    raise PlaneError(Fault.RETRY, f"the only copy of rank {slot.rank}'s snapshot is corrupt") from None
+                    raise CheckpointError(
+                        Fault.RETRY, f"the only copy of rank {slot.rank}'s snapshot is corrupt"
+                    ) from None
                 raise
 
         async def copy_to(peer: Peer) -> None:
-            copying = self._insist(peer, lambda: put(peer))
-            await self._membership.bell.unless(lambda: peer not in holders(), copying)
+            copying = self._retry(peer, lambda: put(peer))
+            await self._membership.notifier.unless(lambda: peer not in holders(), copying)
 
         for peer in holders():
             await copy_to(peer)
@@ -335,16 +352,16 @@ class EpochPlane:
         sealer, answers = self._job.members[0], []
 
         async def run() -> None:
-            answers.append(await self._insist(sealer, lambda: ask(sealer)))
-            self._membership.bell.ring()
+            answers.append(await self._retry(sealer, lambda: ask(sealer)))
+            self._membership.notifier.ring()
 
         if not self._closed:
             self._tasks.spawn(run())
-        await self._membership.bell.until(lambda: answers or self._is_over())
+        await self._membership.notifier.until(lambda: answers or self._is_over())
         self._vault.check(self._job.epoch)
         return answers[0]
 
-    async def _insist(self, peer: Peer, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _retry(self, peer: Peer, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try until it works. A dead peer ends the epoch, and this with it. So does a link that stays broken,
         if the job can do without one of its ends; otherwise that ends the job.
         """
@@ -356,7 +373,7 @@ class EpochPlane:
                 waited = time.monotonic() - started
                 problem = f"cannot reach {peer.node} at {peer.host}, port {peer.port} ({error!r})"
                 if waited > spec.join_timeout:
-                    raise PlaneError(Fault.CUT_OFF, f"for {waited:.0f} s, {problem}") from None
+                    raise CheckpointError(Fault.CUT_OFF, f"for {waited:.0f} s, {problem}") from None
                 if waited > 2 * spec.lease_ttl and not warned:
                     warned = True
                     log.warning("%s; no checkpoint can be sealed until it answers", problem)

@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 
-from phalanx_train.checkpoint.cold.store import Volume
+from phalanx_train.checkpoint.cold.store import ColdCheckpoint
 from phalanx_train.errors import StateError, UsageError
-from phalanx_train.shards.gather import Saved, Shard, Want, dispute, gather, same
+from phalanx_train.shards.gather import ChunkRequest, SavedTensor, Shard, dispute, gather, same
 from phalanx_train.shards.kinds import TENSOR_KINDS, Parts
-from phalanx_train.shards.layout import Layout, Piece, Whole, arrange, view_as
+from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata, arrange, view_as
 
 # What torch.compile and activation checkpointing add to the names.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Exporter:
-    def __init__(self, volume: Volume, ranks: Sequence[int], name: str | None) -> None:
+    def __init__(self, volume: ColdCheckpoint, ranks: Sequence[int], name: str | None) -> None:
         """`name` is the module's in `State`, and may be left out if there is only one."""
         self._volume = volume
         self._latest: dict[int, Shard] = {}
@@ -90,16 +90,18 @@ class Exporter:
         return len(wholes)
 
     def _fill(
-        self, ranks: list[int], keys: Mapping[str, Saved], views: Mapping[str, torch.Tensor], written: set[str]
+        self, ranks: list[int], keys: Mapping[str, SavedTensor], views: Mapping[str, torch.Tensor], written: set[str]
     ) -> None:
         home = self.shard(ranks[0])
         buffers = {self._plain(home, key) for key in self._about(home)["buffers"]}
         weights = [saved.path for key, saved in keys.items() if key not in buffers]
         if found := dispute(weights, home, ranks[:0:-1], self, len(ranks)):
             raise StateError(f"{found[0]} differs between ranks {ranks[0]} and {found[1]}; choose one with --ranks")
-        wants: dict[str, Want] = {}
+        wants: dict[str, ChunkRequest] = {}
         for key, (path, whole) in keys.items():
-            wants.setdefault(path, Want(Piece.of(whole), _scratch(whole) if key in written else views[key]))
+            wants.setdefault(
+                path, ChunkRequest(ChunkMetadata.of(whole), _scratch(whole) if key in written else views[key])
+            )
         gather(wants, home, ranks[1:], self)
         for key, (path, _) in keys.items():
             if key not in written:
@@ -107,7 +109,7 @@ class Exporter:
             elif not same(views[key], wants[path].into):
                 raise StateError(f"two pipeline stages have different tensors named {key}; choose one with --ranks")
 
-    def _keys(self, shard: Shard) -> dict[str, Saved]:
+    def _keys(self, shard: Shard) -> dict[str, SavedTensor]:
         state = shard.outline().get(self._name, {})
         return {self._plain(shard, key): saved for name, value in state.items() for key, saved in _saved(name, value)}
 
@@ -120,21 +122,21 @@ class Exporter:
     def _about(self, shard: Shard) -> Any:
         return shard.own["modules"].get(self._name, {"wrappers": [], "buffers": []})
 
-    def _layout(self, rank: int) -> Layout:
+    def _layout(self, rank: int) -> ShardLayout:
         try:
-            return Layout.describe(memoryview(self._volume.header(rank)))
+            return ShardLayout.describe(memoryview(self._volume.header(rank)))
         except StateError:
             return self.shard(rank).layout
 
 
-def _saved(key: str, value: object) -> Iterator[tuple[str, Saved]]:
+def _saved(key: str, value: object) -> Iterator[tuple[str, SavedTensor]]:
     """A tensor that safetensors has no form for is written as its parts: `weight.codes`, `weight.scale`."""
-    if isinstance(value, Saved):
+    if isinstance(value, SavedTensor):
         yield key, value
     elif isinstance(value, Parts) and value.kind in TENSOR_KINDS:
         for name, part in value.items():
             yield from _saved(f"{key}.{name}", part)
 
 
-def _scratch(whole: Whole) -> torch.Tensor:
+def _scratch(whole: TensorMetadata) -> torch.Tensor:
     return torch.empty(whole.shape, dtype=whole.torch_dtype)

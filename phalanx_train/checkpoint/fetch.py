@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 
-from phalanx_train.checkpoint.transfer import Courier, verified
+from phalanx_train.checkpoint.transfer import ShardClient, verified
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.planner import replica_holders
 from phalanx_train.protocol.records import Fault, Job, Peer
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 RETRY_INTERVAL = 0.05
 
 
-class PlaneError(Exception):
+class CheckpointError(Exception):
     """The checkpoint plane cannot go on in this epoch."""
 
     def __init__(self, fault: Fault, detail: str, spoilt: str = "") -> None:
@@ -68,13 +68,13 @@ def _holders(peers: tuple[Peer, ...], copies: int) -> list[list[Peer]]:
     return [[peers[index] for index in holders] for holders in replica_holders(paths, copies)]
 
 
-async def obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) -> Slot:
+async def obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:
     """A good copy of one shard: ours, or else that of the first peer that has one."""
-    async with courier.turns[rank]:  # a second fetch would take the first one's slot
-        return await _obtain(vault, courier, job, me, rank)
+    async with shard_client.turns[rank]:  # a second fetch would take the first one's slot
+        return await _obtain(vault, shard_client, job, me, rank)
 
 
-async def _obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int) -> Slot:
+async def _obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:
     if slot := await verified(vault, rank, job.restore):
         return slot
     shard = f"rank {rank}'s shard of step {job.restore.step}"
@@ -88,15 +88,15 @@ async def _obtain(vault: Vault, courier: Courier, job: Job, me: Peer, rank: int)
         for peer in peers:
             began = time.monotonic()
             try:
-                if slot := await courier.fetch(peer, job.epoch, rank, job.restore):
+                if slot := await shard_client.fetch(peer, job.epoch, rank, job.restore):
                     log.debug("has fetched %s from %s in %.3f s", shard, peer.node, time.monotonic() - began)
                     return slot
             except OSError as error:
                 errors[peer] = error
         if not errors:
-            raise PlaneError(Fault.RETRY, f"no good copy of {shard} could be had")
+            raise CheckpointError(Fault.RETRY, f"no good copy of {shard} could be had")
         if time.monotonic() > deadline:
             tried = " or ".join(f"{peer.node} ({error!r})" for peer, error in errors.items())
-            raise PlaneError(Fault.CUT_OFF if replanned else Fault.RETRY, f"cannot fetch {shard} from {tried}")
+            raise CheckpointError(Fault.CUT_OFF if replanned else Fault.RETRY, f"cannot fetch {shard} from {tried}")
         peers = list(errors)
         await asyncio.sleep(RETRY_INTERVAL)

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from phalanx_train.checkpoint.vault import Keep
+from phalanx_train.checkpoint.vault import Retention
 from phalanx_train.ipc.link import Rank, Size
 from phalanx_train.net.streams import MAX_STREAMS
 from phalanx_train.protocol.records import Checkpoint
@@ -19,11 +19,11 @@ class PutShard(Struct, tag=True):
     rank: Rank
     size: Size
     checksum: str
-    keep: Keep  # the sender may have heard of a seal before the receiver has
+    keep: Retention  # the sender may have heard of a seal before the receiver has
 
 
 class FetchShard(Struct, tag=True):
-    """Answered by `Missing`, or by `Sending` and the bytes."""
+    """Answered by `ShardMissing`, or by `Sending` and the bytes."""
 
     token: int
     checkpoint: Checkpoint
@@ -85,7 +85,7 @@ class Finished(Struct, tag=True):
     problem: str  # why that step cannot be sealed
 
 
-class AskOrigin(Struct, tag=True):
+class AskRestoreSource(Struct, tag=True):
     """Asks the first member which cold checkpoint the epoch restores. Answered by `Chosen`."""
 
     token: int
@@ -110,7 +110,7 @@ class Stored(Struct, tag=True):
     pass
 
 
-class Missing(Struct, tag=True):
+class ShardMissing(Struct, tag=True):
     pass
 
 
@@ -121,12 +121,12 @@ class Sending(Struct, tag=True):
 
 
 class Settled(Struct, tag=True):
-    keep: Keep
+    keep: Retention
 
 
 class Stale(Struct, tag=True):
     """The answer to any request whose epoch is over."""
 
 
-Reply = Proceed | Stored | Missing | Sending | Settled | Greatest | Finished | Chosen | Stale
+Reply = Proceed | Stored | ShardMissing | Sending | Settled | Greatest | Finished | Chosen | Stale
 REPLY: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)

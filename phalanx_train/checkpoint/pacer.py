@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 SHARE = 0.25  # of the time between snapshots. More would delay the seal, and a fault would cost more steps
 MAX_SECONDS = 10.0
@@ -11,9 +11,9 @@ BURST_BYTES = 32 << 20  # of each snapshot go at once: about one of DDP's bucket
 
 
 class Pacer:
-    def __init__(self, bell: Bell, hurry: Callable[[], object]) -> None:
+    def __init__(self, notifier: Notifier, hurry: Callable[[], object]) -> None:
         """There is no pacing in a `hurry`, as when a worker waits for the seal."""
-        self._bell = bell
+        self._notifier = notifier
         self._hurry = hurry
         self._began: float | None = None
         self._seconds_a_byte = 0.0
@@ -30,4 +30,4 @@ class Pacer:
         self._sent += size
         due = (self._began or 0.0) + min(self._sent - BURST_BYTES, self._paced_bytes) * self._seconds_a_byte
         if (early := due - time.monotonic()) > 0:
-            await self._bell.until(self._hurry, early)
+            await self._notifier.until(self._hurry, early)

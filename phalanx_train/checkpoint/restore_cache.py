@@ -3,19 +3,19 @@
 import asyncio
 from collections.abc import Callable
 
-from phalanx_train.checkpoint.restore_source import Origin
+from phalanx_train.checkpoint.restore_source import RestoreSource
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.shards.buffer import Buffer
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 
 _MAX_HELD = 64  # each takes descriptors
 
 
-class Lender:
-    def __init__(self, origin: Origin, tasks: Tasks, bell: Bell, is_over: Callable[[], bool]) -> None:
+class RestoreCache:
+    def __init__(self, origin: RestoreSource, tasks: Tasks, notifier: Notifier, is_over: Callable[[], bool]) -> None:
         self.origin = origin
         self._tasks = tasks
-        self._bell = bell
+        self._notifier = notifier
         self._is_over = is_over
         self._fetches: dict[tuple[int, bool], asyncio.Task[Buffer]] = {}
 
@@ -26,9 +26,9 @@ class Lender:
             if len(self._fetches) >= _MAX_HELD:
                 del self._fetches[next(iter(self._fetches))]
             fetch = self._tasks.spawn(self.origin.header(rank) if key[1] else self.origin.shard(rank))
-            fetch.add_done_callback(lambda _: self._bell.ring())
+            fetch.add_done_callback(lambda _: self._notifier.ring())
             self._fetches[key] = fetch
-        await self._bell.until(lambda: self._is_over() or _has_result(fetch))
+        await self._notifier.until(lambda: self._is_over() or _has_result(fetch))
         if fetch is None or self._is_over():
             raise StaleEpochError("the RRP epoch ended before its checkpoint was restored")
         return fetch.result()

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from phalanx_train.checkpoint import memory
-from phalanx_train.checkpoint.cold.store import Shelf
-from phalanx_train.checkpoint.cold.writer import Archivist
-from phalanx_train.checkpoint.epoch import EpochPlane
-from phalanx_train.checkpoint.fetch import PlaneError, inherited_ranks, obtain
+from phalanx_train.checkpoint.cold.store import ColdStore
+from phalanx_train.checkpoint.cold.writer import ColdWriter
+from phalanx_train.checkpoint.epoch import EpochCheckpointer
+from phalanx_train.checkpoint.fetch import CheckpointError, inherited_ranks, obtain
 from phalanx_train.checkpoint.messages import (
     Abandon,
     Acknowledge,
-    AskOrigin,
+    AskRestoreSource,
     Attach,
     Chosen,
     FetchHeader,
@@ -26,7 +26,7 @@ from phalanx_train.checkpoint.messages import (
     Settled,
     Vote,
 )
-from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
+from phalanx_train.checkpoint.transfer import ShardClient, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import PhalanxError, StaleEpochError
@@ -40,18 +40,18 @@ from phalanx_train.util.aio import in_background
 log = logging.getLogger(__name__)
 
 
-class Plane:
+class CheckpointService:
     """What lasts for the agent's life: the vault's service, and its duties while the node is a spare."""
 
-    def __init__(self, membership: Membership, vault: Vault, shelf: Shelf | None, cold_timeout: float) -> None:
+    def __init__(self, membership: Membership, vault: Vault, cold_store: ColdStore | None, cold_timeout: float) -> None:
         self._membership = membership
         self._vault = vault
-        self._archivist = Archivist(membership, vault, shelf, cold_timeout) if shelf else None
+        self._cold_writer = ColdWriter(membership, vault, cold_store, cold_timeout) if cold_store else None
         self._epoch = 0
-        self._current: EpochPlane | None = None
+        self._current: EpochCheckpointer | None = None
 
     def serve(self, peers: PeerServer) -> None:
-        service = VaultService(self._vault, self._membership.bell)
+        service = VaultService(self._vault, self._membership.notifier)
         peers.route(PutShard, fenced(service.put))
         peers.route(FetchShard, fenced(service.fetch))
         peers.route(FetchHeader, fenced(service.fetch_header))
@@ -60,44 +60,44 @@ class Plane:
         peers.route(Abandon, fenced(self._acknowledge))
         peers.route(Vote, fenced(self._vote))
         peers.route(Finish, fenced(self._finish))
-        peers.route(AskOrigin, fenced(self._tell_origin))
+        peers.route(AskRestoreSource, fenced(self._tell_origin))
 
-    def enter(self, job: Job, on_settled: Callable[[float], None]) -> EpochPlane:
+    def enter(self, job: Job, on_settled: Callable[[float], None]) -> EpochCheckpointer:
         self._epoch = job.epoch
-        self._current = EpochPlane(self._membership, self._vault, self._archivist, job, on_settled)
-        self._membership.bell.ring()
+        self._current = EpochCheckpointer(self._membership, self._vault, self._cold_writer, job, on_settled)
+        self._membership.notifier.ring()
         return self._current
 
     async def archive(self, job_goes_on: bool) -> None:
         """Put the newest seal in the cold tier, as this agent is about to exit. Raises `UnsavedError` if it cannot."""
-        if self._archivist:
+        if self._cold_writer:
             seals = None
             with contextlib.suppress(StoreError, PhalanxError):
-                if not self._membership.presence.outage:
+                if not self._membership.agent_lease.outage:
                     seals = await self._seals()
             if seals != []:
-                await self._archivist.finish(seals[-1] if seals else None, job_goes_on)
+                await self._cold_writer.finish(seals[-1] if seals else None, job_goes_on)
 
     async def _acknowledge(self, connection: Connection, request: Acknowledge | Abandon) -> None:
-        if sealer := (await self._reached(request.checkpoint.epoch, lambda plane: plane.sealer)).sealer:
+        if sealer := (await self._reached(request.checkpoint.epoch, lambda checkpoints: checkpoints.sealer)).sealer:
             await connection.send(Settled(await sealer.acknowledge(request)))
 
     async def _vote(self, connection: Connection, request: Vote) -> None:
-        if sealer := (await self._reached(request.token, lambda plane: plane.sealer)).sealer:
+        if sealer := (await self._reached(request.token, lambda checkpoints: checkpoints.sealer)).sealer:
             await connection.send(Greatest(await sealer.vote(request)))
 
     async def _finish(self, connection: Connection, request: Finish) -> None:
-        plane = await self._reached(request.token, lambda plane: plane.sealer)
-        await connection.send(Finished(await plane.finished(request)))
+        checkpoints = await self._reached(request.token, lambda checkpoints: checkpoints.sealer)
+        await connection.send(Finished(await checkpoints.finished(request)))
 
-    async def _tell_origin(self, connection: Connection, request: AskOrigin) -> None:
-        plane = await self._reached(request.token, lambda plane: plane.chosen is not None)
-        await connection.send(Chosen(plane.chosen or ""))
+    async def _tell_origin(self, connection: Connection, request: AskRestoreSource) -> None:
+        checkpoints = await self._reached(request.token, lambda checkpoints: checkpoints.chosen is not None)
+        await connection.send(Chosen(checkpoints.chosen or ""))
 
-    async def _reached(self, token: int, condition: Callable[[EpochPlane], object]) -> EpochPlane:
+    async def _reached(self, token: int, condition: Callable[[EpochCheckpointer], object]) -> EpochCheckpointer:
         """The caller may have heard of its epoch first."""
-        bell = self._membership.bell
-        await bell.until(
+        notifier = self._membership.notifier
+        await notifier.until(
             lambda: self._vault.over >= token or (self._epoch == token and self._current and condition(self._current))
         )
         self._vault.check(token)
@@ -112,26 +112,29 @@ class Plane:
             if job.phase.active and membership.me not in job.members:
                 with contextlib.suppress(StoreUnavailableError):
                     if membership.me in job.keepers:
-                        await membership.bell.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
+                        await membership.notifier.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
                     elif (self._vault.nbytes or not self._vault.primed) and (seals := await self._seals()):
                         self._vault.drop_before(seals[0].checkpoint)
                         await self._prime(job, seals[-1].largest)
-            await membership.bell.until(lambda: membership.job is not job, job.spec.lease_ttl)  # noqa: B023
+            await membership.notifier.until(lambda: membership.job is not job, job.spec.lease_ttl)  # noqa: B023
 
     async def _catch_up(self, job: Job) -> None:
         """Fetch what was restored or sealed before the members knew of this keeper."""
         me = self._membership.me
-        await self._membership.bell.until(lambda: self._vault.epoch >= job.epoch)
+        await self._membership.notifier.until(lambda: self._vault.epoch >= job.epoch)
         if not (sealed := [seal.checkpoint for seal in await self._seals()]) or sealed[-1].epoch > job.epoch:
             return
         if sealed[-1].epoch == job.epoch:
             owners = tuple(Source(member, tuple(job.ranks(member))) for member in job.members)
             job = replace(job, restore=sealed[-1], sources=owners)
-        with contextlib.closing(Pool(self._membership.key)) as pool, contextlib.suppress(PlaneError, StaleEpochError):
-            courier = Courier(self._vault, pool, network=self._membership.replica_network)
+        with (
+            contextlib.closing(Pool(self._membership.key)) as pool,
+            contextlib.suppress(CheckpointError, StaleEpochError),
+        ):
+            shard_client = ShardClient(self._vault, pool, network=self._membership.replica_network)
             for rank in inherited_ranks(job, me):
                 if not self._vault.find(rank, job.restore):
-                    await obtain(self._vault, courier, job, me, rank)
+                    await obtain(self._vault, shard_client, job, me, rank)
 
     async def _prime(self, job: Job, size: int) -> None:
         """Have the memory for a restore at hand: the kernel gives pages more slowly than the network fills them."""

@@ -16,7 +16,7 @@ from phalanx_train.checkpoint.messages import (
     REPLY,
     Abandon,
     Acknowledge,
-    AskOrigin,
+    AskRestoreSource,
     Attach,
     Chosen,
     FetchHeader,
@@ -24,17 +24,17 @@ from phalanx_train.checkpoint.messages import (
     Finish,
     Finished,
     Greatest,
-    Missing,
     Proceed,
     PutShard,
     Sending,
     Settled,
+    ShardMissing,
     Stale,
     Stored,
     Streams,
     Vote,
 )
-from phalanx_train.checkpoint.vault import Keep, Slot, Vault, VaultFullError
+from phalanx_train.checkpoint.vault import Retention, Slot, Vault, VaultFullError
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.net import streams
 from phalanx_train.net.address import Address
@@ -43,7 +43,7 @@ from phalanx_train.net.peers import HANDSHAKE_TIMEOUT, Pool
 from phalanx_train.net.replica_network import ReplicaNetwork
 from phalanx_train.protocol.records import Checkpoint, Peer
 from phalanx_train.shards.buffer import MAX_HEADER_BYTES, Buffer
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=msgspec.Struct)
 Handler = Callable[[Connection, M], Awaitable[None]]
 
-_PATIENCE = 30.0  # seconds that any transfer gets, and more for its size at
+_TIMEOUT = 30.0  # seconds that any transfer gets, and more for its size at
 _SLOWEST_RATE = 10e6  # bytes a second
 
 
@@ -64,7 +64,7 @@ class Route(NamedTuple):
     source: str | None = None  # this node's end; None leaves it to the kernel
 
 
-def allowance(size: int, least: float = _PATIENCE) -> float:
+def allowance(size: int, least: float = _TIMEOUT) -> float:
     return least + size / _SLOWEST_RATE
 
 
@@ -120,21 +120,21 @@ def _filling(vault: Vault, token: int, slot: Slot, checksum: str) -> Iterator[No
 class VaultService:
     """Serves a vault to the job's other agents."""
 
-    def __init__(self, vault: Vault, bell: Bell) -> None:
+    def __init__(self, vault: Vault, notifier: Notifier) -> None:
         self._vault = vault
-        self._bell = bell
+        self._notifier = notifier
         self._tickets = itertools.count(1)
         self._transfers: dict[int, list[Connection | None]] = {}  # by ticket: its streams, as they are attached
 
     async def put(self, connection: Connection, request: PutShard) -> None:
         vault, token = self._vault, request.checkpoint.epoch
-        if not await self._bell.until(lambda: max(vault.epoch, vault.over) >= token, _PATIENCE):
+        if not await self._notifier.until(lambda: max(vault.epoch, vault.over) >= token, _TIMEOUT):
             raise TimeoutError  # the sender heard of its epoch first, and we have still not
         vault.check(token)
         vault.settle(request.keep)
         if not vault.find(request.rank, request.checkpoint):
             # A frozen sender must not hold our memory past its epoch.
-            is_stored = await self._bell.unless(lambda: vault.over >= token, self._take(connection, request))
+            is_stored = await self._notifier.unless(lambda: vault.over >= token, self._take(connection, request))
             if not is_stored:
                 raise ConnectionAbortedError
         await connection.send(Stored())
@@ -146,7 +146,7 @@ class VaultService:
         if request.verify:
             slot = await verified(self._vault, request.rank, request.checkpoint)
         if slot is None or slot.checksum is None:
-            await connection.send(Missing())
+            await connection.send(ShardMissing())
             return
         buffer, sending = slot.buffer, functools.partial(Sending, slot.buffer.size, slot.checksum)
         async with _time_limit(buffer.size), self._streams(connection, buffer.size, sending) as connections:
@@ -157,14 +157,14 @@ class VaultService:
         attached = self._transfers.get(request.ticket, [])
         if 0 < request.stream < len(attached) and attached[request.stream] is None:
             attached[request.stream] = connection
-            self._bell.ring()
-            await self._bell.until(lambda: request.ticket not in self._transfers)
+            self._notifier.ring()
+            await self._notifier.until(lambda: request.ticket not in self._transfers)
         raise ConnectionAbortedError
 
     async def fetch_header(self, connection: Connection, request: FetchHeader) -> None:
         self._vault.check(request.token)
         if (slot := self._vault.find(request.rank, request.checkpoint)) is None:
-            await connection.send(Missing())
+            await connection.send(ShardMissing())
             return
         header = slot.buffer.view[: min(8 + int.from_bytes(slot.buffer.view[:8], "little"), MAX_HEADER_BYTES)]
         async with _time_limit(len(header)):
@@ -192,15 +192,15 @@ class VaultService:
         attached = self._transfers[ticket] = [first, *[None] * (count - 1)]
         try:
             await first.send(reply(Streams(count, ticket)))
-            if not await self._bell.until(lambda: all(attached), 2 * HANDSHAKE_TIMEOUT):
+            if not await self._notifier.until(lambda: all(attached), 2 * HANDSHAKE_TIMEOUT):
                 raise TimeoutError
             yield [connection for connection in attached if connection]
         finally:
             del self._transfers[ticket]
-            self._bell.ring()
+            self._notifier.ring()
 
 
-class Courier:
+class ShardClient:
     """Makes requests of other agents. Each raises OSError if it fails, or `StaleEpochError`."""
 
     def __init__(
@@ -223,12 +223,12 @@ class Courier:
 
         async def attempt(route: Route) -> None:
             async with _time_limit(buffer.size), self._asking_by(route, peer, request) as connection:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_TIMEOUT):
                     reply = await _reply(connection, peer, Proceed, Stored)
                 if isinstance(reply, Proceed):
                     async with self._streams(route, peer, connection, reply.streams) as connections:
                         await streams.send(connections, buffer.view, buffer.fd, pace)
-                        async with asyncio.timeout(_PATIENCE):  # only what the sockets hold is still on its way
+                        async with asyncio.timeout(_TIMEOUT):  # only what the sockets hold is still on its way
                             await _reply(connection, peer, Stored)
 
         await self._carry(peer, attempt)
@@ -238,8 +238,8 @@ class Courier:
 
         async def ask(route: Route, verify: bool) -> Slot | None:
             async with self._asking_by(route, peer, FetchShard(token, checkpoint, rank, verify)) as connection:
-                async with asyncio.timeout(_PATIENCE):
-                    reply = await _reply(connection, peer, Sending, Missing)
+                async with asyncio.timeout(_TIMEOUT):
+                    reply = await _reply(connection, peer, Sending, ShardMissing)
                 if not isinstance(reply, Sending):
                     return None
                 slot = self._vault.reserve(token, rank, checkpoint, reply.size)
@@ -259,8 +259,8 @@ class Courier:
         request = FetchHeader(token, checkpoint, rank)
 
         async def attempt(route: Route) -> Buffer | None:
-            async with asyncio.timeout(_PATIENCE), self._asking_by(route, peer, request) as connection:
-                if not isinstance(reply := await _reply(connection, peer, Sending, Missing), Sending):
+            async with asyncio.timeout(_TIMEOUT), self._asking_by(route, peer, request) as connection:
+                if not isinstance(reply := await _reply(connection, peer, Sending, ShardMissing), Sending):
                     return None
                 if reply.size > MAX_HEADER_BYTES:
                     raise BadMessageError(f"{peer.node} sends a header of {reply.size} bytes")
@@ -270,7 +270,7 @@ class Courier:
 
         return await self._carry(peer, attempt)
 
-    async def acknowledge(self, sealer: Peer, request: Acknowledge | Abandon) -> Keep:
+    async def acknowledge(self, sealer: Peer, request: Acknowledge | Abandon) -> Retention:
         async with self._asking(sealer, request) as connection:
             return (await _reply(connection, sealer, Settled)).keep
 
@@ -283,7 +283,7 @@ class Courier:
             return (await _reply(connection, first, Finished)).problem
 
     async def ask_origin(self, first: Peer, token: int) -> str:
-        async with self._asking(first, AskOrigin(token)) as connection:
+        async with self._asking(first, AskRestoreSource(token)) as connection:
             return (await _reply(connection, first, Chosen)).folder
 
     async def _carry(self, peer: Peer, attempt: Callable[[Route], Awaitable[T]]) -> T:

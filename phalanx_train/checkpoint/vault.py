@@ -16,7 +16,7 @@ class VaultFullError(OSError):
     """Every slot of the rank is kept or being written. That passes when a transfer ends."""
 
 
-class Keep(Struct, frozen=True, array_like=True):
+class Retention(Struct, frozen=True, array_like=True):
     """The sealer's word on what a vault must not overwrite."""
 
     as_of: Checkpoint  # the snapshot that this settles
@@ -40,7 +40,7 @@ class Vault:
     def __init__(self) -> None:
         self.over = 0  # tokens up to this epoch are stale
         self.epoch = 0
-        self.keep = Keep(START, START)
+        self.keep = Retention(START, START)
         self.primed: list[Buffer] = []  # that a spare has touched in advance
         self._slots: defaultdict[int, list[Slot]] = defaultdict(list)
 
@@ -67,12 +67,12 @@ class Vault:
         """Start `epoch`. What is newer than the checkpoint that it restores is a dead branch (rule 6)."""
         if epoch > self.epoch:
             self.epoch = epoch
-            self.keep = Keep(Checkpoint(epoch, 0), restore)
+            self.keep = Retention(Checkpoint(epoch, 0), restore)
             for slot in self._all():
                 if slot.checkpoint > restore:
                     slot.checkpoint = START  # its memory is the first to be reused
 
-    def settle(self, keep: Keep) -> None:
+    def settle(self, keep: Retention) -> None:
         """Heed the sealer. The first seal of an epoch frees the ranks that this node no longer holds."""
         if keep.as_of > self.keep.as_of:
             self.keep = keep

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import TypeVar
 
-from phalanx_train.engine.lease import Presence
+from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.settings import SMALL_JOB, Settings
 from phalanx_train.errors import InfrastructureError, UnfitError, UsageError
 from phalanx_train.net.address import Address
@@ -17,8 +17,8 @@ from phalanx_train.net.peers import PeerGoneError, ping
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol import commands
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Agent, Job, Peer, Record, decode
-from phalanx_train.protocol.view import Ledger, Seen
+from phalanx_train.protocol.records import AgentRecord, Job, Peer, Record, decode
+from phalanx_train.protocol.view import RecordCache, Seen
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
 from phalanx_train.store.secret import VARIABLE, fingerprint
@@ -38,8 +38,8 @@ class Admission:
         self,
         store: Store,
         settings: Settings,
-        presence: Presence,
-        introduce: Callable[[Job], Agent],
+        agent_lease: AgentLease,
+        introduce: Callable[[Job], AgentRecord],
         secret: str | None,
         check_command: Callable[[Job, bool], None],
     ) -> None:
@@ -51,11 +51,11 @@ class Admission:
         self._check_command = check_command
         self._store = store
         self._settings = settings
-        self._presence = presence
+        self._agent_lease = agent_lease
         self._introduce = introduce
         self._keys = Keys(settings.job_id)
-        self._ledger = Ledger(self._keys)
-        self._mirror = Mirror(store, self._keys.everything, lambda cs: self._ledger.apply(cs, time.monotonic()))
+        self._record_cache = RecordCache(self._keys)
+        self._mirror = Mirror(store, self._keys.everything, lambda cs: self._record_cache.apply(cs, time.monotonic()))
         self._started = time.monotonic()
 
     async def join(self) -> Job:
@@ -78,7 +78,7 @@ class Admission:
         job = await self._read(self._keys.job, Job)
         if job is None or not job.engines or self._disagreement(job) or self._may_replace(job):
             return None
-        engine = await self._read(self._keys.agent(secrets.choice(job.engines)), Agent)
+        engine = await self._read(self._keys.agent(secrets.choice(job.engines)), AgentRecord)
         if engine and engine.run == job.run and await _probe(engine.peer):
             self._check_command(job, False)
             return await self._register(job, self._introduce(job), 0)
@@ -94,20 +94,20 @@ class Admission:
         return decode(key, entries[0].value, kind) if entries else None
 
     async def _attempt(self) -> Job | None:
-        seen = self._ledger.job
-        if not self._ledger.agents:
+        seen = self._record_cache.job
+        if not self._record_cache.agents:
             return await self._found(seen)
         if seen is None:
             return None
         job, record = seen.record, self._introduce(seen.record)
-        namesake = self._ledger.agents.get(self._keys.agent(record.peer.node))
+        namesake = self._record_cache.agents.get(self._keys.agent(record.peer.node))
         if namesake and namesake.record.peer == record.peer:  # an earlier attempt's answer was lost
             return await self._register(job, record, namesake.revision)
         if namesake and (lives := await self._lives(job, namesake)) is not False:
             if lives:
                 raise UsageError(f"{self._keys.title} already has a live agent named {record.peer.node}")
             return None
-        others = (other for other in self._ledger.agents.values() if other.record.run == job.run)
+        others = (other for other in self._record_cache.agents.values() if other.record.run == job.run)
         by_promise = sorted(others, key=lambda other: -other.revision)
         answers = await asyncio.gather(*(self._lives(job, other) for other in islice(by_promise, _PROBES)))
         if not any(answers) and not any(self._outlived_a_lease(job, other) for other in by_promise):
@@ -129,10 +129,10 @@ class Admission:
             return f"{VARIABLE} is set here, and the job was launched without it; set it on every node, or on none"
         return f"{VARIABLE} is missing, or is not the job's: set it to the value that it has on the job's other nodes"
 
-    async def _register(self, job: Job, record: Agent, over: int) -> Job | None:
-        txn = actions.report(self._keys, record, over, self._presence.lease)
+    async def _register(self, job: Job, record: AgentRecord, over: int) -> Job | None:
+        txn = actions.report(self._keys, record, over, self._agent_lease.lease)
         if revision := await self._store.transact(txn):
-            self._presence.registered(record, revision)
+            self._agent_lease.registered(record, revision)
             return job
         return None
 
@@ -146,20 +146,20 @@ class Admission:
         key, spec = secrets.token_hex(16), self._settings.spec
         job = actions.new_run(before, spec, key, self._settings.node, fingerprint(self._secret or "", key))
         record = self._introduce(job)
-        revision = await self._store.transact(actions.found(self._keys, previous, job, record, self._presence.lease))
+        revision = await self._store.transact(actions.found(self._keys, previous, job, record, self._agent_lease.lease))
         if revision is None:
             return None
-        self._presence.registered(record, revision)
+        self._agent_lease.registered(record, revision)
         if before and job.spec.cold_every is None:
             log.warning("no agent of the last launch of %s is left, so the job runs from the start", self._keys.title)
         return job
 
-    async def _lives(self, job: Job, other: Seen[Agent]) -> bool | None:
+    async def _lives(self, job: Job, other: Seen[AgentRecord]) -> bool | None:
         """Whether an agent is alive; None while its record may be one that a killed agent left behind."""
         answers = await _probe(other.record.peer)
         return True if self._outlived_a_lease(job, other) and answers is None else answers
 
-    def _outlived_a_lease(self, job: Job, other: Seen[Agent]) -> bool:
+    def _outlived_a_lease(self, job: Job, other: Seen[AgentRecord]) -> bool:
         return time.monotonic() > other.since + 2 * job.spec.lease_ttl + _EXPIRY_SLACK
 
 

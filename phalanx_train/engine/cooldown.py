@@ -4,7 +4,7 @@ _GROWTH = 4
 _FORGOTTEN_AFTER = 3600.0  # seconds without a relapse
 
 
-class Convalescence:
+class HealthCooldown:
     """A node that is sick only under load looks well as soon as its workers have gone, and would get them back."""
 
     def __init__(self, first_rest: float) -> None:

@@ -5,17 +5,17 @@ import contextlib
 import logging
 import time
 
-from phalanx_train.engine.lease import Presence
+from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.settings import SMALL_JOB
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Job, RecordError, decode
-from phalanx_train.protocol.view import Deserted, Ledger, Seen, View
+from phalanx_train.protocol.view import Deserted, RecordCache, Seen, View
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
 from phalanx_train.store.types import Change, Span, StoreUnavailableError
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +25,11 @@ _WATCH_LAG = 1.0  # seconds for which an engine waits to see its own write
 
 
 class Engine:
-    def __init__(self, store: Store, keys: Keys, presence: Presence, bell: Bell) -> None:
+    def __init__(self, store: Store, keys: Keys, agent_lease: AgentLease, notifier: Notifier) -> None:
         self._store = store
-        self._presence = presence
-        self._bell = bell
-        self._ledger = Ledger(keys)
+        self._agent_lease = agent_lease
+        self._notifier = notifier
+        self._record_cache = RecordCache(keys)
         self._mirrors = [Mirror(store, span, self._apply) for span in (keys.everything, CLAIMS)]
         self._changes = 0
         self._deserted: tuple[Deserted, ...] = ()
@@ -45,19 +45,19 @@ class Engine:
                 task.cancel()
 
     def _apply(self, changes: list[Change]) -> None:
-        self._ledger.apply(changes, time.monotonic())
+        self._record_cache.apply(changes, time.monotonic())
         self._changes += 1
-        self._bell.ring()
+        self._notifier.ring()
 
     def _view(self) -> View | None:
-        view = self._ledger.view(time.monotonic(), self._presence.reachable_since, self._deserted)
-        return view if view and view.job.run == self._presence.record.run else None
+        view = self._record_cache.view(time.monotonic(), self._agent_lease.reachable_since, self._deserted)
+        return view if view and view.job.run == self._agent_lease.record.run else None
 
     async def _decide(self) -> None:
-        await self._bell.until(lambda: all(mirror.revision for mirror in self._mirrors))
+        await self._notifier.until(lambda: all(mirror.revision for mirror in self._mirrors))
         due_since: tuple[int, float] | None = None  # the job's revision, and when it first needed a decision
         while True:
-            known = (self._changes, self._presence.reachable_since, self._deserted)
+            known = (self._changes, self._agent_lease.reachable_since, self._deserted)
             began = time.thread_time()
             view = self._view()
             decision = decide(view) if view else None
@@ -75,8 +75,8 @@ class Engine:
             if (rest := min(rest, pause)) > 0:
                 await asyncio.sleep(rest)
                 pause -= rest
-            await self._bell.until(
-                lambda: known != (self._changes, self._presence.reachable_since, self._deserted),  # noqa: B023
+            await self._notifier.until(
+                lambda: known != (self._changes, self._agent_lease.reachable_since, self._deserted),  # noqa: B023
                 pause,
             )
 
@@ -86,11 +86,11 @@ class Engine:
             log.debug("%s%s", decision.says, "" if landed else " (aborted: the view was stale)")
             if landed and decision.rewrites_job:
                 # Or each report that the watch has yet to bring would have the whole record sent again, in vain.
-                await self._bell.until(lambda: self._mirrors[0].revision >= landed, _WATCH_LAG)
+                await self._notifier.until(lambda: self._mirrors[0].revision >= landed, _WATCH_LAG)
 
     def _turn(self, view: View) -> int:
         engines = [node for node in view.job.engines if node in view.live]
-        me = self._presence.record.peer.node
+        me = self._agent_lease.record.peer.node
         return engines.index(me) if me in engines else len(engines)
 
     async def _find_deserted(self) -> None:
@@ -105,7 +105,7 @@ class Engine:
                     found = [job for keys in _rivals(view) if (job := await self._if_deserted(keys))]
             self._deserted = tuple(job for job in found if job.keys.job_id in suspects)
             suspects = {job.keys.job_id for job in found}
-            self._bell.ring()
+            self._notifier.ring()
             await asyncio.sleep(max([ttl, *(job.job.record.spec.lease_ttl for job in found if job.job)]))
 
     async def _if_deserted(self, keys: Keys) -> Deserted | None:

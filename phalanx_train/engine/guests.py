@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from phalanx_train.protocol.keys import JOBS, Keys
-from phalanx_train.protocol.records import Agent, Job, RecordError, decode
+from phalanx_train.protocol.records import AgentRecord, Job, RecordError, decode
 from phalanx_train.store.access import PING, Guest, SecretError, how_to_give
 from phalanx_train.store.secret import Secret, vault_key
 from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
@@ -77,7 +77,7 @@ class Guests:
 
 def _is_own_record(guest: Guest, put: Put) -> bool:
     try:
-        peer = decode(put.key, put.value, Agent).peer
+        peer = decode(put.key, put.value, AgentRecord).peer
     except RecordError:
         return False
     return bool(put.lease) and peer.incarnation == guest.incarnation and put.key == Keys(guest.job_id).agent(peer.node)

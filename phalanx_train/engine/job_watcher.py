@@ -5,25 +5,27 @@ import time
 from collections.abc import Callable
 
 from phalanx_train.protocol.amendment import amend
-from phalanx_train.protocol.view import Ledger
+from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
 from phalanx_train.store.types import Change, Span, StoreUnavailableError, Txn, unchanged
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 
 
-class Board:
+class JobWatcher:
     """Keeps `ledger` current. Its job is always a record that the store has held, with that record's revision."""
 
-    def __init__(self, store: Store, ledger: Ledger, audit_every: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Store, record_cache: RecordCache, audit_every: float, on_change: Callable[[], None]
+    ) -> None:
         """`on_change` is first called once the record has been read."""
         self._store = store
-        self._ledger = ledger
-        self._keys = ledger.keys
+        self._record_cache = record_cache
+        self._keys = record_cache.keys
         self._audit_every = audit_every
         self._on_change = on_change
         self._mirror = Mirror(store, self._keys.notices, self._apply)
-        self._bell = Bell()
+        self._notifier = Notifier()
         self._read_at = 0  # the store's revision when the whole record was last read
         self._missed = 0  # the revision of the latest amendment that could not be applied
 
@@ -33,27 +35,27 @@ class Board:
 
     def _apply(self, changes: list[Change]) -> None:
         now = time.monotonic()
-        self._ledger.apply(changes, now)
+        self._record_cache.apply(changes, now)
         for change in changes:
-            seen = self._ledger.job
+            seen = self._record_cache.job
             if change.key != self._keys.amendment or (seen and seen.revision >= change.revision):
                 continue
             if seen and change.value and (job := amend(seen, change.value)):
-                self._ledger.adopt(job, change.revision, now)
+                self._record_cache.adopt(job, change.revision, now)
             else:
                 self._missed = change.revision
-                self._bell.ring()
+                self._notifier.ring()
         if self._read_at:
             self._on_change()
 
     def _is_behind(self) -> bool:
-        seen = self._ledger.job
+        seen = self._record_cache.job
         return seen is None or self._missed > max(self._read_at, seen.revision)
 
     async def _catch_up(self) -> None:
         while True:
             try:
-                if await self._bell.until(self._is_behind, self._audit_every) or not await self._audit():
+                if await self._notifier.until(self._is_behind, self._audit_every) or not await self._audit():
                     await self._read()
             except StoreUnavailableError:
                 await asyncio.sleep(RETRY_INTERVAL)
@@ -66,18 +68,18 @@ class Board:
         return await self._is_current()
 
     async def _is_current(self) -> bool:
-        seen = self._ledger.job
+        seen = self._record_cache.job
         assert seen
         holds = await self._store.transact(Txn((unchanged(self._keys.job, seen.revision),), ()))
-        return bool(holds) or self._ledger.job is not seen
+        return bool(holds) or self._record_cache.job is not seen
 
     async def _read(self) -> None:
         snapshot = await self._store.read(Span(self._keys.job))
-        seen, now = self._ledger.job, time.monotonic()
+        seen, now = self._record_cache.job, time.monotonic()
         if not snapshot.entries:
-            self._ledger.apply([Change(self._keys.job, None, snapshot.revision)], now)
+            self._record_cache.apply([Change(self._keys.job, None, snapshot.revision)], now)
         for entry in snapshot.entries:
             if seen is None or entry.revision > seen.revision:  # amendments may have overtaken the read
-                self._ledger.apply([Change(entry.key, entry.value, entry.revision)], now)
+                self._record_cache.apply([Change(entry.key, entry.value, entry.revision)], now)
         self._read_at = snapshot.revision
         self._on_change()

@@ -125,7 +125,7 @@ class RRPRendezvousHandler(RendezvousHandler):
         membership = self._membership
         if membership.joined and membership.me in membership.job.members:
             membership.propose(Fault.ABORT, "its agent closed the rendezvous")
-            await membership.bell.until(lambda: membership.job.phase.final, membership.settings.read_timeout)
+            await membership.notifier.until(lambda: membership.job.phase.final, membership.settings.read_timeout)
 
 
 class _UnattendedHandler(RRPRendezvousHandler):
@@ -138,7 +138,7 @@ class _UnattendedHandler(RRPRendezvousHandler):
 
     def next_rendezvous(self) -> Epoch:
         epoch = super().next_rendezvous()
-        self._loop.call_soon_threadsafe(lambda: self._membership.presence.update(ready=epoch.job.epoch))
+        self._loop.call_soon_threadsafe(lambda: self._membership.agent_lease.update(ready=epoch.job.epoch))
         return epoch
 
     def shutdown(self) -> bool:
@@ -152,8 +152,8 @@ class _UnattendedHandler(RRPRendezvousHandler):
         """After torch's exit barrier every member comes here at once; one that comes alone has failed."""
         membership = self._membership
         if self._epoch:
-            membership.presence.update(done=membership.epoch)
-            if not await membership.bell.until(lambda: membership.job.phase.final, membership.job.spec.lease_ttl):
+            membership.agent_lease.update(done=membership.epoch)
+            if not await membership.notifier.until(lambda: membership.job.phase.final, membership.job.spec.lease_ttl):
                 await self._close()
 
 

@@ -11,7 +11,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from phalanx_train.errors import StateError
 from phalanx_train.hf import internals
 from phalanx_train.hf.objects import PROGRESS, check_supported, objects_of
-from phalanx_train.hf.progress import Progress
+from phalanx_train.hf.progress import TrainerProgress
 from phalanx_train.hf.saves import Saves
 from phalanx_train.hf.stub import Stub
 from phalanx_train.worker import random_state, session
@@ -59,7 +59,7 @@ class PhalanxCallback(TrainerCallback):
                     f"there is a checkpoint of step {stub.step}, and Trainer was not told to resume from it; "
                     "call trainer.train(resume_from_checkpoint=callback.resume_path())"
                 )
-        progress = Progress(trainer, self._saved)
+        progress = TrainerProgress(trainer, self._saved)
         state = _TrainerState(**objects_of(trainer, progress, self._objects))
         state.step = trainer.state.global_step  # the job may have begun from a checkpoint of Trainer's own
         self._hooks.enter_context(internals.between_steps(trainer, functools.partial(_commit, trainer, state)))
@@ -92,7 +92,7 @@ class PhalanxCallback(TrainerCallback):
                 "run each as a job of its own"
             )
 
-    def _resume(self, trainer: Trainer, progress: Progress) -> None:
+    def _resume(self, trainer: Trainer, progress: TrainerProgress) -> None:
         reinstate = functools.partial(random_state.reinstate, random_state.capture())
         self._hooks.enter_context(internals.resumed(trainer, reinstate, progress.earlier_seconds))
         self._saves = Saves(trainer)

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer
 
 from phalanx_train.errors import StateError
-from phalanx_train.hf.progress import Progress
+from phalanx_train.hf.progress import TrainerProgress
 
 PROGRESS = "trainer"
 
@@ -27,7 +27,7 @@ def check_supported(trainer: Trainer) -> None:
             raise StateError(f"PhalanxCallback does not work with {reason}")
 
 
-def objects_of(trainer: Trainer, progress: Progress, others: Mapping[str, Any]) -> dict[str, Any]:
+def objects_of(trainer: Trainer, progress: TrainerProgress, others: Mapping[str, Any]) -> dict[str, Any]:
     own = {
         "model": progress.adapters or trainer.model,
         "optimizer": trainer.optimizer,

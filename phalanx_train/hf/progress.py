@@ -13,7 +13,7 @@ from phalanx_train.hf import internals
 from phalanx_train.hf.adapters import Adapters
 
 
-class Progress:
+class TrainerProgress:
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> None:
         """`saved` is the checkpoint's, so that a resume over other frozen weights stops before it changes anything."""
         model: Any = trainer.model

@@ -25,7 +25,7 @@ _SIZE = _SLOTS_START + _SLOTS_SIZE * MAX_WORKERS_PER_NODE  # only the pages that
 _MAX_STACKS_BYTES = 1 << 16
 
 
-class Vitals:
+class WorkerCounters:
     """One worker's words."""
 
     def __init__(self, words: memoryview, slots: memoryview) -> None:
@@ -201,9 +201,9 @@ class ControlPage:
         """Whether the script has had its own handler for the signal at a `commit()`, in any worker of the node."""
         return bool(self._words[_HANDLED] >> number & 1)
 
-    def vitals(self, local_rank: int) -> Vitals:
+    def counters(self, local_rank: int) -> WorkerCounters:
         slots = self._memory[_SLOTS_START + _SLOTS_SIZE * local_rank :][:_SLOTS_SIZE].cast("I")
-        return Vitals(self._words[_LINE * (1 + local_rank) : _LINE * (2 + local_rank)], slots)
+        return WorkerCounters(self._words[_LINE * (1 + local_rank) : _LINE * (2 + local_rank)], slots)
 
     def fence(self, epoch: int) -> None:
         self._words[_OVER] = epoch
@@ -212,7 +212,7 @@ class ControlPage:
         self._words[_EFFORT] = int(seconds * 1e9)
 
     def advance(self, local_rank: int, step: int) -> None:
-        self.vitals(local_rank).advance(step)
+        self.counters(local_rank).advance(step)
 
     def begin(self) -> None:
         rest = self._words[_EFFORT:].cast("B")
@@ -223,7 +223,7 @@ class ControlPage:
     def offer_stacks(self, local_rank: int) -> None:
         """Have `STACK_SIGNAL` write this process's stacks after the words. That needs neither the GIL nor a thread."""
         faulthandler.register(STACK_SIGNAL, os.open(f"/proc/self/fd/{self.fd}", os.O_WRONLY | os.O_APPEND))
-        self.vitals(local_rank).sign()
+        self.counters(local_rank).sign()
 
     def stacks(self) -> str:
         return os.pread(self.fd, _MAX_STACKS_BYTES, _SIZE).decode(errors="replace")

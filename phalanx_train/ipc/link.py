@@ -25,7 +25,7 @@ class Hello(Struct, tag=True):
     rank: int
 
 
-class Watch(Struct, tag=True):
+class WatchHello(Struct, tag=True):
     """As `Hello`, from a worker that only wants the control page."""
 
     epoch: int
@@ -120,7 +120,7 @@ class Refused(Struct, tag=True):
 
 
 _OfSnapshots = Weigh | Reserve | Written | Dropped | Diverged | AwaitDue
-Request = Hello | Watch | Borrow | _OfSnapshots | Admit | Passed | Fatal | Failed
+Request = Hello | WatchHello | Borrow | _OfSnapshots | Admit | Passed | Fatal | Failed
 
 
 def socket_address(name: str) -> str:

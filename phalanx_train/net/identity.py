@@ -8,10 +8,10 @@ from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.net.address import Address, is_local, is_loopback, resolve, route_to
 
 
-async def own_address(given: str | None, store: Sequence[Address], patience: float) -> str:
+async def own_address(given: str | None, store: Sequence[Address], timeout: float) -> str:
     if not given:
         return await asyncio.to_thread(_towards, store)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while True:
         try:
             ip = await asyncio.to_thread(resolve, given)

@@ -32,7 +32,7 @@ def tighten(cluster: Cluster, gang: Placement, layout: Layout) -> Placement | No
     if not fitting:
         return None
     domain = min(fitting, key=lambda domain: (domain.level, -held[domain], capacity[domain]))
-    heirs = iter(
+    replacements = iter(
         sorted(carve(cluster, capacity, domain, len(blocks) - held[domain], block), key=tree.order.__getitem__)
     )
-    return Placement(tree, tuple(node if domain.holds(tree.home[node]) else next(heirs) for node in gang.nodes))
+    return Placement(tree, tuple(node if domain.holds(tree.home[node]) else next(replacements) for node in gang.nodes))

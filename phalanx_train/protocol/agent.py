@@ -7,7 +7,7 @@ from phalanx_train.protocol.amendment import publish
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import (
     Accusation,
-    Agent,
+    AgentRecord,
     Checkpoint,
     Job,
     Peer,
@@ -33,7 +33,7 @@ def verdict_stands(previous: Job, spec: Spec) -> bool:
     return same_launch and previous.phase.final and previous.exit_code is not ExitCode.INFRASTRUCTURE
 
 
-def found(keys: Keys, previous: Seen[Job] | None, job: Job, founder: Agent, lease: int) -> Txn:
+def found(keys: Keys, previous: Seen[Job] | None, job: Job, founder: AgentRecord, lease: int) -> Txn:
     """Start `job` and register its first agent, unless any other agent has come first."""
     return Txn(
         (unchanged(keys.job, previous.revision if previous else 0), absent(keys.agents)),
@@ -74,7 +74,7 @@ def disagreement(job: Spec, mine: Spec) -> str | None:
     return None
 
 
-def report(keys: Keys, agent: Agent, revision: int, lease: int) -> Txn:
+def report(keys: Keys, agent: AgentRecord, revision: int, lease: int) -> Txn:
     """Write an agent's record over the one at `revision`, so that a late write cannot undo a newer one."""
     key = keys.agent(agent.peer.node)
     return Txn((unchanged(key, revision),), (Put(key, encode(agent), lease),))

@@ -4,23 +4,23 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from phalanx_train.protocol.records import Agent, Job
+from phalanx_train.protocol.records import AgentRecord, Job
 
 
-def with_commands(job: Job, members: Iterable[Agent]) -> Job:
+def with_commands(job: Job, members: Iterable[AgentRecord]) -> Job:
     """The record, having taken note of the commands of an epoch's members."""
     known = [member for member in members if member.command_digest]
     digests = tuple(dict.fromkeys([*job.commands, *(member.command_digest for member in known)]))
     return replace(job, command=job.command or next((member.command for member in known), ""), commands=digests)
 
 
-def holders(job: Job, agents: Iterable[Agent], position: int | None) -> list[Agent]:
+def holders(job: Job, agents: Iterable[AgentRecord], position: int | None) -> list[AgentRecord]:
     """Those of `agents` that are members at the place that a --node-rank names."""
     members = (agent for agent in agents if agent.peer in job.members)
     return [each for each in members if position == _place(job, each)]
 
 
-def _place(job: Job, member: Agent) -> int:
+def _place(job: Job, member: AgentRecord) -> int:
     return job.members.index(member.peer) if member.position is None else member.position
 
 

@@ -1,7 +1,7 @@
 """What ended an epoch, and whether the job may restart after it."""
 
 from phalanx_train.protocol.records import START, Cause, Fault, Job, Peer, Restarts
-from phalanx_train.protocol.view import Health, View
+from phalanx_train.protocol.view import Liveness, View
 
 MAX_FUTILE_RESTARTS = 3
 
@@ -24,7 +24,7 @@ def first_loss(view: View) -> tuple[Peer, Cause] | None:
     member = next((member for member in view.job.members if is_gone(view, member)), None)
     if member is None:
         return None
-    if view.health(member) is Health.SILENT:
+    if view.health(member) is Liveness.SILENT:
         detail = "the node fell silent and its lease expired"
     elif accusation := view.accusations.get(member.incarnation):
         detail = f"the node died ({accusation.record.evidence})"

@@ -34,22 +34,22 @@ class Keys:
         return self._under("")
 
     @property
-    def board(self) -> Span:
+    def watcher(self) -> Span:
         """What every agent knows: the job's record and the accusations. Engines watch everything."""
         return self._under("board/")
 
     @property
     def notices(self) -> Span:
         """What every agent watches: the accusations and the amendment, which sort before the job's record."""
-        return Span(self.board.start, self.job)
+        return Span(self.watcher.start, self.job)
 
     @property
     def amendment(self) -> str:
-        return self.board.start + "amendment"
+        return self.watcher.start + "amendment"
 
     @property
     def job(self) -> str:
-        return self.board.start + "job"
+        return self.watcher.start + "job"
 
     @property
     def accusations(self) -> Span:

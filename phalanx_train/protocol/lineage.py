@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from phalanx_train.protocol.records import Agent, Seal, Source, manifest_hash
+from phalanx_train.protocol.records import AgentRecord, Seal, Source, manifest_hash
 
 
-def sources_of(seal: Seal, agents: Iterable[Agent]) -> tuple[Source, ...] | None:
+def sources_of(seal: Seal, agents: Iterable[AgentRecord]) -> tuple[Source, ...] | None:
     """Who has the checkpoint's shards, or None unless together they have just what was sealed."""
     sources = []
     checksums: dict[int, str] = {}
@@ -17,7 +17,7 @@ def sources_of(seal: Seal, agents: Iterable[Agent]) -> tuple[Source, ...] | None
     return tuple(sources) if manifest_hash(checksums) == seal.manifest else None
 
 
-def describe_missing(seal: Seal, agents: Iterable[Agent]) -> str:
+def describe_missing(seal: Seal, agents: Iterable[AgentRecord]) -> str:
     holdings = (holding for agent in agents for holding in agent.holdings)
     held = {rank for holding in holdings if holding.checkpoint == seal.checkpoint for rank in holding.checksums}
     missing = [rank for rank in range(seal.ranks) if rank not in held]

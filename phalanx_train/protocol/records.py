@@ -303,7 +303,7 @@ class Job(Record, frozen=True, kw_only=True):
         return range(first, first + member.workers)
 
 
-class Agent(Record, frozen=True, kw_only=True):
+class AgentRecord(Record, frozen=True, kw_only=True):
     """What an agent says of itself, under its lease. Epochs in it only rise."""
 
     run: int

@@ -16,7 +16,7 @@ from phalanx_train.protocol.obstacles import Lost, Pending, Short, names
 from phalanx_train.protocol.quarantine import judge
 from phalanx_train.protocol.records import (
     START,
-    Agent,
+    AgentRecord,
     Cause,
     Checkpoint,
     Claim,
@@ -30,7 +30,7 @@ from phalanx_train.protocol.records import (
 )
 from phalanx_train.protocol.staffing import Gang, staff
 from phalanx_train.protocol.upkeep import choose_keepers
-from phalanx_train.protocol.view import Health, View
+from phalanx_train.protocol.view import Liveness, View
 from phalanx_train.store.types import Delete, Put, Span
 
 _REASONS_PER_SECOND = 500  # that reach agents, in all: while a job gathers, each newcomer changes why it waits
@@ -97,7 +97,7 @@ def _excused(view: View, cause: Cause | None) -> Cause | None:
     return cause
 
 
-def _reached(job: Job, restore: Checkpoint, survivors: list[Agent]) -> int | None:
+def _reached(job: Job, restore: Checkpoint, survivors: list[AgentRecord]) -> int | None:
     if job.members and not survivors:
         return None
     # An epoch that died before its first step leaves the mark of the one before it.
@@ -134,7 +134,7 @@ def _hold(view: View, job: Job, obstacle: Pending | Short | Lost) -> Decision | 
 
 
 def _choose_checkpoint(
-    view: View, answered: dict[str, Agent]
+    view: View, answered: dict[str, AgentRecord]
 ) -> tuple[Checkpoint, tuple[Source, ...]] | Pending | Short | Lost:
     """The newest sealed checkpoint that can be had (rule 5), or else the cold tier or the start (rule 4)."""
     if not view.seals:
@@ -144,11 +144,11 @@ def _choose_checkpoint(
         if sources := sources_of(seal, answered.values()):
             return seal.checkpoint, sources
         unheard = [node for node in view.live if node not in answered]
-        unheard += [peer.node for peer in holders if view.health(peer) is Health.IN_DOUBT]
+        unheard += [peer.node for peer in holders if view.health(peer) is Liveness.IN_DOUBT]
         if unheard:
             return Pending(f"{unheard[0]} has not said which shards it holds")
     missing = describe_missing(view.seals[0], answered.values())
-    if silent := [peer.node for peer in holders if view.health(peer) is Health.SILENT]:
+    if silent := [peer.node for peer in holders if view.health(peer) is Liveness.SILENT]:
         return Short(f"{missing}; silent {names(silent)} may return with it")
     if view.job.spec.cold_every is not None:
         return START, ()
@@ -160,4 +160,4 @@ def _still_silent(view: View) -> tuple[Peer, ...]:
     job = view.job
     superseded = view.seals and view.seals[0].checkpoint.epoch == job.epoch
     holders = (*job.members, *job.keepers) if superseded else job.holders
-    return tuple(peer for peer in holders if view.seals and view.health(peer) in (Health.SILENT, Health.IN_DOUBT))
+    return tuple(peer for peer in holders if view.seals and view.health(peer) in (Liveness.SILENT, Liveness.IN_DOUBT))

@@ -3,7 +3,7 @@
 from phalanx_train.planner import Cluster, Layout, place, why_not
 from phalanx_train.planner.placement import keeps_tp_groups_whole, place_around
 from phalanx_train.protocol.obstacles import Pending, Short, names
-from phalanx_train.protocol.records import Agent
+from phalanx_train.protocol.records import AgentRecord
 from phalanx_train.protocol.succession import Gang, successor, tree_of, unowned
 from phalanx_train.protocol.view import SPARE_WINDOW, View
 
@@ -12,7 +12,7 @@ __all__ = ["Gang", "staff", "tree_of"]
 _MAX_NAMED = 3
 
 
-def staff(view: View, answered: dict[str, Agent]) -> Gang | Pending | Short:
+def staff(view: View, answered: dict[str, AgentRecord]) -> Gang | Pending | Short:
     free = unowned(view, answered)
     if view.job.members:
         gang = _repair(view, answered)
@@ -31,7 +31,7 @@ def _is_out_of_time(view: View) -> bool:
     return view.waited >= view.job.spec.join_timeout
 
 
-def _place(view: View, free: dict[str, Agent]) -> Gang | Pending | Short:
+def _place(view: View, free: dict[str, AgentRecord]) -> Gang | Pending | Short:
     spec = view.job.spec
     settles = view.now >= view.last_call() or _is_out_of_time(view)
     least, most = spec.min_nodes if settles else spec.max_nodes, spec.max_nodes
@@ -53,7 +53,7 @@ def _place(view: View, free: dict[str, Agent]) -> Gang | Pending | Short:
     return Gang.of(placement, free, "the order of --node-rank" if pinned else "the narrowest domain that had room")
 
 
-def _roll_call(free: dict[str, Agent], least: int, most: int) -> str:
+def _roll_call(free: dict[str, AgentRecord], least: int, most: int) -> str:
     here = {node: agent.position for node, agent in free.items() if (agent.position or 0) < most}
     count = f"{len(here)} of {least} nodes are here ({names(here)})"
     if not here or None in here.values():
@@ -62,7 +62,7 @@ def _roll_call(free: dict[str, Agent], least: int, most: int) -> str:
     return f"{count}; missing are those of --node-rank {', '.join(missing[:8])}{', ...' * (len(missing) > 8)}"
 
 
-def _repair(view: View, answered: dict[str, Agent]) -> Gang | Pending | Short:
+def _repair(view: View, answered: dict[str, AgentRecord]) -> Gang | Pending | Short:
     """A nearer spare is worth a moment. One that saves the job another epoch is waited for, as while it is probed."""
     if _is_out_of_time(view):
         return successor(view, answered)

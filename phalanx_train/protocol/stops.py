@@ -12,7 +12,7 @@ from phalanx_train.errors import ExitCode
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
 from phalanx_train.protocol.faults import reported
 from phalanx_train.protocol.obstacles import Short
-from phalanx_train.protocol.records import Agent, Cause, Fault, Move, Phase
+from phalanx_train.protocol.records import AgentRecord, Cause, Fault, Move, Phase
 from phalanx_train.protocol.succession import successor
 from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Guard, absent
@@ -37,7 +37,7 @@ def ask(view: View, node: str, by: str, guards: Iterable[Guard] = ()) -> Decisio
     return rewrite(view, replace(view.job, move=move), f"Ask: {move.detail}", guards)
 
 
-def _needed_leaver(view: View) -> Agent | None:
+def _needed_leaver(view: View) -> AgentRecord | None:
     """A signal to a member that the job cannot do without stops the job, as under torchrun.
 
     Where that member will be replaced, the job waits for its heir instead, unless nobody stays to hold the checkpoint.

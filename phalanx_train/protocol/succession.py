@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from phalanx_train.planner import Cluster, Layout, Placement, Remedy, Repair, grow, replan, tighten
 from phalanx_train.protocol.obstacles import Short, names
-from phalanx_train.protocol.records import Agent, Peer, Standing
+from phalanx_train.protocol.records import AgentRecord, Peer, Standing
 from phalanx_train.protocol.view import View
 from phalanx_train.topology import Node, Tree
 
@@ -16,7 +16,7 @@ class Gang(NamedTuple):
     moved: bool = False
 
     @classmethod
-    def of(cls, placement: Placement, agents: Mapping[str, Agent], why: str, moved: bool = False) -> "Gang":
+    def of(cls, placement: Placement, agents: Mapping[str, AgentRecord], why: str, moved: bool = False) -> "Gang":
         members = tuple(agents[node].peer for node in placement.nodes)
         return cls(members, f"in {placement.span}, by {why}" if any(peer.rack for peer in members) else "", moved)
 
@@ -30,13 +30,13 @@ def tree_of(peers: Iterable[Peer]) -> Tree:
     )
 
 
-def unowned(view: View, agents: Mapping[str, Agent]) -> dict[str, Agent]:
+def unowned(view: View, agents: Mapping[str, AgentRecord]) -> dict[str, AgentRecord]:
     """A job that runs owns its members, whatever old news the watch on claims has."""
     taken = view.taken - {member.node for member in view.job.members if view.job.phase.active}
     return {node: agent for node, agent in agents.items() if not (agent.peer.shared and node in taken)}
 
 
-def successor(view: View, agents: Mapping[str, Agent]) -> Gang | Short:
+def successor(view: View, agents: Mapping[str, AgentRecord]) -> Gang | Short:
     """Of these `agents`. Survivors keep their ranks, and a spare takes those of the node that it replaces (rule 7)."""
     job, free = view.job, unowned(view, agents)
     tightening = job.move is not None and job.move.tighten
@@ -47,7 +47,7 @@ def successor(view: View, agents: Mapping[str, Agent]) -> Gang | Short:
 
 
 class _Succession:
-    def __init__(self, view: View, free: Mapping[str, Agent]) -> None:
+    def __init__(self, view: View, free: Mapping[str, AgentRecord]) -> None:
         job = self._job = view.job
         self._free = free
         self._concerns = view.concerns

@@ -9,7 +9,18 @@ from functools import cached_property
 from typing import Generic, TypeVar
 
 from phalanx_train.protocol.keys import CLAIMS, Keys
-from phalanx_train.protocol.records import Accusation, Agent, Claim, Concern, Job, Peer, Record, Seal, Standing, decode
+from phalanx_train.protocol.records import (
+    Accusation,
+    AgentRecord,
+    Claim,
+    Concern,
+    Job,
+    Peer,
+    Record,
+    Seal,
+    Standing,
+    decode,
+)
 from phalanx_train.store.types import Change, Guard, Span, absent, unchanged, unwritten_since
 
 R = TypeVar("R", bound=Record)
@@ -28,7 +39,7 @@ class Seen(Generic[R]):
     since: float = 0.0  # on the engine's own clock
 
 
-class Health(Enum):
+class Liveness(Enum):
     LIVE = auto()
     IN_DOUBT = auto()  # accused a moment ago, or expired just after an outage
     SILENT = auto()
@@ -50,7 +61,7 @@ class View:
     keys: Keys
     job: Job
     revision: int  # of the job's record
-    agents: Mapping[str, Seen[Agent]]  # by node
+    agents: Mapping[str, Seen[AgentRecord]]  # by node
     accusations: Mapping[str, Seen[Accusation]]  # by the incarnation of the accused
     seals: tuple[Seal, ...]  # newest first
     claims: Mapping[str, Seen[Claim]] = field(default_factory=dict)  # by job id
@@ -71,37 +82,37 @@ class View:
         return frozenset(node for seen in others for node in seen.record.nodes)
 
     @cached_property
-    def live(self) -> dict[str, Agent]:
+    def live(self) -> dict[str, AgentRecord]:
         records = (seen.record for seen in self.agents.values())
-        return {agent.peer.node: agent for agent in records if self.health(agent.peer) is Health.LIVE}
+        return {agent.peer.node: agent for agent in records if self.health(agent.peer) is Liveness.LIVE}
 
     @cached_property
-    def hopefuls(self) -> dict[str, Agent]:
+    def hopefuls(self) -> dict[str, AgentRecord]:
         """The live, and the accused who may yet answer."""
         return {node: seen.record for node, seen in self.agents.items() if not self.is_lost(seen.record.peer)}
 
     @cached_property
-    def leavers(self) -> list[Agent]:
+    def leavers(self) -> list[AgentRecord]:
         """The members that have been signalled, the earliest first."""
         reports = (report for member in self.job.members if (report := self.report(member)) and report.leaving)
         return sorted(reports, key=lambda report: self.agents[report.peer.node].since)
 
-    def health(self, peer: Peer) -> Health:
+    def health(self, peer: Peer) -> Liveness:
         seen = self.agents.get(peer.node)
         if seen and seen.record.peer != peer:
-            return Health.DEAD
+            return Liveness.DEAD
         if accusation := self.accusations.get(peer.incarnation):
             stands = self.now >= max(accusation.since, self.reachable_since) + ANSWER_WINDOW
-            return Health.DEAD if stands else Health.IN_DOUBT
+            return Liveness.DEAD if stands else Liveness.IN_DOUBT
         if seen:
-            return Health.LIVE
+            return Liveness.LIVE
         # Rule 8: an outage can expire every lease at once.
-        return Health.SILENT if self.now >= self.reachable_since + self.job.spec.lease_ttl else Health.IN_DOUBT
+        return Liveness.SILENT if self.now >= self.reachable_since + self.job.spec.lease_ttl else Liveness.IN_DOUBT
 
     def is_lost(self, peer: Peer) -> bool:
-        return self.health(peer) in (Health.SILENT, Health.DEAD)
+        return self.health(peer) in (Liveness.SILENT, Liveness.DEAD)
 
-    def report(self, peer: Peer) -> Agent | None:
+    def report(self, peer: Peer) -> AgentRecord | None:
         """What this incarnation last said, if its lease still holds."""
         seen = self.agents.get(peer.node)
         return seen.record if seen and seen.record.peer == peer else None
@@ -180,13 +191,13 @@ class View:
             yield self.quiet_from()
 
 
-class Ledger:
+class RecordCache:
     """Turns the store's changes into views, decoding each record once."""
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
         self.job: Seen[Job] | None = None
-        self.agents: dict[str, Seen[Agent]] = {}  # by key, as are the next two
+        self.agents: dict[str, Seen[AgentRecord]] = {}  # by key, as are the next two
         self.accusations: dict[str, Seen[Accusation]] = {}
         self.seals: dict[str, Seen[Seal]] = {}
         self.claims: dict[str, Seen[Claim]] = {}
@@ -198,7 +209,7 @@ class Ledger:
                 self._apply_job(change, now)
             elif keys.agents.holds(change.key):
                 before = self.agents.get(change.key)
-                after = _update(self.agents, change, Agent, now)
+                after = _update(self.agents, change, AgentRecord, now)
                 if before and after and _state(before.record) == _state(after.record):
                     self.agents[change.key] = Seen(after.record, after.revision, before.since)
             elif keys.accusations.holds(change.key):
@@ -243,7 +254,7 @@ def host_of(node: str) -> str:
     return re.sub(r"-\d+-[0-9a-f]{4}$", "", node)
 
 
-def _state(agent: Agent) -> tuple[Peer, bool, bool]:
+def _state(agent: AgentRecord) -> tuple[Peer, bool, bool]:
     """An agent's record is as old as the last change of this."""
     return agent.peer, bool(agent.leaving), bool((agent.suspect or agent.cordoned) and not agent.leaving)
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.shards.layout import OWN, Layout, Piece, Whole
+from phalanx_train.shards.layout import OWN, ChunkMetadata, ShardLayout, TensorMetadata
 from phalanx_train.shards.tree import unflatten
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     """Stands for a tensor in a shard's outline."""
 
     path: str
-    whole: Whole
+    whole: TensorMetadata
 
 
 class Shard:
     def __init__(self, fd: int) -> None:
         self._memory = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))  # the lender's copy is out of reach
-        self.layout = Layout.read(self._memory)
+        self.layout = ShardLayout.read(self._memory)
 
     @cached_property
     def views(self) -> dict[str, torch.Tensor]:
@@ -50,27 +50,27 @@ class Shard:
             raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
 
     def outline(self, only: str | None = None) -> dict[str, Any]:
-        return self.state({path: Saved(path, whole) for path, whole in self.layout.tensors.items()}, only=only)
+        return self.state({path: SavedTensor(path, whole) for path, whole in self.layout.tensors.items()}, only=only)
 
 
 class Shards(Protocol):
     def shard(self, rank: int) -> Shard: ...
 
-    def layout(self, rank: int) -> Layout:
+    def layout(self, rank: int) -> ShardLayout:
         """Cheaper than the shard, but not checked."""
 
 
-class Want(NamedTuple):
-    piece: Piece
+class ChunkRequest(NamedTuple):
+    piece: ChunkMetadata
     into: torch.Tensor  # of the piece's shape
 
 
 @torch.no_grad()
-def gather(wants: Mapping[str, Want], home: Shard, others: Collection[int], shards: Shards) -> None:
+def gather(wants: Mapping[str, ChunkRequest], home: Shard, others: Collection[int], shards: Shards) -> None:
     """Take what `home` has, and the rest from the first of `others` that has it, one shard at a time."""
-    filled: dict[str, set[Piece]] = {path: set() for path, want in wants.items() if want.into.numel()}
+    filled: dict[str, set[ChunkMetadata]] = {path: set() for path, want in wants.items() if want.into.numel()}
 
-    def offers(layout: Layout) -> Iterator[tuple[str, Piece]]:
+    def offers(layout: ShardLayout) -> Iterator[tuple[str, ChunkMetadata]]:
         for path in filled.keys() & layout.pieces.keys():
             common = wants[path].piece & layout.pieces[path]
             if common and common not in filled[path] and layout.tensors[path] == home.layout.tensors[path]:

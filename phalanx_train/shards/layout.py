@@ -46,7 +46,7 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Whole(Struct, frozen=True, omit_defaults=True, gc=False):
+class TensorMetadata(Struct, frozen=True, omit_defaults=True, gc=False):
     """A tensor of the state, of which a shard has all, one block, or nothing."""
 
     dtype: str
@@ -60,7 +60,7 @@ class Whole(Struct, frozen=True, omit_defaults=True, gc=False):
     @classmethod
     def of(
         cls, path: str, tensor: torch.Tensor, group: int | None = None, team: tuple[int, int] | None = None
-    ) -> "Whole":
+    ) -> "TensorMetadata":
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.dtype not in _NAMES:
             kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}, on {tensor.device}"
             raise StateError(f"State cannot save the tensor {path} ({kind}): safetensors has no form for it")
@@ -94,18 +94,18 @@ class Whole(Struct, frozen=True, omit_defaults=True, gc=False):
         return torch.empty_permuted(self.shape, order, dtype=self.torch_dtype, device=device)
 
 
-class Piece(Struct, frozen=True, gc=False):
+class ChunkMetadata(Struct, frozen=True, gc=False):
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, whole: Whole, rows: range | None = None) -> "Piece":
+    def of(cls, whole: TensorMetadata, rows: range | None = None) -> "ChunkMetadata":
         if rows is None:
             return cls((0,) * len(whole.shape), whole.shape)
         return cls((rows.start,) + (0,) * len(whole.shape[1:]), (len(rows), *whole.shape[1:]))
 
     @classmethod
-    def held_by(cls, tensor: torch.Tensor) -> "Piece":
+    def held_by(cls, tensor: torch.Tensor) -> "ChunkMetadata":
         """What this rank has of it: all, unless it is a DTensor."""
         offset = dtensors.offset_of(tensor) if dtensors.is_dtensor(tensor) else (0,) * tensor.dim()
         shape = tuple(dtensors.local(tensor).shape)
@@ -115,15 +115,17 @@ class Piece(Struct, frozen=True, gc=False):
     def end(self) -> tuple[int, ...]:
         return tuple(start + size for start, size in zip(self.offset, self.shape, strict=True))
 
-    def __and__(self, other: "Piece") -> "Piece | None":
+    def __and__(self, other: "ChunkMetadata") -> "ChunkMetadata | None":
         if self == other:
             return self if all(self.shape) else None
         offset, end = tuple(map(max, self.offset, other.offset)), map(min, self.end, other.end)
         shape = tuple(stop - start for start, stop in zip(offset, end, strict=True))
-        return Piece(offset, shape) if all(size > 0 for size in shape) else None
+        return ChunkMetadata(offset, shape) if all(size > 0 for size in shape) else None
 
-    def relative_to(self, outer: "Piece") -> "Piece":
-        return Piece(tuple(start - origin for start, origin in zip(self.offset, outer.offset, strict=True)), self.shape)
+    def relative_to(self, outer: "ChunkMetadata") -> "ChunkMetadata":
+        return ChunkMetadata(
+            tuple(start - origin for start, origin in zip(self.offset, outer.offset, strict=True)), self.shape
+        )
 
     def within(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape == self.shape:
@@ -147,18 +149,18 @@ class _Entry(Struct, gc=False):
 class _Index(Struct):
     format: int
     grid: Grid
-    tensors: dict[str, Whole]
+    tensors: dict[str, TensorMetadata]
     offsets: dict[str, tuple[int, ...]]
 
 
-class Layout:
+class ShardLayout:
     """Where everything is in a shard."""
 
     @uncollected()
     def __init__(
         self,
-        tensors: Mapping[str, Whole],
-        pieces: Mapping[str, Piece],
+        tensors: Mapping[str, TensorMetadata],
+        pieces: Mapping[str, ChunkMetadata],
         tree_room: int,
         grid: Grid | None = None,
         version: int = FORMAT,
@@ -180,7 +182,7 @@ class Layout:
             )
 
     @classmethod
-    def read(cls, shard: memoryview) -> "Layout":
+    def read(cls, shard: memoryview) -> "ShardLayout":
         layout = cls.describe(shard)
         if layout.size != len(shard):
             raise StateError(f"the shard has {len(shard)} bytes, and its header describes {layout.size}")
@@ -188,7 +190,7 @@ class Layout:
 
     @classmethod
     @uncollected()
-    def describe(cls, shard: memoryview) -> "Layout":
+    def describe(cls, shard: memoryview) -> "ShardLayout":
         """From the header alone."""
         try:
             (length,) = _LENGTH.unpack_from(shard)
@@ -202,7 +204,7 @@ class Layout:
                 raise StateError(f"the shard has format {found}, and this Phalanx reads up to {FORMAT}")
             index = msgspec.json.decode(metadata, type=_Index)
             entries = {path: msgspec.json.decode(raw, type=_Entry) for path, raw in fields.items()}
-            pieces = {path: Piece(offset, entries[path].shape) for path, offset in index.offsets.items()}
+            pieces = {path: ChunkMetadata(offset, entries[path].shape) for path, offset in index.offsets.items()}
             layout = cls(index.tensors, pieces, entries[_TREE].shape[0] - _LENGTH.size, index.grid, index.format)
             if layout.header != shard[: len(layout.header)]:
                 raise ValueError("its header does not describe its contents")
@@ -254,9 +256,9 @@ def view_as(memory: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) ->
     return memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def deal(tensors: Mapping[str, Whole], hands: int) -> list[dict[str, Piece]]:
+def deal(tensors: Mapping[str, TensorMetadata], hands: int) -> list[dict[str, ChunkMetadata]]:
     """Split tensors that `hands` ranks all have into even shares of whole rows, widest elements first."""
-    shares: list[dict[str, Piece]] = [{} for _ in range(hands)]
+    shares: list[dict[str, ChunkMetadata]] = [{} for _ in range(hands)]
     total, before = sum(whole.nbytes for whole in tensors.values()), 0
     for path in sorted(tensors, key=lambda path: (-tensors[path].torch_dtype.itemsize, path)):
         whole = tensors[path]
@@ -265,7 +267,7 @@ def deal(tensors: Mapping[str, Whole], hands: int) -> list[dict[str, Piece]]:
             hand = (before + row * row_bytes) * hands // total  # a row goes to the share in which it starts
             share_end = -(-(hand + 1) * total // hands)
             stop = min(whole.shape[0], -(-(share_end - before) // row_bytes))
-            shares[hand][path] = Piece.of(whole, range(row, stop))
+            shares[hand][path] = ChunkMetadata.of(whole, range(row, stop))
             row = stop
         before += whole.nbytes
     return shares

@@ -28,7 +28,7 @@ _SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
 _MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
 
 
-class Found(dict[str, torch.Tensor]):
+class FoundTensors(dict[str, torch.Tensor]):
     """By path. A tensor that is met again keeps its first."""
 
     def __init__(self) -> None:
@@ -45,9 +45,9 @@ class Found(dict[str, torch.Tensor]):
 
 
 @uncollected()
-def flatten(root: Mapping[str, Any]) -> tuple[Found, bytes]:
+def flatten(root: Mapping[str, Any]) -> tuple[FoundTensors, bytes]:
     """The tensors by path (`optim/state/0/exp_avg`), and the encoded rest."""
-    tensors = Found()
+    tensors = FoundTensors()
     tree = {name: _encode(value, name, tensors, 0) for name, value in root.items()}
     try:
         encoded = msgspec.msgpack.encode(tree)
@@ -74,7 +74,7 @@ def unflatten(
     return {name: _decode(msgspec.msgpack.decode(nodes[name]), tensor, function) for name in names}
 
 
-def _encode(value: Any, path: str, tensors: Found, depth: int) -> Any:
+def _encode(value: Any, path: str, tensors: FoundTensors, depth: int) -> Any:
     kind = type(value)
     if kind in _TENSORS and value.layout is torch.strided and value.dtype is not torch.complex128:
         return ["tensor", tensors.add(path, value)]

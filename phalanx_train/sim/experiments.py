@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from phalanx_train.planner import Cluster, Placement
 from phalanx_train.sim.fleet import Fleet
-from phalanx_train.sim.policies import Outcome, Policy, Score, judge, scatter, score
+from phalanx_train.sim.policies import RepairOutcome, RepairPolicy, Score, judge, scatter, score
 from phalanx_train.sim.progress import Track, untracked
 
 
-class Failure(NamedTuple):
+class InjectedFailure(NamedTuple):
     gang: Placement
     node: str
 
@@ -50,18 +50,18 @@ def run_experiments(
     )
 
 
-def draw(gangs: Sequence[Placement], count: int, seed: int, by_node: bool) -> list[Failure]:
+def draw(gangs: Sequence[Placement], count: int, seed: int, by_node: bool) -> list[InjectedFailure]:
     """Every gang is as likely a victim, as in the paper; or `by_node`, as in a real cluster, every node."""
     rng = Random(f"failures {seed}")
     victims = rng.choices(gangs, [len(gang.nodes) if by_node else 1 for gang in gangs], k=count) if gangs else []
-    return [Failure(gang, rng.choice(gang.nodes)) for gang in victims]
+    return [InjectedFailure(gang, rng.choice(gang.nodes)) for gang in victims]
 
 
-def compare(fleet: Fleet, failures: Iterable[Failure], seed: int) -> dict[str, Score]:
+def compare(fleet: Fleet, failures: Iterable[InjectedFailure], seed: int) -> dict[str, Score]:
     rng, free = Random(f"blind {seed}"), sorted(fleet.cluster.free)
-    outcomes: dict[str, list[Outcome]] = {name: [] for name in (*map(str, Policy), "scatter")}
+    outcomes: dict[str, list[RepairOutcome]] = {name: [] for name in (*map(str, RepairPolicy), "scatter")}
     for gang, node in failures:
-        for policy in Policy:
+        for policy in RepairPolicy:
             if after := policy.repair(fleet.cluster, gang, fleet.layout, [node], rng):
                 outcomes[policy].append(judge(gang, gang, after, fleet.layout))
         if scattered := scatter(free, gang, fleet.layout, node, rng):

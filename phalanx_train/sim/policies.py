@@ -13,7 +13,7 @@ from phalanx_train.topology import NODE
 _WORKLOAD = Workload()
 
 
-class Policy(StrEnum):
+class RepairPolicy(StrEnum):
     PHALANX = "phalanx"  # the production planner, which may move a whole gang to keep its level
     PAPER = "paper"  # the same with spare repairs alone
     BLIND = "blind"  # any free node
@@ -22,8 +22,8 @@ class Policy(StrEnum):
         self, cluster: Cluster, gang: Placement, layout: Layout, lost: Collection[str], rng: Random
     ) -> Placement | None:
         """The gang at its full size again, or None if it must wait. The cluster is left as it was."""
-        if self is not Policy.BLIND:
-            workload = _WORKLOAD if self is Policy.PHALANX else None
+        if self is not RepairPolicy.BLIND:
+            workload = _WORKLOAD if self is RepairPolicy.PHALANX else None
             repair = replan(cluster, gang, layout, lost, len(gang.nodes), workload=workload)
             return repair.placement if repair else None
         if len(cluster.free) < len(lost):
@@ -33,7 +33,7 @@ class Policy(StrEnum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RepairOutcome:
     level_kept: bool
     inflation: float  # of a step's communication time
     ranks_moved: int
@@ -57,23 +57,23 @@ def inflation(gang: Placement, level: int, tp_level: int = NODE) -> float:
     return step_seconds(_WORKLOAD, dp, level, tp_level) / step_seconds(_WORKLOAD, dp, gang.level)
 
 
-def judge(reference: Placement, before: Placement, after: Placement, layout: Layout) -> Outcome:
+def judge(reference: Placement, before: Placement, after: Placement, layout: Layout) -> RepairOutcome:
     """A rank has moved if its node is another, even one that the gang already had."""
     moved = sum(map(str.__ne__, before.nodes, after.nodes)) * layout.slots
-    return Outcome(after.level <= reference.level, inflation(reference, after.level), moved)
+    return RepairOutcome(after.level <= reference.level, inflation(reference, after.level), moved)
 
 
-def scatter(free: Sequence[str], gang: Placement, layout: Layout, lost: str, rng: Random) -> Outcome | None:
+def scatter(free: Sequence[str], gang: Placement, layout: Layout, lost: str, rng: Random) -> RepairOutcome | None:
     """The paper's baseline: any free GPUs, so that the lost node's TP group is split over the fabric."""
     if not free:
         return None
     hosts = {free[gpu // layout.slots] for gpu in rng.sample(range(len(free) * layout.slots), layout.slots)}
     group = Placement(gang.tree, tuple(hosts))
     after = Placement(gang.tree, (*(node for node in gang.nodes if node != lost), *hosts))
-    return Outcome(after.level <= gang.level, inflation(gang, after.level, group.level), layout.slots)
+    return RepairOutcome(after.level <= gang.level, inflation(gang, after.level, group.level), layout.slots)
 
 
-def score(outcomes: Sequence[Outcome]) -> Score:
+def score(outcomes: Sequence[RepairOutcome]) -> Score:
     if not outcomes:
         return Score(repairs=0)
     median, p95 = np.quantile([each.inflation for each in outcomes], [0.5, 0.95], method="inverted_cdf")

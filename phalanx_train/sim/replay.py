@@ -9,7 +9,7 @@ from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, Placement
 from phalanx_train.sim.ettr import Regime
 from phalanx_train.sim.fleet import Fleet
-from phalanx_train.sim.policies import Outcome, Policy, Score, inflation, judge, score
+from phalanx_train.sim.policies import RepairOutcome, RepairPolicy, Score, inflation, judge, score
 from phalanx_train.sim.progress import Track, untracked
 from phalanx_train.sim.trace import Trace
 from phalanx_train.topology import Tree
@@ -52,7 +52,9 @@ def locate(trace: Trace, tree: Tree, seed: int) -> Trace:
     return Trace([each._replace(node=names.get(each.node, each.node)) for each in trace.outages], trace.duration)
 
 
-def replay(fleet: Fleet, trace: Trace, policy: Policy, regime: Regime, seed: int, track: Track = untracked) -> Replayed:
+def replay(
+    fleet: Fleet, trace: Trace, policy: RepairPolicy, regime: Regime, seed: int, track: Track = untracked
+) -> Replayed:
     """The trace must name the fleet's nodes. A failure during a recovery starts it again. The fleet is not changed."""
     instants = defaultdict(list)
     for node, start, end in trace.outages:
@@ -67,14 +69,14 @@ def replay(fleet: Fleet, trace: Trace, policy: Policy, regime: Regime, seed: int
 
 
 class _Run:
-    def __init__(self, fleet: Fleet, policy: Policy, regime: Regime, rng: Random, duration: float) -> None:
+    def __init__(self, fleet: Fleet, policy: RepairPolicy, regime: Regime, rng: Random, duration: float) -> None:
         self._layout, self._duration = fleet.layout, duration
         self._policy, self._regime, self._rng = policy, regime, rng
         self._cluster = Cluster(fleet.cluster.tree, fleet.cluster.free, fleet.cluster.spares)
         self._gangs = [_Gang(placement, placement) for placement in fleet.gangs]
         self._owners = {node: gang for gang in self._gangs for node in gang.placement.nodes}
         self._waiting: list[_Gang] = []
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[RepairOutcome] = []
         self._kept = self._waited = self._inflated = 0.0  # in node-seconds
 
     def fail(self, node: str, now: float) -> None:

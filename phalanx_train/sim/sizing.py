@@ -8,7 +8,7 @@ from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, place
 from phalanx_train.sim.ettr import Regime, expected
 from phalanx_train.sim.fleet import Fleet, node_wide_tp
-from phalanx_train.sim.policies import Policy
+from phalanx_train.sim.policies import RepairPolicy
 from phalanx_train.sim.progress import Track, untracked
 from phalanx_train.sim.replay import Replayed, replay
 from phalanx_train.sim.trace import Outage, Trace
@@ -75,7 +75,7 @@ def advise(tree: Tree, site: Site, seed: int, track: Track = untracked) -> Advic
     assert gang, "a gang of whole nodes fits any cluster that is as large"
     cluster.take(gang.nodes)
     faults, regime = _draw_faults(tree, site, seed), site.regime(best.interval_seconds)
-    replayed = replay(Fleet(cluster, layout, [gang]), faults, Policy.PHALANX, regime, seed, track)
+    replayed = replay(Fleet(cluster, layout, [gang]), faults, RepairPolicy.PHALANX, regime, seed, track)
     return Advice(nodes, nodes * layout.slots, best, by_spares, options(best.spares), replayed)
 
 

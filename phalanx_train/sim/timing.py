@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from phalanx_train.planner import Cluster, Remedy, place, replan
-from phalanx_train.sim.experiments import Failure
+from phalanx_train.sim.experiments import InjectedFailure
 from phalanx_train.sim.fleet import Fleet
 
 
@@ -36,7 +36,9 @@ def time_place(fleet: Fleet) -> list[float]:
     return seconds
 
 
-def time_replan(fleet: Fleet, failures: Iterable[Failure], span_known: bool = True) -> dict[Remedy, list[float]]:
+def time_replan(
+    fleet: Fleet, failures: Iterable[InjectedFailure], span_known: bool = True
+) -> dict[Remedy, list[float]]:
     """By remedy: the seconds of each call of `replan`, with the tree and the free counts already built."""
     seconds = defaultdict(list)
     for placed, node in failures:

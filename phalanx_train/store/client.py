@@ -100,10 +100,10 @@ class GatewayStore:
 
     async def vault_key(self) -> str:
         """For a guest of the embedded store, once it is in its job's first gang."""
-        return (await self._call("phalanx/key", gateway.Text(), gateway.Text)).text
+        return (await self._call("phalanx/key", gateway.TextMessage(), gateway.TextMessage)).text
 
     async def watch(self, span: Span, after: int) -> AsyncGenerator[list[Change], None]:
-        request = gateway.Watch(gateway.WatchCreate(*gateway.bounds(span), after + 1))
+        request = gateway.WatchRequest(gateway.WatchCreate(*gateway.bounds(span), after + 1))
         for _ in range(2):  # a token is checked only as the watch is made
             try:
                 async with contextlib.aclosing(self._watch_once(request)) as watch:
@@ -119,7 +119,7 @@ class GatewayStore:
         await self._tokens.close()
         await self._session.close()
 
-    async def _watch_once(self, request: gateway.Watch) -> AsyncGenerator[list[Change], None]:
+    async def _watch_once(self, request: gateway.WatchRequest) -> AsyncGenerator[list[Change], None]:
         async with self._failing_over() as member, asyncio.timeout(self._timeout):
             response = await self._post(member, "watch", request, await self._token(member))
         self._watches.add(response)
@@ -212,8 +212,8 @@ class GatewayStore:
         assert self._secret is not None
 
         async def ask(call: str, text: str, token: str) -> str:
-            response = await self._post(member, f"phalanx/{call}", gateway.Text(text), token)
-            return gateway.decode(await _body(response), gateway.Text).text
+            response = await self._post(member, f"phalanx/{call}", gateway.TextMessage(text), token)
+            return gateway.decode(await _body(response), gateway.TextMessage).text
 
         async with asyncio.timeout(self._timeout):
             try:

@@ -81,7 +81,7 @@ class StoreLink:
         self.server: EmbeddedServer | None = None
         self._client: GatewayStore | None = None
 
-    async def open(self, is_host: bool | None, request_timeout: float, patience: float) -> GatewayStore:
+    async def open(self, is_host: bool | None, request_timeout: float, timeout: float) -> GatewayStore:
         """Serve the embedded store if its address is ours and free; then wait for the store to answer."""
         if self.endpoint.embedded and not self.secret.value:
             self.secret = await in_background(secret.find, True)
@@ -97,10 +97,10 @@ class StoreLink:
                 return self._client
             except StoreUnavailableError as error:
                 waited = time.monotonic() - started
-                self._give_up_if_due(error, waited, patience)
+                self._give_up_if_due(error, waited, timeout)
                 if waited > 1 and not announced:
                     announced = True
-                    log.info("waiting up to %g s for the store at %s: %s", patience, self.endpoint, error)
+                    log.info("waiting up to %g s for the store at %s: %s", timeout, self.endpoint, error)
                 await asyncio.sleep(min(RETRY_INTERVAL + waited / 10, 1.0))
 
     async def close(self) -> None:
@@ -117,9 +117,9 @@ class StoreLink:
         guest = None if self.secret.from_variable else self._guest
         return GatewayStore(self.endpoint.members, timeout, self.secret.value, guest=guest)
 
-    async def _try_to_serve(self, insist: bool) -> None:
+    async def _try_to_serve(self, retry: bool) -> None:
         (address,) = self.endpoint.members
-        if not insist and not await asyncio.to_thread(is_local, address.host):
+        if not retry and not await asyncio.to_thread(is_local, address.host):
             return
         try:
             listener = listen(await asyncio.to_thread(listening_address, address.host), address.port)
@@ -141,14 +141,14 @@ class StoreLink:
         self.server = EmbeddedServer(self.secret, rules)
         await self.server.start(listener)
 
-    def _give_up_if_due(self, error: StoreUnavailableError, waited: float, patience: float) -> None:
+    def _give_up_if_due(self, error: StoreUnavailableError, waited: float, timeout: float) -> None:
         is_waiting = bool(self._client and self._client.is_guest)  # for a Phalanx store to have this agent's job
         squatted = self.port_taken and not self.server and not isinstance(error, NotSentError) and not is_waiting
-        if squatted and (isinstance(error, NotAStoreError) or waited > min(patience, _SQUATTER_TIMEOUT)):
+        if squatted and (isinstance(error, NotAStoreError) or waited > min(timeout, _SQUATTER_TIMEOUT)):
             raise InfrastructureError(
                 f"{self.endpoint} is in use by a program that is not a Phalanx store; choose another port"
             )
-        if waited > patience:
+        if waited > timeout:
             raise InfrastructureError(
-                f"no store answered at {self.endpoint} within {patience:g} s ({error}); check --rdzv-endpoint"
+                f"no store answered at {self.endpoint} within {timeout:g} s ({error}); check --rdzv-endpoint"
             )

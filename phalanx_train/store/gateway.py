@@ -79,7 +79,7 @@ class LoginResponse(Response):
     token: str
 
 
-class Text(Struct):
+class TextMessage(Struct):
     """The request and the answer of the calls under `phalanx/`, which only the embedded store has."""
 
     text: str = ""
@@ -95,18 +95,18 @@ class Compare(Range, kw_only=True):
     mod_revision: int
 
 
-class Put(Struct):
+class PutRequest(Struct):
     key: bytes
     value: bytes = b""
     lease: int = 0
 
 
 class Operation(Struct, omit_defaults=True):
-    request_put: Put | None = None
+    request_put: PutRequest | None = None
     request_delete_range: Range | None = None
 
 
-class Txn(Struct, forbid_unknown_fields=True):
+class TxnRequest(Struct, forbid_unknown_fields=True):
     compare: list[Compare] = []
     success: list[Operation] = []
 
@@ -138,11 +138,11 @@ class WatchCreate(Range):
     start_revision: int = 0
 
 
-class Watch(Struct):
+class WatchRequest(Struct):
     create_request: WatchCreate
 
 
-class Event(Struct, omit_defaults=True):
+class WatchEvent(Struct, omit_defaults=True):
     kv: KeyValue
     type: Literal["PUT", "DELETE"] = "PUT"
 
@@ -151,7 +151,7 @@ class WatchResult(Response, omit_defaults=True):
     created: bool = False
     canceled: bool = False
     compact_revision: int = 0
-    events: list[Event] = []
+    events: list[WatchEvent] = []
     cancel_reason: str = ""
 
 
@@ -160,11 +160,11 @@ class WatchResponse(Struct, omit_defaults=True):
     error: Error | None = None
 
 
-def txn_to_wire(txn: types.Txn) -> Txn:
-    return Txn(
+def txn_to_wire(txn: types.Txn) -> TxnRequest:
+    return TxnRequest(
         [Compare(*bounds(g.span), target="MOD", result=g.test, mod_revision=g.revision) for g in txn.guards],
         [
-            Operation(request_put=Put(write.key.encode(), write.value, write.lease))
+            Operation(request_put=PutRequest(write.key.encode(), write.value, write.lease))
             if isinstance(write, types.Put)
             else Operation(request_delete_range=Range(*bounds(write.span)))
             for write in txn.writes
@@ -172,7 +172,7 @@ def txn_to_wire(txn: types.Txn) -> Txn:
     )
 
 
-def txn_from_wire(txn: Txn) -> types.Txn:
+def txn_from_wire(txn: TxnRequest) -> types.Txn:
     writes: list[types.Put | types.Delete] = []
     for operation in txn.success:
         if put := operation.request_put:
@@ -184,11 +184,11 @@ def txn_from_wire(txn: Txn) -> types.Txn:
     return types.Txn(tuple(types.Guard(c.span, c.result, c.mod_revision) for c in txn.compare), tuple(writes))
 
 
-def change_to_wire(change: types.Change) -> Event:
+def change_to_wire(change: types.Change) -> WatchEvent:
     kv = KeyValue(change.key.encode(), change.value or b"", change.revision)
-    return Event(kv, "DELETE" if change.value is None else "PUT")
+    return WatchEvent(kv, "DELETE" if change.value is None else "PUT")
 
 
-def change_from_wire(event: Event) -> types.Change:
+def change_from_wire(event: WatchEvent) -> types.Change:
     value = None if event.type == "DELETE" else event.kv.value
     return types.Change(event.kv.key.decode(errors="replace"), value, event.kv.mod_revision)

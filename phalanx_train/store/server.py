@@ -23,7 +23,7 @@ from phalanx_train.store.types import (
     StoreError,
     StoreUnavailableError,
 )
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _TCP_STORE_GREETING = b"\0\xce\xf7\x85\x3c"  # how a client of torch's TCPStore 
 OnStream = Callable[[asyncio.StreamReader, asyncio.StreamWriter], None]
 
 
-class _Porter(asyncio.Protocol):
+class _ConnectionRouter(asyncio.Protocol):
     """Hands each connection to the HTTP server, except that of a caller that takes us for torchrun's store."""
 
     def __init__(self, http: Callable[[], asyncio.Protocol], on_torch_client: OnStream) -> None:
@@ -67,16 +67,16 @@ class EmbeddedServer:
         self._guest_leases: dict[int, Guest] = {}  # of the guests that are not members
         self._incarnation = str(secrets.randbits(63))
         self._leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}
-        self._changed = Bell()
+        self._changed = Notifier()
         self._warned = False
         self._calls: dict[str, tuple[type, Callable[[Any], msgspec.Struct]]] = {
             "/v3/kv/range": (gateway.Range, self._range),
-            "/v3/kv/txn": (gateway.Txn, self._txn),
+            "/v3/kv/txn": (gateway.TxnRequest, self._txn),
             "/v3/kv/compaction": (gateway.Compaction, self._compact),
             "/v3/lease/grant": (gateway.Lease, self._grant),
             "/v3/lease/keepalive": (gateway.Lease, self._renew),
             "/v3/lease/revoke": (gateway.Lease, self._revoke),
-            "/v3/phalanx/prove": (gateway.Text, self._prove),
+            "/v3/phalanx/prove": (gateway.TextMessage, self._prove),
         }
         self._runner = web.AppRunner(
             self._application(self._handle),
@@ -91,7 +91,7 @@ class EmbeddedServer:
         http = self._runner.server
         assert http
         self._listening = await asyncio.get_running_loop().create_server(
-            lambda: _Porter(http, self.on_torch_client), sock=listener, backlog=4096
+            lambda: _ConnectionRouter(http, self.on_torch_client), sock=listener, backlog=4096
         )
 
     async def deserted(self, timeout: float | None) -> None:
@@ -132,12 +132,12 @@ class EmbeddedServer:
         if request.headers.get(gateway.INCARNATION_HEADER, "") not in ("", self._incarnation):
             return _refusal(gateway.FAILED_PRECONDITION, "this is not the store that the job started on")
         if request.path == "/v3/phalanx/challenge":
-            return web.Response(body=msgspec.json.encode(gateway.Text(self._challenge)))
+            return web.Response(body=msgspec.json.encode(gateway.TextMessage(self._challenge)))
         try:
             guest = self._identify(request.headers.get(gateway.TOKEN_HEADER, ""))
             body = await request.read()
             if request.path == "/v3/watch":
-                return await self._watch(request, gateway.decode(body, gateway.Watch).create_request, guest)
+                return await self._watch(request, gateway.decode(body, gateway.WatchRequest).create_request, guest)
             return web.Response(body=msgspec.json.encode(self._call(request.path, body, guest)))
         except SecretError as error:
             if request.path != "/v3/phalanx/prove":  # at which a guest finds out that it is one
@@ -164,7 +164,7 @@ class EmbeddedServer:
     def _call(self, path: str, body: bytes, guest: Guest | None) -> msgspec.Struct:
         if guest and self._guests and self._guests.is_member(guest):
             if path == "/v3/phalanx/key":
-                return gateway.Text(self._guests.key(guest))
+                return gateway.TextMessage(self._guests.key(guest))
             guest = None
         if guest:
             return self._call_as_guest(path, body, guest)
@@ -180,7 +180,7 @@ class EmbeddedServer:
                 rules.check_read(guest, (read := gateway.decode(body, gateway.Range)).span)
                 return self._range(read)
             case "/v3/kv/txn":
-                txn = gateway.txn_from_wire(request := gateway.decode(body, gateway.Txn))
+                txn = gateway.txn_from_wire(request := gateway.decode(body, gateway.TxnRequest))
                 rules.check_txn(guest, txn)
                 if any(isinstance(put, Put) and self._guest_leases.get(put.lease) != guest for put in txn.writes):
                     raise LeaseLostError("requested lease not found")
@@ -208,8 +208,8 @@ class EmbeddedServer:
             elif rules.is_refused(guest):
                 self._revoke(gateway.Lease(lease))
 
-    def _prove(self, challenge: gateway.Text) -> gateway.Text:
-        return gateway.Text(store_answer(self._secret.value, challenge.text))
+    def _prove(self, challenge: gateway.TextMessage) -> gateway.TextMessage:
+        return gateway.TextMessage(store_answer(self._secret.value, challenge.text))
 
     def _header(self) -> gateway.Header:
         return gateway.Header(self._incarnation, self._store.revision)
@@ -219,7 +219,7 @@ class EmbeddedServer:
         kvs = [gateway.KeyValue(entry.key.encode(), entry.value, entry.revision) for entry in entries]
         return gateway.RangeResponse(self._header(), kvs)
 
-    def _txn(self, request: gateway.Txn) -> gateway.TxnResponse:
+    def _txn(self, request: gateway.TxnRequest) -> gateway.TxnResponse:
         txn = gateway.txn_from_wire(request)
         succeeded = self._store.transact(txn) is not None
         answer = gateway.TxnResponse(self._header(), succeeded)

@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx_train.util.aio import in_thread
 
-PATIENCE = 60.0  # seconds; without persistence mode, NVML starts each GPU first
+TIMEOUT = 60.0  # seconds; without persistence mode, NVML starts each GPU first
 
 
 def clique() -> tuple[str | None, list[str]]:
@@ -17,9 +17,9 @@ def clique() -> tuple[str | None, list[str]]:
     except ImportError:
         return None, []
     try:
-        return in_thread(_ask, pynvml).result(PATIENCE)
+        return in_thread(_ask, pynvml).result(TIMEOUT)
     except TimeoutError:
-        return None, [f"NVML cannot tell this node's NVLink domain: the driver has not answered for {PATIENCE:g} s"]
+        return None, [f"NVML cannot tell this node's NVLink domain: the driver has not answered for {TIMEOUT:g} s"]
 
 
 def _ask(pynvml: Any) -> tuple[str | None, list[str]]:

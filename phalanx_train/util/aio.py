@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Bell:
+class Notifier:
     """Rung after any change of shared state; it then wakes the waiters whose condition holds.
 
     Conditions are levels, never edges, so a late or repeated ring does no harm.

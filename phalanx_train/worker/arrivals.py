@@ -11,24 +11,24 @@ from typing import Any
 import torch
 
 from phalanx_train.compat.streams import StreamWriter
-from phalanx_train.ipc.control import SLOTS, Vitals
+from phalanx_train.ipc.control import SLOTS, WorkerCounters
 
 
 class Arrivals:
-    def __init__(self, vitals: Vitals) -> None:
-        self._vitals = vitals
-        self._slots = vitals.slots
+    def __init__(self, counters: WorkerCounters) -> None:
+        self._counters = counters
+        self._slots = counters.slots
         self._turns = itertools.cycle(range(SLOTS))
         self._writers: dict[int, StreamWriter] = {}
         self._is_refused = False
 
     def expect(self, gpu: int) -> None:
         """Call before a collective is counted."""
-        self._vitals.runs_ahead = True
+        self._counters.runs_ahead = True
         slots, turn = self._slots, next(self._turns)
         if self._is_refused or slots[2 * turn]:  # the older mark says more
             return
-        step, issued = self._vitals.last_issued
+        step, issued = self._counters.last_issued
         slots[2 * turn + 1], slots[2 * turn] = step & 0xFFFFFFFF, issued % 0xFFFFFFFF + 1
         is_queued = False
         try:

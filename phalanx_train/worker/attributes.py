@@ -13,7 +13,7 @@ _SMALL_ELEMENTS = 1 << 16  # up to this size a copy is kept to compare with, sin
 _MOST_ELEMENTS = 1 << 22  # of one that began as None. A larger one is an activation that is kept to be looked at
 
 
-class Attributes:
+class ModuleAttributes:
     """A part of the checkpoint: those that have changed since the State was made. They are in no state dict."""
 
     def __init__(self, held: Iterable[object]) -> None:

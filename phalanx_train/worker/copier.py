@@ -26,7 +26,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]  # the view to fill, and its source
 Copies = Mapping[str, Pair]  # by path
 
 
-class Outcome(enum.Enum):
+class CopyOutcome(enum.Enum):
     WHOLE = "the copy is whole"
     TORN = "the script changed its weights or its optimizer's state while they were being copied"
     ABORTED = "a collective before it may have been aborted"
@@ -49,14 +49,18 @@ class Copier:
         """Wait for the work that the script has queued."""
 
     def copy(
-        self, copies: Copies, tensors: Mapping[str, torch.Tensor], then: Callable[[Outcome], None], urgent: bool = False
+        self,
+        copies: Copies,
+        tensors: Mapping[str, torch.Tensor],
+        then: Callable[[CopyOutcome], None],
+        urgent: bool = False,
     ) -> None:
         """`tensors` are the script's own, of which the sources are parts. An `urgent` copy is never torn."""
         started = time.perf_counter()
         for view, source in copies.values():
             _copy(view, source)
         self.cost = time.perf_counter() - started
-        then(Outcome.WHOLE)
+        then(CopyOutcome.WHOLE)
 
     def join(self) -> None:
         """Wait for the last copy and its `then`."""
@@ -188,7 +192,11 @@ class CudaCopier(Copier):
         self._gpu.current().record().synchronize()
 
     def copy(
-        self, copies: Copies, tensors: Mapping[str, torch.Tensor], then: Callable[[Outcome], None], urgent: bool = False
+        self,
+        copies: Copies,
+        tensors: Mapping[str, torch.Tensor],
+        then: Callable[[CopyOutcome], None],
+        urgent: bool = False,
     ) -> None:
         gpu, training = self._gpu, self._gpu.current()
         steady = self._steady.paths if self._overlaps and not urgent else set()
@@ -230,7 +238,7 @@ class CudaCopier(Copier):
         stall: tuple[Event, Event],
         transfer: _Transfer | None,
         was_aborted: Callable[[], bool],
-        then: Callable[[Outcome], None],
+        then: Callable[[CopyOutcome], None],
         _held: list[Pair],
     ) -> None:
         """It holds the sources, so that their memory is not given to other tensors too soon.
@@ -247,13 +255,13 @@ class CudaCopier(Copier):
             self.cost = sum(first.elapsed_time(last) for first, last in spans) / 1000
             outcome = outcome_of(is_aborted, bool(transfer and transfer.is_torn()))
         except RuntimeError:
-            outcome = Outcome.FAILED
+            outcome = CopyOutcome.FAILED
             with contextlib.suppress(RuntimeError):  # what has been queued still writes to the buffer
                 self._gpu.side.record().synchronize()
         finally:
             if transfer and not transfer.copied.done():
                 transfer.copied.set_result(None)
-        if outcome in (Outcome.TORN, Outcome.FAILED):
+        if outcome in (CopyOutcome.TORN, CopyOutcome.FAILED):
             self._overlaps = False
         then(outcome)
 
@@ -265,9 +273,9 @@ class CudaCopier(Copier):
             self._gpu.current().wait(copied)
 
 
-def outcome_of(was_aborted: bool, is_torn: bool) -> Outcome:
+def outcome_of(was_aborted: bool, is_torn: bool) -> CopyOutcome:
     """An aborted collective lets its stream go on with partial results, which no checksum tells from whole ones."""
-    return Outcome.ABORTED if was_aborted else Outcome.TORN if is_torn else Outcome.WHOLE
+    return CopyOutcome.ABORTED if was_aborted else CopyOutcome.TORN if is_torn else CopyOutcome.WHOLE
 
 
 def _queue(pairs: Collection[Pair]) -> None:

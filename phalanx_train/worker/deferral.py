@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import UNKNOWN, Origin, Source, called, is_logging, value_of, walk
+from phalanx_train.worker.checks.source import UNKNOWN, ScriptAnalysis, ValueOrigin, called, is_logging, value_of, walk
 from phalanx_train.worker.checks.unset import is_read_after
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _COLLECTIVES = re.compile(r"barrier|reduce|gather|scatter|broadcast|all_to_all|wait_for_everyone|synchronize")
 
 
-class Stage(NamedTuple):
+class OpenLoop(NamedTuple):
     """A loop whose iteration is to end before the snapshot."""
 
     loop: Loop
@@ -37,7 +37,7 @@ class Stage(NamedTuple):
     last_lines: frozenset[int] = frozenset()  # from which the script is sure to leave this loop, its outermost
 
 
-class Place(NamedTuple):
+class DataPosition(NamedTuple):
     """Where in its data the script has committed."""
 
     in_pass: bool  # of `state.batches`
@@ -46,25 +46,27 @@ class Place(NamedTuple):
     stays_in_pass: bool  # the snapshot is for a script that may stop in the code after the pass
 
 
-def plan(loops: list[Loop], source: Source, place: Place) -> list[Stage]:
+def plan(loops: list[Loop], source: ScriptAnalysis, place: DataPosition) -> list[OpenLoop]:
     """The loops to follow, innermost first; none if `commit()` is as good a place."""
 
     def matters(loop: Loop) -> bool:
         return any(source.matters([each], frame) or _involves_peers(each, frame) for each, frame in loop.rest)
 
-    stages: list[Stage] = []
+    stages: list[OpenLoop] = []
     for loop in loops:
         origin = source.origin(loop.header)
-        by_epochs = bool(origin & Origin.EPOCHS) and isinstance(loop.node, ast.For) and not origin & Origin.BATCHES
+        by_epochs = (
+            bool(origin & ValueOrigin.EPOCHS) and isinstance(loop.node, ast.For) and not origin & ValueOrigin.BATCHES
+        )
         # A loop that works out its place from the step would resume at its next iteration.
-        moves_on = bool(origin & Origin.STEP) and (isinstance(loop.node, ast.For) or matters(loop))
+        moves_on = bool(origin & ValueOrigin.STEP) and (isinstance(loop.node, ast.For) or matters(loop))
         is_over = loop is not loops[0] and _is_over(loop, source)
         exits = _exits_at_top(loop)
         is_read = is_read_after(loop, source) and (bool(exits) or _may_be_last(loop, source, place))
         needs_inner = bool(stages) and stages[-1].is_read_after and not place.stays_in_pass
         counts = moves_on or (by_epochs and not place.in_pass) or is_over
-        counts |= needs_inner and (by_epochs or Origin.STEP in origin)
-        stages.append(Stage(loop, counts, by_epochs, _is_flag(loop, exits, source), is_over, is_read, exits))
+        counts |= needs_inner and (by_epochs or ValueOrigin.STEP in origin)
+        stages.append(OpenLoop(loop, counts, by_epochs, _is_flag(loop, exits, source), is_over, is_read, exits))
     if not stages:
         return []
     stages[-1] = stages[-1]._replace(last_lines=last_lines(loops[-1]))
@@ -133,7 +135,7 @@ def _exits_at_top(loop: Loop) -> list[ast.If]:
     return exits
 
 
-def _is_over(loop: Loop, source: Source) -> bool:
+def _is_over(loop: Loop, source: ScriptAnalysis) -> bool:
     """Whether the step has passed its limit: `while state.step < N`, or `if state.step >= N: break` at its top."""
     before = (each for each in loop.node.body if (each.end_lineno or 0) < loop.frame.f_lineno)
     limits = [(each.test, True) for each in before if isinstance(each, ast.If) and _ends_loop(each.body[-1], False)]
@@ -141,7 +143,7 @@ def _is_over(loop: Loop, source: Source) -> bool:
     return any(source.follows_step(test) and _truth(test, loop.frame) is ends for test, ends in limits)
 
 
-def _may_be_last(loop: Loop, source: Source, place: Place) -> bool:
+def _may_be_last(loop: Loop, source: ScriptAnalysis, place: DataPosition) -> bool:
     """Whether the loop may run out after this iteration."""
     match loop.node:
         case ast.While(test):
@@ -149,7 +151,7 @@ def _may_be_last(loop: Loop, source: Source, place: Place) -> bool:
             return not (is_settled and _truth(test, loop.frame))
         case ast.For(ast.Name(index), ast.Call(ast.Name("range"), [stop] | [_, stop])):
             return _truth(ast.parse(f"{index} + 1 < ({ast.unparse(stop)})", mode="eval").body, loop.frame) is not True
-    is_over_data = source.origin(loop.header) & (Origin.BATCHES | Origin.LOADER)
+    is_over_data = source.origin(loop.header) & (ValueOrigin.BATCHES | ValueOrigin.LOADER)
     return place.may_end_pass or place.is_in_stream or not is_over_data
 
 
@@ -162,7 +164,7 @@ def _truth(test: ast.expr, frame: FrameType) -> bool | None:
     return None
 
 
-def _is_flag(loop: Loop, exits: list[ast.If], source: Source) -> bool:
+def _is_flag(loop: Loop, exits: list[ast.If], source: ScriptAnalysis) -> bool:
     """Whether it is a `while` that may end on anything but a comparison of the step."""
     tests = [loop.header, *(each.test for each in exits)]
     parts = (part for each in tests for part in (each.values if isinstance(each, ast.BoolOp) else [each]))
@@ -199,7 +201,7 @@ class Deferral(Generic[T]):
 
     def __init__(
         self,
-        stages: list[Stage],
+        stages: list[OpenLoop],
         capture: Callable[[bool, bool], T],
         write: Callable[[T, bool, bool], None],
         then: Callable[[], None],

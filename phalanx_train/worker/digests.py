@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from phalanx_train.compat.dtensors import local
-from phalanx_train.shards.layout import Whole
+from phalanx_train.shards.layout import TensorMetadata
 from phalanx_train.shards.tree import flatten
 from phalanx_train.worker import random_state
 from phalanx_train.worker.drill import GENERATORS, Digests
@@ -52,7 +52,7 @@ def checksum(path: str, value: Any) -> int:
     tensors, rest = flatten({path: value})
     total = xxhash.xxh3_64(rest)
     for name, tensor in tensors.items():
-        whole = Whole.of(name, tensor)
+        whole = TensorMetadata.of(name, tensor)
         total.update(f"{whole.dtype}{whole.shape}".encode())
         if (part := local(tensor)).numel():
             dense = part.detach().cpu().resolve_conj().resolve_neg().contiguous()

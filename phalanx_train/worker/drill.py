@@ -41,7 +41,7 @@ class Opened(Struct, tag=True):
 
 
 class Committed(Struct, tag=True):
-    """Answered with an `Order`, when the worker may go on."""
+    """Answered with an `DrillOrder`, when the worker may go on."""
 
     step: int
     at: float  # on the machine's monotonic clock
@@ -61,7 +61,7 @@ class Stop(StrEnum):
     SECOND_BACKWARD = "second backward"
 
 
-class Order(Struct):
+class DrillOrder(Struct):
     snapshot: bool = False
     stop: Stop | None = None
 
@@ -100,7 +100,7 @@ class Hook:
         self._untap()
         self._leave(step)
         answer = self._ask(Committed(step, at, ends_pass, accumulating, self._backwards))
-        order = msgspec.json.decode(answer, type=Order) if answer else Order()
+        order = msgspec.json.decode(answer, type=DrillOrder) if answer else DrillOrder()
         self._backwards, self._stop = 0, order.stop
         if order.stop is Stop.FIRST_WORK:
             self._untap = drill_taps.on_forward(lambda: self._arrive(Stop.FIRST_WORK))

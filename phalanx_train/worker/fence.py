@@ -12,7 +12,7 @@ import torch
 
 from phalanx_train.compat import dispatcher, features, timeouts
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.ipc.control import ControlPage, Vitals
+from phalanx_train.ipc.control import ControlPage, WorkerCounters
 from phalanx_train.worker.arrivals import Arrivals, gpu_of
 from phalanx_train.worker.stopwatch import Stopwatch
 
@@ -24,8 +24,8 @@ _TIMEOUTS_INTERVAL = 1.0  # seconds between readings, since a script may change 
 class _Timeouts:
     """Keeps the agent told of how soon a collective may give up, so that it can tell that from a crash."""
 
-    def __init__(self, vitals: Vitals) -> None:
-        self._vitals = vitals
+    def __init__(self, counters: WorkerCounters) -> None:
+        self._counters = counters
         self._groups, self._due = 0, 0.0
         self._can_read = not features.GROUP_TIMEOUTS.missing
 
@@ -33,11 +33,11 @@ class _Timeouts:
         """`own` is the timeout of the collective that is about to be issued, if it has one."""
         if self._can_read and (own or timeouts.count_groups() != self._groups or time.monotonic() >= self._due):
             self._groups, self._due = timeouts.count_groups(), 0.0 if own else time.monotonic() + _TIMEOUTS_INTERVAL
-            self._vitals.timeout = own or timeouts.shortest()
+            self._counters.timeout = own or timeouts.shortest()
 
 
 _library: torch.library.Library | None = None
-_armed: tuple[ControlPage, int, Vitals, Arrivals, _Timeouts] | None = None
+_armed: tuple[ControlPage, int, WorkerCounters, Arrivals, _Timeouts] | None = None
 _stopwatch: Stopwatch | None = None
 
 
@@ -62,8 +62,8 @@ def arm(page: ControlPage, epoch: int, local_rank: int = 0) -> None:
     """From now on, this process's collectives raise `StaleEpochError` once `epoch` is over."""
     global _armed
     install()
-    vitals = page.vitals(local_rank)
-    _armed = page, epoch, vitals, Arrivals(vitals), _Timeouts(vitals)
+    counters = page.counters(local_rank)
+    _armed = page, epoch, counters, Arrivals(counters), _Timeouts(counters)
 
 
 def time_with(stopwatch: Stopwatch) -> None:
@@ -80,16 +80,16 @@ def _kernel(name: str) -> Callable[..., Any]:
 
     def check_then_run(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         if _armed:
-            page, epoch, vitals, arrivals, limits = _armed
+            page, epoch, counters, arrivals, limits = _armed
             if page.over >= epoch:
                 raise stale(epoch)
             limits.refresh(max(args[3], 0) / 1e3 if has_own_timeout else 0.0)
             if (gpu := gpu_of(args)) is not None:
                 arrivals.expect(gpu)
             if exchanges:
-                vitals.count_exchange()
+                counters.count_exchange()
             else:
-                vitals.count_collective(reduces)
+                counters.count_collective(reduces)
         span = _stopwatch.begin_collective() if _stopwatch and _stopwatch.running else None
         result = operator.redispatch(keyset & below, *args, **kwargs)
         if _stopwatch and span:

@@ -17,7 +17,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker import loop_exit
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.loops import Loop, has_break
-from phalanx_train.worker.checks.source import Origin, Source, called, release, stack, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin, called, release, stack, walk
 from phalanx_train.worker.checks.unset import is_read_after
 from phalanx_train.worker.deferral import last_lines
 from phalanx_train.worker.gradients import Gradients
@@ -46,7 +46,7 @@ class LastStep:
         self,
         snapshotter: Snapshotter,
         position: Position,
-        source: Source,
+        source: ScriptAnalysis,
         gradients: Gradients,
         loops: Callable[[FrameType], list[Loop]],
     ) -> None:
@@ -135,30 +135,34 @@ class LastStep:
             raisers,
         )
         origin = source.origin(outer.header)
-        is_over_data = origin & (Origin.BATCHES | Origin.LOADER | Origin.SAVED) and isinstance(outer.node, ast.For)
+        is_over_data = origin & (ValueOrigin.BATCHES | ValueOrigin.LOADER | ValueOrigin.SAVED) and isinstance(
+            outer.node, ast.For
+        )
         is_one_pass = len(loops) == 1 and bool(is_over_data)
         stays_ended &= not (is_over_data or bounds.handlers)
         depths = frames.index(inner.frame), frames.index(outer.frame)
         return _Site(bounds, *depths, True, is_one_pass, may_stop, stays_ended)
 
 
-def _stays_ended(loop: Loop, source: Source, raisers: set[str]) -> bool:
+def _stays_ended(loop: Loop, source: ScriptAnalysis, raisers: set[str]) -> bool:
     """Whether it ends only when its steps or epochs have run out, and the code after it needs none of its variables."""
     if isinstance(loop.node, ast.While):
         counts = isinstance(loop.header, ast.Compare) and source.follows_step(loop.header)
     else:
-        counts = bool(source.origin(loop.header) & (Origin.STEP | Origin.EPOCHS))
+        counts = bool(source.origin(loop.header) & (ValueOrigin.STEP | ValueOrigin.EPOCHS))
     returns = any(isinstance(each, ast.Return) or called(each) in ("exit", *raisers) for each in walk(loop.node.body))
     return counts and not (returns or has_break(loop) or is_read_after(loop, source))
 
 
-def _may_stop_after_pass(loop: Loop, source: Source) -> bool:
+def _may_stop_after_pass(loop: Loop, source: ScriptAnalysis) -> bool:
     exits = [index for index, (each, frame) in enumerate(loop.rest) if frame is loop.frame and _may_leave([each], ())]
     before = loop.rest[: max(exits, default=0)]
-    return bool(source.origin(loop.header) & Origin.EPOCHS) and any(source.matters([each], at) for each, at in before)
+    return bool(source.origin(loop.header) & ValueOrigin.EPOCHS) and any(
+        source.matters([each], at) for each, at in before
+    )
 
 
-def _without_loops(frames: list[FrameType], source: Source) -> _Site:
+def _without_loops(frames: list[FrameType], source: ScriptAnalysis) -> _Site:
     """The loop is in code whose source cannot be had, or in a library, or a comprehension; or there is none."""
     for depth, frame in reversed(list(enumerate(frames))):
         if source.is_script(frame) and not source.tree(frame).body and (lines := _compiled_loop(frame)):
@@ -181,7 +185,7 @@ def _compiled_loop(frame: FrameType) -> range:
     return range(min(lines, default=0), max(lines, default=-1) + 1)
 
 
-def _certain_line(loop: Loop, frames: list[FrameType], source: Source, raisers: set[str]) -> int:
+def _certain_line(loop: Loop, frames: list[FrameType], source: ScriptAnalysis, raisers: set[str]) -> int:
     """The first line of the loop's body from which every path leads to the commit; 0 if there is none."""
     for frame in frames[: frames.index(loop.frame)]:  # the helpers through which the loop commits
         if not source.is_script(frame):

@@ -28,7 +28,7 @@ class Bounds(NamedTuple):
     raisers: Collection[str] = ()  # the script's functions that may raise an exception, or exit
 
 
-class Watch:
+class LoopExitWatch:
     """`on_exit` is told whether an exception led there. It is not called for a script that is crashing."""
 
     def __init__(self, on_exit: Callable[[bool], None], on_early_line: Callable[[], None]) -> None:
@@ -64,7 +64,7 @@ class Watch:
         self._on_exit(self._raised and not self._exiting)
 
 
-class _Monitor(Watch):
+class _Monitor(LoopExitWatch):
     def __init__(self, on_exit: Callable[[bool], None], on_early_line: Callable[[], None], tool: int) -> None:
         super().__init__(on_exit, on_early_line)
         self._api: Any = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
@@ -111,7 +111,7 @@ class _Monitor(Watch):
             self._leave() if self._exiting else self.stop()
 
 
-class _Tracer(Watch):
+class _Tracer(LoopExitWatch):
     """Tracing slows all Python code, so a function that the loop calls runs without it.
 
     The hook comes back when that call's frame is freed. A function may keep its frame alive, as a stored traceback
@@ -210,7 +210,7 @@ class _Call:
         self.tracer.ended(self, frame().f_back)
 
 
-def watch(on_exit: Callable[[bool], None], on_early_line: Callable[[], None]) -> Watch:
+def watch(on_exit: Callable[[bool], None], on_early_line: Callable[[], None]) -> LoopExitWatch:
     """The cheapest that this Python has."""
     if api := getattr(sys, "monitoring", None):
         for tool in (4, 3, 5, 2, 1, 0):  # the first two are not set aside for any kind of tool

@@ -11,7 +11,7 @@ import xxhash
 
 from phalanx_train.shards.kinds import is_record
 from phalanx_train.worker.holdings import is_stateful, label
-from phalanx_train.worker.tracked import Contents
+from phalanx_train.worker.tracked import TrackedObjects
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ class Overrides:
     They tell a setting that the user has changed from one that training has, such as a scheduler's count of steps.
     """
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, tracked: TrackedObjects) -> None:
         """Before the restore."""
-        self._contents = contents
-        self._asked = settings_of(contents)
+        self._tracked = tracked
+        self._asked = settings_of(tracked)
         self._first = json.dumps(self._asked)  # as text, which costs a snapshot less than a dict
         self._is_recorded = False
 
@@ -43,9 +43,9 @@ class Overrides:
 
     def report(self) -> None:
         """After the restore of another launch's checkpoint."""
-        now = settings_of(self._contents)
+        now = settings_of(self._tracked)
         if not self._is_recorded:  # by release 0.2, so only an optimizer's settings can be told from its state
-            groups = tuple(f"{name}.param_groups" for name in self._contents.optimizers)
+            groups = tuple(f"{name}.param_groups" for name in self._tracked.optimizers)
             kept = {name: value for name, value in now.items() if name.startswith(groups)}
             self._first = json.dumps(self._asked | kept)
         if (text := describe(self._asked, json.loads(self._first), now)) and os.environ.get("RANK", "0") == "0":
@@ -62,19 +62,19 @@ def describe(asked: Mapping[str, str], first: Mapping[str, str], now: Mapping[st
     return "; ".join(parts + ([f"and {len(changed) - _MAX_NAMED} more"] if len(changed) > _MAX_NAMED else []))
 
 
-def settings_of(contents: Contents) -> dict[str, str]:
+def settings_of(tracked: TrackedObjects) -> dict[str, str]:
     """By name: the numbers and strings in optimizers' groups, in schedulers and the like, and in plain containers."""
     found: dict[str, str] = {}
-    for name, optimizer in contents.optimizers.items():
+    for name, optimizer in tracked.optimizers.items():
         for index, group in enumerate(optimizer.param_groups):
             values = {key: value for key, value in group.items() if key not in ("params", "param_names", "initial_lr")}
             if (rate := group.get("initial_lr", group.get("lr"))) is not None:  # a scheduler moves `lr` itself
                 values["lr"] = rate.item() if isinstance(rate, torch.Tensor) and rate.numel() == 1 else rate
             found |= _flatten(f"{name}.param_groups[{index}]", values, 1)
-    for keys, each in contents.members.items():
+    for keys, each in tracked.members.items():
         if is_stateful(each) and not isinstance(each, torch.nn.Module | torch.optim.Optimizer):
             found |= _flatten(label(keys), getattr(each, "__dict__", {}), 1)
-    for name, each in contents.objects.items():
+    for name, each in tracked.objects.items():
         if isinstance(each, dict) and not is_stateful(each):
             found |= _flatten(name, each, _MAX_DEPTH)
     return dict(list(found.items())[:_MAX_SETTINGS])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import Source, key_of, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis, key_of, stack
 from phalanx_train.worker.checks.updates import assigned
 
 
@@ -39,7 +39,7 @@ class Phases:
             if undo:
                 undo()
 
-    def commit(self, loops: list[Loop], source: Source) -> None:
+    def commit(self, loops: list[Loop], source: ScriptAnalysis) -> None:
         """`loops` are those around a `commit()`, innermost first."""
         if loops and (place := (_header(loops[-1], source), _callers(loops[-1].frame))) != self.capture()[:2]:
             self._is_later = bool(self._header) and not self.is_awaited
@@ -51,7 +51,7 @@ def _callers(frame: FrameType) -> list[int]:
     return [each.f_lineno for each in stack(frame)][1:]
 
 
-def _header(loop: Loop, source: Source) -> list[int]:
+def _header(loop: Loop, source: ScriptAnalysis) -> list[int]:
     """With those that set its variables, as `start = state.step` does; and an `if` or a `for` that opens its body."""
     before = (each for each in getattr(source.parent(loop.node), "body", []) if each.lineno < loop.node.lineno)
     makers = {key: each for each in before for key in assigned(each)}

@@ -11,14 +11,14 @@ from msgspec.structs import astuple
 from phalanx_train.errors import StateError
 from phalanx_train.ipc.link import PP_VARIABLE, TP_VARIABLE, AgentLink, Borrow, Lent
 from phalanx_train.shards.gather import Shard
-from phalanx_train.shards.layout import Grid, Layout
+from phalanx_train.shards.layout import Grid, ShardLayout
 
 
 def current_grid() -> Grid:
     return Grid(*(int(os.environ.get(variable, 1)) for variable in (TP_VARIABLE, PP_VARIABLE)))
 
 
-class Borrowed:
+class CheckpointReader:
     """At another world size, a rank's *home* is a saved rank of its pipeline stage, with its index in a TP group."""
 
     def __init__(self, link: AgentLink, saved_ranks: int) -> None:
@@ -48,9 +48,9 @@ class Borrowed:
         with self._borrow(rank, header_only=False) as fd:
             return Shard(fd)
 
-    def layout(self, rank: int) -> Layout:
+    def layout(self, rank: int) -> ShardLayout:
         with self._borrow(rank, header_only=True) as fd, contextlib.suppress(StateError):
-            return Layout.describe(memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ)))
+            return ShardLayout.describe(memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ)))
         return self.shard(rank).layout
 
     @contextlib.contextmanager

@@ -10,58 +10,58 @@ from torch.utils.data import DataLoader
 
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import map_leaves
-from phalanx_train.shards.gather import Want, dispute, gather
-from phalanx_train.shards.layout import OWN, Piece
+from phalanx_train.shards.gather import ChunkRequest, dispute, gather
+from phalanx_train.shards.layout import OWN, ChunkMetadata
 from phalanx_train.shards.tree import flatten
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import random_state, sharing
 from phalanx_train.worker.heap import room_for_a_step
 from phalanx_train.worker.holdings import at
 from phalanx_train.worker.optimizers import is_zero, zero_share
-from phalanx_train.worker.reader import Borrowed
+from phalanx_train.worker.reader import CheckpointReader
 from phalanx_train.worker.structure import mismatch
 from phalanx_train.worker.targets import Targets
 from phalanx_train.worker.tensors import fill
-from phalanx_train.worker.tracked import Contents, load_into, state_of
+from phalanx_train.worker.tracked import TrackedObjects, load_into, state_of
 
 
 @uncollected()
-def restore(contents: Contents, saved: Borrowed) -> int:
+def restore(tracked: TrackedObjects, saved: CheckpointReader) -> int:
     """Return the checkpoint's step. Every rank calls this, and it checks before it changes any value."""
     home, wholes = saved.home, saved.home.layout.tensors
-    with room_for_a_step(contents.optimizers.values()):
-        targets = Targets(contents, home, saved.resized)
+    with room_for_a_step(tracked.optimizers.values()):
+        targets = Targets(tracked, home, saved.resized)
     if saved.resized:
         _check_replicas(targets, saved)
     # Before the parameters are filled: an optimizer that steps within backward would move them.
-    for wrapper, captured in zip(contents.wrappers, home.own["ddp"], strict=False):
+    for wrapper, captured in zip(tracked.wrappers, home.own["ddp"], strict=False):
         wrapper.reinstate(captured)
     # The ranks that saved shares of a tensor can swap them, and need not each read all.
     swapped = set() if saved.resized else {path for path, whole in wholes.items() if whole.group is not None}
-    wants = {path: Want(Piece.held_by(each), local(each)) for path, each in targets.tensors.items()}
+    wants = {path: ChunkRequest(ChunkMetadata.held_by(each), local(each)) for path, each in targets.tensors.items()}
     gather({path: want for path, want in wants.items() if path not in swapped}, home, saved.others, saved)
     with torch.no_grad():
-        for group, wrapper in enumerate(() if saved.resized else contents.wrappers[: len(home.own["ddp"])]):
+        for group, wrapper in enumerate(() if saved.resized else tracked.wrappers[: len(home.own["ddp"])]):
             sharing.assemble(wrapper, sharing.shares(wrapper, group, wholes), home.views, targets.tensors)
 
-    function = _functions(contents)
+    function = _functions(tracked)
     state = home.state(targets.tensors, function)
     own = state.pop(OWN)
     if record := own.get("structure"):
         with torch.no_grad():
-            contents.structure.rebuild(record, contents.device)
-            for live, value in contents.structure.unlisted(record, saved.resized):
+            tracked.structure.rebuild(record, tracked.device)
+            for live, value in tracked.structure.unlisted(record, saved.resized):
                 if live.shape == value.shape:
                     fill(live, value)
-    for keys, each in contents.members.items() if saved.resized else ():
+    for keys, each in tracked.members.items() if saved.resized else ():
         if is_zero(each):
             at(state, keys)["state"] = _resplit(keys, zero_share(each), saved, function)
-    for name, each in contents.objects.items():
+    for name, each in tracked.objects.items():
         if not (saved.resized and isinstance(each, DataLoader)):  # its position was in another split of the data
             _load(name, each, state[name])
     if record:  # after the wrappers, which replay a backward pass
-        contents.structure.set_requires_grad(record)
-    for name, part in contents.parts.items():
+        tracked.structure.set_requires_grad(record)
+    for name, part in tracked.parts.items():
         if name in own:
             part.reinstate(own[name], saved.resized)
     if saved.inherits_draws:
@@ -69,12 +69,12 @@ def restore(contents: Contents, saved: Borrowed) -> int:
     return int(own["step"])
 
 
-def _functions(contents: Contents) -> Callable[[str, str], object]:
+def _functions(tracked: TrackedObjects) -> Callable[[str, str], object]:
     """Finds the function that the script has where the checkpoint had one."""
 
     @functools.cache
     def held_by(owner: str) -> dict[tuple[str, str], object]:
-        return flatten({owner: state_of(contents.objects[owner])})[0].functions if owner in contents.objects else {}
+        return flatten({owner: state_of(tracked.objects[owner])})[0].functions if owner in tracked.objects else {}
 
     def function(path: str, name: str) -> object:
         functions = held_by(path.partition("/")[0])
@@ -87,7 +87,7 @@ def _functions(contents: Contents) -> Callable[[str, str], object]:
 
 
 def _resplit(
-    keys: tuple[Any, ...], share: set[int], saved: Borrowed, function: Callable[[str, str], object]
+    keys: tuple[Any, ...], share: set[int], saved: CheckpointReader, function: Callable[[str, str], object]
 ) -> dict[int, Any]:
     """The state of this rank's share of a ZeroRedundancyOptimizer, from the ranks that had it."""
     found: dict[int, Any] = {}
@@ -99,7 +99,7 @@ def _resplit(
     return dict(sorted(found.items()))
 
 
-def _check_replicas(targets: Targets, saved: Borrowed) -> None:
+def _check_replicas(targets: Targets, saved: CheckpointReader) -> None:
     """Of weights that the script has split by hand, one part would be loaded as if it were all."""
     if found := dispute(targets.parameters, saved.home, saved.peers[::-1], saved, saved.stage_size):
         raise mismatch(

@@ -15,31 +15,31 @@ from phalanx_train.compat.modules import (
     parameter_slots,
     submodule_slots,
 )
-from phalanx_train.shards.gather import Want, gather
-from phalanx_train.shards.layout import Piece
+from phalanx_train.shards.gather import ChunkRequest, gather
+from phalanx_train.shards.layout import ChunkMetadata
 from phalanx_train.shards.tree import flatten, unflatten
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import random_state
 from phalanx_train.worker.holdings import items_of, members
 from phalanx_train.worker.optimizers import parameters_of
-from phalanx_train.worker.reader import Borrowed
+from phalanx_train.worker.reader import CheckpointReader
 from phalanx_train.worker.tensors import fill, is_plain, version
-from phalanx_train.worker.tracked import Contents, load_into, state_of
+from phalanx_train.worker.tracked import TrackedObjects, load_into, state_of
 
 _SMALL_BYTES = 64 << 10
 
 
 @torch.no_grad()
 @uncollected()
-def rewind(contents: Contents, saved: Borrowed) -> Callable[[], None]:
+def rewind(tracked: TrackedObjects, saved: CheckpointReader) -> Callable[[], None]:
     """Note the state of a worker that has just been restored from `saved`. The result puts it back, once.
 
     A large tensor is not copied: it is read again if it has been written to. Neither half is a collective.
     """
     generators = random_state.capture()
-    objects = {name: each for name, each in contents.objects.items() if not _has_loader({name: each})}
+    objects = {name: each for name, each in tracked.objects.items() if not _has_loader({name: each})}
     tensors, tree = flatten({name: state_of(each) for name, each in objects.items()})
-    undo = [step for each in contents.held for step in _note(each)]
+    undo = [step for each in tracked.held for step in _note(each)]
     undo += (step for each in objects.values() for step in _note_places(each))
     wholes = saved.home.layout.tensors
     versions = {
@@ -57,7 +57,7 @@ def rewind(contents: Contents, saved: Borrowed) -> Callable[[], None]:
         for path, copy in copies.items():
             fill(local(tensors[path]), copy)
         written = {path: tensors[path] for path, noted in versions.items() if version(tensors[path]) != noted}
-        wants = {path: Want(Piece.held_by(tensor), local(tensor)) for path, tensor in written.items()}
+        wants = {path: ChunkRequest(ChunkMetadata.held_by(tensor), local(tensor)) for path, tensor in written.items()}
         gather(wants, saved.home, saved.others, saved)
         for name, state in unflatten(tree, tensors.__getitem__, lambda *key: tensors.functions[key]).items():
             load_into(objects[name], state)

@@ -8,14 +8,14 @@ from types import FrameType
 from phalanx_train.worker import deferral
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import EARLY, Checks
-from phalanx_train.worker.checks.source import Source, release, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
 from phalanx_train.worker.checks.unset import is_read_after
-from phalanx_train.worker.deferral import Deferral, Place
+from phalanx_train.worker.deferral import DataPosition, Deferral
 from phalanx_train.worker.gradients import Gradients
 from phalanx_train.worker.last_step import LastStep
 from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.snapshot import Captured, Snapshotter
-from phalanx_train.worker.tracked import Contents
+from phalanx_train.worker.tracked import TrackedObjects
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ class Schedule:
 
     def __init__(
         self,
-        contents: Contents,
+        tracked: TrackedObjects,
         snapshotter: Snapshotter,
-        source: Source,
+        source: ScriptAnalysis,
         checks: Checks,
         position: Position,
         iterators: Iterators,
@@ -39,7 +39,7 @@ class Schedule:
     ) -> None:
         """`last_step` is given if the loop's last step is to be saved."""
         self._last_step = last_step
-        self._contents, self._snapshotter, self._source, self._checks = contents, snapshotter, source, checks
+        self._tracked, self._snapshotter, self._source, self._checks = tracked, snapshotter, source, checks
         self._position, self._iterators, self._gradients = position, iterators, gradients
         self._own_loop = own_loop
         self._count = 0  # of this process's commits
@@ -47,7 +47,7 @@ class Schedule:
         self._was_for_last_step = False
         self._deferral: Deferral[Captured] | None = None
         # FSDP keeps the gradients of an accumulation to itself, and accelerate its count of them.
-        kinds = {base.__name__ for kind in set(map(type, contents.held)) for base in kind.__mro__}
+        kinds = {base.__name__ for kind in set(map(type, tracked.held)) for base in kind.__mro__}
         self._hides_gradients = bool(kinds & {"FSDPModule", "FullyShardedDataParallel", "AcceleratedOptimizer"})
 
     @property
@@ -85,7 +85,7 @@ class Schedule:
         if not self._owed and self._count not in EARLY:
             return
         try:
-            for wrapper in self._contents.wrappers:
+            for wrapper in self._tracked.wrappers:
                 wrapper.observe()
             waits = self._owed and self._waits_for_a_step(forced)
             if waits and not forced and self._count not in EARLY:
@@ -97,7 +97,7 @@ class Schedule:
             if self._owed:
                 in_pass = self._position.in_pass
                 may_end_pass = self.ends_pass or not (in_pass or self._iterators.left)
-                place = Place(in_pass, may_end_pass, self._position.is_in_stream, stays_in_pass)
+                place = DataPosition(in_pass, may_end_pass, self._position.is_in_stream, stays_in_pass)
                 stages = deferral.plan(loops, self._source, place)
             waits = self._owed and self._waits_for_a_step(forced)  # the checks may have found a reason
             if self._owed and loops and self._position.leaves_remainder:  # a resumed pass might make no step

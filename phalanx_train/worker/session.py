@@ -30,24 +30,24 @@ from phalanx_train.ipc.link import (
     Welcome,
 )
 from phalanx_train.worker import fence, random_state
-from phalanx_train.worker.attributes import Attributes
+from phalanx_train.worker.attributes import ModuleAttributes
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import Checks
-from phalanx_train.worker.checks.source import Source, release, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
 from phalanx_train.worker.comm_hooks import CommHooks
 from phalanx_train.worker.generators import Generators
 from phalanx_train.worker.gradients import Gradients
 from phalanx_train.worker.last_step import LastStep
 from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.overrides import Overrides
-from phalanx_train.worker.reader import Borrowed
+from phalanx_train.worker.reader import CheckpointReader
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.rewind import rewind
 from phalanx_train.worker.schedule import Schedule
 from phalanx_train.worker.signals import StopSignals
 from phalanx_train.worker.snapshot import Snapshotter
 from phalanx_train.worker.stopwatch import Stopwatch
-from phalanx_train.worker.tracked import Contents
+from phalanx_train.worker.tracked import TrackedObjects
 from phalanx_train.worker.weights import weights_of
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
@@ -59,7 +59,7 @@ def current() -> "Session | None":
     return Session() if SOCKET_VARIABLE in os.environ else None
 
 
-class Identity:
+class WorkerIdentity:
     """A part of the checkpoint: the run's id, and the launch that saved it."""
 
     def __init__(self, launch_id: str) -> None:
@@ -83,13 +83,13 @@ class Session:
         self._report_state_errors()
         self._welcome, (page,) = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
         self._page = ControlPage(page)
-        self.identity = Identity(self._welcome.launch_id)
+        self.identity = WorkerIdentity(self._welcome.launch_id)
         self._due = 0  # the last step that the agents have chosen, and this worker has come to
-        self._vitals = self._page.vitals(self._welcome.local_rank)
+        self._counters = self._page.counters(self._welcome.local_rank)
         self._page.offer_stacks(self._welcome.local_rank)
         if self._welcome.fence:
             fence.arm(self._page, self._epoch, self._welcome.local_rank)
-        self._saved = Borrowed(self._link, self._welcome.saved_ranks) if self._welcome.saved_ranks else None
+        self._saved = CheckpointReader(self._link, self._welcome.saved_ranks) if self._welcome.saved_ranks else None
 
     def preview(self, name: str) -> Any:
         """What the checkpoint has under `name`, before there is a State; None at the start. It must be per-rank."""
@@ -110,48 +110,48 @@ class Session:
         if self._opened:
             raise StateError("a script can have only one State; pass all of its objects to that one")
         self._opened = True
-        self._contents = contents = Contents(objects)
-        random_state.set_own_device(contents.device)
-        source = Source(maker, state, contents.held)
-        self._checks = Checks(contents, source, maker, own_loop)
-        optimizers = [each for each in contents.held if isinstance(each, torch.optim.Optimizer)]
+        self._tracked = tracked = TrackedObjects(objects)
+        random_state.set_own_device(tracked.device)
+        source = ScriptAnalysis(maker, state, tracked.held)
+        self._checks = Checks(tracked, source, maker, own_loop)
+        optimizers = [each for each in tracked.held if isinstance(each, torch.optim.Optimizer)]
         self.gradients = Gradients(
-            lambda: weights_of(contents.held), optimizers, lambda: not own_loop or source.mentions("zero_grad")
+            lambda: weights_of(tracked.held), optimizers, lambda: not own_loop or source.mentions("zero_grad")
         )
-        generators = Generators(source.variables(stack(maker)), contents.held)
+        generators = Generators(source.variables(stack(maker)), tracked.held)
         release(stack(maker))
         iterators = Iterators(objects, source.skips, self._rewind_same_launch if own_loop else None, own_loop)
         if self._welcome.resizable:
             iterators.refuse_resizing()
-        overrides = Overrides(contents)
-        contents.parts |= {
+        overrides = Overrides(tracked)
+        tracked.parts |= {
             "settings": overrides,
             "identity": self.identity,
             "position": position,
             "iterators": iterators,
             "gradients": self.gradients,
-            "attributes": Attributes(contents.held),
+            "attributes": ModuleAttributes(tracked.held),
             "copies": self._checks.copies,
             "variables": self._checks.variables,
             "generators": generators,
-            "hooks": CommHooks(contents.wrappers),
+            "hooks": CommHooks(tracked.wrappers),
         }
-        step = restore(contents, self._saved) if self._saved else None
+        step = restore(tracked, self._saved) if self._saved else None
         if step is not None:
             iterators.restored()
             if not self.identity.is_same_launch:
                 position.relaunched(step)
                 overrides.report()
-        self._snapshotter = Snapshotter(contents, self._link, self._report_cost)
+        self._snapshotter = Snapshotter(tracked, self._link, self._report_cost)
         self._last_step = None
         if self._welcome.has_cold_tier:
             self._last_step = LastStep(self._snapshotter, position, source, self.gradients, self._checks.loops_around)
         watched = self._last_step if own_loop else None
         self.schedule = Schedule(
-            contents, self._snapshotter, source, self._checks, position, iterators, self.gradients, own_loop, watched
+            tracked, self._snapshotter, source, self._checks, position, iterators, self.gradients, own_loop, watched
         )
-        self._stopwatch = Stopwatch(self._vitals, contents.device)
-        self._vitals.runs_ahead |= contents.device.type == "cuda"
+        self._stopwatch = Stopwatch(self._counters, tracked.device)
+        self._counters.runs_ahead |= tracked.device.type == "cuda"
         fence.time_with(self._stopwatch)
         self._signals = StopSignals(self._page, self._welcome.has_cold_tier)
         self._link.tell(Passed("restore"))
@@ -161,9 +161,9 @@ class Session:
         """Note the restored state. The result puts it back, once the top of an epoch's body has been run again."""
         if self._saved is None:
             return lambda: None
-        own = [self._contents.parts[name] for name in ("gradients", "attributes", "copies", "variables", "generators")]
+        own = [self._tracked.parts[name] for name in ("gradients", "attributes", "copies", "variables", "generators")]
         parts = [(part, copy.deepcopy(part.capture())) for part in own]
-        put_back = rewind(self._contents, self._saved)
+        put_back = rewind(self._tracked, self._saved)
 
         def undo() -> None:
             put_back()
@@ -185,7 +185,7 @@ class Session:
             raise fence.stale(self._epoch)
         self._stopwatch.end_step()
         self._signals.check_handlers()
-        self._vitals.advance(step)
+        self._counters.advance(step)
         if not self._stepped:
             self._stepped = True
             due |= self._saved is None and not self._welcome.snapshot_every
@@ -215,7 +215,7 @@ class Session:
 
     def _report_cost(self) -> None:
         on_cpu = self._snapshotter.on_cpu  # where the agent's work takes cores from training
-        self._vitals.snapshot_cost = self._snapshotter.cost + (self._page.effort if on_cpu else 0)
+        self._counters.snapshot_cost = self._snapshotter.cost + (self._page.effort if on_cpu else 0)
 
     def _halt(self) -> None:
         """Until this worker is killed, unless the job stops first."""

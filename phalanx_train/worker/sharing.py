@@ -11,7 +11,7 @@ import xxhash
 from phalanx_train.compat.ddp import Wrapper
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
-from phalanx_train.shards.layout import Piece, Whole, deal, view_as
+from phalanx_train.shards.layout import ChunkMetadata, TensorMetadata, deal, view_as
 from phalanx_train.worker import checksums
 from phalanx_train.worker.weights import address
 
@@ -35,7 +35,7 @@ def candidates(
     return paths
 
 
-class Comparison:
+class ReplicaComparison:
     """Finds out, at a snapshot, which digests are the same on every rank of a group.
 
     It goes through the group's store, since a collective would hang, or abort, if a rank had finished or were idle.
@@ -85,14 +85,14 @@ def digest(tensors: Mapping[str, torch.Tensor]) -> int:
     return whole.intdigest()
 
 
-def shares(wrapper: Wrapper, group: int, tensors: Mapping[str, Whole]) -> list[dict[str, Piece]]:
+def shares(wrapper: Wrapper, group: int, tensors: Mapping[str, TensorMetadata]) -> list[dict[str, ChunkMetadata]]:
     """Each rank's pieces of the tensors that are stored once for `group`."""
     return deal({path: whole for path, whole in tensors.items() if whole.group == group}, wrapper.group.size())
 
 
 def assemble(
     wrapper: Wrapper,
-    dealt: list[dict[str, Piece]],
+    dealt: list[dict[str, ChunkMetadata]],
     mine: Mapping[str, torch.Tensor],
     targets: Mapping[str, torch.Tensor],
 ) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 from phalanx_train.compat import hooks
 from phalanx_train.ipc.control import HOLD, OPEN, PASS, ControlPage
 
-AGENT_PATIENCE = 2.0  # seconds for the agent to get the same signal
+AGENT_TIMEOUT = 2.0  # seconds for the agent to get the same signal
 _CHECK_INTERVAL = 1.0  # seconds between looks for the script's own handlers
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _LOADER_EXIT = signal.SIGRTMIN + 12 if hasattr(signal, "SIGRTMIN") else 0
@@ -117,7 +117,7 @@ def _is_main_thread() -> bool:
 
 
 def _is_held(page: ControlPage) -> bool:
-    deadline = time.monotonic() + AGENT_PATIENCE
+    deadline = time.monotonic() + AGENT_TIMEOUT
     while page.sigterm == OPEN and time.monotonic() < deadline:
         time.sleep(0.01)
     return page.sigterm == HOLD

@@ -17,13 +17,13 @@ from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from phalanx_train.compat.dtensors import local
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.ipc.link import AgentLink, Diverged, Dropped, Granted, Reserve, Weigh, Written
-from phalanx_train.shards.layout import Layout, Piece, Whole
+from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata
 from phalanx_train.shards.tree import flatten
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import sharing, weights
-from phalanx_train.worker.copier import Outcome, copier_for
+from phalanx_train.worker.copier import CopyOutcome, copier_for
 from phalanx_train.worker.reader import current_grid
-from phalanx_train.worker.tracked import Contents
+from phalanx_train.worker.tracked import TrackedObjects
 
 log = logging.getLogger(__name__)
 
@@ -50,25 +50,25 @@ class _Mapping:
 class Snapshotter:
     """Keeps the layout and its views from one snapshot to the next, so that a snapshot is little but copies."""
 
-    def __init__(self, contents: Contents, link: AgentLink, on_cost: Callable[[], None]) -> None:
+    def __init__(self, tracked: TrackedObjects, link: AgentLink, on_cost: Callable[[], None]) -> None:
         """`on_cost` is called when a snapshot's `cost` is known, before the agent hears of that snapshot."""
         self.last_step = 0
         self.declined = False  # the job is stopping, and has taken no snapshot of `last_step`
-        self._contents = contents
+        self._tracked = tracked
         self._link = link
         self._on_cost = on_cost
-        device = contents.device
+        device = tracked.device
         self.on_cpu = device.type == "cpu"
-        self._copier = copier_for(device, contents.optimizers.values())
+        self._copier = copier_for(device, tracked.optimizers.values())
         self._comparisons = {
-            group: sharing.Comparison(wrapper, str(group))
-            for group, wrapper in enumerate(contents.wrappers)
+            group: sharing.ReplicaComparison(wrapper, str(group))
+            for group, wrapper in enumerate(tracked.wrappers)
             if wrapper.group.size() > 1
         }
         self._was_late = False
         self._put_off = 0  # the last step whose snapshot was left for the next
         self._signature: list[object] = []
-        self._layout = Layout({}, {}, 0)
+        self._layout = ShardLayout({}, {}, 0)
         self._weights: list[str] = []  # the paths of those that must be finite
         self._mappings: dict[int, _Mapping] = {}
         self._tester: threading.Thread | None = None
@@ -87,7 +87,7 @@ class Snapshotter:
 
     def exempt_infinities(self) -> None:
         """Weights that are not finite now are meant to be so, as a mask is."""
-        self._exempt = weights.not_finite(weights.weights_of(self._contents.held))
+        self._exempt = weights.not_finite(weights.weights_of(self._tracked.held))
 
     @uncollected()
     @torch.no_grad()
@@ -97,9 +97,9 @@ class Snapshotter:
             raise StateError(f"state.step went back to {step}, after a snapshot of step {self.last_step}")
         self.join()
         started = time.perf_counter()
-        tensors, tree = flatten(self._contents.capture(step))
+        tensors, tree = flatten(self._tracked.capture(step))
         if lasting:
-            trained = weights.trained_addresses(self._contents.held)
+            trained = weights.trained_addresses(self._tracked.held)
             tensors.update(
                 {path: each.clone() for path, each in tensors.items() if weights.address(each) not in trained}
             )
@@ -147,8 +147,8 @@ class Snapshotter:
             self._tester.join()
 
     def _candidates(self, group: int, tensors: dict[str, torch.Tensor]) -> list[list[str]]:
-        wrapper = self._contents.wrappers[group]
-        optimizers = [each for each in self._contents.held if isinstance(each, torch.optim.Optimizer)]
+        wrapper = self._tracked.wrappers[group]
+        optimizers = [each for each in self._tracked.held if isinstance(each, torch.optim.Optimizer)]
         return [] if wrapper.has_uneven_inputs else sharing.candidates(wrapper, optimizers, tensors)
 
     def _compare(self, captured: Captured, urgent: bool, timeout: float) -> dict[str, int] | None:
@@ -179,25 +179,25 @@ class Snapshotter:
         if signature != self._signature or len(captured.tree) > self._layout.tree_room:
             self._layout, self._signature = self._lay_out(captured, shared), signature
             self._mappings.clear()
-            trained = (each for each in weights.weights_of(self._contents.held) if id(each) not in self._exempt)
+            trained = (each for each in weights.weights_of(self._tracked.held) if id(each) not in self._exempt)
             addresses = set(map(weights.address, trained)) - {None}
             self._weights = [path for path in self._layout.pieces if weights.address(sources[path]) in addresses]
         return sources
 
-    def _lay_out(self, captured: Captured, shared: dict[str, int]) -> Layout:
-        wrappers = self._contents.wrappers
+    def _lay_out(self, captured: Captured, shared: dict[str, int]) -> ShardLayout:
+        wrappers = self._tracked.wrappers
         wholes, pieces = {}, {}
         for path, tensor in captured.tensors.items():
             if (group := shared.get(path)) is not None:
-                wholes[path] = Whole.of(path, tensor, group, wrappers[group].team)
+                wholes[path] = TensorMetadata.of(path, tensor, group, wrappers[group].team)
             else:
-                wholes[path], pieces[path] = Whole.of(path, tensor), Piece.held_by(tensor)
+                wholes[path], pieces[path] = TensorMetadata.of(path, tensor), ChunkMetadata.held_by(tensor)
         for group, wrapper in enumerate(wrappers):
             pieces |= sharing.shares(wrapper, group, wholes)[wrapper.group.rank()]
         # Room to grow, since another size means other buffers.
-        return Layout(wholes, pieces, (len(captured.tree) * 5 // 4 // _PAGE + 1) * _PAGE, current_grid())
+        return ShardLayout(wholes, pieces, (len(captured.tree) * 5 // 4 // _PAGE + 1) * _PAGE, current_grid())
 
-    def _hand_over(self, step: int, copied: dict[str, torch.Tensor], final: bool, outcome: Outcome) -> None:
+    def _hand_over(self, step: int, copied: dict[str, torch.Tensor], final: bool, outcome: CopyOutcome) -> None:
         def test_and_tell() -> None:
             started = time.thread_time()
             path = weights.first_not_finite(copied)
@@ -207,10 +207,10 @@ class Snapshotter:
             with contextlib.suppress(StaleEpochError):
                 self._link.tell(Written(final) if path is None else Diverged(problem))
 
-        if outcome is not Outcome.WHOLE:
-            remedy = "; training waits for later snapshots, which cannot be torn" * (outcome is Outcome.TORN)
+        if outcome is not CopyOutcome.WHOLE:
+            remedy = "; training waits for later snapshots, which cannot be torn" * (outcome is CopyOutcome.TORN)
             # NCCL tells of an abort itself, and a group that the script has destroyed at its end looks the same.
-            level = logging.INFO if outcome is Outcome.ABORTED else logging.WARNING
+            level = logging.INFO if outcome is CopyOutcome.ABORTED else logging.WARNING
             log.log(level, "phalanx: step %d is not saved, since %s%s", step, outcome.value, remedy)
             self._on_cost()
             with contextlib.suppress(StaleEpochError):

@@ -39,7 +39,7 @@ class State:
         for name, each in objects.items():
             check_saveable(name, each)
         self._position = Position(self._end_epoch, self._rewind)
-        self._identity = self._session.identity if self._session else session.Identity(_torchrun_id())
+        self._identity = self._session.identity if self._session else session.WorkerIdentity(_torchrun_id())
         step = None
         if self._session:
             step = self._session.open(self, objects, self._position, sys._getframe(1), self._runs_own_loop)

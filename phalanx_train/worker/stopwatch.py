@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from phalanx_train.ipc.control import Vitals
+from phalanx_train.ipc.control import WorkerCounters
 
 _INTERVAL = 0.25  # seconds between the steps that are measured
 _WARM_UP = 2  # steps
@@ -38,9 +38,9 @@ class Stopwatch:
     The script need not have made its GPU the current one. At any error the measuring ends, and training goes on.
     """
 
-    def __init__(self, vitals: Vitals, device: torch.device) -> None:
+    def __init__(self, counters: WorkerCounters, device: torch.device) -> None:
         self.running = False
-        self._vitals = vitals
+        self._counters = counters
         self._gpu = device if device.type == "cuda" else None
         self._steps = 0
         self._due = 0.0
@@ -91,7 +91,7 @@ class Stopwatch:
             yield
         except (RuntimeError, ValueError):
             self._spans, self.running, self._due = [], False, math.inf
-            self._vitals.outside = 0
+            self._counters.outside = 0
 
     def _read(self) -> bool:
         """Take in the last step that was measured, and say whether that is done with."""
@@ -107,7 +107,7 @@ class Stopwatch:
             free_from = max(free_from, began.elapsed_time(stop[0]) if stop else length)
         self._samples.append((outside + max(length - free_from, 0)) / 1000)
         if len(self._samples) == _SAMPLES:
-            self._vitals.outside = statistics.median(self._samples)
+            self._counters.outside = statistics.median(self._samples)
         return True
 
     def _now(self) -> Any:

@@ -23,7 +23,7 @@ from phalanx_train.compat.modules import (
     submodule_slots,
 )
 from phalanx_train.errors import StateError
-from phalanx_train.shards.gather import Saved
+from phalanx_train.shards.gather import SavedTensor
 from phalanx_train.shards.kinds import Parts, is_code, name_of
 from phalanx_train.worker.exemptions import all_untracked
 from phalanx_train.worker.holdings import at, label, members, places
@@ -249,7 +249,7 @@ class Structure:
     ) -> None:
         slot, live = self._slots.get(path, {}).get(name), dict(_tensors(module)).get(name)
         value = change.get("value")
-        form = (value.whole.shape, value.whole.torch_dtype) if isinstance(value, Saved) else None
+        form = (value.whole.shape, value.whole.torch_dtype) if isinstance(value, SavedTensor) else None
         if slot and slot.form not in (change["was"], form) and not isinstance(value, torch.Tensor):
             raise mismatch(f"{path}.{name} began as {slot.form} in the script, but {change['was']} in the checkpoint")
         if value is None:
@@ -321,7 +321,7 @@ def _shaped(tensor: Any, value: Any, live: Any, is_parameter: bool, device: torc
     """`tensor`, or a new one, with the form of `value`, and with its bits if it is no outline."""
     if isinstance(value, Parts):  # it cannot be built until its parts are read
         value = torch.empty(0) if tensor is None else tensor
-    elif isinstance(value, Saved):
+    elif isinstance(value, SavedTensor):
         whole = value.whole
         if tensor is not None and _form(tensor) == (whole.shape, whole.torch_dtype):
             return tensor

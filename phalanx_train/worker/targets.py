@@ -6,30 +6,30 @@ from typing import Any
 import torch
 
 from phalanx_train.compat.dtensors import empty_beside, is_dtensor
-from phalanx_train.shards.gather import Saved, Shard
+from phalanx_train.shards.gather import SavedTensor, Shard
 from phalanx_train.shards.kinds import TENSOR_KINDS, Parts, tensor_parts
-from phalanx_train.shards.layout import OWN, Whole
+from phalanx_train.shards.layout import OWN, TensorMetadata
 from phalanx_train.worker.holdings import at, label, members
 from phalanx_train.worker.optimizers import parameters_of
 from phalanx_train.worker.structure import mismatch
 from phalanx_train.worker.tensors import is_plain, is_stock, is_writable
-from phalanx_train.worker.tracked import Contents, buffers_in, state_of
+from phalanx_train.worker.tracked import TrackedObjects, buffers_in, state_of
 
 
 class Targets:
     """They are the script's own where it has them, so that no second copy of the model is made."""
 
-    def __init__(self, contents: Contents, home: Shard, resized: bool) -> None:
+    def __init__(self, tracked: TrackedObjects, home: Shard, resized: bool) -> None:
         """Gives the objects the form that they were saved in, and raises on a mismatch."""
         self.tensors: dict[str, torch.Tensor] = {}
         self.parameters: list[str] = []
-        outline, device = home.outline(), contents.device
-        _compare_kinds(contents, outline)
+        outline, device = home.outline(), tracked.device
+        _compare_kinds(tracked, outline)
         if record := outline[OWN].get("structure"):
-            contents.structure.rebuild(record, device)
-            for live, saved in contents.structure.unlisted(record, resized):
+            tracked.structure.rebuild(record, device)
+            for live, saved in tracked.structure.unlisted(record, resized):
                 self._match("", live, saved, required=False)
-        for keys, each in members(contents.objects):
+        for keys, each in members(tracked.objects):
             name, saved = label(keys), at(outline, keys)
             if isinstance(each, torch.Tensor):
                 self._match(name, each, saved, required=len(keys) == 1)
@@ -38,13 +38,13 @@ class Targets:
                 continue
             elif isinstance(each, torch.nn.Module):
                 self._match_module(name, each, saved)
-            elif optimizer := contents.optimizers.get(name):
+            elif optimizer := tracked.optimizers.get(name):
                 self._match_optimizer(optimizer, saved)
             elif any(found.whole.shards is not None for found, _ in _pairs(saved, None)):
                 for found, live in _pairs(saved, state_of(each)):
                     if found.whole.shards is not None and isinstance(live, torch.Tensor):
                         self._match(found.path, live, found, required=True)
-        for live, saved in contents.structure.replaced(record) if record else ():
+        for live, saved in tracked.structure.replaced(record) if record else ():
             if getattr(saved, "path", "") not in self.tensors:
                 self._match("", live, saved, required=False)
         for path, whole in home.layout.tensors.items():
@@ -74,7 +74,7 @@ class Targets:
                     self.tensors[path] = target
 
     def _match(self, name: str, live: torch.Tensor, saved: object, required: bool) -> None:
-        if isinstance(saved, Saved) and (saved.whole.shape, saved.whole.torch_dtype) == (live.shape, live.dtype):
+        if isinstance(saved, SavedTensor) and (saved.whole.shape, saved.whole.torch_dtype) == (live.shape, live.dtype):
             if is_writable(live) and (is_plain(live) or tensor_parts(live) is None):
                 self.tensors[saved.path] = live
         elif isinstance(saved, Parts) and saved.kind in TENSOR_KINDS:
@@ -87,7 +87,9 @@ class Targets:
             elif required and live.numel():  # an empty one keeps the place of one that the run has made
                 raise mismatch(f"{name} is a {saved.name or saved.kind} tensor only in the checkpoint")
         elif required:
-            found = f"{saved.whole.torch_dtype} {saved.whole.shape}" if isinstance(saved, Saved) else "not a tensor"
+            found = (
+                f"{saved.whole.torch_dtype} {saved.whole.shape}" if isinstance(saved, SavedTensor) else "not a tensor"
+            )
             raise mismatch(f"{name} is {live.dtype} {tuple(live.shape)} in the script, but {found} in the checkpoint")
 
 
@@ -95,7 +97,7 @@ def _paths(saved: object) -> list[str]:
     return [each.path for each, _ in _pairs(saved, None)]
 
 
-def _beside(parameter: torch.Tensor, whole: Whole) -> torch.Tensor | None:
+def _beside(parameter: torch.Tensor, whole: TensorMetadata) -> torch.Tensor | None:
     if not is_dtensor(parameter):
         return None if whole.shards is None else whole.empty(parameter.device)
     if whole.shape == parameter.shape and (whole.shape or whole.shards is not None):
@@ -103,9 +105,9 @@ def _beside(parameter: torch.Tensor, whole: Whole) -> torch.Tensor | None:
     return None if whole.shards is None else empty_beside(parameter, whole.shape, whole.torch_dtype, whole.shards)
 
 
-def _pairs(saved: object, live: Any) -> Iterator[tuple[Saved, object]]:
+def _pairs(saved: object, live: Any) -> Iterator[tuple[SavedTensor, object]]:
     """Each saved tensor, with what is in its place in `live`."""
-    if isinstance(saved, Saved):
+    if isinstance(saved, SavedTensor):
         yield saved, live
     elif isinstance(saved, dict | list | tuple):
         theirs = live if isinstance(live, dict) else dict(enumerate(live if isinstance(live, list | tuple) else ()))
@@ -113,13 +115,13 @@ def _pairs(saved: object, live: Any) -> Iterator[tuple[Saved, object]]:
             yield from _pairs(item, theirs.get(key))
 
 
-def _compare_kinds(contents: Contents, outline: Mapping[str, Any]) -> None:
+def _compare_kinds(tracked: TrackedObjects, outline: Mapping[str, Any]) -> None:
     own = outline[OWN]
-    _compare_names("State", contents.objects, outline.keys() - {OWN})
-    if len(own["ddp"]) != (len(contents.wrappers) if "structure" in own else contents.direct_wrappers):
-        counts = f"{len(own['ddp'])} DDP wrappers, and the script has {len(contents.wrappers)} when it makes its State"
+    _compare_names("State", tracked.objects, outline.keys() - {OWN})
+    if len(own["ddp"]) != (len(tracked.wrappers) if "structure" in own else tracked.direct_wrappers):
+        counts = f"{len(own['ddp'])} DDP wrappers, and the script has {len(tracked.wrappers)} when it makes its State"
         raise mismatch(f"it was saved with {counts}")
-    for name, optimizer in contents.optimizers.items():
+    for name, optimizer in tracked.optimizers.items():
         if own["optimizers"].get(name) != (kind := type(optimizer).__name__):
             raise mismatch(f"{name} is {kind} in the script, but {own['optimizers'].get(name)} in the checkpoint")
 

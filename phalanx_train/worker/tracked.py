@@ -33,7 +33,7 @@ class Part(Protocol):
         """Called once the script's objects are restored; not at all if an older checkpoint lacks this part."""
 
 
-class Contents:
+class TrackedObjects:
     @uncollected()
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = objects

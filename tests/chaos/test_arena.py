@@ -17,7 +17,9 @@ def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, mak
     with Arena(make_job(etcd.endpoint), etcd, None, random.Random(0), print) as arena:
         arena.begin()
         spare = min(set(NAMES) - set(arena.members()))
-        desk = next(each.laddr for each in arena.nodes[spare].agent.net_connections("unix") if "@phalanx" in each.laddr)
+        worker_server = next(
+            each.laddr for each in arena.nodes[spare].agent.net_connections("unix") if "@phalanx" in each.laddr
+        )
         monkeypatch.setattr(arenas, "_TIDYING", 1)
 
         with (
@@ -36,7 +38,7 @@ def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, mak
         with contextlib.ExitStack() as leak, pytest.raises(AssertionError, match=f"{spare}: .*growth in descriptors"):
             for _ in range(20):  # callers that say nothing, whom its desk waits for
                 leak.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect(
-                    socket_address(desk[1:])
+                    socket_address(worker_server[1:])
                 )
             arena.settle()
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from phalanx_train.checkpoint import memory, pacer
-from phalanx_train.checkpoint.vault import Keep, Vault
+from phalanx_train.checkpoint.vault import Retention, Vault
 from phalanx_train.protocol.records import Checkpoint
 from phalanx_train.shards.buffer import Buffer
 
@@ -47,7 +47,7 @@ def test_a_buffer_that_the_cold_tier_reads_is_not_written_again():
     for step in range(1, 6):
         slots.append(vault.reserve(1, 0, Checkpoint(1, step), 64))
         vault.fill(1, slots[-1], "sum")
-        vault.settle(Keep(Checkpoint(1, step), Checkpoint(1, step)))
+        vault.settle(Retention(Checkpoint(1, step), Checkpoint(1, step)))
         slots[0].pinned = True
     assert slots[3].buffer is not slots[0].buffer and slots[4].buffer is slots[1].buffer
 

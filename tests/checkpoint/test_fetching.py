@@ -4,14 +4,14 @@ import contextlib
 
 import pytest
 
-from phalanx_train.checkpoint.fetch import PlaneError, obtain
+from phalanx_train.checkpoint.fetch import CheckpointError, obtain
 from phalanx_train.checkpoint.messages import FetchShard
-from phalanx_train.checkpoint.transfer import Courier, VaultService
+from phalanx_train.checkpoint.transfer import ShardClient, VaultService
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net import peers
 from phalanx_train.net.address import listen, port_of
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer, Source, Spec
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 
 KEY, SEALED, LEASE_TTL = "key", Checkpoint(1, 5), 1
 ME = Peer("me", "me", "127.0.0.1", 0, 1)
@@ -36,7 +36,7 @@ async def holder(monkeypatch):
                     vault.fill(1, slot, await slot.buffer.checksum())
                 server = peers.PeerServer(listener, name, tasks)
                 server.set_key(KEY)
-                server.route(FetchShard, VaultService(vault, Bell()).fetch)
+                server.route(FetchShard, VaultService(vault, Notifier()).fetch)
             return Peer(name, name, "127.0.0.1", port_of(listener), 1)
 
         yield start
@@ -51,7 +51,7 @@ async def restore(holder, kinds):
     vault = Vault()
     vault.begin(2, SEALED)
     with contextlib.closing(peers.Pool(KEY)) as pool:
-        return bytes((await obtain(vault, Courier(vault, pool), job, ME, 0)).buffer.view)
+        return bytes((await obtain(vault, ShardClient(vault, pool), job, ME, 0)).buffer.view)
 
 
 @pytest.mark.parametrize("kinds", [("silent", "good"), ("silent", "empty", "silent", "good")], ids=" ".join)
@@ -60,6 +60,6 @@ async def test_every_holder_is_tried_however_long_the_earlier_ones_take_to_fail(
 
 
 async def test_a_new_epoch_is_asked_for_once_every_holder_has_failed(holder):
-    with pytest.raises(PlaneError, match="cannot fetch rank 0's shard of step 5 from silent0") as raised:
+    with pytest.raises(CheckpointError, match="cannot fetch rank 0's shard of step 5 from silent0") as raised:
         await restore(holder, ("silent", "empty"))
     assert raised.value.fault is Fault.RETRY

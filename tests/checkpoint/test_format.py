@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from phalanx_train import StateError
-from phalanx_train.shards.layout import Layout, Piece, Whole, deal
+from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata, deal
 from phalanx_train.shards.tree import flatten, unflatten
 
 keys = st.none() | st.integers() | st.text(max_size=3) | st.tuples(st.integers(0, 1), st.booleans())
@@ -49,8 +49,8 @@ TENSORS = {
 
 
 def shard_of(tensors, tree=b"the rest"):
-    wholes = {path: Whole.of(path, tensor) for path, tensor in tensors.items()}
-    layout = Layout(wholes, {path: Piece.of(whole) for path, whole in wholes.items()}, tree_room=64)
+    wholes = {path: TensorMetadata.of(path, tensor) for path, tensor in tensors.items()}
+    layout = ShardLayout(wholes, {path: ChunkMetadata.of(whole) for path, whole in wholes.items()}, tree_room=64)
     memory = memoryview(bytearray(layout.size))
     for path, view in layout.views(memory).items():
         view.copy_(tensors[path])
@@ -63,7 +63,7 @@ SHARD = bytes(shard_of(TENSORS))
 
 def test_the_safetensors_library_reads_a_shard_and_so_do_we():
     memory = memoryview(bytearray(SHARD))
-    layout = Layout.read(memory)
+    layout = ShardLayout.read(memory)
     assert layout.tree(memory) == b"the rest"
     for loaded in (safetensors.torch.load(SHARD), layout.views(memory)):
         torch.testing.assert_close({path: loaded[path] for path in TENSORS}, TENSORS, rtol=0, atol=0)
@@ -74,12 +74,12 @@ def test_the_safetensors_library_reads_a_shard_and_so_do_we():
 def test_a_damaged_shard_is_read_or_refused_and_nothing_else(at, cut, junk):
     damaged = memoryview(bytearray(SHARD[:at] + junk + SHARD[at + cut :]))
     with contextlib.suppress(StateError):
-        assert len(Layout.read(damaged).views(damaged)) == len(TENSORS)
+        assert len(ShardLayout.read(damaged).views(damaged)) == len(TENSORS)
 
 
 def test_a_header_that_claims_too_much_is_refused():
     with pytest.raises(StateError, match="claims"):
-        Layout.read(memoryview(b"\xff" * 8 + SHARD[8:]))
+        ShardLayout.read(memoryview(b"\xff" * 8 + SHARD[8:]))
 
 
 @given(states)
@@ -178,7 +178,7 @@ def test_a_state_that_contains_itself_is_refused():
     st.integers(1, 9),
 )
 def test_shares_cover_each_row_once_and_are_even_to_within_a_row(specs, hands):
-    tensors = {str(index): Whole(dtype, tuple(shape)) for index, (dtype, shape) in enumerate(specs)}
+    tensors = {str(index): TensorMetadata(dtype, tuple(shape)) for index, (dtype, shape) in enumerate(specs)}
     covered = {path: torch.zeros(whole.shape, dtype=whole.torch_dtype) for path, whole in tensors.items()}
     widest_row = max(whole.nbytes // whole.shape[0] for whole in tensors.values())
     for share in deal(tensors, hands):

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from phalanx_train.checkpoint import transfer
 from phalanx_train.checkpoint.messages import REPLY, Attach, FetchHeader, FetchShard, PutShard
-from phalanx_train.checkpoint.transfer import Courier, VaultService, fenced
+from phalanx_train.checkpoint.transfer import ShardClient, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.errors import StaleEpochError, UsageError
 from phalanx_train.net import replica_network, streams
@@ -27,7 +27,7 @@ from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.net.replica_network import ReplicaNetwork, best_address
 from phalanx_train.protocol.records import START, Checkpoint, Peer
 from phalanx_train.shards.buffer import Buffer
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 from tests.harness.machine import PATIENCE
 
 KEY, STEP, PART = "key", Checkpoint(1, 5), 1 << 16
@@ -44,8 +44,8 @@ def small_parts(monkeypatch):
 @pytest.fixture
 async def pair():
     """Our vault and its courier, and a peer's vault behind its port."""
-    errors, listener, ours, theirs, bell = [], listen("127.0.0.1", 0), Vault(), Vault(), Bell()
-    tasks, service, attached = Tasks(errors.append), VaultService(theirs, bell), []
+    errors, listener, ours, theirs, notifier = [], listen("127.0.0.1", 0), Vault(), Vault(), Notifier()
+    tasks, service, attached = Tasks(errors.append), VaultService(theirs, notifier), []
 
     async def attach(connection, request):
         attached.append(connection.socket.getpeername()[0])
@@ -60,8 +60,8 @@ async def pair():
         vault.begin(1, START)
     peer = Peer("node", "life", "127.0.0.1", port_of(listener), 1)
     with contextlib.closing(Pool(KEY)) as pool:
-        parts = {"ours": ours, "theirs": theirs, "bell": bell, "server": server, "attached": attached}
-        yield SimpleNamespace(**parts, peer=peer, pool=pool, courier=Courier(ours, pool))
+        parts = {"ours": ours, "theirs": theirs, "notifier": notifier, "server": server, "attached": attached}
+        yield SimpleNamespace(**parts, peer=peer, pool=pool, shard_client=ShardClient(ours, pool))
     await tasks.close()
     assert not errors
 
@@ -84,8 +84,8 @@ async def until(condition):
 async def test_a_shard_goes_and_comes_whole_over_as_many_connections_as_its_size_is_worth(pair, size, count):
     sent, held = store(pair.ours, size), store(pair.theirs, size, rank=1)
     pair.ours.primed.append(Buffer(2 * size))
-    await pair.courier.put(pair.peer, sent)
-    fetched = await pair.courier.fetch(pair.peer, 1, 1, STEP)
+    await pair.shard_client.put(pair.peer, sent)
+    fetched = await pair.shard_client.fetch(pair.peer, 1, 1, STEP)
     assert pair.theirs.find(0, STEP).buffer.view == sent.buffer.view
     assert os.pread(fetched.buffer.fd, 2 * size, 0) == held.buffer.view
     assert len(pair.attached) == 2 * (count - 1)
@@ -93,20 +93,20 @@ async def test_a_shard_goes_and_comes_whole_over_as_many_connections_as_its_size
 
 async def test_a_small_shard_takes_no_thread(pair, monkeypatch):
     monkeypatch.setattr(streams, "_threads", None)
-    await pair.courier.put(pair.peer, store(pair.ours, PART))
+    await pair.shard_client.put(pair.peer, store(pair.ours, PART))
     assert pair.theirs.find(0, STEP)
 
 
 async def test_a_header_of_many_parts_is_fetched(pair):
     view = store(pair.theirs).buffer.view
     view[:8] = (3 * PART).to_bytes(8, "little")
-    assert (await pair.courier.fetch_header(pair.peer, 1, 0, STEP)).view == view[: 8 + 3 * PART]
+    assert (await pair.shard_client.fetch_header(pair.peer, 1, 0, STEP)).view == view[: 8 + 3 * PART]
 
 
 async def test_more_transfers_than_threads_all_end_and_leave_no_connection_but_the_pools(pair):
     ranks, me = range(streams.MAX_THREADS), psutil.Process()
     before = {connection.fd for connection in me.net_connections()}
-    await asyncio.gather(*(pair.courier.put(pair.peer, store(pair.ours, rank=rank)) for rank in ranks))
+    await asyncio.gather(*(pair.shard_client.put(pair.peer, store(pair.ours, rank=rank)) for rank in ranks))
     assert pair.theirs.holdings() == pair.ours.holdings()
     assert sum(thread.name.startswith("phalanx-stream") for thread in threading.enumerate()) <= streams.MAX_THREADS
     pair.pool.close()
@@ -119,8 +119,8 @@ async def test_a_flipped_bit_in_any_stream_is_refused_and_its_holder_drops_it(pa
     for slot in (sent, held):
         slot.buffer.view[place] ^= 1
     with pytest.raises(ConnectionError):
-        await pair.courier.put(pair.peer, sent)
-    assert await pair.courier.fetch(pair.peer, 1, 1, STEP) is None
+        await pair.shard_client.put(pair.peer, sent)
+    assert await pair.shard_client.fetch(pair.peer, 1, 1, STEP) is None
     assert (pair.ours.nbytes, pair.theirs.nbytes) == (SIZE, 0)
 
 
@@ -131,7 +131,7 @@ async def test_every_part_but_the_first_waits_for_the_pacer(pair):
         paced.append(size)
         await go.wait()
 
-    putting = asyncio.create_task(pair.courier.put(pair.peer, store(pair.ours), pace))
+    putting = asyncio.create_task(pair.shard_client.put(pair.peer, store(pair.ours), pace))
     await until(lambda: len(paced) == 4 and pair.theirs.resident >= PART)
     assert pair.theirs.resident == PART
     go.set()
@@ -145,14 +145,14 @@ async def test_a_transfer_that_ends_halfway_stores_nothing_and_frees_its_buffer_
     go, slot = asyncio.Event(), store(pair.ours)
     if end == "stall":
         monkeypatch.setattr(streams, "STALL_TIMEOUT", 0.5)
-    putting = asyncio.create_task(pair.courier.put(pair.peer, slot, lambda _: go.wait()))
+    putting = asyncio.create_task(pair.shard_client.put(pair.peer, slot, lambda _: go.wait()))
     await until(lambda: pair.theirs.resident >= PART)
     mapping = weakref.ref(pair.theirs._all()[0].buffer.view.obj)
     gc.disable()
     try:
         if end == "fence":
             pair.theirs.fence(1)
-            pair.bell.ring()
+            pair.notifier.ring()
         elif end == "cancel":
             putting.cancel()
         await until(lambda: mapping() is None)
@@ -163,15 +163,15 @@ async def test_a_transfer_that_ends_halfway_stores_nothing_and_frees_its_buffer_
         await putting
     assert not pair.theirs.nbytes
     with pytest.raises(StaleEpochError) if end == "fence" else contextlib.nullcontext():
-        await pair.courier.put(pair.peer, slot)
+        await pair.shard_client.put(pair.peer, slot)
     assert bool(pair.theirs.find(0, STEP)) == (end != "fence")
 
 
 async def test_a_silent_peer_is_given_up_long_before_the_time_that_a_large_shard_is_allowed(pair, monkeypatch):
-    monkeypatch.setattr(transfer, "_PATIENCE", 0.1)
+    monkeypatch.setattr(transfer, "_TIMEOUT", 0.1)
     monkeypatch.setattr(transfer, "_SLOWEST_RATE", 1)
     pair.server.route(PutShard, lambda *_: asyncio.Event().wait())
-    putting = asyncio.create_task(pair.courier.put(pair.peer, store(pair.ours)))
+    putting = asyncio.create_task(pair.shard_client.put(pair.peer, store(pair.ours)))
     await until(putting.done)
     assert isinstance(putting.exception(), TimeoutError)
 
@@ -182,13 +182,13 @@ async def test_a_failed_transfer_does_not_keep_the_senders_buffer(pair):
 
     async def fence(_):
         pair.theirs.fence(1)
-        pair.bell.ring()
+        pair.notifier.ring()
         await asyncio.sleep(0.005)
 
     gc.disable()
     try:
         with contextlib.suppress(ConnectionError):
-            await pair.bell.unless(lambda: False, pair.courier.put(pair.peer, slot, fence))
+            await pair.notifier.unless(lambda: False, pair.shard_client.put(pair.peer, slot, fence))
         assert not pair.theirs.nbytes
         pair.ours.discard(slot)
         del slot
@@ -241,11 +241,11 @@ async def test_a_peer_is_tried_again_on_the_replica_network_after_pauses_that_gr
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(logging.getLogger("phalanx_train"), "propagate", True)
     store(pair.theirs)
-    courier = Courier(pair.ours, pair.pool, failures.append, ReplicaNetwork("fast", "127.0.0.3"))
+    shard_client = ShardClient(pair.ours, pair.pool, failures.append, ReplicaNetwork("fast", "127.0.0.3"))
 
     async def source_after(pauses):
         now[0] += pauses * replica_network.FIRST_PAUSE
-        assert await courier.fetch(peer, 1, 0, STEP)
+        assert await shard_client.fetch(peer, 1, 0, STEP)
         return pair.attached[-1]
 
     with socket.socket() as second:
@@ -263,9 +263,11 @@ async def test_a_peer_that_answers_only_on_the_replica_network_gives_its_shard(p
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         peer = replace(pair.peer, port=port_of(refusing), replica_address=(pair.peer.host, pair.peer.port))
-        assert await Courier(pair.ours, pair.pool, network=ReplicaNetwork("fast", "127.0.0.3")).fetch(peer, 1, 0, STEP)
+        assert await ShardClient(pair.ours, pair.pool, network=ReplicaNetwork("fast", "127.0.0.3")).fetch(
+            peer, 1, 0, STEP
+        )
         with pytest.raises(ConnectionError):  # a node that names no interface keeps to the agents' own network
-            await pair.courier.fetch(peer, 1, 0, STEP)
+            await pair.shard_client.fetch(peer, 1, 0, STEP)
 
 
 def test_an_unknown_interface_is_refused_and_so_is_loopback_in_a_job_that_is_not_on_it():

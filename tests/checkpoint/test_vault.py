@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx_train import StaleEpochError
-from phalanx_train.checkpoint.vault import Keep, Vault
+from phalanx_train.checkpoint.vault import Retention, Vault
 from phalanx_train.protocol.records import START, Checkpoint
 
 SIZE = 4096
@@ -31,7 +31,7 @@ def test_three_reused_buffers_always_hold_what_is_or_may_be_the_newest_seal(outc
             sealed, doubtful = doubtful, None
         elif not doubtful:
             sealed, doubtful = (checkpoint, None) if outcome == "sealed" else (sealed, checkpoint)
-        vault.settle(Keep(checkpoint, sealed, doubtful))
+        vault.settle(Retention(checkpoint, sealed, doubtful))
     assert len(buffers) <= 3 and vault.nbytes <= 3 * SIZE
 
 
@@ -58,7 +58,7 @@ def test_ranks_that_have_moved_away_are_kept_until_the_next_seal():
     store(vault, old, rank=7)
     vault.begin(2, old)
     store(vault, new, rank=0)
-    vault.settle(Keep(new, old, doubtful=new))
+    vault.settle(Retention(new, old, doubtful=new))
     assert held(vault) == [(old, 7), (new, 0)]
-    vault.settle(Keep(Checkpoint(2, 3), new))
+    vault.settle(Retention(Checkpoint(2, 3), new))
     assert held(vault) == [(new, 0)]

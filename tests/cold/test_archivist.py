@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from phalanx_train.checkpoint.cold.backend import Folder
 from phalanx_train.checkpoint.cold.launch import Request, step_of
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.cold.takeover import take
-from phalanx_train.checkpoint.cold.writer import SHARDS_AT_ONCE, Archivist, UnsavedError, retry_pause
+from phalanx_train.checkpoint.cold.writer import SHARDS_AT_ONCE, ColdWriter, UnsavedError, retry_pause
 from phalanx_train.checkpoint.last_step import why_unsaveable
 from phalanx_train.checkpoint.messages import Finish
 from phalanx_train.checkpoint.vault import Vault
@@ -43,11 +43,11 @@ class Node:
     def __init__(self, root, before, timeout=0.0):
         me = Peer("a", "1", "127.0.0.1", 1, RANKS)
         job = Job(run=1, key="k", spec=Spec("0", 1, 1, cold_every=0), epoch=1, phase=Phase.RUN, members=(me,))
-        self.errors, self._vault, self.shelf = [], Vault(), Shelf(Hooked(root, before))
-        self.shelf.launch = take(self.shelf, "0" * 16, 1, Request(), [command("train.py")], SALT)
-        presence = SimpleNamespace(update=lambda **_: None, outage=None)
-        self._membership = SimpleNamespace(job=job, me=me, tasks=Tasks(self.errors.append), presence=presence)
-        self.archivist = Archivist(self._membership, self._vault, self.shelf, timeout)
+        self.errors, self._vault, self.cold_store = [], Vault(), ColdStore(Hooked(root, before))
+        self.cold_store.launch = take(self.cold_store, "0" * 16, 1, Request(), [command("train.py")], SALT)
+        agent_lease = SimpleNamespace(update=lambda **_: None, outage=None)
+        self._membership = SimpleNamespace(job=job, me=me, tasks=Tasks(self.errors.append), agent_lease=agent_lease)
+        self.cold_writer = ColdWriter(self._membership, self._vault, self.cold_store, timeout)
 
     async def __aenter__(self):
         for step in (1, 2):
@@ -63,11 +63,11 @@ class Node:
     async def finish(self):
         self._membership.job = replace(self._membership.job, phase=Phase.SUCCEEDED)
         async with asyncio.timeout(PATIENCE):
-            await self.archivist.finish(Seal(checkpoint=Checkpoint(1, 2), ranks=RANKS, manifest=""), False)
+            await self.cold_writer.finish(Seal(checkpoint=Checkpoint(1, 2), ranks=RANKS, manifest=""), False)
 
     @property
     def saved(self):
-        volume = self.shelf.newest(lambda _: None)
+        volume = self.cold_store.newest(lambda _: None)
         return volume and volume.manifest.step
 
 
@@ -123,7 +123,7 @@ def test_the_last_write_does_not_wait_for_a_routine_one(tmp_path):
 
     async def run():
         async with Node(tmp_path, before) as node:
-            node.archivist.begin(Checkpoint(1, 1), range(RANKS))
+            node.cold_writer.begin(Checkpoint(1, 1), range(RANKS))
             assert await asyncio.to_thread(began.wait, PATIENCE)
             await node.finish()
             return node.saved
@@ -139,7 +139,7 @@ def test_a_routine_write_of_the_last_step_is_not_made_twice(tmp_path):
 
     async def run():
         async with Node(tmp_path, lambda step, rank: tried.append(rank)) as node:
-            node.archivist.begin(Checkpoint(1, 2), range(RANKS))
+            node.cold_writer.begin(Checkpoint(1, 2), range(RANKS))
             await node.finish()
             return node.saved
 

@@ -11,7 +11,7 @@ from obstore.exceptions import GenericError
 from phalanx_train.checkpoint.cold import bucket_errors
 from phalanx_train.checkpoint.cold.backend import open_place
 from phalanx_train.checkpoint.cold.bucket import PART_BYTES
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.errors import UsageError
 from tests.cold.writer import content, shelve
 from tests.harness.certificates import Authority
@@ -258,9 +258,9 @@ def test_a_server_with_no_conditional_put_gets_its_manifests_and_keeps_the_first
     else:
         monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
     place = open_place(proxy.url)
-    shelf = Shelf(place)
-    folders = [shelve(shelf, step) for step in (1, 2)]
-    assert shelf.newest(print).shard(2).view == content(2, 2) and not shelf.finish(folders[-1], 2, 3)
+    cold_store = ColdStore(place)
+    folders = [shelve(cold_store, step) for step in (1, 2)]
+    assert cold_store.newest(print).shard(2).view == content(2, 2) and not cold_store.finish(folders[-1], 2, 3)
     assert place.create("folder", "file", b"first") and not place.create("folder", "file", b"later")
     assert read(place, "file", 5) == b"first"
 

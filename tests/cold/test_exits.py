@@ -12,7 +12,7 @@ import torch
 
 from phalanx_launcher.cli.main import run_operator
 from phalanx_train.checkpoint.cold.backend import open_place
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.store import ColdStore
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, free_port, tool
 from tests.worker.inline import configure
@@ -22,7 +22,7 @@ campaign = pytest.mark.campaign
 
 def saved(cold):
     """The step of the newest whole checkpoint."""
-    volume = Shelf(open_place(str(cold))).newest(lambda _: None)
+    volume = ColdStore(open_place(str(cold))).newest(lambda _: None)
     return volume and volume.manifest.step
 
 
@@ -262,7 +262,7 @@ from phalanx_launcher import commands
 from phalanx_launcher.agent import loop
 
 async def narrate(membership):
-    await membership.bell.until(lambda: membership.joined)
+    await membership.notifier.until(lambda: membership.joined)
     told = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGALRM, told.set)
     await told.wait()

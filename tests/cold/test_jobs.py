@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from phalanx_train.checkpoint.cold.backend import open_place
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.store import ColdStore
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, tool
 
@@ -21,7 +21,7 @@ def verbose(monkeypatch):
 
 def shelved(cold, step):
     def probe():
-        volume = Shelf(open_place(str(cold))).newest(lambda _: None)
+        volume = ColdStore(open_place(str(cold))).newest(lambda _: None)
         return volume and volume.manifest.step == step and volume
 
     return eventually(probe, f"step {step} in the cold tier")

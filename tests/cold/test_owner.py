@@ -15,8 +15,8 @@ from phalanx_launcher.config.options import parse_options
 from phalanx_train.checkpoint.cold import registry
 from phalanx_train.checkpoint.cold.backend import Folder, open_place
 from phalanx_train.checkpoint.cold.launch import Request, step_of
-from phalanx_train.checkpoint.cold.registry import Status
-from phalanx_train.checkpoint.cold.store import DamagedError, Shelf
+from phalanx_train.checkpoint.cold.registry import OwnerStatus
+from phalanx_train.checkpoint.cold.store import ColdStore, DamagedError
 from phalanx_train.checkpoint.cold.takeover import take
 from phalanx_train.errors import PhalanxError, SupersededError, UsageError
 from phalanx_train.util.command import describe, masked
@@ -30,7 +30,7 @@ KILLER = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
 from phalanx_train.checkpoint.cold.backend import Folder
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.store import ColdStore
 from tests.cold.writer import command, end, own, shelve
 root, resume = Path(sys.argv[1]), eval(sys.argv[2])
 command("train.py")
@@ -43,7 +43,7 @@ for moment in itertools.count():
             if event == "c_return" and function.__name__ in changes and next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
         sys.setprofile(die)
-        shelf = own(Shelf(Folder(root / str(moment))), resume=resume)
+        shelf = own(ColdStore(Folder(root / str(moment))), resume=resume)
         shelve(shelf, 5)
         shelve(shelf, 6)
         end(shelf)
@@ -54,41 +54,41 @@ for moment in itertools.count():
 
 
 @pytest.fixture
-def shelf(tmp_path):
+def cold_store(tmp_path):
     """A live launch of `train.py`, with steps 3 and 4."""
-    shelf = own(Shelf(Folder(tmp_path / "before")))
+    cold_store = own(ColdStore(Folder(tmp_path / "before")))
     for step in (3, 4):
-        shelve(shelf, step)
-    return shelf
+        shelve(cold_store, step)
+    return cold_store
 
 
-def steps(shelf):
-    return sorted(map(step_of, shelf.folders()))
+def steps(cold_store):
+    return sorted(map(step_of, cold_store.folders()))
 
 
-def files(shelf):
-    return {path: path.read_bytes() for path in shelf.place.root.rglob("*") if path.is_file()}
+def files(cold_store):
+    return {path: path.read_bytes() for path in cold_store.place.root.rglob("*") if path.is_file()}
 
 
 def usurp(place, **request):
     """Take the folder, as a launch does that has had no answer from the owner."""
-    shelf = Shelf(place)
-    number = shelf.registry.owner()[0] + 1
-    shelf.launch = take(shelf, f"{number:016}", number, Request(**request), [command("train.py")], SALT)
-    return shelf
+    cold_store = ColdStore(place)
+    number = cold_store.registry.owner()[0] + 1
+    cold_store.launch = take(cold_store, f"{number:016}", number, Request(**request), [command("train.py")], SALT)
+    return cold_store
 
 
-def as_release_0_2_left_it(shelf):
-    shutil.rmtree(shelf.place.root / "launches")
+def as_release_0_2_left_it(cold_store):
+    shutil.rmtree(cold_store.place.root / "launches")
 
 
 @contextlib.contextmanager
-def answering(shelf, status):
+def answering(cold_store, status):
     done = threading.Event()
 
     def answer():
         while not done.wait(0.02):
-            shelf.registry.answer_pings(status())
+            cold_store.registry.answer_pings(status())
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         task = pool.submit(answer)
@@ -105,14 +105,14 @@ def answering(shelf, status):
     ids=["relaunch", "from a step", "from release 0.2"],
 )
 def test_a_kill_at_any_moment_of_a_takeover_a_write_or_a_prune_leaves_a_folder_that_resumes_at_once(
-    shelf, tmp_path, resume, old_release, resumed, left
+    cold_store, tmp_path, resume, old_release, resumed, left
 ):
-    as_release_0_2_left_it(shelf) if old_release else end(shelf)
+    as_release_0_2_left_it(cold_store) if old_release else end(cold_store)
     subprocess.run([sys.executable, "-c", KILLER, tmp_path, repr(resume)], cwd=ROOT, check=True, timeout=3 * PATIENCE)
     found = []
     for moment in range(len(list(tmp_path.iterdir())) - 1):
-        after = Shelf(Folder(tmp_path / str(moment)))
-        assert not (owner := after.registry.owner()) or after.registry.status(owner[1].id) is Status.GONE
+        after = ColdStore(Folder(tmp_path / str(moment)))
+        assert not (owner := after.registry.owner()) or after.registry.status(owner[1].id) is OwnerStatus.GONE
         exported = newest(after)
         found.append(newest(own(after)))
         assert found[-1] == exported
@@ -141,7 +141,7 @@ def test_a_takeover_at_any_moment_of_the_old_owners_work_keeps_what_it_resumes_f
 ):
     for moment in itertools.count():
         place, seen = Folder(tmp_path / str(moment)), {}
-        first = own(Shelf(place), keep=keep)
+        first = own(ColdStore(place), keep=keep)
         shelve(first, 4)
 
         def interruption(place=place, seen=seen):
@@ -149,7 +149,7 @@ def test_a_takeover_at_any_moment_of_the_old_owners_work_keeps_what_it_resumes_f
             seen["step"] = newest(seen["new"])
             seen["folder"] = shelve(seen["new"], seen["step"] + 1)
 
-        old, saved = Shelf(Interrupted(place, moment, interruption)), 4
+        old, saved = ColdStore(Interrupted(place, moment, interruption)), 4
         old.launch = first.launch
         with contextlib.suppress(SupersededError):
             for step in (7, 10):
@@ -158,14 +158,14 @@ def test_a_takeover_at_any_moment_of_the_old_owners_work_keeps_what_it_resumes_f
         if not seen:
             break
         assert seen["step"] >= saved and seen["step"] in steps(first)
-        assert seen["new"].newest(print).folder == Shelf(place).newest(print).folder == seen["folder"]
+        assert seen["new"].newest(print).folder == ColdStore(place).newest(print).folder == seen["folder"]
     assert moment > 40
 
 
 @pytest.mark.parametrize("where", ["folder", "bucket"])
 def test_an_owner_that_was_superseded_can_neither_write_nor_prune(where, tmp_path, request):
     place = open_place(request.getfixturevalue("s3").url if where == "bucket" else str(tmp_path))
-    old = own(Shelf(place))
+    old = own(ColdStore(place))
     folder = shelve(old, 1)
     new = usurp(place)
     for attempt in (lambda: shelve(old, 2), lambda: old.finish(folder, 1, 3), lambda: old.discard(folder)):
@@ -183,11 +183,11 @@ def test_of_launches_that_race_for_a_folder_one_wins(tmp_path):
     def race(index):
         start.wait(PATIENCE)
         with contextlib.suppress(UsageError):
-            return take(Shelf(Folder(tmp_path)), f"{index:016}", 1, Request(), [command("train.py")], SALT)
+            return take(ColdStore(Folder(tmp_path)), f"{index:016}", 1, Request(), [command("train.py")], SALT)
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         (winner,) = filter(None, pool.map(race, range(8)))
-    assert Shelf(Folder(tmp_path)).registry.last_launch() == winner
+    assert ColdStore(Folder(tmp_path)).registry.last_launch() == winner
 
 
 @pytest.fixture
@@ -196,32 +196,35 @@ def elsewhere(monkeypatch):
     return lambda: monkeypatch.setattr(registry, "_machine", lambda: "f" * 16)
 
 
-def test_an_owner_that_answers_keeps_its_folder(shelf, elsewhere):
+def test_an_owner_that_answers_keeps_its_folder(cold_store, elsewhere):
     elsewhere()
-    before = files(shelf)
-    with answering(shelf, lambda: Status.RUNNING), pytest.raises(UsageError, match=r"in use by .*`train\.py`"):
-        own(Shelf(shelf.place), resume="latest")
-    assert {path: data for path, data in files(shelf).items() if "pings" not in path.parts} == before
+    before = files(cold_store)
+    with (
+        answering(cold_store, lambda: OwnerStatus.RUNNING),
+        pytest.raises(UsageError, match=r"in use by .*`train\.py`"),
+    ):
+        own(ColdStore(cold_store.place), resume="latest")
+    assert {path: data for path, data in files(cold_store).items() if "pings" not in path.parts} == before
 
 
-def test_a_silent_owner_keeps_its_folder_only_if_its_process_is_seen_to_run(shelf, elsewhere):
+def test_a_silent_owner_keeps_its_folder_only_if_its_process_is_seen_to_run(cold_store, elsewhere):
     with pytest.raises(UsageError, match="in use by"):
-        own(Shelf(shelf.place), silence=0)
+        own(ColdStore(cold_store.place), silence=0)
     elsewhere()
-    assert newest(own(Shelf(shelf.place), silence=0)) == 4
+    assert newest(own(ColdStore(cold_store.place), silence=0)) == 4
 
 
-def test_a_launch_waits_for_the_last_checkpoint_of_a_job_that_is_ending(shelf, caplog):
+def test_a_launch_waits_for_the_last_checkpoint_of_a_job_that_is_ending(cold_store, caplog):
     caplog.set_level("INFO")
 
     def status():
-        if "waiting for the job" in caplog.text and 5 not in steps(shelf):
-            shelve(shelf, 5)
-            end(shelf)
-        return Status.ENDING
+        if "waiting for the job" in caplog.text and 5 not in steps(cold_store):
+            shelve(cold_store, 5)
+            end(cold_store)
+        return OwnerStatus.ENDING
 
-    with answering(shelf, status):
-        assert newest(own(Shelf(shelf.place))) == 5
+    with answering(cold_store, status):
+        assert newest(own(ColdStore(cold_store.place))) == 5
 
 
 @pytest.mark.parametrize(
@@ -238,61 +241,61 @@ def test_a_launch_waits_for_the_last_checkpoint_of_a_job_that_is_ending(shelf, c
     ],
 )
 def test_only_the_same_command_resumes_unasked(tmp_path, recorded, launched, resumes):
-    shelf = own(Shelf(Folder(tmp_path)), *recorded)
-    shelve(shelf, 1)
-    end(shelf)
+    cold_store = own(ColdStore(Folder(tmp_path)), *recorded)
+    shelve(cold_store, 1)
+    end(cold_store)
     if not resumes:
-        before = files(shelf)
+        before = files(cold_store)
         with pytest.raises(UsageError, match=f"`{recorded[-1]}`.*`{launched[-1]}`.*--cold-resume latest"):
-            relaunch(shelf, *launched)
-        assert files(shelf) == before
-        shelf = relaunch(shelf, *launched, resume="latest")
-    assert newest(relaunch(shelf, *launched)) == 1
+            relaunch(cold_store, *launched)
+        assert files(cold_store) == before
+        cold_store = relaunch(cold_store, *launched, resume="latest")
+    assert newest(relaunch(cold_store, *launched)) == 1
 
 
-def test_a_smaller_gang_does_not_forget_the_other_nodes_commands(shelf):
-    shelf = relaunch(shelf, "a.py 1", "a.py 2", resume="latest")
-    assert newest(relaunch(relaunch(shelf, "a.py 1"), "a.py 1", "a.py 2")) == 4
+def test_a_smaller_gang_does_not_forget_the_other_nodes_commands(cold_store):
+    cold_store = relaunch(cold_store, "a.py 1", "a.py 2", resume="latest")
+    assert newest(relaunch(relaunch(cold_store, "a.py 1"), "a.py 1", "a.py 2")) == 4
 
 
 def test_a_folder_with_no_checkpoint_takes_any_command(tmp_path):
-    assert relaunch(own(Shelf(Folder(tmp_path)), "a.py --tpyo"), "a.py --typo").newest(print) is None
+    assert relaunch(own(ColdStore(Folder(tmp_path)), "a.py --tpyo"), "a.py --typo").newest(print) is None
 
 
-def test_after_a_resume_from_a_step_later_checkpoints_are_kept_and_named_but_not_used(shelf):
-    shelve(shelf, 9)
-    shelf, warnings = relaunch(shelf, resume=4), []
-    assert newest(shelf, warnings) == 4 and "kept but not used; --cold-resume 9" in warnings[0]
-    shelf = relaunch(shelf)
-    assert newest(shelf) == 4
-    shelve(shelf, 5)
-    assert newest(shelf) == newest(Shelf(shelf.place)) == 5
-    shelf = relaunch(shelf, resume="latest")
-    assert newest(shelf) == 5
-    ours = [shelve(shelf, step) for step in (9, 10, 11)]
-    assert steps(shelf) == [4, 9, 10, 11] and ours[0] not in shelf.folders()
-    assert newest(relaunch(shelf, resume=9)) == 9
+def test_after_a_resume_from_a_step_later_checkpoints_are_kept_and_named_but_not_used(cold_store):
+    shelve(cold_store, 9)
+    cold_store, warnings = relaunch(cold_store, resume=4), []
+    assert newest(cold_store, warnings) == 4 and "kept but not used; --cold-resume 9" in warnings[0]
+    cold_store = relaunch(cold_store)
+    assert newest(cold_store) == 4
+    shelve(cold_store, 5)
+    assert newest(cold_store) == newest(ColdStore(cold_store.place)) == 5
+    cold_store = relaunch(cold_store, resume="latest")
+    assert newest(cold_store) == 5
+    ours = [shelve(cold_store, step) for step in (9, 10, 11)]
+    assert steps(cold_store) == [4, 9, 10, 11] and ours[0] not in cold_store.folders()
+    assert newest(relaunch(cold_store, resume=9)) == 9
 
 
-def test_a_step_that_is_missing_or_corrupt_is_not_replaced_by_another(shelf):
+def test_a_step_that_is_missing_or_corrupt_is_not_replaced_by_another(cold_store):
     with pytest.raises(UsageError, match=r"no good checkpoint of step 2 .* steps 4, 3"):
-        relaunch(shelf, resume=2)
-    shelf = relaunch(shelf, resume=3)
+        relaunch(cold_store, resume=2)
+    cold_store = relaunch(cold_store, resume=3)
     with pytest.raises(DamagedError, match="no cold checkpoint can be loaded"):
-        shelf.newest(print, spoilt=shelf.launch.inherited)
-    shutil.rmtree(shelf.place.root / shelf.launch.inherited[0])
+        cold_store.newest(print, spoilt=cold_store.launch.inherited)
+    shutil.rmtree(cold_store.place.root / cold_store.launch.inherited[0])
     with pytest.raises(DamagedError, match="has gone"):
-        shelf.newest(print)
+        cold_store.newest(print)
     with pytest.raises(UsageError, match="--cold-resume STEP takes one of steps 4"):
-        relaunch(shelf)
+        relaunch(cold_store)
 
 
 @pytest.mark.parametrize(
     ("submission", "requeued", "step"), [("71", True, 5), ("71", False, 3), ("72", True, 3), ("", False, 3)]
 )
-def test_a_requeued_job_does_not_go_back_to_its_step_again(shelf, submission, requeued, step):
-    shelve(shelf := relaunch(shelf, resume=3, submission="71"), 5)
-    assert newest(relaunch(shelf, resume=3, submission=submission, requeued=requeued)) == step
+def test_a_requeued_job_does_not_go_back_to_its_step_again(cold_store, submission, requeued, step):
+    shelve(cold_store := relaunch(cold_store, resume=3, submission="71"), 5)
+    assert newest(relaunch(cold_store, resume=3, submission=submission, requeued=requeued)) == step
 
 
 def test_slurms_requeue_is_told_from_a_new_submission(monkeypatch, tmp_path):
@@ -319,38 +322,38 @@ def test_flags_that_cannot_work_are_refused(flags, says):
 
 
 @pytest.mark.parametrize("keep", [1, 4])
-def test_a_run_keeps_as_many_checkpoints_as_it_was_last_told_to(shelf, keep):
-    shelf = relaunch(relaunch(shelf, keep=keep))
+def test_a_run_keeps_as_many_checkpoints_as_it_was_last_told_to(cold_store, keep):
+    cold_store = relaunch(relaunch(cold_store, keep=keep))
     for step in range(5, 10):
-        shelve(shelf, step)
-    assert steps(shelf) == list(range(10 - keep, 10))
-    shelf.prune(10)  # to make room on a full disk
-    assert newest(shelf) == 9
+        shelve(cold_store, step)
+    assert steps(cold_store) == list(range(10 - keep, 10))
+    cold_store.prune(10)  # to make room on a full disk
+    assert newest(cold_store) == 9
 
 
-def test_a_checkpoint_that_was_copied_in_is_never_deleted_and_is_used_only_if_asked_for(shelf, tmp_path):
-    other = Shelf(Folder(tmp_path / "other"))
+def test_a_checkpoint_that_was_copied_in_is_never_deleted_and_is_used_only_if_asked_for(cold_store, tmp_path):
+    other = ColdStore(Folder(tmp_path / "other"))
     for folder in (shelve(other, 1), shelve(other, 6)):
-        shutil.copytree(other.place.root / folder, shelf.place.root / folder)
-    shelf = relaunch(shelf)
-    assert newest(shelf) == 4
+        shutil.copytree(other.place.root / folder, cold_store.place.root / folder)
+    cold_store = relaunch(cold_store)
+    assert newest(cold_store) == 4
     for step in (7, 8):
-        shelve(shelf, step)
-    assert steps(shelf) == [1, 6, 7, 8] and newest(relaunch(shelf, resume=6)) == 6
+        shelve(cold_store, step)
+    assert steps(cold_store) == [1, 6, 7, 8] and newest(relaunch(cold_store, resume=6)) == 6
 
 
-def test_a_folder_of_release_0_2_resumes_under_any_command_and_falls_back_as_before(shelf):
-    as_release_0_2_left_it(shelf)
-    shelf = own(Shelf(shelf.place), "other.py")
-    assert newest(shelf) == 4 and shelf.newest(print, spoilt=shelf.folders()[:1]).manifest.step == 3
+def test_a_folder_of_release_0_2_resumes_under_any_command_and_falls_back_as_before(cold_store):
+    as_release_0_2_left_it(cold_store)
+    cold_store = own(ColdStore(cold_store.place), "other.py")
+    assert newest(cold_store) == 4 and cold_store.newest(print, spoilt=cold_store.folders()[:1]).manifest.step == 3
 
 
-def test_a_job_goes_on_saving_to_a_folder_that_was_emptied_and_still_owns_it(shelf):
-    shutil.rmtree(shelf.place.root)
-    shelve(shelf, 5)
+def test_a_job_goes_on_saving_to_a_folder_that_was_emptied_and_still_owns_it(cold_store):
+    shutil.rmtree(cold_store.place.root)
+    shelve(cold_store, 5)
     with pytest.raises(UsageError, match="belongs to the run"):
-        relaunch(shelf, "other.py")
-    assert newest(relaunch(shelf)) == 5
+        relaunch(cold_store, "other.py")
+    assert newest(relaunch(cold_store)) == 5
 
 
 @pytest.mark.parametrize(
@@ -358,21 +361,21 @@ def test_a_job_goes_on_saving_to_a_folder_that_was_emptied_and_still_owns_it(she
     [(b"", "is damaged"), (b'{"phalanx_format": 1}', "is damaged"), (b'{"phalanx_format": 2}', "upgrade it")],
 )
 @pytest.mark.parametrize("file", ["000001-claim.json", "000001-launch.json"])
-def test_a_record_that_cannot_be_read_is_named(shelf, file, text, says):
-    (shelf.place.root / "launches" / file).write_bytes(text)
+def test_a_record_that_cannot_be_read_is_named(cold_store, file, text, says):
+    (cold_store.place.root / "launches" / file).write_bytes(text)
     with pytest.raises(PhalanxError, match=f"{file} .*{says}"):
-        relaunch(shelf)
+        relaunch(cold_store)
 
 
 def test_the_launch_records_of_format_1_open(tmp_path):
     """Steps 3 and 9 of `train.py --lr 0.1`; then, from step 3, step 5 of `train.py --lr 0.01 --token hunter2`."""
-    shelf = Shelf(Folder(shutil.copytree(HERE / "launches-1", tmp_path / "cold")))
+    cold_store = ColdStore(Folder(shutil.copytree(HERE / "launches-1", tmp_path / "cold")))
     with pytest.raises(UsageError, match=r"`train.py --lr 0.01 --token \*\*\*`.* in a part that is not shown"):
-        own(shelf, "train.py --lr 0.01 --token hunter3")
-    assert own(shelf, "train.py --lr 0.01 --token hunter2").newest(print).manifest.step == 5
+        own(cold_store, "train.py --lr 0.01 --token hunter3")
+    assert own(cold_store, "train.py --lr 0.01 --token hunter2").newest(print).manifest.step == 5
     for step in (10, 11):
-        shelve(shelf, step)
-    assert steps(shelf) == [3, 9, 10, 11]
+        shelve(cold_store, step)
+    assert steps(cold_store) == [3, 9, 10, 11]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import secrets
 import xxhash
 
 from phalanx_train.checkpoint.cold.launch import Request
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.cold.takeover import await_vacancy, take
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.util.command import describe
@@ -20,34 +20,34 @@ def command(text):
     return describe(text.split(), SALT)
 
 
-def own(shelf, *commands, silence=60, **request):
+def own(cold_store, *commands, silence=60, **request):
     """Make `shelf` that of a new launch, whose agent is this process."""
     launch_id = secrets.token_hex(8)
-    number = asyncio.run(await_vacancy(shelf, launch_id, silence, timeout=60))
+    number = asyncio.run(await_vacancy(cold_store, launch_id, silence, timeout=60))
     commands = list(map(command, commands or ["train.py"]))
-    shelf.launch = take(shelf, launch_id, number, Request(**request), commands, SALT)
-    shelf.registry.tidy(shelf.launch)
-    return shelf
+    cold_store.launch = take(cold_store, launch_id, number, Request(**request), commands, SALT)
+    cold_store.registry.tidy(cold_store.launch)
+    return cold_store
 
 
-def end(shelf):
-    shelf.registry.unregister(shelf.launch.id)
+def end(cold_store):
+    cold_store.registry.unregister(cold_store.launch.id)
 
 
-def relaunch(shelf, *commands, **request):
-    end(shelf)
-    return own(Shelf(shelf.place), *commands, **request)
+def relaunch(cold_store, *commands, **request):
+    end(cold_store)
+    return own(ColdStore(cold_store.place), *commands, **request)
 
 
-def shelve(shelf, step, size=5000, ranks=3):
-    folder = (shelf if shelf.launch else own(shelf)).folder_of(1, step)
+def shelve(cold_store, step, size=5000, ranks=3):
+    folder = (cold_store if cold_store.launch else own(cold_store)).folder_of(1, step)
     for rank in range(ranks):
         buffer = Buffer(size)
         buffer.view[:] = content(step, rank, size)
-        shelf.put(folder, rank, xxhash.xxh3_64_hexdigest(buffer.view), buffer)
-        finished = shelf.finish(folder, step, ranks)
+        cold_store.put(folder, rank, xxhash.xxh3_64_hexdigest(buffer.view), buffer)
+        finished = cold_store.finish(folder, step, ranks)
         assert finished == (rank == ranks - 1)
-    shelf.prune(step)
+    cold_store.prune(step)
     return folder
 
 
@@ -55,9 +55,9 @@ def content(step, rank, size=5000):
     return bytes([step, rank]) * (size // 2)
 
 
-def newest(shelf, warnings=None):
+def newest(cold_store, warnings=None):
     """The step that loads, once all of its shards have been checked."""
-    volume = shelf.newest((warnings if warnings is not None else []).append)
+    volume = cold_store.newest((warnings if warnings is not None else []).append)
     step = volume.manifest.step
     assert [bytes(volume.shard(rank).view) for rank in range(3)] == [content(step, rank) for rank in range(3)]
     return step

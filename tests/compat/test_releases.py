@@ -138,7 +138,7 @@ def test_without_the_dispatchers_names_a_state_trains_with_no_fence(job):
 def test_an_overload_that_a_newer_torch_adds_to_a_collective_is_fenced_too(job):
     (job.folder / "newer.py").write_text(
         "import pytest, torch\n"
-        "from phalanx_train.worker import control, fence\n"
+        "from phalanx_train.ipc import control; from phalanx_train.worker import fence\n"
         "library = torch.library.Library('c10d', 'FRAGMENT')\n"
         "library.define('allreduce_.newer(Tensor x) -> Tensor')\n"
         "library.impl('allreduce_.newer', torch.neg, 'CPU')\n"

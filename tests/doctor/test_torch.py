@@ -7,7 +7,7 @@ import torch
 
 from phalanx_launcher.cli.doctor import children, ranks, snapshot
 from phalanx_launcher.cli.doctor.checks import Examination, Subject
-from phalanx_launcher.cli.doctor.findings import CheckError, Fact, Finding, Stage, Status
+from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Fact, Finding
 from phalanx_train.compat import abort
 from phalanx_train.worker.copier import CudaCopier
 from tests.gpu.device import needs_cuda
@@ -98,7 +98,7 @@ def test_a_gpu_that_is_in_use_is_left_alone_unless_it_is_asked_for(doctor, tmp_p
 
 def test_gpus_are_left_alone_if_nvml_cannot_say_whether_they_are_in_use(monkeypatch):
     facts = [Fact("torch", True), Fact("gpus", 2)]
-    monkeypatch.setattr(children, "run", lambda _, __, stage, *___: [*facts, Finding(stage.check, Status.OK, "")])
+    monkeypatch.setattr(children, "run", lambda _, __, stage, *___: [*facts, Finding(stage.check, CheckStatus.OK, "")])
     subject = Subject("localhost:0", "none", "", None, None, 2, None)
     *_, careful = Examination(subject, 1, use_busy_gpus=False).findings(["snapshot"])
     *_, asked_for = Examination(subject, 1, use_busy_gpus=True).findings(["snapshot"])
@@ -117,7 +117,7 @@ def test_the_snapshot_check_reaches_the_copiers_side_stream_and_fails_if_a_copy_
 
 
 def abort_on_gloo(function, timeout):
-    (finding,) = children.run(function, {"gpus": 0}, Stage("abort", "starting"), timeout, ranks.environments(2, 0))
+    (finding,) = children.run(function, {"gpus": 0}, CheckStage("abort", "starting"), timeout, ranks.environments(2, 0))
     return finding
 
 

@@ -106,4 +106,4 @@ def test_what_differs_between_two_clean_runs_is_not_blamed_on_the_faults(run):
 
 def test_a_file_that_no_worker_was_seen_to_write_counts_only_if_it_keeps_step_with_the_runs(run):
     runs = [run({}, {"theirs.pt": n, f"theirs{n}.pt": 0, "by_a_child.pt": n % 2}) for n in range(3)]
-    assert files.compare(*runs) == files.Comparison([FileDifference("by_a_child.pt", "value", "0", "1", 1)])
+    assert files.compare(*runs) == files.FileComparison([FileDifference("by_a_child.pt", "value", "0", "1", 1)])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from phalanx_launcher.cli.drill import gpus
-from phalanx_launcher.cli.drill.faults import Aim, Fault, Kind, TooShortError, Wish, aimed, schedule
+from phalanx_launcher.cli.drill.faults import Aim, Kind, PlannedFault, TooShortError, Wish, aimed, schedule
 from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import UsageError
 from phalanx_train.worker.digests import digest
@@ -28,13 +28,13 @@ def differing(one, other):
 def test_faults_without_a_step_are_spread_over_the_run_around_those_with_one():
     assert [fault.step for fault in schedule((), 1, 100)] == [25, 50, 75]
     assert schedule([Wish(Kind.DRAIN), Wish(Kind.KILL_NODE, 2)], 1, 4) == [
-        Fault(2, Kind.KILL_NODE),
-        Fault(3, Kind.DRAIN),
+        PlannedFault(2, Kind.KILL_NODE),
+        PlannedFault(3, Kind.DRAIN),
     ]
 
 
 def test_a_short_script_gets_the_default_faults_that_fit():
-    assert schedule((), 1, 3) == [Fault(2, Kind.KILL_WORKER)]
+    assert schedule((), 1, 3) == [PlannedFault(2, Kind.KILL_WORKER)]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_aimed_faults_fall_where_they_say_and_each_at_a_step_of_its_own(steps, s
 
 def test_one_fault_serves_the_only_end_of_a_pass_and_kills_keep_within_max_restarts():
     (kill,) = [each for each in aimed(schedule((), 1, 40), commits(40, 20), None) if each.kind is Kind.KILL_WORKER]
-    assert kill == Fault(21, Kind.KILL_WORKER, Aim.AFTER_PASS, 20, Stop.FIRST_WORK)
+    assert kill == PlannedFault(21, Kind.KILL_WORKER, Aim.AFTER_PASS, 20, Stop.FIRST_WORK)
     assert sum(each.kind is Kind.KILL_WORKER for each in aimed(schedule((), 1, 40), commits(40, 5, 1, 2), 1)) == 1
 
 

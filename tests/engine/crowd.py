@@ -69,14 +69,14 @@ class Extra:
         def has_come():
             return (membership.job.epoch, membership.job.phase) == (epoch, Phase.RUN)
 
-        await membership.bell.until(lambda: membership.error or has_come(), timeout)
+        await membership.notifier.until(lambda: membership.error or has_come(), timeout)
         assert not membership.error and has_come(), (membership.error, membership.job.phase, membership.job.reason)
 
     async def seal(self, step=LAST_STEP, previous=None, ranks=None):
         membership, job = self.membership, self.membership.job
         checkpoint = Checkpoint(job.epoch, step)
         manifest = checksums(checkpoint, range(ranks or job.world_size))
-        txn = actions.seal(membership.keys, membership.board, checkpoint, manifest, previous or job.restore, 1 << 30)
+        txn = actions.seal(membership.keys, membership.watcher, checkpoint, manifest, previous or job.restore, 1 << 30)
         assert await membership.store.transact(txn)
         return checkpoint
 
@@ -96,7 +96,7 @@ class Extra:
         membership = self.membership
         while not (job := await membership.next_epoch()).phase.final:
             self._placed = job
-            membership.presence.update(ready=job.epoch)
+            membership.agent_lease.update(ready=job.epoch)
             await membership.until(lambda: membership.is_over)
 
 

@@ -5,12 +5,12 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from phalanx_train.engine.job_watcher import Board
+from phalanx_train.engine.job_watcher import JobWatcher
 from phalanx_train.protocol.amendment import publish
 from phalanx_train.protocol.records import encode
-from phalanx_train.protocol.view import Ledger
+from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.types import Delete, Put, Span, StoreUnavailableError, Txn
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 from tests.harness.machine import PATIENCE
 from tests.protocol.stage import running
 
@@ -20,21 +20,21 @@ NEVER, OFTEN = 10 * PATIENCE, 0.001  # between audits
 class Bench:
     def __init__(self):
         self.stage = running()
-        self.keys, self.ledger = self.stage.keys, Ledger(self.stage.keys)
+        self.keys, self.record_cache = self.stage.keys, RecordCache(self.stage.keys)
         self.watching = self.answering = True
         self.whole_reads = self.audits = self.outages = 0
-        self.shown, self.errors, self.bell = [], [], Bell()
-        self.tasks = Tasks(lambda error: (self.errors.append(error), self.bell.ring()))
+        self.shown, self.errors, self.notifier = [], [], Notifier()
+        self.tasks = Tasks(lambda error: (self.errors.append(error), self.notifier.ring()))
 
     async def start(self, audit_every=NEVER):
-        Board(self, self.ledger, audit_every, self._on_change).start(self.tasks)
+        JobWatcher(self, self.record_cache, audit_every, self._on_change).start(self.tasks)
         await self.agrees()
 
     async def read(self, span):
         snapshot = self.stage.store.read(span)
         if span.holds(self.keys.job):
             self.whole_reads += 1
-            self.bell.ring()
+            self.notifier.ring()
             await asyncio.sleep(0)
             if self.outages:
                 self.outages -= 1
@@ -44,39 +44,39 @@ class Bench:
 
     async def transact(self, txn):
         self.audits += 1
-        self.bell.ring()
+        self.notifier.ring()
         return self.stage.store.transact(txn)
 
     async def watch(self, span, after):
         store = self.stage.store
         while True:
-            await self.bell.until(lambda: self.watching and store.revision > after)  # noqa: B023
+            await self.notifier.until(lambda: self.watching and store.revision > after)  # noqa: B023
             changes, after = store.changes(span, after), store.revision
             yield changes
 
     def write(self, *writes):
         assert self.stage.store.transact(Txn((), writes))
-        self.bell.ring()
+        self.notifier.ring()
 
     def rewrite(self, reason):
-        self.write(*publish(self.keys, self.stage.board, replace(self.stage.job, reason=reason)))
+        self.write(*publish(self.keys, self.stage.watcher, replace(self.stage.job, reason=reason)))
 
     def overwrite(self, reason):
         """As a writer that knows of no amendments."""
         self.write(Put(self.keys.job, encode(replace(self.stage.job, reason=reason))))
 
     async def until(self, condition):
-        assert await self.bell.until(lambda: self.errors or condition(), PATIENCE) and not self.errors
+        assert await self.notifier.until(lambda: self.errors or condition(), PATIENCE) and not self.errors
 
     async def agrees(self):
-        self.bell.ring()
-        board = self.stage.board
-        await self.until(lambda: self.shown[-1:] == [(board.record, board.revision)])
+        self.notifier.ring()
+        watcher = self.stage.watcher
+        await self.until(lambda: self.shown[-1:] == [(watcher.record, watcher.revision)])
 
     def _on_change(self):
-        seen = self.ledger.job
+        seen = self.record_cache.job
         self.shown.append(seen and (seen.record, seen.revision))
-        self.bell.ring()
+        self.notifier.ring()
         if seen is None:
             raise asyncio.CancelledError  # an agent ends here
 
@@ -105,7 +105,7 @@ async def test_the_record_is_read_when_compaction_has_taken_an_amendment(bench):
     bench.watching = False
     for reason in ("missed", "kept"):
         bench.rewrite(reason)
-    bench.stage.store.compact(bench.stage.board.revision)
+    bench.stage.store.compact(bench.stage.watcher.revision)
     bench.watching = True
     await bench.agrees()
     assert bench.whole_reads == 2

@@ -14,8 +14,8 @@ async def test_a_fallback_engine_stops_when_the_named_one_comes_back(etcd, monke
     class IdleEngine:
         """It appoints nobody, as when the named engines return before a fallback has decided anything."""
 
-        def __init__(self, store, keys, presence, bell):
-            self._node = presence.record.peer.node
+        def __init__(self, store, keys, agent_lease, notifier):
+            self._node = agent_lease.record.peer.node
 
         async def run(self):
             running.add(self._node)
@@ -35,7 +35,7 @@ async def test_a_fallback_engine_stops_when_the_named_one_comes_back(etcd, monke
         await engines_become(named)
         await other.store.transact(Txn((), (Delete(Span(named.keys.agent(named.me.node))),)))
         await engines_become(named, other)
-        named.presence.update(warm=True)  # which writes its record again
+        named.agent_lease.update(warm=True)  # which writes its record again
         await engines_become(named)
         assert other.job.engines == (named.me.node,)
     finally:

@@ -16,7 +16,7 @@ from phalanx_train.net.peers import dial
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.commands import mismatch, with_commands
 from phalanx_train.protocol.keys import JOBS, Keys
-from phalanx_train.protocol.records import Agent, Job, Peer, Phase, Spec, encode
+from phalanx_train.protocol.records import AgentRecord, Job, Peer, Phase, Spec, encode
 from phalanx_train.store import secret
 from phalanx_train.store.access import Guest, SecretError
 from phalanx_train.store.client import GatewayStore
@@ -47,7 +47,7 @@ class Agents(contextlib.AsyncExitStack):
         guest = Guest.new(job_id or self.id)
         store = GatewayStore(Endpoint.parse(self.endpoint).members, PATIENCE, "", guest=guest)
         self.push_async_callback(store.close)
-        return store, Agent(run=1, peer=Peer("g", guest.incarnation, "127.0.0.1", 1, 1), position=9, guest=True)
+        return store, AgentRecord(run=1, peer=Peer("g", guest.incarnation, "127.0.0.1", 1, 1), position=9, guest=True)
 
     def secret(self):
         return (self.folder / "shared/.phalanx/secret").read_text()
@@ -65,7 +65,7 @@ def soon(work):
 
 async def lose(agent):
     await agent.tasks.close()
-    await agent.store.revoke(agent.presence.lease)
+    await agent.store.revoke(agent.agent_lease.lease)
 
 
 async def formed(*members):
@@ -87,7 +87,7 @@ async def test_without_the_secret_an_agent_joins_the_first_gang_and_at_no_other_
     with pytest.raises(SecretError, match=r"needs its secret: copy ~/\.phalanx/secret .* or set PHALANX_SECRET"):
         await agents.join("c", home="c")
     await b.tasks.close()
-    await b.store.revoke(b.presence.lease)
+    await b.store.revoke(b.agent_lease.lease)
     await soon(a.until(lambda: a.job.phase.forming))
     with pytest.raises(SecretError):  # not even where the job is short of a node
         await agents.join("b", home="b")
@@ -110,7 +110,7 @@ async def test_the_first_gang_forms_though_its_founder_has_left_and_the_others_l
     founder = await agents.join("z")
     guests = [await agents.join(name, home=name) for name in "ab"]
     await founder.tasks.close()
-    await founder.store.revoke(founder.presence.lease)
+    await founder.store.revoke(founder.agent_lease.lease)
     await formed(await agents.join("y"), await agents.join("c", home="c"), *guests)
 
 
@@ -140,7 +140,7 @@ async def test_while_the_first_gang_forms_a_guest_can_do_nothing_but_apply(agent
     await anext(watch)
     for write in (
         Put(keys.job, encode(a.job), lease),
-        Put(keys.agent("a"), encode(a.presence.record), lease),
+        Put(keys.agent("a"), encode(a.agent_lease.record), lease),
         Put(keys.agent("g"), encode(record)),
         Put(other.keys.agent("g"), encode(record), lease),
         Delete(keys.agents),
@@ -153,9 +153,9 @@ async def test_while_the_first_gang_forms_a_guest_can_do_nothing_but_apply(agent
         with pytest.raises(StoreUnavailableError, match="only the records of job"):
             await anext(store.watch(span, 0))
     with pytest.raises(LeaseLostError):
-        await store.transact(Txn((), (Put(keys.agent("g"), encode(record), a.presence.lease),)))
-    await store.revoke(a.presence.lease)
-    await a.store.renew(a.presence.lease)
+        await store.transact(Txn((), (Put(keys.agent("g"), encode(record), a.agent_lease.lease),)))
+    await store.revoke(a.agent_lease.lease)
+    await a.store.renew(a.agent_lease.lease)
     for call in (store.vault_key(), store.compact(1)):
         with pytest.raises(SecretError):
             await call
@@ -273,7 +273,7 @@ def recorded(script):
 )
 def test_commands_are_told_apart_whatever_they_hold(members, script, taken):
     (text, digest), command = recorded(members), recorded(script)
-    member = Agent(run=1, peer=Peer("a", "1", "", 0, 1), command=text, command_digest=digest)
+    member = AgentRecord(run=1, peer=Peer("a", "1", "", 0, 1), command=text, command_digest=digest)
     job = with_commands(Job(run=1, key="", spec=Spec("0", 1, 1), epoch=1), [member])
     assert (mismatch(job, *command, None) is None) == taken
     assert len(encode(job)) < 4000

@@ -6,13 +6,13 @@ import socket
 
 import pytest
 
-from phalanx_train.checkpoint.transfer import Courier
+from phalanx_train.checkpoint.transfer import ShardClient
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine import detector
 from phalanx_train.net.address import port_of
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import BrokenLink, Checkpoint, Job, Peer, Phase, Spec
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 from tests.harness.machine import PATIENCE
 
 KEY = "key"
@@ -26,7 +26,7 @@ class Gang:
         for sock in self._sockets:
             sock.bind(("127.0.0.1", 0))
         self.peers = [Peer(str(n), str(n), "127.0.0.1", port_of(sock), 1) for n, sock in enumerate(self._sockets)]
-        self.reports, self._bell, self._tasks = [()], Bell(), tasks
+        self.reports, self._notifier, self._tasks = [()], Notifier(), tasks
         self.detector = detector.Detector(self.peers[0], tasks, lambda *_: asyncio.sleep(0), self._report)
 
     def start(self, opened):
@@ -40,11 +40,11 @@ class Gang:
         PeerServer(self._sockets[index], str(index), self._tasks).set_key(KEY)
 
     async def reports_become(self, *links):
-        assert await self._bell.until(lambda: set(self.reports[-1]) == set(links), PATIENCE), self.reports
+        assert await self._notifier.until(lambda: set(self.reports[-1]) == set(links), PATIENCE), self.reports
 
     def _report(self, links):
         self.reports.append(links)
-        self._bell.ring()
+        self._notifier.ring()
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ async def gang(monkeypatch):
 async def test_a_failed_request_has_any_peer_watched_until_it_answers(gang):
     gang.start(opened=(1, 2, 3, 4))
     with contextlib.closing(Pool(KEY)) as pool, pytest.raises(OSError, match="refused"):
-        await Courier(Vault(), pool, gang.detector.check).fetch(gang.peers[5], 1, 0, Checkpoint(1, 1))
+        await ShardClient(Vault(), pool, gang.detector.check).fetch(gang.peers[5], 1, 0, Checkpoint(1, 1))
     await gang.reports_become(BrokenLink("5", lasting=True, needed=True))
     gang.open(5)
     await gang.reports_become()

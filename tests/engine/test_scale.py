@@ -43,7 +43,7 @@ async def cost_of_a_reformation(etcd, enter, size):
     before = meter(etcd)
     lost = gang.pop().membership
     await lost.tasks.close()
-    await lost.store.revoke(lost.presence.lease)
+    await lost.store.revoke(lost.agent_lease.lease)
     for extra in gang:
         extra.membership.propose(Fault.RETRY, "its peer has gone")
     await asyncio.gather(*(extra.sees(2) for extra in (*gang, spare)))

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from phalanx_train import StaleEpochError
-from phalanx_train.checkpoint.transfer import Courier
+from phalanx_train.checkpoint.transfer import ShardClient
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net.peers import Pool
 from phalanx_train.protocol import agent as actions
@@ -79,25 +79,25 @@ async def test_a_vault_takes_no_shard_with_an_old_token(second_epoch):
     slot = vault.reserve(1, 0, Checkpoint(1, 3), 4096)
     vault.fill(1, slot, await slot.buffer.checksum())
     with contextlib.closing(Pool(job.vault_key(old))) as pool:
-        courier, peer = Courier(vault, pool), old.job.members[1]
+        shard_client, peer = ShardClient(vault, pool), old.job.members[1]
         with pytest.raises(StaleEpochError):
-            await courier.put(peer, slot)
-        assert await courier.fetch(peer, 2, 0, slot.checkpoint) is None
+            await shard_client.put(peer, slot)
+        assert await shard_client.fetch(peer, 2, 0, slot.checkpoint) is None
 
 
 async def test_a_vault_gives_no_shard_for_an_old_token(second_epoch):
     job, old = second_epoch
     with contextlib.closing(Pool(job.vault_key(old))) as pool:
-        courier, peer, sealed = Courier(Vault(), pool), old.job.members[1], old.seals[0].checkpoint
+        shard_client, peer, sealed = ShardClient(Vault(), pool), old.job.members[1], old.seals[0].checkpoint
         with pytest.raises(StaleEpochError):
-            await courier.fetch(peer, 1, 0, sealed)
-        assert await courier.fetch(peer, 2, 0, sealed)
+            await shard_client.fetch(peer, 1, 0, sealed)
+        assert await shard_client.fetch(peer, 2, 0, sealed)
 
 
 async def test_a_vault_serves_nobody_without_the_jobs_key(second_epoch):
     _, old = second_epoch
     with contextlib.closing(Pool("a guess")) as pool, pytest.raises(ConnectionError):
-        await Courier(Vault(), pool).fetch(old.job.members[1], 2, 0, old.seals[0].checkpoint)
+        await ShardClient(Vault(), pool).fetch(old.job.members[1], 2, 0, old.seals[0].checkpoint)
 
 
 async def test_the_store_takes_no_seal_with_an_old_token(second_epoch):

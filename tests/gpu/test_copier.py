@@ -14,7 +14,7 @@ from torch import nn
 from phalanx_train.compat import cuda
 from phalanx_train.shards.tree import flatten
 from phalanx_train.worker import checksums
-from phalanx_train.worker.copier import CudaCopier, Outcome, Steady
+from phalanx_train.worker.copier import CopyOutcome, CudaCopier, Steady
 from tests.gpu.device import DEVICE, needs_cuda
 from tests.scripts.gpus import gpu_for
 
@@ -37,7 +37,7 @@ class Rank:
         for _ in range(2):
             self.begin()
             self.step()
-            assert self.end() is Outcome.WHOLE
+            assert self.end() is CopyOutcome.WHOLE
         assert self.gpu.side.runs == 1
 
     def pinned(self, tensor):
@@ -66,7 +66,7 @@ class Rank:
         self.copier.join()
         (outcome,) = self._outcomes
         is_true = all(torch.equal(self.views[path], each.cpu()) for path, each in self._true.items())
-        assert is_true or outcome is not Outcome.WHOLE, "a torn copy was reported as whole"
+        assert is_true or outcome is not CopyOutcome.WHOLE, "a torn copy was reported as whole"
         return outcome
 
 
@@ -106,7 +106,7 @@ def test_a_write_during_the_copy_is_found_and_tears_no_later_one(writer):
     rank = Rank()
     write = writer(rank)
     write()  # which loads its kernel
-    for expected in (Outcome.TORN, Outcome.WHOLE):
+    for expected in (CopyOutcome.TORN, CopyOutcome.WHOLE):
         rank.gpu.hold()
         rank.begin()
         write()
@@ -120,7 +120,7 @@ def test_an_urgent_copy_cannot_be_torn():
     rank.gpu.hold()
     rank.begin(urgent=True)
     through_data(rank)()
-    assert rank.end() is Outcome.WHOLE
+    assert rank.end() is CopyOutcome.WHOLE
 
 
 def test_the_next_step_waits_for_a_late_copy():
@@ -128,7 +128,7 @@ def test_the_next_step_waits_for_a_late_copy():
     rank.gpu.hold(0.2)
     rank.begin()
     rank.step()
-    assert rank.end() is Outcome.WHOLE and rank.gpu.side.runs == 2
+    assert rank.end() is CopyOutcome.WHOLE and rank.gpu.side.runs == 2
 
 
 def test_a_copy_in_many_batches_is_whole(monkeypatch):
@@ -136,7 +136,7 @@ def test_a_copy_in_many_batches_is_whole(monkeypatch):
     monkeypatch.setattr(checksums, "_ALONE_BYTES", 200)
     rank = Rank()
     rank.begin()
-    assert rank.end() is Outcome.WHOLE and rank.gpu.side.runs == 2
+    assert rank.end() is CopyOutcome.WHOLE and rank.gpu.side.runs == 2
 
 
 def test_a_step_can_be_captured_after_a_snapshot_and_its_replays_tear_none():
@@ -151,11 +151,11 @@ def test_a_step_can_be_captured_after_a_snapshot_and_its_replays_tear_none():
         rank.gpu.capturing = True
         rank.optim.step()
         rank.gpu.capturing, replay = False, through_data(rank)
-    assert rank.end() is Outcome.WHOLE
+    assert rank.end() is CopyOutcome.WHOLE
     rank.gpu.hold()
     rank.begin()
     replay()
-    assert rank.end() is Outcome.WHOLE
+    assert rank.end() is CopyOutcome.WHOLE
 
 
 def test_memory_that_cannot_be_pinned_is_filled_all_the_same(monkeypatch, caplog):
@@ -171,7 +171,7 @@ def test_memory_that_cannot_be_pinned_is_filled_all_the_same(monkeypatch, caplog
     rank.views = {path: torch.zeros_like(view) for path, view in rank.views.items()}
     rank.step()
     rank.begin()
-    assert rank.end() is Outcome.WHOLE and rank.gpu.side.runs == 1
+    assert rank.end() is CopyOutcome.WHOLE and rank.gpu.side.runs == 1
     assert caplog.text.count("cannot pin") == 1
 
 
@@ -183,10 +183,10 @@ def test_a_gpu_that_is_too_full_for_the_checksums_still_has_its_snapshots(monkey
     monkeypatch.setattr(checksums, "joined", refuse)
     rank.begin()
     through_data(rank)()
-    assert rank.end() is Outcome.WHOLE
+    assert rank.end() is CopyOutcome.WHOLE
 
 
-@pytest.mark.parametrize("expected", [Outcome.WHOLE, Outcome.TORN])
+@pytest.mark.parametrize("expected", [CopyOutcome.WHOLE, CopyOutcome.TORN])
 def test_a_gpu_that_fills_up_during_the_copy_leaves_the_check_to_the_host(monkeypatch, expected):
     def refuse(_):
         raise torch.OutOfMemoryError
@@ -197,7 +197,7 @@ def test_a_gpu_that_fills_up_during_the_copy_leaves_the_check_to_the_host(monkey
     monkeypatch.setattr("phalanx_train.worker.copier._Transfer._send_staged", refuse)
     rank.gpu.hold()
     rank.begin()
-    if expected is Outcome.TORN:
+    if expected is CopyOutcome.TORN:
         write()
     assert rank.end() is expected
 
@@ -208,7 +208,7 @@ def test_a_weight_whose_memory_the_script_frees_is_not_read(monkeypatch):
     rank.begin()
     rank.net[3].weight.untyped_storage().resize_(0)
     freed.set()
-    assert rank.end() is Outcome.TORN
+    assert rank.end() is CopyOutcome.TORN
 
 
 def test_the_cost_includes_the_time_on_the_training_stream(monkeypatch):
@@ -237,14 +237,14 @@ def test_a_copy_behind_an_aborted_collective_is_not_whole(monkeypatch):
             pytest.skip("this torch cannot tell that a script has aborted a group")
         join_nccl_group(monkeypatch)
         rank.begin()
-        assert rank.end() is Outcome.WHOLE
+        assert rank.end() is CopyOutcome.WHOLE
         torch.cuda._sleep(4_000_000_000)  # cycles, in place of a collective that is stuck
         rank.begin()
         dist.distributed_c10d._abort_process_group(dist.group.WORLD)
     else:
         rank.gpu.aborted = True
         rank.begin()
-    assert rank.end() is Outcome.ABORTED
+    assert rank.end() is CopyOutcome.ABORTED
 
 
 def test_a_group_that_is_destroyed_during_the_copy_does_not_spoil_it(monkeypatch):
@@ -261,7 +261,7 @@ def test_a_group_that_is_destroyed_during_the_copy_does_not_spoil_it(monkeypatch
         dist.destroy_process_group()
     else:
         rank.gpu.aborted = True
-    assert rank.end() is Outcome.WHOLE
+    assert rank.end() is CopyOutcome.WHOLE
 
 
 def test_only_what_waits_for_the_optimizer_may_be_copied_on_a_side_stream():

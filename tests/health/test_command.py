@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from phalanx_launcher.agent.health import Health, command
+from phalanx_launcher.agent.health import HealthMonitor, command
 from phalanx_launcher.agent.health.monitor import MAX_VERDICT
 from phalanx_train.errors import UsageError
 from tests.harness.machine import PATIENCE, eventually, marked
@@ -15,11 +15,11 @@ from tests.harness.machine import PATIENCE, eventually, marked
 # As in an agent, orphans become its children. It has one child of its own, whose exit code must keep.
 SUBREAPER = """
 import asyncio, subprocess, sys
-from phalanx_launcher.agent.health import Health
+from phalanx_launcher.agent.health import HealthMonitor
 from phalanx_launcher.util.processes import adopt_orphans, descendants
 adopt_orphans()
 other = subprocess.Popen(["sh", "-c", "exit 7"])
-print(asyncio.run(Health(sys.argv[1], 10).check()), other.wait(), descendants())
+print(asyncio.run(HealthMonitor(sys.argv[1], 10).check()), other.wait(), descendants())
 """
 
 
@@ -48,11 +48,11 @@ def started(monkeypatch, tmp_path):
     ],
 )
 async def test_the_verdict_has_the_ending_and_the_last_line(text, verdict):
-    assert await Health(text, 10).check() == verdict
+    assert await HealthMonitor(text, 10).check() == verdict
 
 
 async def test_a_long_line_is_cut():
-    verdict = await Health("head -c 3000000 /dev/zero; false", 10).check()
+    verdict = await HealthMonitor("head -c 3000000 /dev/zero; false", 10).check()
     assert verdict.startswith("the health check exited 1: \\x00") and len(verdict) == MAX_VERDICT
 
 
@@ -69,13 +69,13 @@ async def test_a_long_line_is_cut():
 def test_a_command_that_cannot_run_is_refused_at_once(tmp_path, text, interval, message):
     (tmp_path / "plain").touch()
     with pytest.raises(UsageError, match=message):
-        Health(text, interval)
+        HealthMonitor(text, interval)
 
 
 async def test_a_command_that_does_not_end_is_killed_with_all_that_it_started(monkeypatch, started):
     monkeypatch.setattr(command, "TIME_LIMIT", 1)
     text = "trap '' TERM; sleep 100 & timeout 100 sleep 100 & echo waiting; wait"
-    assert await Health(text, 10).check() == "the health check did not end in 1 s: waiting"
+    assert await HealthMonitor(text, 10).check() == "the health check did not end in 1 s: waiting"
     eventually(lambda: not started(), "its processes to end", timeout=10)
 
 
@@ -93,7 +93,7 @@ def test_the_command_dies_with_an_agent_that_is_killed(started):
 
 
 async def test_the_command_ends_with_the_watch_and_that_is_no_fault(started, watching):
-    health = Health("sleep 100", 0.01)
+    health = HealthMonitor("sleep 100", 0.01)
     async with watching(health) as told:
         await asyncio.to_thread(eventually, lambda: "sleep" in started(), "the command")
     eventually(lambda: not started(), "the command to end", timeout=10)
@@ -101,7 +101,9 @@ async def test_the_command_ends_with_the_watch_and_that_is_no_fault(started, wat
 
 
 async def test_those_who_ask_during_a_run_share_the_next(tmp_path):
-    health = Health("test ! -e sick; code=$?; echo >>runs; until test -e go; do sleep 0.01; done; exit $code", 10)
+    health = HealthMonitor(
+        "test ! -e sick; code=$?; echo >>runs; until test -e go; do sleep 0.01; done; exit $code", 10
+    )
     first = asyncio.create_task(health.check())
     await asyncio.to_thread(eventually, (tmp_path / "runs").exists, "the first run")
     (tmp_path / "sick").touch()

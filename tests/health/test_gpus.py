@@ -6,7 +6,7 @@ import time
 import pynvml
 import pytest
 
-from phalanx_launcher.agent.health import Health, probe
+from phalanx_launcher.agent.health import HealthMonitor, probe
 from tests.harness.machine import eventually
 from tests.harness.nvml import LINK_ASLEEP, LINK_DOWN, LINK_UP, FakeNvml
 
@@ -15,7 +15,7 @@ uuid = FakeNvml.uuid
 
 @pytest.fixture
 def health(nvml, machine):
-    return Health(None, 1000, machine.root)
+    return HealthMonitor(None, 1000, machine.root)
 
 
 async def test_under_an_old_driver_only_an_xid_that_calls_for_a_reset_counts_and_it_stands(nvml, health):
@@ -66,7 +66,7 @@ async def test_an_ecc_error_that_the_gpu_has_contained_does_not_count(nvml, heal
 
 async def test_an_xid_is_told_without_waiting_for_the_interval_or_a_slow_command(nvml, machine, watching, monkeypatch):
     monkeypatch.setattr("psutil.PROCFS_PATH", "/proc")
-    health = Health("sleep 1000", 1000, machine.root)
+    health = HealthMonitor("sleep 1000", 1000, machine.root)
     slow = asyncio.create_task(health.check())
     async with watching(health) as told:
         await asyncio.to_thread(eventually, lambda: nvml.driver.sets, "the subscription")
@@ -141,7 +141,7 @@ async def test_an_error_that_names_no_fault_is_none_and_other_gpus_are_still_wat
 async def test_only_the_visible_gpus_are_watched(nvml, machine, monkeypatch, visible, watched):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     for number, gpu in enumerate(nvml.gpus):
-        health = Health(None, 1000, machine.root)
+        health = HealthMonitor(None, 1000, machine.root)
         gpu.remap_failed = True
         assert bool(await health.check()) == (number in watched)
         gpu.remap_failed = False
@@ -165,7 +165,7 @@ async def test_a_lost_gpu_counts_only_if_it_is_ours(nvml, health, monkeypatch, v
 
 async def test_without_a_driver_the_probes_are_off_quietly(nvml, machine, caplog, watching):
     nvml.driver.init_error = pynvml.NVML_ERROR_DRIVER_NOT_LOADED
-    async with watching(Health(None, 0.01, machine.root)) as told:
+    async with watching(HealthMonitor(None, 0.01, machine.root)) as told:
         assert [await told.get() for _ in range(3)] == [""] * 3
     assert not caplog.records
 
@@ -173,8 +173,8 @@ async def test_without_a_driver_the_probes_are_off_quietly(nvml, machine, caplog
 @pytest.mark.parametrize("from_the_start", [False, True])
 async def test_a_hung_driver_holds_nobody_and_counts_only_while_it_lasts(nvml, health, monkeypatch, from_the_start):
     assert from_the_start or await health.check() == ""
-    monkeypatch.setattr(probe, "PATIENCE", 0.1)
-    monkeypatch.setattr(probe, "FIRST_PATIENCE", 0.1)
+    monkeypatch.setattr(probe, "TIMEOUT", 0.1)
+    monkeypatch.setattr(probe, "FIRST_TIMEOUT", 0.1)
     nvml.driver.hung = True
     assert await asyncio.wait_for(asyncio.gather(*(health.check() for _ in range(5))), 10) == [""] * 5
     monkeypatch.setattr(probe, "SILENCE", 0.05)
@@ -188,7 +188,7 @@ async def test_a_hung_driver_holds_nobody_and_counts_only_while_it_lasts(nvml, h
 
 
 async def test_nvml_is_started_once_and_let_go_when_the_watch_ends(nvml, machine, watching):
-    health = Health(None, 0.01, machine.root)
+    health = HealthMonitor(None, 0.01, machine.root)
     await health.check()
     starts = nvml.driver.starts
     async with watching(health) as told:
@@ -199,7 +199,7 @@ async def test_nvml_is_started_once_and_let_go_when_the_watch_ends(nvml, machine
 
 
 async def test_the_watch_ends_though_the_driver_hangs(nvml, health, watching, monkeypatch):
-    monkeypatch.setattr(probe, "PATIENCE", 0.1)
+    monkeypatch.setattr(probe, "TIMEOUT", 0.1)
     await health.check()
     nvml.driver.hung = True
     async with watching(health):
@@ -210,7 +210,7 @@ async def test_the_watch_ends_though_the_driver_hangs(nvml, health, watching, mo
 
 async def test_an_interval_of_zero_turns_every_probe_off(nvml, machine, watching):
     nvml.gpus[0].remap_failed = True
-    health = Health(None, 0, machine.root)
+    health = HealthMonitor(None, 0, machine.root)
     async with watching(health) as told:
         assert await health.check() == ""
         await asyncio.sleep(0.1)

@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 
-from phalanx_launcher.agent.health import Health, memory
+from phalanx_launcher.agent.health import HealthMonitor, memory
 
 GIB = 1 << 30
 
 
 @pytest.fixture
 def health(machine):
-    return Health(None, 1000, machine.root)
+    return HealthMonitor(None, 1000, machine.root)
 
 
 def interface(machine, name, state, device=True):
@@ -119,7 +119,7 @@ async def test_a_bonded_port_counts_only_with_its_bond(machine, health):
 
 async def test_the_watch_tells_of_a_fault_and_of_its_end(machine, watching):
     interface(machine, "eth0", "up")
-    async with watching(Health(None, 0.01, machine.root)) as told:
+    async with watching(HealthMonitor(None, 0.01, machine.root)) as told:
         for state, verdict in (("up", ""), ("down", "the link is down on eth0"), ("up", "")):
             interface(machine, "eth0", state)
             while await told.get() != verdict:

@@ -58,8 +58,8 @@ def test_an_xid_moves_the_job_to_the_spare_and_costs_no_step_and_no_restart(job,
     assert (nvml.driver.users, nvml.driver.sets) == (0, 0)
 
 
-@pytest.mark.parametrize("heir", ["c", pytest.param("a", marks=pytest.mark.campaign)])
-def test_a_worker_that_a_lost_gpu_keeps_from_dying_holds_up_only_its_own_node(job, tmp_path, heir):
+@pytest.mark.parametrize("replacement", ["c", pytest.param("a", marks=pytest.mark.campaign)])
+def test_a_worker_that_a_lost_gpu_keeps_from_dying_holds_up_only_its_own_node(job, tmp_path, replacement):
     """That node has the store and the only copy of its shard, so it must not just leave."""
     nvml = FakeNvml(tmp_path / "nvml")
     stuck, other = (job.points.hold("step", epoch=1, step=3, rank=rank) for rank in (0, 1))
@@ -68,7 +68,7 @@ def test_a_worker_that_a_lost_gpu_keeps_from_dying_holds_up_only_its_own_node(jo
     nodes = [a, job.start("b", "--node-rank=1", "--rdzv-conf=is_host=0")]
     other.reached()
     job.sealed(2)
-    if heir == "c":
+    if replacement == "c":
         nodes.append(job.start("c", "--node-rank=1000", "--rdzv-conf=is_host=0"))
         job.warm(nodes[-1])
     with undying(stuck.reached().pid):
@@ -76,12 +76,12 @@ def test_a_worker_that_a_lost_gpu_keeps_from_dying_holds_up_only_its_own_node(jo
         other.release("crash")
         a.says("are not waited for: GPU 0 has fallen off the bus")
         job.until(lambda view: view.job.epoch == 2, "the next epoch")
-        if heir == "c":
+        if replacement == "c":
             eventually(lambda: job.points.seen("finished"), "the job to go on")
         assert not job.points.seen("start", epoch=2, node="a")
 
     assert {node.exit_code() for node in nodes} == {0}
-    assert hosts(job)[2, 0] == heir and {point.step for point in job.points.seen("restored", epoch=2)} == {2}
+    assert hosts(job)[2, 0] == replacement and {point.step for point in job.points.seen("restored", epoch=2)} == {2}
 
 
 def test_a_spare_whose_check_has_come_to_fail_is_given_no_ranks(job):

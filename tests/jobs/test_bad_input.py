@@ -88,9 +88,9 @@ def test_garbage_at_every_port_and_unfit_latecomers_cost_a_job_nothing(job):
 
     listening = [each.laddr for node in (a, b) for each in node.agent.net_connections() if each.status == "LISTEN"]
     assert {address.ip for address in listening} == {"127.0.0.1"} and len(listening) >= 4
-    desk = next(process for process in job.processes() if process.pid == worker.pid).environ()[SOCKET_VARIABLE]
+    worker_server = next(process for process in job.processes() if process.pid == worker.pid).environ()[SOCKET_VARIABLE]
     doors = [(socket.AF_INET, socket.SOCK_STREAM, tuple(address)) for address in listening]
-    doors.append((socket.AF_UNIX, socket.SOCK_SEQPACKET, socket_address(desk)))
+    doors.append((socket.AF_UNIX, socket.SOCK_SEQPACKET, socket_address(worker_server)))
     request = b"POST /v3/kv/txn HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
     dice = random.Random(0)
     garbage = [b"\xff" * 64, b"\x04\0\0\0\xc1\xc1\xc1\xc1", request % 3 + b"[[[", request % 10**12, b"\0"]

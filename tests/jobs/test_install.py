@@ -58,10 +58,10 @@ def test_from_a_wheel_the_example_survives_the_drill_of_make_run(job, source, tm
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     commands = install(next(tmp_path.glob("*.whl")), tmp_path / "environment")
     shutil.copytree(source / "examples", job.folder / "examples")
-    recipe = run("make", "--silent", "--dry-run", "--old-file=.venv/installed", f"BIN={commands}", "run", cwd=source)
+    config = run("make", "--silent", "--dry-run", "--old-file=.venv/installed", f"BIN={commands}", "run", cwd=source)
     shutil.rmtree(source)
 
-    drill = job.launch("drill", [*recipe.split(), "--steps=32", "--batch=2"])
+    drill = job.launch("drill", [*config.split(), "--steps=32", "--batch=2"])
     assert drill.exit_code(timeout=200) == 0
     assert re.findall(r"^(\S+) +(rank \d|\w+) +(\d+) +[\d.]+ s +\d+ +(\d+)$", drill.log, re.MULTILINE) == [
         ("kill-worker", "rank 3", "8", "3"),

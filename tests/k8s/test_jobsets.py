@@ -64,10 +64,10 @@ def test_a_rendered_jobset_trains_through_a_death_and_a_cordon_to_the_same_bits(
     victim.process.kill()
     assert resumed(job, 2, 4) == (5, {spare.name, survivor.name})
 
-    heir = kubelet.started(4)[-1]
-    assert heir.index == victim.index
+    replacement = kubelet.started(4)[-1]
+    assert replacement.index == victim.index
     cordon.reached(4)
-    view = job.until(lambda view: agent_of(view, heir), "the replacement to join")
+    view = job.until(lambda view: agent_of(view, replacement), "the replacement to join")
     assert view.job.epoch == 2
     cluster.change_node(spare.node, unschedulable=True)
     job.until(lambda view: view.job.move, "the move")
@@ -75,14 +75,14 @@ def test_a_rendered_jobset_trains_through_a_death_and_a_cordon_to_the_same_bits(
     cordon.release()
     step, pods = resumed(job, 3, 4)
     assert step == max(point.step for point in job.points.seen("step", epoch=2))
-    assert pods == {heir.name, survivor.name}
+    assert pods == {replacement.name, survivor.name}
     cluster.change_node(spare.node, unschedulable=False)
     job.until(lambda view: not view.concerns, "the cordon to be lifted")
     end.release()
 
     assert cluster.outcome()["type"] == "Complete"
     assert job.digests() == undisturbed
-    assert [each.exit_code() for each in (spare, survivor, heir)] == [0, 0, 0]
+    assert [each.exit_code() for each in (spare, survivor, replacement)] == [0, 0, 0]
     assert len(kubelet.containers) == 4
     assert "the job succeeded in RRP epoch 3, restart count 0" in spare.message
     assert not any(each.process.lines("cannot") for each in kubelet.containers)
@@ -100,10 +100,13 @@ def test_only_a_deleted_pod_is_replaced_with_no_step_lost_and_a_late_pod_takes_t
     assert leaver.exit_code() == 75
     assert "leaving after SIGTERM" in leaver.message
 
-    heir = kubelet.started(3)[-1]
+    replacement = kubelet.started(3)[-1]
     step, pods = resumed(job, 2, 2)
-    assert (step, pods) == (max(point.step for point in job.points.seen("step", epoch=1)), {stayer.name, heir.name})
-    assert stayer.exit_code() == heir.exit_code() == 0
+    assert (step, pods) == (
+        max(point.step for point in job.points.seen("step", epoch=1)),
+        {stayer.name, replacement.name},
+    )
+    assert stayer.exit_code() == replacement.exit_code() == 0
 
     kubelet.pulling = set()
     late = kubelet.started(4)[-1]
@@ -187,8 +190,8 @@ def test_kubeflows_variables_work_without_permissions_and_when_a_replacement_rep
     hold.release()
 
     assert cluster.outcome()["type"] == "Complete"
-    heir = kubelet.containers[-1]
-    assert {point.rank: point.node for point in job.points.seen("finished")} == {0: host.name, 1: heir.name}
+    replacement = kubelet.containers[-1]
+    assert {point.rank: point.node for point in job.points.seen("finished")} == {0: host.name, 1: replacement.name}
     assert resumed(job, 2, 2)[0] >= 3
     assert [len(each.process.lines("cannot")) for each in kubelet.containers] == [1, 1, 1]
     assert "forbidden" in host.process.says("cannot read this pod's Pod or Node")

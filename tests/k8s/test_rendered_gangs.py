@@ -87,9 +87,9 @@ def test_a_rendered_gang_is_placed_and_repaired_and_ends_with_the_same_bits(
     victim.process.kill()
     assert resumed(job, 2, 4) == (5, {each.name for each in pods} - {victim.name})
 
-    heir = kubelet.started(4)[-1]
-    assert racks[heir.node] == "b" and heir.node != victim.node
-    job.until(lambda view: agent_of(view, heir), "the replacement to join")
+    replacement = kubelet.started(4)[-1]
+    assert racks[replacement.node] == "b" and replacement.node != victim.node
+    job.until(lambda view: agent_of(view, replacement), "the replacement to join")
     later.release()
     assert cluster.outcome()["type"] == "Complete"
     assert job.digests() == undisturbed

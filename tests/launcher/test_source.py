@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phalanx_launcher.zygote.source import Script
+from phalanx_launcher.zygote.source import ScriptSource
 
 SCRIPT = """'''é'''
 import os
@@ -31,7 +31,7 @@ PIECES = [
 
 def script(folder, data):
     (folder / "s.py").write_bytes(data)
-    return Script([str(folder / "s.py")])
+    return ScriptSource([str(folder / "s.py")])
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ def library(tmp_path):
 class Rank:
     def __init__(self, library, monkeypatch):
         self.driver, self.page, self._stream = ctypes.CDLL(library), ControlPage.create(), 0
-        self.vitals = self.page.vitals(1)
-        self._arrivals = Arrivals(self.vitals)
+        self.counters = self.page.counters(1)
+        self._arrivals = Arrivals(self.counters)
         monkeypatch.setattr(streams, "_DRIVER", library)
         monkeypatch.setattr(streams, "current_stream", lambda _: self._stream)
 
@@ -32,7 +32,7 @@ class Rank:
         self._stream = stream
         for _ in range(count):
             self._arrivals.expect(gpu)
-            self.vitals.count_collective(True)
+            self.counters.count_collective(True)
 
     def flag(self, name):
         return ctypes.c_int.in_dll(self.driver, name)
@@ -48,12 +48,12 @@ def rank(library, monkeypatch):
 def test_the_mark_follows_the_stream_through_the_steps_that_the_host_has_left_behind(rank):
     for step in (1, 2):
         rank.issue(2)
-        rank.vitals.advance(step)
+        rank.counters.advance(step)
     marks = []
     for _ in range(6):
-        marks.append(rank.vitals.arrived)
+        marks.append(rank.counters.arrived)
         rank.driver.run(0, 1)
-    assert marks == [(0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (1, 2)] and rank.vitals.mark == (2, 0)
+    assert marks == [(0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (1, 2)] and rank.counters.mark == (2, 0)
 
 
 def test_a_stream_that_is_ahead_does_not_hide_one_that_is_stuck_on_any_gpu(rank):
@@ -61,18 +61,18 @@ def test_a_stream_that_is_ahead_does_not_hide_one_that_is_stuck_on_any_gpu(rank)
     rank.issue(stream=1, gpu=0)
     rank.issue(2)
     rank.driver.run(0, 4)
-    assert rank.vitals.arrived == (0, 2)
+    assert rank.counters.arrived == (0, 2)
     rank.driver.run(1, 1)
-    assert rank.vitals.arrived == (0, 5)
+    assert rank.counters.arrived == (0, 5)
 
 
 def test_slots_are_used_again_but_not_before_the_gpu_has_come_to_them_and_a_new_epoch_has_none(rank):
     rank.issue(SLOTS - 1)
     rank.driver.run(0, SLOTS)
     rank.issue(SLOTS + 9)
-    assert rank.vitals.arrived == (0, SLOTS - 1)
+    assert rank.counters.arrived == (0, SLOTS - 1)
     rank.page.begin()
-    assert not any(rank.vitals.slots)
+    assert not any(rank.counters.slots)
 
 
 def test_nothing_is_put_into_a_graph_and_the_marks_go_on_after_its_capture(rank):
@@ -80,9 +80,9 @@ def test_nothing_is_put_into_a_graph_and_the_marks_go_on_after_its_capture(rank)
     rank.issue(2)
     rank.flag("capturing").value = False
     rank.issue(2)
-    assert rank.vitals.arrived == (0, 2)
+    assert rank.counters.arrived == (0, 2)
     rank.driver.run(0, 1)
-    assert rank.vitals.arrived == (0, 3)
+    assert rank.counters.arrived == (0, 3)
 
 
 @pytest.mark.parametrize("driver", ["refusing", "absent", "another"])
@@ -91,7 +91,7 @@ def test_without_the_drivers_help_the_hosts_count_stands(rank, monkeypatch, driv
     if driver != "refusing":
         monkeypatch.setattr(streams, "_DRIVER", "libc.so.6" if driver == "another" else "absent.so")
     rank.issue(3)
-    assert rank.vitals.arrived == (0, 3)
+    assert rank.counters.arrived == (0, 3)
 
 
 def test_the_gpu_is_found_in_each_shape_of_arguments(monkeypatch):
@@ -132,12 +132,12 @@ def test_the_rank_whose_gpu_is_stuck_is_named_and_not_the_one_that_waits_to_log_
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_the_mark_waits_for_the_stream_and_a_capture_succeeds():
-    vitals, tensor = ControlPage.create().vitals(0), torch.ones(8, device="cuda")
-    arrivals = Arrivals(vitals)
+    counters, tensor = ControlPage.create().counters(0), torch.ones(8, device="cuda")
+    arrivals = Arrivals(counters)
 
     def issue():
         arrivals.expect(gpu_of([[tensor]]))
-        vitals.count_collective(True)
+        counters.count_collective(True)
 
     issue()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -147,6 +147,6 @@ def test_on_a_gpu_the_mark_waits_for_the_stream_and_a_capture_succeeds():
     torch.cuda.synchronize()
     torch.cuda._sleep(2_000_000_000)  # cycles: about a second
     issue()
-    assert vitals.arrived == (0, 2)
+    assert counters.arrived == (0, 2)
     torch.cuda.synchronize()
-    assert vitals.arrived == (0, 3) and tensor.tolist() == [2] * 8
+    assert counters.arrived == (0, 3) and tensor.tolist() == [2] * 8

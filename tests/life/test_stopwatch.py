@@ -32,8 +32,8 @@ def test_collectives_that_overlap_count_once_and_one_long_step_does_not_count(mo
     monkeypatch.setattr(
         stopwatch, "time", type("time", (), dict.fromkeys(["monotonic", "perf_counter"], lambda: clock[0]))
     )
-    vitals = ControlPage.create().vitals(0)
-    watch = stopwatch.Stopwatch(vitals, torch.device("cpu"))
+    counters = ControlPage.create().counters(0)
+    watch = stopwatch.Stopwatch(counters, torch.device("cpu"))
 
     def later(seconds, action):
         clock[0] += seconds
@@ -47,11 +47,11 @@ def test_collectives_that_overlap_count_once_and_one_long_step_does_not_count(mo
             later(2, lambda: watch.follow(first, None))  # noqa: B023
             later(2, lambda: watch.follow(second, None))  # noqa: B023
             later(0.5, watch.end_step)
-    assert vitals.outside == pytest.approx(1.5)
+    assert counters.outside == pytest.approx(1.5)
 
 
 def test_the_collectives_after_the_last_step_are_not_kept():
-    watch = stopwatch.Stopwatch(ControlPage.create().vitals(0), torch.device("cpu"))
+    watch = stopwatch.Stopwatch(ControlPage.create().counters(0), torch.device("cpu"))
     while not watch.running:
         watch.begin_step()
     assert [watch.begin_collective() for _ in range(20_000)][-1] is None and not watch.running
@@ -104,25 +104,25 @@ class Cuda:
 
 
 def test_only_the_ranks_own_gpu_is_used_and_not_while_it_captures_and_an_error_ends_only_the_measuring(monkeypatch):
-    cuda, vitals = Cuda(monkeypatch), ControlPage.create().vitals(0)
-    watch = stopwatch.Stopwatch(vitals, torch.device("cuda", 3))
+    cuda, counters = Cuda(monkeypatch), ControlPage.create().counters(0)
+    watch = stopwatch.Stopwatch(counters, torch.device("cuda", 3))
     cuda.train(watch, 5)
     cuda.capturing = {3}
     cuda.train(watch, 2)
     cuda.capturing = set()
     cuda.train(watch, 8)
-    assert cuda.used == {3} and vitals.outside == pytest.approx(0.002)
+    assert cuda.used == {3} and counters.outside == pytest.approx(0.002)
     cuda.broken = True
     cuda.train(watch, 2)
-    assert not watch.running and not vitals.outside
+    assert not watch.running and not counters.outside
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_the_time_is_the_streams_and_not_the_hosts(monkeypatch):
     monkeypatch.setattr(stopwatch, "_INTERVAL", 0)
-    vitals, tensor = ControlPage.create().vitals(0), torch.ones(8, device="cuda")
-    watch = stopwatch.Stopwatch(vitals, tensor.device)
+    counters, tensor = ControlPage.create().counters(0), torch.ones(8, device="cuda")
+    watch = stopwatch.Stopwatch(counters, tensor.device)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
         for _ in range(12):
@@ -134,4 +134,4 @@ def test_on_a_gpu_the_time_is_the_streams_and_not_the_hosts(monkeypatch):
             torch.cuda.synchronize()
     finally:
         dist.destroy_process_group()
-    assert vitals.outside > 0.02
+    assert counters.outside > 0.02

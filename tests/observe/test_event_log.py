@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from phalanx_launcher.observe.emitter import Chronicle
-from phalanx_launcher.observe.log_writer import Journal
-from phalanx_train.protocol.records import Agent, Checkpoint, Concern, Job, Move, Peer, Phase, Spec, Standing
+from phalanx_launcher.observe.emitter import EventEmitter
+from phalanx_launcher.observe.log_writer import EventLogWriter
+from phalanx_train.protocol.records import AgentRecord, Checkpoint, Concern, Job, Move, Peer, Phase, Spec, Standing
 from tests.observe.looks import json_lines
 
 
@@ -17,15 +17,15 @@ def test_writers_share_a_file_after_a_torn_line_and_past_a_frozen_lock(tmp_path)
     path.write_text('{"torn')
     with path.open() as frozen:
         fcntl.flock(frozen, fcntl.LOCK_EX)
-        first = Journal(path)
+        first = EventLogWriter(path)
         first.append(b"first")
         first.close()
     lines = {letter: letter * 20_000 for letter in "abc"}
-    journals = {letter: Journal(path) for letter in lines}
+    log_writers = {letter: EventLogWriter(path) for letter in lines}
     for letter in [*lines] * 50:
-        journals[letter].append(lines[letter].encode())
-    for journal in journals.values():
-        journal.close()
+        log_writers[letter].append(lines[letter].encode())
+    for log_writer in log_writers.values():
+        log_writer.close()
     written = path.read_text().splitlines()
     assert written[:2] == ['{"torn', "first"] and sorted(written[2:]) == sorted([*lines.values()] * 50)
 
@@ -34,22 +34,22 @@ def test_each_change_is_one_event_and_seals_are_few(tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("phalanx_train"), "propagate", False)  # xdist cannot report a surrogate
     me = Peer("a", "1", "host", 1, 2)
     job = Job(run=1, key="k", spec=Spec("", 1, 1), epoch=1, phase=Phase.RUN, members=(me,))
-    presence = SimpleNamespace(record=Agent(run=1, peer=me))
+    agent_lease = SimpleNamespace(record=AgentRecord(run=1, peer=me))
     settings = SimpleNamespace(job_id="j", node="a", workers=2, path=())
     membership = SimpleNamespace(
-        settings=settings, job=job, presence=presence, me=me, board=SimpleNamespace(revision=1), joined=True
+        settings=settings, job=job, agent_lease=agent_lease, me=me, watcher=SimpleNamespace(revision=1), joined=True
     )
-    chronicle = Chronicle(membership, Journal(tmp_path / "log"))
-    chronicle.catch_up()
+    emitter = EventEmitter(membership, EventLogWriter(tmp_path / "log"))
+    emitter.catch_up()
     for step in range(1, 100):
-        chronicle.progressed(Checkpoint(1, step), None)
-    presence.record = replace(presence.record, suspect="Xid 79\n\x1b[2J")
+        emitter.progressed(Checkpoint(1, step), None)
+    agent_lease.record = replace(agent_lease.record, suspect="Xid 79\n\x1b[2J")
     membership.job = replace(job, move=Move("a", "it is suspect"), barred=(Concern("b", Standing.DRAINED),))
-    chronicle.catch_up()
-    chronicle.catch_up()
+    emitter.catch_up()
+    emitter.catch_up()
     logging.getLogger("phalanx_train.anything").warning("cannot read %s", "caf\udce9")
     membership.job = job
-    chronicle.end(0)
+    emitter.end(0)
     logging.getLogger("phalanx_train.anything").warning("too late")
 
     text = (tmp_path / "log").read_text()

@@ -6,7 +6,7 @@ from phalanx_launcher.cli.screen import draw
 from phalanx_launcher.cli.status import read_view, summarise
 from phalanx_launcher.util import jobs
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Agent, Concern, Job, Move, Peer, Phase, Spec, Stall, Standing
+from phalanx_train.protocol.records import AgentRecord, Concern, Job, Move, Peer, Phase, Spec, Stall, Standing
 from phalanx_train.protocol.view import Seen, View
 from tests.observe.looks import status
 
@@ -40,9 +40,9 @@ def test_status_shows_each_concern_and_the_move_on_any_terminal():
         move=Move("a", "it is suspect", step=70),
     )
     records = [
-        Agent(run=1, peer=a, suspect="Xid 79\n\x1b[2Jé", slow="rank 1 takes twice as long"),
-        Agent(run=1, peer=b, stopped=2, stall=Stall(3, ((69, 4), (69, 3)))),
-        Agent(run=1, peer=c, stopped=2, stall=Stall(2, ()), leaving="SIGTERM"),
+        AgentRecord(run=1, peer=a, suspect="Xid 79\n\x1b[2Jé", slow="rank 1 takes twice as long"),
+        AgentRecord(run=1, peer=b, stopped=2, stall=Stall(3, ((69, 4), (69, 3)))),
+        AgentRecord(run=1, peer=c, stopped=2, stall=Stall(2, ()), leaving="SIGTERM"),
     ]
     summary = summarise(View(Keys("j"), job, 1, {one.peer.node: Seen(one, 1) for one in records}, {}, ()))
     standings = [node["standings"] for node in summary["nodes"]]

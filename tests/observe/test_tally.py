@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 from msgspec.structs import replace
 
-from phalanx_launcher.observe.tally import MAX_MARKS, Effective, Stint, Tally, effective, extend, thin
+from phalanx_launcher.observe.tally import MAX_MARKS, EffectiveTime, Stint, Tally, effective, extend, thin
 from phalanx_train.protocol.records import Job, Phase, Spec, encode
 
 JOB = Job(run=1, key="", spec=Spec("", 1, 1), epoch=1, phase=Phase.RUN)
@@ -34,10 +34,10 @@ def test_the_tally_follows_uneven_steps_through_rollbacks_at_a_constant_size(eve
 
 
 def test_between_epochs_time_runs_on_and_only_sealed_steps_count():
-    assert effective(TALLY, JOB, 11, 1103) == Effective(100, 100, None)
-    assert effective(TALLY, replace(JOB, phase=Phase.WAITING), 11, 1200) == Effective(200, 50, None)
-    assert effective(TALLY, replace(JOB, epoch=2), 0, 1200) == Effective(200, 0, None)
-    assert effective(TALLY, replace(JOB, phase=Phase.FAILED), 11, 9999) == Effective(100, 50, None)
+    assert effective(TALLY, JOB, 11, 1103) == EffectiveTime(100, 100, None)
+    assert effective(TALLY, replace(JOB, phase=Phase.WAITING), 11, 1200) == EffectiveTime(200, 50, None)
+    assert effective(TALLY, replace(JOB, epoch=2), 0, 1200) == EffectiveTime(200, 0, None)
+    assert effective(TALLY, replace(JOB, phase=Phase.FAILED), 11, 9999) == EffectiveTime(100, 50, None)
 
 
 def test_steps_sealed_after_a_dead_writers_last_tally_count_at_its_pace():

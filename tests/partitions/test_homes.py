@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from phalanx_train.checkpoint.transfer import Courier
+from phalanx_train.checkpoint.transfer import ShardClient
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net.peers import Pool
 from phalanx_train.store import secret
@@ -36,7 +36,7 @@ def home(job, name):
 
 async def fetch(view, key):
     with contextlib.closing(Pool(key)) as pool:
-        return await Courier(Vault(), pool).fetch(view.job.members[1], view.job.epoch, 1, view.seals[0].checkpoint)
+        return await ShardClient(Vault(), pool).fetch(view.job.members[1], view.job.epoch, 1, view.seals[0].checkpoint)
 
 
 def test_a_job_forms_and_recovers_across_homes_and_another_home_gets_nothing(job, network):

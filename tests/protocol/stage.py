@@ -10,7 +10,7 @@ from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import (
     START,
     Accusation,
-    Agent,
+    AgentRecord,
     Cause,
     Checkpoint,
     Fault,
@@ -19,7 +19,7 @@ from phalanx_train.protocol.records import (
     Phase,
     Spec,
 )
-from phalanx_train.protocol.view import Ledger
+from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.memory import MemoryStore
 from phalanx_train.store.types import Span
 
@@ -30,24 +30,24 @@ class Stage:
         self.keys, self.spec = Keys(job_id), Spec("0", least or size, size, **spec)
         self.now, self.reachable_since = 0.0, -math.inf
         self.agents, self.leases, self._racks = {}, {}, dict(racks)
-        self._ledger, self._seen, self._shared, self._wide = Ledger(self.keys), 1, shared, wide
+        self._record_cache, self._seen, self._shared, self._wide = RecordCache(self.keys), 1, shared, wide
         for node in nodes:
             self.join(node)
 
     @property
     def view(self):
-        self._ledger.apply(self.store.changes(Span.prefix("/"), self._seen), self.now)
+        self._record_cache.apply(self.store.changes(Span.prefix("/"), self._seen), self.now)
         self._seen = self.store.revision
-        return self._ledger.view(self.now, self.reachable_since)
+        return self._record_cache.view(self.now, self.reachable_since)
 
     @property
     def job(self):
         return self.view.job
 
     @property
-    def board(self):
+    def watcher(self):
         assert self.view
-        return self._ledger.job
+        return self._record_cache.job
 
     @property
     def gang(self):
@@ -57,13 +57,13 @@ class Stage:
         workers, path = 2 if node in self._wide else 1, tuple(self._racks.get(node, ""))
         peer = Peer(node, f"{node}{self.store.revision}", "127.0.0.1", 1, workers, self._shared, path=path)
         self.leases[node] = self.store.grant()
-        if self.view and self._ledger.agents:
-            self.agents[node] = Agent(run=self.job.run, peer=peer, stopped=self.job.over)
+        if self.view and self._record_cache.agents:
+            self.agents[node] = AgentRecord(run=self.job.run, peer=peer, stopped=self.job.over)
             return self.say(node)
         job = actions.new_run(self.view and self.job, self.spec, "key", node)
-        self.agents[node] = Agent(run=job.run, peer=peer, stopped=job.over)
+        self.agents[node] = AgentRecord(run=job.run, peer=peer, stopped=job.over)
         return self.store.transact(
-            actions.found(self.keys, self._ledger.job, job, self.agents[node], self.leases[node])
+            actions.found(self.keys, self._record_cache.job, job, self.agents[node], self.leases[node])
         )
 
     def say(self, node, **changes):
@@ -113,7 +113,7 @@ class Stage:
         for node, agent in self.agents.items():
             held = Holding(name, {rank: checksums[rank] for rank, nodes in enumerate(holders) if node in nodes})
             self.agents[node] = replace(agent, holdings=(*agent.holdings, held))
-        assert self.store.transact(actions.seal(self.keys, self.board, name, checksums, previous))
+        assert self.store.transact(actions.seal(self.keys, self.watcher, name, checksums, previous))
         return name
 
     def decide(self):

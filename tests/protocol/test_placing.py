@@ -7,7 +7,7 @@ from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import (
-    Agent,
+    AgentRecord,
     Checkpoint,
     Holding,
     Job,
@@ -18,7 +18,7 @@ from phalanx_train.protocol.records import (
     encode,
     manifest_hash,
 )
-from phalanx_train.protocol.view import Ledger
+from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import MAX_OPERATIONS, Delete, Put, Span, Txn
@@ -91,21 +91,21 @@ async def test_commits_for_16384_gpus_go_through_a_stock_etcd(etcd):
     async def advance(now):
         while True:
             await mirror.refresh()
-            decision = decide(ledger.view(now))
+            decision = decide(record_cache.view(now))
             assert await store.transact(decision.txn), decision.says
             if decision.says.startswith("Commit"):
                 await mirror.refresh()
-                return ledger.job.record
+                return record_cache.job.record
 
-    store, ledger, peers = (
+    store, record_cache, peers = (
         Endpoint.parse(etcd.endpoint).client(PATIENCE),
-        Ledger(keys),
+        RecordCache(keys),
         list(map(peer, range(size + 1))),
     )
-    mirror = Mirror(store, Span.prefix("/phalanx/"), lambda changes: ledger.apply(changes, 0))
+    mirror = Mirror(store, Span.prefix("/phalanx/"), lambda changes: record_cache.apply(changes, 0))
     try:
         await put([(keys.job, actions.new_run(None, Spec("0", size, size), "key", "none"))])
-        await put((keys.agent(each.node), Agent(run=1, peer=each, stopped=0)) for each in peers)
+        await put((keys.agent(each.node), AgentRecord(run=1, peer=each, stopped=0)) for each in peers)
         first = await advance(2)
         assert first.world_size == 16_384
 
@@ -113,7 +113,9 @@ async def test_commits_for_16384_gpus_go_through_a_stock_etcd(etcd):
         held = [{rank % 16_384: checksums[rank % 16_384] for rank in range(4 * i, 4 * i + 8)} for i in range(size)]
         holdings = {member: (Holding(sealed, each),) for member, each in zip(first.members, held, strict=True)}
         await put([(keys.seal(sealed), Seal(checkpoint=sealed, ranks=16_384, manifest=manifest_hash(checksums)))])
-        await put((keys.agent(p.node), Agent(run=1, peer=p, stopped=1, holdings=holdings.get(p, ()))) for p in peers)
+        await put(
+            (keys.agent(p.node), AgentRecord(run=1, peer=p, stopped=1, holdings=holdings.get(p, ()))) for p in peers
+        )
         await store.transact(Txn((), (Delete(Span(keys.agent(first.members[7].node))),)))
         second = await advance(3)
         assert (second.epoch, second.restore, len(second.sources)) == (2, sealed, size - 1)

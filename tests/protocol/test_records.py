@@ -7,7 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Accusation, Agent, Checkpoint, Claim, Job, RecordError, Seal, decode, encode
+from phalanx_train.protocol.records import (
+    Accusation,
+    AgentRecord,
+    Checkpoint,
+    Claim,
+    Job,
+    RecordError,
+    Seal,
+    decode,
+    encode,
+)
 from tests.protocol.stage import running
 
 names = st.text(st.characters(codec="utf-8"), min_size=1)
@@ -41,7 +51,7 @@ def keeps(now, stored):
 
 
 def test_the_records_of_the_first_release_open_whole():
-    kinds = {"board/job": Job, "accused/": Accusation, "agents/": Agent, "seals/": Seal, "claims/": Claim}
+    kinds = {"board/job": Job, "accused/": Accusation, "agents/": AgentRecord, "seals/": Seal, "claims/": Claim}
     stored = json.loads(Path(__file__).with_name("version-1.json").read_text())
     opened = set()
     for key, record in stored.items():

@@ -5,7 +5,7 @@ import pytest
 
 from phalanx_train.errors import ExitCode
 from phalanx_train.protocol import orders
-from phalanx_train.protocol.records import Agent, Checkpoint, Job, Move, Phase, decode, encode
+from phalanx_train.protocol.records import AgentRecord, Checkpoint, Job, Move, Phase, decode, encode
 from phalanx_train.protocol.view import NOTICE_WINDOW
 from tests.protocol.stage import Stage, running
 
@@ -123,4 +123,4 @@ def test_records_from_before_there_were_stops_still_open():
     del agent["stopping"]
     opened = decode("job", msgspec.json.encode(job), Job)
     assert (opened.move, opened.stop) == (Move("b", "the node is drained", step=8), "")
-    assert decode("agent", msgspec.json.encode(agent), Agent) == stage.agents["a"]
+    assert decode("agent", msgspec.json.encode(agent), AgentRecord) == stage.agents["a"]

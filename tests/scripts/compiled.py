@@ -25,4 +25,4 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 fence.arm(page := ControlPage.create(), 1)
 files, convert, ConvertFrame.__call__ = set(), ConvertFrame.__call__, note
 torch.compile(step, backend="aot_eager")(torch.ones(3))
-print(*sorted(files), page.vitals(0).mark[1])
+print(*sorted(files), page.counters(0).mark[1])

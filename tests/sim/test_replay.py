@@ -8,7 +8,7 @@ from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, Layout, Placement
 from phalanx_train.sim.ettr import HOUR, Regime
 from phalanx_train.sim.fleet import Fleet, populate, reference_tree
-from phalanx_train.sim.policies import Policy
+from phalanx_train.sim.policies import RepairPolicy
 from phalanx_train.sim.replay import locate, replay
 from phalanx_train.sim.sizing import Site, advise
 from phalanx_train.sim.trace import Outage, Trace
@@ -19,7 +19,7 @@ TREE = Tree(Node(name, 8, path=(name[0],)) for name in ("a1", "a2", "a3", "b1", 
 CROWDED = populate(reference_tree(40), 0.9, 1, seed=0)
 
 
-def run(free, outages, policy=Policy.PHALANX):
+def run(free, outages, policy=RepairPolicy.PHALANX):
     """A gang on a1 and a2, for 1,000 seconds."""
     fleet = Fleet(Cluster(TREE, free.split()), Layout(8, tp=8), [Placement(TREE, ("a1", "a2"))])
     return replay(fleet, Trace([Outage(*each) for each in outages], 1000), policy, REGIME, seed=0)
@@ -44,7 +44,7 @@ def test_time_is_accounted_for(free, outages, repairs, waiting, ettr):
 
 
 def test_a_far_spare_slows_the_rest_of_the_run_and_a_moved_gang_does_not():
-    ours, paper = (run("b1 b2", [("a1", 500, 600)], policy) for policy in (Policy.PHALANX, Policy.PAPER))
+    ours, paper = (run("b1 b2", [("a1", 500, 600)], policy) for policy in (RepairPolicy.PHALANX, RepairPolicy.PAPER))
     assert (ours.score.level_kept, ours.score.most_ranks_moved, ours.mean_inflation) == (1, 16, 1)
     assert (paper.score.level_kept, paper.score.most_ranks_moved) == (0, 8)
     slower = (4 / 900 + 17.5 / 12.5) / (4 / 900 + 17.5 / 50)
@@ -53,7 +53,8 @@ def test_a_far_spare_slows_the_rest_of_the_run_and_a_moved_gang_does_not():
 
 @settings(max_examples=50)
 @given(
-    st.dictionaries(st.integers(0, 39), st.tuples(st.integers(0, 10), st.integers(0, 10))), st.sampled_from([*Policy])
+    st.dictionaries(st.integers(0, 39), st.tuples(st.integers(0, 10), st.integers(0, 10))),
+    st.sampled_from([*RepairPolicy]),
 )
 def test_any_trace_leaves_the_fleet_as_it_was_and_no_time_counts_twice(faults, policy):
     outages = [Outage(f"node{index}", 100 * min(times), 100 * max(times)) for index, times in faults.items()]

@@ -14,7 +14,7 @@ from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import (
     Accusation,
-    Agent,
+    AgentRecord,
     BrokenLink,
     Cause,
     Failure,
@@ -24,7 +24,7 @@ from phalanx_train.protocol.records import (
     Stall,
     decode,
 )
-from phalanx_train.protocol.view import Deserted, Ledger, Seen
+from phalanx_train.protocol.view import Deserted, RecordCache, Seen
 from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableError
 from tests.simulation.line import Watch
 from tests.simulation.shards import Shards
@@ -36,18 +36,18 @@ class SimulatedAgent:
     def __init__(self, world, job_id, peer):
         self.world, self.keys, self.peer = world, Keys(job_id), peer
         self.up, self.record, self.epoch = True, None, 0
-        self.ledger, self.shards = Ledger(self.keys), Shards(self)
+        self.record_cache, self.shards = RecordCache(self.keys), Shards(self)
         self.needed, self._broken = set(), set()  # the peers to which a request has failed, and a probe
         self._published, self._revision, self._deserted = None, 0, ()
         self.lease, self._renewed_at, self._unbroken_since = world.store.grant(), world.now, world.now
         self._watches = {
-            name: Watch(world.store, span, lambda changes: self.ledger.apply(changes, world.now))
+            name: Watch(world.store, span, lambda changes: self.record_cache.apply(changes, world.now))
             for name, span in (("job", self.keys.everything), ("claims", CLAIMS))
         }
 
     @property
     def job(self):
-        return self.ledger.job.record
+        return self.record_cache.job.record
 
     @property
     def awake(self):
@@ -138,16 +138,17 @@ class SimulatedAgent:
 
     def join(self, spec):
         """Rule 10, on a fresh read. False if the job lists only agents that have died."""
-        world, seen = self.world, self.ledger.job
-        if not self.ledger.agents:
+        world, seen = self.world, self.record_cache.job
+        if not self.record_cache.agents:
             job = actions.new_run(seen and seen.record, spec, "key", self.peer.node)
-            self.record = Agent(run=job.run, peer=self.peer, stopped=job.over)
+            self.record = AgentRecord(run=job.run, peer=self.peer, stopped=job.over)
             txn = actions.found(self.keys, seen, job, self.record, self.lease)
         elif any(
-            each.record.run == self.job.run and world.is_up(each.record.peer) for each in self.ledger.agents.values()
+            each.record.run == self.job.run and world.is_up(each.record.peer)
+            for each in self.record_cache.agents.values()
         ):
-            self.record = Agent(run=self.job.run, peer=self.peer, stopped=self.job.over)
-            namesake = self.ledger.agents.get(self.keys.agent(self.peer.node))
+            self.record = AgentRecord(run=self.job.run, peer=self.peer, stopped=self.job.over)
+            namesake = self.record_cache.agents.get(self.keys.agent(self.peer.node))
             txn = actions.report(self.keys, self.record, namesake.revision if namesake else 0, self.lease)
         else:
             return False
@@ -161,8 +162,8 @@ class SimulatedAgent:
         """Stop the workers of an epoch that is over, and start those of the next."""
         job, before = self.job, (self.record, self.shards.vault.epoch)
         replaced = job.phase is Phase.RUN and self.peer not in job.members
-        awaits_heir = job.phase is Phase.WAITING and job.spec.replenished
-        if job.run != self.record.run or job.phase.final or (self.record.leaving and (replaced or awaits_heir)):
+        awaits_replacement = job.phase is Phase.WAITING and job.spec.replenished
+        if job.run != self.record.run or job.phase.final or (self.record.leaving and (replaced or awaits_replacement)):
             self.end()
             if self.peer.node not in self.world.cut:
                 self._revoke()
@@ -200,7 +201,7 @@ class SimulatedAgent:
         if not self.connected or self.job.run != self.record.run:
             return False
         broken = not self.lease or self.world.now - self._renewed_at > self.world.TTL
-        view = self.ledger.view(self.world.now, math.inf if broken else self._unbroken_since, self._deserted)
+        view = self.record_cache.view(self.world.now, math.inf if broken else self._unbroken_since, self._deserted)
         if (decision := decide(view)) is None:
             return False
         with NO_ANSWER:
@@ -210,7 +211,7 @@ class SimulatedAgent:
     def survey(self):
         """Look for jobs that have a claim and no agent."""
         store, before, self._deserted = self.world.store, self._deserted, ()
-        for keys in map(Keys.of, self.ledger.claims if self.connected else ()):
+        for keys in map(Keys.of, self.record_cache.claims if self.connected else ()):
             if keys != self.keys and not store.read(keys.agents).entries:
                 (entry,) = store.read(Span(keys.job)).entries
                 self._deserted += (Deserted(keys, Seen(decode(entry.key, entry.value, Job), entry.revision)),)
@@ -219,7 +220,7 @@ class SimulatedAgent:
     def notice(self, fate):
         """Rule 9: accuse a neighbour whose port refuses."""
         for peer in neighbours(self.job, self.peer):
-            if not self.world.is_up(peer) and peer.incarnation not in self.ledger.accusations:
+            if not self.world.is_up(peer) and peer.incarnation not in self.record_cache.accusations:
                 return self.accuse(peer, fate)
         return False
 
@@ -231,7 +232,7 @@ class SimulatedAgent:
         return self.connected
 
     def answer(self, fate):
-        if not self.connected or self.keys.accusation(self.peer.incarnation) not in self.ledger.accusations:
+        if not self.connected or self.keys.accusation(self.peer.incarnation) not in self.record_cache.accusations:
             return False
         with NO_ANSWER:
             self.world.line.send(actions.answer(self.keys, self.peer), fate)

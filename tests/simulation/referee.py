@@ -8,7 +8,7 @@ from phalanx_train.checkpoint.fetch import holders_of
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import START, Phase, Standing
 from phalanx_train.protocol.stops import BY_OPERATOR
-from phalanx_train.protocol.view import Ledger
+from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.types import Span
 
 EVERYTHING = Span.prefix("/")
@@ -28,7 +28,7 @@ class Referee:
     def __init__(self, world):
         self.views = {}
         self.rotten = set()
-        self._world, self._revision, self._ledgers = world, world.store.revision, {}
+        self._world, self._revision, self._record_caches = world, world.store.revision, {}
         self._lineage = defaultdict(set)
         self._kept = {}  # by job: the copies that vaults had of its newest seal, when it became the newest
         self._halted = {}  # by job: the checkpoint at which its epoch has ended as planned
@@ -38,12 +38,12 @@ class Referee:
         changes = self._world.store.changes(EVERYTHING, self._revision)
         self._revision = self._world.store.revision
         for job_id in sorted({Keys.of(change.key).job_id for change in changes}):
-            ledger = self._ledgers.setdefault(job_id, Ledger(Keys(job_id)))
-            ledger.apply([change for change in changes if Keys.of(change.key).job_id == job_id], self._world.now)
-            old, new = self.views.get(job_id), ledger.view(math.inf)
+            record_cache = self._record_caches.setdefault(job_id, RecordCache(Keys(job_id)))
+            record_cache.apply([change for change in changes if Keys.of(change.key).job_id == job_id], self._world.now)
+            old, new = self.views.get(job_id), record_cache.view(math.inf)
             self.views[job_id] = new
             if old:
-                self._judge(job_id, old, new, registered=bool(old.agents) or len(ledger.agents) > 1)
+                self._judge(job_id, old, new, registered=bool(old.agents) or len(record_cache.agents) > 1)
         require("OneOwner", not any(_owns(a) & _owns(b) for a, b in combinations(self.views.values(), 2)))
 
     def check_vaults(self):
@@ -96,8 +96,8 @@ class Referee:
             require("EpochsEndForCause", asked or hung or cut or any(map(old.is_lost, before.members)))
         if before.phase is Phase.RESTORE and after.phase is Phase.RUN:
             owners = [member for member in after.members for _ in range(member.workers)]
-            heirs = [(owners[rank % len(owners)], after.restore, rank) for rank in range(after.saved_ranks)]
-            require("ShardsCanBeHad", all(self._has(*copy) for copy in heirs))
+            replacements = [(owners[rank % len(owners)], after.restore, rank) for rank in range(after.saved_ranks)]
+            require("ShardsCanBeHad", all(self._has(*copy) for copy in replacements))
         if after.phase is Phase.FAILED and not before.phase.final:
             self._judge_failure(old, after)
         if before.stop and after.run == before.run:

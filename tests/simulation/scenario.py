@@ -11,7 +11,7 @@ _DRAWS = 6000
 _STOP_RATE = 0.001  # for each event
 
 # Each {} is filled at random. The weights are of duties, which always go on, and of faults, which a seed picks from.
-_DUTIES = {
+_POD_HOOKS = {
     "{job} {node} hear job {how}": 60,
     "{job} {node} hear claims {how}": 6,
     "{job} {node} react": 40,
@@ -157,7 +157,7 @@ def _draw(dice):
         yield f"job {job} {least} {most} {replicas} {sharing}" + dice.choice(["", "", " replenished"])
     yield from (f"launch {job} {node}" for job in jobs for node in nodes if dice.random() < 0.8)
 
-    weights = _DUTIES | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.4}
+    weights = _POD_HOOKS | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.4}
     unlucky = dice.choice([0, 0.5, 2])
     for template in dice.choices(list(weights), list(weights.values()), k=_DRAWS):
         yield template.format(

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 
 from phalanx_train.checkpoint.fetch import holders_of, inherited_ranks, lenders_of
-from phalanx_train.checkpoint.vault import Keep, Vault
+from phalanx_train.checkpoint.vault import Retention, Vault
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.records import Checkpoint, Fault
@@ -157,7 +157,7 @@ class Shards:
 
 class Sealer:
     def __init__(self, agent, job):
-        self.rounds, self.keep = defaultdict(dict), Keep(Checkpoint(job.epoch, 0), job.restore)
+        self.rounds, self.keep = defaultdict(dict), Retention(Checkpoint(job.epoch, 0), job.restore)
         self._agent, self._world_size = agent, job.world_size
         self._sealed, self._doubtful, self._checksums, self._unanswered = job.restore, None, {}, False
 
@@ -174,7 +174,7 @@ class Sealer:
             if complete not in (self._doubtful, self._sealed) and move and move.step and complete.step >= move.step:
                 return tried  # a move's step waits for the doubt to end
             del self.rounds[complete]
-            self.keep = Keep(complete, self._sealed, self._doubtful)
+            self.keep = Retention(complete, self._sealed, self._doubtful)
             return True
         return tried
 
@@ -183,7 +183,7 @@ class Sealer:
         if not agent.connected:
             self._unanswered = True
             return False
-        txn = actions.seal(agent.keys, agent.ledger.job, self._doubtful, self._checksums, self._sealed)
+        txn = actions.seal(agent.keys, agent.record_cache.job, self._doubtful, self._checksums, self._sealed)
         try:
             if txn and (world.line.send(txn, fate) or world.store.read(Span(agent.keys.seal(self._doubtful))).entries):
                 self._sealed, self._doubtful = self._doubtful, None

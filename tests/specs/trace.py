@@ -6,7 +6,7 @@ from itertools import groupby
 from urllib.parse import unquote
 
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import START, Agent, Claim, Fault, Job, Seal, decode
+from phalanx_train.protocol.records import START, AgentRecord, Claim, Fault, Job, Seal, decode
 from phalanx_train.protocol.stops import BY_OPERATOR
 from tests.harness import tlc
 
@@ -77,7 +77,11 @@ class History:
         if key == keys.claim:
             return "claim", _set(map(self._node, decode(key, value, Claim).nodes if value else ()))
         if keys.agents.holds(key):
-            return ("report", self._report(keys, decode(key, value, Agent))) if value else ("expiry", self._node(name))
+            return (
+                ("report", self._report(keys, decode(key, value, AgentRecord)))
+                if value
+                else ("expiry", self._node(name))
+            )
         if keys.accusations.holds(key):
             return "accuse" if value else "withdraw", self._peers[name]
         if value:

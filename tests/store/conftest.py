@@ -10,7 +10,7 @@ from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.secret import Secret
 from phalanx_train.store.server import EmbeddedServer
 from phalanx_train.store.types import Span
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 from tests.harness.machine import PATIENCE
 
 SECRET = "of the tests"
@@ -64,17 +64,17 @@ class Follower:
     """A running mirror, and what a caller would have made of its reports."""
 
     def __init__(self, store, root):
-        self.values, self._bell = {}, Bell()
+        self.values, self._notifier = {}, Notifier()
         self.task = asyncio.create_task(Mirror(store, Span.prefix(root), self._apply).run())
         self._root = root
 
     def _apply(self, changes):
         self.values |= {change.key.removeprefix(self._root): change.value for change in changes}
         self.values = {key: value for key, value in self.values.items() if value is not None}
-        self._bell.ring()
+        self._notifier.ring()
 
     async def shows(self, **values):
-        assert await self._bell.until(lambda: self.values == values, PATIENCE), self.values
+        assert await self._notifier.until(lambda: self.values == values, PATIENCE), self.values
 
 
 @pytest.fixture

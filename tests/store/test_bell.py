@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 
 async def settled():
@@ -11,26 +11,26 @@ async def settled():
 
 
 async def test_rings_in_a_row_test_a_condition_once_and_after_the_whole_change():
-    bell, state, seen = Bell(), [], []
-    waiting = asyncio.create_task(bell.until(lambda: seen.append(len(state)) or len(state) == 3, 60))
+    notifier, state, seen = Notifier(), [], []
+    waiting = asyncio.create_task(notifier.until(lambda: seen.append(len(state)) or len(state) == 3, 60))
     await settled()
     for _ in range(2):
-        bell.ring()
+        notifier.ring()
         state.append(None)
     await settled()
     assert seen == [0, 2]
-    bell.ring()
+    notifier.ring()
     state.append(None)
     assert await waiting
 
 
 async def test_a_condition_that_raises_or_is_given_up_costs_no_other_waiter_its_ring():
-    bell, state = Bell(), {"left": 1}
+    notifier, state = Notifier(), {"left": 1}
     conditions = lambda: 1 / state["left"] == 0, lambda: True in state, lambda: not state["left"]
-    failing, cancelled, sound = (asyncio.create_task(bell.until(condition, 60)) for condition in conditions)
+    failing, cancelled, sound = (asyncio.create_task(notifier.until(condition, 60)) for condition in conditions)
     await settled()
     state |= {"left": 0, True: 0}
-    bell.ring()
+    notifier.ring()
     cancelled.cancel()
     with pytest.raises(ZeroDivisionError):
         await failing

@@ -15,7 +15,7 @@ def members(cluster, first):
     return [Address("127.0.0.1", port) for port in ports]
 
 
-async def insist(store, key, value):
+async def retry(store, key, value):
     async with asyncio.timeout(PATIENCE):
         while True:
             with contextlib.suppress(StoreUnavailableError):
@@ -28,18 +28,18 @@ async def test_writes_watches_and_leases_move_on_when_the_leader_fails(etcd_of_t
     leader = etcd_of_three.leader()
     store = connect(*members(etcd_of_three, leader), timeout=2)
     lease, follower = await store.grant(60), follow(store)
-    await insist(store, root + "a", b"1")
+    await retry(store, root + "a", b"1")
     await follower.shows(a=b"1")
 
     getattr(etcd_of_three, fault)(leader)
-    await insist(store, root + "a", b"2")
+    await retry(store, root + "a", b"2")
     await follower.shows(a=b"2")
     await store.renew(lease)
 
 
 async def test_a_watch_hears_that_the_quorum_is_lost_and_a_mirror_waits_for_it(etcd_of_three, connect, follow, root):
     store = connect(*members(etcd_of_three, 0), timeout=2)
-    follower, revision = follow(store), await insist(store, root + "a", b"1")
+    follower, revision = follow(store), await retry(store, root + "a", b"1")
     watch = connect(members(etcd_of_three, 0)[0]).watch(Span(root), revision)
     assert await anext(watch) == []
 
@@ -48,7 +48,7 @@ async def test_a_watch_hears_that_the_quorum_is_lost_and_a_mirror_waits_for_it(e
     with pytest.raises(StoreUnavailableError):
         await asyncio.wait_for(anext(watch), PATIENCE)
     etcd_of_three.start(1)
-    await insist(store, root + "a", b"2")
+    await retry(store, root + "a", b"2")
     await follower.shows(a=b"2")
 
 
@@ -64,11 +64,11 @@ async def test_a_watch_is_not_left_on_a_member_that_was_given_up_as_it_was_made(
         return response
 
     store._post, store._timeout = late, PATIENCE
-    first = asyncio.ensure_future(anext(store.watch(Span(root), await insist(store, root + "a", b"1"))))
+    first = asyncio.ensure_future(anext(store.watch(Span(root), await retry(store, root + "a", b"1"))))
     await asyncio.wait_for(answered.wait(), PATIENCE)
     store._timeout = 2
     etcd_of_three.freeze(follower)
-    await insist(store, root + "a", b"2")
+    await retry(store, root + "a", b"2")
     go_on.set()
     with pytest.raises(StoreUnavailableError, match="was given up"):
         await asyncio.wait_for(first, PATIENCE)

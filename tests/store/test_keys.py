@@ -9,14 +9,14 @@ import msgspec
 import pytest
 
 from phalanx_train.checkpoint.messages import FetchShard, PutShard
-from phalanx_train.checkpoint.transfer import Courier, VaultService
+from phalanx_train.checkpoint.transfer import ShardClient, VaultService
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net.address import Address, listen, port_of
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerGoneError, PeerServer, Pool, dial
 from phalanx_train.protocol.records import START, Checkpoint, Peer
 from phalanx_train.store.types import Delete, Put, Span, StoreError, Txn
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 from tests.harness.machine import PATIENCE, free_port
 from tests.store.conftest import embedded
 
@@ -71,7 +71,7 @@ async def served():
     """A vault that holds one shard, behind an agent's port."""
     errors, listener = [], listen("127.0.0.1", 0)
     tasks, (vault, _) = Tasks(errors.append), await vault_with(HELD)
-    server, service = PeerServer(listener, "life", tasks), VaultService(vault, Bell())
+    server, service = PeerServer(listener, "life", tasks), VaultService(vault, Notifier())
     server.set_key(KEY)
     server.route(PutShard, service.put)
     server.route(FetchShard, service.fetch)
@@ -102,8 +102,8 @@ class Greeting(msgspec.Struct, tag="_Greeting"):
 async def test_the_jobs_key_reads_and_writes_a_vault(served):
     vault, slot = await vault_with(OFFERED)
     with contextlib.closing(Pool(KEY)) as pool:
-        assert await Courier(vault, pool).fetch(served.peer, 1, 0, HELD)
-        await Courier(vault, pool).put(served.peer, slot)
+        assert await ShardClient(vault, pool).fetch(served.peer, 1, 0, HELD)
+        await ShardClient(vault, pool).put(served.peer, slot)
     assert served.vault.find(0, OFFERED)
 
 
@@ -150,7 +150,7 @@ async def test_no_shard_goes_to_a_server_without_the_key():
     vault, slot = await vault_with(OFFERED)
     async with stand_in(echo_the_proof) as (address, heard):
         with contextlib.closing(Pool(KEY)) as pool, pytest.raises(ConnectionError, match="does not hold the job's key"):
-            await Courier(vault, pool).put(Peer("node", "life", *address, 1), slot)
+            await ShardClient(vault, pool).put(Peer("node", "life", *address, 1), slot)
         assert await heard is None
 
 

@@ -20,7 +20,7 @@ from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
 from tests.harness.certificates import Authority
 from tests.harness.etcd import Etcd
 from tests.harness.machine import PATIENCE, free_port, tool
-from tests.store.test_failover import insist
+from tests.store.test_failover import retry
 
 PASSWORD = "öpen sesame"
 KEY = "/phalanx/test/key"
@@ -196,7 +196,7 @@ async def test_a_password_that_changes_under_a_job_is_an_outage_until_its_file_f
             with pytest.raises(StoreUnavailableError, match="refuses the password"):
                 await write(store)
         file_of(tmp_path, b"new sesame")
-        assert await insist(store, KEY, b"")
+        assert await retry(store, KEY, b"")
     assert len(caplog.messages) == 1 and "sesame" not in caplog.text
 
 
@@ -210,7 +210,7 @@ async def test_certificates_that_are_renewed_under_a_job_are_read_again(tmp_path
             for name in ("etcd", "client"):
                 successor.issue(name)
             etcd.cluster.start(0)
-            assert await insist(store, KEY, b"")
+            assert await retry(store, KEY, b"")
 
 
 def status(job, *flags):

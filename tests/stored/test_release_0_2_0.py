@@ -12,8 +12,8 @@ import pytest
 from phalanx_launcher.cli.main import run_operator
 from phalanx_launcher.cli.report.reader import Reader
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, hold, read_claim
-from phalanx_launcher.k8s.gang.decide import Evict, Pin, errands
-from phalanx_launcher.observe.tally import Effective, effective, tally_in
+from phalanx_launcher.k8s.gang.decide import Evict, Pin, pod_actions
+from phalanx_launcher.observe.tally import EffectiveTime, effective, tally_in
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Job, Phase, Spec, decode, encode
 from phalanx_train.store.types import Entry
@@ -63,9 +63,9 @@ def test_the_event_log_gives_the_same_report(tmp_path):
 @pytest.mark.parametrize(
     ("job_id", "phase", "sealed", "expected"),
     [
-        ("stateful", Phase.RUN, 150, Effective(elapsed=100.0, kept=86.0, ran=None)),
-        ("stateful", Phase.PLAN, 130, Effective(elapsed=110.0, kept=68.0, ran=None)),
-        ("plain", Phase.RUN, 0, Effective(elapsed=50.0, kept=None, ran=45.0)),
+        ("stateful", Phase.RUN, 150, EffectiveTime(elapsed=100.0, kept=86.0, ran=None)),
+        ("stateful", Phase.PLAN, 130, EffectiveTime(elapsed=110.0, kept=68.0, ran=None)),
+        ("plain", Phase.RUN, 0, EffectiveTime(elapsed=50.0, kept=None, ran=45.0)),
     ],
 )
 def test_a_tally_gives_the_same_effective_time(job_id, phase, sealed, expected):
@@ -95,9 +95,13 @@ def test_the_controller_goes_on_from_its_records():
     world = model.world()
     assert world.taken == {"a1", "a2", "a3", "b1", "b2", "b3"}
     assert world.queue.record.overtaken == {"uid-large": 1}
-    todo = {(type(errand), errand.pod.uid, errand.node) for gang in world.gangs for errand in errands(gang)}
+    todo = {
+        (type(pod_action), pod_action.pod.uid, pod_action.node)
+        for gang in world.gangs
+        for pod_action in pod_actions(gang)
+    }
     pins = {(Pin, f"running-{number}", f"a{number}") for number in (1, 2, 3)}
     assert todo == pins | {(Evict, "stuck-5", "b1"), (Evict, "stuck-6", "b2")}
     # A seat is stored as an array, so its fields must also keep their order.
-    seat = world.gangs[-1].tenure.record.seats[0]
+    seat = world.gangs[-1].allocation.record.seats[0]
     assert (seat.path, seat.nvlink) == (("b",), "clique-b")

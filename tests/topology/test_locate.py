@@ -160,7 +160,7 @@ def test_without_one_working_fabric_the_node_is_its_own_domain(driver, gpus, not
 
 def test_a_driver_that_hangs_does_not_keep_the_agent_from_starting(driver, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(nvml, "PATIENCE", 0.05)
+    monkeypatch.setattr(nvml, "TIMEOUT", 0.05)
     driver.gpus, driver.nvmlInitWithFlags = [REGISTERED], lambda _: released.wait() and pynvml.NVML_ERROR_TIMEOUT
     node, notices = locate([], "rack", None)
     released.set()

@@ -9,16 +9,16 @@ from torch.optim import optimizer
 
 import phalanx_train as phalanx
 from phalanx_train.worker.checks.script import EARLY, Checks
-from phalanx_train.worker.checks.source import Source
-from phalanx_train.worker.tracked import Contents
+from phalanx_train.worker.checks.source import ScriptAnalysis
+from phalanx_train.worker.tracked import TrackedObjects
 from tests.worker.inline import script
 
 
 class Checked(phalanx.State):
     def __init__(self, /, **objects):
         super().__init__(**objects)
-        contents, maker = Contents(objects), sys._getframe(1)
-        self._checks, self._count = Checks(contents, Source(maker, self, contents.held), maker, True), 0
+        contents, maker = TrackedObjects(objects), sys._getframe(1)
+        self._checks, self._count = Checks(contents, ScriptAnalysis(maker, self, contents.held), maker, True), 0
 
     def commit(self):
         super().commit()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from phalanx_train.worker.overrides import Overrides
-from phalanx_train.worker.tracked import Contents, load_into, state_of
+from phalanx_train.worker.tracked import TrackedObjects, load_into, state_of
 
 
 def script(lr=0.1, betas=(0.9, 0.99), gamma=0.5, clip=1.0, token="one"):
@@ -31,13 +31,13 @@ def script(lr=0.1, betas=(0.9, 0.99), gamma=0.5, clip=1.0, token="one"):
 )
 def test_it_names_what_the_user_changed_and_not_what_training_did(caplog, changes, recorded, said):
     first = script()
-    saved = Overrides(Contents(first)).capture()
+    saved = Overrides(TrackedObjects(first)).capture()
     first["optim"].step()
     first["sched"].step()
     first["values"]["best"] = 0.3
 
     second = script(**changes)
-    overrides = Overrides(Contents(second))
+    overrides = Overrides(TrackedObjects(second))
     for name, each in second.items():
         load_into(each, copy.deepcopy(state_of(first[name])))
     if recorded:

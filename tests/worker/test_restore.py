@@ -14,12 +14,12 @@ from torch.testing._internal.two_tensor import TwoTensor
 from phalanx_train import StateError
 from phalanx_train.compat import linux
 from phalanx_train.shards.gather import Shard
-from phalanx_train.shards.layout import Layout, Piece, Whole
+from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata
 from phalanx_train.shards.tree import flatten
 from phalanx_train.worker.digests import digest
 from phalanx_train.worker.restore import restore
 from phalanx_train.worker.rewind import rewind
-from phalanx_train.worker.tracked import Contents, check_saveable
+from phalanx_train.worker.tracked import TrackedObjects, check_saveable
 from tests.harness.releases import RELEASE
 
 
@@ -31,8 +31,8 @@ class Checkpoint:
     def __init__(self, contents, step=1):
         with torch.no_grad():
             tensors, tree = flatten(contents.capture(step))
-            wholes = {path: Whole.of(path, tensor) for path, tensor in tensors.items()}
-            layout = Layout(wholes, {path: Piece.of(whole) for path, whole in wholes.items()}, len(tree))
+            wholes = {path: TensorMetadata.of(path, tensor) for path, tensor in tensors.items()}
+            layout = ShardLayout(wholes, {path: ChunkMetadata.of(whole) for path, whole in wholes.items()}, len(tree))
             memory = memoryview(bytearray(layout.size))
             layout.write_frame(memory, tree)
             for path, view in layout.views(memory).items():
@@ -66,14 +66,14 @@ def assert_resumes(build, step, steps=6, see=digest):
     seen = []
     for disturbed in (False, True):
         torch.manual_seed(0)
-        contents = Contents(build())
+        contents = TrackedObjects(build())
         seen.append([])
         for index in range(steps):
             step(index, **contents.objects)
             if disturbed:
                 saved = Checkpoint(contents, index + 1)
                 torch.manual_seed(0)
-                contents = Contents(build())
+                contents = TrackedObjects(build())
                 assert restore(contents, saved) == index + 1
             seen[-1].append(see(contents.objects))
     assert seen[1] == seen[0]
@@ -165,7 +165,7 @@ def test_held_has_what_is_saved_through_another_object_and_not_what_is_only_poin
     optim, pointed_to = torch.optim.SGD(model.parameters()), torch.optim.SGD(other.parameters())
     inner = torch.optim.lr_scheduler.ConstantLR(pointed_to)
     sched = torch.optim.lr_scheduler.ChainedScheduler([inner])
-    held = set(map(id, Contents({"app": Wrapper(model=model, optim=optim), "sched": sched}).held))
+    held = set(map(id, TrackedObjects({"app": Wrapper(model=model, optim=optim), "sched": sched}).held))
     assert held >= set(map(id, (model, model[0], optim, sched, inner)))
     assert not held & {id(other), id(pointed_to)}
 
@@ -192,7 +192,9 @@ def test_rewinding_undoes_the_top_of_an_epoch():
     model.register_buffer("heat", torch.ones(()), persistent=False)
     optim = torch.optim.Adam([{"params": model[0].parameters()}, {"params": model[2].parameters()}])
     sched, values, generator = torch.optim.lr_scheduler.StepLR(optim, 1), {"sum": torch.ones(1)}, torch.Generator()
-    contents = Contents({"model": model, "optim": optim, "sched": sched, "values": values, "generator": generator})
+    contents = TrackedObjects(
+        {"model": model, "optim": optim, "sched": sched, "values": values, "generator": generator}
+    )
     train(model, optim)
     before, total = digest(contents.objects), values["sum"]
     put_back = rewind(contents, Checkpoint(contents))
@@ -317,11 +319,11 @@ def test_a_lone_tensor_may_be_resized():
 
 @pytest.mark.parametrize("grown", [False, True])
 def test_another_model_is_refused_even_if_the_saved_one_has_changed(grown):
-    contents = Contents({"model": nn.Linear(4, 2, bias=False)})
+    contents = TrackedObjects({"model": nn.Linear(4, 2, bias=False)})
     if grown:
         contents.objects["model"].weight.data = torch.zeros(5, 4)
     with pytest.raises(StateError, match=r"does not match the script: model\.weight"):
-        restore(Contents({"model": nn.Linear(4, 3, bias=False)}), Checkpoint(contents))
+        restore(TrackedObjects({"model": nn.Linear(4, 3, bias=False)}), Checkpoint(contents))
 
 
 @pytest.mark.parametrize(
@@ -337,7 +339,9 @@ def test_another_model_is_refused_even_if_the_saved_one_has_changed(grown):
 )
 def test_a_change_that_cannot_be_repeated_is_refused_when_it_is_captured(change, complaint):
     model = nn.Sequential(nn.Linear(2, 2))
-    contents = Contents({"model": model, "optim": torch.optim.SGD(model.parameters()), "values": {"rule": lambda: 1}})
+    contents = TrackedObjects(
+        {"model": model, "optim": torch.optim.SGD(model.parameters()), "values": {"rule": lambda: 1}}
+    )
     contents.capture(1)
     change(**contents.objects)
     with pytest.raises(StateError, match=complaint):

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from phalanx_launcher.agent.shutdown import Departure
-from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_launcher.agent.shutdown import ShutdownHandler
+from phalanx_train.checkpoint.epoch import EpochCheckpointer
 from phalanx_train.engine.membership import Membership
 from phalanx_train.ipc.control import CLOSED, HOLD, OPEN, PASS, ControlPage
 from phalanx_train.protocol.records import Checkpoint
@@ -16,13 +16,15 @@ _SIGNAL_TIME = 1.0  # seconds for a signal to reach halted workers, before they 
 
 
 class Handover:
-    def __init__(self, membership: Membership, page: ControlPage, plane: EpochPlane, departure: Departure) -> None:
+    def __init__(
+        self, membership: Membership, page: ControlPage, checkpoints: EpochCheckpointer, shutdown: ShutdownHandler
+    ) -> None:
         self._membership = membership
-        self._bell = membership.bell
+        self._notifier = membership.notifier
         self._epoch = membership.epoch
         self._page = page
-        self._plane = plane
-        self._departure = departure
+        self._checkpoints = checkpoints
+        self._shutdown = shutdown
 
     async def run(self, has_state: Callable[[], bool]) -> None:
         async with asyncio.TaskGroup() as group:
@@ -32,7 +34,7 @@ class Handover:
     async def admit(self, halted: bool) -> bool:
         """Return when a worker may go on; or, with False, when it never will."""
         page = self._page
-        await self._bell.until(
+        await self._notifier.until(
             lambda: page.over >= self._epoch or (page.gate == OPEN if halted else page.gate != CLOSED)
         )
         return page.over < self._epoch
@@ -41,24 +43,24 @@ class Handover:
         """The workers are about to get a signal, and their handlers must be able to run."""
         membership = self._membership
         self._page.sigterm = PASS
-        if membership.job.stop or self._departure.stopping:
-            self._departure.stop_now()
+        if membership.job.stop or self._shutdown.stopping:
+            self._shutdown.stop_now()
             membership.hand_over(membership.me.node, "its workers are stopping")
         asyncio.get_running_loop().call_later(_SIGNAL_TIME, self._open)  # a relaunch would repeat any step they began
 
     async def _watch_for_stop(self) -> None:
-        membership, departure = self._membership, self._departure
-        await self._bell.until(lambda: departure.signals or membership.job.stop)
+        membership, shutdown = self._membership, self._shutdown
+        await self._notifier.until(lambda: shutdown.signals or membership.job.stop)
         self._page.sigterm = HOLD
-        await self._bell.until(lambda: membership.job.stop)
+        await self._notifier.until(lambda: membership.job.stop)
         if membership.job.spec.cold_every is None or not self._page.reached:  # there is nothing to save
-            departure.stop_now()
+            shutdown.stop_now()
         else:
             log.info("stopping after the current step, for %s; a second signal stops at once", membership.job.stop)
 
     async def _move(self, has_state: Callable[[], bool]) -> None:
         membership, page = self._membership, self._page
-        await self._bell.until(lambda: membership.job.move and not (membership.is_over or self._departure.stopping))
+        await self._notifier.until(lambda: membership.job.move and not (membership.is_over or self._shutdown.stopping))
         move = membership.job.move
         assert move
         if not move.stop:
@@ -66,21 +68,21 @@ class Handover:
         if has_state():
             # A worker that has found the gate open had written its step before, so none is past the bid.
             page.gate = CLOSED
-            membership.presence.update(bid=Checkpoint(self._epoch, page.reached + 1))
-            await self._bell.until(self._named_step)
+            membership.agent_lease.update(bid=Checkpoint(self._epoch, page.reached + 1))
+            await self._notifier.until(self._named_step)
             page.gate = step = self._named_step()
-            self._plane.hurry()
-            self._bell.ring()
-            if not (sealer := self._plane.sealer):
+            self._checkpoints.hurry()
+            self._notifier.ring()
+            if not (sealer := self._checkpoints.sealer):
                 return
             sealer.last_step = step
-            await self._bell.until(lambda: sealer.has_settled(step))
+            await self._notifier.until(lambda: sealer.has_settled(step))
         membership.hand_over(move.node, move.detail)
 
     def _open(self) -> None:
         if self._membership.epoch == self._epoch:
             self._page.gate = OPEN
-            self._bell.ring()
+            self._notifier.ring()
 
     def _named_step(self) -> int:
         job = self._membership.job

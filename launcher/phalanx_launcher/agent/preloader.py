@@ -24,17 +24,17 @@ _QUIET = 2.0  # seconds without a new import, after which the script is taken to
 _PAGE = 50  # entries that fit one message
 
 
-class AskLesson(Struct, tag=True):
-    """Answered by a `Lesson` once there is more of it."""
+class AskImportTrace(Struct, tag=True):
+    """Answered by a `ImportTrace` once there is more of it."""
 
     known: Annotated[int, Meta(ge=0)]
 
 
-class Lesson(Struct, tag=True):
+class ImportTrace(Struct, tag=True):
     entries: list[str]
 
 
-_LESSON = msgspec.msgpack.Decoder(Lesson)
+_IMPORT_TRACE = msgspec.msgpack.Decoder(ImportTrace)
 
 
 def _describe(package: str, refusal: Refusal) -> str:
@@ -43,22 +43,22 @@ def _describe(package: str, refusal: Refusal) -> str:
     return f"{package} is not preloaded, so each restart imports it: it {refusal.why}"
 
 
-class Lessons:
+class Preloader:
     def __init__(self, membership: Membership, zygote: Zygote) -> None:
         self._membership = membership
         self._zygote = zygote
-        self._bell = membership.bell
+        self._notifier = membership.notifier
 
     def serve(self, peers: PeerServer) -> None:
-        peers.route(AskLesson, self._answer)
+        peers.route(AskImportTrace, self._answer)
 
     async def teach(self) -> None:
         zygote, told = self._zygote, set[tuple[str, bool]]()
         while True:
-            await self._bell.until(lambda: zygote.ready and zygote.learnt.length < len(zygote.lesson))
+            await self._notifier.until(lambda: zygote.ready and zygote.learnt.length < len(zygote.import_trace))
             length = 0
-            while length < len(zygote.lesson):
-                length = len(zygote.lesson)
+            while length < len(zygote.import_trace):
+                length = len(zygote.import_trace)
                 await asyncio.sleep(_QUIET)
             learnt = await zygote.learn()
             for package, refusal in sorted(learnt.refused.items()):
@@ -72,10 +72,10 @@ class Lessons:
         """While this node is a spare, follow one member's lesson."""
         membership = self._membership
         while True:
-            await self._bell.until(lambda: membership.job.members and membership.me not in membership.job.members)
+            await self._notifier.until(lambda: membership.job.members and membership.me not in membership.job.members)
             members = membership.job.members
             teacher = members[zlib.crc32(membership.me.incarnation.encode()) % len(members)]
-            await self._bell.unless(lambda: membership.job.members != members, self._follow(teacher))  # noqa: B023
+            await self._notifier.unless(lambda: membership.job.members != members, self._follow(teacher))  # noqa: B023
 
     async def _follow(self, teacher: Peer) -> None:
         known, job = 0, self._membership.job
@@ -84,12 +84,12 @@ class Lessons:
                 address = Address(teacher.host, teacher.port)
                 with contextlib.closing(await dial(address, teacher.incarnation, self._membership.key)) as connection:
                     while True:
-                        await connection.send(AskLesson(known))
-                        entries = (await connection.receive(_LESSON)).entries
+                        await connection.send(AskImportTrace(known))
+                        entries = (await connection.receive(_IMPORT_TRACE)).entries
                         known += len(entries)
                         self._zygote.note(entries)
             await asyncio.sleep(job.spec.lease_ttl)
 
-    async def _answer(self, connection: Connection, request: AskLesson) -> None:
-        await self._bell.unless(lambda: len(self._zygote.lesson) > request.known, closed(connection))
-        await connection.send(Lesson(list(self._zygote.lesson)[request.known : request.known + _PAGE]))
+    async def _answer(self, connection: Connection, request: AskImportTrace) -> None:
+        await self._notifier.unless(lambda: len(self._zygote.import_trace) > request.known, closed(connection))
+        await connection.send(ImportTrace(list(self._zygote.import_trace)[request.known : request.known + _PAGE]))

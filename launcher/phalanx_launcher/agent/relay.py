@@ -19,17 +19,17 @@ log = logging.getLogger(__name__)
 
 
 class FindCaller(Struct, tag=True):
-    """Whether a worker of the agent has the TCP connection between these ports. Answered by `Found`."""
+    """Whether a worker of the agent has the TCP connection between these ports. Answered by `CallerFound`."""
 
     local_port: int
     remote_port: int
 
 
-class Found(Struct, tag=True):
+class CallerFound(Struct, tag=True):
     store: Address | None  # of that worker's epoch; None if there is no such worker
 
 
-_FOUND = msgspec.msgpack.Decoder(Found)
+_FOUND = msgspec.msgpack.Decoder(CallerFound)
 
 
 class Relay:
@@ -84,7 +84,7 @@ class Relay:
         if membership.joined and (job := membership.job).phase.active and job.epoch == membership.epoch:
             is_ours = await asyncio.to_thread(self._has_connection, request)
             store = Address(job.members[0].host, job.worker_port) if is_ours else None
-        await connection.send(Found(store))
+        await connection.send(CallerFound(store))
 
     def _has_connection(self, request: FindCaller) -> bool:
         for process in self._zygote.offspring():

@@ -19,7 +19,7 @@ class HandedOverError(InfrastructureError):
     """The agent has left a job that goes on."""
 
 
-class Departure:
+class ShutdownHandler:
     def __init__(self, membership: Membership, shutdown_timeout: float) -> None:
         self.signals: list[signal.Signals] = []
         self.leaving = False  # it is for the engine to say whether the job can do without this node
@@ -51,14 +51,14 @@ class Departure:
         elif self.signals == [number] and time.monotonic() < self._signalled_at + _REPEAT_WINDOW:
             return
         self.signals.append(number)
-        membership.bell.ring()
+        membership.notifier.ring()
 
     def stop_now(self) -> None:
         self.stopping = True
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
 
     async def run(self) -> None:
-        await self._membership.bell.until(lambda: self.signals or self._job_stops())
+        await self._membership.notifier.until(lambda: self.signals or self._job_stops())
         began = time.monotonic()
         if self.leaving:
             await self._leave(self.signals[0].name, began)
@@ -67,7 +67,7 @@ class Departure:
 
     async def _stop(self, began: float) -> None:
         """A member's signal stops the job. A spare just leaves, unless the job is stopping."""
-        membership, bell = self._membership, self._membership.bell
+        membership, notifier = self._membership, self._membership.notifier
 
         def has_ended() -> bool:
             return membership.joined and membership.job.phase.final
@@ -75,31 +75,31 @@ class Departure:
         if self._is_running_member():
             await self._wait_for_step(began)
             self.stop_now()
-            await bell.until(has_ended, membership.job.spec.lease_ttl)
+            await notifier.until(has_ended, membership.job.spec.lease_ttl)
         elif self._job_stops():  # it may hold replicas
-            await bell.until(lambda: has_ended() or self.signals)
-            await bell.until(lambda: has_ended() or self.in_a_hurry, self._timeout)
+            await notifier.until(lambda: has_ended() or self.signals)
+            await notifier.until(lambda: has_ended() or self.in_a_hurry, self._timeout)
         self.stop_now()
         if not has_ended():
             membership.fail(PhalanxError(f"stopped by {self.signals[0].name if self.signals else membership.job.stop}"))
 
     async def _wait_for_step(self, began: float) -> None:
-        membership, bell = self._membership, self._membership.bell
+        membership, notifier = self._membership, self._membership.notifier
         if not self._job_stops():
-            membership.presence.update(stopping=self.signals[0].name)
+            membership.agent_lease.update(stopping=self.signals[0].name)
         if membership.job.spec.cold_every is None:  # the seal would end with the agents
             return
 
         def is_over() -> bool:
             return self.stopping or self.in_a_hurry or membership.job.phase.final
 
-        patience = min(membership.job.spec.lease_ttl, _FOR_THE_STEP * self._timeout)
-        if not await bell.until(lambda: self._job_stops() or is_over(), patience):
+        timeout = min(membership.job.spec.lease_ttl, _FOR_THE_STEP * self._timeout)
+        if not await notifier.until(lambda: self._job_stops() or is_over(), timeout):
             log.warning("the store does not answer, so the current step cannot be saved")
             return
         self._answered = True
-        bell.ring()
-        if not await bell.until(is_over, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
+        notifier.ring()
+        if not await notifier.until(is_over, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
             log.warning(
                 "no step was sealed within %g s, so the job stops at its last snapshot; a longer --shutdown-timeout "
                 "would wait for one",
@@ -109,12 +109,12 @@ class Departure:
 
     async def _hurry_at(self, deadline: float) -> None:
         """Workers that have had most of the timeout for a step do not get all of it again to exit."""
-        await self._membership.bell.until(lambda: False, deadline - time.monotonic())
+        await self._membership.notifier.until(lambda: False, deadline - time.monotonic())
         self._overdue = True
-        self._membership.bell.ring()
+        self._membership.notifier.ring()
 
     async def _leave(self, name: str, began: float) -> None:
-        membership, bell = self._membership, self._membership.bell
+        membership, notifier = self._membership, self._membership.notifier
 
         def is_replaced() -> bool:
             job = membership.job
@@ -129,16 +129,16 @@ class Departure:
         def is_answered() -> bool:
             return may_go() or bool(membership.job.move) or membership.is_over
 
-        membership.presence.update(leaving=name)
-        patience = min(NOTICE_WINDOW + membership.job.spec.lease_ttl, _FOR_THE_STEP * self._timeout)
-        if not await bell.until(is_answered, patience) and membership.presence.outage:
+        membership.agent_lease.update(leaving=name)
+        timeout = min(NOTICE_WINDOW + membership.job.spec.lease_ttl, _FOR_THE_STEP * self._timeout)
+        if not await notifier.until(is_answered, timeout) and membership.agent_lease.outage:
             raise HandedOverError(f"leaving after {name}: the store does not answer, so there is no handover")
         self._answered = True
-        bell.ring()
-        if not await bell.until(may_go, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
+        notifier.ring()
+        if not await notifier.until(may_go, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
             if not membership.is_over:
                 membership.hand_over(membership.me.node, f"the node is leaving ({name}), and cannot wait for a step")
-            await bell.until(may_go, (1 - _FOR_THE_STEP) * self._timeout)
+            await notifier.until(may_go, (1 - _FOR_THE_STEP) * self._timeout)
         if not (membership.job.phase.final or self._job_stops()):
             outcome = "the job goes on without this node" if is_replaced() else "the handover was not finished"
             membership.fail(HandedOverError(f"leaving after {name}: {outcome}"))

@@ -7,10 +7,10 @@ import asyncio
 import contextlib
 import math
 
-from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_train.checkpoint.epoch import EpochCheckpointer
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import CLOSED, OPEN, ControlPage
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 BUDGET = 0.015  # of training time. The rest of the 2% is for what cannot be timed, such as caches gone cold
 FIRST_PAUSE = 1.0  # seconds, while the cost of a snapshot is unknown
@@ -29,46 +29,48 @@ def lead_at(steps_a_second: float) -> int:
     return min(math.floor(steps_a_second * _VOTE_SECONDS) + 1, _MAX_LEAD)
 
 
-class Cadence:
+class SnapshotTimer:
     """One member's part, for one epoch.
 
     A resumed job waits a whole `pause` first, or a script that always fails at one step would always seal something.
     """
 
-    def __init__(self, bell: Bell, page: ControlPage, plane: EpochPlane, workers: int, pause: float) -> None:
+    def __init__(
+        self, notifier: Notifier, page: ControlPage, checkpoints: EpochCheckpointer, workers: int, pause: float
+    ) -> None:
         self.pause = pause
-        self._bell = bell
+        self._notifier = notifier
         self._page = page
-        self._plane = plane
-        self._vitals = [page.vitals(index) for index in range(workers)]
+        self._checkpoints = checkpoints
+        self._counters = [page.counters(index) for index in range(workers)]
         self._training = False
 
     def begin(self) -> None:
         """A worker has committed its first step."""
         self._training = True
-        self._bell.ring()
+        self._notifier.ring()
 
     async def chosen(self) -> None:
-        await self._bell.until(lambda: self._page.bid == OPEN)
+        await self._notifier.until(lambda: self._page.bid == OPEN)
 
     async def run(self) -> None:
-        await self._bell.until(lambda: self._training)
+        await self._notifier.until(lambda: self._training)
         with contextlib.suppress(StaleEpochError):
             while True:
                 step = await self._choose()
-                await self._plane.snapshot_settled(step, lambda: self._page.reached)
-                self.pause = pause_after(max(vitals.snapshot_cost for vitals in self._vitals))
+                await self._checkpoints.snapshot_settled(step, lambda: self._page.reached)
+                self.pause = pause_after(max(counters.snapshot_cost for counters in self._counters))
 
     async def _choose(self) -> int:
         page, before = self._page, self._page.reached
         await asyncio.sleep(self.pause)
         lead = lead_at((page.reached - before) / self.pause)
-        await self._plane.greatest(0)  # no worker is held up until every member is ready to bid
+        await self._checkpoints.greatest(0)  # no worker is held up until every member is ready to bid
         try:
             page.bid = CLOSED  # a worker writes its step before it reads this, so none is past the bid
             page.bid = page.reached + lead
-            page.due = await self._plane.greatest(page.bid)
+            page.due = await self._checkpoints.greatest(page.bid)
         finally:
             page.bid = OPEN
-            self._bell.ring()
+            self._notifier.ring()
         return page.due

@@ -69,14 +69,14 @@ class Stragglers:
 
     async def run(self, job: Job) -> None:
         """For one epoch."""
-        presence, ranks = self._membership.presence, job.ranks(self._membership.me)
+        agent_lease, ranks = self._membership.agent_lease, job.ranks(self._membership.me)
         self._job, self._outside, self._verdict, rounds = job, {}, _Verdict(0.0, {}), 0
         with contextlib.closing(Pool(self._membership.key)) as pool:
             while job.world_size > 1:
                 await asyncio.sleep(_interval(job))
-                outside = {rank: self._page.vitals(index).outside for index, rank in enumerate(ranks)}
+                outside = {rank: self._page.counters(index).outside for index, rank in enumerate(ranks)}
                 if all(outside.values()) and (usual := await self._ask(pool, job, outside)) is not None:
-                    rounds = (rounds + 1) * (bool(usual) != bool(presence.record.slow))
+                    rounds = (rounds + 1) * (bool(usual) != bool(agent_lease.record.slow))
                     if rounds >= ROUNDS:
                         self._tell(outside, usual)
                         rounds = 0
@@ -89,7 +89,7 @@ class Stragglers:
                 f"rank {rank} takes {outside[rank]:.3g} s a step outside collectives, and its peers {usual[rank]:.3g} s"
             )
         log.warning("%s", f"straggler: {news}" if news else "this node keeps pace again")
-        self._membership.presence.update(slow=news)
+        self._membership.agent_lease.update(slow=news)
 
     async def _ask(self, pool: Pool, job: Job, outside: dict[int, float]) -> dict[int, float] | None:
         first = job.members[0]

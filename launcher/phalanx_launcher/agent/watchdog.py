@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 
 START_ALLOWANCE = 10  # hang timeouts, until training has begun, and for the interpreter's exit
 _LOOKS_A_TTL, _LOOKS_STOPPED = 6, 3
-_STACK_PATIENCE, _STACK_POLL = 1.0, 0.01
+_STACK_TIMEOUT, _STACK_POLL = 1.0, 0.01
 _ZYGOTE = os.path.dirname(phalanx_launcher.zygote.__file__)
 
 
-class Vigil:
+class HangWatchdog:
     """It counts its own looks and not the clock, so time in which the whole node was suspended is no stall."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Vigil:
         self._has_state = has_state
         self._expects_state = expects_state
         self._ranks = job.ranks(membership.me)
-        self._vitals = [page.vitals(index) for index in range(len(self._ranks))]
+        self._counters = [page.counters(index) for index in range(len(self._ranks))]
         self._silences = [Silence() for _ in self._ranks]
         self._chosen = job.spec.hang_timeout is not None
         self._timeout = DEFAULT_TIMEOUT if job.spec.hang_timeout is None else job.spec.hang_timeout
@@ -63,7 +63,9 @@ class Vigil:
     @property
     def marks(self) -> Stall:
         alone = self._job.world_size == 1
-        return Stall(self._job.epoch, tuple(vitals.mark if alone else vitals.arrived for vitals in self._vitals))
+        return Stall(
+            self._job.epoch, tuple(counters.mark if alone else counters.arrived for counters in self._counters)
+        )
 
     def qualify(self, failure: Failure) -> Failure:
         """Add whether it may be a collective's timeout, by its error and by how long the worker had stood still."""
@@ -72,7 +74,7 @@ class Vigil:
     async def examine(self) -> None:
         """If the epoch has ended in a hang on this node, log the rank's stack and kill it: it heeds no signal."""
         membership = self._membership
-        causes = (membership.presence.record.cause, membership.job.cause)
+        causes = (membership.agent_lease.record.cause, membership.job.cause)
         ours = (Fault.HANG, self._job.epoch, membership.me.node)
         if not (cause := next((c for c in causes if c and (c.fault, c.epoch, c.node) == ours), None)):
             if any(c and (c.fault, c.epoch) == (Fault.CRASH, self._job.epoch) for c in causes):
@@ -98,22 +100,22 @@ class Vigil:
 
     async def _log_if_blamed(self, rank: int, stacks: str) -> None:
         membership, epoch = self._membership, self._job.epoch
-        await membership.bell.until(lambda: membership.job.epoch > epoch or membership.job.phase.final)
+        await membership.notifier.until(lambda: membership.job.epoch > epoch or membership.job.phase.final)
         cause = membership.job.cause
         if cause and cause.failure and (cause.fault, cause.epoch, cause.failure.rank) == (Fault.HANG, epoch, rank):
             _log_stacks(rank, stacks)
 
     def _is_overdue(self, index: int) -> bool:
-        silence, vitals = self._silences[index], self._vitals[index]
-        return silence.after(0.0, vitals.progress, vitals.timeout).is_overdue(vitals.timeout)
+        silence, counters = self._silences[index], self._counters[index]
+        return silence.after(0.0, counters.progress, counters.timeout).is_overdue(counters.timeout)
 
     async def _time_silences(self, longest_pause: float) -> None:
         while True:
-            pauses = (max(vitals.timeout / 8, 0.05) for vitals in self._vitals if vitals.timeout)
+            pauses = (max(counters.timeout / 8, 0.05) for counters in self._counters if counters.timeout)
             await asyncio.sleep(pause := min([longest_pause, *pauses]))
             self._silences = [
-                silence.after(pause, vitals.progress, vitals.timeout)
-                for silence, vitals in zip(self._silences, self._vitals, strict=True)
+                silence.after(pause, counters.progress, counters.timeout)
+                for silence, counters in zip(self._silences, self._counters, strict=True)
             ]
 
     async def _find_stopped(self, pause: float) -> None:
@@ -126,21 +128,21 @@ class Vigil:
         self._membership.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
 
     async def _find_stall(self, pause: float) -> None:
-        presence, last, idle = self._membership.presence, None, 0.0
+        agent_lease, last, idle = self._membership.agent_lease, None, 0.0
         while self._timeout:
             await asyncio.sleep(pause)
             marks = self.marks
-            progress = [vitals.progress for vitals in self._vitals], marks, len(self._zygote.exits)
+            progress = [counters.progress for counters in self._counters], marks, len(self._zygote.exits)
             last, idle = progress, idle + pause if progress == last else 0.0
             stalled = idle >= self._timeout and self._is_hang(idle)
             stall = marks if stalled else None
-            if stall != presence.record.stall:
-                presence.update(stall=stall)
+            if stall != agent_lease.record.stall:
+                agent_lease.update(stall=stall)
 
     def _is_hang(self, idle: float) -> bool:
         if self._zygote.exits and not self._chosen:  # the last ranks may be saving
             return False
-        if all(vitals.is_exiting for vitals in self._vitals):
+        if all(counters.is_exiting for counters in self._counters):
             return self._chosen and idle >= START_ALLOWANCE * self._timeout
         if self._page.reached:
             return True
@@ -148,11 +150,11 @@ class Vigil:
             return (self._chosen or self._job.stateful) and idle >= START_ALLOWANCE * self._timeout
         if not self._chosen:
             return False
-        if not self._expects_state and any(vitals.has_reduced for vitals in self._vitals):
+        if not self._expects_state and any(counters.has_reduced for counters in self._counters):
             return True
         if idle < START_ALLOWANCE * self._timeout:
             return False
-        if not (seen := any(any(vitals.progress) for vitals in self._vitals)) and not self._told_of_blindness:
+        if not (seen := any(any(counters.progress) for counters in self._counters)) and not self._told_of_blindness:
             self._told_of_blindness = True
             log.warning(
                 "--hang-timeout has nothing to go by so far: it needs commit(), or fenced collectives in a Python "
@@ -164,15 +166,15 @@ class Vigil:
         """The process that was started, and the one that trains if that is a wrapper."""
         if index in self._zygote.exits:
             return set()
-        return {*self._zygote.pids[index : index + 1], self._vitals[index].pid} - {0}
+        return {*self._zygote.pids[index : index + 1], self._counters[index].pid} - {0}
 
     def _processes(self, index: int) -> list[psutil.Process]:
         return [process for process in self._zygote.offspring() if process.pid in self._pids(index)]
 
     async def _stacks(self, index: int, processes: list[psutil.Process]) -> str:
-        stacks, deadline = "", time.monotonic() + _STACK_PATIENCE
+        stacks, deadline = "", time.monotonic() + _STACK_TIMEOUT
         for process in processes:
-            if process.pid == self._vitals[index].pid:
+            if process.pid == self._counters[index].pid:
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(STACK_SIGNAL)
                     process.send_signal(signal.SIGCONT)

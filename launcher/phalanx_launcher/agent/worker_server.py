@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from phalanx_launcher.agent.snapshot_timing import Cadence
-from phalanx_train.checkpoint.epoch import EpochPlane
+from phalanx_launcher.agent.snapshot_timing import SnapshotTimer
+from phalanx_train.checkpoint.epoch import EpochCheckpointer
 from phalanx_train.checkpoint.vault import Slot
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.ipc.control import ControlPage
@@ -32,7 +32,7 @@ from phalanx_train.ipc.link import (
     Refused,
     Request,
     Reserve,
-    Watch,
+    WatchHello,
     Weigh,
     Welcome,
     Written,
@@ -47,16 +47,16 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @dataclass
-class Shift:
+class EpochContext:
     """Whom the desk serves in one epoch, and whom it tells what they do."""
 
     epoch: int
     ranks: range
-    plane: EpochPlane
+    checkpoints: EpochCheckpointer
     passed: Callable[[int, str], None]  # a rank has passed a milestone
     fatal: Callable[[str], None]
     crashed: Callable[[int, str], None]  # a rank counts as having crashed, though its process lives
-    cadence: Cadence
+    cadence: SnapshotTimer
     job: Job
     present: set[int] = field(default_factory=set)  # the ranks that have made a State
     restored: set[int] = field(default_factory=set)
@@ -65,9 +65,9 @@ class Shift:
     raised: Callable[[int, str | None], None] | None = None  # a local rank's error; None when that process has ended
 
 
-class Desk:
+class WorkerServer:
     def __init__(self, name: str, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
-        self.shift: Shift | None = None
+        self.shift: EpochContext | None = None
         self._page = page
         self._snapshot_every = snapshot_every
         self._fence = fence
@@ -93,10 +93,10 @@ class Desk:
 
     async def _converse(self, connection: socket.socket) -> None:
         request, shift = await _receive(connection), self.shift
-        if isinstance(request, Hello | Watch):
+        if isinstance(request, Hello | WatchHello):
             if shift is None or shift.epoch != request.epoch or request.rank not in shift.ranks:
                 raise StaleEpochError(f"this node has no rank {request.rank} in RRP epoch {request.epoch}")
-            if isinstance(request, Watch):
+            if isinstance(request, WatchHello):
                 _send(connection, Welcome(shift.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
                 return
             await self._welcome(connection, shift, request.rank)
@@ -106,38 +106,40 @@ class Desk:
         elif isinstance(request, Failed) and shift:
             await _follow_failed(connection, shift, request)
 
-    async def _welcome(self, connection: socket.socket, shift: Shift, rank: int) -> None:
+    async def _welcome(self, connection: socket.socket, shift: EpochContext, rank: int) -> None:
         if rank in shift.present:
             raise StaleEpochError(f"another process has made rank {rank}'s State in RRP epoch {shift.epoch}")
         shift.present.add(rank)
         shift.passed(rank, "start")
-        lender = await shift.plane.lender()
-        shift.first_step, saved_ranks = (lender.origin.step, lender.origin.ranks) if lender else (0, 0)
+        restore_cache = await shift.checkpoints.restore_cache()
+        shift.first_step, saved_ranks = (
+            (restore_cache.origin.step, restore_cache.origin.ranks) if restore_cache else (0, 0)
+        )
         launch_id = hashlib.sha256(f"run {shift.job.key}".encode()).hexdigest()[:16]
         resizable = shift.job.spec.min_nodes < shift.job.spec.max_nodes
         about = launch_id, resizable, shift.job.spec.cold_every is not None
         welcome = Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks, *about)
         _send(connection, welcome, [self._page.fd])
 
-    async def _attend(self, connection: socket.socket, shift: Shift, rank: int) -> None:
+    async def _attend(self, connection: socket.socket, shift: EpochContext, rank: int) -> None:
         slot: Slot | None = None
-        lender = await shift.plane.lender()
+        restore_cache = await shift.checkpoints.restore_cache()
         while True:
             try:
                 match await _receive(connection):
-                    case Borrow(saved_rank, header_only) if lender and saved_rank < lender.origin.ranks:
-                        await _lend(connection, lender.lend(saved_rank, header_only))
+                    case Borrow(saved_rank, header_only) if restore_cache and saved_rank < restore_cache.origin.ranks:
+                        await _lend(connection, restore_cache.lend(saved_rank, header_only))
                     case Weigh(size):
-                        shift.plane.weigh(size)
+                        shift.checkpoints.weigh(size)
                         _send(connection, Granted(0))
                     case Reserve(step, size):
-                        slot = await shift.plane.reserve(rank, step, size)
+                        slot = await shift.checkpoints.reserve(rank, step, size)
                         _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
                     case Written(final) if slot:
-                        shift.plane.written(slot, final)
+                        shift.checkpoints.written(slot, final)
                         slot = None
                     case Dropped() if slot:
-                        shift.plane.dropped(slot)
+                        shift.checkpoints.dropped(slot)
                         slot = None
                     case Diverged(message):
                         shift.crashed(rank, message)
@@ -152,15 +154,15 @@ class Desk:
                         shift.restored.add(rank)
                         if milestone == "first step":
                             shift.cadence.begin()
-                        if lender and len(shift.restored) == len(shift.ranks):
-                            lender.forget()
+                        if restore_cache and len(shift.restored) == len(shift.ranks):
+                            restore_cache.forget()
                     case Fatal(message):
                         shift.fatal(f"rank {rank}: {message}")
             except StateError as error:
                 _send(connection, Refused(str(error), stale=False))
 
 
-async def _follow_failed(connection: socket.socket, shift: Shift, failed: Failed) -> None:
+async def _follow_failed(connection: socket.socket, shift: EpochContext, failed: Failed) -> None:
     if shift.raised and shift.epoch == failed.epoch and failed.rank in shift.ranks:
         shift.raised(shift.ranks.index(failed.rank), failed.message)
         with contextlib.suppress(ConnectionError):

@@ -86,8 +86,8 @@ def _whereabouts(view: View, before: View) -> str:
     job = view.job
     if job.phase.final or not view.agents:
         return "the job has ended"
-    heirs = [member.node for member in job.members if member not in before.job.members]
-    where = f"on {names(heirs)}" if heirs else f"with {some(len(job.members), 'node')}"
+    replacements = [member.node for member in job.members if member not in before.job.members]
+    where = f"on {names(replacements)}" if replacements else f"with {some(len(job.members), 'node')}"
     return f"the job goes on {where}" + (f", from step {job.restore.step}" if job.restore.step else "")
 
 

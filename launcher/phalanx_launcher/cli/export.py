@@ -8,7 +8,7 @@ from pathlib import Path
 
 from phalanx_train.checkpoint.cold.backend import open_place
 from phalanx_train.checkpoint.cold.launch import step_of
-from phalanx_train.checkpoint.cold.store import MANIFEST, Shelf, Volume
+from phalanx_train.checkpoint.cold.store import MANIFEST, ColdCheckpoint, ColdStore
 from phalanx_train.errors import ExitCode, PhalanxError, UsageError
 
 log = logging.getLogger(__name__)
@@ -52,12 +52,12 @@ def _run(flags: Namespace) -> ExitCode:
     return ExitCode.SUCCESS
 
 
-def _find(source: str) -> Volume:
+def _find(source: str) -> ColdCheckpoint:
     is_copy = "://" not in source and Path(source, MANIFEST).is_file()
     parent, separator, folder = (str(Path(source).resolve()) if is_copy else source.rstrip("/")).rpartition("/")
     if is_copy or step_of(folder) is not None:
-        return Volume(open_place(parent + separator or "."), folder)
-    if volume := Shelf(open_place(source)).newest(lambda problem: log.warning("%s", problem)):
+        return ColdCheckpoint(open_place(parent + separator or "."), folder)
+    if volume := ColdStore(open_place(source)).newest(lambda problem: log.warning("%s", problem)):
         return volume
     raise UsageError(f"{source} has no Phalanx checkpoint")
 

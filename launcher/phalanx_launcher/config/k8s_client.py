@@ -9,7 +9,7 @@ from lightkube import ApiError, AsyncClient, KubeConfig
 from lightkube.generic_resource import create_global_resource
 from lightkube.resources.core_v1 import Node, Pod
 
-from phalanx_launcher.config.pod_identity import Identity, account_folder
+from phalanx_launcher.config.pod_identity import PodIdentity, account_folder
 
 Object = dict[str, Any]
 
@@ -29,7 +29,7 @@ class Client:
     def __init__(self, api: AsyncClient) -> None:
         self._api = api
 
-    async def pod(self, me: Identity) -> Object:
+    async def pod(self, me: PodIdentity) -> Object:
         if not (me.name and me.namespace):
             raise UnansweredError("this pod's name is unknown", lasting=True)
         return (await self._api.get(Pod, me.name, namespace=me.namespace)).to_dict()

@@ -19,14 +19,14 @@ from torch.distributed.run import determine_local_world_size
 
 from phalanx_launcher.config.devices import bound_cpus, visible_devices
 from phalanx_launcher.config.flags import COLD_EVERY, COLD_TIMEOUT, HEALTH_INTERVAL, parse_flags
-from phalanx_launcher.config.pod import Pod
+from phalanx_launcher.config.pod import AgentPod
 from phalanx_launcher.config.pod_identity import identify
 from phalanx_launcher.util.arguments import BACKENDS, PRIVATE_STORE, shared_store
 from phalanx_launcher.zygote.source import RUN_PATH, makes_state
 from phalanx_train import __version__
 from phalanx_train.checkpoint.cold.backend import Folder
 from phalanx_train.checkpoint.cold.launch import Request
-from phalanx_train.checkpoint.cold.store import Shelf, open_cold_dir
+from phalanx_train.checkpoint.cold.store import ColdStore, open_cold_dir
 from phalanx_train.compat import features
 from phalanx_train.compat.torchrun import SIGNALS, Config, config_of
 from phalanx_train.engine.settings import Settings, check_timeout, parse_conf, split_conf, unquote_conf
@@ -55,13 +55,13 @@ class Options:
     cpus: tuple[list[int], ...]  # by local rank, if they are bound
     warm_start: bool
     fence: bool
-    shelf: Shelf | None  # the cold tier
+    cold_store: ColdStore | None  # the cold tier
     cold: Request  # what is asked of it
     health_check: str | None = None
     health_interval: float = HEALTH_INTERVAL
     events_file: str | None = None
     metrics_port: str | None = None
-    pod: Pod | None = None  # a JobSet's
+    pod: AgentPod | None = None  # a JobSet's
     cold_timeout: float = COLD_TIMEOUT
 
     @functools.cached_property
@@ -91,7 +91,7 @@ def parse_options(argv: Sequence[str]) -> Options:
         for_settings["node"] = pod.identity.agent
     for_spec |= _layout(flags, config.nproc_per_node, least, most)
     for_spec |= {"hang_timeout": flags.hang_timeout, "replace_stragglers": bool(flags.replace_stragglers)}
-    if shelf := _shelf(flags):
+    if cold_store := _cold_store(flags):
         for_spec["cold_every"] = COLD_EVERY if flags.cold_every is None else flags.cold_every
     files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
     here, notices = locate(files, flags.topology_path, flags.node_id)
@@ -136,11 +136,22 @@ def parse_options(argv: Sequence[str]) -> Options:
     switches = not flags.no_warm_start, not flags.no_fence
     watching = flags.health_check, flags.health_interval, flags.events_file, flags.metrics_port
     return Options(
-        settings, config, command, signals, devices, cpus, *switches, shelf, cold, *watching, pod, flags.cold_timeout
+        settings,
+        config,
+        command,
+        signals,
+        devices,
+        cpus,
+        *switches,
+        cold_store,
+        cold,
+        *watching,
+        pod,
+        flags.cold_timeout,
     )
 
 
-def _pod() -> Pod | None:
+def _pod() -> AgentPod | None:
     if not (me := identify()):
         return None
     from phalanx_launcher.config.pod_discovery import survey  # it imports lightkube
@@ -150,7 +161,7 @@ def _pod() -> Pod | None:
     return pod
 
 
-def _shelf(flags: Namespace) -> Shelf | None:
+def _cold_store(flags: Namespace) -> ColdStore | None:
     if flags.cold_dir is None:
         for name in ("every", "resume", "keep"):
             if getattr(flags, f"cold_{name}") is not None:
@@ -161,7 +172,7 @@ def _shelf(flags: Namespace) -> Shelf | None:
         nearest = place.nearest()
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise UsageError(f"--cold-dir {place}: {nearest} is not a folder that can be written to")
-    return Shelf(place)
+    return ColdStore(place)
 
 
 def _cold_request(flags: Namespace, jobset: str) -> Request:
@@ -252,7 +263,7 @@ def _signals(names: str) -> tuple[signal.Signals, ...]:
         raise UsageError(f"--signals-to-handle: {error} is not a signal that can be caught") from None
 
 
-def _meeting_place(flags: Namespace, most_nodes: int, pod: Pod | None) -> tuple[Endpoint, str]:
+def _meeting_place(flags: Namespace, most_nodes: int, pod: AgentPod | None) -> tuple[Endpoint, str]:
     """The store and the job's id, by torchrun's rules."""
     conf = split_conf(flags.rdzv_conf)
     if flags.standalone and _node_counts(flags.nnodes)[0] > 1:

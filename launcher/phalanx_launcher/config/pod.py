@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from phalanx_launcher.config.pod_identity import Identity
+from phalanx_launcher.config.pod_identity import PodIdentity
 from phalanx_train.errors import InfrastructureError
 from phalanx_train.topology.tree import Node
 
@@ -11,8 +11,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Pod:
-    identity: Identity
+class AgentPod:
+    identity: PodIdentity
     told: bool  # its variables name the JobSet, so each of the job's pods knows it whatever the API server does
     here: Node | None  # from its Node and ResourceSlices
     remarks: tuple[str, ...]

@@ -9,17 +9,17 @@ from typing import TypeVar
 
 from phalanx_launcher.config.gang_api import LEVELS_ANNOTATION
 from phalanx_launcher.config.k8s_client import Client, Object, UnansweredError, connected
-from phalanx_launcher.config.pod import Pod
-from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, LEVELS, NAME_LABEL, UID_LABEL, Identity
+from phalanx_launcher.config.pod import AgentPod
+from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, LEVELS, NAME_LABEL, UID_LABEL, PodIdentity
 from phalanx_train.topology.compiler import compile_objects
 from phalanx_train.topology.tree import Node
 
 T = TypeVar("T")
 
-_PATIENCE = 5.0  # seconds for all of the questions together
+_TIMEOUT = 5.0  # seconds for all of the questions together
 
 
-def survey(me: Identity) -> Pod | None:
+def survey(me: PodIdentity) -> AgentPod | None:
     """None if the pod turns out to be no JobSet's."""
     return asyncio.run(_Survey().take(me))
 
@@ -29,8 +29,8 @@ class _Survey:
         self._deadline = 0.0
         self._problems: dict[str, UnansweredError] = {}
 
-    async def take(self, me: Identity) -> Pod | None:
-        self._deadline, told = asyncio.get_running_loop().time() + _PATIENCE, bool(me.jobset)
+    async def take(self, me: PodIdentity) -> AgentPod | None:
+        self._deadline, told = asyncio.get_running_loop().time() + _TIMEOUT, bool(me.jobset)
         pod = await self._ask("Pod", lambda api: api.pod(me))
         if pod:
             labels = pod["metadata"].get("labels", {})
@@ -46,11 +46,11 @@ class _Survey:
             slices = await self._ask("ResourceSlices", lambda api: api.slices(me.node))
         here, remarks = _place(node, slices or [], _levels(pod)) if node else (None, ())
         away = any(not problem.lasting for problem in self._problems.values())
-        return Pod(me, told, here, remarks, self._warning(), away)
+        return AgentPod(me, told, here, remarks, self._warning(), away)
 
     async def _ask(self, what: str, question: Callable[[Client], Awaitable[T]]) -> T | None:
         """Twice, since one of several API servers may be restarting."""
-        problem = UnansweredError(f"the API server does not answer within {_PATIENCE:g} s", lasting=False)
+        problem = UnansweredError(f"the API server does not answer within {_TIMEOUT:g} s", lasting=False)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(self._deadline):
                 for _ in range(2):

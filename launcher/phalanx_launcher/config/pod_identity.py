@@ -25,7 +25,7 @@ DOWNWARD = {
     "jobset": ("PHALANX_JOBSET_UID", f"metadata.labels['{UID_LABEL}']"),
     "attempt": ("PHALANX_JOBSET_ATTEMPT", f"metadata.labels['{ATTEMPT_LABEL}']"),
 }
-"""By field of `Identity`: its variable, and where the downward API has it."""
+"""By field of `PodIdentity`: its variable, and where the downward API has it."""
 
 _MAX_TOKEN_BYTES = 1 << 16
 _MAX_POD_NAME, _MAX_NODE_NAME = 63, 180  # an agent's name has 253 characters at most
@@ -33,7 +33,7 @@ _AGENT = re.compile(r"(?P<pod>[a-z0-9.-]+)\.[0-9a-f]{8}@(?P<node>[a-z0-9.-]*)")
 
 
 @dataclass(frozen=True)
-class Identity:
+class PodIdentity:
     """What is not known is empty."""
 
     name: str
@@ -66,13 +66,13 @@ def account_folder() -> Path:
     return Path(os.environ.get("PHALANX_SERVICE_ACCOUNT_DIR") or "/var/run/secrets/kubernetes.io/serviceaccount")
 
 
-def identify() -> Identity | None:
+def identify() -> PodIdentity | None:
     """Without the downward API's variables this goes by the pod's name, and only its labels can say for sure."""
     told = {field: value for field, (variable, _) in DOWNWARD.items() if (value := os.environ.get(variable))}
     index = os.environ.get("JOB_COMPLETION_INDEX", "")
     if os.environ.get(SWITCH) == "0" or not (told or index):
         return None
-    pod = Identity(**dict.fromkeys(DOWNWARD, "") | _claims() | told)
+    pod = PodIdentity(**dict.fromkeys(DOWNWARD, "") | _claims() | told)
     # The JobSet, the replicated job, the Job's index, the pod's, and five characters that the API server draws.
     if pod.jobset or (index and re.fullmatch(rf".+-.+-\d{{1,4}}-{re.escape(index)}-[a-z0-9]{{5}}", pod.name)):
         return pod

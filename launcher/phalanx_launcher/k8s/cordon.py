@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from phalanx_launcher.config.k8s_client import Client, Object, UnansweredError, connected
-from phalanx_launcher.config.pod_identity import Identity
+from phalanx_launcher.config.pod_identity import PodIdentity
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
 
 
 class NodeWatch:
-    def __init__(self, me: Identity, tell: Callable[[str], None], warned: bool) -> None:
+    def __init__(self, me: PodIdentity, tell: Callable[[str], None], warned: bool) -> None:
         self.looked = asyncio.Event()  # the Node has been seen, or could not be
         self._me = me
         self._tell = tell

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from phalanx_launcher.config.pod import Pod
+from phalanx_launcher.config.pod import AgentPod
 from phalanx_launcher.k8s import probes, termination
 from phalanx_launcher.k8s.cordon import NodeWatch
 from phalanx_launcher.observe.recovery_log import headline
@@ -15,8 +15,8 @@ from phalanx_train.util.aio import Tasks
 _FIRST_LOOK = 3.0  # seconds
 
 
-class Duties:
-    def __init__(self, pod: Pod, membership: Membership) -> None:
+class PodHooks:
+    def __init__(self, pod: AgentPod, membership: Membership) -> None:
         self._pod = pod
         self._membership = membership
         self._listener = probes.listener()

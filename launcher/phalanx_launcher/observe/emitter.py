@@ -13,12 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from phalanx_launcher.observe import events
-from phalanx_launcher.observe.log_writer import Journal
+from phalanx_launcher.observe.log_writer import EventLogWriter
 from phalanx_launcher.observe.recovery_log import HAS_EVENT, Timing
-from phalanx_launcher.observe.tally import Effective
+from phalanx_launcher.observe.tally import EffectiveTime
 from phalanx_train import __version__
 from phalanx_train.engine.membership import Membership
-from phalanx_train.protocol.records import Agent, Cause, Checkpoint, Job, Standing
+from phalanx_train.protocol.records import AgentRecord, Cause, Checkpoint, Job, Standing
 
 _LOGGERS = ("phalanx_train", "phalanx_launcher")
 _MAX_MESSAGE = 16_000  # characters
@@ -27,7 +27,7 @@ _PROGRESS_EVERY = 60.0  # seconds
 STALLED = "stalled"
 
 
-def troubles(record: Agent) -> dict[str, str]:
+def troubles(record: AgentRecord) -> dict[str, str]:
     """What an agent says against itself, the weightiest first."""
     said = {
         Standing.LEAVING.value: record.leaving,
@@ -38,27 +38,29 @@ def troubles(record: Agent) -> dict[str, str]:
     return {standing: detail for standing, detail in said.items() if detail}
 
 
-def standings(job: Job, record: Agent) -> list[str]:
+def standings(job: Job, record: AgentRecord) -> list[str]:
     """Of this node, whoever says so; the weightiest first."""
     found = {*troubles(record), *(concern.standing for concern in job.barred if concern.node == record.peer.node)}
     return [str(standing) for standing in (*Standing, STALLED) if standing in found]
 
 
-class Chronicle(logging.Handler):
-    def __init__(self, membership: Membership, journal: Journal) -> None:
+class EventEmitter(logging.Handler):
+    def __init__(self, membership: Membership, log_writer: EventLogWriter) -> None:
         super().__init__(logging.WARNING)
         self._membership = membership
-        self._journal = journal
+        self._log_writer = log_writer
         self._agent, self._launch = secrets.token_hex(6), ""
         self._job: Job | None = None
-        self._record: Agent | None = None
-        self._role: events.Role | None = None
+        self._record: AgentRecord | None = None
+        self._role: events.RoleEvent | None = None
         self._concerns: dict[tuple[str, str, bool], str] = {}  # details, by node, standing and whether it is barred
         self._sealed: Checkpoint | None = None
         self._progress = (0, False), time.monotonic()  # the stage that was last told, and when
         settings = membership.settings
         host, pid = socket.gethostname(), os.getpid()
-        self._tell(events.Start(host=host, pid=pid, version=__version__, workers=settings.workers, path=settings.path))
+        self._tell(
+            events.StartEvent(host=host, pid=pid, version=__version__, workers=settings.workers, path=settings.path)
+        )
         for name in _LOGGERS:
             logging.getLogger(name).addHandler(self)
 
@@ -66,12 +68,12 @@ class Chronicle(logging.Handler):
         membership = self._membership
         while True:
             self.catch_up()
-            await membership.bell.until(
-                lambda: membership.job is not self._job or membership.presence.record is not self._record
+            await membership.notifier.until(
+                lambda: membership.job is not self._job or membership.agent_lease.record is not self._record
             )
 
     def catch_up(self) -> None:
-        job, record = self._membership.job, self._membership.presence.record
+        job, record = self._membership.job, self._membership.agent_lease.record
         # Runs on the embedded store all have the same number. The key is theirs alone, but is a secret.
         self._launch = self._launch or hashlib.sha256(f"launch {job.key}".encode()).hexdigest()[:12]
         for event in (*self._job_news(self._job, job), *self._concern_news(job, record), *self._role_news(job, record)):
@@ -80,7 +82,7 @@ class Chronicle(logging.Handler):
 
     def recovered(self, timing: Timing) -> None:
         self._tell(
-            events.Recovery(
+            events.RecoveryEvent(
                 epoch=timing.job.epoch,
                 complete=timing.complete,
                 seconds=round(timing.seconds, 4),
@@ -91,7 +93,7 @@ class Chronicle(logging.Handler):
             )
         )
 
-    def progressed(self, sealed: Checkpoint | None, effective: Effective | None) -> None:
+    def progressed(self, sealed: Checkpoint | None, effective: EffectiveTime | None) -> None:
         """Told once a minute, once there is a State, once each epoch has sealed, and at the end."""
         stage = sealed.epoch if sealed else 0, bool(effective and effective.kept is not None)
         now = time.monotonic()
@@ -99,36 +101,38 @@ class Chronicle(logging.Handler):
         if not (is_due or self._membership.job.phase.final):
             return
         if sealed and sealed != self._sealed:
-            self._tell(events.Seal(epoch=sealed.epoch, step=sealed.step))
+            self._tell(events.SealEvent(epoch=sealed.epoch, step=sealed.step))
         if effective:
             kept, ran = (None if seconds is None else round(seconds, 3) for seconds in (effective.kept, effective.ran))
-            self._tell(events.Effective(elapsed=round(effective.elapsed, 3), kept=kept, ran=ran))
+            self._tell(events.EffectiveEvent(elapsed=round(effective.elapsed, 3), kept=kept, ran=ran))
         self._sealed, self._progress = sealed, (stage, now)
 
     def emit(self, record: logging.LogRecord) -> None:
         if not hasattr(record, HAS_EVENT):
             message = record.getMessage()[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
-            self._tell(events.Log(level=record.levelname.lower(), message=message))
+            self._tell(events.MessageEvent(level=record.levelname.lower(), message=message))
 
     def end(self, exit_code: int) -> None:
         for name in _LOGGERS:
             logging.getLogger(name).removeHandler(self)
         if self._membership.joined:
             self.catch_up()
-        self._tell(events.Exit(exit_code=int(exit_code)))
-        self._journal.close()
+        self._tell(events.ExitEvent(exit_code=int(exit_code)))
+        self._log_writer.close()
 
-    def _tell(self, event: events.Event) -> None:
+    def _tell(self, event: events.LogEvent) -> None:
         settings = self._membership.settings
         who = {"job": settings.job_id, "launch": self._launch, "node": settings.node, "agent": self._agent}
         fields = msgspec.to_builtins(replace(event, time=round(time.time(), 6), **who))
-        self._journal.append(json.dumps(fields, separators=(",", ":")).encode())  # ASCII, so any terminal can show it
+        self._log_writer.append(
+            json.dumps(fields, separators=(",", ":")).encode()
+        )  # ASCII, so any terminal can show it
 
-    def _job_news(self, old: Job | None, job: Job) -> Iterator[events.Event]:
+    def _job_news(self, old: Job | None, job: Job) -> Iterator[events.LogEvent]:
         phase, restarts = job.phase.value, job.restarts.count
         if job.members and (old is None or old.epoch != job.epoch):
             lists = len(job.members) <= _SMALL_GANG or self._membership.me.node in job.engines
-            yield events.Epoch(
+            yield events.EpochEvent(
                 epoch=job.epoch,
                 nodes=len(job.members),
                 world_size=job.world_size,
@@ -139,27 +143,29 @@ class Chronicle(logging.Handler):
             )
         if old is None or (old.epoch, old.phase, old.reason) != (job.epoch, job.phase, job.reason):
             cause = _why(job.cause) if job.cause and job.cause.epoch == job.epoch else None
-            revision = self._membership.board.revision
-            yield events.Phase(phase=phase, epoch=job.epoch, revision=revision, reason=job.reason, cause=cause)
+            revision = self._membership.watcher.revision
+            yield events.PhaseEvent(phase=phase, epoch=job.epoch, revision=revision, reason=job.reason, cause=cause)
             if job.phase.final:
                 code = int(job.exit_code)
-                yield events.Verdict(phase=phase, epoch=job.epoch, exit_code=code, restarts=restarts, reason=job.reason)
+                yield events.VerdictEvent(
+                    phase=phase, epoch=job.epoch, exit_code=code, restarts=restarts, reason=job.reason
+                )
         if job.move and (old is None or old.move != job.move):
-            yield events.Move(about=job.move.node, detail=job.move.detail, step=job.move.step)
+            yield events.MoveEvent(about=job.move.node, detail=job.move.detail, step=job.move.step)
 
-    def _concern_news(self, job: Job, record: Agent) -> Iterator[events.Event]:
+    def _concern_news(self, job: Job, record: AgentRecord) -> Iterator[events.LogEvent]:
         now = {(concern.node, concern.standing.value, True): concern.detail for concern in job.barred}
         now |= {(record.peer.node, standing, False): detail for standing, detail in troubles(record).items()}
         before, self._concerns = self._concerns, now
         for about, standing, barred in sorted(before.keys() - now.keys()):
-            yield events.Cleared(about=about, standing=standing, barred=barred)
+            yield events.ClearedEvent(about=about, standing=standing, barred=barred)
         for (about, standing, barred), detail in now.items():
             if before.get((about, standing, barred)) != detail:
-                yield events.Concern(about=about, standing=standing, detail=detail, barred=barred)
+                yield events.ConcernEvent(about=about, standing=standing, detail=detail, barred=barred)
 
-    def _role_news(self, job: Job, record: Agent) -> Iterator[events.Event]:
+    def _role_news(self, job: Job, record: AgentRecord) -> Iterator[events.LogEvent]:
         ranks = job.ranks(record.peer) if record.peer in job.members else None
-        role = events.Role(
+        role = events.RoleEvent(
             role="member" if ranks else "spare" if job.members else "waiting",
             epoch=job.epoch,
             ranks=(ranks[0], ranks[-1]) if ranks else None,
@@ -170,5 +176,5 @@ class Chronicle(logging.Handler):
             yield role
 
 
-def _why(cause: Cause | None) -> events.Why | None:
-    return events.Why(cause.fault.value, cause.epoch, cause.node, cause.detail) if cause else None
+def _why(cause: Cause | None) -> events.EndReason | None:
+    return events.EndReason(cause.fault.value, cause.epoch, cause.node, cause.detail) if cause else None

@@ -10,7 +10,7 @@ Time = Annotated[float, Meta(ge=0, le=1e11)]  # seconds: since 1970, or that som
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-class Event(Struct, frozen=True, kw_only=True, tag_field="event"):
+class LogEvent(Struct, frozen=True, kw_only=True, tag_field="event"):
     """The fields that every line has. Each subclass gives its own `tag`, which is its name in stored logs."""
 
     format: int = FORMAT
@@ -21,7 +21,7 @@ class Event(Struct, frozen=True, kw_only=True, tag_field="event"):
     agent: str = ""  # tells one start of the node's agent from the next
 
 
-class Why(Struct, frozen=True):
+class EndReason(Struct, frozen=True):
     """Why an epoch ended."""
 
     fault: str
@@ -33,7 +33,7 @@ class Why(Struct, frozen=True):
         return f"{self.node}: {self.detail}"
 
 
-class Start(Event, frozen=True, kw_only=True, tag="start"):
+class StartEvent(LogEvent, frozen=True, kw_only=True, tag="start"):
     host: str
     pid: int
     version: str
@@ -41,77 +41,77 @@ class Start(Event, frozen=True, kw_only=True, tag="start"):
     path: tuple[str, ...]
 
 
-class Phase(Event, frozen=True, kw_only=True, tag="phase"):
+class PhaseEvent(LogEvent, frozen=True, kw_only=True, tag="phase"):
     phase: str
     epoch: Count
     revision: Count  # of the job's record: it orders the phases of all agents, whatever their clocks say
     reason: str = ""
-    cause: Why | None = None
+    cause: EndReason | None = None
 
 
-class Epoch(Event, frozen=True, kw_only=True, tag="epoch"):
+class EpochEvent(LogEvent, frozen=True, kw_only=True, tag="epoch"):
     epoch: Count
     nodes: Count
     world_size: Count
     restarts: Count
     placed: str = ""
-    cause: Why | None = None
+    cause: EndReason | None = None
     members: tuple[str, ...] | None = None  # in rank order; of a large gang, only a few agents list them
 
 
-class Role(Event, frozen=True, kw_only=True, tag="role"):
+class RoleEvent(LogEvent, frozen=True, kw_only=True, tag="role"):
     role: str  # waiting, member or spare
     epoch: Count
     ranks: tuple[Count, Count] | None = None  # the first and the last
     standing: str = ""
 
 
-class Move(Event, frozen=True, kw_only=True, tag="move"):
+class MoveEvent(LogEvent, frozen=True, kw_only=True, tag="move"):
     about: str
     detail: str
     step: Count | None = None
 
 
-class Concern(Event, frozen=True, kw_only=True, tag="concern"):
+class ConcernEvent(LogEvent, frozen=True, kw_only=True, tag="concern"):
     about: str
     standing: str
     detail: str = ""
     barred: bool = False  # the job's record says so, and not the node's own agent
 
 
-class Cleared(Event, frozen=True, kw_only=True, tag="cleared"):
+class ClearedEvent(LogEvent, frozen=True, kw_only=True, tag="cleared"):
     about: str
     standing: str
     barred: bool = False
 
 
-class Recovery(Event, frozen=True, kw_only=True, tag="recovery"):
+class RecoveryEvent(LogEvent, frozen=True, kw_only=True, tag="recovery"):
     epoch: Count
     complete: bool
     seconds: Time
     phases: dict[str, Time]
     step: Count | None = None
     lost: Count | None = None
-    cause: Why | None = None
+    cause: EndReason | None = None
 
 
-class Seal(Event, frozen=True, kw_only=True, tag="seal"):
+class SealEvent(LogEvent, frozen=True, kw_only=True, tag="seal"):
     epoch: Count
     step: Count
 
 
-class Effective(Event, frozen=True, kw_only=True, tag="effective"):
+class EffectiveEvent(LogEvent, frozen=True, kw_only=True, tag="effective"):
     elapsed: Time
     kept: Time | None = None
     ran: Time | None = None
 
 
-class Log(Event, frozen=True, kw_only=True, tag="log"):
+class MessageEvent(LogEvent, frozen=True, kw_only=True, tag="log"):
     level: str
     message: str
 
 
-class Verdict(Event, frozen=True, kw_only=True, tag="verdict"):
+class VerdictEvent(LogEvent, frozen=True, kw_only=True, tag="verdict"):
     phase: str
     epoch: Count
     exit_code: int
@@ -119,8 +119,22 @@ class Verdict(Event, frozen=True, kw_only=True, tag="verdict"):
     reason: str = ""
 
 
-class Exit(Event, frozen=True, kw_only=True, tag="exit"):
+class ExitEvent(LogEvent, frozen=True, kw_only=True, tag="exit"):
     exit_code: int
 
 
-AnyEvent = Start | Phase | Epoch | Role | Move | Concern | Cleared | Recovery | Seal | Effective | Log | Verdict | Exit
+AnyEvent = (
+    StartEvent
+    | PhaseEvent
+    | EpochEvent
+    | RoleEvent
+    | MoveEvent
+    | ConcernEvent
+    | ClearedEvent
+    | RecoveryEvent
+    | SealEvent
+    | EffectiveEvent
+    | MessageEvent
+    | VerdictEvent
+    | ExitEvent
+)

@@ -16,11 +16,11 @@ from phalanx_train.errors import UsageError
 log = logging.getLogger(__name__)
 
 _BACKLOG = 10_000  # lines, beyond which new ones are dropped
-_LOCK_PATIENCE = 0.2  # seconds; the holder may be frozen
-_CLOSE_PATIENCE = 2.0
+_LOCK_TIMEOUT = 0.2  # seconds; the holder may be frozen
+_CLOSE_TIMEOUT = 2.0
 
 
-class Journal:
+class EventLogWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -30,7 +30,7 @@ class Journal:
             raise UsageError(f"cannot write events to {path}: {error.strerror}") from None
         os.set_blocking(self._fd, True)
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._drain, name="journal", daemon=True)
+        self._thread = threading.Thread(target=self._drain, name="event log", daemon=True)
         self._thread.start()
 
     def append(self, line: bytes) -> None:
@@ -39,7 +39,7 @@ class Journal:
 
     def close(self) -> None:
         self._lines.put(None)
-        self._thread.join(_CLOSE_PATIENCE)
+        self._thread.join(_CLOSE_TIMEOUT)
 
     def _drain(self) -> None:
         whole, warned = False, False  # whether the file is known to end with a whole line
@@ -61,7 +61,7 @@ class Journal:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """O_APPEND is enough on a local disk, but not on NFS. Where there are no locks, it has to do."""
-        deadline = time.monotonic() + _LOCK_PATIENCE
+        deadline = time.monotonic() + _LOCK_TIMEOUT
         with contextlib.suppress(OSError):
             while not self._try_lock() and time.monotonic() < deadline:
                 time.sleep(0.005)

@@ -53,7 +53,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         membership = self._membership
-        job, record = membership.job, membership.presence.record
+        job, record = membership.job, membership.agent_lease.record
         info = GaugeMetricFamily("phalanx_info", "Which agent this is.", labels=["rdzv_id", "node", "version"])
         info.add_metric([membership.settings.job_id, record.peer.node, __version__], 1)
         yield info
@@ -69,7 +69,7 @@ class Metrics(Collector):
             ("world_size", "The job's ranks.", job.world_size),
             ("ranks", "This node's ranks; 0 on a spare.", record.peer.workers * is_member),
             ("warm", "1 if this node's zygote is ready.", record.warm),
-            ("store_reachable", "1 if the store answers.", not membership.presence.outage),
+            ("store_reachable", "1 if the store answers.", not membership.agent_lease.outage),
             ("step", "The step last committed here in this RRP epoch.", (is_member and self._page.reached) or None),
             ("sealed_step", "The step of the last seal.", sealed.step if sealed else None),
             ("elapsed_seconds", "Time since training began.", effective.elapsed if effective else None),

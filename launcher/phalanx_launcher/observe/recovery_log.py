@@ -11,7 +11,7 @@ from phalanx_train.protocol.records import START, Job, Phase
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 1.0  # seconds of waiting that are not worth a line
+_TIMEOUT = 1.0  # seconds of waiting that are not worth a line
 _RECOVERED = "recovered in"
 HAS_EVENT = "phalanx_has_event"  # marks a log record whose news the event log has in a form of its own
 
@@ -28,7 +28,7 @@ class Timing:
     lost: int | None  # steps; None if that is unknown
 
 
-class Recovery:
+class RecoveryTimer:
     """Times one recovery on this node, and reports it in one line."""
 
     def __init__(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> None:
@@ -98,7 +98,7 @@ async def narrate(membership: Membership) -> None:
         job = membership.job
         news = ""
         if job.phase is Phase.WAITING:
-            if await membership.bell.until(lambda: membership.job is not job, _PATIENCE):  # noqa: B023
+            if await membership.notifier.until(lambda: membership.job is not job, _TIMEOUT):  # noqa: B023
                 continue
             news = f"waiting: {job.reason}" + (f" (after {job.cause})" if job.cause else "")
         elif job.phase.active:
@@ -108,4 +108,4 @@ async def narrate(membership: Membership) -> None:
         if news and news != said:
             log.info("%s", news)
         said = news
-        await membership.bell.until(lambda: membership.job is not job)  # noqa: B023
+        await membership.notifier.until(lambda: membership.job is not job)  # noqa: B023

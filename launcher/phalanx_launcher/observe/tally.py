@@ -35,7 +35,7 @@ class Stint:
 
 
 @dataclass(frozen=True)
-class Effective:
+class EffectiveTime:
     elapsed: float
     kept: float | None  # None without a State
     ran: float | None  # None with one
@@ -96,16 +96,16 @@ def thin(marks: Marks) -> Marks:
     return tuple(left)
 
 
-def effective(tally: Tally, job: Job, sealed: int, now: float) -> Effective | None:
+def effective(tally: Tally, job: Job, sealed: int, now: float) -> EffectiveTime | None:
     """As of the tally while its epoch runs; after that, as of `now`, and without the steps that were not sealed."""
     current = tally.epoch == job.epoch and (job.phase.active or job.phase is Phase.SUCCEEDED)
     elapsed = (tally.at if current or job.phase.final else max(now, tally.at)) - tally.began
     if elapsed <= 0:
         return None
     if not tally.marks:
-        return None if job.stateful or sealed else Effective(elapsed, None, min(tally.ran, elapsed))
+        return None if job.stateful or sealed else EffectiveTime(elapsed, None, min(tally.ran, elapsed))
     kept = tally.marks[-1][1] if current else seconds_to(tally, sealed, now)
-    return Effective(elapsed, min(kept, elapsed), None)
+    return EffectiveTime(elapsed, min(kept, elapsed), None)
 
 
 def _between(earlier: Mark, later: Mark, step: int) -> float:

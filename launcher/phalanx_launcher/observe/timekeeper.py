@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from phalanx_launcher.observe.tally import PERIOD, Effective, Marks, Stint, Tally, effective, extend, tally_in, thin
+from phalanx_launcher.observe.tally import PERIOD, EffectiveTime, Marks, Stint, Tally, effective, extend, tally_in, thin
 from phalanx_train.engine.membership import Membership
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, Seal, decode, encode
@@ -53,7 +53,7 @@ class Timekeeper:
         self._tally: Tally | None = None  # the latest that this agent has made, which the store's may lag
 
     @property
-    def effective(self) -> Effective | None:
+    def effective(self) -> EffectiveTime | None:
         """None but on the first member."""
         membership, tally = self._membership, self._tally
         if tally is None or membership.job.members[:1] != (membership.me,):
@@ -70,15 +70,15 @@ class Timekeeper:
                 watch.start(step if phase == "restore" else None)
             elif phase == "first step":
                 watch.see(self._page.reached)
-            self._membership.bell.ring()
+            self._membership.notifier.ring()
 
     async def time_steps(self) -> None:
-        bell = self._membership.bell
+        notifier = self._membership.notifier
         while True:
-            await bell.until(self._is_running)
+            await notifier.until(self._is_running)
             watch = self._watch
             assert watch
-            while not await bell.until(lambda: self._watch is not watch or not self._is_running(), _GLANCE):  # noqa: B023
+            while not await notifier.until(lambda: self._watch is not watch or not self._is_running(), _GLANCE):  # noqa: B023
                 watch.see(self._page.reached)
             if self._watch is watch:  # or else the page is another epoch's
                 watch.see(self._page.reached)
@@ -89,9 +89,9 @@ class Timekeeper:
         membership = self._membership
         try:
             while True:
-                await membership.bell.until(lambda: self._is_running() and membership.job.phase is Phase.RUN)
+                await membership.notifier.until(lambda: self._is_running() and membership.job.phase is Phase.RUN)
                 await self._write()
-                await membership.bell.until(self._has_first_step, PERIOD)
+                await membership.notifier.until(self._has_first_step, PERIOD)
         finally:
             if self._watch and self._watch.began and membership.job.phase.final:
                 with contextlib.suppress(TimeoutError):
@@ -108,8 +108,8 @@ class Timekeeper:
 
     async def _write(self) -> None:
         membership, watch = self._membership, self._watch
-        store, keys, board = membership.store, membership.keys, membership.board
-        if watch is None or watch.job.epoch != board.record.epoch:
+        store, keys, watcher = membership.store, membership.keys, membership.watcher
+        if watch is None or watch.job.epoch != watcher.record.epoch:
             return
         with contextlib.suppress(StoreError, RecordError):
             if not watch.knows_before:
@@ -117,10 +117,10 @@ class Timekeeper:
                 known = (tally for tally in (self._tally, stored) if tally and tally.epoch < watch.job.epoch)
                 watch.before, watch.knows_before = max(known, key=lambda tally: tally.epoch, default=None), True
             # What a script does after its last step is neither training nor a loss.
-            ended = board.record.phase is Phase.SUCCEEDED and watch.marks
+            ended = watcher.record.phase is Phase.SUCCEEDED and watch.marks
             self._tally = tally = watch.tally(watch.began + watch.marks[-1][1] if ended else time.time())
-            if tally and not membership.presence.outage:
-                await store.transact(Txn((unchanged(keys.job, board.revision),), (Put(keys.tally, encode(tally)),)))
+            if tally and not membership.agent_lease.outage:
+                await store.transact(Txn((unchanged(keys.job, watcher.revision),), (Put(keys.tally, encode(tally)),)))
                 seals = (await store.read(keys.seals)).entries
                 self.sealed = decode(seals[-1].key, seals[-1].value, Seal).checkpoint if seals else None
                 self._on_news()

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterable
 from phalanx_train.engine.settings import split_conf
 from phalanx_train.errors import InfrastructureError, PhalanxError
 from phalanx_train.protocol.keys import CLAIMS, JOBS, UNNAMED, Keys
-from phalanx_train.protocol.view import ANSWER_WINDOW, Ledger, View
+from phalanx_train.protocol.view import ANSWER_WINDOW, RecordCache, View
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
@@ -50,10 +50,10 @@ async def job_ids(store: Store) -> list[str]:
 
 
 async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
-    ledger = Ledger(Keys(job_id.encode(errors="replace").decode()))
-    for span in (CLAIMS, ledger.keys.everything):
-        await Mirror(store, span, lambda changes: ledger.apply(changes, 0)).refresh()
-    if view := ledger.view(now=ANSWER_WINDOW):
+    record_cache = RecordCache(Keys(job_id.encode(errors="replace").decode()))
+    for span in (CLAIMS, record_cache.keys.everything):
+        await Mirror(store, span, lambda changes: record_cache.apply(changes, 0)).refresh()
+    if view := record_cache.view(now=ANSWER_WINDOW):
         return view
     wanted = "without --rdzv-id" if job_id == UNNAMED else job_id
     others = f"its jobs are: {listing(ids)}" if (ids := await job_ids(store)) else "it has no job at all"

@@ -21,11 +21,11 @@ from phalanx_launcher.workers import failures
 from phalanx_launcher.workers.environment import environment, gloo_interface, nccl_error_handling
 from phalanx_launcher.workers.logs import Logs
 from phalanx_launcher.zygote.client import Zygote
-from phalanx_launcher.zygote.messages import Launch, Raised
+from phalanx_launcher.zygote.messages import Raised, WorkerLaunch
 from phalanx_train.compat.torchrun import TimerServer
 from phalanx_train.engine.rendezvous import Epoch
 from phalanx_train.protocol.records import Failure
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +39,13 @@ class Workers:
         options: Options,
         epoch: Epoch,
         zygote: Zygote,
-        bell: Bell,
+        notifier: Notifier,
         gpu_fault: Callable[[], Coroutine[None, None, str]],
     ) -> None:
         self._options = options
         self._epoch = epoch
         self._zygote = zygote
-        self._bell = bell
+        self._notifier = notifier
         self._gpu_fault = gpu_fault
         self._logs: Logs | None = None
         self._timers: TimerServer | None = None
@@ -61,7 +61,7 @@ class Workers:
         envs = {index: environment(options, epoch, index) | extra for index in range(len(epoch.ranks))}
         self._logs = Logs(options.torchrun, envs, attempt)
         launches = [
-            Launch(
+            WorkerLaunch(
                 macros.substitute(list(options.command), str(index)),
                 env,
                 self._logs.paths.stdouts[index],
@@ -88,20 +88,20 @@ class Workers:
             self._cold_errors.pop(index, None)
         else:
             self._cold_errors[index] = Raised(time.time(), 1, message, "")
-        self._bell.ring()
+        self._notifier.ring()
 
     async def watch_exits(self, is_stateful: Callable[[], bool]) -> None:
         """Count a worker as failed if its script has failed, and a thread or an exit handler keeps it from ending."""
         while not self._stuck:
-            await self._bell.until(self._exiting)
+            await self._notifier.until(self._exiting)
             index, raised = min(self._exiting().items(), key=lambda item: item[1].at)
-            patience = max(self._options.torchrun.shutdown_timeout, 1.0)
-            patience = min(patience, _EXIT_TIMEOUT) if is_stateful() else patience
-            if not await self._bell.until(lambda: self._exiting().get(index) != raised, patience):  # noqa: B023
+            timeout = max(self._options.torchrun.shutdown_timeout, 1.0)
+            timeout = min(timeout, _EXIT_TIMEOUT) if is_stateful() else timeout
+            if not await self._notifier.until(lambda: self._exiting().get(index) != raised, timeout):  # noqa: B023
                 rank = self._epoch.ranks[index]
-                log.warning("rank %d has not ended %g s after its script failed, and counts as failed", rank, patience)
+                log.warning("rank %d has not ended %g s after its script failed, and counts as failed", rank, timeout)
                 self._stuck[index] = raised
-                self._bell.ring()
+                self._notifier.ring()
 
     def _exiting(self) -> dict[int, Raised]:
         errors = self._cold_errors | self._zygote.raised
@@ -117,7 +117,9 @@ class Workers:
         self._stopped_at = time.time()
         if first is not None and self._zygote.running:
             self._zygote.signal(first)
-            await self._bell.until(lambda: not self._zygote.running or hurry(), self._options.torchrun.shutdown_timeout)
+            await self._notifier.until(
+                lambda: not self._zygote.running or hurry(), self._options.torchrun.shutdown_timeout
+            )
         if first is not None and self.succeeded and not fenced:
             await self._wait_for_leftovers(hurry)
         await self._zygote.sweep(self._gpu_fault)
@@ -130,15 +132,15 @@ class Workers:
 
     async def _wait_for_leftovers(self, hurry: Callable[[], object]) -> None:
         """Under torchrun they would live on, and one of them may be uploading the result."""
-        began, patience, told = time.monotonic(), self._options.torchrun.shutdown_timeout, False
+        began, timeout, told = time.monotonic(), self._options.torchrun.shutdown_timeout, False
         while left := self._zygote.offspring():
             waited = time.monotonic() - began
-            if hurry() or waited > patience:
+            if hurry() or waited > timeout:
                 log.warning("killing what the workers left running: %s", names_of(left))
                 return
             if waited > 1 and not told:
                 told = True
-                log.info("waiting up to %g s for what the workers left running: %s", patience, names_of(left))
+                log.info("waiting up to %g s for what the workers left running: %s", timeout, names_of(left))
             await asyncio.to_thread(psutil.wait_procs, left, 0.2)
 
     def _failure(self, index: int) -> Failure | None:

@@ -15,32 +15,40 @@ import psutil
 
 from phalanx_launcher.util.processes import adopt_orphans, descendants, is_stopped, kill_all
 from phalanx_launcher.zygote import messages
-from phalanx_launcher.zygote.messages import Exited, Launch, Learnt, Mismatch, Raised, Recipe, Seen
+from phalanx_launcher.zygote.messages import (
+    Exited,
+    ImportsSeen,
+    Mismatch,
+    Preloaded,
+    Raised,
+    WorkerLaunch,
+    ZygoteConfig,
+)
 from phalanx_launcher.zygote.starter import Starter
 from phalanx_train.errors import InfrastructureError
 from phalanx_train.ipc.link import SOCKET_VARIABLE
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
 _SWEEP_TIMEOUT = 60.0  # a process that frees much GPU memory is slow to die
 _SWEEP_LOOK = 0.5  # seconds between looks at the GPUs, while workers are slow to die
 _SPAWN_TIMEOUT = 120.0  # other nodes' workers wait for these meanwhile, under NCCL for ten minutes at most
-_MAX_LESSON, _MAX_ENTRY = 50_000, 256
+_MAX_IMPORT_TRACE, _MAX_ENTRY = 50_000, 256
 _MAX_LINE_BYTES = 1 << 24
 
 
 class Zygote:
-    def __init__(self, bell: Bell, starter: Starter, recipe: Recipe) -> None:
+    def __init__(self, notifier: Notifier, starter: Starter, config: ZygoteConfig) -> None:
         self.ready = False
         self.pids: list[int] = []  # of the current workers, by local rank
         self.exits: dict[int, Exited] = {}
         self.raised: dict[int, Raised] = {}
-        self.lesson: dict[str, None] = {}  # in order
-        self.learnt = Learnt(0, [], {})
-        self._bell = bell
+        self.import_trace: dict[str, None] = {}  # in order
+        self.learnt = Preloaded(0, [], {})
+        self._notifier = notifier
         self._starter = starter
-        self._recipe = recipe
+        self._config = config
         self._writer: asyncio.StreamWriter | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._pid = 0
@@ -52,22 +60,22 @@ class Zygote:
     async def run(self) -> None:
         """Keep a zygote alive. Its workers die with it, and are reported as killed."""
         while True:
-            _, process, channel = self._starter.start(self._recipe)
+            _, process, channel = self._starter.start(self._config)
             self._process, self._pid = process, process.pid
             try:
                 await self._listen(channel)
             finally:
-                was_ready, self.ready, self.learnt = self.ready, False, Learnt(0, [], {})
+                was_ready, self.ready, self.learnt = self.ready, False, Preloaded(0, [], {})
                 await self._bury(process)
             if not was_ready and process.returncode != -signal.SIGKILL:
                 raise InfrastructureError(f"the zygote could not start (exit code {process.returncode})")
             log.warning("the zygote died (exit code %d); starting another", process.returncode)
 
-    async def mind(self, patience: float) -> None:
+    async def mind(self, timeout: float) -> None:
         """Kill a zygote that stays stopped, since no worker can be started or killed without it."""
         was_stopped = False
         while True:
-            await asyncio.sleep(patience / 2)
+            await asyncio.sleep(timeout / 2)
             if (stopped := is_stopped(self._pid)) and was_stopped and self._process:
                 self._process.kill()
             was_stopped = stopped
@@ -75,15 +83,15 @@ class Zygote:
     def forget_workers(self) -> None:
         self.pids, self.exits, self.raised = [], {}, {}
 
-    async def spawn(self, epoch: int, launches: list[Launch]) -> None:
+    async def spawn(self, epoch: int, launches: list[WorkerLaunch]) -> None:
         """A zygote that stays in an import is replaced. The next one forks before it learns anything."""
         await self._wait_for_sweep(math.inf)
         while True:
-            await self._bell.until(lambda: self.ready)
+            await self._notifier.until(lambda: self.ready)
             self.forget_workers()
             self._expected = len(launches)
             self._send(messages.Spawn(epoch, launches))
-            if await self._bell.until(lambda: self.pids, _SPAWN_TIMEOUT):
+            if await self._notifier.until(lambda: self.pids, _SPAWN_TIMEOUT):
                 return
             log.warning("the zygote has started no workers in %g s, as when an import hangs", _SPAWN_TIMEOUT)
             self.ready, self._expected = False, 0  # so that its death is no failure of the workers
@@ -110,7 +118,7 @@ class Zygote:
             self._swept_by = time.monotonic() + _SWEEP_TIMEOUT
             self._send(messages.Sweep())
             while not await self._wait_for_sweep(_SWEEP_LOOK):
-                fault = await self._bell.unless(lambda: not self._expected, gpu_fault())  # a busy driver is slow
+                fault = await self._notifier.unless(lambda: not self._expected, gpu_fault())  # a busy driver is slow
                 if fault and self._expected:
                     kill_all(self.offspring())  # in case it is the zygote that is held up
                     log.warning("the workers are not dead after SIGKILL, and are not waited for: %s", fault)
@@ -118,10 +126,10 @@ class Zygote:
                     break
         self.pids = []
 
-    async def _wait_for_sweep(self, patience: float) -> bool:
+    async def _wait_for_sweep(self, timeout: float) -> bool:
         if self._swept_by is not None:
             left = max(self._swept_by - time.monotonic(), 0)
-            if not await self._bell.until(lambda: self._swept_by is None, min(left, patience)) and left <= patience:
+            if not await self._notifier.until(lambda: self._swept_by is None, min(left, timeout)) and left <= timeout:
                 raise InfrastructureError(f"this node's workers are not dead {_SWEEP_TIMEOUT:g} s after SIGKILL")
         return self._swept_by is None
 
@@ -136,14 +144,16 @@ class Zygote:
 
     def note(self, entries: Iterable[str]) -> None:
         """Add to the lesson, whether from this node's workers or from another's."""
-        if len(self.lesson) < _MAX_LESSON:
-            self.lesson |= dict.fromkeys(entry for entry in entries if len(entry) <= _MAX_ENTRY and entry.isprintable())
-            self._bell.ring()
+        if len(self.import_trace) < _MAX_IMPORT_TRACE:
+            self.import_trace |= dict.fromkeys(
+                entry for entry in entries if len(entry) <= _MAX_ENTRY and entry.isprintable()
+            )
+            self._notifier.ring()
 
-    async def learn(self) -> Learnt:
+    async def learn(self) -> Preloaded:
         before = self.learnt
-        self._send(messages.Learn(list(self.lesson)))
-        await self._bell.until(lambda: self.learnt is not before or not self.ready)
+        self._send(messages.Preload(list(self.import_trace)))
+        await self._notifier.until(lambda: self.learnt is not before or not self.ready)
         return self.learnt
 
     def _send(self, command: messages.Command) -> None:
@@ -166,14 +176,14 @@ class Zygote:
                         self.exits[event.local_rank] = event
                     case messages.Swept():
                         self._expected, self._swept_by = 0, None
-                    case Learnt():
+                    case Preloaded():
                         self.learnt = event
-                self._bell.ring()
+                self._notifier.ring()
 
     def _take_notes(self, local_rank: int, notes: list[messages.Note]) -> None:
         for note in notes:
             match note:
-                case Seen(entries):
+                case ImportsSeen(entries):
                     self.note(entries)
                 case Raised() if self._expected:
                     self.raised[local_rank] = note
@@ -201,7 +211,7 @@ class Zygote:
         for local_rank in range(self._expected):
             self.exits.setdefault(local_rank, Exited(local_rank, -signal.SIGKILL, time.time()))
         self._expected, self._swept_by = 0, None
-        self._bell.ring()
+        self._notifier.ring()
 
     def _ours(self) -> list[psutil.Process]:
         def is_ours(process: psutil.Process) -> bool:

@@ -10,7 +10,7 @@ MAX_MESSAGE = 500  # characters of a worker's error that go into the job's recor
 MAX_TRACE = 4000  # and of its traceback
 
 
-class Recipe(Struct, frozen=True):
+class ZygoteConfig(Struct, frozen=True):
     """How a zygote is to start: the first thing that it is told."""
 
     warm: bool
@@ -19,7 +19,7 @@ class Recipe(Struct, frozen=True):
     prologue: dict[str, str]  # the variables that the script sets before its imports
 
 
-class Launch(Struct):
+class WorkerLaunch(Struct):
     command: list[str]
     env: dict[str, str]  # on top of the zygote's own
     stdout: str  # a file, or "" for the agent's own stream
@@ -31,7 +31,7 @@ class Launch(Struct):
 
 class Spawn(Struct, tag=True):
     epoch: int
-    workers: list[Launch]  # by local rank
+    workers: list[WorkerLaunch]  # by local rank
 
 
 class Signal(Struct, tag=True):
@@ -48,10 +48,10 @@ class Sweep(Struct, tag=True):
     """Kill the workers and all that they have started. Answered by `Swept`."""
 
 
-class Learn(Struct, tag=True):
-    """Preload what can be of a lesson, which trial_import.py describes. Answered by `Learnt`."""
+class Preload(Struct, tag=True):
+    """Preload what can be of a lesson, which trial_import.py describes. Answered by `Preloaded`."""
 
-    lesson: list[str]
+    import_trace: list[str]
 
 
 class Ready(Struct, tag=True):
@@ -79,13 +79,13 @@ class Refusal(Struct):
     in_part: bool = False  # other modules of the package are preloaded
 
 
-class Learnt(Struct, tag=True):
+class Preloaded(Struct, tag=True):
     length: int  # of the lesson
     modules: list[str]
     refused: dict[str, Refusal]  # by package
 
 
-class Seen(Struct, tag=True):
+class ImportsSeen(Struct, tag=True):
     """More of a lesson."""
 
     entries: list[str]
@@ -107,7 +107,7 @@ class Raised(Struct, tag=True):
     trace: str
 
 
-Note = Seen | Mismatch | Raised
+Note = ImportsSeen | Mismatch | Raised
 
 
 class Noted(Struct, tag=True):
@@ -126,8 +126,8 @@ class Handback(Struct):
     swept: bool
 
 
-Command = Spawn | Signal | Forward | Sweep | Learn
-Event = Ready | Spawned | Exited | Swept | Learnt | Noted
+Command = Spawn | Signal | Forward | Sweep | Preload
+Event = Ready | Spawned | Exited | Swept | Preloaded | Noted
 
 # Bound now, since a worker's script may replace what is in `json`. It alone carries text that is not valid UTF-8.
 _dumps = json.JSONEncoder().encode

@@ -13,28 +13,28 @@ from typing import NoReturn
 
 import psutil
 
-from phalanx_launcher.zygote.messages import Mismatch, Seen
-from phalanx_launcher.zygote.preloaded import Stock
+from phalanx_launcher.zygote.messages import ImportsSeen, Mismatch
+from phalanx_launcher.zygote.preloaded import PreloadedModules
 from phalanx_launcher.zygote.source import is_installed
-from phalanx_launcher.zygote.worker_reports import Notebook
+from phalanx_launcher.zygote.worker_reports import WorkerReports
 
 
-class Curtain:
+class PreloadFinder:
     """A finder and a loader, for the front of `sys.meta_path`."""
 
-    def __init__(self, stock: Stock, notebook: Notebook, start_cold: Callable[[], NoReturn]) -> None:
-        self._stock = stock
-        self._notebook = notebook
+    def __init__(self, preloaded: PreloadedModules, reports: WorkerReports, start_cold: Callable[[], NoReturn]) -> None:
+        self._preloaded = preloaded
+        self._reports = reports
         self._start_cold = start_cold
         self._path = set(sys.path)
         self._changed: set[str] = set()
         self._env: dict[bytes, bytes] = {}
-        self._preloaded = stock.hide()
+        self._modules = preloaded.hide()
         self._drawn = True
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if self._drawn and name in self._preloaded:
-            spec: ModuleSpec = copy.copy(getattr(self._preloaded[name], "__spec__", None)) or ModuleSpec(name, None)
+        if self._drawn and name in self._modules:
+            spec: ModuleSpec = copy.copy(getattr(self._modules[name], "__spec__", None)) or ModuleSpec(name, None)
             spec.name, spec.loader = name, self  # type: ignore[assignment]
             return spec
         # Packages also ask whether others are there, without importing them.
@@ -49,22 +49,22 @@ class Curtain:
         if self._drawn:
             self._check()
             self.lift()
-            self._stock.replay()
-        preloaded = sys.modules[module.__name__] = self._preloaded[module.__name__]
-        vars(module).update(vars(preloaded))  # for a caller that keeps the one that it made
+            self._preloaded.replay()
+        modules = sys.modules[module.__name__] = self._modules[module.__name__]
+        vars(module).update(vars(modules))  # for a caller that keeps the one that it made
 
     def lift(self) -> None:
         if self._drawn:
             self._drawn = False
-            sys.modules.update(self._preloaded)
+            sys.modules.update(self._modules)
 
     def _check(self) -> None:
         """The last moment at which a script that is not as the zygote expected can still start cold."""
         ahead = takewhile(lambda entry: not (entry in self._path and is_installed(entry)), sys.path)
         new_folders = [str(entry) for entry in ahead if entry not in self._path]
-        if self._notebook.is_ours and (reason := self._stock.objection(os.environ, new_folders)):
+        if self._reports.is_ours and (reason := self._preloaded.objection(os.environ, new_folders)):
             again = threading.active_count() == 1 and not psutil.Process().children()
-            self._notebook.write(Mismatch(reason, again), urgent=True)
+            self._reports.write(Mismatch(reason, again), urgent=True)
             if again:
                 self._start_cold()
 
@@ -74,7 +74,7 @@ class Curtain:
         entries = []
         if (env := os.environ._data) != self._env:  # type: ignore[attr-defined]
             self._env = dict(env)
-            changed = {variable for variable, _ in os.environ.items() ^ self._stock.env.items()} - self._changed
+            changed = {variable for variable, _ in os.environ.items() ^ self._preloaded.env.items()} - self._changed
             self._changed |= changed
             entries += [f"={variable}" for variable in sorted(changed)]
         if is_top:
@@ -82,4 +82,4 @@ class Curtain:
                 spec = PathFinder.find_spec(name)
                 if spec and spec.origin and not any(spec.origin.startswith(entry + os.sep) for entry in self._path):
                     entries.append(f"-{name}")
-        self._notebook.write(Seen([*entries, name]))
+        self._reports.write(ImportsSeen([*entries, name]))

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
-from phalanx_launcher.zygote.source import UNKNOWN, Script
+from phalanx_launcher.zygote.source import UNKNOWN, ScriptSource
 from phalanx_train.compat import linux, templates
 
 # DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
@@ -36,7 +36,7 @@ _SCANNERS = ("tqdm.utils", "networkx.utils.backends", "fsspec.config")  # module
 _FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-class Stock:
+class PreloadedModules:
     def __init__(self, prologue: Mapping[str, str]) -> None:
         self.env = {**os.environ, **prologue}
         """The environment in which everything is imported: the one that the script will have made by then."""
@@ -64,7 +64,7 @@ class Stock:
             if package not in self._stamps and "." not in package and (file := file_of(module)):
                 self._stamps[package] = file, _written_at(file)
 
-    def objection_to_script(self, script: Script, env: Mapping[str, str]) -> str | None:
+    def objection_to_script(self, script: ScriptSource, env: Mapping[str, str]) -> str | None:
         """Why a fork would not behave as a new interpreter would, as far as can be told beforehand."""
         for package, (file, written_at) in self._stamps.items():
             if package not in sys.stdlib_module_names and _written_at(file) != written_at:

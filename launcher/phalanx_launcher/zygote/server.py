@@ -18,22 +18,22 @@ from phalanx_launcher.zygote.messages import (
     Exited,
     Forward,
     Handback,
-    Launch,
-    Learn,
-    Learnt,
     Mismatch,
     Noted,
+    Preload,
+    Preloaded,
     Ready,
-    Recipe,
     Signal,
     Spawn,
     Spawned,
     Sweep,
     Swept,
+    WorkerLaunch,
+    ZygoteConfig,
 )
-from phalanx_launcher.zygote.preloaded import CORE, Stock
-from phalanx_launcher.zygote.source import Script
-from phalanx_launcher.zygote.worker_reports import Notebook
+from phalanx_launcher.zygote.preloaded import CORE, PreloadedModules
+from phalanx_launcher.zygote.source import ScriptSource
+from phalanx_launcher.zygote.worker_reports import WorkerReports
 from phalanx_train.compat import linux
 from phalanx_train.ipc.control import ControlPage
 
@@ -44,8 +44,8 @@ _READING_INTERVAL = 0.5  # seconds between looks at the workers' notebooks
 
 class _Birth(NamedTuple):
     epoch: int
-    launch: Launch
-    notebook: Notebook | None  # None for a cold start
+    launch: WorkerLaunch
+    reports: WorkerReports | None  # None for a cold start
     local_rank: int
 
 
@@ -55,19 +55,19 @@ def main() -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_AGENT)
     adopt_orphans()
     zygote = _Zygote(socket.socket(fileno=channel))
-    epoch, launch, notebook, local_rank = zygote.serve()
+    epoch, launch, reports, local_rank = zygote.serve()
 
     # From here on, this is a worker.
     worker.prepare(launch)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if not notebook:
+    if not reports:
         worker.execute(launch.command, os.environ, launch.watched)
     page = ControlPage(page_fd)
-    if zygote.recipe.fence:
+    if zygote.config.fence:
         sys.modules["phalanx_train.worker.fence"].arm(page, epoch, local_rank)
     if launch.watched:
         page.offer_stacks(local_rank)
-    worker.interpret(launch.command, zygote.stock, notebook, launch.watched)
+    worker.interpret(launch.command, zygote.preloaded, reports, launch.watched)
 
 
 def _wait_for_end(child: int, timeout: float) -> None:
@@ -79,9 +79,9 @@ class _Zygote:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._workers: dict[int, int] = {}  # local ranks by pid
-        self._notebooks: list[Notebook] = []
-        self._lesson: list[str] = []  # that is yet to be learnt
-        self._audition: int | None = None
+        self._worker_reports: list[WorkerReports] = []
+        self._import_trace: list[str] = []  # that is yet to be learnt
+        self._trial_import: int | None = None
         self._due: Spawn | None = None  # that came during an import
         self._monitoring: int | None = None  # in the monitor: its zygote
         self._cold_because: str | None = None  # for good
@@ -90,22 +90,22 @@ class _Zygote:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._pending = b""
         (line,) = self._receive()
-        self.recipe: Recipe = messages.decode(line, Recipe)
-        self.stock = Stock(self.recipe.prologue)
+        self.config: ZygoteConfig = messages.decode(line, ZygoteConfig)
+        self.preloaded = PreloadedModules(self.config.prologue)
 
     def serve(self) -> _Birth:
         """Returns only in a forked worker."""
-        if self.recipe.warm:
+        if self.config.warm:
             self._preload([*CORE])
-            if self.recipe.fence and not self._cold_because:
+            if self.config.fence and not self._cold_because:
                 importlib.import_module("phalanx_train.worker.fence").install()
         self._send(Ready())
         while True:
-            if self._lesson and self._audition is None:
-                self._audition = trial_import.start(self.stock, self._lesson)
-            watched = [fd for fd in (self._channel.fileno(), self._woken, self._audition) if fd is not None]
-            readable, _, _ = select.select(watched, [], [], _READING_INTERVAL if self._notebooks else None)
-            self._read_notebooks()
+            if self._import_trace and self._trial_import is None:
+                self._trial_import = trial_import.start(self.preloaded, self._import_trace)
+            watched = [fd for fd in (self._channel.fileno(), self._woken, self._trial_import) if fd is not None]
+            readable, _, _ = select.select(watched, [], [], _READING_INTERVAL if self._worker_reports else None)
+            self._read_worker_reports()
             if self._woken in readable:
                 os.read(self._woken, 4096)
                 self._reap()
@@ -113,7 +113,7 @@ class _Zygote:
                 for line in self._receive():
                     if birth := self._obey(messages.decode(line, messages.Command)):
                         return birth
-            elif self._audition in readable:
+            elif self._trial_import in readable:
                 self._learn()
                 due, self._due = self._due, None
                 if due and (birth := self._obey(due)):
@@ -130,19 +130,19 @@ class _Zygote:
                     signal_if_handled(pid, number)
             case Sweep():
                 self._sweep()
-                self._read_notebooks()
-                self._notebooks = []
+                self._read_worker_reports()
+                self._worker_reports = []
                 self._send(Swept())
-            case Learn(lesson) if self._cold_because or not trial_import.has_candidates(lesson):
-                self._send(Learnt(len(lesson), [], {}))
-            case Learn(lesson):
-                self._lesson = lesson
+            case Preload(import_trace) if self._cold_because or not trial_import.has_candidates(import_trace):
+                self._send(Preloaded(len(import_trace), [], {}))
+            case Preload(import_trace):
+                self._import_trace = import_trace
         return None
 
     def _preload(self, names: list[str]) -> None:
         try:
             for name in names:
-                self.stock.load(name)
+                self.preloaded.load(name)
         except Exception as error:
             self._cold_because = f"preloading failed ({error!r})"
         else:
@@ -150,17 +150,21 @@ class _Zygote:
                 self._cold_because = "preloading started CUDA, which a fork could not use"
 
     def _learn(self) -> None:
-        assert self._audition is not None
-        with open(self._audition, "rb") as pipe:
-            verdict, self._audition = pipe.readline(), None
-        learnt = messages.decode(verdict, Learnt) if verdict.endswith(b"\n") else Learnt(len(self._lesson), [], {})
+        assert self._trial_import is not None
+        with open(self._trial_import, "rb") as pipe:
+            verdict, self._trial_import = pipe.readline(), None
+        learnt = (
+            messages.decode(verdict, Preloaded)
+            if verdict.endswith(b"\n")
+            else Preloaded(len(self._import_trace), [], {})
+        )
         if learnt.modules:
             with self._monitored():
                 self._preload(learnt.modules)
         if self._cold_because:  # no worker will use any of it
-            learnt = Learnt(learnt.length, [], {})
-        if learnt.length == len(self._lesson):
-            self._lesson = []
+            learnt = Preloaded(learnt.length, [], {})
+        if learnt.length == len(self._import_trace):
+            self._import_trace = []
         self._send(learnt)
 
     @contextlib.contextmanager
@@ -189,9 +193,9 @@ class _Zygote:
         state: Handback = messages.decode(line, Handback)
         self._workers, self._pending, self._due = dict(state.workers), state.pending.encode(), state.due
         self._cold_because = self._cold_because or state.cold_because
-        self._notebooks = [] if state.swept else self._notebooks
-        for notebook, position in zip(self._notebooks, state.positions, strict=True):
-            notebook.position = position
+        self._worker_reports = [] if state.swept else self._worker_reports
+        for reports, position in zip(self._worker_reports, state.positions, strict=True):
+            reports.position = position
         if state.swept:
             self._sweep()
 
@@ -200,7 +204,7 @@ class _Zygote:
         swept = False
         while done not in (readable := select.select([self._channel, done], [], [], monitor.POLL_INTERVAL)[0]):
             ended = {pid: code for pid in self._workers if (code := monitor.exit_code(pid)) is not None}
-            self._read_notebooks()
+            self._read_worker_reports()
             for pid, code in ended.items():
                 self._send(Exited(self._workers.pop(pid), code, time.time()))
             for line in self._receive() if readable else ():
@@ -214,12 +218,12 @@ class _Zygote:
                     case Sweep():
                         self._signal(signal.SIGKILL)
                         monitor.kill_workers(zygote, self._workers)
-                        self._read_notebooks()
-                        self._workers, self._notebooks, self._due, swept = {}, [], None, True
+                        self._read_worker_reports()
+                        self._workers, self._worker_reports, self._due, swept = {}, [], None, True
                         self._send(Swept())
                     case Signal() | Forward():
                         self._obey(command)
-        positions = [notebook.position for notebook in self._notebooks]
+        positions = [reports.position for reports in self._worker_reports]
         workers = list(self._workers.items())
         return Handback(workers, positions, self._pending.decode(), self._due, self._cold_because, swept)
 
@@ -236,32 +240,32 @@ class _Zygote:
                 *lines, self._pending = (self._pending + data).split(b"\n")
         return lines or self._die()
 
-    def _read_notebooks(self) -> None:
-        for local_rank, notebook in enumerate(self._notebooks):
-            if notes := notebook.read():
+    def _read_worker_reports(self) -> None:
+        for local_rank, reports in enumerate(self._worker_reports):
+            if notes := reports.read():
                 mismatches = (note.reason for note in notes if isinstance(note, Mismatch))
                 self._cold_because = self._cold_because or next(mismatches, None)
                 self._send(Noted(local_rank, notes))
 
-    def _spawn(self, epoch: int, launches: list[Launch]) -> _Birth | None:
-        zygote, cold_because = os.getpid(), self._objection(launches) if self.recipe.warm else None
-        warm = self.recipe.warm and not cold_because
-        self._notebooks = [Notebook() for _ in launches if warm]
+    def _spawn(self, epoch: int, launches: list[WorkerLaunch]) -> _Birth | None:
+        zygote, cold_because = os.getpid(), self._objection(launches) if self.config.warm else None
+        warm = self.config.warm and not cold_because
+        self._worker_reports = [WorkerReports() for _ in launches if warm]
         for local_rank, launch in enumerate(launches):
-            pid = self.stock.fork()
+            pid = self.preloaded.fork()
             if pid == 0:
                 os.setsid()
                 die_with(zygote)
                 self._let_go()
-                return _Birth(epoch, launch, self._notebooks[local_rank] if warm else None, local_rank)
+                return _Birth(epoch, launch, self._worker_reports[local_rank] if warm else None, local_rank)
             self._workers[pid] = local_rank
         self._send(Spawned(list(self._workers), cold_because))
         return None
 
-    def _objection(self, launches: list[Launch]) -> str | None:
+    def _objection(self, launches: list[WorkerLaunch]) -> str | None:
         # The ranks' variables differ in value, but not in which of them are set.
         env = {**os.environ, **launches[-1].env}
-        return self._cold_because or self.stock.objection_to_script(Script(launches[-1].command[2:]), env)
+        return self._cold_because or self.preloaded.objection_to_script(ScriptSource(launches[-1].command[2:]), env)
 
     def _let_go(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -269,19 +273,19 @@ class _Zygote:
         os.close(self._woken)
         os.close(self._waker)
         self._channel.close()
-        self._end_audition()
+        self._end_trial_import()
 
-    def _end_audition(self) -> None:
-        if self._audition is not None:
-            os.close(self._audition)
-            self._audition = None
+    def _end_trial_import(self) -> None:
+        if self._trial_import is not None:
+            os.close(self._trial_import)
+            self._trial_import = None
 
     def _reap(self) -> bool:
         """Collect the children that have ended, and say whether any remain."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in self._workers:
-                    self._read_notebooks()
+                    self._read_worker_reports()
                     self._send(Exited(self._workers.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]), time.time()))
         except ChildProcessError:
             return False
@@ -298,7 +302,7 @@ class _Zygote:
         """An audition dies with the rest, and is begun again."""
         self._signal(signal.SIGKILL)
         dying, self._workers = set(self._workers), {}
-        self._end_audition()
+        self._end_trial_import()
         for pid in dying:  # they mostly leave nothing behind, which saves a walk of all the machine's processes
             _wait_for_end(pid, 0.1 / len(dying))
         while self._reap():

@@ -34,7 +34,7 @@ def is_standard(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY + os.sep) and not is_installed(path)
 
 
-class Script:
+class ScriptSource:
     def __init__(self, arguments: Sequence[str]) -> None:
         """`arguments` are what follows `python -u`."""
         if list(arguments[:2]) == ["-m", RUN_PATH]:
@@ -102,7 +102,7 @@ def makes_state(command: Sequence[str]) -> bool:
     """Of a worker's command, which may be a wrapper that names the script."""
     is_python = len(command) > 2 and command[1] == "-u"
     scripts = [command[2:]] if is_python else [[each] for each in command if each.endswith(".py")]
-    return any(Script(each).makes_state() for each in scripts)
+    return any(ScriptSource(each).makes_state() for each in scripts)
 
 
 def _locate(module: str, roots: Sequence[Path]) -> list[Path]:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from phalanx_launcher.zygote import messages
-from phalanx_launcher.zygote.messages import Recipe
-from phalanx_launcher.zygote.source import Script
+from phalanx_launcher.zygote.messages import ZygoteConfig
+from phalanx_launcher.zygote.source import ScriptSource
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.ipc.link import SOCKET_VARIABLE
 
@@ -20,7 +20,7 @@ _BOOT = "import sys; sys.flags.safe_path or sys.path.pop(0); from phalanx_launch
 
 
 class Started(NamedTuple):
-    recipe: Recipe
+    config: ZygoteConfig
     process: subprocess.Popen[bytes]
     channel: socket.socket
 
@@ -42,14 +42,14 @@ class Starter:
             several = (given[1] if given else os.environ.get("PET_NPROC_PER_NODE", "1")) != "1"
             omp_threads = os.environ.get("OMP_NUM_THREADS", "1" if several else None)
             fence = not re.search(r"--no.fence", line)
-            self._early = self._start(Recipe(True, fence, omp_threads, Script(entry).prologue()))
+            self._early = self._start(ZygoteConfig(True, fence, omp_threads, ScriptSource(entry).prologue()))
 
-    def start(self, recipe: Recipe) -> Started:
-        if self._early and self._early.recipe == recipe:
+    def start(self, config: ZygoteConfig) -> Started:
+        if self._early and self._early.config == config:
             started, self._early = self._early, None
             return started
         self.close()
-        return self._start(recipe)
+        return self._start(config)
 
     def close(self) -> None:
         if self._early:
@@ -58,17 +58,17 @@ class Starter:
             self._early.channel.close()
             self._early = None
 
-    def _start(self, recipe: Recipe) -> Started:
+    def _start(self, config: ZygoteConfig) -> Started:
         env = os.environ | {SOCKET_VARIABLE: self.socket_name}
-        if recipe.omp_threads is not None:
-            env["OMP_NUM_THREADS"] = recipe.omp_threads
+        if config.omp_threads is not None:
+            env["OMP_NUM_THREADS"] = config.omp_threads
         ours, theirs = socket.socketpair()
         with theirs:
             fds = theirs.fileno(), self.page.fd
             command = [sys.executable, "-u", "-c", _BOOT, *map(str, fds)]
             process = subprocess.Popen(command, env=env, pass_fds=fds, start_new_session=True)
-            ours.sendall(messages.encode(recipe))
-        return Started(recipe, process, ours)
+            ours.sendall(messages.encode(config))
+        return Started(config, process, ours)
 
 
 def _is_script(word: str) -> bool:

@@ -15,20 +15,20 @@ from typing import NoReturn
 from phalanx_launcher.util.processes import die_with
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.fork_safety import watching
-from phalanx_launcher.zygote.messages import Learnt, Refusal
-from phalanx_launcher.zygote.preloaded import Stock, file_of
+from phalanx_launcher.zygote.messages import Preloaded, Refusal
+from phalanx_launcher.zygote.preloaded import PreloadedModules, file_of
 from phalanx_launcher.zygote.source import is_installed, is_standard
 
 _TIME_LIMIT = 120  # seconds for one import
 _PASSED_OVER = "\n"  # the import fails, as it must have in the script
 
 
-def has_candidates(lesson: list[str]) -> bool:
-    return any(map(_is_installed, {entry.partition(".")[0] for entry in lesson if entry not in sys.modules}))
+def has_candidates(import_trace: list[str]) -> bool:
+    return any(map(_is_installed, {entry.partition(".")[0] for entry in import_trace if entry not in sys.modules}))
 
 
-def start(stock: Stock, lesson: list[str]) -> int:
-    """Returns a pipe on which a `Learnt` will come, unless the audition is killed."""
+def start(preloaded: PreloadedModules, import_trace: list[str]) -> int:
+    """Returns a pipe on which a `Preloaded` will come, unless the audition is killed."""
     verdict, writer = os.pipe()
     zygote = os.getpid()
     if os.fork() == 0:
@@ -37,7 +37,7 @@ def start(stock: Stock, lesson: list[str]) -> int:
             os.nice(10)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             with open(writer, "wb") as pipe:
-                pipe.write(messages.encode(_audition(stock, lesson)))
+                pipe.write(messages.encode(_trial_import(preloaded, import_trace)))
         except Exception:
             traceback.print_exc()
         finally:
@@ -46,16 +46,16 @@ def start(stock: Stock, lesson: list[str]) -> int:
     return verdict
 
 
-def _audition(stock: Stock, lesson: list[str]) -> Learnt:
-    learnt = Learnt(len(lesson), [], {})
+def _trial_import(preloaded: PreloadedModules, import_trace: list[str]) -> Preloaded:
+    learnt = Preloaded(len(import_trace), [], {})
     changed: set[str] = set()
-    foreign = {entry[1:] for entry in lesson if entry.startswith("-")}
-    for entry in lesson:
+    foreign = {entry[1:] for entry in import_trace if entry.startswith("-")}
+    for entry in import_trace:
         package = entry.partition(".")[0]
         if entry.startswith("="):
             changed.add(entry[1:])
         elif entry not in sys.modules and package not in {*foreign, *learnt.refused} and _is_installed(package):
-            flaw = _in_a_fork(stock, entry, changed - stock.exports.keys(), foreign)
+            flaw = _in_a_fork(preloaded, entry, changed - preloaded.exports.keys(), foreign)
             if not flaw:
                 learnt.modules.append(entry)
             elif flaw != _PASSED_OVER:
@@ -74,7 +74,7 @@ def _is_installed(package: str) -> bool:
     return False
 
 
-def _in_a_fork(stock: Stock, name: str, changed: set[str], foreign: set[str]) -> str:
+def _in_a_fork(preloaded: PreloadedModules, name: str, changed: set[str], foreign: set[str]) -> str:
     """Import `name`, or say what is wrong with it. If nothing is, it is the fork that returns."""
     reader, writer = os.pipe()
     parent = os.getpid()
@@ -98,15 +98,15 @@ def _in_a_fork(stock: Stock, name: str, changed: set[str], foreign: set[str]) ->
 
     die_with(parent)
     signal.alarm(_TIME_LIMIT)
-    env, modules = stock.env, set(sys.modules)
-    stock.env = dict.fromkeys(changed, "") | env  # so that copying the whole environment counts as reading them
+    env, modules = preloaded.env, set(sys.modules)
+    preloaded.env = dict.fromkeys(changed, "") | env  # so that copying the whole environment counts as reading them
     with watching(lambda flaw: refuse(f"{flaw} as it loads")):
         try:
-            stock.load(name, on_read)
+            preloaded.load(name, on_read)
         except BaseException:
             refuse(_PASSED_OVER)
-    stock.env = env
-    for variable in sorted(changed & stock.exports.keys()):
+    preloaded.env = env
+    for variable in sorted(changed & preloaded.exports.keys()):
         refuse(f"sets {variable}, which the script has set")
     for module in sys.modules.keys() - modules:
         file = file_of(sys.modules[module])

@@ -14,10 +14,10 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
-from phalanx_launcher.zygote.messages import MAX_MESSAGE, MAX_TRACE, Launch, Raised
-from phalanx_launcher.zygote.preload_finder import Curtain
-from phalanx_launcher.zygote.preloaded import Stock
-from phalanx_launcher.zygote.worker_reports import Notebook
+from phalanx_launcher.zygote.messages import MAX_MESSAGE, MAX_TRACE, Raised, WorkerLaunch
+from phalanx_launcher.zygote.preload_finder import PreloadFinder
+from phalanx_launcher.zygote.preloaded import PreloadedModules
+from phalanx_launcher.zygote.worker_reports import WorkerReports
 
 _OURS = os.path.dirname(__file__)
 _BOOT = os.path.join(_OURS, "boot")
@@ -30,7 +30,7 @@ def can_interpret(command: Sequence[str]) -> bool:
     return command[2] == "-m" or (os.path.isfile(command[2]) and not command[2].endswith((".pyc", ".pyz", ".zip")))
 
 
-def prepare(launch: Launch) -> None:
+def prepare(launch: WorkerLaunch) -> None:
     os.environ.update(launch.env)
     for stream, path in ((1, launch.stdout), (2, launch.stderr)):
         if path:
@@ -58,7 +58,7 @@ def execute(command: list[str], env: Mapping[str, str], watched: bool = False) -
         os._exit(127)
 
 
-def interpret(command: list[str], stock: Stock, notebook: Notebook, watched: bool = False) -> None:
+def interpret(command: list[str], preloaded: PreloadedModules, reports: WorkerReports, watched: bool = False) -> None:
     """A warm start: do what `python -u ...` would. The interpreter then exits as it always does."""
     env, folder = dict(os.environ), os.getcwd()
 
@@ -69,18 +69,18 @@ def interpret(command: list[str], stock: Stock, notebook: Notebook, watched: boo
     _reseed()
     sys.modules["phalanx_train.compat.default_group"].install(env)
     tempfile.tempdir = None  # the script may set TMPDIR
-    notebook.open()
+    reports.open()
     importlib.invalidate_caches()
-    curtain = Curtain(stock, notebook, start_cold)
-    sys.meta_path.insert(0, curtain)
+    finder = PreloadFinder(preloaded, reports, start_cold)
+    sys.meta_path.insert(0, finder)
     try:
         _run(command)
     except BaseException as error:
-        _note_failure(notebook, error)
+        _note_failure(reports, error)
         _hide_our_frames()
         raise
     finally:
-        curtain.lift()  # for the preloaded modules' own exit handlers
+        finder.lift()  # for the preloaded modules' own exit handlers
 
 
 def _run(command: list[str]) -> None:
@@ -112,17 +112,17 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
-def _note_failure(notebook: Notebook, error: BaseException) -> None:
+def _note_failure(reports: WorkerReports, error: BaseException) -> None:
     """Now, since the errors that this one causes on other ranks can end them sooner than this process ends."""
     at = time.time()
     if not isinstance(error, SystemExit):
         message = f"{type(error).__name__}: {error}"
         trace = "".join(traceback.format_exception(type(error), error, _without_our_frames(error.__traceback__)))
-        notebook.write(Raised(at, 1, message[:MAX_MESSAGE], trace[-MAX_TRACE:]), urgent=True)
+        reports.write(Raised(at, 1, message[:MAX_MESSAGE], trace[-MAX_TRACE:]), urgent=True)
     elif not isinstance(error.code, int | None):
-        notebook.write(Raised(at, 1, str(error.code)[:MAX_MESSAGE], ""), urgent=True)
+        reports.write(Raised(at, 1, str(error.code)[:MAX_MESSAGE], ""), urgent=True)
     elif code := (error.code or 0) % 256:
-        notebook.write(Raised(at, code, "", ""), urgent=True)
+        reports.write(Raised(at, code, "", ""), urgent=True)
 
 
 def _without_our_frames(trace: types.TracebackType | None) -> types.TracebackType | None:

@@ -11,7 +11,7 @@ _SIZE = 1 << 20
 _RESERVE = 1 << 16  # kept for the note of a failure
 
 
-class Notebook:
+class WorkerReports:
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _SIZE)
         self._author = 0

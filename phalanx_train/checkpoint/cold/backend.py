@@ -11,7 +11,7 @@ from typing import Protocol
 from phalanx_train.errors import UsageError
 
 
-class Place(Protocol):
+class StorageBackend(Protocol):
     """Folders with files in them. A file appears whole or not at all, and is durable by then."""
 
     def folders(self) -> list[str]:
@@ -35,7 +35,7 @@ class Place(Protocol):
         """A folder, beginning with the file `first`."""
 
 
-def open_place(location: str) -> Place:
+def open_place(location: str) -> StorageBackend:
     scheme, separator, rest = location.partition("://")
     if not separator or scheme == "file":
         if not (path := rest if separator else location):

@@ -6,23 +6,23 @@ import time
 from collections.abc import Callable
 
 from phalanx_train.engine.membership import Membership
-from phalanx_train.protocol.records import Agent, decode
+from phalanx_train.protocol.records import AgentRecord, decode
 from phalanx_train.store.types import StoreError
 from phalanx_train.util.aio import in_background
 
-_PATIENCE = 10.0  # seconds for writers that cannot be asked, beyond twice what this node's write took
+_TIMEOUT = 10.0  # seconds for writers that cannot be asked, beyond twice what this node's write took
 _RECORDS_A_SECOND = 50  # that one agent reads at most
 _MAX_ERROR = 500
 _INCOMPLETE = "some of its shards are missing: a node was lost, or the nodes do not share that folder"
 
 
-class Writers:
+class FinalWrite:
     """The agents that may hold shards. Each says in its record that it has done what it can, and what went wrong."""
 
     def __init__(self, membership: Membership, own_seconds: float) -> None:
         """`own_seconds` is how long this node's write took."""
         self._membership = membership
-        self._patience = _PATIENCE + 2 * own_seconds
+        self._timeout = _TIMEOUT + 2 * own_seconds
         self._holders = set(membership.job.holders)
         self._longest_pause = max(0.5, len(self._holders) / _RECORDS_A_SECOND)
         self._problem = ""
@@ -32,14 +32,14 @@ class Writers:
         self._problem = problem
         if await self._test(is_saved):
             return ""
-        self._membership.presence.update(write_error=problem[:_MAX_ERROR])
+        self._membership.agent_lease.update(write_error=problem[:_MAX_ERROR])
         heard_at, pause, are_done = time.monotonic(), 0.02, False
         while not are_done:
             await asyncio.sleep(pause := min(2 * pause, self._longest_pause))
             if pause == self._longest_pause:
                 if (busy := await self._count_busy()) is not None:
                     heard_at = time.monotonic()
-                are_done = busy == 0 or time.monotonic() - heard_at > self._patience
+                are_done = busy == 0 or time.monotonic() - heard_at > self._timeout
             if await self._test(is_saved):
                 return ""
         if problem:  # its record goes when it leaves, and the others have yet to read it
@@ -59,9 +59,9 @@ class Writers:
         if self._holders <= {membership.me}:
             return 0
         with contextlib.suppress(StoreError):
-            if not membership.presence.outage:
+            if not membership.agent_lease.outage:
                 entries = (await membership.store.read(membership.keys.agents)).entries
-                agents = [decode(entry.key, entry.value, Agent) for entry in entries]
+                agents = [decode(entry.key, entry.value, AgentRecord) for entry in entries]
                 others = [each for each in agents if each.peer in self._holders and each.peer != membership.me]
                 errors = (f"on {each.peer.node}, {each.write_error}" for each in others if each.write_error)
                 self._problem = self._problem or next(errors, "")

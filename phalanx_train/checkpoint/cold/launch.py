@@ -24,7 +24,7 @@ class Versioned(Struct, frozen=True):
     phalanx_format: int
 
 
-class Claim(Versioned, frozen=True):
+class FolderClaim(Versioned, frozen=True):
     """The job with the highest-numbered claim owns the folder."""
 
     id: LaunchId

@@ -18,8 +18,8 @@ import msgspec
 from msgspec import Struct
 
 from phalanx_train.checkpoint.cold.launch import Launch, Request
-from phalanx_train.checkpoint.cold.registry import Status
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.registry import OwnerStatus
+from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.cold.takeover import await_vacancy, take
 from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import InfrastructureError, PhalanxError, UnfitError, UsageError
@@ -66,9 +66,9 @@ _CLAIMED = msgspec.msgpack.Decoder(Claimed)
 
 
 class Ownership:
-    def __init__(self, membership: Membership, shelf: Shelf, request: Request) -> None:
+    def __init__(self, membership: Membership, cold_store: ColdStore, request: Request) -> None:
         self._membership = membership
-        self._shelf = shelf
+        self._cold_store = cold_store
         self._request = request
         self._flags = f"--cold-resume {request.resume or '(none)'} and --cold-keep {request.keep or '(none)'}"
         self._task: asyncio.Task[None] | None = None
@@ -83,14 +83,14 @@ class Ownership:
 
     async def confirmed(self, job: Job) -> None:
         """Return once workers may start. A job that restores from RAM does not wait for the cold tier."""
-        await self._membership.bell.until(lambda: self._shelf.launch or job.restore != START)
+        await self._membership.notifier.until(lambda: self._cold_store.launch or job.restore != START)
 
     async def catch_up(self) -> None:
         """Before the last write. An agent that came as the job ended has not read the claim, and needs it to look."""
-        if not self._shelf.launch:
+        if not self._cold_store.launch:
             with contextlib.suppress(OSError, PhalanxError):  # the write says so, if there is anything to write
-                if (last := await in_background(self._shelf.registry.last_launch)) and last.id == self._id:
-                    self._shelf.launch = last
+                if (last := await in_background(self._cold_store.registry.last_launch)) and last.id == self._id:
+                    self._cold_store.launch = last
 
     async def release(self) -> None:
         """After the last write. Without this the folder is as safe, but a launch on another machine has to wait."""
@@ -99,7 +99,7 @@ class Ownership:
             with contextlib.suppress(OSError, TimeoutError):
                 async with asyncio.timeout(self._membership.job.spec.lease_ttl):
                     await asyncio.wait([self._task])
-                    await in_background(self._shelf.registry.unregister, self._id)
+                    await in_background(self._cold_store.registry.unregister, self._id)
 
     @property
     def _id(self) -> str:
@@ -113,14 +113,14 @@ class Ownership:
             if not self._is_needed():
                 raise (UnfitError(str(error)) if isinstance(error, UsageError) else error) from None
             self.refused = isinstance(error, UsageError)
-            await membership.bell.until(lambda: membership.epoch)  # a proposal is about this node's epoch
+            await membership.notifier.until(lambda: membership.epoch)  # a proposal is about this node's epoch
             membership.propose(Fault.CUT_OFF if isinstance(error, InfrastructureError) else Fault.ABORT, str(error))
             return
-        self._shelf.launch = launch
-        membership.bell.ring()
+        self._cold_store.launch = launch
+        membership.notifier.ring()
         if membership.job.members[0] == membership.me:
             with contextlib.suppress(OSError, PhalanxError):
-                await in_background(self._shelf.registry.tidy, launch)
+                await in_background(self._cold_store.registry.tidy, launch)
         await self._watch()
 
     def _is_needed(self) -> bool:
@@ -130,10 +130,10 @@ class Ownership:
 
     async def _enter(self) -> Launch:
         """Outages are waited out; up to the join timeout, if workers wait for this."""
-        membership, place = self._membership, self._shelf.place
+        membership, place = self._membership, self._cold_store.place
         failing_since, pause = 0.0, 0.0
         while True:
-            await membership.bell.until(lambda: membership.job.phase.active)
+            await membership.notifier.until(lambda: membership.job.phase.active)
             job = membership.job
             try:
                 if launch := await self._attempt(job):
@@ -152,19 +152,19 @@ class Ownership:
 
     async def _attempt(self, job: Job) -> Launch | None:
         """None if the epoch ended first."""
-        membership, shelf, first = self._membership, self._shelf, job.members[0]
+        membership, cold_store, first = self._membership, self._cold_store, job.members[0]
 
         def is_over() -> bool:
             return membership.job.epoch != job.epoch or not membership.job.phase.active
 
-        last = await in_background(shelf.registry.last_launch)
+        last = await in_background(cold_store.registry.last_launch)
         if last and last.id == self._id:
             return await self._adopt(last)
         if first != membership.me:
-            claimed = await membership.bell.unless(is_over, self._ask(job, first, AwaitClaim(), _CLAIMED))
+            claimed = await membership.notifier.unless(is_over, self._ask(job, first, AwaitClaim(), _CLAIMED))
             return await self._verify(f"{first.node} has written to {claimed.place}") if claimed else None
         salt = last.salt if last else secrets.token_hex(16)
-        if (intents := await membership.bell.unless(is_over, self._gather(job, salt))) is None:
+        if (intents := await membership.notifier.unless(is_over, self._gather(job, salt))) is None:
             return None
         if job.progressed or any(intent.sees_claim for intent in intents):
             return await self._verify("the job's other nodes have written")
@@ -172,26 +172,28 @@ class Ownership:
             if intent.flags != self._flags:
                 raise UsageError(f"{first.node} has {self._flags}, but {member.node} has {intent.flags}")
         silence = max(job.spec.lease_ttl, _MIN_SILENCE)
-        number = await membership.bell.unless(is_over, await_vacancy(shelf, self._id, silence, job.spec.join_timeout))
-        if number is None or await in_background(shelf.registry.last_launch) != last:  # its salt may be another
+        number = await membership.notifier.unless(
+            is_over, await_vacancy(cold_store, self._id, silence, job.spec.join_timeout)
+        )
+        if number is None or await in_background(cold_store.registry.last_launch) != last:  # its salt may be another
             return None
         commands = [intent.command for intent in intents]
-        return await in_background(take, shelf, self._id, number, self._request, commands, salt)
+        return await in_background(take, cold_store, self._id, number, self._request, commands, salt)
 
     async def _verify(self, witness: str) -> Launch:
         """A network file system may take a moment to show another node's file."""
         deadline = time.monotonic() + self._membership.job.spec.lease_ttl
-        while not (last := await in_background(self._shelf.registry.last_launch)) or last.id != self._id:
+        while not (last := await in_background(self._cold_store.registry.last_launch)) or last.id != self._id:
             if time.monotonic() > deadline:
                 raise UsageError(
-                    f"--cold-dir {self._shelf.place} is not shared: {self._membership.me.node} cannot see there what "
-                    f"{witness}. Give a folder on a file system that all nodes mount, or a bucket"
+                    f"--cold-dir {self._cold_store.place} is not shared: {self._membership.me.node} cannot see "
+                    f"there what {witness}. Give a folder on a file system that all nodes mount, or a bucket"
                 )
             await asyncio.sleep(0.2)
         return await self._adopt(last)
 
     async def _adopt(self, launch: Launch) -> Launch:
-        await in_background(self._shelf.registry.register, self._id)
+        await in_background(self._cold_store.registry.register, self._id)
         return launch
 
     async def _gather(self, job: Job, salt: str) -> list[Intent]:
@@ -222,21 +224,21 @@ class Ownership:
 
     async def _intent(self, salt: str) -> Intent:
         command = await in_background(describe, self._membership.settings.script, salt)
-        return Intent(command, self._flags, self._shelf.launch is not None)
+        return Intent(command, self._flags, self._cold_store.launch is not None)
 
     async def _tell_command(self, connection: Connection, request: AskCommand) -> None:
         await connection.send(await self._intent(request.salt))
 
     async def _tell_claim(self, connection: Connection, request: AwaitClaim) -> None:
-        await self._membership.bell.until(lambda: self._shelf.launch)
-        await connection.send(Claimed(str(self._shelf.place)))
+        await self._membership.notifier.until(lambda: self._cold_store.launch)
+        await connection.send(Claimed(str(self._cold_store.place)))
 
     async def _watch(self) -> None:
         """Raises `SupersededError` if another job takes the folder over while this one runs."""
-        membership, registry = self._membership, self._shelf.registry
+        membership, registry = self._membership, self._cold_store.registry
 
         def is_ending() -> bool:
-            lost_store = membership.presence.outage and membership.link.endpoint.embedded
+            lost_store = membership.agent_lease.outage and membership.link.endpoint.embedded
             return bool(membership.job.phase.final or membership.error or lost_store)
 
         while True:
@@ -244,8 +246,8 @@ class Ownership:
                 await asyncio.sleep(1.0)
             else:
                 interval = max(1.0, len(membership.job.members) / _POLLS_PER_SECOND)
-                await membership.bell.until(is_ending, interval * random.uniform(0.5, 1.5))
+                await membership.notifier.until(is_ending, interval * random.uniform(0.5, 1.5))
             with contextlib.suppress(OSError):  # the next write reports it
-                await in_background(registry.answer_pings, Status.ENDING if is_ending() else Status.RUNNING)
+                await in_background(registry.answer_pings, OwnerStatus.ENDING if is_ending() else OwnerStatus.RUNNING)
                 if not is_ending():
                     await in_background(registry.check, self._id)

@@ -16,8 +16,8 @@ from typing import TypeVar
 import msgspec
 import psutil
 
-from phalanx_train.checkpoint.cold.backend import Place
-from phalanx_train.checkpoint.cold.launch import FORMAT, Claim, Launch, Versioned
+from phalanx_train.checkpoint.cold.backend import StorageBackend
+from phalanx_train.checkpoint.cold.launch import FORMAT, FolderClaim, Launch, Versioned
 from phalanx_train.errors import PhalanxError, SupersededError
 
 LAUNCHES = "launches"
@@ -31,7 +31,7 @@ _AGENT = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})-([0-9]{1,9})-([0-9]{1,20})")
 R = TypeVar("R", bound=Versioned)
 
 
-class Status(StrEnum):
+class OwnerStatus(StrEnum):
     """Of the job that owns a folder."""
 
     RUNNING = "running"
@@ -41,12 +41,12 @@ class Status(StrEnum):
 
 
 class Registry:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: StorageBackend) -> None:
         self._place = place
 
-    def owner(self) -> tuple[int, Claim] | None:
+    def owner(self) -> tuple[int, FolderClaim] | None:
         """The newest claim, and its number."""
-        return self._newest("claim", Claim)
+        return self._newest("claim", FolderClaim)
 
     def last_launch(self) -> Launch | None:
         return found[1] if (found := self._newest("launch", Launch)) else None
@@ -54,7 +54,7 @@ class Registry:
     def claim(self, number: int, launch_id: str) -> None:
         """Of rivals for one number, the first wins. `check` tells who did."""
         self.register(launch_id)  # first, or a rival would see an owner with no agent
-        self._create(number, "claim", Claim(FORMAT, launch_id, socket.gethostname()))
+        self._create(number, "claim", FolderClaim(FORMAT, launch_id, socket.gethostname()))
 
     def record(self, launch: Launch) -> None:
         self._create(launch.number, "launch", launch)
@@ -74,31 +74,35 @@ class Registry:
     def unregister(self, launch_id: str) -> None:
         self._place.delete(_AGENTS, _agent_file(launch_id))
 
-    def status(self, launch_id: str) -> Status:
+    def status(self, launch_id: str) -> OwnerStatus:
         """As far as this machine's processes tell."""
         agents = (match for file in self._place.sizes(_AGENTS) if (match := _AGENT.fullmatch(file)))
         found = {
-            _process_status(int(agent[3]), agent[4]) if agent[2] == _machine() else Status.UNKNOWN
+            _process_status(int(agent[3]), agent[4]) if agent[2] == _machine() else OwnerStatus.UNKNOWN
             for agent in agents
             if agent[1] == launch_id
         }
-        return next((status for status in (Status.RUNNING, Status.UNKNOWN) if status in found), Status.GONE)
+        return next(
+            (status for status in (OwnerStatus.RUNNING, OwnerStatus.UNKNOWN) if status in found), OwnerStatus.GONE
+        )
 
     def ping(self, name: str) -> None:
         self._place.write(_PINGS, f"{name}.ping", memoryview(b"\n"))
 
-    def answer_pings(self, status: Status) -> None:
+    def answer_pings(self, status: OwnerStatus) -> None:
         files = self._place.sizes(_PINGS)
         for name in (file.removesuffix(".ping") for file in files if file.endswith(".ping")):
             if f"{name}.{status}" not in files:
                 self._place.write(_PINGS, f"{name}.{status}", memoryview(b"\n"))
 
-    def answer_to(self, name: str) -> Status | None:
+    def answer_to(self, name: str) -> OwnerStatus | None:
         files = self._place.sizes(_PINGS)
-        return next((status for status in (Status.ENDING, Status.RUNNING) if f"{name}.{status}" in files), None)
+        return next(
+            (status for status in (OwnerStatus.ENDING, OwnerStatus.RUNNING) if f"{name}.{status}" in files), None
+        )
 
     def withdraw_ping(self, name: str) -> None:
-        for suffix in ("ping", Status.RUNNING, Status.ENDING):
+        for suffix in ("ping", OwnerStatus.RUNNING, OwnerStatus.ENDING):
             self._place.delete(_PINGS, f"{name}.{suffix}")
 
     def tidy(self, launch: Launch) -> None:
@@ -107,7 +111,7 @@ class Registry:
             file: int(match[1]) for file in self._place.sizes(LAUNCHES) if (match := _RECORD.fullmatch(file))
         }.items()
         claims = [file for file, number in records if number < launch.number and file.endswith("claim.json")]
-        dead = {self._read(file, Claim).id for file in claims} - {launch.id}
+        dead = {self._read(file, FolderClaim).id for file in claims} - {launch.id}
         for file in self._place.sizes(_AGENTS):
             if file.partition("-")[0] in dead:
                 self._place.delete(_AGENTS, file)
@@ -164,9 +168,9 @@ def _start_time(pid: int) -> str:
     return "0"
 
 
-def _process_status(pid: int, start_time: str) -> Status:
+def _process_status(pid: int, start_time: str) -> OwnerStatus:
     with contextlib.suppress(psutil.NoSuchProcess):
         status = psutil.Process(pid).status()
         if status not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) and _start_time(pid) == start_time:
-            return Status.UNKNOWN if status == psutil.STATUS_STOPPED else Status.RUNNING
-    return Status.GONE
+            return OwnerStatus.UNKNOWN if status == psutil.STATUS_STOPPED else OwnerStatus.RUNNING
+    return OwnerStatus.GONE

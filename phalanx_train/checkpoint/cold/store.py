@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
-from phalanx_train.checkpoint.cold.backend import Folder, Place, open_place
+from phalanx_train.checkpoint.cold.backend import Folder, StorageBackend, open_place
 from phalanx_train.checkpoint.cold.launch import Launch, Listing, folder_name, history, prefix_of, step_of
 from phalanx_train.checkpoint.cold.registry import Registry
 from phalanx_train.errors import PhalanxError, UsageError
@@ -27,7 +27,7 @@ class DamagedError(PhalanxError):
     """A cold checkpoint that cannot be loaded, where an older one might."""
 
 
-class Entry(Struct, frozen=True):
+class ShardEntry(Struct, frozen=True):
     """A shard. Its file's name follows from this, so a manifest cannot point anywhere."""
 
     size: Annotated[int, Meta(gt=8, le=MAX_SHARD_BYTES)]
@@ -40,10 +40,10 @@ class _Version(Struct, frozen=True):
 
 class Manifest(_Version, frozen=True):
     step: Annotated[int, Meta(gt=0)]
-    shards: Annotated[tuple[Entry, ...], Meta(min_length=1)]  # by rank
+    shards: Annotated[tuple[ShardEntry, ...], Meta(min_length=1)]  # by rank
 
 
-def open_cold_dir(location: str) -> Place:
+def open_cold_dir(location: str) -> StorageBackend:
     place = open_place(location)
     is_copy = isinstance(place, Folder) and any(place.root.glob("rank-*.safetensors"))
     if is_copy or step_of(str(place).rpartition("/")[2]) is not None:
@@ -55,10 +55,10 @@ def _file_name(rank: int, checksum: str) -> str:
     return f"rank-{rank:05}-{checksum}.safetensors"
 
 
-class Volume:
+class ColdCheckpoint:
     """One checkpoint that has a manifest, and every file that it lists."""
 
-    def __init__(self, place: Place, folder: str) -> None:
+    def __init__(self, place: StorageBackend, folder: str) -> None:
         self.folder = folder
         self._place = place
         sizes = place.sizes(folder)
@@ -117,7 +117,7 @@ class HalfWrittenError(DamagedError):
     """Its writers died, or are still at work."""
 
 
-class Shelf:
+class ColdStore:
     """Writers need not know of each other: each shard is whole or absent, and the last writer sees them all.
 
     A writer needs `folder_of`, `shelved`, `is_finished`, `put`, `finish`, `discard` and `prune`. They fail with
@@ -125,7 +125,7 @@ class Shelf:
     over, which is final.
     """
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: StorageBackend) -> None:
         self.place = place
         self.registry = Registry(place)
         self.launch: Launch | None = None  # this job's, once it owns the folder
@@ -145,7 +145,7 @@ class Shelf:
         ours = [(step, folder) for folder in self.place.folders() if (step := step_of(folder)) is not None]
         return [folder for _, folder in sorted(ours, reverse=True)]
 
-    def newest(self, warn: Callable[[str], None], spoilt: Collection[str] = ()) -> Volume | None:
+    def newest(self, warn: Callable[[str], None], spoilt: Collection[str] = ()) -> ColdCheckpoint | None:
         """In the run's history. None only if it has no finished checkpoint: saved work is not dropped in silence."""
         folders, damage = self.folders(), None
         if self.launch:
@@ -157,7 +157,7 @@ class Shelf:
                 if folder in spoilt:
                     raise DamagedError(f"{self.place}/{folder} is corrupt")
                 if folder in own:
-                    return Volume(self.place, folder)
+                    return ColdCheckpoint(self.place, folder)
                 if not self.is_finished(folder):
                     raise HalfWrittenError(f"{self.place}/{folder} is half written: it has no {MANIFEST}")
                 warn(f"{self.place}/{folder} is kept but not used; --cold-resume {step_of(folder)} goes on from it")
@@ -170,10 +170,10 @@ class Shelf:
             raise DamagedError(f"no cold checkpoint can be loaded: {self.place}/{self.launch.inherited[0]} has gone")
         return None
 
-    def shelved(self, folder: str) -> dict[int, Entry]:
+    def shelved(self, folder: str) -> dict[int, ShardEntry]:
         """By rank."""
         matches = ((_SHARD.fullmatch(file), size) for file, size in self.place.sizes(folder).items())
-        return {int(match[1]): Entry(size, match[2]) for match, size in matches if match}
+        return {int(match[1]): ShardEntry(size, match[2]) for match, size in matches if match}
 
     def is_finished(self, folder: str) -> bool:
         return MANIFEST in self.place.sizes(folder)
@@ -225,7 +225,7 @@ class Shelf:
 
     def _opens(self, folder: str) -> bool:
         try:
-            Volume(self.place, folder)
+            ColdCheckpoint(self.place, folder)
         except PhalanxError as error:
             return not isinstance(error, DamagedError)  # a newer format is not ours to judge
         return True

@@ -6,8 +6,8 @@ import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from phalanx_train.checkpoint.cold.final_write import Writers
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.final_write import FinalWrite
+from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.transfer import is_intact
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.engine.membership import Membership
@@ -34,12 +34,12 @@ def retry_pause(failures: int, elapsed: float, timeout: float) -> float | None:
     return min(_FIRST_PAUSE * 2.0 ** min(failures - 1, 10), _LONGEST_PAUSE, max(timeout - elapsed, 0.0))
 
 
-class Archivist:
-    def __init__(self, membership: Membership, vault: Vault, shelf: Shelf, timeout: float) -> None:
+class ColdWriter:
+    def __init__(self, membership: Membership, vault: Vault, cold_store: ColdStore, timeout: float) -> None:
         """The last write is tried again for `timeout` seconds."""
         self._membership = membership
         self._vault = vault
-        self.shelf = shelf
+        self.cold_store = cold_store
         self._timeout = timeout
         self._writing: asyncio.Task[None] | None = None
         self._finishing = False
@@ -86,17 +86,17 @@ class Archivist:
             if slots := held.get(each):
                 # A newer one may never be whole, so nothing is deleted to make room for it.
                 is_sealed = each == checkpoint
-                error = await self._insist(each, slots, self._timeout if is_sealed else 0, makes_room=is_sealed)
+                error = await self._retry(each, slots, self._timeout if is_sealed else 0, makes_room=is_sealed)
                 problem = problem or error
 
         def is_saved() -> bool:
-            return any(self.shelf.is_finished(self._folder(each)) for each in wanted)
+            return any(self.cold_store.is_finished(self._folder(each)) for each in wanted)
 
         if not job_goes_on:
-            writers = Writers(self._membership, time.monotonic() - began)
+            writers = FinalWrite(self._membership, time.monotonic() - began)
             problem = await writers.wait(is_saved, problem)
         if problem:
-            raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.shelf.place}: {problem}")
+            raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.cold_store.place}: {problem}")
 
     def _without_a_store(self, held: Collection[Checkpoint]) -> list[Checkpoint]:
         """The checkpoints to write, of which any one will do. The first is known to be sealed."""
@@ -105,7 +105,9 @@ class Archivist:
         if self._membership.job.phase is not Phase.SUCCEEDED:
             return wanted
         if not wanted:
-            raise UnsavedError(f"the store is gone, so it is not known whether {self.shelf.place} has the last step")
+            raise UnsavedError(
+                f"the store is gone, so it is not known whether {self.cold_store.place} has the last step"
+            )
         return wanted[-1:]
 
     async def _end_routine(self, checkpoint: Checkpoint) -> None:
@@ -119,8 +121,10 @@ class Archivist:
     async def _routine(self, checkpoint: Checkpoint, slots: list[Slot], previous: Checkpoint) -> None:
         if previous.epoch == checkpoint.epoch and any(slot.rank == 0 for slot in slots):  # one node does
             await self._discard_if_unfinished(previous)
-        if problem := await self._insist(checkpoint, slots, min(_ROUTINE_RETRIES, self._timeout), makes_room=True):
-            log.warning("cannot write step %d to %s (%s); training goes on", checkpoint.step, self.shelf.place, problem)
+        if problem := await self._retry(checkpoint, slots, min(_ROUTINE_RETRIES, self._timeout), makes_room=True):
+            log.warning(
+                "cannot write step %d to %s (%s); training goes on", checkpoint.step, self.cold_store.place, problem
+            )
         else:
             log.debug("has written its shards of step %d", checkpoint.step)
         _pin(slots, self._finishing)
@@ -128,19 +132,19 @@ class Archivist:
     async def _discard_if_unfinished(self, checkpoint: Checkpoint) -> None:
         try:
             folder = self._folder(checkpoint)
-            if not await in_background(self.shelf.is_finished, folder):
-                log.warning(_UNFINISHED, self.shelf.place, folder)
-                await in_background(self.shelf.discard, folder)
+            if not await in_background(self.cold_store.is_finished, folder):
+                log.warning(_UNFINISHED, self.cold_store.place, folder)
+                await in_background(self.cold_store.discard, folder)
         except OSError as error:
-            log.debug("cannot look at %s: %s", self.shelf.place, error)  # the write will say so
+            log.debug("cannot look at %s: %s", self.cold_store.place, error)  # the write will say so
 
-    async def _insist(self, checkpoint: Checkpoint, slots: Sequence[Slot], timeout: float, makes_room: bool) -> str:
+    async def _retry(self, checkpoint: Checkpoint, slots: Sequence[Slot], timeout: float, makes_room: bool) -> str:
         """Write, and try again for `timeout` seconds. Returns the last error; "" if it worked."""
         failures, first_failure, is_full = 0, 0.0, False
         while True:
             try:
                 if is_full and makes_room:
-                    await in_background(self.shelf.prune, checkpoint.step, self._membership.job.spoilt)
+                    await in_background(self.cold_store.prune, checkpoint.step, self._membership.job.spoilt)
                 await self._write(checkpoint, slots)
                 return ""
             except OSError as error:
@@ -149,13 +153,13 @@ class Archivist:
                 if (pause := retry_pause(failures, time.monotonic() - first_failure, timeout)) is None:
                     return str(error) or repr(error)
                 if failures == 2 and timeout > _ROUTINE_RETRIES:
-                    what = f"step {checkpoint.step} to {self.shelf.place}"
+                    what = f"step {checkpoint.step} to {self.cold_store.place}"
                     log.warning("writing %s fails (%s); trying again for %g s", what, error, timeout)
             await asyncio.sleep(pause)
 
     async def _write(self, checkpoint: Checkpoint, slots: Sequence[Slot]) -> None:
         """The shards that are not there yet: this node's own, and then the replicas that their owners have not."""
-        shelf, folder = self.shelf, self._folder(checkpoint)
+        cold_store, folder = self.cold_store, self._folder(checkpoint)
         job, me = self._membership.job, self._membership.me
         own = job.ranks(me) if me in job.members else range(0)
         turns = asyncio.Semaphore(SHARDS_AT_ONCE)
@@ -163,24 +167,24 @@ class Archivist:
         async def put(slot: Slot, there: Callable[[], Collection[int]]) -> None:
             async with turns:
                 if slot.rank not in await in_background(there) and slot.checksum and await is_intact(slot):
-                    await in_background(shelf.put, folder, slot.rank, slot.checksum, slot.buffer)
+                    await in_background(cold_store.put, folder, slot.rank, slot.checksum, slot.buffer)
 
-        before = await in_background(shelf.shelved, folder)
-        for is_own, there in ((True, lambda: before), (False, lambda: shelf.shelved(folder))):
+        before = await in_background(cold_store.shelved, folder)
+        for is_own, there in ((True, lambda: before), (False, lambda: cold_store.shelved(folder))):
             puts = (put(slot, there) for slot in slots if (slot.rank in own) == is_own)
             # Each ends before an error is raised, so that the next try does not write a shard that is in flight.
             for error in filter(None, await asyncio.gather(*puts, return_exceptions=True)):
                 raise error
-        if await in_background(shelf.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
-            log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, shelf.place, folder)
-            await in_background(shelf.prune, checkpoint.step, self._membership.job.spoilt)
+        if await in_background(cold_store.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
+            log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, cold_store.place, folder)
+            await in_background(cold_store.prune, checkpoint.step, self._membership.job.spoilt)
 
     def _note_sizes(self) -> None:
         job = self._membership.job
         self._world_sizes |= {job.restore.epoch: job.saved_ranks, job.epoch: job.world_size}
 
     def _folder(self, checkpoint: Checkpoint) -> str:
-        return self.shelf.folder_of(checkpoint.epoch, checkpoint.step)
+        return self.cold_store.folder_of(checkpoint.epoch, checkpoint.step)
 
 
 def _pin(slots: list[Slot], pinned: bool) -> None:

@@ -21,7 +21,7 @@ _LEGEND = re.compile(r"^[ \t]*(NIC[0-9]+):[ \t]*(\S+)", re.IGNORECASE | re.MULTI
 
 
 @dataclass(frozen=True)
-class Machine:
+class GpuMatrix:
     source: Text
     gpus: int
     rails: tuple[str, ...]
@@ -31,7 +31,7 @@ def recognises(content: str) -> bool:
     return bool(_FIRST_ROW.search(content))
 
 
-def parse(content: str, file: str, survey: Survey) -> Machine:
+def parse(content: str, file: str, survey: Survey) -> GpuMatrix:
     if len(content) > MAX_CHARACTERS:
         raise UsageError(f"{file}: this matrix of nvidia-smi is past the limit of {MAX_CHARACTERS >> 20} MiB")
     lines = [Text.at(f"{file}:{index}", line) for index, line in enumerate(_STYLE.sub("", content).split("\n"), 1)]
@@ -58,10 +58,10 @@ def parse(content: str, file: str, survey: Survey) -> Machine:
         survey.notice(header, "NVLink does not join all of these GPUs; a node still counts as one NVLink domain")
     if not (chosen := rails.share(nearest)):
         survey.notice(header, rails.ASSUMED)
-    return Machine(header, len(gpus), chosen)
+    return GpuMatrix(header, len(gpus), chosen)
 
 
-def apply(machines: Sequence[Machine], survey: Survey) -> None:
+def apply(machines: Sequence[GpuMatrix], survey: Survey) -> None:
     """To the nodes that the other inputs name or, if they name none, to this host."""
     kinds = {machine.gpus: machine for machine in machines}
     for machine in machines:

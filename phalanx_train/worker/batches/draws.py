@@ -238,7 +238,7 @@ def _keys(indices: Sequence[Any], place: int | None) -> list[int]:
     return keys if place is None else [hash((key, place, column)) for column, key in enumerate(keys)]
 
 
-class Stream:
+class RandomStream:
     """States of the global generators, and of some others, that are in place only while a function runs."""
 
     def __init__(self, seed: int, own: Sequence[tuple[Generator, int]] = ()) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batches.sources import Source, describe
+from phalanx_train.worker.batches.sources import BatchSource, describe
 from phalanx_train.worker.loaders import cycles, frames
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Epochs:
 class Pass:
     """The iterator of one pass. Dropping it, as a `break` does, closes the pass."""
 
-    def __init__(self, position: "Position", source: Source) -> None:
+    def __init__(self, position: "Position", source: BatchSource) -> None:
         self._position, self._source, self.progress = position, source, source.progress
         self._feed = source.running
         # The search for a cycle is slow, so it is made only where the script names one.

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batches.draws import Stream, mix, number_of, origin_of, own_generator
+from phalanx_train.worker.batches.draws import RandomStream, mix, number_of, origin_of, own_generator
 from phalanx_train.worker.holdings import GENERATORS
 from phalanx_train.worker.loaders.draws import is_own
 from phalanx_train.worker.loaders.kinds import length as length_of
@@ -19,7 +19,7 @@ _CHUNK = 64  # batches whose indices are worked out at a time
 
 
 @dataclass
-class Progress:
+class PassProgress:
     """How far one pass over one loader has got. A checkpoint holds these fields."""
 
     label: str  # the loader, as far as a resize leaves it the same
@@ -40,7 +40,7 @@ class Progress:
     state: dict[str, Any] | None = None  # an iterable's own, and how many batches it had yielded by then
 
 
-def cannot_deal(progress: Progress, why: str) -> StateError:
+def cannot_deal(progress: PassProgress, why: str) -> StateError:
     return StateError(
         f"the job was resized after {progress.done} batches of a pass over {progress.label}, and the rest cannot be "
         f"dealt out anew, since {why}. Resume at the size that saved the checkpoint. To resize in mid-pass, use "
@@ -70,17 +70,17 @@ def set_epoch(holders: list[Any], number: int) -> None:
             each.set_epoch(number)
 
 
-def stream_for(holders: list[Any], progress: Progress, others: Sequence[Any] = ()) -> Stream:
+def stream_for(holders: list[Any], progress: PassProgress, others: Sequence[Any] = ()) -> RandomStream:
     """The draws of a pass. The holders' own generators keep to their own seeds, which ranks may rely on sharing."""
     held = (value for each in holders for value in getattr(each, "__dict__", {}).values())
     found = (each for each in (*held, *others) if isinstance(each, GENERATORS) and is_own(each))
     own = list({id(each): each for each in found}.values())
     progress.order = progress.order or {}
     seeds = progress.order.setdefault("seeds", [mix(origin_of(each), progress.turn) for each in own])
-    return Stream(progress.seed, list(zip(map(own_generator, own), seeds, strict=False)))
+    return RandomStream(progress.seed, list(zip(map(own_generator, own), seeds, strict=False)))
 
 
-def order_of(loader: Any, progress: Progress) -> "Dealt | Sampled":
+def order_of(loader: Any, progress: PassProgress) -> "Dealt | Sampled":
     """For a DataLoader of a map-style data set. It changes nothing but `progress`, until it is iterated."""
     batcher, shard = loader.batch_sampler, None
     if is_a(batcher, "accelerate", "BatchSamplerShard"):
@@ -108,7 +108,7 @@ class Dealt:
 
     recurs = False
 
-    def __init__(self, loader: Any, sampler: Any, batcher: Any, shard: Any, progress: Progress) -> None:
+    def __init__(self, loader: Any, sampler: Any, batcher: Any, shard: Any, progress: PassProgress) -> None:
         self._progress, self._batched, self._shard = progress, batcher is not None, shard
         self._size: int = getattr(batcher, "batch_size", 1)
         self._drop_last: bool = getattr(batcher, "drop_last", False)
@@ -161,7 +161,7 @@ class Dealt:
             yield from [chunk[at : at + size] for at in range(0, len(chunk), size)] if self._batched else chunk
 
 
-def _shuffle_seed(loader: Any, sampler: Any, shard: Any, progress: Progress) -> int | None:
+def _shuffle_seed(loader: Any, sampler: Any, shard: Any, progress: PassProgress) -> int | None:
     if _distributes(sampler):
         return sampler.seed + progress.number if sampler.shuffle else None
     if type(sampler) is SequentialSampler:
@@ -179,7 +179,7 @@ class Sampled:
 
     recurs = True
 
-    def __init__(self, loader: Any, progress: Progress) -> None:
+    def __init__(self, loader: Any, progress: PassProgress) -> None:
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._progress = progress
         self.length = length_of(self._sampler)

@@ -19,9 +19,9 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker import random_state
 from phalanx_train.worker.batches.draws import mix
 from phalanx_train.worker.batches.iterables import Batches, Epochs, Pass
-from phalanx_train.worker.batches.order import Progress
-from phalanx_train.worker.batches.sources import Source, adopt, describe, source_of
-from phalanx_train.worker.loaders.leftovers import Attributes, Leftovers
+from phalanx_train.worker.batches.order import PassProgress
+from phalanx_train.worker.batches.sources import BatchSource, adopt, describe, source_of
+from phalanx_train.worker.loaders.leftovers import Leftovers, SamplerAttributes
 from phalanx_train.worker.phases import Phases
 
 _APART = -1  # the slot of a pass that is run again after a resume, and is not saved
@@ -47,22 +47,26 @@ class Position:
         self._epoch_was_set = self._only_step_was_set = False
         self._seed: int | None = None
         self._top: dict[str, Any] | None = None  # the global generators as the epoch began
-        self._passes: dict[int, Progress] = {}  # by slot
+        self._passes: dict[int, PassProgress] = {}  # by slot
         self._owners: dict[int, Callable[[], object]] = {}  # by slot: the loader, while it lives
         self._leftovers: dict[str, Leftovers] = {}  # by kind of loader
-        self._open: list[Source] = []
-        self._left: dict[str, Source] = {}  # by label: a pass that was left early, over an iterator that cannot go back
-        self._committed: list[tuple[Source, int]] = []  # the passes open at the last commit, and their batches done
-        self._committed_before: list[tuple[Source, int]] = []  # the same, of the commit before that
+        self._open: list[BatchSource] = []
+        self._left: dict[
+            str, BatchSource
+        ] = {}  # by label: a pass that was left early, over an iterator that cannot go back
+        self._committed: list[
+            tuple[BatchSource, int]
+        ] = []  # the passes open at the last commit, and their batches done
+        self._committed_before: list[tuple[BatchSource, int]] = []  # the same, of the commit before that
         self._committed_epoch = 0
         self._has_epoch_step = False  # there has been a commit since this epoch began
-        self._early: list[Source] = []  # the passes begun so far, until the script's main loop is
+        self._early: list[BatchSource] = []  # the passes begun so far, until the script's main loop is
         self._prelude: list[str] = []  # those of them that were over by then, which a resumed script runs again
         self._fresh = True  # there has been no commit, in this process or before it
         # What a resume has yet to get back to:
         self._resumed: dict[str, Any] | None = None
-        self._earlier: list[Progress] = []  # the passes that come before, and are met again on the way
-        self._awaited: list[Progress] = []
+        self._earlier: list[PassProgress] = []  # the passes that come before, and are met again on the way
+        self._awaited: list[PassProgress] = []
         self._prelude_left: list[str] = []
         self._in_epochs = False  # the script had begun a loop over `epochs()`
         self._undo: Callable[[], None] | None = None
@@ -127,7 +131,7 @@ class Position:
         if self._fresh or self._resumed is not None:
             self._first_commit()
         if self._open or self.in_epoch or self._top is None:  # else the script has left `epochs()` by a break
-            committed: list[tuple[Source, int]] = []
+            committed: list[tuple[BatchSource, int]] = []
             for source in self._open:
                 progress = source.progress
                 if progress.done:
@@ -190,7 +194,7 @@ class Position:
         self._prelude, self._prelude_left = saved["prelude"], list(saved["prelude"])
         self._leftovers = dict(saved["leftovers"])
         self.phases.reinstate(saved.get("phases", ([], [], False)))
-        self._passes = {each["slot"]: Progress(**copy.deepcopy(each)) for each in saved["passes"]}
+        self._passes = {each["slot"]: PassProgress(**copy.deepcopy(each)) for each in saved["passes"]}
         under_way = [each for each in self._passes.values() if each.slot in saved["open"]]
         self._awaited = [each for each in under_way if each.in_epoch] or under_way
         self._earlier = [each for each in self._passes.values() if each.slot not in saved["open"] and not each.nested]
@@ -242,13 +246,13 @@ class Position:
             self.close(source, exhausted=False)
         self._keep(lambda each: not each.in_epoch)
 
-    def _keep(self, wanted: Callable[[Progress], bool]) -> None:
+    def _keep(self, wanted: Callable[[PassProgress], bool]) -> None:
         self._passes = {slot: each for slot, each in self._passes.items() if wanted(each)}
         self._owners = {slot: each for slot, each in self._owners.items() if slot in self._passes}
 
     # Passes
 
-    def _is_open(self, progress: Progress) -> bool:
+    def _is_open(self, progress: PassProgress) -> bool:
         return any(source.progress is progress for source in self._open)
 
     def begin(self, loader: Any, outside: bool) -> Pass:
@@ -275,7 +279,7 @@ class Position:
             self._early.append(source)
         return Pass(self, source)
 
-    def _source(self, loader: Any, progress: Progress) -> Source:
+    def _source(self, loader: Any, progress: PassProgress) -> BatchSource:
         left = self._left.get(progress.label)
         if left and left.loader is loader:
             if left.progress is progress:
@@ -288,17 +292,17 @@ class Position:
                 )
         return source_of(loader, progress)
 
-    def _new(self, label: str, detail: str, number: int, turn: int, lane: int, **fields: Any) -> Progress:
+    def _new(self, label: str, detail: str, number: int, turn: int, lane: int, **fields: Any) -> PassProgress:
         fields.setdefault("slot", max(self._passes, default=-1) + 1)
-        return Progress(label, detail, number, mix(self._seed, label, turn, lane), turn, **fields)
+        return PassProgress(label, detail, number, mix(self._seed, label, turn, lane), turn, **fields)
 
-    def _of_epoch(self, label: str, detail: str) -> Progress:
+    def _of_epoch(self, label: str, detail: str) -> PassProgress:
         alike = [each for each in self._passes.values() if each.in_epoch and each.label == label]
         turn = mix(self._loop, self._epoch, sum(each.finished for each in alike))
         apart = {"slot": _APART} if self._undo else {}
         return self._new(label, detail, self._epoch, turn, len(alike), in_epoch=True, **apart)
 
-    def _of_loader(self, loader: Any, label: str, detail: str, nested: bool) -> Progress:
+    def _of_loader(self, loader: Any, label: str, detail: str, nested: bool) -> PassProgress:
         alike = [each for each in self._passes.values() if not each.in_epoch and _fits(each, label, detail)]
         owners = {each.slot: self._owners.get(each.slot, lambda: None)() for each in alike if not self._is_open(each)}
         slots = [slot for slot, owner in owners.items() if owner is loader]
@@ -311,7 +315,7 @@ class Position:
         number = last.number + 1
         return self._new(label, detail, number, mix(number), alike.index(last), nested=nested, slot=last.slot)
 
-    def enter(self, source: Source) -> None:
+    def enter(self, source: BatchSource) -> None:
         """The script asks for the pass's first batch."""
         progress = source.progress
         if any(each is progress for each in self._awaited):
@@ -320,9 +324,9 @@ class Position:
             if progress.inherited is None:
                 progress.inherited = self._leftovers.get(progress.label + progress.detail, {})
             source.follows_another = progress.label + progress.detail in self._leftovers and not progress.done
-            source.attributes = Attributes(source.holders(), progress.inherited)
+            source.attributes = SamplerAttributes(source.holders(), progress.inherited)
 
-    def close(self, source: Source, exhausted: bool) -> None:
+    def close(self, source: BatchSource, exhausted: bool) -> None:
         progress = source.progress
         if source not in self._open:
             return
@@ -353,7 +357,7 @@ class Position:
 
     # Resuming
 
-    def _met_again(self, label: str, detail: str, in_epoch: bool) -> Progress | None:
+    def _met_again(self, label: str, detail: str, in_epoch: bool) -> PassProgress | None:
         """The pass that the script begins on its way back to the checkpoint, if it had begun it before."""
         if label in self._prelude_left:
             self._prelude_left.remove(label)
@@ -402,7 +406,7 @@ class Position:
         self._arrive()
 
 
-def _fits(progress: Progress, label: str, detail: str) -> bool:
+def _fits(progress: PassProgress, label: str, detail: str) -> bool:
     return progress.label == label and (progress.resized or progress.detail == detail)
 
 
@@ -414,7 +418,7 @@ def _reference(loader: Any) -> Callable[[], object]:
     return lambda: None
 
 
-def _saved(source: Source, done: int) -> dict[str, Any]:
+def _saved(source: BatchSource, done: int) -> dict[str, Any]:
     """The pass as it was after `done` batches. If it has gone on since, a resume skips from an earlier state."""
     progress = source.progress
     state = source.state() if done and progress.done == done and not progress.finished else None

@@ -1,4 +1,4 @@
-"""Loads the batches of one pass, from where its `Progress` stands."""
+"""Loads the batches of one pass, from where its `PassProgress` stands."""
 
 import contextlib
 import copy
@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, Subset, get_worker_info
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batches.draws import SampleDraws, Stream
+from phalanx_train.worker.batches.draws import RandomStream, SampleDraws
 from phalanx_train.worker.batches.order import (
-    Progress,
+    PassProgress,
     cannot_deal,
     is_a,
     order_of,
@@ -27,7 +27,7 @@ from phalanx_train.worker.holdings import is_stateful
 from phalanx_train.worker.loaders import draws, streams
 from phalanx_train.worker.loaders.iterators import exempt
 from phalanx_train.worker.loaders.kinds import length as length_of
-from phalanx_train.worker.loaders.leftovers import Attributes
+from phalanx_train.worker.loaders.leftovers import SamplerAttributes
 
 Feed = Generator[Any, None, None]
 Task = tuple[Any, int, int | None]  # a batch's indices, its pass's seed, and its place if samples may recur
@@ -39,7 +39,7 @@ _draws: "weakref.WeakKeyDictionary[Any, SampleDraws]" = weakref.WeakKeyDictionar
 
 
 def describe(loader: Any) -> tuple[str, str]:
-    """A `Progress`'s label and detail."""
+    """A `PassProgress`'s label and detail."""
     if not isinstance(loader, DataLoader):
         size = length_of(loader) if _is_sequence(loader) else None
         return type(loader).__name__ + ("" if size is None else f" of {size}"), ""
@@ -63,7 +63,7 @@ def adopt(loader: Any) -> None:
         vars(loader).update(state_dict=dict, next_iter_state=None)
 
 
-def source_of(loader: Any, progress: Progress) -> "Source":
+def source_of(loader: Any, progress: PassProgress) -> "BatchSource":
     if _is_sequence(loader):
         return _Sequence(loader, progress)
     base = loader.base_dataloader if is_a(loader, "accelerate", "DataLoaderShard") else loader
@@ -95,17 +95,17 @@ def _same(value: Any) -> Any:
     return value
 
 
-class Source:
+class BatchSource:
     """One pass over one loader."""
 
     seeks = True  # it can go on from any batch without loading those before
 
-    def __init__(self, loader: Any, progress: Progress) -> None:
+    def __init__(self, loader: Any, progress: PassProgress) -> None:
         self.loader, self.progress = loader, progress
         self.has_yielded = False
         self.follows_another = False  # an earlier pass over such a loader has ended
         self.running: Feed | None = None
-        self.attributes: Attributes | None = None  # those of its holders, once it has begun
+        self.attributes: SamplerAttributes | None = None  # those of its holders, once it has begun
 
     def length(self) -> int | None:
         """Of the whole pass, with the batches that were yielded before a resume."""
@@ -123,7 +123,7 @@ class Source:
         return None
 
 
-class _Sequence(Source):
+class _Sequence(BatchSource):
     def feed(self) -> Feed:
         items, places = self.loader, range(self.progress.done, len(self.loader))
         if isinstance(items, list | tuple | range | torch.Tensor | np.ndarray):
@@ -173,7 +173,7 @@ class _Tasks:
         return self.tasks
 
 
-class _Indexed(Source):
+class _Indexed(BatchSource):
     """A DataLoader of a map-style data set."""
 
     def length(self) -> int | None:
@@ -291,11 +291,11 @@ def _collated(dataset: Any, size: int | None, drop_last: bool, collate: Callable
         yield collate(batch)
 
 
-class _Iterated(Source):
+class _Iterated(BatchSource):
     """Anything that can only be iterated. It is resumed by its own state if it has one, and else by skipping."""
 
     _keeper: Any = None  # what has that state
-    _stream: Stream
+    _stream: RandomStream
     seeks = False
 
     def holders(self) -> list[Any]:

@@ -10,8 +10,8 @@ import torch
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop, leaves
 from phalanx_train.worker.checks.source import (
-    Origin,
-    Source,
+    ScriptAnalysis,
+    ValueOrigin,
     called,
     names_in_order,
     targets_in,
@@ -30,7 +30,7 @@ from phalanx_train.worker.checks.uses import Uses, is_phase, keeps_weights
 from phalanx_train.worker.holdings import SCALARS
 
 
-def check(loops: list[Loop], source: Source) -> bool:
+def check(loops: list[Loop], source: ScriptAnalysis) -> bool:
     """Returns whether the script counts batches modulo something, so that it can resume only at an optimizer's step."""
     in_phase = False
     for loop in loops:
@@ -48,15 +48,15 @@ def check(loops: list[Loop], source: Source) -> bool:
     return in_phase
 
 
-def _indices(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
+def _indices(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
     """The index of Python's own `enumerate` begins at 0 in a resumed pass."""
     node = loop.node
     if isinstance(node, ast.For) and isinstance(node.target, ast.Tuple):
         for each in ast.walk(node.iter):
             if isinstance(each, ast.Call) and isinstance(each.func, ast.Name) and each.func.id == "enumerate":
                 starts = [*each.args[1:], *each.keywords]
-                resumes = each.args and source.origin(each.args[0]) & Origin.RESUMED
-                if resumes and not any(source.origin(start) & Origin.RESUMED for start in starts):
+                resumes = each.args and source.origin(each.args[0]) & ValueOrigin.RESUMED
+                if resumes and not any(source.origin(start) & ValueOrigin.RESUMED for start in starts):
                     index = ast.unparse(node.target.elts[0])
                     problem = (
                         f"`{index}` in {loop} would count from 0 again after a resume in mid-pass. Write "
@@ -65,7 +65,7 @@ def _indices(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
                     yield index, problem
 
 
-def _carried(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
+def _carried(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
     """The numbers, tensors and growing lists that one iteration leaves for the next, and that nothing saves."""
     first: dict[str, ast.Name] = {}
     for each_name in names_in_order(loop.node.body):
@@ -98,7 +98,7 @@ def _problem(variable: str, loop: Loop) -> str:
     )
 
 
-def _changed(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
+def _changed(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
     """The tensors, arrays and dicts of counts that are changed in place, as a queue or a running centre is."""
     nodes = list(walk(loop.node.body))
     stored = (each for each in ast.walk(loop.node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
@@ -118,7 +118,7 @@ def _changed(loop: Loop, source: Source) -> Iterator[tuple[str, str]]:
                 yield name.id, problem
 
 
-def _check_triggers(loop: Loop, outermost: Loop, source: Source) -> None:
+def _check_triggers(loop: Loop, outermost: Loop, source: ScriptAnalysis) -> None:
     """A value that is set at some steps or epochs only, as by `if step == 100:`, and used at others."""
     stores = [each for each in walk(loop.node.body) if isinstance(each, ast.Assign | ast.AnnAssign)]
     looped = {key for each in ast.walk(loop.node) if isinstance(each, ast.For) for key in targets_in(each.target)}
@@ -141,13 +141,13 @@ def _check_triggers(loop: Loop, outermost: Loop, source: Source) -> None:
                     raise StateError(_problem(variable, loop))
 
 
-def _ends_the_loop(use: ast.expr, source: Source) -> bool:
+def _ends_the_loop(use: ast.expr, source: ScriptAnalysis) -> bool:
     """As in `if done: break`. A loop that is resumed had not ended, which is what the first value says too."""
     statement = source.enclosing(use, ast.stmt)
     return isinstance(statement, ast.While) or (isinstance(statement, ast.If) and leaves(statement))
 
 
-def _carried_items(loop: Loop, source: Source) -> Iterator[tuple[str, str, str]]:
+def _carried_items(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str, str]]:
     """The same, in a dict that was not given to State."""
     nodes = list(walk(loop.node.body))
     remade = {key for each in nodes for key in assigned(each)}
@@ -167,7 +167,7 @@ def _carried_items(loop: Loop, source: Source) -> Iterator[tuple[str, str, str]]
                         yield variable, problem, ast.unparse(item)
 
 
-def _check_kept_weights(loop: Loop, source: Source) -> None:
+def _check_kept_weights(loop: Loop, source: ScriptAnalysis) -> None:
     """The best weights so far, which the script takes up after its loop."""
     scope = loop.scope(source)
     names = (each for each in ast.walk(scope) if isinstance(each, ast.Name))
@@ -175,7 +175,7 @@ def _check_kept_weights(loop: Loop, source: Source) -> None:
     for each in walk(loop.node.body):
         if isinstance(each, ast.Assign) and isinstance(source.parent(each), ast.If) and keeps_weights(each):
             for variable in later.intersection(assigned(each)):
-                if not source.origin(ast.Name(variable)) & Origin.SAVED:
+                if not source.origin(ast.Name(variable)) & ValueOrigin.SAVED:
                     raise StateError(
                         f"`{variable}` keeps weights for after {loop}, and a resume would lose them. Keep it in a "
                         f'dict: `progress = {{"{variable}": None}}` and phalanx.State(..., progress=progress). If it '
@@ -183,9 +183,13 @@ def _check_kept_weights(loop: Loop, source: Source) -> None:
                     )
 
 
-def _resumes(name: ast.Name, loop: Loop, source: Source) -> bool:
+def _resumes(name: ast.Name, loop: Loop, source: ScriptAnalysis) -> bool:
     """Whether its value on entering the loop follows the checkpoint. Within a pass, the epoch is too little."""
-    enough = Origin.STEP | Origin.SAVED if source.origin(loop.header) & Origin.BATCHES else Origin.RESUMED
+    enough = (
+        ValueOrigin.STEP | ValueOrigin.SAVED
+        if source.origin(loop.header) & ValueOrigin.BATCHES
+        else ValueOrigin.RESUMED
+    )
     scope = loop.scope(source)
     starts = [
         each

@@ -14,7 +14,7 @@ import torch
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import Source, called, key_of, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, called, key_of, walk
 from phalanx_train.worker.checks.updates import (
     changed_in_place,
     mentions,
@@ -61,7 +61,7 @@ class _Commit:
 class Counters:
     """A counter or a list must be seen to change to be refused, since one that only an evaluation uses does not."""
 
-    def __init__(self, source: Source, variables: Variables, makers: list[FrameType]) -> None:
+    def __init__(self, source: ScriptAnalysis, variables: Variables, makers: list[FrameType]) -> None:
         """`makers` are the script's frames as it makes the State."""
         self._source, self._variables = source, variables
         self._made_at = {(each.f_code.co_filename, each.f_code.co_name): each.f_lineno for each in makers}
@@ -227,14 +227,14 @@ def _is_reset(node: ast.AST) -> bool:
     return called(node) in ("reset", "clear")
 
 
-def _is_renewed(owner: Owner, nodes: set[ast.AST], source: Source) -> bool:
+def _is_renewed(owner: Owner, nodes: set[ast.AST], source: ScriptAnalysis) -> bool:
     """Whether one of the nodes makes the object again, or resets it."""
     remade = [target for each in nodes if isinstance(each, ast.Assign) for target in each.targets]
     resets = [getattr(each.func, "value", each) for each in nodes if isinstance(each, ast.Call) and _is_reset(each)]
     return any(owner.is_meant_by(each, source) for each in (*remade, *resets))
 
 
-def _is_reset_before_each_use(owner: Owner, reached: set[ast.AST], source: Source) -> bool:
+def _is_reset_before_each_use(owner: Owner, reached: set[ast.AST], source: ScriptAnalysis) -> bool:
     """Whether, like an evaluation's meter, it is used only after its `reset()` and before the next commit."""
     covered: set[ast.AST] = set()
     for reset in (each for each in reached if _is_reset(each) and _is_renewed(owner, {each}, source)):

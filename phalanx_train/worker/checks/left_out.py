@@ -13,11 +13,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from phalanx_train.compat.modules import is_initialized
 from phalanx_train.errors import StateError
-from phalanx_train.worker.checks.source import Source
+from phalanx_train.worker.checks.source import ScriptAnalysis
 from phalanx_train.worker.copies import Copies, Sample, Unsaved, differs, sample
 from phalanx_train.worker.exemptions import all_untracked, is_untracked
 from phalanx_train.worker.optimizers import parameters_of
-from phalanx_train.worker.tracked import Contents
+from phalanx_train.worker.tracked import TrackedObjects
 from phalanx_train.worker.weights import address
 
 _SEARCH_SHARE = 0.001  # of the time may go to searching the heap, once the number of steps no longer doubles quickly
@@ -28,9 +28,9 @@ _KINDS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRSch
 class LeftOut:
     """Optimizers are heard of as they step. All else is found by searching the heap, now and then."""
 
-    def __init__(self, contents: Contents, source: Source, copies: Copies) -> None:
+    def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, copies: Copies) -> None:
         self._copies = copies
-        self._contents = contents
+        self._tracked = tracked
         self._source = source
         self._step = 0
         self._stepping: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, str]] = weakref.WeakKeyDictionary()
@@ -50,7 +50,7 @@ class LeftOut:
             self._search()
         self._frames = frames
         try:
-            held = self._contents.held
+            held = self._tracked.held
             known = {id(each) for each in (*held, *_parts(all_untracked()))}
             others = [each for reference in self._found if (each := reference()) is not None and id(each) not in known]
             unsaved = Unsaved(held)
@@ -107,7 +107,7 @@ class LeftOut:
                 address(p) in saved for p in parameters_of(optimizer)
             )
 
-        held = self._contents.held
+        held = self._tracked.held
         known = set(map(id, held))
         for each in held:
             optimizer = getattr(each, "__dict__", {}).get("optimizer")
@@ -141,7 +141,7 @@ class LeftOut:
             and ddp.process_group.size() > 2
             and not ddp.find_unused_parameters
             and any(each.requires_grad and address(each) in saved for each in ddp.parameters())
-            and not any(wrapper.wraps(ddp) for wrapper in self._contents.wrappers)
+            and not any(wrapper.wraps(ddp) for wrapper in self._tracked.wrappers)
         )
 
     def _check_changes(self, others: list[Any], known: set[int], unsaved: Unsaved, step: int) -> None:

@@ -8,8 +8,8 @@ from types import FrameType
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.source import (
-    Origin,
-    Source,
+    ScriptAnalysis,
+    ValueOrigin,
     called,
     key_of,
     stack,
@@ -41,7 +41,7 @@ class Loop:
     def header(self) -> ast.expr:
         return self.node.iter if isinstance(self.node, ast.For) else self.node.test
 
-    def scope(self, source: Source) -> ast.FunctionDef | ast.Module:
+    def scope(self, source: ScriptAnalysis) -> ast.FunctionDef | ast.Module:
         return source.enclosing(self.node, ast.FunctionDef) or source.tree(self.frame)
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Loop:
         return f"`{text}` (line {self.node.lineno})"
 
 
-def loops_around(frame: FrameType, source: Source, outside: set[ast.AST]) -> list[Loop]:
+def loops_around(frame: FrameType, source: ScriptAnalysis, outside: set[ast.AST]) -> list[Loop]:
     """Innermost first. `outside` are the loops in which the State was made, which are no part of its run."""
     loops: list[Loop] = []
     rest: list[tuple[ast.stmt, FrameType]] = []
@@ -86,14 +86,14 @@ def _blocks_at(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.stm
     yield from found
 
 
-def check(loops: list[Loop], source: Source) -> None:
+def check(loops: list[Loop], source: ScriptAnalysis) -> None:
     """Refuse a loop that a resume would begin again."""
     for loop in reversed(loops):
         if not _goes_on(loop, loops, source):
             mend = f"Write {HEADERS}; or count steps, with `for step in range(state.step, N):`"
-            if source.origin(loop.header) & Origin.BATCHES:
+            if source.origin(loop.header) & ValueOrigin.BATCHES:
                 mend = "Loop over `state.batches(loader).enumerate()`, and break when the index has reached the limit"
-            elif loop is not loops[-1] and not source.origin(loop.header) & Origin.LOADER:
+            elif loop is not loops[-1] and not source.origin(loop.header) & ValueOrigin.LOADER:
                 mend = "Loop over `state.batches(...)` of it, or call commit() after this loop and not inside it"
             raise StateError(
                 f"the loop {loop} would begin again after a resume, over weights that have already had those steps. "
@@ -103,11 +103,11 @@ def check(loops: list[Loop], source: Source) -> None:
         _check_early_end(loops, source)
 
 
-def _check_early_end(loops: list[Loop], source: Source) -> None:
+def _check_early_end(loops: list[Loop], source: ScriptAnalysis) -> None:
     """A loop that has ended before its limit is entered again by a script that resumes in a later loop."""
     loop = loops[-1]
     guards = (each.test for each in source.ancestors(loop.node) if isinstance(each, ast.If))
-    if Origin.EPOCHS in source.origin(loop.header) or any(map(source.follows_step, guards)):
+    if ValueOrigin.EPOCHS in source.origin(loop.header) or any(map(source.follows_step, guards)):
         return
     for branch in (each for each in _own(loop.node) if isinstance(each, ast.If)):
         ends = any(isinstance(each, ast.Break | ast.Return) for each in branch.body)
@@ -120,20 +120,20 @@ def _check_early_end(loops: list[Loop], source: Source) -> None:
             )
 
 
-def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
+def _goes_on(loop: Loop, loops: list[Loop], source: ScriptAnalysis) -> bool:
     node = loop.node
     exits = [each.test for each in _own(node) if isinstance(each, ast.If) and leaves(each)]
     if isinstance(node, ast.While):
         tests = [node.test, *exits]
         counted = {key_of(each) for each in walk(tests)} & _counters(node)
-        return not counted or any(source.origin(test) & Origin.RESUMED for test in tests)
+        return not counted or any(source.origin(test) & ValueOrigin.RESUMED for test in tests)
     origin = source.origin(node.iter)
     passed = set(
         walk(arg for each in ast.walk(node.iter) if called(each) == "batches" for arg in getattr(each, "args", ()))
     )
-    if origin & Origin.RESUMED and not any(_restarts(each, source) for each in set(ast.walk(node.iter)) - passed):
+    if origin & ValueOrigin.RESUMED and not any(_restarts(each, source) for each in set(ast.walk(node.iter)) - passed):
         return True
-    if origin & Origin.LOADER and source.skips():
+    if origin & ValueOrigin.LOADER and source.skips():
         return True
     if _trains_in_first(node, loops[0], source):
         return True
@@ -158,7 +158,7 @@ def _goes_on(loop: Loop, loops: list[Loop], source: Source) -> bool:
     return ends and not any(Uses(source, loop.frame, node).of(target, node) for target in targets)
 
 
-def _trains_in_first(node: ast.For, innermost: Loop, source: Source) -> bool:
+def _trains_in_first(node: ast.For, innermost: Loop, source: ScriptAnalysis) -> bool:
     """Whether it is `for phase in ("train", "val"):`, with the commit under `if phase == "train":`."""
     if not isinstance(node.iter, ast.List | ast.Tuple) or not node.iter.elts:
         return False
@@ -170,20 +170,20 @@ def _trains_in_first(node: ast.For, innermost: Loop, source: Source) -> bool:
     )
 
 
-def _restarts(part: ast.AST, source: Source) -> bool:
+def _restarts(part: ast.AST, source: ScriptAnalysis) -> bool:
     """Whether this joins something that goes on with something that does not, as `zip(range(100), batches)` does."""
     if not isinstance(part, ast.Call) or not part.args:
         return False
     if called(part) == "islice":  # it would take as many again
         return not any(source.follows_step(each) for each in part.args[1:])
     parts = {"zip": part.args, "enumerate": part.args[:1]}.get(called(part), [])
-    lost = {called(each) for each in parts if not source.origin(each) & Origin.RESUMED} - {"count", "repeat"}
-    if "range" in lost and not any(source.origin(each) & Origin.STEP for each in parts):
+    lost = {called(each) for each in parts if not source.origin(each) & ValueOrigin.RESUMED} - {"count", "repeat"}
+    if "range" in lost and not any(source.origin(each) & ValueOrigin.STEP for each in parts):
         return True
     return bool(lost - {"range"}) and not source.skips()
 
 
-def _draws_for_ever(iterable: ast.expr, frame: FrameType, source: Source) -> bool:
+def _draws_for_ever(iterable: ast.expr, frame: FrameType, source: ScriptAnalysis) -> bool:
     """Whether it is a generator of the script's, or a loader of one, that keeps no place: `while True: yield ...`."""
     name, kind = called(iterable), type(getattr(value_of(iterable, frame), "dataset", None)).__name__
     for function in ast.walk(source.tree(frame)):
@@ -214,7 +214,7 @@ def _own(loop: ast.For | ast.While) -> Iterator[ast.AST]:
         pending += [] if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
 
 
-def has_next_phase(loops: list[Loop], source: Source) -> bool:
+def has_next_phase(loops: list[Loop], source: ScriptAnalysis) -> bool:
     """Whether the outermost is followed by another loop that commits, or by another call of a function that does."""
     frames = list(filter(source.is_script, stack(loops[-1].frame)))
     trainers = {each.f_code for each in (*frames, *(loop.frame for loop in loops))}

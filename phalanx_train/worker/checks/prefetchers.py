@@ -7,14 +7,14 @@ import ast
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import Origin, Source, called, key_of, targets_in, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin, called, key_of, targets_in, walk
 from phalanx_train.worker.checks.updates import assigned
 
 
-def check(loops: list[Loop], source: Source) -> None:
+def check(loops: list[Loop], source: ScriptAnalysis) -> None:
     """Only a pass that is made beside a loop around the commit, and ahead of it, is judged: an evaluation is not."""
     for node in source.nodes():
-        if called(node) == "batches" and source.origin(node) & Origin.BATCHES and _precedes(node, loops, source):
+        if called(node) == "batches" and source.origin(node) & ValueOrigin.BATCHES and _precedes(node, loops, source):
             for function, _ in (each for argument in _passed_as(node, source) for each in source.receivers(argument)):
                 taker = source.parent(function) if function.name == "__init__" else function
                 is_ahead = _yields_the_one_before(taker) or _returns_the_one_before(taker)
@@ -26,7 +26,7 @@ def check(loops: list[Loop], source: Source) -> None:
                     )
 
 
-def _precedes(node: ast.AST, loops: list[Loop], source: Source) -> bool:
+def _precedes(node: ast.AST, loops: list[Loop], source: ScriptAnalysis) -> bool:
     """Whether it is in a loop's header, or assigned to a variable earlier in the function that has the loop."""
     statement, function = source.enclosing(node, ast.stmt), source.enclosing(node, ast.FunctionDef)
     return any(
@@ -40,7 +40,7 @@ def _precedes(node: ast.AST, loops: list[Loop], source: Source) -> bool:
     )
 
 
-def _passed_as(node: ast.AST, source: Source) -> list[ast.AST]:
+def _passed_as(node: ast.AST, source: ScriptAnalysis) -> list[ast.AST]:
     """The call, with `iter` or `tqdm` around it; or the variable that it is assigned to, in the same function."""
     while (parent := source.parent(node)) and called(parent) in ("iter", "tqdm"):
         node = parent

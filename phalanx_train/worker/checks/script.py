@@ -10,9 +10,9 @@ from phalanx_train.worker.checks import carried, loops, prefetchers, unset
 from phalanx_train.worker.checks.counters import Counters
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import Source, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis, stack
 from phalanx_train.worker.copies import Copies
-from phalanx_train.worker.tracked import Contents
+from phalanx_train.worker.tracked import TrackedObjects
 from phalanx_train.worker.variables import Variables
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
@@ -26,11 +26,11 @@ class Checks:
         in_phase: the script counts batches modulo something, so it resumes rightly only at an optimizer's step.
     """
 
-    def __init__(self, contents: Contents, source: Source, maker: FrameType, own_loop: bool) -> None:
+    def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, maker: FrameType, own_loop: bool) -> None:
         """`maker` is the frame that makes the State. Without `own_loop`, a framework resumes its loop itself."""
         self.in_phase = False
-        self.copies = Copies(source.variables(stack(maker)), contents.held)
-        self.left_out = LeftOut(contents, source, self.copies)
+        self.copies = Copies(source.variables(stack(maker)), tracked.held)
+        self.left_out = LeftOut(tracked, source, self.copies)
         frames = list(filter(source.is_script, stack(maker)))
         self.variables = Variables(frames, source.variables(frames), source.is_own_object)
         self._counters = Counters(source, self.variables, frames)

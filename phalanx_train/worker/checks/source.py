@@ -43,7 +43,7 @@ UNKNOWN = object()
 Node = TypeVar("Node", bound=ast.AST)
 
 
-class Origin(enum.Flag):
+class ValueOrigin(enum.Flag):
     """What the value of an expression is worked out from."""
 
     NONE = 0
@@ -110,7 +110,7 @@ def is_logging(node: ast.AST) -> bool:
     return bool(_LOGS.fullmatch(called(node)))
 
 
-class Source:
+class ScriptAnalysis:
     """The script's files on the stack, and those of its variables' functions and classes; no other package's."""
 
     def __init__(self, maker: FrameType, state: object, held: Iterable[object]) -> None:
@@ -120,7 +120,7 @@ class Source:
         self._objects = list(held)
         self._held = set(map(id, self._objects))
         self._trees: dict[str, ast.Module] = {}
-        self._origins: defaultdict[str, Origin] = defaultdict(lambda: Origin.NONE)
+        self._origins: defaultdict[str, ValueOrigin] = defaultdict(lambda: ValueOrigin.NONE)
         self._states: set[str] = set()  # the State's names
         self._receivers: dict[ast.AST, set[tuple[ast.FunctionDef, str]]] = {}  # by argument: function and parameter
         self._parents: dict[ast.AST, ast.AST] = {}
@@ -174,10 +174,12 @@ class Source:
             elif issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
                 continue  # all that is computed would follow from these
             elif self.is_saved(value):
-                self._origins[key] |= Origin.SAVED
+                self._origins[key] |= ValueOrigin.SAVED
             elif isinstance(value, DataLoader):
                 parts = (getattr(value, part, None) for part in ("sampler", "batch_sampler", "dataset"))
-                self._origins[key] |= Origin.SAVED if any(id(part) in held for part in parts) else Origin.LOADER
+                self._origins[key] |= (
+                    ValueOrigin.SAVED if any(id(part) in held for part in parts) else ValueOrigin.LOADER
+                )
         flows = list(self._flows())
         before = None
         while before != (before := dict(self._origins)):
@@ -186,29 +188,34 @@ class Source:
                     for key in keys:
                         self._origins[key] |= origin
 
-    def origin(self, node: ast.AST) -> Origin:
-        origin = Origin.NONE
+    def origin(self, node: ast.AST) -> ValueOrigin:
+        origin = ValueOrigin.NONE
         if called(node) == "State" or isinstance(node, ast.Lambda):
             return origin
         if called(node) == "len":  # which says nothing of a position
             return origin
         if called(node) == "untracked":
-            return Origin.SAVED
+            return ValueOrigin.SAVED
         if called(node).endswith("DataLoader"):
-            origin = Origin.LOADER
+            origin = ValueOrigin.LOADER
         if isinstance(node, ast.Attribute) and key_of(node.value) in self._states:
-            kinds = {"step": Origin.STEP, "epoch": Origin.EPOCHS, "epochs": Origin.EPOCHS, "batches": Origin.BATCHES}
-            return kinds.get(node.attr, Origin.NONE)
+            kinds = {
+                "step": ValueOrigin.STEP,
+                "epoch": ValueOrigin.EPOCHS,
+                "epochs": ValueOrigin.EPOCHS,
+                "batches": ValueOrigin.BATCHES,
+            }
+            return kinds.get(node.attr, ValueOrigin.NONE)
         if isinstance(node, ast.Call):
-            origin |= self._origins.get(f"{called(node)}()", Origin.NONE)
+            origin |= self._origins.get(f"{called(node)}()", ValueOrigin.NONE)
             if isinstance(node.func, ast.Attribute) and key_of(node.func.value) not in self._states:
                 parts = [node.func.value, *node.args, *node.keywords]  # a method's name is no variable's
-                return functools.reduce(Origin.__or__, map(self.origin, parts), origin)
-        origin |= self._origins.get(key_of(node) or "", Origin.NONE)
-        return functools.reduce(Origin.__or__, map(self.origin, ast.iter_child_nodes(node)), origin)
+                return functools.reduce(ValueOrigin.__or__, map(self.origin, parts), origin)
+        origin |= self._origins.get(key_of(node) or "", ValueOrigin.NONE)
+        return functools.reduce(ValueOrigin.__or__, map(self.origin, ast.iter_child_nodes(node)), origin)
 
     def follows_step(self, node: ast.AST) -> bool:
-        return bool(self.origin(node) & (Origin.STEP | Origin.SAVED))
+        return bool(self.origin(node) & (ValueOrigin.STEP | ValueOrigin.SAVED))
 
     def receivers(self, argument: ast.AST) -> set[tuple[ast.FunctionDef, str]]:
         """The script's own functions that it may be given to, each with its parameter."""
@@ -231,7 +238,7 @@ class Source:
 
     def passes_step_as(self, keyword: str) -> bool:
         given = (node for node in walk(self._trees.values()) if isinstance(node, ast.keyword) and node.arg == keyword)
-        return any(self.origin(node) & Origin.RESUMED for node in given)
+        return any(self.origin(node) & ValueOrigin.RESUMED for node in given)
 
     def skips(self) -> bool:
         """Whether the script finds its own place in its data."""
@@ -274,13 +281,13 @@ class Source:
         if isinstance(node, ast.Assign):  # sampler.start = state.step
             target = node.targets[0]
             names = ast.unparse(target.value) if isinstance(target, ast.Attribute) else ""
-            return bool(re.search("sampler|data", names)) and bool(self.origin(node.value) & Origin.STEP)
+            return bool(re.search("sampler|data", names)) and bool(self.origin(node.value) & ValueOrigin.STEP)
         if not isinstance(node, ast.Call):
             return False
         if called(node) == "islice":
             return len(node.args) > 2 and self.follows_step(node.args[1])
         arguments = [*node.args, *node.keywords]
-        return bool(_SEEKS.fullmatch(called(node))) and any(self.origin(each) & Origin.STEP for each in arguments)
+        return bool(_SEEKS.fullmatch(called(node))) and any(self.origin(each) & ValueOrigin.STEP for each in arguments)
 
     def _read(self, frames: list[FrameType]) -> None:
         for frame in frames:

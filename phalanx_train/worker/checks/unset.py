@@ -6,11 +6,19 @@ import math
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop, has_next_phase
-from phalanx_train.worker.checks.source import UNKNOWN, Origin, Source, key_of, names_in_order, value_of, walk
+from phalanx_train.worker.checks.source import (
+    UNKNOWN,
+    ScriptAnalysis,
+    ValueOrigin,
+    key_of,
+    names_in_order,
+    value_of,
+    walk,
+)
 from phalanx_train.worker.checks.updates import assigned, trigger_of
 
 
-def check(loops: list[Loop], source: Source) -> None:
+def check(loops: list[Loop], source: ScriptAnalysis) -> None:
     """Refuse those for which no place of a snapshot is right."""
     for loop in loops:
         _check_unset(loop, source)
@@ -18,7 +26,7 @@ def check(loops: list[Loop], source: Source) -> None:
         _check_next_phase(loops, source)
 
 
-def is_read_after(loop: Loop, source: Source) -> bool:
+def is_read_after(loop: Loop, source: ScriptAnalysis) -> bool:
     """Whether the code after the loop reads a variable that only an iteration gives its value, as `loss`."""
     read = _read_after(loop.node, loop.scope(source))
     return not all(source.is_saved(value_of(ast.Name(each), loop.frame)) for each in read)
@@ -60,7 +68,7 @@ def _free_in(function: ast.FunctionDef) -> set[str]:
     return {each.id for each in ast.walk(function) if isinstance(each, ast.Name)} - set(_stored_in(function))
 
 
-def _is_unset_before(variable: str, loop: Loop, source: Source) -> bool:
+def _is_unset_before(variable: str, loop: Loop, source: ScriptAnalysis) -> bool:
     scope = loop.scope(source)
     earlier = (
         each
@@ -72,7 +80,7 @@ def _is_unset_before(variable: str, loop: Loop, source: Source) -> bool:
     return not any(variable in (getattr(each, "names", None) or _stored_in(each)) for each in earlier)
 
 
-def _check_next_phase(loops: list[Loop], source: Source) -> None:
+def _check_next_phase(loops: list[Loop], source: ScriptAnalysis) -> None:
     """A script that resumes in a later loop makes no iteration of this one, and then comes to the code after it."""
     loop = loops[-1]
     read = _read_after(loop.node, loop.scope(source)).intersection(_stored_in(loop.node))
@@ -84,14 +92,16 @@ def _check_next_phase(loops: list[Loop], source: Source) -> None:
         )
 
 
-def _check_unset(loop: Loop, source: Source) -> None:
+def _check_unset(loop: Loop, source: ScriptAnalysis) -> None:
     """A variable that is first set by `if step % 100 == 0:`, and read at other steps, if only for a log."""
     stored = _stored_in(loop.node)
     triggers: dict[str, list[ast.Compare]] = {}
     for store in walk(loop.node.body):
         if (trigger := trigger_of(store, source)) and isinstance(branch := source.parent(store), ast.If):
             tests = (each for each in ast.walk(branch.test) if isinstance(each, ast.Compare))
-            may_be_first = any(source.origin(each.comparators[0]) & (Origin.STEP | Origin.EPOCHS) for each in tests)
+            may_be_first = any(
+                source.origin(each.comparators[0]) & (ValueOrigin.STEP | ValueOrigin.EPOCHS) for each in tests
+            )
             for variable in () if may_be_first else assigned(store):
                 triggers.setdefault(variable, []).append(trigger)
     for use in (each for each in walk(loop.node.body) if isinstance(each, ast.Name) and each.id in triggers):

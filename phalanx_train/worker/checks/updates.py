@@ -5,7 +5,7 @@ import builtins
 import re
 from collections.abc import Iterator
 
-from phalanx_train.worker.checks.source import Origin, Source, called, key_of, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin, called, key_of, walk
 
 _ADDS = ("append", "appendleft", "extend")
 _OVERWRITES = re.compile(r"(copy|zero|fill|(log_)?normal|uniform|random|bernoulli|exponential)_|fill|clear")
@@ -27,7 +27,7 @@ def added_to(node: ast.AST) -> ast.expr | None:
     return function.value if isinstance(function, ast.Attribute) and function.attr in _ADDS else None
 
 
-def updated_by(node: ast.AST, source: Source) -> Iterator[ast.expr]:
+def updated_by(node: ast.AST, source: ScriptAnalysis) -> Iterator[ast.expr]:
     """The `x` of `x += 1`, of `x.append(y)`, of `x = max(x, y)`, and of `if y < x: x = y`."""
     if isinstance(node, ast.AugAssign):
         yield node.target
@@ -54,7 +54,7 @@ def recomputed_by(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def changed_in_place(node: ast.AST, source: Source) -> ast.expr | None:
+def changed_in_place(node: ast.AST, source: ScriptAnalysis) -> ast.expr | None:
     """The `x` of `x.lerp_(y, 0.1)`, of `x[i] += y`, and of `x[i] = y` unless that fills all of `x` or a cache."""
     match node:
         case ast.Call(ast.Attribute(target, "copy_"), [value, *_]) | ast.Assign([ast.Subscript() as target], value) if (
@@ -100,7 +100,7 @@ def overwritten_by(node: ast.AST) -> ast.expr | None:
     return whole if _is_whole(target) and not any(_reads_values(each, whole) for each in values) else None
 
 
-def trigger_of(node: ast.AST, source: Source) -> ast.Compare | None:
+def trigger_of(node: ast.AST, source: ScriptAnalysis) -> ast.Compare | None:
     """The test of `if step == 100: x = y`, which a script that resumes later never passes, unless `x` is set anyway."""
     branch = source.parent(node)
     if not isinstance(node, ast.Assign) or not isinstance(branch, ast.If) or node not in branch.body:
@@ -112,7 +112,8 @@ def trigger_of(node: ast.AST, source: Source) -> ast.Compare | None:
         (
             each
             for each in tests
-            if isinstance(each.ops[0], ast.Eq | ast.In) and source.origin(each.left) & (Origin.STEP | Origin.EPOCHS)
+            if isinstance(each.ops[0], ast.Eq | ast.In)
+            and source.origin(each.left) & (ValueOrigin.STEP | ValueOrigin.EPOCHS)
         ),
         None,
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
-from phalanx_train.worker.checks.source import Source, called, is_logging, key_of, value_of, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, called, is_logging, key_of, value_of, walk
 from phalanx_train.worker.checks.updates import added_to, assigned, changed_in_place
 
 _TESTS = (ast.Compare, ast.If, ast.IfExp, ast.UnaryOp, ast.BoolOp)
@@ -26,7 +26,7 @@ class Owner:
     keys: set[str] = field(default_factory=set)
     functions: set[str] = field(default_factory=set)
 
-    def is_meant_by(self, node: ast.AST, source: Source) -> bool:
+    def is_meant_by(self, node: ast.AST, source: ScriptAnalysis) -> bool:
         if not isinstance(node, ast.Name | ast.Attribute):
             return False
         if key_of(node) == "self":
@@ -43,7 +43,7 @@ class Owner:
 class Uses:
     """One search. It goes through assignments, arguments and results, and visits each variable once."""
 
-    def __init__(self, source: Source, frame: FrameType, loop: ast.AST, owner: Owner | None = None) -> None:
+    def __init__(self, source: ScriptAnalysis, frame: FrameType, loop: ast.AST, owner: Owner | None = None) -> None:
         """`loop` is the script's outermost: what follows it is not training. `owner` has the attributes."""
         self._source, self._frame, self._loop, self._owner = source, frame, loop, owner
         self._seen: set[tuple[str, ast.AST | None]] = set()
@@ -139,7 +139,7 @@ class Uses:
         return key_of(test) not in map(key_of, stored)
 
 
-def is_phase(use: ast.expr, source: Source, seen: tuple[ast.expr, ...] = ()) -> bool:
+def is_phase(use: ast.expr, source: ScriptAnalysis, seen: tuple[ast.expr, ...] = ()) -> bool:
     """As in `if (i + 1) % 4 == 0: optim.step()`, which comes out the same when a resume is at an optimizer's step."""
     *within, statement = _up_to_statement(use, source)
     if any(map(is_logging, within)):
@@ -179,6 +179,6 @@ def _is_local(name: str, function: ast.FunctionDef) -> bool:
     return name in (*stores, *(each.arg for each in nodes if isinstance(each, ast.arg)))
 
 
-def _up_to_statement(node: ast.AST | None, source: Source) -> Iterator[ast.AST]:
+def _up_to_statement(node: ast.AST | None, source: ScriptAnalysis) -> Iterator[ast.AST]:
     while node and not isinstance(node, ast.stmt) and (node := source.parent(node)):
         yield node

@@ -17,16 +17,16 @@ import torch
 from phalanx_train.compat import dataloaders
 from phalanx_train.worker.holdings import GENERATORS, is_stateful
 from phalanx_train.worker.loaders import draws, kinds
-from phalanx_train.worker.loaders.frames import Path, Script, variables_at_start
-from phalanx_train.worker.loaders.leftovers import Attributes, Leftovers
-from phalanx_train.worker.loaders.passes import Pass, Use, running
+from phalanx_train.worker.loaders.frames import Path, ScriptFrames, variables_at_start
+from phalanx_train.worker.loaders.leftovers import Leftovers, SamplerAttributes
+from phalanx_train.worker.loaders.passes import LoaderPass, Use, running
 from phalanx_train.worker.loaders.roster import Roster
 
 _SEARCHES = 16  # of the script's variables, for the loaders of one key. A loop may make a loader at each step
 
 
 @dataclass
-class Saved:
+class SavedPart:
     """A part in a checkpoint."""
 
     role: str  # its loader's key, and its place among that loader's parts
@@ -48,7 +48,7 @@ class _Part:
     ignored: list[str] = field(default_factory=list)
     inherited: Leftovers = field(default_factory=dict)  # as that pass began
     left: Leftovers = field(default_factory=dict)  # and as it ended
-    attributes: Attributes | None = None  # until it ends
+    attributes: SamplerAttributes | None = None  # until it ends
     inert: bool = False  # it has been through a whole pass and is unchanged
 
     def end(self) -> None:
@@ -57,15 +57,15 @@ class _Part:
 
 
 class Carried:
-    def __init__(self, roster: Roster, script: Script) -> None:
+    def __init__(self, roster: Roster, script: ScriptFrames) -> None:
         self._roster, self._script = roster, script
         self._early = weakref.WeakSet(roster.loaders())  # `Resumption` puts back the generators of these
         self._parts: list[_Part] = []
-        self._saved: list[Saved] = []  # those that the resumed script has yet to use
+        self._saved: list[SavedPart] = []  # those that the resumed script has yet to use
         self._searches: Counter[str] = Counter()
         self._undo: dict[str, list[Callable[[], object]]] | None = None  # by key, until a resumed script's first commit
 
-    def capture(self, unfinished: list[tuple[Pass, Use]]) -> list[dict[str, Any]]:
+    def capture(self, unfinished: list[tuple[LoaderPass, Use]]) -> list[dict[str, Any]]:
         """A resumed script makes the `unfinished` passes again, or takes them to be over."""
         found = list(self._saved)
         for part in self._parts:
@@ -78,11 +78,13 @@ class Carried:
                 state = part.inherited
             else:
                 state = part.attributes.leftovers() if part.attributes else part.left
-            found.append(Saved(part.role, part.paths, state, part.first, part.ignored, None if part.inert else last))
+            found.append(
+                SavedPart(part.role, part.paths, state, part.first, part.ignored, None if part.inert else last)
+            )
         return [dict(vars(each)) for each in found]
 
     def reinstate(self, saved: list[dict[str, Any]]) -> None:
-        self._saved, self._undo = [Saved(**each) for each in copy.deepcopy(saved)], {}
+        self._saved, self._undo = [SavedPart(**each) for each in copy.deepcopy(saved)], {}
 
     def restored(self) -> None:
         """A generator that the restore has put back makes its sampler's last draw now, before the script's next."""
@@ -106,7 +108,7 @@ class Carried:
         for step in reversed((self._undo or {}).pop(key, [])):
             step()
 
-    def begin(self, begun: Pass, use: Use, offer: Callable[[], None]) -> None:
+    def begin(self, begun: LoaderPass, use: Use, offer: Callable[[], None]) -> None:
         """Give the loader's parts what they carry. `offer` then settles whether this pass was under way."""
         parts, new = self._parts_of(begun, use)
         holders = [part for part in parts if not isinstance(part.find(), GENERATORS)]
@@ -139,7 +141,7 @@ class Carried:
             if part.use is use and part.attributes:
                 part.attributes.check()
 
-    def _parts_of(self, begun: Pass, use: Use) -> tuple[list[_Part], list[_Part]]:
+    def _parts_of(self, begun: LoaderPass, use: Use) -> tuple[list[_Part], list[_Part]]:
         """All of them, and those that are met for the first time."""
         loader, key = begun.loader, self._roster.key(begun.loader, exact=True)
         is_kept = bool(self._roster.keepers(loader))
@@ -173,8 +175,8 @@ class Carried:
         ]
         return parts, new
 
-    def _take(self, part: _Part) -> Saved | None:
-        def likeness(saved: Saved) -> tuple[int, bool]:
+    def _take(self, part: _Part) -> SavedPart | None:
+        def likeness(saved: SavedPart) -> tuple[int, bool]:
             return len(set(saved.paths) & set(part.paths)), saved.role == part.role
 
         kind = part.role.rpartition("/")[2]
@@ -184,11 +186,11 @@ class Carried:
         self._saved = [each for each in self._saved if each is not saved]
         return saved
 
-    def _forget(self, parts: list[_Part], saved: list[Saved]) -> None:
+    def _forget(self, parts: list[_Part], saved: list[SavedPart]) -> None:
         self._parts = [each for each in self._parts if each not in parts]
         self._saved += saved
 
-    def _put(self, part: _Part, saved: Saved, loader: Any, undo: list[Callable[[], object]] | None) -> bool:
+    def _put(self, part: _Part, saved: SavedPart, loader: Any, undo: list[Callable[[], object]] | None) -> bool:
         """Give a generator its state, unless the script has given it another."""
         generator, part.first = part.find(), saved.first
         found = draws.fingerprint(draws.states([generator]))
@@ -201,10 +203,10 @@ class Carried:
             draws.set_states([generator], [saved.state])
         return is_ours
 
-    def _open(self, part: _Part, saved: Saved | None, undo: list[Callable[[], object]] | None) -> None:
+    def _open(self, part: _Part, saved: SavedPart | None, undo: list[Callable[[], object]] | None) -> None:
         part.end()
         part.inherited = {key: each for key, each in part.left.items() if key not in part.ignored}
-        attributes = part.attributes = Attributes([part.find()], part.inherited, undoable=undo is not None)
+        attributes = part.attributes = SamplerAttributes([part.find()], part.inherited, undoable=undo is not None)
         if saved:
             changed = {key for key, digest in attributes.origins.items() if saved.first.get(key, digest) != digest}
             part.ignored = sorted({*part.ignored, *changed})
@@ -226,7 +228,7 @@ def _reference(part: Any) -> Callable[[], Any]:
         return lambda: part
 
 
-def _last(unfinished: Pass) -> dict[str, Any]:
+def _last(unfinished: LoaderPass) -> dict[str, Any]:
     origin, is_over = unfinished.origin, unfinished.left == 0
     return {
         "generators": origin.ordered,
@@ -237,7 +239,7 @@ def _last(unfinished: Pass) -> dict[str, Any]:
     }
 
 
-def _finish(begun: Pass, last: dict[str, Any], generators: list[Any]) -> None:
+def _finish(begun: LoaderPass, last: dict[str, Any], generators: list[Any]) -> None:
     """Run the sampler or the stream through the pass before this one, which the original went on to the end of.
 
     Of the loader's own generators, only `generators` have yet to make the draws of that end.

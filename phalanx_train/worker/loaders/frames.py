@@ -39,7 +39,7 @@ def _is_ours(module: object) -> bool:
     return str(module).startswith("phalanx_train.")
 
 
-class Script:
+class ScriptFrames:
     """It is made with the State. A loop that is running then is not run again by a resume, and does not count."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import HEADERS
 from phalanx_train.worker.loaders import cycles, draws, frames, kinds, leftovers, streams
 from phalanx_train.worker.loaders.carried import Carried
-from phalanx_train.worker.loaders.passes import Origin, Pass, Place, Seeker, Use, running
+from phalanx_train.worker.loaders.passes import LoaderPass, PassPosition, PassStart, Seeker, Use, running
 from phalanx_train.worker.loaders.resumption import Awaited, Rest, Resumption
 from phalanx_train.worker.loaders.roster import Roster, exempted, may_be_lost
 
@@ -71,17 +71,17 @@ class Iterators:
         loaders, iterators = dataloaders.existing()
         self._roster = Roster(objects, loaders)
         self._resumption = Resumption(self._roster)
-        self._script = frames.Script()
+        self._script = frames.ScriptFrames()
         self._carried = Carried(self._roster, self._script)
-        self._cycled: dict[object, Pass] = {}  # by site; kept past their ends, as their batches are
+        self._cycled: dict[object, LoaderPass] = {}  # by site; kept past their ends, as their batches are
         self._sites: dict[object, bool] = {}  # whether the passes that are made there are cycled
-        self._unseen: list[weakref.ref[Pass]] = []  # the passes that gave their first batch in this step
+        self._unseen: list[weakref.ref[LoaderPass]] = []  # the passes that gave their first batch in this step
         self._step = 0  # counted from this process's start
-        self._passes: weakref.WeakKeyDictionary[Pass, Use] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[LoaderPass, Use] = weakref.WeakKeyDictionary()
         self._habits: dict[str, _Habit] = {}  # by key
         self._given: dict[str, int] = {}  # by key, the batches of this step
-        self._fed: list[weakref.ref[Pass]] = []  # the passes that gave this step a batch with gradients on
-        self._last_fed: list[weakref.ref[Pass]] = []
+        self._fed: list[weakref.ref[LoaderPass]] = []  # the passes that gave this step a batch with gradients on
+        self._last_fed: list[weakref.ref[LoaderPass]] = []
         self._unused: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._collators: dict[str, draws.WatchedCollator] = {}
         self._resizable = self._noticed = False
@@ -176,7 +176,7 @@ class Iterators:
                 self._carried.reinstate(saved.get("carried", []))
             rests = [Rest(**each) for each in saved["loaders"]]
             awaited = [
-                Awaited(key, Place(**place | {"origin": Origin(**place["origin"])}), trains, lasts)
+                Awaited(key, PassPosition(**place | {"origin": PassStart(**place["origin"])}), trains, lasts)
                 for key, place, trains, lasts in saved["passes"]
             ]
         if not resized:
@@ -204,7 +204,7 @@ class Iterators:
             self._habits[key] = _Habit(roster.describe(loader))
             states = [state] if state is not None and kinds.generators(loader) == [loader.generator] else []
             if under_way:
-                place = Place(seeker="loader" if roster.saves(loader) else "data", ordering=states)
+                place = PassPosition(seeker="loader" if roster.saves(loader) else "data", ordering=states)
                 awaited.append(Awaited(key, place, trains=True, lasts=True))
             else:
                 rests.append(Rest(roster.key(loader, True), draws.states(kinds.data_generators(loader)) + states, True))
@@ -231,7 +231,7 @@ class Iterators:
         begun.fetch = begun.inner.__next__
         return begun
 
-    def _open(self, begun: Pass, make: Callable[[], Any]) -> Any:
+    def _open(self, begun: LoaderPass, make: Callable[[], Any]) -> Any:
         loader = dataloaders.base(begun.loader)
         unused = self._unused.pop(loader, None)
         if unused is not None and dataloaders.is_primed(loader):
@@ -265,13 +265,13 @@ class Iterators:
                 stack.enter_context(kinds.replaced(loader, "collate_fn", collator))
             return make()
 
-    def _adopt(self, loader: Any, fetch: Callable[[], Any], taken: int) -> Pass:
+    def _adopt(self, loader: Any, fetch: Callable[[], Any], taken: int) -> LoaderPass:
         adopted = self._watch(loader, -1, taken)
         adopted.fetch, adopted.on_first = fetch, self._offer
         return adopted
 
-    def _watch(self, loader: Any, step: int, taken: int = 0) -> Pass:
-        begun, key = Pass(loader, self._on_batch, taken), self._roster.key(loader)
+    def _watch(self, loader: Any, step: int, taken: int = 0) -> LoaderPass:
+        begun, key = LoaderPass(loader, self._on_batch, taken), self._roster.key(loader)
         habit = self._habits.setdefault(key, _Habit(self._roster.describe(loader)))
         caller = frames.callers()[0]
         in_generator = bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
@@ -281,14 +281,14 @@ class Iterators:
         begun.at_end(functools.partial(self._on_end, weakref.ref(begun)))
         return begun
 
-    def _on_end(self, reference: Callable[[], Pass | None], whole: bool) -> None:
+    def _on_end(self, reference: Callable[[], LoaderPass | None], whole: bool) -> None:
         if whole and (ended := reference()) is not None and ended.position:
             use = self._passes[ended]
             self._habits[use.key].usual = ended.position
             if use.cycled:
                 self._cycled[use.site] = ended
 
-    def _offer(self, begun: Pass) -> None:
+    def _offer(self, begun: LoaderPass) -> None:
         use = self._passes[begun]
         if self._resumption.follows_false_start(begun, use):
             self._carried.set_back(use.key)
@@ -297,7 +297,7 @@ class Iterators:
         else:
             self._resumption.offer(begun, use)
 
-    def _look_for_cycle(self, begun: Pass, use: Use) -> None:
+    def _look_for_cycle(self, begun: LoaderPass, use: Use) -> None:
         if use.cycled is None and not begun.ended:
             if use.site not in self._sites:
                 self._sites[use.site] = cycles.is_cycled(begun)
@@ -310,13 +310,13 @@ class Iterators:
             for each, other in self._passes.items()
         )
 
-    def _place(self, under_way: Pass, use: Use, seeker: Seeker) -> Place:
+    def _place(self, under_way: LoaderPass, use: Use, seeker: Seeker) -> PassPosition:
         drew = use.key in self._collators and bool(self._collators[use.key].drew.value)
         place = under_way.place(seeker, drew)
         place.usual, place.cycled, place.ended = self._habits[use.key].usual, bool(use.cycled), under_way.ended
         return place
 
-    def _on_batch(self, giving: Pass) -> None:
+    def _on_batch(self, giving: LoaderPass) -> None:
         use, step = self._passes[giving], self._step
         use.given += 1
         if use.given == 1:
@@ -344,7 +344,7 @@ class Iterators:
             return use.fed is not None
         return (use.made <= 0 or use.lasts) and not any(habit.runs_on for habit in self._habits.values())
 
-    def _seeker(self, under_way: Pass, use: Use) -> Seeker:
+    def _seeker(self, under_way: LoaderPass, use: Use) -> Seeker:
         loader = under_way.loader
         if self._roster.saves(loader):
             return "phalanx" if under_way.origin.early else "loader"
@@ -358,7 +358,7 @@ class Iterators:
             return "data"
         return "script" if self._roster.keepers(loader) else "phalanx"
 
-    def _judge(self, fed: Pass, use: Use) -> None:
+    def _judge(self, fed: LoaderPass, use: Use) -> None:
         """Refuse a pass that a resumed script would not go on with."""
         loader, habit = fed.loader, self._habits[use.key]
         if not habit.trains and (not habit.runs_on or (not use.cycled and (fed.ended or fed.left == 0))):
@@ -405,7 +405,7 @@ class Iterators:
         keepers = [] if self._roster.saves(loader) else self._roster.keepers(loader)
         return draws.fingerprint([each.state_dict() for each in keepers])
 
-    def _is_kept(self, fed: Pass, habit: _Habit) -> bool:
+    def _is_kept(self, fed: LoaderPass, habit: _Habit) -> bool:
         """Whether something in the State has followed the pass through this step, and has not run ahead of it."""
         keepers = self._roster.keepers(fed.loader)
         runs_ahead = (fed.lead or fed.loader.num_workers) and any(map(kinds.counts_requests, keepers))
@@ -452,7 +452,7 @@ def _is_exempt(loader: Any) -> bool:
     return loader in exempted
 
 
-def _randomness(fed: Pass) -> str | None:
+def _randomness(fed: LoaderPass) -> str | None:
     loader = fed.loader
     if not kinds.is_stream(loader) or loader.num_workers or fed.lead or fed.length is not None:
         return None

@@ -29,7 +29,7 @@ _LIBRARIES = ("torch.", "torchdata.", "accelerate.", "datasets.")  # their sampl
 _PLAIN = (int, float, str, list, tuple, set, deque, dict, np.ndarray, np.generic)
 
 
-class Attributes:
+class SamplerAttributes:
     """The plain attributes of some objects, from the beginning of a pass to its end.
 
     Making it gives `left` to those that are still as the script made them, as after a resume.
@@ -102,7 +102,7 @@ class Attributes:
 @contextlib.contextmanager
 def unchanged(holders: list[Any]) -> Iterator[None]:
     """Around a use of a sampler or a stream that the script would not have made."""
-    attributes = Attributes([each for each in holders if not is_stateful(each)], {}, undoable=True)
+    attributes = SamplerAttributes([each for each in holders if not is_stateful(each)], {}, undoable=True)
     try:
         yield
     finally:

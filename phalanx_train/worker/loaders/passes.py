@@ -24,14 +24,14 @@ Seeker = Literal["loader", "data", "script", "phalanx"]
 
 
 class _Running(threading.local):
-    current: "Pass | None" = None  # the pass whose loader is at work in this thread
+    current: "LoaderPass | None" = None  # the pass whose loader is at work in this thread
 
 
 running = _Running()
 
 
 @dataclass
-class Origin:
+class PassStart:
     """How a pass began. Generators are the global ones, the data set's, and those that order it."""
 
     made: list[Any] | None = None  # the generators as its iterator was made
@@ -45,10 +45,10 @@ class Origin:
 
 
 @dataclass
-class Place:
+class PassPosition:
     """Where a checkpoint found a pass."""
 
-    origin: Origin = field(default_factory=Origin)
+    origin: PassStart = field(default_factory=PassStart)
     position: int = 0
     left: int | None = None
     seeker: Seeker = "data"
@@ -77,16 +77,16 @@ class Use:
     judged: bool = False
 
 
-class Pass:
+class LoaderPass:
     """The iterator that the script is given in place of its loader's."""
 
     inner: Any = None
 
-    def __init__(self, loader: Any, on_batch: Callable[["Pass"], None], taken: int = 0) -> None:
+    def __init__(self, loader: Any, on_batch: Callable[["LoaderPass"], None], taken: int = 0) -> None:
         self.loader, self._on_batch = loader, on_batch
-        self.on_first: Callable[[Pass], None] | None = None  # called before its first fetch
+        self.on_first: Callable[[LoaderPass], None] | None = None  # called before its first fetch
         self.fetch: Callable[[], Any]
-        self.origin = Origin()
+        self.origin = PassStart()
         self.position = 0
         length = kinds.length(loader)
         self.length = None if length is None else length - taken - kinds.skipped(loader)
@@ -115,7 +115,7 @@ class Pass:
             weakref.finalize(self, _call_all, self._at_end, False).atexit = False
         self._at_end.append(call)
 
-    def __iter__(self) -> "Pass":
+    def __iter__(self) -> "LoaderPass":
         return self
 
     def __len__(self) -> int:
@@ -190,10 +190,10 @@ class Pass:
             self._indices += 1
         return indices
 
-    def place(self, seeker: Seeker, workers_drew: bool) -> Place:
+    def place(self, seeker: Seeker, workers_drew: bool) -> PassPosition:
         ordering, data = draws.states(kinds.generators(self.loader)), draws.states(self._data)
         workers_draw = workers_drew or self.position < 2 * self.loader.num_workers
-        return Place(self.origin, self.position, self.left, seeker, ordering, data, self._ahead, workers_draw)
+        return PassPosition(self.origin, self.position, self.left, seeker, ordering, data, self._ahead, workers_draw)
 
 
 def _call_all(calls: list[Callable[[bool], None]], whole: bool) -> None:
@@ -204,7 +204,7 @@ def _call_all(calls: list[Callable[[bool], None]], whole: bool) -> None:
 class Replay:
     """Takes a pass of the resumed script to where the original's was, and then calls `arrive`."""
 
-    def __init__(self, place: Place, arrive: Callable[[], None]) -> None:
+    def __init__(self, place: PassPosition, arrive: Callable[[], None]) -> None:
         self.place, self._arrive = place, arrive
         self.repeats: int | None = None if place.seeker in ("script", "phalanx") else 0  # the batches to fetch again
         self.fetched = 0
@@ -216,7 +216,7 @@ class Replay:
         self._aside: list[Any] | None = None  # the script's, while they are not in place
         self._after_first: list[Any] | None = None  # `_stream` after the first batch
 
-    def attach(self, resumed: Pass) -> None:
+    def attach(self, resumed: LoaderPass) -> None:
         place = self.place
         resumed.replay, resumed.origin = self, place.origin
         if place.origin.epoch is not None:
@@ -233,7 +233,7 @@ class Replay:
         elif kinds.is_stream(resumed.loader) or resumed.lead > 1:  # only a dispatcher's first rank has indices
             self.repeats = max(place.position - kinds.skipped(resumed.loader), 0)
 
-    def open(self, resumed: Pass, make: Callable[[], Any]) -> Any:
+    def open(self, resumed: LoaderPass, make: Callable[[], Any]) -> Any:
         place, loader = self.place, dataloaders.base(resumed.loader)
         ordering = kinds.generators(loader)
         with contextlib.ExitStack() as stack:
@@ -261,7 +261,7 @@ class Replay:
             draws.set_states(ordering, place.ordering)
         return iterator
 
-    def index(self, resumed: Pass, draw: Callable[[], Any]) -> Any:
+    def index(self, resumed: LoaderPass, draw: Callable[[], Any]) -> Any:
         place, stream = self.place, kinds.is_stream(resumed.loader)
         if self._indices < 0 or (self._opening and place.seeker == "loader"):
             return draw()
@@ -279,13 +279,13 @@ class Replay:
         self._indices += 1
         return indices
 
-    def fetch(self, resumed: Pass) -> Any:
+    def fetch(self, resumed: LoaderPass) -> Any:
         while True:
             batch = self._fetch(resumed)
             if not (self._hides and resumed.replay):
                 return batch
 
-    def _fetch(self, resumed: Pass) -> Any:
+    def _fetch(self, resumed: LoaderPass) -> Any:
         place = self.place
         if self.fetched and self.fetched == self.repeats:
             self._go_on(resumed)
@@ -322,7 +322,7 @@ class Replay:
                 if self.fetched == self.repeats and (place.cycled or kinds.is_stream(resumed.loader)):
                     resumed.draws_differ = _interleaved(self._after_first[0], self._stream[0], draws.capture([])[0])
 
-    def _go_on(self, resumed: Pass) -> None:
+    def _go_on(self, resumed: LoaderPass) -> None:
         if self._aside:
             draws.reinstate([], self._aside)
             self._aside = None
@@ -332,16 +332,16 @@ class Replay:
         draws.set_states(ordering, states)  # which may be in State too, and are where the sampler needs them
         draws.set_states(kinds.data_generators(resumed.loader), self.place.data)
 
-    def _leave(self, resumed: Pass) -> None:
+    def _leave(self, resumed: LoaderPass) -> None:
         self._skipping.close()
         resumed.seeks = (self.repeats or 0) + kinds.skipped(resumed.loader) < self.place.position
         resumed.replay, resumed.position = None, self.place.position
         resumed.length = None if self.place.left is None else self.place.position + self.place.left
 
 
-def _resampler(resumed: Pass, origin: Origin) -> Callable[[], None]:
+def _resampler(resumed: LoaderPass, origin: PassStart) -> Callable[[], None]:
     """What to call before each `iter(sampler)`. Loading a state makes more such calls than beginning a pass does."""
-    noted: list[leftovers.Attributes] = []
+    noted: list[leftovers.SamplerAttributes] = []
     calls = itertools.count(1)
 
     def before() -> None:
@@ -350,7 +350,7 @@ def _resampler(resumed: Pass, origin: Origin) -> Callable[[], None]:
             noted[0].undo()
         elif next(calls) == origin.samplings:
             holders = [each for each in kinds.holders(resumed.loader) if not is_stateful(each)]
-            noted.append(leftovers.Attributes(holders, {}, undoable=True))
+            noted.append(leftovers.SamplerAttributes(holders, {}, undoable=True))
 
     return before
 

@@ -13,7 +13,7 @@ from phalanx_train.compat import dataloaders
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import HEADERS
 from phalanx_train.worker.loaders import draws, kinds, leftovers
-from phalanx_train.worker.loaders.passes import Pass, Place, Replay, Use, running
+from phalanx_train.worker.loaders.passes import LoaderPass, PassPosition, Replay, Use, running
 from phalanx_train.worker.loaders.roster import Roster, may_be_lost
 
 
@@ -33,10 +33,10 @@ class Awaited:
     """A pass that was under way in the checkpoint, and that the resumed script has yet to go on with."""
 
     key: str
-    place: Place
+    place: PassPosition
     trains: bool
     lasts: bool
-    taker: Callable[[], Pass | None] = lambda: None
+    taker: Callable[[], LoaderPass | None] = lambda: None
     replay: Replay | None = None
     epoch: int | None = None  # the one that the resumed script has set for it
     is_tried: bool = False  # it has been found to have more batches
@@ -54,7 +54,7 @@ class Resumption:
         self._training: list[Awaited] = []
         self._rests: list[tuple[Any, Rest, Any]] = []  # each with its loader, and the state loaded into that
         self._strides: dict[str, int] = {}
-        self._begun: dict[str, tuple[weakref.ref[Pass], Use]] = {}  # by key, the last
+        self._begun: dict[str, tuple[weakref.ref[LoaderPass], Use]] = {}  # by key, the last
         self._generators: list[Any] = []
         self._seed = 0
         self._undo: Callable[[], None] | None = None
@@ -80,7 +80,7 @@ class Resumption:
         if rewind and self._training:
             self._undo = rewind()
 
-    def follows_false_start(self, begun: Pass, use: Use) -> bool:
+    def follows_false_start(self, begun: LoaderPass, use: Use) -> bool:
         """Whether the loader's last pass did not count, and has now been taken back."""
         if use.key not in self._strides or not torch.is_grad_enabled():
             return False
@@ -88,7 +88,7 @@ class Resumption:
         self._begun[use.key] = weakref.ref(begun), use
         return forgotten
 
-    def offer(self, begun: Pass, use: Use) -> None:
+    def offer(self, begun: LoaderPass, use: Use) -> None:
         """If the checkpoint has a pass of this loader under way, this is that pass."""
         for awaited in self.awaited:
             if awaited.key == use.key and awaited.taker() is None and (torch.is_grad_enabled() or not awaited.trains):
@@ -175,7 +175,7 @@ class Resumption:
             self.awaited.remove(awaited)
 
 
-def _was_over(begun: Pass, place: Place) -> bool:
+def _was_over(begun: LoaderPass, place: PassPosition) -> bool:
     """Whether a stream with no length, into which the script skips, had yielded its last batch. It is read to see."""
     loader, origin = begun.loader, place.origin
     if place.seeker != "script" or place.left is not None or place.cycled or not kinds.is_stream(loader):

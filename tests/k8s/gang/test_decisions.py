@@ -12,27 +12,27 @@ from phalanx_launcher.config.gang_api import CLAIM_LABEL, NODE_ANNOTATION
 from phalanx_launcher.k8s.gang import objects
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, keys_of, read_claim
 from phalanx_launcher.k8s.gang.controller import Controller
-from phalanx_launcher.k8s.gang.decide import Pin, Release, decide, errands
+from phalanx_launcher.k8s.gang.decide import Pin, Release, decide, pod_actions
 from phalanx_launcher.k8s.gang.fit import objection
-from phalanx_launcher.k8s.gang.fleet import Fleet
+from phalanx_launcher.k8s.gang.fleet import NodeInventory
 from phalanx_launcher.k8s.gang.model import (
     ClaimSpec,
     GangClaim,
+    GangRequest,
+    JobProgress,
+    KubeNode,
     Load,
-    Machine,
     Needs,
     Pod,
+    PodStage,
     Policy,
     PolicySpec,
-    Progress,
     Requirement,
-    Reserve,
     Size,
-    Stage,
+    SpareReserve,
     Taint,
     Term,
     Toleration,
-    Want,
 )
 from phalanx_launcher.k8s.gang.progress import is_its_own
 from phalanx_launcher.k8s.gang.seating import choose, shortfall
@@ -43,19 +43,19 @@ from phalanx_train.planner import Layout, Placement
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Job, Peer, Spec, decode, encode
 from phalanx_train.protocol.upkeep import upkeep
-from phalanx_train.protocol.view import Deserted, Ledger, Seen
+from phalanx_train.protocol.view import Deserted, RecordCache, Seen
 from phalanx_train.store.types import Change, Put
 from phalanx_train.topology import Node, Tree
 
 GPUS = (("gpu", 8),)
-LIVE = Stage.WAITING, Stage.PINNED, Stage.BOUND
+LIVE = PodStage.WAITING, PodStage.PINNED, PodStage.BOUND
 
 
 class Model:
     """A cluster and a store. Node a1 is in rack a. Every decision is made afresh, as by a controller just started."""
 
     def __init__(self, nodes, **policy):
-        self.machines = {name: Machine(name, {"rack": name[0]}, dict(GPUS)) for name in nodes.split()}
+        self.machines = {name: KubeNode(name, {"rack": name[0]}, dict(GPUS)) for name in nodes.split()}
         self.policies = {"racks": Policy("racks", PolicySpec(("rack",), **policy))}
         self.claims, self.pods, self.stuck, self.store = {}, {}, {}, {}
         self.loads = []  # besides those of `pods`
@@ -69,7 +69,7 @@ class Model:
 
     def pod(self, claim):
         uid = f"{claim}-{next(self.serial)}"
-        self.pods[uid] = Pod(uid, "ns", uid, "1", claim, Stage.WAITING, Needs(GPUS), job_id=claim)
+        self.pods[uid] = Pod(uid, "ns", uid, "1", claim, PodStage.WAITING, Needs(GPUS), job_id=claim)
 
     def of(self, claim):
         return [pod for pod in self.pods.values() if pod.claim == claim and pod.stage in LIVE]
@@ -91,9 +91,13 @@ class Model:
         value, at = self.store.get(QUEUE, (b"{}", 0))
         pods = list(self.pods.values())
         loads = self.loads + [
-            Load(pod.node, GPUS, False, pod.uid, pod.stage is Stage.PINNED) for pod in pods if pod.node
+            Load(pod.node, GPUS, False, pod.uid, pod.stage is PodStage.PINNED) for pod in pods if pod.node
         ]
-        fleet, claims, queue = Fleet(self.machines.values()), list(self.claims.values()), decode(QUEUE, value, Queue)
+        fleet, claims, queue = (
+            NodeInventory(self.machines.values()),
+            list(self.claims.values()),
+            decode(QUEUE, value, Queue),
+        )
         known = owners, self.revision, Seen(queue, at), dict(self.stuck), self.now
         return World(fleet, claims, pods, loads, dict(self.policies), *known)
 
@@ -110,22 +114,22 @@ class Model:
                 self.store = {key: entry for key, entry in self.store.items() if not write.span.holds(key)}
         return True
 
-    def run(self, errand, unbindable=()):
+    def run(self, pod_action, unbindable=()):
         """As the API server and the scheduler would."""
-        pod = errand.pod
-        if not isinstance(errand, Pin):
+        pod = pod_action.pod
+        if not isinstance(pod_action, Pin):
             self.pods.pop(pod.uid, None)
-        elif self.pods.get(pod.uid) == pod and errand.node in unbindable:
-            self.pods[pod.uid] = replace(pod, stage=Stage.PINNED, node=errand.node, unschedulable="no")
+        elif self.pods.get(pod.uid) == pod and pod_action.node in unbindable:
+            self.pods[pod.uid] = replace(pod, stage=PodStage.PINNED, node=pod_action.node, unschedulable="no")
             self.stuck[pod.uid] = self.now
         elif self.pods.get(pod.uid) == pod:
-            self.pods[pod.uid] = replace(pod, stage=Stage.BOUND, node=errand.node)
+            self.pods[pod.uid] = replace(pod, stage=PodStage.BOUND, node=pod_action.node)
 
     def settle(self, unbindable=()):
         for _ in range(200):
             for gang in self.world().gangs:
-                for errand in errands(gang):
-                    self.run(errand, unbindable)
+                for pod_action in pod_actions(gang):
+                    self.run(pod_action, unbindable)
             if not (found := next(decide(self.world()), None)):
                 return self
             assert self.transact(found[1].txn)
@@ -183,8 +187,10 @@ def test_a_replacement_with_no_node_is_let_go_once_its_job_has_a_verdict(lost, l
     model.claim("job", 1, spares=1)
     model.settle().lose(*lost)
     model.pod("job")
-    model.settle().claims["job"] = replace(model.claims["job"], progress=Progress(launch=launch, exit_code=exit_code))
-    assert [type(errand) for errand in errands(model.world().gangs[0])] == released * [Release]
+    model.settle().claims["job"] = replace(
+        model.claims["job"], progress=JobProgress(launch=launch, exit_code=exit_code)
+    )
+    assert [type(pod_action) for pod_action in pod_actions(model.world().gangs[0])] == released * [Release]
 
 
 @pytest.mark.parametrize(("job_id", "nodes"), [("job", ["a2", "a3", "a4"]), ("an earlier attempt", [])])
@@ -193,7 +199,7 @@ def test_a_job_that_has_run_is_readmitted_without_the_pod_that_stays_terminating
     model.claim("job", 4, least=2)
     (dead,) = (pod for pod in model.settle().of("job") if pod.node == "a1")
     model.lose("a1")
-    model.pods = {dead.uid: replace(dead, stage=Stage.OVER, ran=True, job_id=job_id)}
+    model.pods = {dead.uid: replace(dead, stage=PodStage.OVER, ran=True, job_id=job_id)}
     model.settle().pod("job")
     assert not model.settle().store
     model.pod("job")
@@ -213,7 +219,7 @@ def test_a_pod_that_only_says_that_it_is_pinned_holds_no_node():
     model.claim("other", 1, pods=0)
     model.pods["pod"], model.loads = tenant.pod, [tenant.load]
     model.claim("job", 1)
-    assert model.settle().world().gangs[1].tenure.record.nodes == ("a1",)
+    assert model.settle().world().gangs[1].allocation.record.nodes == ("a1",)
 
 
 def test_bound_pods_are_adopted_as_they_come_up_to_the_claims_size():
@@ -267,7 +273,7 @@ def test_a_claim_shows_only_the_job_of_its_own_pods(launch, agent, shown):
 
 
 def test_reserves_are_kept_from_new_gangs_and_given_to_replacements():
-    model = Model("a1 a2 a3 b1 b2 b3", spares=(Reserve("rack", 1),))
+    model = Model("a1 a2 a3 b1 b2 b3", spares=(SpareReserve("rack", 1),))
     for name, size in ("one", 2), ("two", 2), ("three", 1):
         model.claim(name, size)
     assert (model.settle().nodes("two"), model.nodes("three")) == (["b1", "b2"], [])
@@ -283,7 +289,7 @@ def test_a_replacement_stays_within_the_alignment_even_once_the_policy_has_gone(
     model.policies.clear()
     model.pod("job")
     assert (model.settle().nodes("job"), model.phase("job")) == (["a2"], "Degraded")
-    model.machines["a3"] = Machine("a3", {"rack": "a"}, dict(GPUS))
+    model.machines["a3"] = KubeNode("a3", {"rack": "a"}, dict(GPUS))
     assert (model.settle().nodes("job"), model.phase("job")) == (["a2", "a3"], "Placed")
 
 
@@ -311,10 +317,12 @@ def test_the_admission_of_a_deleted_claim_is_finished_before_its_nodes_are_freed
 def test_a_jobs_engine_sees_a_gangs_nodes_as_taken_and_cannot_free_them():
     model = Model("a1")
     model.claim("job", 1)
-    ledger = Ledger(Keys("other"))
-    records = {ledger.keys.job: (encode(Job(run=1, key="", spec=Spec("", 1, 1), epoch=0)), 1)} | model.settle().store
-    ledger.apply([Change(key, *entry) for key, entry in records.items()], 0)
-    view = ledger.view(0, deserted=(Deserted(keys_of("uid-job"), None),))
+    record_cache = RecordCache(Keys("other"))
+    records = {
+        record_cache.keys.job: (encode(Job(run=1, key="", spec=Spec("", 1, 1), epoch=0)), 1)
+    } | model.settle().store
+    record_cache.apply([Change(key, *entry) for key, entry in records.items()], 0)
+    view = record_cache.view(0, deserted=(Deserted(keys_of("uid-job"), None),))
     assert view.taken == {"a1"}
     assert upkeep(view).says.startswith("Free") and not model.transact(upkeep(view).txn)
 
@@ -368,13 +376,15 @@ def test_replicas_that_pause_at_any_point_never_give_a_node_twice_or_admit_part_
             model.machines[node.name] = replace(node, cordoned=not node.cordoned and draw.random() < 0.5)
         elif chance < 0.55:
             delayed += [decision for _, decision in decide(world)]
-            delayed += [errand for gang in world.gangs for errand in errands(gang)]
+            delayed += [pod_action for gang in world.gangs for pod_action in pod_actions(gang)]
         for _ in range(min(len(delayed), draw.randint(0, 2))):
             if not hasattr(act := delayed.pop(draw.randrange(len(delayed))), "txn"):
                 model.run(act)
             elif model.transact(act.txn) and act.says.startswith("Admit"):
-                tenure = read_claim(act.txn.writes[0].key, act.txn.writes[0].value)
-                assert len({seat.pod for seat in tenure.seats}) == len(set(tenure.nodes)) == tenure.want.size
+                allocation = read_claim(act.txn.writes[0].key, act.txn.writes[0].value)
+                assert (
+                    len({seat.pod for seat in allocation.seats}) == len(set(allocation.nodes)) == allocation.want.size
+                )
                 admitted += 1
         owned = [node for seen in model.world().owners.values() for node in seen.record.nodes]
         used = [pod.node for pod in model.pods.values() if pod.node]
@@ -397,7 +407,9 @@ def test_the_members_get_the_lowest_level_that_any_lawful_choice_of_nodes_has(se
         tree = Tree(Node(f"n{index}", path=paths[index], nvlink=cliques[index]) for index in range(8))
         free, block = draw.sample(sorted(tree.nodes), 7), draw.choice([1, 1, 2])
         most, reserves = block * draw.randint(1, 2), ((draw.randint(1, 2), draw.randint(0, 1)),)
-        want = Want(most, most, draw.randint(0, 2), Layout(1, block), ("pod", "rack"), draw.randint(0, 2), reserves)
+        want = GangRequest(
+            most, most, draw.randint(0, 2), Layout(1, block), ("pod", "rack"), draw.randint(0, 2), reserves
+        )
         options = [
             (tree.span(members).level, tree.span(nodes).level)
             for nodes in itertools.combinations(free, want.size)
@@ -448,7 +460,7 @@ def expression(*requirement):
     ],
 )
 def test_selectors_and_requests(needs, fits):
-    assert (not objection(Machine("n", {"size": "4", "word": "x"}, dict(GPUS)), needs, {"gpu": 2})) == fits
+    assert (not objection(KubeNode("n", {"size": "4", "word": "x"}, dict(GPUS)), needs, {"gpu": 2})) == fits
 
 
 @pytest.mark.parametrize(
@@ -462,7 +474,7 @@ def test_selectors_and_requests(needs, fits):
     ],
 )
 def test_tolerations(toleration, fits):
-    machine = Machine("n", {}, {}, (Taint("soft", effect="PreferNoSchedule"), Taint("k", "v", "NoSchedule")))
+    machine = KubeNode("n", {}, {}, (Taint("soft", effect="PreferNoSchedule"), Taint("k", "v", "NoSchedule")))
     assert (not objection(machine, Needs(tolerations=(toleration,)), {})) == fits
 
 
@@ -494,7 +506,7 @@ def test_what_daemons_hold_makes_a_claim_impossible_and_what_others_hold_makes_i
 def test_without_a_policy_known_labels_make_the_tree_and_odd_ones_spoil_nothing():
     gke = {"cloud.google.com/gce-topology-block": "b", "nvidia.com/gpu.clique": "c", "nvidia.com/gpu.count": "many"}
     deep = {f"fabric.topograph.run/tier-{tier}": "x" for tier in range(40)}
-    tree = Fleet([Machine("gke", gke, {}), Machine("deep", deep, {})]).tree(())
+    tree = NodeInventory([KubeNode("gke", gke, {}), KubeNode("deep", deep, {})]).tree(())
     assert {name: str(home) for name, home in tree.home.items()} == {"gke": "b/nvlink:c", "deep": "the cluster"}
 
 

@@ -26,11 +26,11 @@ _SHELL = "/bin/sh"
 _GUARDED = f'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & ); exec {_SHELL} -c "$1" 3<&-'
 
 
-class Command:
+class CommandProbe:
     def __init__(self, text: str) -> None:
         if obstacle := _obstacle(text):
             raise UsageError(f"cannot run --health-check: {obstacle}")
-        self.patience = TIME_LIMIT + 2 * _GRACE
+        self.timeout = TIME_LIMIT + 2 * _GRACE
         self._text = text
         self._run: _Run | None = None
         self._found = ""

@@ -9,7 +9,7 @@ from typing import Any
 import pynvml
 
 from phalanx_launcher.agent.health import recovery
-from phalanx_launcher.agent.health.visible import Gpu, visible_gpus
+from phalanx_launcher.agent.health.visible import VisibleGpu, visible_gpus
 
 _POLL = 0.25
 _MAX_EVENTS = 1000  # in one look: a faulty script can raise XIDs without end
@@ -22,7 +22,7 @@ class _Session:
     """NVML counts its starts and shutdowns, so each sensor has its own, and one that hangs does not hold the other."""
 
     def __init__(self) -> None:
-        self.gpus: list[Gpu] = []
+        self.gpus: list[VisibleGpu] = []
         self._started = False
         with contextlib.suppress(pynvml.NVMLError):  # no driver
             pynvml.nvmlInit()
@@ -99,12 +99,12 @@ class Gpus:
 
     def __init__(self) -> None:
         self._session: _Session | None = None
-        self._patients: list[_Patient] = []
+        self._patients: list[_WatchedGpu] = []
 
     def look(self) -> str:
         if not self._session:
             self._session = _Session()
-            self._patients = [_Patient(gpu) for gpu in self._session.gpus]
+            self._patients = [_WatchedGpu(gpu) for gpu in self._session.gpus]
         findings = [f"GPU {each.gpu.number} {finding}" for each in self._patients if (finding := each.look())]
         return findings[0] if findings else ""
 
@@ -113,8 +113,8 @@ class Gpus:
             self._session.close()
 
 
-class _Patient:
-    def __init__(self, gpu: Gpu) -> None:
+class _WatchedGpu:
+    def __init__(self, gpu: VisibleGpu) -> None:
         self.gpu = gpu
         self._damage = _LOST if gpu.lost else ""  # it stands for good
         self._ecc_errors: int | None = None

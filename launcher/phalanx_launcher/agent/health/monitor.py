@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
-from phalanx_launcher.agent.health.command import Command
+from phalanx_launcher.agent.health.command import CommandProbe
 from phalanx_launcher.agent.health.gpus import Gpus, Xids
 from phalanx_launcher.agent.health.memory import Memory
 from phalanx_launcher.agent.health.network import Ports
-from phalanx_launcher.agent.health.probe import PATIENCE, Probe
+from phalanx_launcher.agent.health.probe import TIMEOUT, Probe
 from phalanx_launcher.util.text import printable
 from phalanx_train.errors import UsageError
 from phalanx_train.util.aio import in_background
@@ -17,12 +17,12 @@ from phalanx_train.util.aio import in_background
 MAX_VERDICT = 200  # characters: it goes into the store
 
 
-class Health:
+class HealthMonitor:
     def __init__(self, command: str | None, interval: float, root: Path = Path("/")) -> None:
         if command is not None and not interval:
             raise UsageError("--health-check would never run, since --health-interval is 0")
         self._interval = interval
-        self._command = None if command is None else Command(command)
+        self._command = None if command is None else CommandProbe(command)
         self._xids, self._gpus = Xids(), Gpus()
         self._xid_probe, self._gpu_probe = Probe.of("NVML", self._xids), Probe.of("NVML", self._gpus)
         self._probes = [  # the weightiest first
@@ -32,7 +32,7 @@ class Health:
             Probe.of("a network driver", Ports(root)),
         ]
         if self._command:
-            self._probes.append(Probe("the health check", self._command.run, self._command.patience))
+            self._probes.append(Probe("the health check", self._command.run, self._command.timeout))
 
     async def check(self) -> str:
         """Run every probe now, and say in one line what is wrong; "" if nothing is."""
@@ -51,11 +51,11 @@ class Health:
         """Tell the verdict after each interval, and when an XID comes. Once this is cancelled, no probe runs again."""
         if not self._interval:
             await asyncio.Event().wait()
-        duties = [asyncio.create_task(duty(tell)) for duty in (self._repeat, self._listen)]
+        pod_hooks = [asyncio.create_task(duty(tell)) for duty in (self._repeat, self._listen)]
         try:
-            await asyncio.gather(*duties)
+            await asyncio.gather(*pod_hooks)
         finally:
-            for duty in duties:
+            for duty in pod_hooks:
                 duty.cancel()
             await self._close()
 
@@ -82,6 +82,6 @@ class Health:
             self._command.stop()
         if all(await asyncio.gather(*(probe.close() for probe in self._probes))):  # or a call may still be in NVML
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(TIMEOUT):
                     await in_background(self._xids.close)
                     await in_background(self._gpus.close)

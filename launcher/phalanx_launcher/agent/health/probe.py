@@ -11,8 +11,8 @@ from phalanx_train.util.aio import in_background
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 2.0
-FIRST_PATIENCE = 20.0  # without persistence mode, NVML starts each GPU first
+TIMEOUT = 2.0
+FIRST_TIMEOUT = 20.0  # without persistence mode, NVML starts each GPU first
 SILENCE = 60.0  # a sound driver keeps its callers waiting for seconds, as while a process frees much memory
 
 
@@ -22,10 +22,10 @@ class Sensor(Protocol):
 
 
 class Probe:
-    def __init__(self, name: str, look: Callable[[], Awaitable[str]], patience: float | None = None) -> None:
+    def __init__(self, name: str, look: Callable[[], Awaitable[str]], timeout: float | None = None) -> None:
         self._name = name
         self._look = look
-        self._patience = patience
+        self._timeout = timeout
         self._task: asyncio.Task[None] | None = None
         self._began = -math.inf  # of the latest look
         self._as_of = -math.inf  # when the last look that has ended began
@@ -55,11 +55,11 @@ class Probe:
     async def close(self) -> bool:
         """Look no more, and say whether the last look has ended."""
         self._closed = True
-        return not self._task or bool((await asyncio.wait([self._task], timeout=PATIENCE))[0])
+        return not self._task or bool((await asyncio.wait([self._task], timeout=TIMEOUT))[0])
 
     async def _ends(self, task: asyncio.Task[None]) -> bool:
-        patience = self._patience or (PATIENCE if self._as_of > -math.inf else FIRST_PATIENCE)
-        left = self._began + patience - time.monotonic()
+        timeout = self._timeout or (TIMEOUT if self._as_of > -math.inf else FIRST_TIMEOUT)
+        left = self._began + timeout - time.monotonic()
         return left > 0 and bool((await asyncio.wait([task], timeout=left))[0])
 
     async def _run(self) -> None:

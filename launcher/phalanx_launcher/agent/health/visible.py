@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import pynvml
 
 
-class Gpu(NamedTuple):
+class VisibleGpu(NamedTuple):
     number: int  # as nvidia-smi shows it
     handle: Any  # None, if NVML cannot reach it
     uuid: str = ""
     lost: bool = False
 
 
-def visible_gpus() -> list[Gpu]:
+def visible_gpus() -> list[VisibleGpu]:
     """NVML must have been started. As in CUDA, the list ends at the first entry that names no GPU."""
     present = [gpu for number in range(pynvml.nvmlDeviceGetCount()) if (gpu := _gpu(number))]
     if (entries := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
@@ -28,17 +28,17 @@ def visible_gpus() -> list[Gpu]:
     return list(chosen.values())
 
 
-def _gpu(number: int) -> Gpu | None:
+def _gpu(number: int) -> VisibleGpu | None:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(number)
-        return Gpu(number, handle, pynvml.nvmlDeviceGetUUID(handle))
+        return VisibleGpu(number, handle, pynvml.nvmlDeviceGetUUID(handle))
     except pynvml.NVMLError_NoPermission:  # another job's, and CUDA does not count it
         return None
     except pynvml.NVMLError as error:
-        return Gpu(number, None, lost=error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
+        return VisibleGpu(number, None, lost=error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
 
 
-def _named(entry: str, present: list[Gpu]) -> Gpu | None:
+def _named(entry: str, present: list[VisibleGpu]) -> VisibleGpu | None:
     if re.fullmatch(r"[0-9]{1,9}", entry):
         return present[int(entry)] if int(entry) < len(present) else None
     if not (uuid := _uuid_in(entry)):

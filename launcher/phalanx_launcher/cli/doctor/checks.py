@@ -6,7 +6,7 @@ from typing import Any
 
 from phalanx_launcher.cli.doctor import children, ranks
 from phalanx_launcher.cli.doctor.children import Variables
-from phalanx_launcher.cli.doctor.findings import Fact, Finding, Stage, Status
+from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Fact, Finding
 
 _MODULES = {  # which has `check_NAME`
     "python": "installation",
@@ -59,18 +59,18 @@ class Examination:
     def _skipped(self, name: str) -> Finding | None:
         facts = self._facts
         if name == "cold" and self._subject.cold_dir is None:
-            return Finding(name, Status.SKIPPED, "there is no --cold-dir, so no checkpoint would outlast a job")
+            return Finding(name, CheckStatus.SKIPPED, "there is no --cold-dir, so no checkpoint would outlast a job")
         if name in _NEEDS and not facts.get("torch"):
-            return Finding(name, Status.SKIPPED, "it needs a torch that works")
+            return Finding(name, CheckStatus.SKIPPED, "it needs a torch that works")
         if name in _ON_GPUS and facts.get("gpus") and not self._use_busy_gpus:
             if "busy gpus" not in facts:
                 detail = "NVML cannot say whether a GPU is in use, and this would take memory on it"
-                return Finding(name, Status.SKIPPED, detail, "give --use-busy-gpus")
+                return Finding(name, CheckStatus.SKIPPED, detail, "give --use-busy-gpus")
             if facts["busy gpus"]:
                 fix = "name idle GPUs in CUDA_VISIBLE_DEVICES, or give --use-busy-gpus"
-                return Finding(name, Status.SKIPPED, "a GPU is in use, and this would take memory on it", fix)
+                return Finding(name, CheckStatus.SKIPPED, "a GPU is in use, and this would take memory on it", fix)
         if name == "abort" and not facts.get("nccl"):
-            return Finding(name, Status.SKIPPED, "it needs a GPU and NCCL")
+            return Finding(name, CheckStatus.SKIPPED, "it needs a GPU and NCCL")
         return None
 
     def _given(self, name: str) -> tuple[dict[str, Any], Sequence[Variables]]:
@@ -96,12 +96,12 @@ class Examination:
     def _run(self, name: str, arguments: dict[str, Any], variables: Sequence[Variables]) -> Iterator[Finding]:
         function = f"{__package__}.{_MODULES[name]}:check_{name}"
         fix = "on a slow file system, raise --timeout; or else install Phalanx again"
-        starting = Stage(name, "starting the check", fix, Status.SKIPPED)
+        starting = CheckStage(name, "starting the check", fix, CheckStatus.SKIPPED)
         try:
             results = children.run(function, arguments, starting, self._timeout, variables)
         except OSError as error:
             fix = "set TMPDIR to a folder that has room, and check the limits on processes and open files"
-            results = [Finding(name, Status.SKIPPED, f"its process cannot be started: {error}", fix)]
+            results = [Finding(name, CheckStatus.SKIPPED, f"its process cannot be started: {error}", fix)]
         for result in results:
             if isinstance(result, Fact):
                 self._facts[result.name] = result.value

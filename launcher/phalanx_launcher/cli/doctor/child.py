@@ -11,21 +11,21 @@ from typing import Any
 
 import msgspec
 
-from phalanx_launcher.cli.doctor.findings import CheckError, Finding, Report, Reports, Stage
+from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, Finding, Report, Reports
 from phalanx_launcher.util.processes import die_with
 from phalanx_train.errors import PhalanxError
 
 
-class Order(msgspec.Struct, frozen=True):
+class CheckRequest(msgspec.Struct, frozen=True):
     function: str  # as module:name
     arguments: dict[str, Any]
-    stage: Stage  # until the function names its own
+    stage: CheckStage  # until the function names its own
     reports: str  # the file
     parent: int
 
 
 def main() -> None:
-    order = msgspec.convert(json.load(sys.stdin), Order)
+    order = msgspec.convert(json.load(sys.stdin), CheckRequest)
     die_with(order.parent)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that a check removes what it has written
     with open(order.reports, "w", buffering=1) as file:
@@ -34,12 +34,12 @@ def main() -> None:
     os._exit(not succeeded)  # taking down the interpreter would wait for threads and process groups that may be stuck
 
 
-def _run(order: Order, tell: Callable[[Report], None]) -> bool:
+def _run(order: CheckRequest, tell: Callable[[Report], None]) -> bool:
     stage = order.stage
     try:
         check: Callable[..., Reports] = pkgutil.resolve_name(order.function)
         for report in check(**order.arguments):
-            stage = report if isinstance(report, Stage) else stage
+            stage = report if isinstance(report, CheckStage) else stage
             tell(report)
     except Exception as error:
         traceback.print_exc()

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from phalanx_launcher.cli.doctor import child
-from phalanx_launcher.cli.doctor.findings import Fact, Finding, Report, Stage
+from phalanx_launcher.cli.doctor.findings import CheckStage, Fact, Finding, Report
 from phalanx_train.util.aio import in_thread
 
 Variables = Mapping[str, str | None]  # None removes one
@@ -26,10 +26,10 @@ _GRACE = 2.0  # seconds after SIGTERM, and again after SIGKILL, which a process 
 
 
 class _Child:
-    def __init__(self, stem: Path, function: str, arguments: dict[str, Any], stage: Stage, env: Variables) -> None:
+    def __init__(self, stem: Path, function: str, arguments: dict[str, Any], stage: CheckStage, env: Variables) -> None:
         self._stage, self._reports, self._output = stage, stem.with_suffix(".json"), stem.with_suffix(".log")
         self._reports.touch()
-        order = child.Order(function, arguments, stage, str(self._reports), os.getpid())
+        order = child.CheckRequest(function, arguments, stage, str(self._reports), os.getpid())
         with tempfile.TemporaryFile("w+") as source, open(self._output, "wb") as output:
             json.dump(msgspec.to_builtins(order), source)  # not as arguments, which every user can read
             source.seek(0)
@@ -56,13 +56,13 @@ class _Child:
         code = self._process.returncode
         lines = self._reports.read_text().split("\n")[:-1]
         reports: list[Report] = [msgspec.convert(json.loads(line), Report) for line in lines]
-        results = [report for report in reports if not isinstance(report, Stage)]
+        results = [report for report in reports if not isinstance(report, CheckStage)]
         if code == 0 and results:
             return results
         output = self._output.read_text(errors="replace").strip()
         if code == 1 and reports and isinstance(reports[-1], Finding):
             return [*results[:-1], replace(reports[-1], output=output)]
-        stage = [self._stage, *(report for report in reports if isinstance(report, Stage))][-1]
+        stage = [self._stage, *(report for report in reports if isinstance(report, CheckStage))][-1]
         ending = f"no end within {timeout:g} s" if code is None else _ending(code, output)
         return [*results, Finding(stage.check, stage.status, f"{stage.doing}: {ending}", stage.fix, output)]
 
@@ -73,7 +73,7 @@ def _ending(code: int, output: str) -> str:
 
 
 def run(
-    function: str, arguments: dict[str, Any], stage: Stage, timeout: float, ranks: Sequence[Variables] = ({},)
+    function: str, arguments: dict[str, Any], stage: CheckStage, timeout: float, ranks: Sequence[Variables] = ({},)
 ) -> list[Finding | Fact]:
     """What the first rank reports; or the one that fails, without which the others could only hang.
 

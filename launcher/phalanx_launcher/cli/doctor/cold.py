@@ -4,15 +4,15 @@ import contextlib
 import secrets
 import shutil
 
-from phalanx_launcher.cli.doctor.findings import Finding, Reports, Stage, Status, require
+from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Finding, Reports, require
 from phalanx_launcher.cli.doctor.redaction import url_password
 from phalanx_launcher.util.text import some
-from phalanx_train.checkpoint.cold.backend import Folder, Place
-from phalanx_train.checkpoint.cold.store import Shelf, open_cold_dir
+from phalanx_train.checkpoint.cold.backend import Folder, StorageBackend
+from phalanx_train.checkpoint.cold.store import ColdStore, open_cold_dir
 
 
 def check_cold(location: str, state_bytes: int | None) -> Reports:
-    yield Stage("cold", "reading --cold-dir", "correct it, or the bucket's variables")
+    yield CheckStage("cold", "reading --cold-dir", "correct it, or the bucket's variables")
     require("://" not in location or not url_password(location), "credentials belong in the environment, not in a URL")
     place = trial = open_cold_dir(location)
     fix = "check the bucket's name, endpoint and credentials"
@@ -20,23 +20,23 @@ def check_cold(location: str, state_bytes: int | None) -> Reports:
         # Making the folder and removing it again could pull it from under a job that starts meanwhile.
         trial = Folder(place.nearest())
         fix = "give a folder that is mounted on every node, has room, and can be written to by this user"
-    yield Stage("cold", f"listing {place}", fix)
-    shelf = Shelf(place)
-    checkpoints = some(sum(map(shelf.is_finished, shelf.folders())), "checkpoint")
+    yield CheckStage("cold", f"listing {place}", fix)
+    cold_store = ColdStore(place)
+    checkpoints = some(sum(map(cold_store.is_finished, cold_store.folders())), "checkpoint")
     folder = f"doctor-{secrets.token_hex(8)}"
-    yield Stage("cold", f"writing, reading and deleting {trial}/{folder}", fix)
+    yield CheckStage("cold", f"writing, reading and deleting {trial}/{folder}", fix)
     _exercise(trial, folder)
     detail = f"{place} takes writes, reads and deletions, and holds {checkpoints}"
     if isinstance(trial, Folder):
         free = shutil.disk_usage(trial.root).free
         detail += f"; {free / 2**30:,.1f} GiB are free"
         if free < (state_bytes or 0):
-            yield Finding("cold", Status.WARNING, f"{detail}, less than --state-size", "make room there")
+            yield Finding("cold", CheckStatus.WARNING, f"{detail}, less than --state-size", "make room there")
             return
-    yield Finding("cold", Status.OK, detail)
+    yield Finding("cold", CheckStatus.OK, detail)
 
 
-def _exercise(place: Place, folder: str) -> None:
+def _exercise(place: StorageBackend, folder: str) -> None:
     claim, shard, data = "claim", "shard", secrets.token_bytes(1 << 16)
     try:
         require(place.create(folder, claim, b"first"), "a new file was said to be there already")

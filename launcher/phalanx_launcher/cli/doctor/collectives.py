@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.cuda import nccl
 
-from phalanx_launcher.cli.doctor.findings import CheckError, Finding, Reports, Stage, Status, require
+from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Finding, Reports, require
 from phalanx_train.compat import abort
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import ControlPage
@@ -64,23 +64,23 @@ class _Rank:
         self.store.set(f"{name}-{self.number}", "")
         self.store.wait([f"{name}-{number}" for number in range(self.size)])
 
-    def first_group(self, check: str) -> Stage:
+    def first_group(self, check: str) -> CheckStage:
         doing = f"forming a group with {self.backend}"
         if self.shares_a_gpu:  # as no job's ranks do
             fix = "run this where two GPUs are visible, or take the GPU out of exclusive mode"
-            return Stage(check, f"{doing}, of two ranks on one GPU", fix, Status.WARNING)
-        return Stage(check, doing, _NCCL_FIX if self.backend == "NCCL" else "see that the interface `lo` is up")
+            return CheckStage(check, f"{doing}, of two ranks on one GPU", fix, CheckStatus.WARNING)
+        return CheckStage(check, doing, _NCCL_FIX if self.backend == "NCCL" else "see that the interface `lo` is up")
 
 
 def check_fence(gpus: int) -> Reports:
     rank, page = _Rank(gpus), ControlPage.create()
     yield rank.first_group("fence")
     rank.form()
-    yield Stage("fence", "installing the fence", "upgrade Phalanx, or launch with --no-fence", Status.WARNING)
+    yield CheckStage("fence", "installing the fence", "upgrade Phalanx, or launch with --no-fence", CheckStatus.WARNING)
     from phalanx_train.worker import fence
 
     fence.arm(page, epoch=1)
-    yield Stage("fence", "passing collectives through the fence", "upgrade Phalanx, or launch with --no-fence")
+    yield CheckStage("fence", "passing collectives through the fence", "upgrade Phalanx, or launch with --no-fence")
     tensor = torch.ones(4, device=rank.device)
     gathered = torch.zeros_like(tensor)
     collectives: dict[str, Callable[[], object]] = {
@@ -93,15 +93,15 @@ def check_fence(gpus: int) -> Reports:
     for collective in collectives.values():
         collective()
     require(gathered.eq(1).all(), "they gave a wrong result")
-    yield Stage(
-        "fence", "ending the RRP epoch", "upgrade Phalanx, or use a torch that it was tested on", Status.WARNING
+    yield CheckStage(
+        "fence", "ending the RRP epoch", "upgrade Phalanx, or use a torch that it was tested on", CheckStatus.WARNING
     )
     page.fence(1)
     for name, collective in collectives.items():
         with contextlib.suppress(StaleEpochError):
             collective()
             raise CheckError(f"{name} still ran")
-    yield Finding("fence", Status.OK, f"collectives run until their RRP epoch ends, and no longer, {rank.where}")
+    yield Finding("fence", CheckStatus.OK, f"collectives run until their RRP epoch ends, and no longer, {rank.where}")
 
 
 def check_rebuild(gpus: int) -> Reports:
@@ -109,35 +109,35 @@ def check_rebuild(gpus: int) -> Reports:
     yield rank.first_group("rebuild")
     rank.form()
     fix = "upgrade torch, if your script makes its default group twice; a recovery starts new workers"
-    yield Stage("rebuild", f"destroying a group of {rank.backend}, and forming another", fix, Status.WARNING)
+    yield CheckStage("rebuild", f"destroying a group of {rank.backend}, and forming another", fix, CheckStatus.WARNING)
     dist.destroy_process_group()
     rank.form()
     rank.meet("done")
-    yield Finding("rebuild", Status.OK, f"two ranks formed a group, destroyed it and formed another, {rank.where}")
+    yield Finding("rebuild", CheckStatus.OK, f"two ranks formed a group, destroyed it and formed another, {rank.where}")
 
 
 def check_abort(gpus: int) -> Reports:
     """Rank 0 enters a collective that rank 1 never does, and must get out with no help from it."""
     fix = "upgrade torch and NCCL, if your script aborts its groups; a recovery kills the workers, and needs no abort"
     if gpus and (obstacle := abort.obstacle(torch.__version__, nccl.version())):
-        yield Finding("abort", Status.SKIPPED, obstacle, fix)
+        yield Finding("abort", CheckStatus.SKIPPED, obstacle, fix)
         return
     rank = _Rank(gpus)
     yield rank.first_group("abort")
     rank.form()  # its all_reduce also makes the connections, so that the next is stuck on the GPU and not before
     rank.meet("formed")
-    yield Stage("abort", "aborting a collective that waits for a rank", fix, Status.WARNING)
+    yield CheckStage("abort", "aborting a collective that waits for a rank", fix, CheckStatus.WARNING)
     if rank.number == 0:
         _get_stuck_and_abort(rank)
     rank.meet("aborted")
     if rank.number:
         abort.abort_groups()
-    yield Stage("abort", "forming a group after an abort", fix, Status.WARNING)
+    yield CheckStage("abort", "forming a group after an abort", fix, CheckStatus.WARNING)
     gc.collect()
     rank.synchronize()  # an error of CUDA's would outlast the abort
     rank.form()
     rank.meet("done")
-    yield Finding("abort", Status.OK, f"a stuck collective was aborted, and another group formed, {rank.where}")
+    yield Finding("abort", CheckStatus.OK, f"a stuck collective was aborted, and another group formed, {rank.where}")
 
 
 def _get_stuck_and_abort(rank: _Rank) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from phalanx_launcher.cli.doctor.checks import NAMES, Examination, Subject
-from phalanx_launcher.cli.doctor.findings import Finding, Status
+from phalanx_launcher.cli.doctor.findings import CheckStatus, Finding
 from phalanx_launcher.cli.doctor.redaction import known_secrets, redact
 from phalanx_launcher.util.arguments import BACKENDS, PRIVATE_STORE, positive_seconds, shared_store, whole
 from phalanx_launcher.util.text import printable, some
@@ -92,7 +92,7 @@ def run(flags: Namespace) -> ExitCode:
         findings.append(finding := _presentable(finding, secrets))
         if not flags.json:
             print(_line(finding), flush=True)
-    failed = any(finding.status is Status.FAILED for finding in findings)
+    failed = any(finding.status is CheckStatus.FAILED for finding in findings)
     if flags.json:
         print(json.dumps({"failed": failed, "checks": list(map(msgspec.structs.asdict, findings))}, indent=2))
     else:
@@ -109,18 +109,18 @@ def _presentable(finding: Finding, secrets: Collection[str]) -> Finding:
 
 
 def _line(finding: Finding) -> str:
-    status = finding.status.upper() if finding.status is Status.FAILED else finding.status
+    status = finding.status.upper() if finding.status is CheckStatus.FAILED else finding.status
     line = f"{status:<8} {finding.check:<9} {finding.detail}"
     return f"{line}\n{'':<19}fix: {finding.fix}" if finding.fix else line
 
 
 def _summary(findings: Collection[Finding]) -> str:
     counts = Counter(finding.status for finding in findings)
-    parts = [f"{counts[Status.OK]} ok", some(counts[Status.WARNING], "warning")]
-    parts += [f"{counts[status]} {status}" for status in (Status.FAILED, Status.SKIPPED)]
+    parts = [f"{counts[CheckStatus.OK]} ok", some(counts[CheckStatus.WARNING], "warning")]
+    parts += [f"{counts[status]} {status}" for status in (CheckStatus.FAILED, CheckStatus.SKIPPED)]
     if left_out := len(set(NAMES) - {finding.check for finding in findings}):
         parts.append(f"{left_out} not asked for")
-    verdict = "A job could not run here" if counts[Status.FAILED] else "Nothing that was checked would stop a job"
-    if counts[Status.SKIPPED] == len(findings):
+    verdict = "A job could not run here" if counts[CheckStatus.FAILED] else "Nothing that was checked would stop a job"
+    if counts[CheckStatus.SKIPPED] == len(findings):
         verdict = "Nothing was checked"
     return f"{verdict}: {', '.join(parts)}."

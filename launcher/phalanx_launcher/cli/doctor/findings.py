@@ -8,7 +8,7 @@ from msgspec import Struct
 REPORT_IT = "send the output of `phalanx doctor --json` with a bug report"
 
 
-class Status(StrEnum):
+class CheckStatus(StrEnum):
     OK = "ok"
     WARNING = "warning"  # a job would run, and lack something
     FAILED = "failed"  # a job could not run
@@ -17,19 +17,19 @@ class Status(StrEnum):
 
 class Finding(Struct, frozen=True, tag=True):
     check: str
-    status: Status
+    status: CheckStatus
     detail: str
     fix: str = ""
     output: str = ""  # of the process that failed
 
 
-class Stage(Struct, frozen=True, tag=True):
+class CheckStage(Struct, frozen=True, tag=True):
     """What a check does next, and what it means if its process raises, dies or hangs there."""
 
     check: str
     doing: str
     fix: str = REPORT_IT
-    status: Status = Status.FAILED
+    status: CheckStatus = CheckStatus.FAILED
 
 
 class Fact(Struct, frozen=True, tag=True):
@@ -39,7 +39,7 @@ class Fact(Struct, frozen=True, tag=True):
     value: int | bool
 
 
-Report = Finding | Stage | Fact
+Report = Finding | CheckStage | Fact
 Reports = Iterator[Report]
 
 

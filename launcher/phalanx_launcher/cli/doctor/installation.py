@@ -7,7 +7,7 @@ import platform
 import sys
 from collections import Counter
 
-from phalanx_launcher.cli.doctor.findings import Fact, Finding, Reports, Stage, Status
+from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Fact, Finding, Reports
 from phalanx_train import __version__
 from phalanx_train.compat import linux
 from phalanx_train.compat.versions import NEWEST_TESTED, OLDEST, dotted, release
@@ -22,33 +22,36 @@ def check_python() -> Reports:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{name} {importlib.metadata.version(name)}")
     fix = "use Linux 5.3 or later, and let this container call pidfd_open"
-    yield Stage("python", f"{', '.join(versions)}; watching a process", fix)
+    yield CheckStage("python", f"{', '.join(versions)}; watching a process", fix)
     os.close(linux.pidfd_open(os.getpid()))
-    yield Finding("python", Status.OK, ", ".join(versions))
+    yield Finding("python", CheckStatus.OK, ", ".join(versions))
 
 
 def check_torch() -> Reports:
     install = f"install a torch of {dotted(OLDEST)} or later, with torch.distributed, for {sys.executable}"
-    yield Stage("torch", "importing torch", install)
+    yield CheckStage("torch", "importing torch", install)
     import torch
     import torch.distributed as dist
 
     found = f"torch {torch.__version__} at {os.path.dirname(torch.__file__)}"
     if release(torch.__version__) < OLDEST or not dist.is_available():
         why = "is too old" if release(torch.__version__) < OLDEST else "has no torch.distributed"
-        yield Finding("torch", Status.FAILED, f"{found} {why}", install)
+        yield Finding("torch", CheckStatus.FAILED, f"{found} {why}", install)
         return
-    yield Stage("torch", f"looking for the private names of {found}")
+    yield CheckStage("torch", f"looking for the private names of {found}")
     from phalanx_train.compat.features import missing
 
     tested = f"upgrade Phalanx, or use a torch from {dotted(OLDEST)} to {dotted(NEWEST_TESTED)}"
     if release(torch.__version__) > NEWEST_TESTED:
-        yield Finding("torch", Status.WARNING, f"{found} is newer than any that Phalanx was tested on", tested)
+        yield Finding("torch", CheckStatus.WARNING, f"{found} is newer than any that Phalanx was tested on", tested)
     else:
-        yield Finding("torch", Status.OK, found)
+        yield Finding("torch", CheckStatus.OK, found)
     for each in missing():
         yield Finding(
-            "torch", Status.WARNING, f"{each.feature} needs {each.name}, which it lacks, so {each.consequence}", tested
+            "torch",
+            CheckStatus.WARNING,
+            f"{each.feature} needs {each.name}, which it lacks, so {each.consequence}",
+            tested,
         )
     yield Fact("torch", True)
 
@@ -56,7 +59,7 @@ def check_torch() -> Reports:
 def check_cuda(in_nvml: int) -> Reports:
     """It makes no context on any GPU."""
     fix = "install a build of torch for CUDA that the driver supports, and check CUDA_VISIBLE_DEVICES"
-    yield Stage("cuda", "starting CUDA", fix)
+    yield CheckStage("cuda", "starting CUDA", fix)
     import torch
     import torch.distributed as dist
     from torch.cuda import nccl
@@ -64,18 +67,18 @@ def check_cuda(in_nvml: int) -> Reports:
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm" if torch.version.hip else "the CPU alone"
     if not torch.cuda.is_available():
         if not in_nvml:
-            yield Finding("cuda", Status.SKIPPED, f"there is no GPU; torch is built for {build}")
+            yield Finding("cuda", CheckStatus.SKIPPED, f"there is no GPU; torch is built for {build}")
             return
         if torch.version.cuda:
-            yield Stage("cuda", f"starting {build} on the GPUs that NVML shows", fix, Status.WARNING)
+            yield CheckStage("cuda", f"starting {build} on the GPUs that NVML shows", fix, CheckStatus.WARNING)
             torch.cuda.init()  # for its error, which has the cause
-        yield Finding("cuda", Status.WARNING, f"NVML shows GPUs, and torch, built for {build}, can use none", fix)
+        yield Finding("cuda", CheckStatus.WARNING, f"NVML shows GPUs, and torch, built for {build}, can use none", fix)
         return
     models = Counter(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
     detail = ", ".join([*(f"{count} x {model}" for model, count in models.items()), build])
     yield Fact("gpus", models.total())
     if dist.is_nccl_available():
         yield Fact("nccl", True)
-        yield Finding("cuda", Status.OK, f"{detail}, NCCL {'.'.join(map(str, nccl.version()))}")
+        yield Finding("cuda", CheckStatus.OK, f"{detail}, NCCL {'.'.join(map(str, nccl.version()))}")
     else:
-        yield Finding("cuda", Status.WARNING, f"{detail}, and no NCCL", "install a build of torch that has NCCL")
+        yield Finding("cuda", CheckStatus.WARNING, f"{detail}, and no NCCL", "install a build of torch that has NCCL")

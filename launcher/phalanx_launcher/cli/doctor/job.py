@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from phalanx_launcher.cli.console import run_command
-from phalanx_launcher.cli.doctor.findings import Finding, Reports, Stage, Status, require
+from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Finding, Reports, require
 from phalanx_launcher.cli.run import run
 from phalanx_launcher.config.pod_identity import SWITCH
 from phalanx_train.store.secret import VARIABLE
@@ -23,7 +23,7 @@ def check_job() -> Reports:
         del os.environ[name]
     os.environ.update({VARIABLE: secrets.token_hex(32), SWITCH: "0", "CUDA_VISIBLE_DEVICES": ""})
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "LOGLEVEL": "INFO", "PYTHONSAFEPATH": "1"})
-    yield Stage("job", "running a job of one worker", "`phalanx doctor --json --only job` shows what it printed")
+    yield CheckStage("job", "running a job of one worker", "`phalanx doctor --json --only job` shows what it printed")
     flags = "--standalone --local-addr=127.0.0.1 --snapshot-every=1 --health-interval=0"
     errors = logging.handlers.BufferingHandler(capacity=1000)
     errors.setLevel(logging.ERROR)
@@ -31,7 +31,7 @@ def check_job() -> Reports:
     code = run_command("phalanx-run", run, [*flags.split(), f"--max-restarts={len(_PAUSES)}", "-m", __name__])
     require(code == 0, " ".join([f"phalanx-run exited with {code}.", *(each.getMessage() for each in errors.buffer)]))
     require(_result().exists(), "the worker did not resume from its snapshot")
-    yield Finding("job", Status.OK, "phalanx-run ran a worker on the CPU, which was killed and resumed from RAM")
+    yield Finding("job", CheckStatus.OK, "phalanx-run ran a worker on the CPU, which was killed and resumed from RAM")
 
 
 def _result() -> Path:

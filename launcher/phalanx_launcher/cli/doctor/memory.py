@@ -2,7 +2,7 @@
 
 import psutil
 
-from phalanx_launcher.cli.doctor.findings import Finding, Reports, Stage, Status
+from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Finding, Reports
 from phalanx_train.checkpoint import memory
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from phalanx_train.shards.buffer import Buffer
@@ -11,7 +11,9 @@ _LITTLE = 1 << 30
 
 
 def check_memory(replicas: int, state_bytes: int | None) -> Reports:
-    yield Stage("memory", "making a buffer of the vault", "let this container call memfd_create, and lift `ulimit -f`")
+    yield CheckStage(
+        "memory", "making a buffer of the vault", "let this container call memfd_create, and lift `ulimit -f`"
+    )
     Buffer(1 << 20, touched=True)
     room, copies = max(memory.room(0), 0), SLOTS_PER_RANK * replicas
     limited = " under its cgroup's limit" if room < 0.9 * psutil.virtual_memory().available else ""
@@ -21,8 +23,8 @@ def check_memory(replicas: int, state_bytes: int | None) -> Reports:
     )
     fix = "give the job more memory, or lower --replicas"
     if state_bytes and copies * state_bytes > room:
-        yield Finding("memory", Status.FAILED, f"{detail}, and not of {state_bytes / 2**30:,g}", fix)
+        yield Finding("memory", CheckStatus.FAILED, f"{detail}, and not of {state_bytes / 2**30:,g}", fix)
     elif not state_bytes and room < _LITTLE:
-        yield Finding("memory", Status.WARNING, detail, fix)
+        yield Finding("memory", CheckStatus.WARNING, detail, fix)
     else:
-        yield Finding("memory", Status.OK, detail)
+        yield Finding("memory", CheckStatus.OK, detail)

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
-from phalanx_launcher.cli.doctor.findings import Finding, Reports, Stage, Status, require
+from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Finding, Reports, require
 from phalanx_launcher.util.jobs import job_ids, view_of
 from phalanx_launcher.util.text import some
 from phalanx_train.engine.settings import check_timeout, parse_conf, split_conf
@@ -36,16 +36,16 @@ def check_secret(on_etcd: bool) -> Reports:
     source = secret.VARIABLE if found.from_variable else secret.FILE
     if on_etcd and not found.from_variable:
         detail = f"{secret.VARIABLE} is not set, so whoever can read etcd can fetch a job's checkpoints"
-        yield Finding("secret", Status.WARNING, detail, _SET_IT)
+        yield Finding("secret", CheckStatus.WARNING, detail, _SET_IT)
     elif found.value and len(found.value) < _GUESSABLE:
-        yield Finding("secret", Status.WARNING, f"{source} is short enough to be guessed", _SET_IT)
+        yield Finding("secret", CheckStatus.WARNING, f"{source} is short enough to be guessed", _SET_IT)
     elif found.value:
-        yield Finding("secret", Status.OK, f"from {source}; spares and `phalanx` commands need the same")
+        yield Finding("secret", CheckStatus.OK, f"from {source}; spares and `phalanx` commands need the same")
     elif _can_be_made(path):
-        yield Finding("secret", Status.OK, f"none yet; the first job will make {secret.FILE}")
+        yield Finding("secret", CheckStatus.OK, f"none yet; the first job will make {secret.FILE}")
     else:
         detail = f"no spare, latecomer or `phalanx` command could reach a job ({found.problem})"
-        yield Finding("secret", Status.WARNING, detail, _SET_IT)
+        yield Finding("secret", CheckStatus.WARNING, detail, _SET_IT)
 
 
 def _can_be_made(path: Path) -> bool:
@@ -54,19 +54,19 @@ def _can_be_made(path: Path) -> bool:
 
 
 def check_store(address: str, job_id: str, conf: str, local_addr: str | None) -> Reports:
-    yield Stage("store", "reading the flags", "correct them: phalanx-run would refuse them too")
+    yield CheckStage("store", "reading the flags", "correct them: phalanx-run would refuse them too")
     settings = split_conf(conf)
     endpoint, is_host = Endpoint.parse(address, settings), parse_conf(settings)[1].get("is_host")
     if "timeout" in settings:
         check_timeout(settings["timeout"])
-    yield Stage("store", "finding this node's address", "check the names in --rdzv-endpoint and --local-addr")
+    yield CheckStage("store", "finding this node's address", "check the names in --rdzv-endpoint and --local-addr")
     here = asyncio.run(own_address(local_addr, endpoint.members, _TIMEOUT))
     if endpoint.embedded:
         fix = "check --rdzv-endpoint and the firewall; if another program has the port, choose another"
-        yield Stage("store", f"trying {endpoint}", fix)
+        yield CheckStage("store", f"trying {endpoint}", fix)
         finding = asyncio.run(_embedded(endpoint, is_host))
     else:
-        yield Stage("store", f"trying {endpoint}", "check --rdzv-endpoint, and etcd's TLS files, user and health")
+        yield CheckStage("store", f"trying {endpoint}", "check --rdzv-endpoint, and etcd's TLS files, user and health")
         finding = asyncio.run(_etcd(endpoint, job_id))
     yield Finding("store", finding.status, f"{finding.detail}; this node's address is {here}", finding.fix)
 
@@ -86,13 +86,17 @@ async def _embedded(endpoint: Endpoint, is_host: bool | None) -> Finding:
         try:
             async with _client(endpoint) as store:
                 jobs = some(len(await job_ids(store)), "job")
-            return Finding("store", Status.OK, f"the embedded store at {address} takes this secret, and has {jobs}")
+            return Finding(
+                "store", CheckStatus.OK, f"the embedded store at {address} takes this secret, and has {jobs}"
+            )
         except SecretError as error:
-            return Finding("store", Status.FAILED, str(error), _SAME_SECRET)
+            return Finding("store", CheckStatus.FAILED, str(error), _SAME_SECRET)
         except RefusedError:
             if not (is_local(address.host) if is_host is None else is_host):
                 detail = f"{address.host} can be reached, and no store listens on port {address.port} yet"
-                return Finding("store", Status.SKIPPED, detail, "run this again once the job's first node has started")
+                return Finding(
+                    "store", CheckStatus.SKIPPED, detail, "run this again once the job's first node has started"
+                )
         _bind(address)
     # On another port than the job's, where an agent that starts now would take it for its own store.
     link = StoreLink(Endpoint.parse("localhost:0"), given=secret.Secret(secrets.token_hex(32)))
@@ -101,7 +105,7 @@ async def _embedded(endpoint: Endpoint, is_host: bool | None) -> Finding:
     finally:
         await link.close()
     where = f"at {address}" if address.port else "of a job of one node; give --rdzv-endpoint to check another"
-    return Finding("store", Status.OK, f"this node can serve the embedded store {where}")
+    return Finding("store", CheckStatus.OK, f"this node can serve the embedded store {where}")
 
 
 def _bind(address: Address) -> None:
@@ -121,11 +125,13 @@ async def _etcd(endpoint: Endpoint, job_id: str) -> Finding:
         await _exercise(store)
         if await _has_another_secret(store, endpoint, job_id):
             detail = f"{title_of(job_id)} runs, and its nodes differ from this one in {secret.VARIABLE}"
-            return Finding("store", Status.FAILED, detail, _SAME_SECRET)
+            return Finding("store", CheckStatus.FAILED, detail, _SAME_SECRET)
     if problems:
         detail = f"{endpoint} works through {len(working)} of its {len(answers)} members: {problems}"
-        return Finding("store", Status.WARNING, detail, "bring the others back, or correct them in --rdzv-endpoint")
-    return Finding("store", Status.OK, f"{endpoint} takes reads, writes, leases and watches")
+        return Finding(
+            "store", CheckStatus.WARNING, detail, "bring the others back, or correct them in --rdzv-endpoint"
+        )
+    return Finding("store", CheckStatus.OK, f"{endpoint} takes reads, writes, leases and watches")
 
 
 async def _ping(member: Endpoint) -> str:

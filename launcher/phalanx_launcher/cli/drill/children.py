@@ -14,7 +14,7 @@ import psutil
 
 from phalanx_launcher.util.processes import descendants, die_with, kill_all
 from phalanx_train.compat import linux
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 _TAIL_BYTES = 8192
 
@@ -25,7 +25,7 @@ def entry_point(name: str) -> list[str]:
 
 
 class Child:
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path, bell: Bell) -> None:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path, notifier: Notifier) -> None:
         self.log = log
         with log.open("ab") as output:
             self._popen = subprocess.Popen(
@@ -39,7 +39,7 @@ class Child:
             )
         self._process = psutil.Process(self._popen.pid)
         self._pidfd = linux.pidfd_open(self._popen.pid)
-        asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit, bell)
+        asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit, notifier)
 
     @property
     def code(self) -> int | None:
@@ -56,11 +56,11 @@ class Child:
             zygotes = self._process.children()
             _send([self._process, *(each for each in self._process.children(True) if each not in zygotes)], number)
 
-    def _on_exit(self, bell: Bell) -> None:
+    def _on_exit(self, notifier: Notifier) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)
         os.close(self._pidfd)
         self._popen.wait()
-        bell.ring()
+        notifier.ring()
 
 
 def signal_descendant(pid: int, number: signal.Signals) -> None:

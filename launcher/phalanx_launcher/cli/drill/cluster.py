@@ -11,26 +11,26 @@ from phalanx_launcher.cli.drill import gpus
 from phalanx_launcher.cli.drill.children import Child, entry_point, swept_afterwards
 from phalanx_launcher.cli.drill.flags import RESERVED, Plan
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.view import Ledger, View
+from phalanx_train.protocol.view import RecordCache, View
 from phalanx_train.store.endpoint import Endpoint, StoreLink
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.secret import VARIABLE, Secret
 from phalanx_train.store.types import Change
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 
 _STORE_TIMEOUT = 60.0
 # The first is torchrun's default for several workers on a machine.
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
-class Cluster:
-    def __init__(self, plan: Plan, folder: Path, bell: Bell) -> None:
+class LocalCluster:
+    def __init__(self, plan: Plan, folder: Path, notifier: Notifier) -> None:
         self.nodes: dict[str, Child] = {}
         self.view: View | None = None
         self._plan = plan
         self._folder = folder
-        self._bell = bell
-        self._ledger = Ledger(Keys(f"drill-{secrets.token_hex(4)}"))
+        self._notifier = notifier
+        self._record_cache = RecordCache(Keys(f"drill-{secrets.token_hex(4)}"))
         secret = Secret(secrets.token_hex(32), from_variable=True)  # its own, so that a drill needs no home
         self._link = StoreLink(Endpoint.parse("127.0.0.1:0"), given=secret)
         reserved = {f"PET_{name.upper().replace('-', '_')}" for name in RESERVED}
@@ -41,7 +41,7 @@ class Cluster:
     async def running(self, tasks: Tasks) -> AsyncIterator[None]:
         try:
             store = await self._link.open(True, _STORE_TIMEOUT, _STORE_TIMEOUT)
-            tasks.spawn(Mirror(store, self._ledger.keys.everything, self._on_change).run())
+            tasks.spawn(Mirror(store, self._record_cache.keys.everything, self._on_change).run())
             with swept_afterwards():
                 yield
         finally:
@@ -57,16 +57,18 @@ class Cluster:
         for place, name in enumerate(names):
             command = [*entry_point("phalanx_run"), *common, f"--node-id={name}", f"--node-rank={place}", *plan.command]
             share = shares[place if place < plan.nodes else 0]  # it is always the first place that a spare takes
-            self.nodes[name] = Child(command, {**self._env, **env, **share}, self._folder / f"{name}.log", self._bell)
+            self.nodes[name] = Child(
+                command, {**self._env, **env, **share}, self._folder / f"{name}.log", self._notifier
+            )
 
     def drain(self, node: str) -> Child:
         command = [*entry_point("phalanx"), "drain", node, *self._job_flags()]
-        return Child(command, self._env, self._folder / f"drain-{node}.log", self._bell)
+        return Child(command, self._env, self._folder / f"drain-{node}.log", self._notifier)
 
     def _job_flags(self) -> list[str]:
-        return [f"--rdzv-endpoint={self._link.endpoint}", f"--rdzv-id={self._ledger.keys.job_id}"]
+        return [f"--rdzv-endpoint={self._link.endpoint}", f"--rdzv-id={self._record_cache.keys.job_id}"]
 
     def _on_change(self, changes: list[Change]) -> None:
-        self._ledger.apply(changes, time.monotonic())
-        self.view = self._ledger.view(time.monotonic())
-        self._bell.ring()
+        self._record_cache.apply(changes, time.monotonic())
+        self.view = self._record_cache.view(time.monotonic())
+        self._notifier.ring()

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from phalanx_launcher.cli.drill import files, gpus
 from phalanx_launcher.cli.drill.children import Child, swept_afterwards
-from phalanx_launcher.cli.drill.faults import Fault
+from phalanx_launcher.cli.drill.faults import PlannedFault
 from phalanx_launcher.cli.drill.flags import Plan, add_flags, plan_of
 from phalanx_launcher.cli.drill.judge import judge_clean, judge_faulted, judge_files
-from phalanx_launcher.cli.drill.report import Report, Verdict, as_json, as_text
-from phalanx_launcher.cli.drill.run import Run
+from phalanx_launcher.cli.drill.report import DrillReport, Verdict, as_json, as_text
+from phalanx_launcher.cli.drill.run import DrillRun
 from phalanx_launcher.util.processes import adopt_orphans
 from phalanx_train.errors import ExitCode, PhalanxError, UsageError
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 from phalanx_train.worker.drill import WRITTEN
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def _make_folder(parent: Path | None) -> Path:
         raise UsageError(f"cannot make a folder for the logs: {error}") from None
 
 
-async def _until_signalled(plan: Plan, folder: Path) -> Report:
+async def _until_signalled(plan: Plan, folder: Path) -> DrillReport:
     drill = asyncio.create_task(_drill(plan, folder))
     signals = []
 
@@ -81,10 +81,10 @@ async def _until_signalled(plan: Plan, folder: Path) -> Report:
         raise PhalanxError(f"stopped by {signals[0].name}; the logs are in {folder}") from None
 
 
-async def _drill(plan: Plan, folder: Path) -> Report:
-    report = Report(plan.nodes, plan.ranks, notes=_caveats(plan))
+async def _drill(plan: Plan, folder: Path) -> DrillReport:
+    report = DrillReport(plan.nodes, plan.ranks, notes=_caveats(plan))
     log.info("the clean run, at world size %d; logs in %s", plan.ranks, folder)
-    clean = Run(plan, (), folder / "clean")
+    clean = DrillRun(plan, (), folder / "clean")
     await clean.perform()
     if not (faults := judge_clean(plan, clean, report)):
         return report
@@ -108,15 +108,15 @@ async def _drill(plan: Plan, folder: Path) -> Report:
     return report
 
 
-async def _run_again(plan: Plan, faults: Sequence[Fault], folder: Path) -> Run:
+async def _run_again(plan: Plan, faults: Sequence[PlannedFault], folder: Path) -> DrillRun:
     if plan.reset:
         await _reset(plan.reset, plan.timeout, folder.parent)
-    run = Run(plan, faults, folder)
+    run = DrillRun(plan, faults, folder)
     await run.perform()
     return run
 
 
-async def _survey(plan: Plan, run: Run) -> files.Survey:
+async def _survey(plan: Plan, run: DrillRun) -> files.Survey:
     return await asyncio.to_thread(files.survey, run.folder, run.began, plan.command[1:], plan.ignored)
 
 
@@ -133,10 +133,10 @@ def _caveats(plan: Plan) -> list[str]:
 
 
 async def _reset(command: str, timeout: float, folder: Path) -> None:
-    bell = Bell()
+    notifier = Notifier()
     with swept_afterwards():
-        shell = Child(["/bin/sh", "-c", command], os.environ, folder / "reset.log", bell)
-        await bell.until(lambda: shell.code is not None, timeout)
+        shell = Child(["/bin/sh", "-c", command], os.environ, folder / "reset.log", notifier)
+        await notifier.until(lambda: shell.code is not None, timeout)
         code = shell.code
     if code != 0:
         how = "did not end in time" if code is None else f"ended with code {code}"

@@ -11,7 +11,7 @@ from phalanx_launcher.cli.drill.report import Difference
 from phalanx_train.worker.drill import GENERATORS, Digests, Footprint, read_trail
 
 
-class Stretch(NamedTuple):
+class EpochTrail(NamedTuple):
     """One epoch of a run."""
 
     trails: Sequence[Path]  # by rank
@@ -22,12 +22,12 @@ class Stretch(NamedTuple):
 @dataclass(frozen=True)
 class Parting:
     difference: Difference
-    stretch: Stretch
+    stretch: EpochTrail
     generators: list[str]  # those that differ there too
     unseeded: list[str]  # and those that did at the first step
 
 
-def compare(clean: Sequence[Stretch], faulted: Sequence[Stretch], ignored: Sequence[str]) -> Parting | None:
+def compare(clean: Sequence[EpochTrail], faulted: Sequence[EpochTrail], ignored: Sequence[str]) -> Parting | None:
     patterns = [GENERATORS + "*", *ignored, *(f"{pattern}/*" for pattern in ignored)]
 
     def counts(path: str) -> bool:
@@ -42,7 +42,7 @@ def _order(parting: Parting) -> tuple[int, bool, int, bool]:
     return parting.stretch.restarts, difference.step is None, difference.step or 0, difference.clean is None
 
 
-def _ends(run: Sequence[Stretch], rank: int) -> list[Footprint]:
+def _ends(run: Sequence[EpochTrail], rank: int) -> list[Footprint]:
     """The last commit's footprint, and the exit's if there is one."""
     found: list[Footprint] = []
     for stretch in reversed(run):
@@ -54,7 +54,7 @@ def _ends(run: Sequence[Stretch], rank: int) -> list[Footprint]:
     return []
 
 
-def _commits(run: Sequence[Stretch], rank: int) -> Iterator[tuple[int, Digests]]:
+def _commits(run: Sequence[EpochTrail], rank: int) -> Iterator[tuple[int, Digests]]:
     """Each step once, in order."""
     reached = 0
     for stretch in run:
@@ -63,7 +63,7 @@ def _commits(run: Sequence[Stretch], rank: int) -> Iterator[tuple[int, Digests]]
                 yield (reached := step), digests
 
 
-def _pairs(clean: Sequence[Stretch], stretch: Stretch, rank: int) -> Iterator[tuple[Footprint, Footprint]]:
+def _pairs(clean: Sequence[EpochTrail], stretch: EpochTrail, rank: int) -> Iterator[tuple[Footprint, Footprint]]:
     reference, known = _commits(clean, rank), (0, Digests())
     for step, digests in _commits([stretch], rank):
         while known[0] < step:
@@ -73,7 +73,7 @@ def _pairs(clean: Sequence[Stretch], stretch: Stretch, rank: int) -> Iterator[tu
 
 
 def _parting(
-    clean: Sequence[Stretch], faulted: Sequence[Stretch], rank: int, counts: Callable[[str], bool]
+    clean: Sequence[EpochTrail], faulted: Sequence[EpochTrail], rank: int, counts: Callable[[str], bool]
 ) -> Parting | None:
     """None if the rank's two trails end alike."""
     ends = list(zip(_ends(clean, rank), _ends(faulted, rank), strict=False))
@@ -81,7 +81,7 @@ def _parting(
     if not lasting:
         return None
 
-    def candidates() -> Iterator[tuple[Stretch, Footprint, Footprint]]:
+    def candidates() -> Iterator[tuple[EpochTrail, Footprint, Footprint]]:
         for stretch in faulted:
             yield from ((stretch, *pair) for pair in _pairs(clean, stretch, rank))
         yield from ((faulted[-1], *pair) for pair in ends)

@@ -32,7 +32,7 @@ class Wish(NamedTuple):
     step: int | None = None
 
 
-class Fault(NamedTuple):
+class PlannedFault(NamedTuple):
     step: int
     kind: Kind
     aim: Aim | None = None
@@ -47,9 +47,9 @@ class TooShortError(Exception):
 DEFAULT = (Wish(Kind.KILL_WORKER), Wish(Kind.KILL_NODE), Wish(Kind.DRAIN))  # those that wait for no lease
 
 
-def schedule(wishes: Sequence[Wish], first: int, last: int) -> list[Fault]:
+def schedule(wishes: Sequence[Wish], first: int, last: int) -> list[PlannedFault]:
     """Each at a step of its own, with one after it to recover to. With no wishes, as many defaults as fit."""
-    faults = [Fault(step, kind) for kind, step in wishes if step is not None]
+    faults = [PlannedFault(step, kind) for kind, step in wishes if step is not None]
     span = f"the script commits steps {first} to {last}"
     for fault in faults:
         if not first <= fault.step < last:
@@ -60,11 +60,11 @@ def schedule(wishes: Sequence[Wish], first: int, last: int) -> list[Fault]:
     if len(kinds) > len(free):
         raise TooShortError(f"{span}, and the faults need {len(kinds) - len(free)} more")
     for index, kind in enumerate(kinds, 1):
-        faults.append(Fault(free[index * (len(free) + 1) // (len(kinds) + 1) - 1], kind))
+        faults.append(PlannedFault(free[index * (len(free) + 1) // (len(kinds) + 1) - 1], kind))
     return sorted(faults)
 
 
-def aimed(faults: Sequence[Fault], commits: Mapping[int, Committed], restarts: int | None) -> list[Fault]:
+def aimed(faults: Sequence[PlannedFault], commits: Mapping[int, Committed], restarts: int | None) -> list[PlannedFault]:
     """The default faults, with kills that are aimed by the clean run's commits in place of the one that is not.
 
     Each asks for a snapshot of its own, since a job gives up on crashes that come with nothing new sealed.
@@ -74,11 +74,11 @@ def aimed(faults: Sequence[Fault], commits: Mapping[int, Committed], restarts: i
     steps = [step for step in commits if step - 1 in commits and step + 1 in commits]
     ends = [step for step in steps if commits[step - 1].ends_pass]
     candidates = [
-        [Fault(step, kill, Aim.LAST_BATCH, step - 1) for step in ends if not commits[step - 1].accumulating],
+        [PlannedFault(step, kill, Aim.LAST_BATCH, step - 1) for step in ends if not commits[step - 1].accumulating],
         [fault for step in steps if (fault := _in_accumulation(step, commits))],
-        [Fault(step, kill, Aim.AFTER_PASS, step - 2, Stop.FIRST_WORK) for step in ends],
+        [PlannedFault(step, kill, Aim.AFTER_PASS, step - 2, Stop.FIRST_WORK) for step in ends],
     ]
-    kills: list[Fault] = []
+    kills: list[PlannedFault] = []
     for choices in candidates:
         free = [fault for fault in choices if fault.step not in {each.step for each in kills}]
         if free:
@@ -96,15 +96,15 @@ def aimed(faults: Sequence[Fault], commits: Mapping[int, Committed], restarts: i
     return sorted(kills)
 
 
-def _reach(fault: Fault) -> int:
+def _reach(fault: PlannedFault) -> int:
     """A drain takes effect some steps late, and would carry the job past a fault that followed it closely."""
     return 4 if fault.kind is Kind.DRAIN else 1
 
 
-def _in_accumulation(step: int, commits: Mapping[int, Committed]) -> Fault | None:
+def _in_accumulation(step: int, commits: Mapping[int, Committed]) -> PlannedFault | None:
     if commits[step].accumulating:  # so the script commits after each backward pass
         if not commits[step - 1].accumulating and step - 2 in commits and commits[step - 2].accumulating:
-            return Fault(step, Kind.KILL_WORKER, Aim.ACCUMULATION, step - 2)
+            return PlannedFault(step, Kind.KILL_WORKER, Aim.ACCUMULATION, step - 2)
     elif commits[step].backwards > 1:
-        return Fault(step, Kind.KILL_WORKER, Aim.ACCUMULATION, step - 1, Stop.SECOND_BACKWARD)
+        return PlannedFault(step, Kind.KILL_WORKER, Aim.ACCUMULATION, step - 1, Stop.SECOND_BACKWARD)
     return None

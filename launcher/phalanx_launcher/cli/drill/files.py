@@ -41,7 +41,7 @@ Survey = dict[str, File]  # by path, less any time in it
 
 
 @dataclass
-class Comparison:
+class FileComparison:
     differences: list[FileDifference] = field(default_factory=list)
     compared: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
@@ -78,18 +78,18 @@ def results(wrote: Survey) -> list[str]:
     return sorted(file.path for file in wrote.values() if file.is_certain and not file.is_log)
 
 
-def compare(clean: Survey, faulted: Survey, control: Survey | None = None) -> Comparison:
+def compare(clean: Survey, faulted: Survey, control: Survey | None = None) -> FileComparison:
     """With `control`, a second clean run, only that counts on which the two clean runs agree."""
     control = clean if control is None else control
     # Such names are made anew at each start, and the run under faults has several starts.
     novel = {Path(name).suffix for name in control.keys() - clean.keys() if control[name].is_certain}
-    result = Comparison()
+    result = FileComparison()
     for name in sorted(clean.keys() | faulted.keys()):
         ours, theirs, again = clean.get(name), faulted.get(name), control.get(name)
         file = ours or theirs
         assert file
         is_certain = any(each and each.is_certain for each in (ours, theirs))
-        said = result if is_certain else Comparison()  # of what another program may have written, nothing is said
+        said = result if is_certain else FileComparison()  # of what another program may have written, nothing is said
         if any(each and each.is_log for each in (ours, theirs)):
             said.unread.append(file.path)
         elif bool(ours) != bool(again) or (not ours and Path(name).suffix in novel):

@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 
 from phalanx_train.ipc.link import socket_address
-from phalanx_train.util.aio import Bell, Tasks
-from phalanx_train.worker.drill import Committed, Opened, Order, Reached, Stop
+from phalanx_train.util.aio import Notifier, Tasks
+from phalanx_train.worker.drill import Committed, DrillOrder, Opened, Reached, Stop
 
 _CREDENTIALS = struct.Struct("3i")
 
@@ -34,14 +34,14 @@ class Worker:
 
 
 class Gate:
-    def __init__(self, folder: Path, ranks: int, stop_after: int | None, bell: Bell) -> None:
+    def __init__(self, folder: Path, ranks: int, stop_after: int | None, notifier: Notifier) -> None:
         self.commits: dict[int, Committed] = {}  # rank 0's, by step
         self.snapshots: set[int] = set()  # the steps of which the workers are asked for one
         self.name = f"phalanx-drill-{secrets.token_hex(8)}"
         self.epochs: defaultdict[int, dict[int, Worker]] = defaultdict(dict)  # and by rank
         self._folder = folder
         self._ranks = ranks
-        self._bell = bell
+        self._notifier = notifier
         self._end = stop_after or math.inf
         self._hold: tuple[int, float] = 0, math.inf
         self._stop: tuple[int, Stop] | None = None
@@ -49,7 +49,7 @@ class Gate:
     def hold(self, step: int | None, after_epoch: int, stop: tuple[int, Stop] | None = None) -> None:
         """Let the workers of that epoch go, and hold their successors at `step`; with `stop`, one rank on its way."""
         self._hold, self._stop = (after_epoch, step or math.inf), stop
-        self._bell.ring()
+        self._notifier.ring()
 
     def gangs(self) -> list[list[Worker]]:
         """Of each epoch in which every rank has made its State, in order."""
@@ -85,21 +85,21 @@ class Gate:
             trail = self._folder / f"epoch-{opened.epoch}-rank-{opened.rank}.digests"
             trail.touch()
             self.epochs[opened.epoch][opened.rank] = worker = Worker(opened.epoch, pid, trail, opened.step)
-            self._bell.ring()
+            self._notifier.ring()
             writer.write(bytes(trail).hex().encode() + b"\n")
             async for line in reader:
                 committed = msgspec.json.decode(line, type=Committed | Reached)
                 if isinstance(committed, Reached):
                     worker.stopped = True
-                    self._bell.ring()
+                    self._notifier.ring()
                     continue
                 if opened.rank == 0:
                     self.commits[committed.step] = committed
                 worker.first, worker.step, worker.waiting = worker.first or committed, committed.step, True
-                self._bell.ring()
-                await self._bell.until(lambda: not self._holds(worker))
+                self._notifier.ring()
+                await self._notifier.until(lambda: not self._holds(worker))
                 worker.waiting = False
-                order = Order(worker.step in self.snapshots)
+                order = DrillOrder(worker.step in self.snapshots)
                 if self._stop and self._stop[0] == opened.rank and worker.epoch > self._hold[0]:
                     order.stop = self._stop[1] if worker.step + 1 == self._hold[1] else None
                 writer.write(msgspec.json.encode(order) + b"\n")

@@ -1,15 +1,15 @@
 """From what the runs have shown, to a verdict."""
 
 from phalanx_launcher.cli.drill import advice
-from phalanx_launcher.cli.drill.compare import Stretch, compare
-from phalanx_launcher.cli.drill.faults import Aim, Fault, TooShortError, aimed, schedule
-from phalanx_launcher.cli.drill.files import Comparison
+from phalanx_launcher.cli.drill.compare import EpochTrail, compare
+from phalanx_launcher.cli.drill.faults import Aim, PlannedFault, TooShortError, aimed, schedule
+from phalanx_launcher.cli.drill.files import FileComparison
 from phalanx_launcher.cli.drill.flags import Plan
-from phalanx_launcher.cli.drill.report import Report, Verdict
-from phalanx_launcher.cli.drill.run import Run
+from phalanx_launcher.cli.drill.report import DrillReport, Verdict
+from phalanx_launcher.cli.drill.run import DrillRun
 
 
-def judge_clean(plan: Plan, clean: Run, report: Report) -> list[Fault]:
+def judge_clean(plan: Plan, clean: DrillRun, report: DrillReport) -> list[PlannedFault]:
     """The faults to go on with; none if the verdict is already in."""
     report.failure, report.clean_seconds = clean.failure, round(clean.seconds, 3)
     report.steps = clean.steps[1] if clean.steps else None
@@ -36,7 +36,7 @@ def judge_clean(plan: Plan, clean: Run, report: Report) -> list[Fault]:
 
 
 def judge_faulted(
-    plan: Plan, clean: Run, faulted: Run, faults: list[Fault], written: list[str], report: Report
+    plan: Plan, clean: DrillRun, faulted: DrillRun, faults: list[PlannedFault], written: list[str], report: DrillReport
 ) -> None:
     assert clean.steps
     (first, last), steps = clean.steps, faulted.steps
@@ -79,7 +79,7 @@ def judge_faulted(
         report.conclude(Verdict.IDENTICAL, summary)
 
 
-def judge_files(comparison: Comparison, report: Report) -> None:
+def judge_files(comparison: FileComparison, report: DrillReport) -> None:
     """For runs whose states end alike."""
     report.files, report.files_compared = comparison.differences, comparison.compared
     report.files_not_compared = sorted({*comparison.unread, *comparison.varying})
@@ -97,7 +97,7 @@ def judge_files(comparison: Comparison, report: Report) -> None:
         )
 
 
-def _note_oddities(faulted: Run, report: Report) -> None:
+def _note_oddities(faulted: DrillRun, report: DrillReport) -> None:
     if not any(recovery.resumed_from for recovery in faulted.recoveries):
         report.notes.append(
             "No recovery had a checkpoint to resume from, so State was not put to the test. Lower --snapshot-every."
@@ -109,8 +109,8 @@ def _note_oddities(faulted: Run, report: Report) -> None:
         report.notes.append(f"The job was also re-formed when the drill had not struck, {unplanned} times in all.")
 
 
-def _stretches(run: Run) -> list[Stretch]:
+def _stretches(run: DrillRun) -> list[EpochTrail]:
     return [
-        Stretch([worker.trail for worker in gang], gang[0].restored, gang[0].epoch - min(run.gate.epochs))
+        EpochTrail([worker.trail for worker in gang], gang[0].restored, gang[0].epoch - min(run.gate.epochs))
         for gang in run.gate.gangs()
     ]

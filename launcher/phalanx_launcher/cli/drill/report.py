@@ -24,7 +24,7 @@ class Verdict(StrEnum):
 
 
 @dataclass
-class Recovery:
+class DrillRecovery:
     fault: Kind
     victim: str
     step: int
@@ -54,25 +54,25 @@ class FileDifference:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RunFailure:
     reason: str
     output: list[str]
 
 
 @dataclass
-class Report:
+class DrillReport:
     nodes: int
     ranks: int
     verdict: Verdict = Verdict.BROKEN
     summary: str = ""
     steps: int | None = None
     clean_seconds: float | None = None
-    recoveries: list[Recovery] = field(default_factory=list)
+    recoveries: list[DrillRecovery] = field(default_factory=list)
     difference: Difference | None = None
     files: list[FileDifference] = field(default_factory=list)
     files_compared: list[str] = field(default_factory=list)
     files_not_compared: list[str] = field(default_factory=list)
-    failure: Failure | None = None
+    failure: RunFailure | None = None
     hints: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     logs: str | None = None
@@ -81,16 +81,16 @@ class Report:
         self.verdict, self.summary, self.hints = verdict, summary, list(hints)
 
 
-def as_json(report: Report) -> str:
+def as_json(report: DrillReport) -> str:
     return json.dumps(dataclasses.asdict(report), indent=2)
 
 
-def as_text(report: Report) -> str:
+def as_text(report: DrillReport) -> str:
     """Names and messages are users' text, so no line holds an escape sequence."""
     return "\n".join(map(printable, _lines(report)))
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: DrillReport) -> Iterator[str]:
     if report.recoveries:
         yield from _table(report.recoveries)
         yield ""
@@ -121,7 +121,7 @@ def _file_line(difference: FileDifference) -> str:
     return f"  {difference.file}: {difference.entry}{values}{more}"
 
 
-def _table(recoveries: list[Recovery]) -> Iterator[str]:
+def _table(recoveries: list[DrillRecovery]) -> Iterator[str]:
     rows = [
         [
             "fault",

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from phalanx_launcher.cli.drill.children import signal_descendant
-from phalanx_launcher.cli.drill.cluster import Cluster
-from phalanx_launcher.cli.drill.faults import Aim, Fault, Kind
+from phalanx_launcher.cli.drill.cluster import LocalCluster
+from phalanx_launcher.cli.drill.faults import Aim, Kind, PlannedFault
 from phalanx_launcher.cli.drill.flags import Plan
 from phalanx_launcher.cli.drill.gate import Gate, Worker
-from phalanx_launcher.cli.drill.report import Failure, Recovery
+from phalanx_launcher.cli.drill.report import DrillRecovery, RunFailure
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.protocol import records
 from phalanx_train.protocol.records import Phase
 from phalanx_train.protocol.view import View
-from phalanx_train.util.aio import Bell, Tasks
+from phalanx_train.util.aio import Notifier, Tasks
 from phalanx_train.worker.drill import DRILL_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -28,19 +28,19 @@ _LAST_WORDS = 5.0  # seconds for agents to end, once the job has
 _SHOWN_LINES = 15
 
 
-class Run:
-    def __init__(self, plan: Plan, faults: Sequence[Fault], folder: Path) -> None:
+class DrillRun:
+    def __init__(self, plan: Plan, faults: Sequence[PlannedFault], folder: Path) -> None:
         folder.mkdir()
-        self.recoveries: list[Recovery] = []
-        self.failure: Failure | None = None
+        self.recoveries: list[DrillRecovery] = []
+        self.failure: RunFailure | None = None
         self.timed_out = False
         self.refused = False
         self.began = self.seconds = 0.0
         self._plan = plan
         self._faults = faults
-        self._bell = Bell()
-        self._cluster = Cluster(plan, folder, self._bell)
-        self.gate = Gate(folder, plan.ranks, plan.stop_after, self._bell)
+        self._notifier = Notifier()
+        self._cluster = LocalCluster(plan, folder, self._notifier)
+        self.gate = Gate(folder, plan.ranks, plan.stop_after, self._notifier)
         self.gate.snapshots = {fault.snapshot for fault in faults if fault.snapshot}
         self.folder = folder
         self._taken: set[str] = set()  # the nodes that faults have struck
@@ -55,14 +55,14 @@ class Run:
 
     async def perform(self) -> None:
         self.began = time.time()
-        began, tasks, bell = time.monotonic(), Tasks(self._on_bug), self._bell
+        began, tasks, notifier = time.monotonic(), Tasks(self._on_bug), self._notifier
         async with self.gate.serving(tasks), self._cluster.running(tasks):
             spares = sum(fault.kind.takes_a_node for fault in self._faults)
             # A script that fails by itself need not be seen to do so three times.
             self._cluster.start(spares, [] if self._faults else ["--max-restarts=0"], {DRILL_VARIABLE: self.gate.name})
             striking = tasks.spawn(self._strike_all())
-            striking.add_done_callback(lambda _: bell.ring())
-            self.timed_out = not await bell.until(
+            striking.add_done_callback(lambda _: notifier.ring())
+            self.timed_out = not await notifier.until(
                 lambda: self._has_ended() or (striking.done() and self.gate.held()), self._plan.timeout
             )
             self.seconds = time.monotonic() - began
@@ -78,7 +78,7 @@ class Run:
 
     def _on_bug(self, error: BaseException) -> None:
         self._bug = error
-        self._bell.ring()
+        self._notifier.ring()
 
     def _has_ended(self) -> bool:
         view = self._cluster.view
@@ -87,35 +87,35 @@ class Run:
     def _departed(self) -> list[str]:
         return [name for name, node in self._cluster.nodes.items() if node.code is not None and name not in self._taken]
 
-    async def _find_failure(self) -> Failure | None:
+    async def _find_failure(self) -> RunFailure | None:
         nodes, job = self._cluster.nodes, self._cluster.view and self._cluster.view.job
         if job and job.phase.final:
-            await self._bell.until(lambda: {*self._departed(), *self._taken} == nodes.keys(), _LAST_WORDS)
+            await self._notifier.until(lambda: {*self._departed(), *self._taken} == nodes.keys(), _LAST_WORDS)
             if job.phase is Phase.SUCCEEDED:
                 return None
             if job.cause and job.cause.fault is records.Fault.ABORT:
                 self.refused = True
-                return Failure(job.cause.detail, [])
+                return RunFailure(job.cause.detail, [])
             trace = job.cause.failure.trace.splitlines() if job.cause and job.cause.failure else []
             if not trace and job.cause and job.cause.failure and job.cause.node in nodes:
                 trace = [line for line in nodes[job.cause.node].tail() if not line.startswith("phalanx[")]
                 del trace[:-_SHOWN_LINES]
-            return Failure(job.reason if self._faults or not job.cause else str(job.cause), trace)
+            return RunFailure(job.reason if self._faults or not job.cause else str(job.cause), trace)
         for name in self._departed():
             lines = nodes[name].tail()[-_SHOWN_LINES:]
             if nodes[name].code == ExitCode.USAGE and lines:
                 raise UsageError(lines[-1].partition("error: ")[2] or lines[-1])
-            return Failure(f"the agent of {name} ended with code {nodes[name].code}", lines)
+            return RunFailure(f"the agent of {name} ended with code {nodes[name].code}", lines)
         if self.timed_out:
             where = f"at step {self.steps[1]}" if self.steps else "with no step committed"
             waiting = f", and the job is waiting: {job.reason}" if job and job.reason else ""
-            return Failure(f"the time limit of {self._plan.timeout:g} s ran out {where}{waiting}", [])
+            return RunFailure(f"the time limit of {self._plan.timeout:g} s ran out {where}{waiting}", [])
         return None
 
     async def _strike_all(self) -> None:
         self._hold(0, after_epoch=0)
         for index, fault in enumerate(self._faults):
-            await self._bell.until(self.gate.held)
+            await self._notifier.until(self.gate.held)
             gang = self.gate.held()
             assert gang
             rank = self._rank_to_strike(index)
@@ -124,7 +124,7 @@ class Run:
             # Of the nodes, it is the one with rank 0, on which scripts rely the most.
             victim = self._view.job.members[0].node if fault.kind.takes_a_node else f"rank {rank}"
             hit = step == fault.step and (gang[rank].stopped or not fault.stop)
-            recovery = Recovery(fault.kind, victim, step, aim=fault.aim if hit else None)
+            recovery = DrillRecovery(fault.kind, victim, step, aim=fault.aim if hit else None)
             log.info("step %d: %s, on %s", step, fault.kind, victim)
             self.recoveries.append(recovery)
             struck_at = await self._strike(fault.kind, gang, rank, victim)
@@ -138,7 +138,7 @@ class Run:
         stop = (self._rank_to_strike(index), fault.stop) if fault and fault.stop else None
         self.gate.hold(fault.step if fault else None, after_epoch, stop)
 
-    async def _settle(self, fault: Fault, step: int) -> None:
+    async def _settle(self, fault: PlannedFault, step: int) -> None:
         """Until the job is as a long one would be, with its last snapshot sealed and its spares warm."""
         cold = any(re.match(r"--no.(warm|python)", flag) for flag in self._plan.run_flags)
         needed = self._cluster.nodes.keys() - self._taken if fault.kind.takes_a_node else ()
@@ -149,11 +149,11 @@ class Run:
                 return False
             return all(name in view.live and (cold or view.live[name].warm) for name in needed)
 
-        await self._bell.until(is_ready, _SETTLING)
+        await self._notifier.until(is_ready, _SETTLING)
         if due := self._last_snapshot(fault, step):
-            await self._bell.until(lambda: any(seal.checkpoint.step >= due for seal in self._view.seals), _SEALING)
+            await self._notifier.until(lambda: any(seal.checkpoint.step >= due for seal in self._view.seals), _SEALING)
 
-    def _last_snapshot(self, fault: Fault, step: int) -> int:
+    def _last_snapshot(self, fault: PlannedFault, step: int) -> int:
         """The newest that should have been taken before `step`. None is while gradients are pending."""
         commits, every = self.gate.commits, self._view.job.spec.snapshot_every
         # That of a pass's last batch may be taken only after the code that follows the pass.
@@ -188,13 +188,15 @@ class Run:
             job = self._view.job
             return job.over >= gang[0].epoch or bool(job.move and job.move.step is not None)
 
-        await self._bell.until(lambda: has_a_step() or drain.code is not None)
+        await self._notifier.until(lambda: has_a_step() or drain.code is not None)
         if drain.code:
-            self.failure = Failure(f"phalanx drain {node} ended with code {drain.code}", drain.tail()[-_SHOWN_LINES:])
-            self._bell.ring()
+            self.failure = RunFailure(
+                f"phalanx drain {node} ended with code {drain.code}", drain.tail()[-_SHOWN_LINES:]
+            )
+            self._notifier.ring()
         return time.monotonic()
 
-    async def _follow(self, recovery: Recovery, struck: list[Worker], struck_at: float) -> None:
+    async def _follow(self, recovery: DrillRecovery, struck: list[Worker], struck_at: float) -> None:
         def successors() -> list[list[Worker]]:
             return [gang for gang in self.gate.gangs() if gang[0].epoch > struck[0].epoch]
 
@@ -206,9 +208,9 @@ class Run:
             began = self.steps[0] - 1 if self.steps else 0
             recovery.lost_steps = max(min(worker.step for worker in struck) - max(gang[0].restored, began), 0)
 
-        await self._bell.until(successors)
+        await self._notifier.until(successors)
         note(successors()[0])  # a move may have come at the last step, and then there is no new one
-        await self._bell.until(stepping)
+        await self._notifier.until(stepping)
         gang = stepping()
         assert gang
         note(gang)

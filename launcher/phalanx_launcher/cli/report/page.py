@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from importlib import resources
 
 from phalanx_launcher.cli.report.markup import Markup, tag
-from phalanx_launcher.cli.report.runs import Note, Recovery, Run
+from phalanx_launcher.cli.report.runs import Note, RecoverySummary, RunSummary
 from phalanx_launcher.cli.report.timeline import clock, legend, timeline
 from phalanx_launcher.util.text import duration, effective_time, some
 from phalanx_train.protocol.keys import UNNAMED
@@ -20,7 +20,7 @@ _HEAD = (
 )
 
 
-def render(runs: Sequence[Run], notices: Sequence[str] = ()) -> str:
+def render(runs: Sequence[RunSummary], notices: Sequence[str] = ()) -> str:
     """ASCII, so that it survives any transfer."""
     style = Markup(resources.files(__package__).joinpath("style.css").read_text())
     shown = runs[:MAX_RUNS]
@@ -36,11 +36,11 @@ def render(runs: Sequence[Run], notices: Sequence[str] = ()) -> str:
     return "<!doctype html>" + tag("html", head, body, lang="en")
 
 
-def _name(run: Run) -> str:
+def _name(run: RunSummary) -> str:
     return "Unnamed job" if run.job == UNNAMED else run.job
 
 
-def _run(run: Run, anchor: str) -> Markup:
+def _run(run: RunSummary, anchor: str) -> Markup:
     verdict = run.verdict or "No verdict in these logs"
     colour = {"Succeeded": "run", "Failed": "lost"}.get(verdict, "wait")
     return tag(
@@ -56,7 +56,7 @@ def _run(run: Run, anchor: str) -> Markup:
     )
 
 
-def _facts(run: Run) -> Iterator[tuple[str, str]]:
+def _facts(run: RunSummary) -> Iterator[tuple[str, str]]:
     yield "Began", _date(run.start)
     yield "Lasted", duration(run.end - run.start)
     yield "Nodes", f"{len(run.nodes):,}"
@@ -73,7 +73,7 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         yield "Effective training time", effective_time(spent.elapsed, spent.kept, spent.ran)
 
 
-def _recoveries(run: Run, anchor: str) -> Iterator[Markup]:
+def _recoveries(run: RunSummary, anchor: str) -> Iterator[Markup]:
     if shown := run.recoveries[-MAX_RECOVERIES:]:
         # One long wait for a node would leave the others too short to read.
         times = sorted(recovery.seconds or 0 for recovery in shown)
@@ -84,7 +84,7 @@ def _recoveries(run: Run, anchor: str) -> Iterator[Markup]:
         yield from _rows([_recovery(recovery, run.start, scale, anchor) for recovery in shown])
 
 
-def _recovery(recovery: Recovery, origin: float, scale: float, anchor: str) -> Markup:
+def _recovery(recovery: RecoverySummary, origin: float, scale: float, anchor: str) -> Markup:
     outcome = "not seen to its end"
     if recovery.seconds is not None:
         outcome = "cut short after " * (not recovery.complete) + duration(recovery.seconds)
@@ -113,7 +113,7 @@ def _recovery(recovery: Recovery, origin: float, scale: float, anchor: str) -> M
     )
 
 
-def _notes(run: Run) -> Iterator[Markup]:
+def _notes(run: RunSummary) -> Iterator[Markup]:
     def row(note: Note) -> Markup:
         said = tag("p", tag("span", note.kind, kind="kind"), tag("b", note.node), f": {note.text}" * bool(note.text))
         return tag("div", tag("div", clock(note.time - run.start), kind="when"), said, kind="row")

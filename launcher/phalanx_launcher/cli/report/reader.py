@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_launcher.observe.events import FORMAT, AnyEvent, Event
+from phalanx_launcher.observe.events import FORMAT, AnyEvent, LogEvent
 from phalanx_launcher.util.text import some
 from phalanx_train.errors import UsageError
 from phalanx_train.util.parsing import encoding_of
@@ -20,7 +20,7 @@ MAX_EVENTS = 10_000_000
 
 _START = re.compile(r'(?=\{\s*"event"\s*:)')  # which no JSON string can hold, since its quotes are escaped
 _EVENT: "msgspec.json.Decoder[AnyEvent]" = msgspec.json.Decoder(AnyEvent, strict=False)  # 1.0 and "1" are 1
-_KINDS = {kind.__struct_config__.tag for kind in Event.__subclasses__()}
+_KINDS = {kind.__struct_config__.tag for kind in LogEvent.__subclasses__()}
 _UNREADABLE, _NEWER = "not an event", "from a newer Phalanx"
 
 

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from phalanx_launcher.observe.events import Why
+from phalanx_launcher.observe.events import EndReason
 
 
-class Stretch(Struct, frozen=True):
+class Interval(Struct, frozen=True):
     """Of the job in one phase, or of a node in one role."""
 
     start: float
@@ -14,19 +14,19 @@ class Stretch(Struct, frozen=True):
     detail: str = ""
 
 
-class Node(Struct, frozen=True):
+class NodeSummary(Struct, frozen=True):
     node: str
     host: str | None  # None if its own log is missing
     path: tuple[str, ...]
-    roles: tuple[Stretch, ...]
+    roles: tuple[Interval, ...]
 
 
-class Recovery(Struct, frozen=True):
+class RecoverySummary(Struct, frozen=True):
     """The way into one epoch, as its slowest member timed it."""
 
     epoch: int
     start: float
-    cause: Why
+    cause: EndReason
     complete: bool
     node: str | None = None  # that timed it; None if no log has its end
     seconds: float | None = None
@@ -42,14 +42,14 @@ class Note(Struct, frozen=True, order=True):
     text: str
 
 
-class Effective(Struct, frozen=True):
+class EffectiveSummary(Struct, frozen=True):
     share: float | None
     kept: float | None
     ran: float | None
     elapsed: float
 
 
-class Run(Struct, frozen=True):
+class RunSummary(Struct, frozen=True):
     job: str
     launch: str
     start: float
@@ -60,8 +60,8 @@ class Run(Struct, frozen=True):
     epoch: int
     restarts: int
     sealed_step: int | None
-    effective: Effective | None
-    phases: tuple[Stretch, ...]
-    nodes: tuple[Node, ...]
-    recoveries: tuple[Recovery, ...]
+    effective: EffectiveSummary | None
+    phases: tuple[Interval, ...]
+    nodes: tuple[NodeSummary, ...]
+    recoveries: tuple[RecoverySummary, ...]
     notes: tuple[Note, ...]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from phalanx_launcher.cli.report.markup import Markup, tag
-from phalanx_launcher.cli.report.runs import Node, Run, Stretch
+from phalanx_launcher.cli.report.runs import Interval, NodeSummary, RunSummary
 from phalanx_launcher.util.text import duration, some
 from phalanx_train.topology import hostlist
 
@@ -32,7 +32,7 @@ _STATES = {
 }
 _WEIGHT = {state: weight for weight, state in enumerate(_STATES)}
 
-Bar = tuple[int, int, Stretch]  # from one part up to another
+Bar = tuple[int, int, Interval]  # from one part up to another
 
 
 def clock(seconds: float) -> str:
@@ -41,9 +41,9 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
-def timeline(run: Run, anchor: str) -> Markup:
+def timeline(run: RunSummary, anchor: str) -> Markup:
     span = max(run.end - run.start, 0.1)
-    alike: defaultdict[object, list[tuple[Node, list[Bar]]]] = defaultdict(list)
+    alike: defaultdict[object, list[tuple[NodeSummary, list[Bar]]]] = defaultdict(list)
     for node in run.nodes:
         bars = _bars(node.roles, run.start, span, least=1)
         history = tuple((start, stop, stretch.state) for start, stop, stretch in bars)
@@ -68,7 +68,7 @@ def timeline(run: Run, anchor: str) -> Markup:
     )
 
 
-def _bars(stretches: Sequence[Stretch], origin: float, span: float, least: int) -> list[Bar]:
+def _bars(stretches: Sequence[Interval], origin: float, span: float, least: int) -> list[Bar]:
     """Each stretch takes at least `least` parts, so that a short one can be seen; but none from a weightier one."""
     bars: list[Bar] = []
     for stretch in stretches:
@@ -101,7 +101,7 @@ def _draw(bar: Bar, origin: float, detailed: bool) -> Markup:
     )
 
 
-def _node_lane(nodes: list[Node], bars: list[Bar], origin: float) -> Markup:
+def _node_lane(nodes: list[NodeSummary], bars: list[Bar], origin: float) -> Markup:
     drawn = [_draw(bar, origin, detailed=len(nodes) == 1) for bar in bars]
     if len(nodes) > 1:
         names = hostlist.compress([node.node for node in nodes])
@@ -115,7 +115,7 @@ def _lane(name: str, children: Iterable[Markup], kind: str = "", about: str = ""
     return tag("div", label, tag("div", *children, kind="track"), kind=f"lane {kind}".strip())
 
 
-def _marks(run: Run, span: float, anchor: str) -> Iterator[Markup]:
+def _marks(run: RunSummary, span: float, anchor: str) -> Iterator[Markup]:
     """Where recoveries are too close to tell apart, a mark's height shows how many it stands for."""
     crowds = defaultdict(list)
     for recovery in run.recoveries:
@@ -140,7 +140,7 @@ def _axis(span: float) -> Iterator[Markup]:
         yield tag("span", f"{count * step / size:g} {unit}", style=f"left:{100 * count * step / span:.2f}%")
 
 
-def _legend(name: str, stretches: Iterable[Stretch]) -> Markup:
+def _legend(name: str, stretches: Iterable[Interval]) -> Markup:
     present = {stretch.state for stretch in stretches}
     return legend(name, [look for state, look in _STATES.items() if state in present])
 

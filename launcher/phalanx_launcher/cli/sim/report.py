@@ -32,13 +32,13 @@ class Curves:
 
 
 @dataclass(frozen=True)
-class Report:
+class SimReport:
     summary: str
     sheets: Sequence[Sheet]
     charts: Sequence[Bars | Curves]
 
 
-def show(report: Report) -> None:
+def show(report: SimReport) -> None:
     console = Console(highlight=False, markup=False)
     console.print(f"Simulated: {report.summary}")
     for sheet in report.sheets:

@@ -11,13 +11,13 @@ from rich.progress import Progress
 
 from phalanx_launcher.cli.sim import plots, views
 from phalanx_launcher.cli.sim.flags import MAX_NODES
-from phalanx_launcher.cli.sim.report import Report, show
+from phalanx_launcher.cli.sim.report import SimReport, show
 from phalanx_launcher.cli.topology import read_nodes
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.sim.ettr import GPU_MTBF, HOUR, Regime
 from phalanx_train.sim.experiments import draw, residue, run_experiments
 from phalanx_train.sim.fleet import Fleet, node_wide_tp, populate, reference_tree
-from phalanx_train.sim.policies import Policy
+from phalanx_train.sim.policies import RepairPolicy
 from phalanx_train.sim.progress import Track
 from phalanx_train.sim.replay import locate, replay
 from phalanx_train.sim.sizing import Site, advise
@@ -27,7 +27,7 @@ from phalanx_train.sim.trace import read_trace
 from phalanx_train.topology import Tree
 
 T = TypeVar("T")
-_Result = tuple[dict[str, Any], Report]
+_Result = tuple[dict[str, Any], SimReport]
 _GPUS_PER_NODE = 8
 
 
@@ -69,7 +69,7 @@ def _replay(flags: Namespace, track: Track) -> _Result:
         trace = locate(trace, fleet.cluster.tree, flags.seed)
     except UsageError as error:
         raise UsageError(f"{flags.trace}: {error}; give a larger --nodes or --topology") from None
-    results = {str(policy): replay(fleet, trace, policy, regime, flags.seed, track) for policy in Policy}
+    results = {str(policy): replay(fleet, trace, policy, regime, flags.seed, track) for policy in RepairPolicy}
     cluster = residue(fleet)
     return {
         "trace": {

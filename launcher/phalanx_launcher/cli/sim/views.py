@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from phalanx_launcher.cli.sim.report import Bars, Curves, Report, Sheet
+from phalanx_launcher.cli.sim.report import Bars, Curves, Sheet, SimReport
 from phalanx_train.sim.ettr import DAY, HOUR
 from phalanx_train.sim.experiments import Experiments, Residue
 from phalanx_train.sim.policies import Score
@@ -13,7 +13,7 @@ from phalanx_train.sim.timing import Latency
 from phalanx_train.sim.trace import Trace
 
 
-def of_advice(site: Site, advice: Advice) -> Report:
+def of_advice(site: Site, advice: Advice) -> SimReport:
     best, replayed = advice.best, advice.replayed
     summary = (
         f"of {advice.nodes:,} nodes ({advice.gpus:,} GPUs), keep {best.spares:,} spare and snapshot every "
@@ -36,10 +36,10 @@ def of_advice(site: Site, advice: Advice) -> Report:
         Curves("ETTR by spares", "spare nodes", "share of time", by_spares),
         Curves("ETTR by snapshot interval", "seconds", "ETTR", by_interval, log_x=True),
     ]
-    return Report(summary, sheets, charts)
+    return SimReport(summary, sheets, charts)
 
 
-def of_replay(trace: Trace, unplaced: int, cluster: Residue, results: Mapping[str, Replayed]) -> Report:
+def of_replay(trace: Trace, unplaced: int, cluster: Residue, results: Mapping[str, Replayed]) -> SimReport:
     summary = (
         f"{len(trace.outages):,} outages of {len(trace.nodes):,} nodes in {trace.duration / DAY:,.1f} days, on "
         f"{_describe(cluster)}. Levels and inflation are relative to each gang's first placement."
@@ -49,10 +49,10 @@ def of_replay(trace: Trace, unplaced: int, cluster: Residue, results: Mapping[st
     scores = {name: result.score for name, result in results.items()}
     means = Bars("mean inflation", "of communication time", {name: r.mean_inflation for name, r in results.items()})
     sheets = [_scores("repairs", scores), _time_shares("over the whole trace", results)]
-    return Report(summary, sheets, [*_score_charts(scores), means])
+    return SimReport(summary, sheets, [*_score_charts(scores), means])
 
 
-def of_experiments(experiments: Experiments, timings: Mapping[str, Latency]) -> Report:
+def of_experiments(experiments: Experiments, timings: Mapping[str, Latency]) -> SimReport:
     cluster = experiments.cluster
     summary = (
         f"{_describe(cluster)}. {cluster.pods_with_their_spares} of {cluster.pods} pods have their spares, and the "
@@ -70,10 +70,10 @@ def of_experiments(experiments: Experiments, timings: Mapping[str, Latency]) -> 
         ]
         title = "microseconds of planning for the simulated cluster"
         sheets.append(Sheet(title, ("call", "calls", "median", "p99", "worst"), rows, "Measured on this machine"))
-    return Report(summary, sheets, _score_charts(experiments.all_gangs))
+    return SimReport(summary, sheets, _score_charts(experiments.all_gangs))
 
 
-def of_tables(tables: Tables) -> Report:
+def of_tables(tables: Tables) -> SimReport:
     summary = (
         f"effective training time (ETTR) over {tables.runs:,} runs of 54 days. "
         f"{'A failure restarts a' if tables.fails_in_recovery else 'No failure strikes during'} recovery, and seals "
@@ -84,7 +84,7 @@ def of_tables(tables: Tables) -> Report:
     for row in tables.table_4:
         lines.setdefault(f"{row.gpus:,} GPUs", {})[row.recovery_seconds] = row.ettr
     sheets = [_rows("by design (Table 3)", tables.table_3), _rows("by recovery time (Table 4)", tables.table_4)]
-    return Report(summary, sheets, [Curves("ETTR by recovery time", "seconds", "ETTR", lines, log_x=True)])
+    return SimReport(summary, sheets, [Curves("ETTR by recovery time", "seconds", "ETTR", lines, log_x=True)])
 
 
 def _describe(cluster: Residue) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from phalanx_launcher.k8s.gang.model import Want
+from phalanx_launcher.k8s.gang.model import GangRequest
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Claim, Record, RecordError, decode, encode
 from phalanx_train.store.types import Delete, Put, Span
@@ -36,13 +36,13 @@ class Seat(Struct, frozen=True, array_like=True):
         return Node(self.node, path=self.path, nvlink=self.nvlink)
 
 
-class Tenure(Claim, frozen=True, kw_only=True):
+class Allocation(Claim, frozen=True, kw_only=True):
     """To an engine this is a `Claim` like any other."""
 
     uid: str
     namespace: str
     name: str
-    want: Want  # so that a repair does not need the policy to be still there
+    want: GangRequest  # so that a repair does not need the policy to be still there
     seats: tuple[Seat, ...]  # the members' first
     started: bool = False  # enough of its pods have been bound for the job to run
     short_since: float | None = None  # it has not started, and has too few pods to
@@ -64,7 +64,7 @@ def keys_of(uid: str) -> Keys:
 def read_claim(key: str, value: bytes) -> Claim:
     if Keys.of(key).job_id.startswith(_PREFIX):
         with contextlib.suppress(RecordError):  # a job may have such an id too
-            return decode(key, value, Tenure)
+            return decode(key, value, Allocation)
     return decode(key, value, Claim)
 
 
@@ -77,10 +77,10 @@ def salvage(value: bytes) -> Claim:
         return Claim(nodes=())
 
 
-def hold(tenure: Tenure) -> Iterable[Put]:
+def hold(allocation: Allocation) -> Iterable[Put]:
     """An engine frees a claim only under the guard that its job has no agent. This one, with no lease, always has."""
-    keys = keys_of(tenure.uid)
-    return Put(keys.claim, encode(tenure)), Put(keys.agent("controller"), encode(Record()))
+    keys = keys_of(allocation.uid)
+    return Put(keys.claim, encode(allocation)), Put(keys.agent("controller"), encode(Record()))
 
 
 def free(uid: str) -> Iterable[Delete]:

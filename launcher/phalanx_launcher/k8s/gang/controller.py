@@ -12,21 +12,21 @@ from http import HTTPStatus
 from phalanx_launcher.config.gang_api import CLAIM_LABEL
 from phalanx_launcher.k8s.gang import objects
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, read_claim, salvage
-from phalanx_launcher.k8s.gang.decide import Evict, Pin, Release, decide, errands
-from phalanx_launcher.k8s.gang.fleet import Fleet
-from phalanx_launcher.k8s.gang.model import GangClaim, Progress, Stage
+from phalanx_launcher.k8s.gang.decide import Evict, Pin, Release, decide, pod_actions
+from phalanx_launcher.k8s.gang.fleet import NodeInventory
+from phalanx_launcher.k8s.gang.model import GangClaim, JobProgress, PodStage
 from phalanx_launcher.k8s.gang.progress import job_id_of, read_progress
 from phalanx_launcher.k8s.gang.reflector import Reflector
 from phalanx_launcher.k8s.gang.server import FAILURES, ApiServer, Claims, Nodes, Pods, Policies, code_of, explain
 from phalanx_launcher.k8s.gang.standing import TROUBLED, status_of
-from phalanx_launcher.k8s.gang.world import Gang, World
+from phalanx_launcher.k8s.gang.world import GangState, World
 from phalanx_train.protocol.keys import CLAIMS
 from phalanx_train.protocol.records import Claim, RecordError, decode
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import Change, Span, StoreUnavailableError
-from phalanx_train.util.aio import Bell
+from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _read_owner(key: str, value: bytes) -> Claim:
 class Controller:
     def __init__(self, server: ApiServer, store: Store, progress_every: float) -> None:
         self._server, self._store, self._progress_every = server, store, progress_every
-        self._bell, self._has_news = Bell(), False
+        self._notifier, self._has_news = Notifier(), False
         self._nodes = Reflector(server, Nodes, objects.machine, self._ring)
         self._pods = Reflector(server, Pods, objects.tenant, self._ring)
         self._claims = Reflector(server, Claims, objects.claim, self._ring)
@@ -66,7 +66,7 @@ class Controller:
         self._mirrors = Mirror(store, CLAIMS, self._apply), Mirror(store, Span(QUEUE), self._apply)
         self._owners: dict[str, Seen[Claim]] = {}
         self._queue = Seen(Queue(), 0)
-        self._fleet, self._fleet_at = Fleet(()), 0
+        self._fleet, self._fleet_at = NodeInventory(()), 0
         self._sent: dict[tuple[str, ...], float] = {}  # by purpose, uid and version: when the round that sent it ended
         self._refused: set[str] = set()  # the pods whose pins were
         self._stuck_since: dict[str, float] = {}
@@ -85,7 +85,7 @@ class Controller:
 
     def _ring(self) -> None:
         self._has_news = True
-        self._bell.ring()
+        self._notifier.ring()
 
     def _apply(self, changes: list[Change]) -> None:
         for change in changes:
@@ -103,11 +103,11 @@ class Controller:
 
     def _world(self) -> World:
         if self._fleet_at != self._nodes.changes:
-            self._fleet, self._fleet_at = Fleet(self._nodes.items.values()), self._nodes.changes
+            self._fleet, self._fleet_at = NodeInventory(self._nodes.items.values()), self._nodes.changes
         tenants, now = self._pods.items.values(), time.time()
         pods = [each.pod for each in tenants if each.pod]
-        self._refused &= {pod.uid for pod in pods if pod.stage is Stage.WAITING}
-        stuck = self._refused | {pod.uid for pod in pods if pod.stage is Stage.PINNED and pod.unschedulable}
+        self._refused &= {pod.uid for pod in pods if pod.stage is PodStage.WAITING}
+        stuck = self._refused | {pod.uid for pod in pods if pod.stage is PodStage.PINNED and pod.unschedulable}
         stuck |= {pod.uid for pod in pods if pod.stalled}
         self._stuck_since = {uid: self._stuck_since.get(uid, now) for uid in stuck}
         return World(
@@ -124,24 +124,24 @@ class Controller:
         )
 
     async def _rounds(self) -> None:
-        while not await self._bell.until(self._is_informed, _RETRY):
+        while not await self._notifier.until(self._is_informed, _RETRY):
             try:
                 await self._mirrors[0].refresh()
             except StoreUnavailableError as error:
                 self._complain(f"the store does not answer: {error}")
         log.info("following %d nodes and %d claims", len(self._nodes.items), len(self._claims.items))
         while True:
-            await self._bell.until(self._is_informed)
+            await self._notifier.until(self._is_informed)
             began, self._has_news = time.process_time(), False
             await self._round(self._world())
             now = time.monotonic()
             self._sent = {key: min(sent, now) for key, sent in self._sent.items() if now < sent + _RETRY}
             # On a busy cluster there is always news, and the watches need their share of the time.
             await asyncio.sleep(min(max(_REST, time.process_time() - began), _TICK))
-            await self._bell.until(lambda: self._has_news, _TICK)
+            await self._notifier.until(lambda: self._has_news, _TICK)
 
     async def _round(self, world: World) -> None:
-        await asyncio.gather(*(self._run(gang, errand) for gang in world.gangs for errand in errands(gang)))
+        await asyncio.gather(*(self._run(gang, pod_action) for gang in world.gangs for pod_action in pod_actions(gang)))
         for gang, _ in decide(world):
             try:
                 if await self._commit(world, gang):
@@ -151,7 +151,7 @@ class Controller:
                 break
         await asyncio.gather(*(self._show(world, gang, gang.claim) for gang in world.gangs if gang.claim))
 
-    async def _commit(self, world: World, gang: Gang) -> bool:
+    async def _commit(self, world: World, gang: GangState) -> bool:
         """The watches may be behind what another replica has recorded: so read the gang itself, and decide again."""
         where = {"namespace": gang.namespace}
         claims, _ = await self._server.read(Claims, objects.claim, fields={"metadata.name": gang.name}, **where)
@@ -174,28 +174,28 @@ class Controller:
         self._trouble = ""
         return True
 
-    async def _run(self, gang: Gang, errand: Pin | Evict | Release) -> None:
-        pod = errand.pod
-        if not self._is_due(type(errand).__name__, pod.uid, pod.version):
+    async def _run(self, gang: GangState, pod_action: Pin | Evict | Release) -> None:
+        pod = pod_action.pod
+        if not self._is_due(type(pod_action).__name__, pod.uid, pod.version):
             return
-        if isinstance(errand, Release):
+        if isinstance(pod_action, Release):
             await self._send(f"the gate of {pod.name} cannot be lifted", self._server.release(pod))
             return
-        if isinstance(errand, Pin):
-            reason, message = "PinRefused", f"{pod.name} cannot be pinned to {errand.node}"
-            refusal = await self._send(message, self._server.pin(pod, errand.node, errand.levels))
+        if isinstance(pod_action, Pin):
+            reason, message = "PinRefused", f"{pod.name} cannot be pinned to {pod_action.node}"
+            refusal = await self._send(message, self._server.pin(pod, pod_action.node, pod_action.levels))
             if not refusal:
                 return
             self._refused.add(pod.uid)
             message += f": {refusal}"
         else:
             why = pod.unschedulable or pod.stalled or "its gang cannot start as it was placed"
-            reason, message = "Evicting", f"{pod.name} gives up {errand.node}: {why}"
+            reason, message = "Evicting", f"{pod.name} gives up {pod_action.node}: {why}"
             await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         if gang.claim:
             await self._tell(gang.claim, pod.uid, reason, message, warning=True)
 
-    async def _show(self, world: World, gang: Gang, claim: GangClaim) -> None:
+    async def _show(self, world: World, gang: GangState, claim: GangClaim) -> None:
         status = status_of(world, gang, claim, _timestamp())
         if status == claim.status or not self._is_due("status", claim.uid, claim.version):
             return
@@ -216,7 +216,7 @@ class Controller:
                     with contextlib.suppress(StoreUnavailableError):
                         await self._show_progress(claim, await read_progress(self._store, gang, job_id))
 
-    async def _show_progress(self, claim: GangClaim, progress: Progress | None) -> None:
+    async def _show_progress(self, claim: GangClaim, progress: JobProgress | None) -> None:
         if progress and progress != claim.progress:
             await self._send(f"the status of {claim.name} cannot be set", self._server.show(claim, {"job": progress}))
 

@@ -7,12 +7,12 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, Seat, Tenure, free, hold, keys_of
-from phalanx_launcher.k8s.gang.model import Pod, Stage, Want
-from phalanx_launcher.k8s.gang.reconcile import adopt, new_tenure, tend
-from phalanx_launcher.k8s.gang.requests import want_of
+from phalanx_launcher.k8s.gang.allocation import QUEUE, Allocation, Queue, Seat, free, hold, keys_of
+from phalanx_launcher.k8s.gang.model import GangRequest, Pod, PodStage
+from phalanx_launcher.k8s.gang.reconcile import adopt, new_allocation, tend
+from phalanx_launcher.k8s.gang.requests import request_of
 from phalanx_launcher.k8s.gang.seating import choose, shortfall
-from phalanx_launcher.k8s.gang.world import Counting, Gang, World
+from phalanx_launcher.k8s.gang.world import Counting, GangState, World
 from phalanx_train.planner import FairQueue
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import CLAIMS
@@ -42,7 +42,7 @@ class Release:
     pod: Pod
 
 
-def decide(world: World) -> Iterator[tuple[Gang, Decision]]:
+def decide(world: World) -> Iterator[tuple[GangState, Decision]]:
     """Alternatives, the most urgent first: so a replacement never waits behind the queue."""
     for gang in world.gangs:
         if not world.is_unreadable(gang) and (decision := _keep(world, gang)):
@@ -50,49 +50,49 @@ def decide(world: World) -> Iterator[tuple[Gang, Decision]]:
     yield from _admit(world)
 
 
-def errands(gang: Gang) -> Iterator[Pin | Evict | Release]:
+def pod_actions(gang: GangState) -> Iterator[Pin | Evict | Release]:
     """No pod is touched but as its gang's record says, or its job's verdict."""
     if gang.claim and (job := gang.claim.progress).is_settled and job.launch:
-        seated = {seat.pod for seat in gang.tenure.record.seats} if gang.tenure else set()
+        seated = {seat.pod for seat in gang.allocation.record.seats} if gang.allocation else set()
         yield from (
-            Release(pod) for pod in gang.at(Stage.WAITING) if pod.job_id == job.launch and pod.uid not in seated
+            Release(pod) for pod in gang.at(PodStage.WAITING) if pod.job_id == job.launch and pod.uid not in seated
         )
-    if gang.tenure is None:
+    if gang.allocation is None:
         return
-    pods = {pod.uid: pod for pod in gang.pods if pod.stage is not Stage.OVER}
-    for seat in gang.tenure.record.seats:
+    pods = {pod.uid: pod for pod in gang.pods if pod.stage is not PodStage.OVER}
+    for seat in gang.allocation.record.seats:
         if (pod := pods.get(seat.pod)) and seat.evicting:
             yield Evict(pod, seat.node)
-        elif pod and pod.stage is Stage.WAITING:
-            yield Pin(pod, seat.node, gang.tenure.record.want.levels)
+        elif pod and pod.stage is PodStage.WAITING:
+            yield Pin(pod, seat.node, gang.allocation.record.want.levels)
 
 
-def least_of(gang: Gang, want: Want) -> Want:
+def least_of(gang: GangState, want: GangRequest) -> GangRequest:
     """What it can be admitted with. A job that has run may have a pod that stays Terminating, and is not replaced."""
     return replace(want, most=want.least, spares=0) if gang.has_run else want
 
 
-def why_never(world: World, gang: Gang, want: Want) -> str:
+def why_never(world: World, gang: GangState, want: GangRequest) -> str:
     """Why the gang would not fit even if no other ran; "" if it would."""
-    return _why_not(world, want, world.objections(gang.at(Stage.WAITING)[: want.size], Counting.DAEMONS))
+    return _why_not(world, want, world.objections(gang.at(PodStage.WAITING)[: want.size], Counting.DAEMONS))
 
 
-def why_not_now(world: World, gang: Gang, want: Want) -> str:
+def why_not_now(world: World, gang: GangState, want: GangRequest) -> str:
     return _why_not(world, want, _objections(world, gang, want))
 
 
-def _keep(world: World, gang: Gang) -> Decision | None:
-    if gang.tenure is None:
-        want = want_of(gang.claim, world.policies) if gang.claim else ""
-        found = adopt(world, gang, want) if isinstance(want, Want) else None
+def _keep(world: World, gang: GangState) -> Decision | None:
+    if gang.allocation is None:
+        want = request_of(gang.claim, world.policies) if gang.claim else ""
+        found = adopt(world, gang, want) if isinstance(want, GangRequest) else None
         return _guarded(world, gang, f"Adopt: {gang} runs on {names(found.nodes)}", hold(found)) if found else None
-    before = gang.tenure.record
+    before = gang.allocation.record
     if (after := tend(world, gang, before)) is None:
         return _guarded(world, gang, f"Free: {gang} {'has ended' if gang.claim else 'is deleted'}", free(gang.uid))
     return _guarded(world, gang, _account(gang, before, after), hold(after)) if after != before else None
 
 
-def _account(gang: Gang, before: Tenure, after: Tenure) -> str:
+def _account(gang: GangState, before: Allocation, after: Allocation) -> str:
     changed = set(after.seats) - set(before.seats)
     if nodes := [seat.node for seat in changed if seat.evicting]:
         return f"Evict: {gang} gives up on its pods for {names(nodes)}"
@@ -103,15 +103,15 @@ def _account(gang: Gang, before: Tenure, after: Tenure) -> str:
     return f"Start: {gang} is bound" if after.started and not before.started else f"Update: the record of {gang}"
 
 
-def _admit(world: World) -> Iterator[tuple[Gang, Decision]]:
+def _admit(world: World) -> Iterator[tuple[GangState, Decision]]:
     queue: FairQueue[str] = FairQueue()
     counts = world.queue.record.overtaken
-    entries: dict[str, tuple[Gang, Want]] = {}
+    entries: dict[str, tuple[GangState, GangRequest]] = {}
     for gang in world.gangs:
-        want = want_of(gang.claim, world.policies) if gang.claim and not gang.tenure else ""
-        if not isinstance(want, Want) or world.is_unreadable(gang):
+        want = request_of(gang.claim, world.policies) if gang.claim and not gang.allocation else ""
+        if not isinstance(want, GangRequest) or world.is_unreadable(gang):
             continue
-        if len(gang.at(Stage.WAITING)) >= (least := least_of(gang, want)).size and not why_never(world, gang, least):
+        if len(gang.at(PodStage.WAITING)) >= (least := least_of(gang, want)).size and not why_never(world, gang, least):
             entries[gang.uid] = gang, want
             queue.add(gang.uid, want.layout, want.size, counts.get(gang.uid, 0))
 
@@ -125,42 +125,42 @@ def _admit(world: World) -> Iterator[tuple[Gang, Decision]]:
     if not (turn := next(queue.serve(lambda uid, *_: _fit(world, *entries[uid]), competes), None)):
         return
     (gang, want), nodes = entries[turn[0]], turn[1]
-    seats = tuple(Seat.at(node, pod.uid) for node, pod in zip(nodes, gang.at(Stage.WAITING), strict=False))
+    seats = tuple(Seat.at(node, pod.uid) for node, pod in zip(nodes, gang.at(PodStage.WAITING), strict=False))
     # A gang that is out of the queue for a moment, as while a node is not ready, keeps its count.
-    others = {each.uid for each in world.gangs if each.claim and not each.tenure} - {gang.uid}
+    others = {each.uid for each in world.gangs if each.claim and not each.allocation} - {gang.uid}
     counts = counts | dict(queue.overtaken())
     counts = {uid: times for uid, times in counts.items() if times and uid in others}
     memory = Put(QUEUE, encode(Queue(overtaken=counts))) if counts else Delete(Span(QUEUE))
     says = f"Admit: {gang} gets {names([node.name for node in nodes])}"
-    yield gang, _guarded(world, gang, says, (*hold(new_tenure(gang, want, seats)), memory))
+    yield gang, _guarded(world, gang, says, (*hold(new_allocation(gang, want, seats)), memory))
 
 
-def _fit(world: World, gang: Gang, want: Want) -> list[Node] | None:
+def _fit(world: World, gang: GangState, want: GangRequest) -> list[Node] | None:
     """Whole if it can be. Otherwise its other pods are seated afterwards, as replacements are."""
-    tree, here = world.fleet.tree(want.levels), len(gang.at(Stage.WAITING))
+    tree, here = world.fleet.tree(want.levels), len(gang.at(PodStage.WAITING))
     sizes = (each for each in dict.fromkeys((want, least_of(gang, want))) if each.size <= here)
     return next(filter(None, (choose(tree, _free(_objections(world, gang, each)), each) for each in sizes)), None)
 
 
-def _awaited(world: World, gang: Gang, want: Want) -> frozenset[str]:
+def _awaited(world: World, gang: GangState, want: GangRequest) -> frozenset[str]:
     """The nodes that it could use if the other gangs ended; none if it would not fit even then."""
     tree, least = world.fleet.tree(want.levels), least_of(gang, want)
-    objections = world.objections(gang.at(Stage.WAITING)[: least.size], Counting.NO_GANGS)
+    objections = world.objections(gang.at(PodStage.WAITING)[: least.size], Counting.NO_GANGS)
     nodes = [node for node in _free(objections) if node in tree.home and node not in world.taken_by_jobs]
     return frozenset(nodes if choose(tree, nodes, least) else ())
 
 
-def _guarded(world: World, gang: Gang, says: str, writes: Iterable[Put | Delete]) -> Decision:
+def _guarded(world: World, gang: GangState, says: str, writes: Iterable[Put | Delete]) -> Decision:
     guards = (
-        unchanged(keys_of(gang.uid).claim, gang.tenure.revision if gang.tenure else 0),
+        unchanged(keys_of(gang.uid).claim, gang.allocation.revision if gang.allocation else 0),
         unwritten_since(CLAIMS, world.revision),
         unchanged(QUEUE, world.queue.revision),
     )
     return Decision(says, Txn(guards, tuple(writes)))
 
 
-def _objections(world: World, gang: Gang, want: Want) -> dict[str, str]:
-    pods = gang.at(Stage.WAITING)[: want.size]
+def _objections(world: World, gang: GangState, want: GangRequest) -> dict[str, str]:
+    pods = gang.at(PodStage.WAITING)[: want.size]
     lasting, found = world.objections(pods, Counting.DAEMONS), world.objections(pods)
     return {node: lasting[node] or ("owned by others" if node in world.taken else why) for node, why in found.items()}
 
@@ -169,7 +169,7 @@ def _free(objections: dict[str, str]) -> list[str]:
     return [node for node, why in objections.items() if not why]
 
 
-def _why_not(world: World, want: Want, objections: dict[str, str]) -> str:
+def _why_not(world: World, want: GangRequest, objections: dict[str, str]) -> str:
     tree, free = world.fleet.tree(want.levels), _free(objections)
     if choose(tree, free, want):
         return ""

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 
-from phalanx_launcher.k8s.gang.model import Machine, Needs, Requirement, Taint, Term, Toleration
+from phalanx_launcher.k8s.gang.model import KubeNode, Needs, Requirement, Taint, Term, Toleration
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,19}")
 
 
-def objection(machine: Machine, needs: Needs, used: Mapping[str, int]) -> str:
+def objection(machine: KubeNode, needs: Needs, used: Mapping[str, int]) -> str:
     """Why not, in words that follow a number of nodes; "" if it would."""
     selected = all(machine.labels.get(key) == value for key, value in needs.selector)
     if not selected or (needs.terms and not any(_matches(machine, term) for term in needs.terms)):
@@ -32,7 +32,7 @@ def _tolerates(toleration: Toleration, taint: Taint) -> bool:
     return toleration.operator == "Exists" or (toleration.operator in ("", "Equal") and toleration.value == taint.value)
 
 
-def _matches(machine: Machine, term: Term) -> bool:
+def _matches(machine: KubeNode, term: Term) -> bool:
     """An empty term matches no node."""
     tests = [_holds(each, machine.labels.get(each.key)) for each in term.match_expressions]
     tests += [_holds(each, machine.name) for each in term.match_fields]  # the name is the only field allowed

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from phalanx_launcher.k8s.gang.model import Machine
+from phalanx_launcher.k8s.gang.model import KubeNode
 from phalanx_train.errors import UsageError
 from phalanx_train.topology import Node, Tree
 from phalanx_train.topology.compiler import compile_objects
@@ -11,8 +11,8 @@ from phalanx_train.topology.compiler import compile_objects
 _GPU_COUNT = "nvidia.com/gpu.count"
 
 
-class Fleet:
-    def __init__(self, machines: Iterable[Machine]) -> None:
+class NodeInventory:
+    def __init__(self, machines: Iterable[KubeNode]) -> None:
         self.machines = {machine.name: machine for machine in machines}
         self._trees: dict[tuple[str, ...], Tree] = {}
 
@@ -24,7 +24,7 @@ class Fleet:
         return self._trees[levels]
 
 
-def _locate(machine: Machine, levels: tuple[str, ...]) -> Node:
+def _locate(machine: KubeNode, levels: tuple[str, ...]) -> Node:
     """One node at a time, so that no node's labels spoil the tree. What fits is told by requests, not by slots."""
     labels = {key: value for key, value in machine.labels.items() if key != _GPU_COUNT and key.islower()}
     try:

@@ -47,7 +47,7 @@ class Needs(Struct, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
 
 
-class Machine(Struct, frozen=True):
+class KubeNode(Struct, frozen=True):
     """A Node."""
 
     name: str
@@ -68,7 +68,7 @@ class Load(Struct, frozen=True):
     on_its_word: bool = False  # only an annotation, which anyone can write, puts it on this node
 
 
-class Stage(Enum):
+class PodStage(Enum):
     WAITING = auto()  # behind our gate, and no other
     ELSEWHERE = auto()  # behind another's gate too, or never behind ours
     PINNED = auto()
@@ -84,7 +84,7 @@ class Pod(Struct, frozen=True):
     name: str
     version: str
     claim: str
-    stage: Stage
+    stage: PodStage
     needs: Needs
     node: str = ""  # to which it has been pinned
     unschedulable: str = ""  # what the scheduler says
@@ -93,7 +93,7 @@ class Pod(Struct, frozen=True):
     ran: bool = False
 
 
-class Want(Struct, frozen=True):
+class GangRequest(Struct, frozen=True):
     """What a claim and its policy ask for."""
 
     least: int
@@ -135,14 +135,14 @@ class Condition(Struct, frozen=True, rename="camel"):
     observed_generation: int = 0
 
 
-class Status(Struct, frozen=True):
+class ClaimStatus(Struct, frozen=True):
     phase: str = ""
     pods: str = ""
     span: str = ""
     conditions: tuple[Condition, ...] = ()
 
 
-class Progress(Struct, frozen=True, rename="camel"):
+class JobProgress(Struct, frozen=True, rename="camel"):
     """What the job's own records say."""
 
     id: str = ""
@@ -167,11 +167,11 @@ class GangClaim(Struct, frozen=True):
     created: str
     spec: ClaimSpec | str  # or why it cannot be read
     generation: int = 1
-    status: Status = Status()
-    progress: Progress = Progress()
+    status: ClaimStatus = ClaimStatus()
+    progress: JobProgress = JobProgress()
 
 
-class Reserve(Struct, frozen=True):
+class SpareReserve(Struct, frozen=True):
     level: str
     nodes: int
 
@@ -179,7 +179,7 @@ class Reserve(Struct, frozen=True):
 class PolicySpec(Struct, frozen=True):
     levels: tuple[str, ...] = ()
     alignment: str = ""
-    spares: tuple[Reserve, ...] = ()
+    spares: tuple[SpareReserve, ...] = ()
 
 
 class Policy(Struct, frozen=True):

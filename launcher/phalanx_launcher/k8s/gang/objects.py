@@ -10,20 +10,20 @@ import msgspec
 from lightkube.utils.quantity import parse_quantity
 
 from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, NODE_ANNOTATION
-from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, UID_LABEL, Identity
+from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, UID_LABEL, PodIdentity
 from phalanx_launcher.k8s.gang.model import (
     Amounts,
     ClaimSpec,
+    ClaimStatus,
     GangClaim,
+    JobProgress,
+    KubeNode,
     Load,
-    Machine,
     Needs,
     Pod,
+    PodStage,
     Policy,
     PolicySpec,
-    Progress,
-    Stage,
-    Status,
     Taint,
     Term,
     Toleration,
@@ -44,10 +44,10 @@ class Tenant(NamedTuple):
     pod: Pod | None
 
 
-def machine(node: Json) -> Machine:
+def machine(node: Json) -> KubeNode:
     spec, status = node.get("spec", {}), node.get("status", {})
     labels = node["metadata"].get("labels", {})
-    return Machine(
+    return KubeNode(
         name=node["metadata"]["name"],
         labels={sys.intern(key): sys.intern(value) for key, value in labels.items()},
         allocatable={**_amounts(status.get("allocatable")), _DEVICES: _ONE},
@@ -72,11 +72,11 @@ def tenant(pod: Json) -> Tenant | None:
         return Tenant(load, None) if load else None
 
     if ended or deleted:
-        stage = Stage.OVER
+        stage = PodStage.OVER
     elif pinned:
-        stage = Stage.BOUND if spec.get("nodeName") else Stage.PINNED
+        stage = PodStage.BOUND if spec.get("nodeName") else PodStage.PINNED
     else:
-        stage = Stage.WAITING if gates == [GATE] else Stage.ELSEWHERE
+        stage = PodStage.WAITING if gates == [GATE] else PodStage.ELSEWHERE
     scheduled = _condition(status, "PodScheduled")
     member = Pod(
         uid=metadata["uid"],
@@ -85,10 +85,10 @@ def tenant(pod: Json) -> Tenant | None:
         version=metadata["resourceVersion"],
         claim=labels[CLAIM_LABEL],
         stage=stage,
-        needs=_needs(spec, requests) if stage is Stage.WAITING else Needs(),
+        needs=_needs(spec, requests) if stage is PodStage.WAITING else Needs(),
         node=pinned and spec.get("nodeName", pinned),
         unschedulable=scheduled.get("message", "no reason") if scheduled.get("reason") == "Unschedulable" else "",
-        job_id=Identity("", "", "", "", labels.get(UID_LABEL, ""), labels.get(ATTEMPT_LABEL, "")).job_id,
+        job_id=PodIdentity("", "", "", "", labels.get(UID_LABEL, ""), labels.get(ATTEMPT_LABEL, "")).job_id,
         stalled=_stalled(status) if status.get("phase") == "Pending" else "",
         ran=ended or status.get("phase") == "Running",
     )
@@ -99,7 +99,7 @@ def claim(given: Json) -> GangClaim | None:
     metadata, status = given["metadata"], given.get("status", {})
     if "deletionTimestamp" in metadata:
         return None
-    shown, progress = _read(status, Status), _read(status.get("job", {}), Progress)
+    shown, progress = _read(status, ClaimStatus), _read(status.get("job", {}), JobProgress)
     return GangClaim(
         uid=metadata["uid"],
         namespace=metadata["namespace"],
@@ -108,8 +108,8 @@ def claim(given: Json) -> GangClaim | None:
         created=metadata["creationTimestamp"],
         spec=_read(given.get("spec"), ClaimSpec),
         generation=metadata["generation"],
-        status=shown if isinstance(shown, Status) else Status(),
-        progress=progress if isinstance(progress, Progress) else Progress(),
+        status=shown if isinstance(shown, ClaimStatus) else ClaimStatus(),
+        progress=progress if isinstance(progress, JobProgress) else JobProgress(),
     )
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from phalanx_launcher.k8s.gang.model import GangClaim, Policy, PolicySpec, Want
+from phalanx_launcher.k8s.gang.model import GangClaim, GangRequest, Policy, PolicySpec
 from phalanx_train.planner import Layout
 
 
-def want_of(claim: GangClaim, policies: Mapping[str, Policy]) -> Want | str:
+def request_of(claim: GangClaim, policies: Mapping[str, Policy]) -> GangRequest | str:
     """The CRDs refuse most of this, but an object may be older than its CRD."""
     if isinstance(spec := claim.spec, str):
         return f"the spec cannot be read: {spec}"
@@ -24,7 +24,7 @@ def want_of(claim: GangClaim, policies: Mapping[str, Policy]) -> Want | str:
     for level in (policy.alignment, *(reserve.level for reserve in policy.spares)):
         if level not in depths:
             return f"TopologyPolicy {spec.policy} has no level {level}"
-    return Want(
+    return GangRequest(
         least=sizes[-1],
         most=sizes[0],
         spares=spec.spares + most - sizes[0],  # the pods that no template has a use for

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from phalanx_launcher.k8s.gang.model import Want
+from phalanx_launcher.k8s.gang.model import GangRequest
 from phalanx_train.planner import Cluster, Layout, Placement, grow, place, replan, why_not
 from phalanx_train.topology import NVLINK, Domain, Node, Tree
 
 
-def choose(tree: Tree, free: Iterable[str], want: Want) -> list[Node] | None:
+def choose(tree: Tree, free: Iterable[str], want: GangRequest) -> list[Node] | None:
     """The members at the lowest level that there is room at, and then the spares, as near to them as can be."""
     cluster, block = _cluster(tree, free, want), want.layout.block
     room, blocks = cluster.capacities(1), cluster.capacities(block)
@@ -29,7 +29,7 @@ def choose(tree: Tree, free: Iterable[str], want: Want) -> list[Node] | None:
     return [tree.nodes[node] for node in nodes]
 
 
-def shortfall(tree: Tree, free: Iterable[str], want: Want) -> str:
+def shortfall(tree: Tree, free: Iterable[str], want: GangRequest) -> str:
     """The cause, for a gang that `choose` has refused."""
     cluster = _cluster(tree, free, want)
     if not place(cluster, Layout(), want.size, want.size):
@@ -40,7 +40,7 @@ def shortfall(tree: Tree, free: Iterable[str], want: Want) -> str:
 
 
 def replace_nodes(
-    tree: Tree, free: Iterable[str], want: Want, gang: Sequence[Node], lost: Sequence[str], more: int
+    tree: Tree, free: Iterable[str], want: GangRequest, gang: Sequence[Node], lost: Sequence[str], more: int
 ) -> tuple[dict[str, Node], list[Node]]:
     """By lost node its heir, for as many as have one; and up to `more` nodes besides. Both may be of the reserves.
 
@@ -51,20 +51,20 @@ def replace_nodes(
     fence = Domain(tree.home[gang[0].name].path[: want.depth])
     cluster = Cluster(tree, (node for node in free if node in tree.home and fence.holds(tree.home[node])))
     repair = replan(cluster, before, Layout(), lost, least=1, workload=None) if lost else None
-    holes, heirs = list(lost), {}
-    for heir in (node for node in repair.placement.nodes if node in cluster.free) if repair else ():
-        holes.remove(hole := min(holes, key=lambda hole: tree.distance(hole, heir)))
-        heirs[hole] = tree.nodes[heir]
-    cluster.take(heir.name for heir in heirs.values())
+    holes, replacements = list(lost), {}
+    for replacement in (node for node in repair.placement.nodes if node in cluster.free) if repair else ():
+        holes.remove(hole := min(holes, key=lambda hole: tree.distance(hole, replacement)))
+        replacements[hole] = tree.nodes[replacement]
+    cluster.take(replacement.name for replacement in replacements.values())
     grown = grow(cluster, before, Layout(), len(gang) + more) or before
-    return heirs, [tree.nodes[node] for node in grown.nodes[len(gang) :]]
+    return replacements, [tree.nodes[node] for node in grown.nodes[len(gang) :]]
 
 
 def _depth(domain: Domain) -> int:
     return len(domain.path) - (domain.level == NVLINK)
 
 
-def _cluster(tree: Tree, free: Iterable[str], want: Want) -> Cluster:
+def _cluster(tree: Tree, free: Iterable[str], want: GangRequest) -> Cluster:
     reserves = dict(want.reserves)
     switches = (domain for domain in tree.root.downwards() if domain.level != NVLINK)
     spares = {domain: reserves[len(domain.path)] for domain in switches if len(domain.path) in reserves}

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from phalanx_launcher.config.gang_api import GATE
-from phalanx_launcher.k8s.gang.allocation import Tenure
+from phalanx_launcher.k8s.gang.allocation import Allocation
 from phalanx_launcher.k8s.gang.decide import least_of, why_never, why_not_now
-from phalanx_launcher.k8s.gang.model import Condition, GangClaim, Stage, Status, Want
-from phalanx_launcher.k8s.gang.requests import want_of
-from phalanx_launcher.k8s.gang.world import Gang, World
+from phalanx_launcher.k8s.gang.model import ClaimStatus, Condition, GangClaim, GangRequest, PodStage
+from phalanx_launcher.k8s.gang.requests import request_of
+from phalanx_launcher.k8s.gang.world import GangState, World
 from phalanx_train.protocol.obstacles import names
 from phalanx_train.topology import Tree
 
 _MAX_MESSAGE = 1000
 
 
-class Phase(StrEnum):
+class GangPhase(StrEnum):
     INVALID = "Invalid"
     IMPOSSIBLE = "Impossible"
     GATHERING = "Gathering"
@@ -26,64 +26,64 @@ class Phase(StrEnum):
     ENDED = "Ended"
 
 
-_HOLDING = Phase.BINDING, Phase.PLACED, Phase.DEGRADED
-TROUBLED = Phase.INVALID, Phase.IMPOSSIBLE, Phase.DEGRADED
+_HOLDING = GangPhase.BINDING, GangPhase.PLACED, GangPhase.DEGRADED
+TROUBLED = GangPhase.INVALID, GangPhase.IMPOSSIBLE, GangPhase.DEGRADED
 
 
 @dataclass(frozen=True)
 class _Standing:
-    phase: Phase
+    phase: GangPhase
     message: str
     pods: str = ""
     span: str = ""
 
 
-def status_of(world: World, gang: Gang, claim: GangClaim, timestamp: str) -> Status:
+def status_of(world: World, gang: GangState, claim: GangClaim, timestamp: str) -> ClaimStatus:
     """It rests on nothing that one replica alone knows, or two would overwrite each other for ever."""
-    standing = _held(gang, gang.tenure.record) if gang.tenure else _waiting(world, gang, claim)
+    standing = _held(gang, gang.allocation.record) if gang.allocation else _waiting(world, gang, claim)
     admitted = str(standing.phase in _HOLDING)
     since = next((each.last_transition_time for each in claim.status.conditions if each.status == admitted), timestamp)
     condition = Condition(
         "Admitted", admitted, standing.phase, standing.message[:_MAX_MESSAGE], since, claim.generation
     )
-    return Status(standing.phase, standing.pods, standing.span, (condition,))
+    return ClaimStatus(standing.phase, standing.pods, standing.span, (condition,))
 
 
-def _held(gang: Gang, tenure: Tenure) -> _Standing:
-    pods, size = {pod.uid: pod for pod in gang.pods}, tenure.want.size
-    seated = [pods[seat.pod] for seat in tenure.seats if seat.pod in pods and not seat.evicting]
-    bound = sum(pod.stage is Stage.BOUND for pod in seated)
-    span = str(Tree(seat.place for seat in tenure.seats).span(tenure.nodes))
+def _held(gang: GangState, allocation: Allocation) -> _Standing:
+    pods, size = {pod.uid: pod for pod in gang.pods}, allocation.want.size
+    seated = [pods[seat.pod] for seat in allocation.seats if seat.pod in pods and not seat.evicting]
+    bound = sum(pod.stage is PodStage.BOUND for pod in seated)
+    span = str(Tree(seat.place for seat in allocation.seats).span(allocation.nodes))
     if stalled := next((pod for pod in seated if pod.stalled), None):
-        phase, message = Phase.DEGRADED, f"{stalled.name} cannot start on {stalled.node}: {stalled.stalled}"
+        phase, message = GangPhase.DEGRADED, f"{stalled.name} cannot start on {stalled.node}: {stalled.stalled}"
     elif bound >= size:
-        phase, message = Phase.PLACED, f"on {names(tenure.nodes)}"
+        phase, message = GangPhase.PLACED, f"on {names(allocation.nodes)}"
     elif stuck := next((pod for pod in seated if pod.unschedulable), None):
-        phase, message = Phase.DEGRADED, f"{stuck.name} cannot be bound to {stuck.node}: {stuck.unschedulable}"
+        phase, message = GangPhase.DEGRADED, f"{stuck.name} cannot be bound to {stuck.node}: {stuck.unschedulable}"
     elif len(seated) >= size:
-        phase, message = Phase.BINDING, f"pinned to {names(tenure.nodes)}"
+        phase, message = GangPhase.BINDING, f"pinned to {names(allocation.nodes)}"
     else:
-        phase, message = Phase.DEGRADED, f"{len(seated)} of {size} pods have a node"
-        if waiting := {pod.uid for pod in gang.at(Stage.WAITING)} - {pod.uid for pod in seated}:
+        phase, message = GangPhase.DEGRADED, f"{len(seated)} of {size} pods have a node"
+        if waiting := {pod.uid for pod in gang.at(PodStage.WAITING)} - {pod.uid for pod in seated}:
             message += f", and {len(waiting)} more wait for one"
     return _Standing(phase, message, f"{bound}/{size}", span)
 
 
-def _waiting(world: World, gang: Gang, claim: GangClaim) -> _Standing:
-    if not isinstance(want := want_of(claim, world.policies), Want):
-        return _Standing(Phase.INVALID, want)
-    waiting, pods = len(gang.at(Stage.WAITING)), f"0/{want.size}"
-    has_run = claim.status.phase in (*_HOLDING, Phase.ENDED) or any(pod.node for pod in gang.at(Stage.OVER))
+def _waiting(world: World, gang: GangState, claim: GangClaim) -> _Standing:
+    if not isinstance(want := request_of(claim, world.policies), GangRequest):
+        return _Standing(GangPhase.INVALID, want)
+    waiting, pods = len(gang.at(PodStage.WAITING)), f"0/{want.size}"
+    has_run = claim.status.phase in (*_HOLDING, GangPhase.ENDED) or any(pod.node for pod in gang.at(PodStage.OVER))
     if has_run and not waiting:
-        return _Standing(Phase.ENDED, "its pods have ended, and its nodes are free", pods)
+        return _Standing(GangPhase.ENDED, "its pods have ended, and its nodes are free", pods)
     if world.is_unreadable(gang):
-        return _Standing(Phase.INVALID, "its record in etcd cannot be read; upgrade the controller", pods)
+        return _Standing(GangPhase.INVALID, "its record in etcd cannot be read; upgrade the controller", pods)
     want = least_of(gang, want)
     if why := why_never(world, gang, want):
-        return _Standing(Phase.IMPOSSIBLE, f"even with no other job running, {why}", pods)
+        return _Standing(GangPhase.IMPOSSIBLE, f"even with no other job running, {why}", pods)
     if waiting < want.size:
         message = f"{waiting} of {want.size} pods are here"
-        if others := len(gang.at(Stage.ELSEWHERE)):
+        if others := len(gang.at(PodStage.ELSEWHERE)):
             message += f"; {others} more lack the scheduling gate {GATE}, or have another too"
-        return _Standing(Phase.GATHERING, message, pods)
-    return _Standing(Phase.QUEUED, why_not_now(world, gang, want) or "it is the turn of an earlier claim", pods)
+        return _Standing(GangPhase.GATHERING, message, pods)
+    return _Standing(GangPhase.QUEUED, why_not_now(world, gang, want) or "it is the turn of an earlier claim", pods)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from phalanx_launcher.k8s.gang.allocation import Queue, Tenure, keys_of
+from phalanx_launcher.k8s.gang.allocation import Allocation, Queue, keys_of
 from phalanx_launcher.k8s.gang.fit import objection
-from phalanx_launcher.k8s.gang.fleet import Fleet
-from phalanx_launcher.k8s.gang.model import GangClaim, Load, Needs, Pod, Policy, Stage
+from phalanx_launcher.k8s.gang.fleet import NodeInventory
+from phalanx_launcher.k8s.gang.model import GangClaim, Load, Needs, Pod, PodStage, Policy
 from phalanx_train.protocol.records import Claim
 from phalanx_train.protocol.view import Seen
 from phalanx_train.topology.tree import natural
@@ -24,32 +24,32 @@ class Counting(Enum):
 
 
 @dataclass(frozen=True)
-class Gang:
+class GangState:
     """A claim, its record and its pods. A claim that waits has no record, and a record may outlive its claim."""
 
     uid: str
     namespace: str
     name: str
     claim: GangClaim | None
-    tenure: Seen[Tenure] | None
+    allocation: Seen[Allocation] | None
     pods: Sequence[Pod]
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
-    def at(self, *stages: Stage) -> list[Pod]:
+    def at(self, *stages: PodStage) -> list[Pod]:
         return sorted((pod for pod in self.pods if pod.stage in stages), key=lambda pod: natural(pod.name))
 
     @property
     def has_run(self) -> bool:
         """Its waiting pods are replacements, in a JobSet's attempt that has begun."""
         begun = {pod.job_id for pod in self.pods if pod.ran} | {self.claim.progress.launch if self.claim else ""}
-        return any(pod.job_id and pod.job_id in begun for pod in self.pods if pod.stage is Stage.WAITING)
+        return any(pod.job_id and pod.job_id in begun for pod in self.pods if pod.stage is PodStage.WAITING)
 
 
 @dataclass(frozen=True)
 class World:
-    fleet: Fleet
+    fleet: NodeInventory
     claims: Collection[GangClaim]
     pods: Collection[Pod]
     loads: Collection[Load] = ()
@@ -61,21 +61,26 @@ class World:
     now: float = 0.0
 
     @cached_property
-    def gangs(self) -> list[Gang]:
+    def gangs(self) -> list[GangState]:
         """The oldest claim first, after the records that have lost theirs."""
         pods = defaultdict(list)
         for pod in self.pods:
             pods[pod.namespace, pod.claim].append(pod)
         records = ((seen.record, seen.revision) for seen in self.owners.values())
-        tenures = {each.uid: Seen(each, revision) for each, revision in records if isinstance(each, Tenure)}
+        allocations = {each.uid: Seen(each, revision) for each, revision in records if isinstance(each, Allocation)}
         claimed = [
-            Gang(
-                each.uid, each.namespace, each.name, each, tenures.pop(each.uid, None), pods[each.namespace, each.name]
+            GangState(
+                each.uid,
+                each.namespace,
+                each.name,
+                each,
+                allocations.pop(each.uid, None),
+                pods[each.namespace, each.name],
             )
             for each in sorted(self.claims, key=lambda claim: (claim.created, claim.namespace, claim.name))
         ]
-        left = ((uid, seen.record.namespace, seen.record.name, seen) for uid, seen in tenures.items())
-        return [Gang(uid, space, name, None, seen, pods[space, name]) for uid, space, name, seen in left] + claimed
+        left = ((uid, seen.record.namespace, seen.record.name, seen) for uid, seen in allocations.items())
+        return [GangState(uid, space, name, None, seen, pods[space, name]) for uid, space, name, seen in left] + claimed
 
     @cached_property
     def taken(self) -> frozenset[str]:
@@ -84,11 +89,11 @@ class World:
     @cached_property
     def taken_by_jobs(self) -> frozenset[str]:
         records = (seen.record for seen in self.owners.values())
-        return frozenset(node for record in records if not isinstance(record, Tenure) for node in record.nodes)
+        return frozenset(node for record in records if not isinstance(record, Allocation) for node in record.nodes)
 
-    def is_unreadable(self, gang: Gang) -> bool:
+    def is_unreadable(self, gang: GangState) -> bool:
         """It has a record, of another version's making."""
-        return gang.tenure is None and keys_of(gang.uid).claim in self.owners
+        return gang.allocation is None and keys_of(gang.uid).claim in self.owners
 
     def objections(self, pods: Iterable[Pod], counting: Counting = Counting.ALL) -> dict[str, str]:
         """By node: why it cannot take any one of these pods, or ""."""
@@ -111,8 +116,8 @@ class World:
 
     def _used(self, counting: Counting) -> dict[str, Counter[str]]:
         if counting not in self._usage:
-            tenures = (gang.tenure.record for gang in self.gangs if gang.tenure)
-            seats = {(seat.pod, seat.node) for tenure in tenures for seat in tenure.seats}
+            allocations = (gang.allocation.record for gang in self.gangs if gang.allocation)
+            seats = {(seat.pod, seat.node) for allocation in allocations for seat in allocation.seats}
             loads = (load for load in self.loads if not load.on_its_word or (load.pod, load.node) in seats)
             if counting is not Counting.ALL:
                 loads = (load for load in loads if load.daemon or (counting is Counting.NO_GANGS and not load.pod))

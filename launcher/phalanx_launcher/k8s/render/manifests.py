@@ -4,7 +4,7 @@ from typing import Any
 
 from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, GROUP, gang_claim
 from phalanx_launcher.config.pod_identity import NAME_LABEL
-from phalanx_launcher.k8s.render.order import REPLICATED_JOB, Order
+from phalanx_launcher.k8s.render.order import REPLICATED_JOB, RenderRequest
 from phalanx_launcher.k8s.render.pod import CONTAINER, pod_spec
 from phalanx_train.errors import ExitCode
 
@@ -16,7 +16,7 @@ ETCD_CLIENT_LABEL = f"{GROUP}/etcd-client"
 _RBAC = "rbac.authorization.k8s.io"
 
 
-def manifests(order: Order) -> list[Object]:
+def manifests(order: RenderRequest) -> list[Object]:
     """In the order of their creation: a pod must find its permissions and its claim."""
     flags = order.flags
     account = flags.service_account or f"{flags.name}-phalanx"
@@ -63,7 +63,7 @@ def _secret(name: str, namespace: str) -> list[Object]:
     return [_object("v1", "ServiceAccount", name, namespace, automountServiceAccountToken=False), secret]
 
 
-def _network_policy(order: Order) -> Object:
+def _network_policy(order: RenderRequest) -> Object:
     """MASTER_PORT, Gloo and NCCL take any caller."""
     flags = order.flags
     ours = {"matchLabels": {NAME_LABEL: flags.name}}
@@ -74,7 +74,7 @@ def _network_policy(order: Order) -> Object:
     return _object("networking.k8s.io/v1", "NetworkPolicy", f"{flags.name}-phalanx", flags.namespace, spec=spec)
 
 
-def _claim(order: Order) -> Object:
+def _claim(order: RenderRequest) -> Object:
     flags = order.flags
     return gang_claim(
         flags.name,
@@ -89,7 +89,7 @@ def _claim(order: Order) -> Object:
     )
 
 
-def _jobset(order: Order, account: str) -> Object:
+def _jobset(order: RenderRequest, account: str) -> Object:
     """One Job that outlives its pods: were it to fail for a dead one, all would go, and their checkpoints with them."""
     flags = order.flags
     labels, pod = {ETCD_CLIENT_LABEL: "true"}, pod_spec(order, account)

@@ -37,7 +37,7 @@ _SETTLED = {
 
 
 @dataclass(frozen=True)
-class Order:
+class RenderRequest:
     flags: Namespace  # of `render`
     run: Namespace  # of `phalanx-run`, as each pod will read them
     command: list[str]
@@ -76,7 +76,7 @@ class Order:
         return int(port) if port.isdecimal() and 0 < int(port) < 65536 else None
 
 
-def order_of(flags: Namespace) -> Order:
+def order_of(flags: Namespace) -> RenderRequest:
     command = flags.command[flags.command[:1] == ["--"] :]
     if not command:
         raise UsageError("name the script after `--`, behind any flags for phalanx-run")
@@ -87,7 +87,7 @@ def order_of(flags: Namespace) -> Order:
     if not 0 < int(least) <= int(most or least) <= MAX_NODES:
         raise UsageError(f"--nodes must be N or MIN:MAX, with 1 <= MIN <= MAX <= {MAX_NODES}, not {flags.nodes!r}")
     env = _variables(flags)
-    order = Order(flags, _as_run(command, env), command, env, _volumes(flags), int(least), int(most or least))
+    order = RenderRequest(flags, _as_run(command, env), command, env, _volumes(flags), int(least), int(most or least))
     for check in (_check_name, _check_etcd, _check_cold_dir, _check_layout, _check_run):
         check(order)
     return order
@@ -164,7 +164,7 @@ def _volumes(flags: Namespace) -> dict[str, str]:
     return volumes
 
 
-def _check_name(order: Order) -> None:
+def _check_name(order: RenderRequest) -> None:
     suffix = f"-{REPLICATED_JOB}-0-{order.pods - 1}-abcde"
     if len(order.flags.name + suffix) > _MAX_NAME:
         raise UsageError(
@@ -173,7 +173,7 @@ def _check_name(order: Order) -> None:
         )
 
 
-def _check_etcd(order: Order) -> None:
+def _check_etcd(order: RenderRequest) -> None:
     flags = order.flags
     with _environment({}):
         endpoint = Endpoint.parse(flags.etcd)
@@ -183,7 +183,7 @@ def _check_etcd(order: Order) -> None:
         raise UsageError("--etcd-ca-secret and --etcd-cert-secret are for TLS; give --etcd with etcds://")
 
 
-def _check_cold_dir(order: Order) -> None:
+def _check_cold_dir(order: RenderRequest) -> None:
     cold_dir = order.run.cold_dir
     if cold_dir is None:
         for name in ("every", "resume", "keep"):
@@ -195,7 +195,7 @@ def _check_cold_dir(order: Order) -> None:
         raise UsageError(f"--cold-dir {cold_dir} is on no --volume, so each pod would have its own and lose it")
 
 
-def _check_layout(order: Order) -> None:
+def _check_layout(order: RenderRequest) -> None:
     flags, run = order.flags, order.run
     if flags.gang_policy and not flags.gang:
         raise UsageError("--gang-policy needs --gang")
@@ -213,7 +213,7 @@ def _check_layout(order: Order) -> None:
         )
 
 
-def _check_run(order: Order) -> None:
+def _check_run(order: RenderRequest) -> None:
     conf = split_conf(order.run.rdzv_conf)
     if "password" in conf:
         raise UsageError("--rdzv-conf password would put a secret in the manifest; give --etcd-user-secret")

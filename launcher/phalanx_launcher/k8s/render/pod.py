@@ -4,7 +4,7 @@ from typing import Any
 
 from phalanx_launcher.config import pod_identity
 from phalanx_launcher.k8s.probes import LIVE, READY
-from phalanx_launcher.k8s.render.order import ETCD_USER, SECRETS, SHARED_MEMORY, Order
+from phalanx_launcher.k8s.render.order import ETCD_USER, SECRETS, SHARED_MEMORY, RenderRequest
 from phalanx_launcher.k8s.render.values import pairs
 from phalanx_train.store.secret import VARIABLE
 
@@ -15,7 +15,7 @@ CONTAINER = "node"
 _GPU = "nvidia.com/gpu"
 
 
-def pod_spec(order: Order, account: str) -> Object:
+def pod_spec(order: RenderRequest, account: str) -> Object:
     flags = order.flags
     volumes, mounts = _volumes(order)
     tolerated = dict.fromkeys([_GPU] * bool(flags.gpus) + flags.tolerate)
@@ -51,7 +51,7 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _apart(order: Order) -> Object:
+def _apart(order: RenderRequest) -> Object:
     """A Node's loss must not take both copies of a shard."""
     ours = {"matchLabels": {pod_identity.NAME_LABEL: order.flags.name}}
     term = {"labelSelector": ours, "topologyKey": "kubernetes.io/hostname"}
@@ -61,7 +61,7 @@ def _apart(order: Order) -> Object:
     return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
 
 
-def _container(order: Order, mounts: list[Object]) -> Object:
+def _container(order: RenderRequest, mounts: list[Object]) -> Object:
     flags = order.flags
 
     def probe(path: str, period: int, failures: int) -> Object:
@@ -88,7 +88,7 @@ def _container(order: Order, mounts: list[Object]) -> Object:
     )
 
 
-def _variables(order: Order) -> list[Object]:
+def _variables(order: RenderRequest) -> list[Object]:
     downward = [*pod_identity.DOWNWARD.values(), (pod_identity.POD_IP, "status.podIP")]
     variables: list[Object] = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": at}}} for name, at in downward]
     variables.append({"name": VARIABLE, "valueFrom": {"secretKeyRef": {"name": order.job_secret, "key": "token"}}})
@@ -97,7 +97,7 @@ def _variables(order: Order) -> list[Object]:
     return variables + [{"name": name, "value": _literal(value)} for name, value in order.env.items()]
 
 
-def _volumes(order: Order) -> tuple[list[Object], list[Object]]:
+def _volumes(order: RenderRequest) -> tuple[list[Object], list[Object]]:
     flags = order.flags
     # A container's own is 64 MB, too little for NCCL and for a loader's workers.
     volumes: list[Object] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]

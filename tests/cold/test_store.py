@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from phalanx_launcher.cli.main import run_operator
 from phalanx_train.checkpoint.cold.backend import Folder, open_place
 from phalanx_train.checkpoint.cold.launch import step_of
-from phalanx_train.checkpoint.cold.store import DamagedError, Shelf, Volume
+from phalanx_train.checkpoint.cold.store import ColdCheckpoint, ColdStore, DamagedError
 from phalanx_train.errors import PhalanxError, UsageError
 from tests.cold.writer import content, newest, shelve
 from tests.harness.machine import PATIENCE, ROOT
@@ -29,7 +29,7 @@ KILLER = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
 from phalanx_train.checkpoint.cold.backend import Folder
-from phalanx_train.checkpoint.cold.store import Shelf
+from phalanx_train.checkpoint.cold.store import ColdStore
 from tests.cold.writer import shelve
 root = Path(sys.argv[1])
 for moment in itertools.count():
@@ -40,7 +40,7 @@ for moment in itertools.count():
             changes = ("open", "mkdir", "write", "flush", "fsync", "replace", "link", "unlink", "rmdir")
             if event == "c_return" and function.__name__ in changes and next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
-        shelf = Shelf(Folder(root / str(moment)))
+        shelf = ColdStore(Folder(root / str(moment)))
         shelf.launch = shelf.registry.last_launch()
         sys.setprofile(die)
         shelve(shelf, 3)
@@ -51,43 +51,43 @@ for moment in itertools.count():
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    shelf = Shelf(Folder(tmp_path / "before"))
+def cold_store(tmp_path):
+    cold_store = ColdStore(Folder(tmp_path / "before"))
     for step in (1, 2):
-        shelve(shelf, step)
-    return shelf
+        shelve(cold_store, step)
+    return cold_store
 
 
-def manifest_of(shelf):
-    return shelf.place.root / shelf.folders()[0] / "manifest.json"
+def manifest_of(cold_store):
+    return cold_store.place.root / cold_store.folders()[0] / "manifest.json"
 
 
-def test_a_kill_at_any_moment_of_a_write_leaves_a_good_checkpoint(shelf, tmp_path):
+def test_a_kill_at_any_moment_of_a_write_leaves_a_good_checkpoint(cold_store, tmp_path):
     subprocess.run([sys.executable, "-c", KILLER, tmp_path], cwd=ROOT, check=True, timeout=PATIENCE)
-    steps = [newest(Shelf(Folder(tmp_path / str(moment)))) for moment in range(len(list(tmp_path.iterdir())) - 1)]
+    steps = [newest(ColdStore(Folder(tmp_path / str(moment)))) for moment in range(len(list(tmp_path.iterdir())) - 1)]
     assert len(steps) > 40 and [step for step, _ in itertools.groupby(steps)] == [2, 3]
 
 
 def test_a_bucket_keeps_two_checkpoints_and_one_manifest_wins(s3):
-    shelf = Shelf(open_place(s3.url))
-    folders = [shelve(shelf, step) for step in (1, 2, 3)]
-    assert newest(shelf) == 3 and shelf.folders() == folders[:0:-1]
-    assert not shelf.finish(folders[-1], 3, 3)
-    shelve(shelf, 4, size=40 << 20, ranks=1)  # in several parts
-    assert shelf.newest(print).shard(0).view == content(4, 0, 40 << 20)
+    cold_store = ColdStore(open_place(s3.url))
+    folders = [shelve(cold_store, step) for step in (1, 2, 3)]
+    assert newest(cold_store) == 3 and cold_store.folders() == folders[:0:-1]
+    assert not cold_store.finish(folders[-1], 3, 3)
+    shelve(cold_store, 4, size=40 << 20, ranks=1)  # in several parts
+    assert cold_store.newest(print).shard(0).view == content(4, 0, 40 << 20)
 
 
-def test_pruning_keeps_the_good_checkpoint_and_not_a_newer_damaged_one(shelf):
-    next(manifest_of(shelf).parent.glob("rank-00001*")).write_bytes(b"cut")
-    shelve(shelf, 3)
-    assert list(map(step_of, shelf.folders())) == [3, 1]
+def test_pruning_keeps_the_good_checkpoint_and_not_a_newer_damaged_one(cold_store):
+    next(manifest_of(cold_store).parent.glob("rank-00001*")).write_bytes(b"cut")
+    shelve(cold_store, 3)
+    assert list(map(step_of, cold_store.folders())) == [3, 1]
 
 
-def test_pruning_leaves_other_files_and_later_steps_alone(shelf):
+def test_pruning_leaves_other_files_and_later_steps_alone(cold_store):
     for name in ("notes", "step-1", "step-000000000009-ffffffff"):
-        (shelf.place.root / name).mkdir()
-    shelve(shelf, 3)
-    left = sorted(path.name[:17] for path in shelf.place.root.iterdir())
+        (cold_store.place.root / name).mkdir()
+    shelve(cold_store, 3)
+    left = sorted(path.name[:17] for path in cold_store.place.root.iterdir())
     assert left == ["launches", "notes", "step-000000000002", "step-000000000003", "step-000000000009", "step-1"]
 
 
@@ -103,37 +103,37 @@ def test_pruning_leaves_other_files_and_later_steps_alone(shelf):
     ],
     ids=["truncated", "missing", "no manifest", "cut manifest", "foreign", "pointing outside"],
 )
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(shelf, damage, says):
-    manifest, warnings = manifest_of(shelf), []
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(cold_store, damage, says):
+    manifest, warnings = manifest_of(cold_store), []
     damage(next(manifest.parent.glob("rank-00001*")), manifest)
-    assert newest(shelf, warnings) == 1
+    assert newest(cold_store, warnings) == 1
     assert len(warnings) == 1 and says in warnings[0] and str(manifest.parent) in warnings[0]
 
 
-def test_saved_work_is_never_dropped_in_silence(shelf):
+def test_saved_work_is_never_dropped_in_silence(cold_store):
     with pytest.raises(DamagedError, match="no cold checkpoint can be loaded"):
-        shelf.newest(print, spoilt=shelf.folders())
-    manifest_of(shelf).write_text('{"phalanx_format": 2}')
+        cold_store.newest(print, spoilt=cold_store.folders())
+    manifest_of(cold_store).write_text('{"phalanx_format": 2}')
     with pytest.raises(PhalanxError, match="has format 2, and this Phalanx reads up to 1"):
-        shelf.newest(print)
+        cold_store.newest(print)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_manifest_that_an_editor_has_saved_reads_the_same(shelf, encoding):
-    manifest = manifest_of(shelf)
+def test_a_manifest_that_an_editor_has_saved_reads_the_same(cold_store, encoding):
+    manifest = manifest_of(cold_store)
     manifest.write_text(manifest.read_text(), encoding, newline="\r\n")
-    assert newest(shelf) == 2
+    assert newest(cold_store) == 2
 
 
-def test_any_manifest_gives_a_true_checkpoint_or_a_clear_error(shelf):
-    manifest = manifest_of(shelf)
+def test_any_manifest_gives_a_true_checkpoint_or_a_clear_error(cold_store):
+    manifest = manifest_of(cold_store)
     text = manifest.read_bytes()
 
     @given(st.integers(0, len(text)), st.integers(0, 4), st.binary(max_size=4))
     def check(at, cut, junk):
         manifest.write_bytes(text[:at] + junk + text[at + cut :])
         with contextlib.suppress(PhalanxError):
-            assert newest(shelf) in (1, 2)
+            assert newest(cold_store) in (1, 2)
 
     check()
 
@@ -154,8 +154,8 @@ def test_a_checkpoint_of_version_1_exports(tmp_path, capsys):
 
 
 def test_export_reads_each_shard_of_a_stage_once(tmp_path, monkeypatch):
-    ranks, read = [], Volume.shard
-    monkeypatch.setattr(Volume, "shard", lambda volume, rank: ranks.append(rank) or read(volume, rank))
+    ranks, read = [], ColdCheckpoint.shard
+    monkeypatch.setattr(ColdCheckpoint, "shard", lambda volume, rank: ranks.append(rank) or read(volume, rank))
     kept = ROOT / "tests/cold/version-1"
     assert run_operator(["export", str(kept), str(tmp_path / "w.safetensors"), "--module=sharded"]) == 0
     assert ranks == [0, 1]
