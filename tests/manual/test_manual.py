@@ -15,7 +15,7 @@ from tests.harness.machine import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PACKAGES = ROOT / "phalanx_train", ROOT / "launcher/phalanx_launcher"
-REFERENCE = (ROOT / "docs/flags.md").read_text()
+REFERENCE = (ROOT / "docs/reference.md").read_text()
 SECTIONS = dict(re.findall(r"^## `(.+?)`\n(.*?)(?=^#|\Z)", REFERENCE, re.MULTILINE | re.DOTALL))
 
 
@@ -60,7 +60,7 @@ def test_the_reference_has_every_variable():
 
 
 def test_the_manual_has_every_key_of_rdzv_conf():
-    text = REFERENCE + (ROOT / "docs/trust.md").read_text()
+    text = REFERENCE + (ROOT / "docs/running.md").read_text()
     assert [key for key in (*settings._OPTIONS, *CONF_KEYS) if f"`{key}`" not in text] == []
 
 
