@@ -5,8 +5,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
-from phalanx_launcher.cli import defrag, drain, drill, export, k8s, plan, report, sim, status, stop, topology
+from phalanx_launcher.cli import defrag, drain, drill, export, k8s, plan, report, status, stop, topology
 from phalanx_launcher.cli.doctor import command as doctor
+from phalanx_launcher.cli.sim import command as sim
 from phalanx_launcher.config import pod_identity
 from phalanx_train import __version__
 from phalanx_train.errors import UsageError

@@ -1,5 +1,1 @@
-"""`phalanx sim`."""
-
-from phalanx_launcher.cli.sim.flags import register
-
-__all__ = ["register"]
+"""`phalanx sim`: its flags, and how its results are shown. The simulations are in `phalanx_train.sim`."""

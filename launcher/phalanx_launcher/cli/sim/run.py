@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from phalanx_launcher.cli.sim import plots, views
-from phalanx_launcher.cli.sim.flags import MAX_NODES
 from phalanx_launcher.cli.sim.report import SimReport, show
 from phalanx_launcher.cli.topology import read_nodes
 from phalanx_train.errors import ExitCode, UsageError
+from phalanx_train.sim import MAX_NODES
 from phalanx_train.sim.ettr import GPU_MTBF, HOUR, Regime
 from phalanx_train.sim.experiments import draw, residue, run_experiments
 from phalanx_train.sim.fleet import Fleet, node_wide_tp, populate, reference_tree

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from phalanx_train.errors import ExitCode
-
-MAX_NODES = 131_072
+from phalanx_train.sim import MAX_NODES
 
 
 def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
