@@ -13,7 +13,7 @@ from transformers.utils.hub import cached_file
 
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
-from phalanx_train.worker.digests import checksum
+from phalanx_train.worker.drill.digests import checksum
 
 _WRAPPING = re.compile(r"^base_model\.(model\.)?|\b(base_layer|original_module|_orig_mod)\.")
 

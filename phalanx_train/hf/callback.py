@@ -14,7 +14,8 @@ from phalanx_train.hf.objects import PROGRESS, check_supported, objects_of
 from phalanx_train.hf.progress import TrainerProgress
 from phalanx_train.hf.saves import Saves
 from phalanx_train.hf.stub import Stub
-from phalanx_train.worker import random_state, session
+from phalanx_train.worker import session
+from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.state import State
 
 log = logging.getLogger(__name__)

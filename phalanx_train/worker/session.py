@@ -29,26 +29,26 @@ from phalanx_train.ipc.link import (
     Passed,
     Welcome,
 )
-from phalanx_train.worker import fence, random_state
-from phalanx_train.worker.attributes import ModuleAttributes
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import Checks
 from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
-from phalanx_train.worker.comm_hooks import CommHooks
-from phalanx_train.worker.generators import Generators
-from phalanx_train.worker.gradients import Gradients
-from phalanx_train.worker.last_step import LastStep
+from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents.attributes import ModuleAttributes
+from phalanx_train.worker.contents.comm_hooks import CommHooks
+from phalanx_train.worker.contents.gradients import Gradients
+from phalanx_train.worker.contents.tracked import TrackedObjects
+from phalanx_train.worker.contents.weights import weights_of
 from phalanx_train.worker.loaders.iterators import Iterators
-from phalanx_train.worker.overrides import Overrides
-from phalanx_train.worker.reader import CheckpointReader
-from phalanx_train.worker.restore import restore
-from phalanx_train.worker.rewind import rewind
-from phalanx_train.worker.schedule import Schedule
+from phalanx_train.worker.progress import fence
+from phalanx_train.worker.progress.stopwatch import Stopwatch
+from phalanx_train.worker.restore.load import restore
+from phalanx_train.worker.restore.overrides import Overrides
+from phalanx_train.worker.restore.reader import CheckpointReader
+from phalanx_train.worker.restore.rewind import rewind
+from phalanx_train.worker.scheduling.last_step import LastStep
+from phalanx_train.worker.scheduling.schedule import Schedule
 from phalanx_train.worker.signals import StopSignals
-from phalanx_train.worker.snapshot import Snapshotter
-from phalanx_train.worker.stopwatch import Stopwatch
-from phalanx_train.worker.tracked import TrackedObjects
-from phalanx_train.worker.weights import weights_of
+from phalanx_train.worker.snapshot.snapshotter import Snapshotter
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
@@ -118,7 +118,7 @@ class Session:
         self.gradients = Gradients(
             lambda: weights_of(tracked.held), optimizers, lambda: not own_loop or source.mentions("zero_grad")
         )
-        generators = Generators(source.variables(stack(maker)), tracked.held)
+        generators = random_state.Generators(source.variables(stack(maker)), tracked.held)
         release(stack(maker))
         iterators = Iterators(objects, source.skips, self._rewind_same_launch if own_loop else None, own_loop)
         if self._welcome.resizable:

@@ -11,10 +11,11 @@ from typing import Any
 
 from phalanx_train.compat import features
 from phalanx_train.errors import StateError
-from phalanx_train.worker import digests, drill, session
+from phalanx_train.worker import session
 from phalanx_train.worker.batches.iterables import Batches, Epochs
 from phalanx_train.worker.batches.position import Position
-from phalanx_train.worker.tracked import check_saveable
+from phalanx_train.worker.contents.tracked import check_saveable
+from phalanx_train.worker.drill import digests, hook
 
 _READ_BY = 3  # the commit by which a loop has asked where it is
 
@@ -45,8 +46,8 @@ class State:
             step = self._session.open(self, objects, self._position, sys._getframe(1), self._runs_own_loop)
         self._restored = step is not None
         self._step, self._was_read = step or 0, False
-        drilled = self._session and drill.DRILL_VARIABLE in os.environ
-        self._drill = drill.Hook(self._step, lambda: digests.digest(objects)) if drilled else None
+        drilled = self._session and hook.DRILL_VARIABLE in os.environ
+        self._drill = hook.Hook(self._step, lambda: digests.digest(objects)) if drilled else None
 
     @property
     def restored(self) -> bool:

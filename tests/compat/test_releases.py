@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from phalanx_train.compat import features, versions
 from phalanx_train.errors import StateError
-from phalanx_train.worker.tracked import check_saveable
+from phalanx_train.worker.contents.tracked import check_saveable
 from tests.harness.machine import ROOT
 from tests.harness.releases import RELEASE
 from tests.worker.inline import configure
@@ -138,7 +138,7 @@ def test_without_the_dispatchers_names_a_state_trains_with_no_fence(job):
 def test_an_overload_that_a_newer_torch_adds_to_a_collective_is_fenced_too(job):
     (job.folder / "newer.py").write_text(
         "import pytest, torch\n"
-        "from phalanx_train.ipc import control; from phalanx_train.worker import fence\n"
+        "from phalanx_train.ipc import control; from phalanx_train.worker.progress import fence\n"
         "library = torch.library.Library('c10d', 'FRAGMENT')\n"
         "library.define('allreduce_.newer(Tensor x) -> Tensor')\n"
         "library.impl('allreduce_.newer', torch.neg, 'CPU')\n"

@@ -9,7 +9,7 @@ from phalanx_launcher.cli.doctor import children, ranks, snapshot
 from phalanx_launcher.cli.doctor.checks import Examination, Subject
 from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Fact, Finding
 from phalanx_train.compat import abort
-from phalanx_train.worker.copier import CudaCopier
+from phalanx_train.worker.snapshot.copier import CudaCopier
 from tests.gpu.device import needs_cuda
 from tests.harness.machine import PATIENCE
 from tests.harness.nvml import FakeNvml
@@ -51,11 +51,11 @@ FAULTS = {
         *("job", "failed", "did not resume"),
     ),
     "fence-is-open": (
-        *("phalanx_train.worker.fence", "module.arm = lambda *_, **__: None"),
+        *("phalanx_train.worker.progress.fence", "module.arm = lambda *_, **__: None"),
         *("fence", "warning", "all_reduce still ran"),
     ),
     "copy-is-wrong": (
-        *("phalanx_train.worker.copier", "module._copy = lambda *_: None"),
+        *("phalanx_train.worker.snapshot.copier", "module._copy = lambda *_: None"),
         *("snapshot", "failed", "not exact"),
     ),
     "a-rank-dies": (

@@ -10,8 +10,8 @@ from phalanx_launcher.cli.drill import gpus
 from phalanx_launcher.cli.drill.faults import Aim, Kind, PlannedFault, TooShortError, Wish, aimed, schedule
 from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import UsageError
-from phalanx_train.worker.digests import digest
-from phalanx_train.worker.drill import Committed, Stop
+from phalanx_train.worker.drill.digests import digest
+from phalanx_train.worker.drill.hook import Committed, Stop
 
 
 class Holder:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from phalanx_train.worker import checksums, sharing
+from phalanx_train.worker.snapshot import checksums, sharing
 from tests.gpu.device import DEVICE
 
 pytestmark = pytest.mark.gpu

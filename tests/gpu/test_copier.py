@@ -13,8 +13,8 @@ from torch import nn
 
 from phalanx_train.compat import cuda
 from phalanx_train.shards.tree import flatten
-from phalanx_train.worker import checksums
-from phalanx_train.worker.copier import CopyOutcome, CudaCopier, Steady
+from phalanx_train.worker.snapshot import checksums
+from phalanx_train.worker.snapshot.copier import CopyOutcome, CudaCopier, Steady
 from tests.gpu.device import DEVICE, needs_cuda
 from tests.scripts.gpus import gpu_for
 
@@ -164,8 +164,8 @@ def test_memory_that_cannot_be_pinned_is_filled_all_the_same(monkeypatch, caplog
         rank.copier.prepare(rank, memory)  # CUDA refuses to pin it again
     else:
         monkeypatch.setattr(rank.gpu, "pin", lambda *_: "out of memory (2)")
-    monkeypatch.setattr("phalanx_train.worker.copier.log.handlers", [caplog.handler])
-    monkeypatch.setattr("phalanx_train.worker.copier.log.propagate", False)
+    monkeypatch.setattr("phalanx_train.worker.snapshot.copier.log.handlers", [caplog.handler])
+    monkeypatch.setattr("phalanx_train.worker.snapshot.copier.log.propagate", False)
     for _ in range(2):
         rank.copier.prepare(rank, memory)
     rank.views = {path: torch.zeros_like(view) for path, view in rank.views.items()}
@@ -194,7 +194,7 @@ def test_a_gpu_that_fills_up_during_the_copy_leaves_the_check_to_the_host(monkey
     rank = Rank()
     write = through_data(rank)
     write()
-    monkeypatch.setattr("phalanx_train.worker.copier._Transfer._send_staged", refuse)
+    monkeypatch.setattr("phalanx_train.worker.snapshot.copier._Transfer._send_staged", refuse)
     rank.gpu.hold()
     rank.begin()
     if expected is CopyOutcome.TORN:
@@ -218,7 +218,7 @@ def test_the_cost_includes_the_time_on_the_training_stream(monkeypatch):
         torch.cuda._sleep(400_000_000) if DEVICE == "cuda" else time.sleep(0.1)  # cycles: over 0.1 s
 
     rank = Rank()
-    monkeypatch.setattr("phalanx_train.worker.copier._queue", slow)
+    monkeypatch.setattr("phalanx_train.worker.snapshot.copier._queue", slow)
     rank.copier.copy({}, {}, lambda _: None)
     rank.copier.join()
     assert rank.copier.cost >= 0.1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from phalanx_train.shards.tree import flatten, unflatten
-from phalanx_train.worker import random_state
+from phalanx_train.worker.contents import random_state
 from tests.gpu.device import DEVICE
 
 pytestmark = pytest.mark.gpu

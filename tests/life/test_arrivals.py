@@ -9,7 +9,7 @@ import torch
 
 from phalanx_train.compat import streams
 from phalanx_train.ipc.control import SLOTS, ControlPage
-from phalanx_train.worker.arrivals import Arrivals, gpu_of
+from phalanx_train.worker.progress.arrivals import Arrivals, gpu_of
 from tests.harness.machine import ROOT, tool
 
 
@@ -114,7 +114,7 @@ def test_the_rank_whose_gpu_is_stuck_is_named_and_not_the_one_that_waits_to_log_
         import ctypes, os, threading
         import torch, torch.distributed as dist
         from phalanx_train.compat import streams
-        from phalanx_train.worker import fence
+        from phalanx_train.worker.progress import fence
         streams._DRIVER, streams.current_stream, fence.gpu_of = {library!r}, lambda _: 0, lambda _: 0
         rank = int(os.environ["RANK"])
         dist.init_process_group("gloo")

@@ -156,7 +156,7 @@ def test_a_watched_cold_worker_keeps_its_own_path_and_sitecustomize(job):
         "assert importlib.util.find_spec('torch') and 'torch' not in sys.modules\n"
         "import torch\n"
         "assert sitecustomize.OURS and os.environ['PYTHONPATH'] == sys.argv[1]\n"
-        "assert sys.modules['phalanx_train.worker.fence']._armed\n"
+        "assert sys.modules['phalanx_train.worker.progress.fence']._armed\n"
     )
     path = os.pathsep.join([str(job.folder), *filter(None, [os.environ.get("PYTHONPATH")])])
     job.configure(job.folder / "train.py", path, hang_timeout=60, no_warm_start=True)

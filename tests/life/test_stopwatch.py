@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from phalanx_launcher.agent.stragglers import stragglers
 from phalanx_train.ipc.control import ControlPage
-from phalanx_train.worker import stopwatch
+from phalanx_train.worker.progress import stopwatch
 
 
 @pytest.mark.parametrize(

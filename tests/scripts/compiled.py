@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch._dynamo.convert_frame import ConvertFrame
 
 from phalanx_train.ipc.control import ControlPage
-from phalanx_train.worker import fence
+from phalanx_train.worker.progress import fence
 
 
 def step(tensor):

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from phalanx_train.worker.gpu import CudaGpu
+from phalanx_train.worker.snapshot.gpu import CudaGpu
 
 _CYCLES = 2_000_000_000  # in a second, on a fast GPU
 _PATIENCE = 60

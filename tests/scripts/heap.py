@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from phalanx_train.worker.heap import room_for_a_step
+from phalanx_train.worker.restore.load import room_for_a_step
 
 layers = [torch.nn.Linear(512, 512, bias=False) for _ in range(16)]
 optimizer = torch.optim.SGD([*(each.weight for each in layers), *torch.nn.LazyLinear(1).parameters()])

@@ -14,8 +14,8 @@ from probe import point
 from torch import nn
 
 import phalanx_train as phalanx
-from phalanx_train.worker import snapshot
-from phalanx_train.worker.copier import CudaCopier
+from phalanx_train.worker.snapshot import snapshotter
+from phalanx_train.worker.snapshot.copier import CudaCopier
 
 device, kind, steps, habits = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4:]
 if "plain" in habits:
@@ -27,7 +27,7 @@ torch.use_deterministic_algorithms(True)
 join_group(device)
 rank, gpu = dist.get_rank(), gpu_for(device)
 if device == "cpu" or habits:  # or else all is as a user has it
-    snapshot.copier_for = lambda _, optimizers: CudaCopier(gpu, optimizers)
+    snapshotter.copier_for = lambda _, optimizers: CudaCopier(gpu, optimizers)
 
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(16, 300), nn.Dropout(0.2), nn.Tanh(), nn.Linear(300, 301), nn.Linear(301, 16)).to(device)

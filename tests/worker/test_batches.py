@@ -27,8 +27,8 @@ from tqdm import tqdm
 
 from phalanx_train.errors import StateError
 from phalanx_train.shards import tree
-from phalanx_train.worker import random_state
 from phalanx_train.worker.batches.position import Position
+from phalanx_train.worker.contents import random_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|pin_memory|worker processes)")
 

@@ -10,7 +10,7 @@ from torch.optim import optimizer
 import phalanx_train as phalanx
 from phalanx_train.worker.checks.script import EARLY, Checks
 from phalanx_train.worker.checks.source import ScriptAnalysis
-from phalanx_train.worker.tracked import TrackedObjects
+from phalanx_train.worker.contents.tracked import TrackedObjects
 from tests.worker.inline import script
 
 

@@ -17,7 +17,7 @@ import phalanx_train as phalanx
 from phalanx_train.compat import dataloaders
 from phalanx_train.errors import StateError
 from phalanx_train.shards import tree
-from phalanx_train.worker import random_state
+from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.loaders.iterators import Iterators, exempt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

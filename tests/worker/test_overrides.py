@@ -6,8 +6,8 @@ import copy
 import pytest
 import torch
 
-from phalanx_train.worker.overrides import Overrides
-from phalanx_train.worker.tracked import TrackedObjects, load_into, state_of
+from phalanx_train.worker.contents.tracked import TrackedObjects, load_into, state_of
+from phalanx_train.worker.restore.overrides import Overrides
 
 
 def script(lr=0.1, betas=(0.9, 0.99), gamma=0.5, clip=1.0, token="one"):

@@ -16,10 +16,10 @@ from phalanx_train.compat import linux
 from phalanx_train.shards.gather import Shard
 from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata
 from phalanx_train.shards.tree import flatten
-from phalanx_train.worker.digests import digest
-from phalanx_train.worker.restore import restore
-from phalanx_train.worker.rewind import rewind
-from phalanx_train.worker.tracked import TrackedObjects, check_saveable
+from phalanx_train.worker.contents.tracked import TrackedObjects, check_saveable
+from phalanx_train.worker.drill.digests import digest
+from phalanx_train.worker.restore.load import restore
+from phalanx_train.worker.restore.rewind import rewind
 from tests.harness.releases import RELEASE
 
 

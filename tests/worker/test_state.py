@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import phalanx_train as phalanx
-from phalanx_train.worker import fence
+from phalanx_train.worker.progress import fence
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import PATIENCE
 

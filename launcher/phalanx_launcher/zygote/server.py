@@ -64,7 +64,7 @@ def main() -> None:
         worker.execute(launch.command, os.environ, launch.watched)
     page = ControlPage(page_fd)
     if zygote.config.fence:
-        sys.modules["phalanx_train.worker.fence"].arm(page, epoch, local_rank)
+        sys.modules["phalanx_train.worker.progress.fence"].arm(page, epoch, local_rank)
     if launch.watched:
         page.offer_stacks(local_rank)
     worker.interpret(launch.command, zygote.preloaded, reports, launch.watched)
@@ -98,7 +98,7 @@ class _Zygote:
         if self.config.warm:
             self._preload([*CORE])
             if self.config.fence and not self._cold_because:
-                importlib.import_module("phalanx_train.worker.fence").install()
+                importlib.import_module("phalanx_train.worker.progress.fence").install()
         self._send(Ready())
         while True:
             if self._import_trace and self._trial_import is None:

@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.batches.draws import RandomStream, mix, number_of, origin_of, own_generator
-from phalanx_train.worker.holdings import GENERATORS
+from phalanx_train.worker.contents.holdings import GENERATORS
 from phalanx_train.worker.loaders.draws import is_own
 from phalanx_train.worker.loaders.kinds import length as length_of
 

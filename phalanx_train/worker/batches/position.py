@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker import random_state
 from phalanx_train.worker.batches.draws import mix
 from phalanx_train.worker.batches.iterables import Batches, Epochs, Pass
 from phalanx_train.worker.batches.order import PassProgress
 from phalanx_train.worker.batches.sources import BatchSource, adopt, describe, source_of
+from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.loaders.leftovers import Leftovers, SamplerAttributes
-from phalanx_train.worker.phases import Phases
+from phalanx_train.worker.restore.phases import Phases
 
 _APART = -1  # the slot of a pass that is run again after a resume, and is not saved
 

@@ -23,7 +23,7 @@ from phalanx_train.worker.batches.order import (
     set_epoch,
     stream_for,
 )
-from phalanx_train.worker.holdings import is_stateful
+from phalanx_train.worker.contents.holdings import is_stateful
 from phalanx_train.worker.loaders import draws, streams
 from phalanx_train.worker.loaders.iterators import exempt
 from phalanx_train.worker.loaders.kinds import length as length_of

@@ -27,7 +27,7 @@ from phalanx_train.worker.checks.updates import (
     updated_by,
 )
 from phalanx_train.worker.checks.uses import Uses, is_phase, keeps_weights
-from phalanx_train.worker.holdings import SCALARS
+from phalanx_train.worker.contents.holdings import SCALARS
 
 
 def check(loops: list[Loop], source: ScriptAnalysis) -> bool:

@@ -24,9 +24,9 @@ from phalanx_train.worker.checks.updates import (
     updated_by,
 )
 from phalanx_train.worker.checks.uses import Owner, Uses, is_phase
-from phalanx_train.worker.holdings import SCALARS
-from phalanx_train.worker.tensors import version
-from phalanx_train.worker.variables import Variables
+from phalanx_train.worker.contents.holdings import SCALARS
+from phalanx_train.worker.contents.tensors import version
+from phalanx_train.worker.contents.variables import Variables
 
 _DATA = (*SCALARS, list, deque, torch.Tensor, np.ndarray, np.number)
 _SAMPLED_ELEMENTS = 1024

@@ -14,11 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from phalanx_train.compat.modules import is_initialized
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.source import ScriptAnalysis
-from phalanx_train.worker.copies import Copies, Sample, Unsaved, differs, sample
+from phalanx_train.worker.contents.copies import Copies, Sample, Unsaved, differs, sample
+from phalanx_train.worker.contents.optimizers import parameters_of
+from phalanx_train.worker.contents.tracked import TrackedObjects
+from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.exemptions import all_untracked, is_untracked
-from phalanx_train.worker.optimizers import parameters_of
-from phalanx_train.worker.tracked import TrackedObjects
-from phalanx_train.worker.weights import address
 
 _SEARCH_SHARE = 0.001  # of the time may go to searching the heap, once the number of steps no longer doubles quickly
 _SECOND_STEP = 2  # a module that has changed in both is refused; one that changes later is saved by its name

@@ -11,9 +11,9 @@ from phalanx_train.worker.checks.counters import Counters
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.source import ScriptAnalysis, stack
-from phalanx_train.worker.copies import Copies
-from phalanx_train.worker.tracked import TrackedObjects
-from phalanx_train.worker.variables import Variables
+from phalanx_train.worker.contents.copies import Copies
+from phalanx_train.worker.contents.tracked import TrackedObjects
+from phalanx_train.worker.contents.variables import Variables
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
 _SHARE = 0.002  # of the time may go to looking for objects at later snapshots

@@ -22,10 +22,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from phalanx_train.compat.modules import submodule_slots
+from phalanx_train.worker.contents.holdings import SCALARS
+from phalanx_train.worker.contents.tensors import is_plain
+from phalanx_train.worker.contents.weights import tensors_in
 from phalanx_train.worker.exemptions import is_untracked
-from phalanx_train.worker.holdings import SCALARS
-from phalanx_train.worker.tensors import is_plain
-from phalanx_train.worker.weights import tensors_in
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _COUNTS = re.compile(r"t?range|count|epochs")

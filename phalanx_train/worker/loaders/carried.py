@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from phalanx_train.compat import dataloaders
-from phalanx_train.worker.holdings import GENERATORS, is_stateful
+from phalanx_train.worker.contents.holdings import GENERATORS, is_stateful
 from phalanx_train.worker.loaders import draws, kinds
 from phalanx_train.worker.loaders.frames import Path, ScriptFrames, variables_at_start
 from phalanx_train.worker.loaders.leftovers import Leftovers, SamplerAttributes

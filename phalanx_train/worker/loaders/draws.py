@@ -14,8 +14,8 @@ import numpy as np
 import torch
 import xxhash
 
-from phalanx_train.worker import random_state
-from phalanx_train.worker.holdings import GENERATORS, SCALARS
+from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 
 WATCHED_BATCHES = 8  # a data set that has drawn nothing in so many is taken never to draw
 _DEPTH, _MAX_ITEMS, _MAX_OBJECTS = 12, 256, 5000  # of the search in a data set. A longer collection is its data

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from phalanx_train.worker.checks.source import release, stack
-from phalanx_train.worker.holdings import SCALARS, items_of
+from phalanx_train.worker.contents.holdings import SCALARS, items_of
 
 Path = tuple[str, ...]  # a variable, and the attributes and keys that lead on from it
 

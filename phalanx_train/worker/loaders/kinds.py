@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, RandomSampler
 
 from phalanx_train.compat.dataloaders import base, index_sampler
-from phalanx_train.worker.holdings import GENERATORS
+from phalanx_train.worker.contents.holdings import GENERATORS
 from phalanx_train.worker.loaders import draws, leftovers
 
 

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from phalanx_train.errors import StateError
 from phalanx_train.shards import tree
+from phalanx_train.worker.contents.holdings import is_stateful
 from phalanx_train.worker.exemptions import is_untracked
-from phalanx_train.worker.holdings import is_stateful
 
 # By attribute: the digests of its value as the script made it and as the last pass left it, and the latter value.
 Leftovers = dict[str, tuple[bytes, bytes, Any]]

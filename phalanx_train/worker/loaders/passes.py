@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 
 from phalanx_train.compat import dataloaders
-from phalanx_train.worker.holdings import is_stateful
+from phalanx_train.worker.contents.holdings import is_stateful
 from phalanx_train.worker.loaders import draws, kinds, leftovers
 
 # Who brings a resumed pass to its place: the loader, its data set or sampler; the script; or Phalanx.

@@ -77,7 +77,7 @@ def check_fence(gpus: int) -> Reports:
     yield rank.first_group("fence")
     rank.form()
     yield CheckStage("fence", "installing the fence", "upgrade Phalanx, or launch with --no-fence", CheckStatus.WARNING)
-    from phalanx_train.worker import fence
+    from phalanx_train.worker.progress import fence
 
     fence.arm(page, epoch=1)
     yield CheckStage("fence", "passing collectives through the fence", "upgrade Phalanx, or launch with --no-fence")

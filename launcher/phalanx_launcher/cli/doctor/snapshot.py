@@ -4,7 +4,7 @@ import torch
 
 from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Finding, Reports, require
 from phalanx_train.shards.buffer import Buffer
-from phalanx_train.worker.copier import CopyOutcome, copier_for
+from phalanx_train.worker.snapshot.copier import CopyOutcome, copier_for
 
 _ELEMENTS = 1 << 22
 _STEPS = 4  # the copier takes to its side stream only once it has watched a step

@@ -21,7 +21,7 @@ from phalanx_launcher.cli.drill.run import DrillRun
 from phalanx_launcher.util.processes import adopt_orphans
 from phalanx_train.errors import ExitCode, PhalanxError, UsageError
 from phalanx_train.util.aio import Notifier
-from phalanx_train.worker.drill import WRITTEN
+from phalanx_train.worker.drill.hook import WRITTEN
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from phalanx_launcher.cli.drill.report import Difference
-from phalanx_train.worker.drill import GENERATORS, Digests, Footprint, read_trail
+from phalanx_train.worker.drill.hook import GENERATORS, Digests, Footprint, read_trail
 
 
 class EpochTrail(NamedTuple):

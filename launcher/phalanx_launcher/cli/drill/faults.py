@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from phalanx_train.worker.drill import Committed, Stop
+from phalanx_train.worker.drill.hook import Committed, Stop
 
 
 class Kind(StrEnum):

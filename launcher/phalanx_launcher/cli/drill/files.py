@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from phalanx_launcher.cli.drill import formats
 from phalanx_launcher.cli.drill.report import FileDifference
-from phalanx_train.worker.drill import WRITTEN, Digests
+from phalanx_train.worker.drill.hook import WRITTEN, Digests
 
 _MAX_ENTRIES = 20_000  # a data set may lie here too
 _SCRATCH = re.compile(r"(^|/)(__pycache__|\.cache|\.git|\.nv|\.triton|torchinductor_[^/]*)/|\.(lock|tmp|pid)$")

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import xxhash
 
-from phalanx_train.worker.drill import Digests
+from phalanx_train.worker.drill.hook import Digests
 
 _MAX_JSON_BYTES = 16 << 20
 _MAX_SHOWN = 40  # characters of a value that stands for itself
@@ -98,7 +98,7 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, int | str]]:
             if not _MEASURED.search(str(key)) or _holds_tensors(item):
                 yield from _entries(f"{path}/{key}" if path else str(key), item)
     elif _holds_tensors(value):
-        from phalanx_train.worker.digests import checksum
+        from phalanx_train.worker.drill.digests import checksum
 
         yield path or "value", checksum(path, value)
     else:

@@ -16,7 +16,7 @@ import msgspec
 
 from phalanx_train.ipc.link import socket_address
 from phalanx_train.util.aio import Notifier, Tasks
-from phalanx_train.worker.drill import Committed, DrillOrder, Opened, Reached, Stop
+from phalanx_train.worker.drill.hook import Committed, DrillOrder, Opened, Reached, Stop
 
 _CREDENTIALS = struct.Struct("3i")
 

@@ -18,7 +18,7 @@ from phalanx_train.protocol import records
 from phalanx_train.protocol.records import Phase
 from phalanx_train.protocol.view import View
 from phalanx_train.util.aio import Notifier, Tasks
-from phalanx_train.worker.drill import DRILL_VARIABLE
+from phalanx_train.worker.drill.hook import DRILL_VARIABLE
 
 log = logging.getLogger(__name__)
 

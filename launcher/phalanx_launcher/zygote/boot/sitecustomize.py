@@ -37,7 +37,7 @@ class _AfterTorch:
                 with contextlib.suppress(ImportError, KeyError):  # a wrapper may have dropped our variables
                     importlib.import_module("phalanx_train.compat.default_group").install(self._launched)
                     if self._is_watched:
-                        importlib.import_module("phalanx_train.worker.watch").watch()
+                        importlib.import_module("phalanx_train.worker.cold_start").watch()
 
             spec.loader.exec_module = execute_then_hook  # type: ignore[method-assign]
         return spec
@@ -50,7 +50,7 @@ def _report_errors() -> None:
     def report_then_shut_down() -> None:
         if hasattr(sys, "last_value"):
             with contextlib.suppress(Exception):
-                importlib.import_module("phalanx_train.worker.uncaught").report(launched)
+                importlib.import_module("phalanx_train.worker.cold_start").report_uncaught(launched)
         if shutdown:
             shutdown()
 

@@ -5,17 +5,17 @@ import logging
 from collections.abc import Callable
 from types import FrameType
 
-from phalanx_train.worker import deferral
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import EARLY, Checks
 from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
 from phalanx_train.worker.checks.unset import is_read_after
-from phalanx_train.worker.deferral import DataPosition, Deferral
-from phalanx_train.worker.gradients import Gradients
-from phalanx_train.worker.last_step import LastStep
+from phalanx_train.worker.contents.gradients import Gradients
+from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.loaders.iterators import Iterators
-from phalanx_train.worker.snapshot import Captured, Snapshotter
-from phalanx_train.worker.tracked import TrackedObjects
+from phalanx_train.worker.scheduling import deferral
+from phalanx_train.worker.scheduling.deferral import DataPosition, Deferral
+from phalanx_train.worker.scheduling.last_step import LastStep
+from phalanx_train.worker.snapshot.snapshotter import Captured, Snapshotter
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import torch
 from phalanx_train.compat import dispatcher, features, timeouts
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import ControlPage, WorkerCounters
-from phalanx_train.worker.arrivals import Arrivals, gpu_of
-from phalanx_train.worker.stopwatch import Stopwatch
+from phalanx_train.worker.progress.arrivals import Arrivals, gpu_of
+from phalanx_train.worker.progress.stopwatch import Stopwatch
 
 _NOT_COLLECTIVES = {"check_for_nan"}
 _EXCHANGES = ("send", "recv")  # in which ranks need not keep step

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from phalanx_train.errors import StateError
+from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.exemptions import is_untracked
-from phalanx_train.worker.tensors import version
 
 _SMALL_ELEMENTS = 1 << 16  # up to this size a copy is kept to compare with, since a write through `.data` is not seen
 _MOST_ELEMENTS = 1 << 22  # of one that began as None. A larger one is an activation that is kept to be looked at

@@ -9,11 +9,11 @@ from phalanx_train.compat.dtensors import empty_beside, is_dtensor
 from phalanx_train.shards.gather import SavedTensor, Shard
 from phalanx_train.shards.kinds import TENSOR_KINDS, Parts, tensor_parts
 from phalanx_train.shards.layout import OWN, TensorMetadata
-from phalanx_train.worker.holdings import at, label, members
-from phalanx_train.worker.optimizers import parameters_of
-from phalanx_train.worker.structure import mismatch
-from phalanx_train.worker.tensors import is_plain, is_stock, is_writable
-from phalanx_train.worker.tracked import TrackedObjects, buffers_in, state_of
+from phalanx_train.worker.contents.holdings import at, label, members
+from phalanx_train.worker.contents.optimizers import parameters_of
+from phalanx_train.worker.contents.structure import mismatch
+from phalanx_train.worker.contents.tensors import is_plain, is_stock, is_writable
+from phalanx_train.worker.contents.tracked import TrackedObjects, buffers_in, state_of
 
 
 class Targets:

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import parameter_slots
-from phalanx_train.worker.optimizers import parameters_of
+from phalanx_train.worker.contents.optimizers import parameters_of
 
 
 def address(tensor: torch.Tensor) -> tuple[int, int] | None:

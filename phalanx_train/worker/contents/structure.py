@@ -25,10 +25,10 @@ from phalanx_train.compat.modules import (
 from phalanx_train.errors import StateError
 from phalanx_train.shards.gather import SavedTensor
 from phalanx_train.shards.kinds import Parts, is_code, name_of
+from phalanx_train.worker.contents.holdings import at, label, members, places
+from phalanx_train.worker.contents.optimizers import is_zero, parameters_of, unwrapped
+from phalanx_train.worker.contents.tensors import fill, is_plain, version
 from phalanx_train.worker.exemptions import all_untracked
-from phalanx_train.worker.holdings import at, label, members, places
-from phalanx_train.worker.optimizers import is_zero, parameters_of, unwrapped
-from phalanx_train.worker.tensors import fill, is_plain, version
 
 _SMALL_ELEMENTS = 1024  # an unlisted buffer up to this size is always saved, since a write through `.data` is not seen
 _NUMBERS = (bool, int, float)

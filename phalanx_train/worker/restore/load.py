@@ -1,8 +1,9 @@
 """Loads a checkpoint into the script's objects, in place, whatever the world size that saved it."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,15 +15,18 @@ from phalanx_train.shards.gather import ChunkRequest, dispute, gather
 from phalanx_train.shards.layout import OWN, ChunkMetadata
 from phalanx_train.shards.tree import flatten
 from phalanx_train.util.garbage import uncollected
-from phalanx_train.worker import random_state, sharing
-from phalanx_train.worker.heap import room_for_a_step
-from phalanx_train.worker.holdings import at
-from phalanx_train.worker.optimizers import is_zero, zero_share
-from phalanx_train.worker.reader import CheckpointReader
-from phalanx_train.worker.structure import mismatch
-from phalanx_train.worker.targets import Targets
-from phalanx_train.worker.tensors import fill
-from phalanx_train.worker.tracked import TrackedObjects, load_into, state_of
+from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents.holdings import at
+from phalanx_train.worker.contents.optimizers import is_zero, zero_share
+from phalanx_train.worker.contents.structure import mismatch
+from phalanx_train.worker.contents.tensors import fill
+from phalanx_train.worker.contents.tracked import TrackedObjects, load_into, state_of
+from phalanx_train.worker.restore.reader import CheckpointReader
+from phalanx_train.worker.restore.targets import Targets
+from phalanx_train.worker.snapshot import sharing
+
+_COPIES = 3  # of a parameter's size: its gradient, its place in DDP's buckets, and one for passing results
+_LARGEST = 32 << 20  # glibc keeps nothing larger on the heap
 
 
 @uncollected()
@@ -120,3 +124,21 @@ def _load(
         if isinstance(error, RuntimeError) and "in loading state_dict" not in str(error):
             raise
         raise mismatch(f"{name} refused it ({type(error).__name__}: {' '.join(str(error).split())})") from None
+
+
+@contextlib.contextmanager
+def room_for_a_step(optimizers: Iterable[torch.optim.Optimizer]) -> Iterator[None]:
+    """Reserve heap for a step's temporaries, so that a restored worker trains as fast as an undisturbed one.
+
+    A first step allocates the optimizer's state last, above what each step frees. A restore would allocate it first.
+    Then all that a step frees lies at the top of the heap, which glibc gives back to the kernel and faults in again
+    at the next step. What is allocated in this context lies above the reserved room, which is never touched and so
+    takes only addresses.
+    """
+    parameters = (
+        local(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]
+    )
+    sizes = [each.nbytes for each in parameters if each.is_cpu and each.layout is torch.strided]
+    room = [torch.UntypedStorage(size, device="cpu") for size in sizes * _COPIES if size <= _LARGEST]
+    yield
+    room.clear()

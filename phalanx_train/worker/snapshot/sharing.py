@@ -12,8 +12,8 @@ from phalanx_train.compat.ddp import Wrapper
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
 from phalanx_train.shards.layout import ChunkMetadata, TensorMetadata, deal, view_as
-from phalanx_train.worker import checksums
-from phalanx_train.worker.weights import address
+from phalanx_train.worker.contents.weights import address
+from phalanx_train.worker.snapshot import checksums
 
 _BATCH_BYTES = 16 << 20
 _SMALL_BYTES = 1 << 20  # from here up, staging a tensor costs more than a collective of its own

@@ -1,11 +1,14 @@
 """The process's global random generators (Python's, NumPy's, torch's and CUDA's), and those that a script makes."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from phalanx_train.worker.contents.holdings import GENERATORS
+from phalanx_train.worker.exemptions import is_untracked
 
 _own = 0  # the number of the GPU that this rank trains on
 
@@ -78,3 +81,26 @@ def put(generator: Any, state: Any) -> None:
     else:
         version, words, gauss = state
         generator.setstate((version, tuple(words.tolist()), gauss))
+
+
+class Generators:
+    """The checkpoint's part for generators in the script's variables, which are saved without being given to State.
+
+    They are known by the names that they have when the State is made.
+    """
+
+    def __init__(self, variables: Iterable[tuple[str, object]], held: Iterable[object]) -> None:
+        saved = set(map(id, held))
+        self._by_name: dict[str, Any] = {
+            name: each
+            for name, each in variables
+            if type(each) in GENERATORS and id(each) not in saved and not is_untracked(each)
+        }
+
+    def capture(self) -> dict[str, Any]:
+        return {name: of(each) for name, each in self._by_name.items()}
+
+    def reinstate(self, saved: dict[str, Any], resized: bool) -> None:
+        if not resized:  # or else two ranks might come to draw alike
+            for name in saved.keys() & self._by_name.keys():
+                put(self._by_name[name], saved[name])

@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from phalanx_train.ipc.link import EPOCH_VARIABLE, socket_address
-from phalanx_train.worker import drill_taps
+from phalanx_train.worker.drill import taps
 
 DRILL_VARIABLE = "PHALANX_DRILL"
 GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed
@@ -87,8 +87,8 @@ class Hook:
         self._backwards = 0
         self._stop: Stop | None = None
         self._untap: Callable[[], None] = lambda: None
-        drill_taps.on_writes(self._on_write)
-        drill_taps.on_backward(self._on_backward)
+        taps.on_writes(self._on_write)
+        taps.on_backward(self._on_backward)
         atexit.register(self._on_exit)
 
     def commit(self, step: int, *, ends_pass: bool = False, accumulating: bool = False) -> bool:
@@ -103,7 +103,7 @@ class Hook:
         order = msgspec.json.decode(answer, type=DrillOrder) if answer else DrillOrder()
         self._backwards, self._stop = 0, order.stop
         if order.stop is Stop.FIRST_WORK:
-            self._untap = drill_taps.on_forward(lambda: self._arrive(Stop.FIRST_WORK))
+            self._untap = taps.on_forward(lambda: self._arrive(Stop.FIRST_WORK))
         return order.snapshot
 
     def _on_write(self, path: str) -> None:

@@ -8,9 +8,9 @@ import torch
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import non_persistent
 from phalanx_train.errors import StateError
+from phalanx_train.worker.contents.holdings import is_stateful
+from phalanx_train.worker.contents.weights import address, tensors_in, weights_of
 from phalanx_train.worker.exemptions import is_untracked
-from phalanx_train.worker.holdings import is_stateful
-from phalanx_train.worker.weights import address, tensors_in, weights_of
 
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 64
 

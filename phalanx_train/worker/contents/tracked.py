@@ -15,10 +15,19 @@ from phalanx_train.errors import StateError
 from phalanx_train.shards.kinds import is_record
 from phalanx_train.shards.layout import OWN
 from phalanx_train.util.garbage import uncollected
-from phalanx_train.worker import optimizers, random_state
-from phalanx_train.worker.holdings import GENERATORS, SCALARS, holdings, is_stateful, is_value, items_of, label, members
-from phalanx_train.worker.structure import Structure
-from phalanx_train.worker.tensors import address, fill, is_stock, is_writable, load_module
+from phalanx_train.worker.contents import optimizers, random_state
+from phalanx_train.worker.contents.holdings import (
+    GENERATORS,
+    SCALARS,
+    holdings,
+    is_stateful,
+    is_value,
+    items_of,
+    label,
+    members,
+)
+from phalanx_train.worker.contents.structure import Structure
+from phalanx_train.worker.contents.tensors import address, fill, is_stock, is_writable, load_module
 
 _WRAPPING = {"", "module", COMPILED}
 _CONTAINERS = (np.ndarray, deque, set)  # besides dicts and lists

@@ -10,9 +10,9 @@ import xxhash
 from phalanx_train.compat.dtensors import local
 from phalanx_train.shards.layout import TensorMetadata
 from phalanx_train.shards.tree import flatten
-from phalanx_train.worker import random_state
-from phalanx_train.worker.drill import GENERATORS, Digests
-from phalanx_train.worker.tracked import state_of
+from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents.tracked import state_of
+from phalanx_train.worker.drill.hook import GENERATORS, Digests
 
 _MAX_DEPTH = 8  # below which all is one entry
 _MAX_ITEMS = 64  # plain values in a collection that are each an entry

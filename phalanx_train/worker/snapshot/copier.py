@@ -16,9 +16,9 @@ import torch
 from phalanx_train.compat import cuda, features
 from phalanx_train.compat.modules import version_of
 from phalanx_train.errors import StateError
-from phalanx_train.worker import checksums
-from phalanx_train.worker.gpu import CudaGpu, Event, Gpu, Stream
-from phalanx_train.worker.weights import address
+from phalanx_train.worker.contents.weights import address
+from phalanx_train.worker.snapshot import checksums
+from phalanx_train.worker.snapshot.gpu import CudaGpu, Event, Gpu, Stream
 
 log = logging.getLogger(__name__)
 

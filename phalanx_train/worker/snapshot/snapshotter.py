@@ -16,14 +16,24 @@ import torch
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from phalanx_train.compat.dtensors import local
 from phalanx_train.errors import StaleEpochError, StateError
-from phalanx_train.ipc.link import AgentLink, Diverged, Dropped, Granted, Reserve, Weigh, Written
-from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata
+from phalanx_train.ipc.link import (
+    PP_VARIABLE,
+    TP_VARIABLE,
+    AgentLink,
+    Diverged,
+    Dropped,
+    Granted,
+    Reserve,
+    Weigh,
+    Written,
+)
+from phalanx_train.shards.layout import ChunkMetadata, Grid, ShardLayout, TensorMetadata
 from phalanx_train.shards.tree import flatten
 from phalanx_train.util.garbage import uncollected
-from phalanx_train.worker import sharing, weights
-from phalanx_train.worker.copier import CopyOutcome, copier_for
-from phalanx_train.worker.reader import current_grid
-from phalanx_train.worker.tracked import TrackedObjects
+from phalanx_train.worker.contents import weights
+from phalanx_train.worker.contents.tracked import TrackedObjects
+from phalanx_train.worker.snapshot import sharing
+from phalanx_train.worker.snapshot.copier import CopyOutcome, copier_for
 
 log = logging.getLogger(__name__)
 
@@ -234,3 +244,8 @@ class Snapshotter:
             os.close(fd)
         self._mappings[serial] = self._mappings.pop(serial)  # so that the one longest unused is the first to go
         return self._mappings[serial]
+
+
+def current_grid() -> Grid:
+    """The degrees of tensor and pipeline parallelism that this worker was launched with."""
+    return Grid(*(int(os.environ.get(variable, 1)) for variable in (TP_VARIABLE, PP_VARIABLE)))

@@ -10,8 +10,8 @@ import torch
 import xxhash
 
 from phalanx_train.shards.kinds import is_record
-from phalanx_train.worker.holdings import is_stateful, label
-from phalanx_train.worker.tracked import TrackedObjects
+from phalanx_train.worker.contents.holdings import is_stateful, label
+from phalanx_train.worker.contents.tracked import TrackedObjects
 
 log = logging.getLogger(__name__)
 

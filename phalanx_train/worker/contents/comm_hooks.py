@@ -7,9 +7,9 @@ import torch
 
 from phalanx_train.compat.ddp import Wrapper
 from phalanx_train.errors import StateError
-from phalanx_train.worker import random_state
+from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents.holdings import GENERATORS
 from phalanx_train.worker.exemptions import is_untracked
-from phalanx_train.worker.holdings import GENERATORS
 
 _GIVEN_AGAIN = (torch.distributed.ProcessGroup, torch.nn.Module, torch.optim.Optimizer, torch.Stream)
 

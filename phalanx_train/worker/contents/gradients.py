@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from phalanx_train.compat.dtensors import is_dtensor, local
 from phalanx_train.compat.modules import version_of
-from phalanx_train.worker.optimizers import parameters_of
+from phalanx_train.worker.contents.optimizers import parameters_of
 
 _SAMPLES = 4  # of an optimizer's parameters are watched at each step, so that the cost does not grow with the model
 

@@ -19,12 +19,12 @@ from phalanx_train.shards.gather import ChunkRequest, gather
 from phalanx_train.shards.layout import ChunkMetadata
 from phalanx_train.shards.tree import flatten, unflatten
 from phalanx_train.util.garbage import uncollected
-from phalanx_train.worker import random_state
-from phalanx_train.worker.holdings import items_of, members
-from phalanx_train.worker.optimizers import parameters_of
-from phalanx_train.worker.reader import CheckpointReader
-from phalanx_train.worker.tensors import fill, is_plain, version
-from phalanx_train.worker.tracked import TrackedObjects, load_into, state_of
+from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents.holdings import items_of, members
+from phalanx_train.worker.contents.optimizers import parameters_of
+from phalanx_train.worker.contents.tensors import fill, is_plain, version
+from phalanx_train.worker.contents.tracked import TrackedObjects, load_into, state_of
+from phalanx_train.worker.restore.reader import CheckpointReader
 
 _SMALL_BYTES = 64 << 10
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from phalanx_train.worker.tracked import merged
+from phalanx_train.worker.contents.tracked import merged
 
 
 class Variables:

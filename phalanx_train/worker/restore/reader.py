@@ -9,13 +9,10 @@ from functools import cached_property
 from msgspec.structs import astuple
 
 from phalanx_train.errors import StateError
-from phalanx_train.ipc.link import PP_VARIABLE, TP_VARIABLE, AgentLink, Borrow, Lent
+from phalanx_train.ipc.link import AgentLink, Borrow, Lent
 from phalanx_train.shards.gather import Shard
-from phalanx_train.shards.layout import Grid, ShardLayout
-
-
-def current_grid() -> Grid:
-    return Grid(*(int(os.environ.get(variable, 1)) for variable in (TP_VARIABLE, PP_VARIABLE)))
+from phalanx_train.shards.layout import ShardLayout
+from phalanx_train.worker.snapshot.snapshotter import current_grid
 
 
 class CheckpointReader:
