@@ -261,14 +261,14 @@ import asyncio, signal, sys
 from phalanx_launcher import commands
 from phalanx_launcher.agent import loop
 
-async def narrate(membership):
+async def log_status(membership):
     await membership.notifier.until(lambda: membership.joined)
     told = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGALRM, told.set)
     await told.wait()
     raise ZeroDivisionError("a bug of the agent's")
 
-loop.narrate = narrate
+loop.log_status = log_status
 sys.exit(commands.phalanx_run())
 """
 

@@ -7,15 +7,15 @@ import sys
 
 import pytest
 
-from phalanx_launcher.agent.health import HealthMonitor, command
-from phalanx_launcher.agent.health.monitor import MAX_VERDICT
+from phalanx_launcher.agent.health import command
+from phalanx_launcher.agent.health.monitor import MAX_VERDICT, HealthMonitor
 from phalanx_train.errors import UsageError
 from tests.harness.machine import PATIENCE, eventually, marked
 
 # As in an agent, orphans become its children. It has one child of its own, whose exit code must keep.
 SUBREAPER = """
 import asyncio, subprocess, sys
-from phalanx_launcher.agent.health import HealthMonitor
+from phalanx_launcher.agent.health.monitor import HealthMonitor
 from phalanx_launcher.util.processes import adopt_orphans, descendants
 adopt_orphans()
 other = subprocess.Popen(["sh", "-c", "exit 7"])

@@ -6,7 +6,8 @@ import time
 import pynvml
 import pytest
 
-from phalanx_launcher.agent.health import HealthMonitor, probe
+from phalanx_launcher.agent.health import probe
+from phalanx_launcher.agent.health.monitor import HealthMonitor
 from tests.harness.machine import eventually
 from tests.harness.nvml import LINK_ASLEEP, LINK_DOWN, LINK_UP, FakeNvml
 

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from phalanx_launcher.agent.health import HealthMonitor, memory
+from phalanx_launcher.agent.health import memory
+from phalanx_launcher.agent.health.monitor import HealthMonitor
 
 GIB = 1 << 30
 

@@ -11,7 +11,7 @@ import time
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from phalanx_launcher.agent.handover import Handover
-from phalanx_launcher.agent.health import HealthMonitor
+from phalanx_launcher.agent.health.monitor import HealthMonitor
 from phalanx_launcher.agent.preloader import Preloader
 from phalanx_launcher.agent.relay import Relay
 from phalanx_launcher.agent.shutdown import HandedOverError, ShutdownHandler
@@ -20,8 +20,9 @@ from phalanx_launcher.agent.stragglers import Stragglers
 from phalanx_launcher.agent.watchdog import HangWatchdog
 from phalanx_launcher.agent.worker_server import EpochContext, WorkerServer
 from phalanx_launcher.config.options import Options
-from phalanx_launcher.observe import Observer, elastic_events
-from phalanx_launcher.observe.recovery_log import RecoveryTimer, headline, narrate
+from phalanx_launcher.observe import elastic_events
+from phalanx_launcher.observe.observer import Observer
+from phalanx_launcher.observe.recovery_log import RecoveryTimer, headline, log_status
 from phalanx_launcher.workers import failures
 from phalanx_launcher.workers.group import Workers
 from phalanx_launcher.zygote.client import Zygote
@@ -117,22 +118,24 @@ class Agent:
             asyncio.get_running_loop().add_signal_handler(number, self._shutdown.on_signal, number)
         tasks.spawn(self._shutdown.run())
         tasks.spawn(self._zygote.run())
-        tasks.spawn(self._zygote.mind(self._options.settings.spec.lease_ttl))
+        tasks.spawn(self._zygote.kill_if_stopped(self._options.settings.spec.lease_ttl))
         tasks.spawn(self._worker_server.run(tasks))
         try:
             if self._pod:
                 tasks.spawn(self._pod.run())
-                await self._pod.looked()
+                await self._pod.wait_for_node()
             await self._notifier.unless(lambda: membership.error, membership.join(self._serve))
             await membership.until(lambda: membership.joined)
             self._announce()
             if self._ownership:
                 self._ownership.start()
             tasks.spawn(self._checkpoints.stand_by())
-            tasks.spawn(narrate(membership))
+            tasks.spawn(log_status(membership))
             tasks.spawn(self._observer.run())
             tasks.spawn(self._health.watch(membership.suspect))
-            for duty in (self._report_warmth, self._preloader.teach, self._preloader.attend) if self._warm else ():
+            for duty in (
+                (self._report_warmth, self._preloader.preload, self._preloader.follow_member) if self._warm else ()
+            ):
                 tasks.spawn(duty())
             with contextlib.suppress(RendezvousClosedError):
                 while True:
@@ -162,7 +165,7 @@ class Agent:
         checkpoints = self._checkpoints.enter(epoch.job, self._page.record_effort)
         cadence = SnapshotTimer(self._notifier, self._page, checkpoints, len(epoch.ranks), self._pause)
         handover = Handover(membership, self._page, checkpoints, self._shutdown)
-        self._worker_server.shift = shift = EpochContext(
+        self._worker_server.context = shift = EpochContext(
             number,
             epoch.ranks,
             checkpoints,
@@ -218,8 +221,8 @@ class Agent:
             self._vault.fence(number)
             first = None if stateful or zombies else signal.SIGTERM
             if has_failed() and (failure := workers.first_failure()):
-                membership.blame(watchdog.qualify(failure), failures.describe(failure))
-            await watchdog.examine()
+                membership.blame(watchdog.mark_overdue(failure), failures.describe(failure))
+            await watchdog.report_hang()
         else:
             handover.call_off()
         await checkpoints.close()
@@ -228,11 +231,11 @@ class Agent:
         await workers.stop(first, lambda: shutdown.is_repeated if may_save else shutdown.in_a_hurry, reforming)
         # The worker that failed first may be one that had not yet ended.
         if reforming and (failure := workers.first_failure()) and not failure.echo:
-            membership.blame(watchdog.qualify(failure), failures.describe(failure))
-        self._worker_server.shift = None
+            membership.blame(watchdog.mark_overdue(failure), failures.describe(failure))
+        self._worker_server.context = None
         membership.agent_lease.update(reached=self._page.reached, last_marks=marks, stateful=stateful, slow="")
         self._last_stop = {number: (began, time.monotonic())}
-        recovery.report("recovered in" if membership.agent_lease.record.done == number else "recovery cut short after")
+        recovery.report(complete=membership.agent_lease.record.done == number)
         if self._is_stopping():
             await membership.notifier.until(lambda: membership.job.phase.final or membership.error)
 
@@ -303,14 +306,14 @@ class Agent:
             log.error("%s", headline(job, self._page.reached))
             if job.cause and job.cause.failure:
                 failures.report(job.cause.failure)
-            elastic_events.tell(self._options, job, "FAILED")
+            elastic_events.emit(self._options, job, "FAILED")
         return ExitCode.USAGE if self._ownership and self._ownership.refused else job.exit_code
 
     def _report_success(self, is_saved: bool) -> None:
         job = self._membership.job
         if is_saved:
             log.info("%s", headline(job))
-        elastic_events.tell(self._options, job, "SUCCEEDED" if is_saved else "FAILED")
+        elastic_events.emit(self._options, job, "SUCCEEDED" if is_saved else "FAILED")
 
     async def _archive(self) -> bool:
         """False if the cold tier lacks the job's newest checkpoint. A further signal cuts the write short."""

@@ -52,7 +52,7 @@ class Preloader:
     def serve(self, peers: PeerServer) -> None:
         peers.route(AskImportTrace, self._answer)
 
-    async def teach(self) -> None:
+    async def preload(self) -> None:
         zygote, told = self._zygote, set[tuple[str, bool]]()
         while True:
             await self._notifier.until(lambda: zygote.ready and zygote.learnt.length < len(zygote.import_trace))
@@ -68,7 +68,7 @@ class Preloader:
             if packages := sorted({module.partition(".")[0] for module in learnt.modules} - {*CORE, *learnt.refused}):
                 log.info("warm, now with %s", ", ".join(packages))
 
-    async def attend(self) -> None:
+    async def follow_member(self) -> None:
         """While this node is a spare, follow one member's lesson."""
         membership = self._membership
         while True:

@@ -87,7 +87,7 @@ class Relay:
         await connection.send(CallerFound(store))
 
     def _has_connection(self, request: FindCaller) -> bool:
-        for process in self._zygote.offspring():
+        for process in self._zygote.worker_processes():
             with contextlib.suppress(psutil.Error):
                 for each in process.net_connections("tcp"):
                     if each.laddr and each.raddr and FindCaller(each.laddr.port, each.raddr.port) == request:

@@ -67,11 +67,11 @@ class HangWatchdog:
             self._job.epoch, tuple(counters.mark if alone else counters.arrived for counters in self._counters)
         )
 
-    def qualify(self, failure: Failure) -> Failure:
+    def mark_overdue(self, failure: Failure) -> Failure:
         """Add whether it may be a collective's timeout, by its error and by how long the worker had stood still."""
         return replace(failure, overdue=may_be_timeout(failure) and self._is_overdue(self._ranks.index(failure.rank)))
 
-    async def examine(self) -> None:
+    async def report_hang(self) -> None:
         """If the epoch has ended in a hang on this node, log the rank's stack and kill it: it heeds no signal."""
         membership = self._membership
         causes = (membership.agent_lease.record.cause, membership.job.cause)
@@ -169,7 +169,7 @@ class HangWatchdog:
         return {*self._zygote.pids[index : index + 1], self._counters[index].pid} - {0}
 
     def _processes(self, index: int) -> list[psutil.Process]:
-        return [process for process in self._zygote.offspring() if process.pid in self._pids(index)]
+        return [process for process in self._zygote.worker_processes() if process.pid in self._pids(index)]
 
     async def _stacks(self, index: int, processes: list[psutil.Process]) -> str:
         stacks, deadline = "", time.monotonic() + _STACK_TIMEOUT

@@ -56,7 +56,7 @@ class EpochContext:
     passed: Callable[[int, str], None]  # a rank has passed a milestone
     fatal: Callable[[str], None]
     crashed: Callable[[int, str], None]  # a rank counts as having crashed, though its process lives
-    cadence: SnapshotTimer
+    snapshot_timer: SnapshotTimer
     job: Job
     present: set[int] = field(default_factory=set)  # the ranks that have made a State
     restored: set[int] = field(default_factory=set)
@@ -67,7 +67,7 @@ class EpochContext:
 
 class WorkerServer:
     def __init__(self, name: str, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
-        self.shift: EpochContext | None = None
+        self.context: EpochContext | None = None
         self._page = page
         self._snapshot_every = snapshot_every
         self._fence = fence
@@ -92,82 +92,82 @@ class WorkerServer:
                     _send(connection, Refused(str(error)))
 
     async def _converse(self, connection: socket.socket) -> None:
-        request, shift = await _receive(connection), self.shift
+        request, context = await _receive(connection), self.context
         if isinstance(request, Hello | WatchHello):
-            if shift is None or shift.epoch != request.epoch or request.rank not in shift.ranks:
+            if context is None or context.epoch != request.epoch or request.rank not in context.ranks:
                 raise StaleEpochError(f"this node has no rank {request.rank} in RRP epoch {request.epoch}")
             if isinstance(request, WatchHello):
-                _send(connection, Welcome(shift.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
+                _send(connection, Welcome(context.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
                 return
-            await self._welcome(connection, shift, request.rank)
-            await self._attend(connection, shift, request.rank)
-        elif isinstance(request, Fatal) and shift:
-            shift.fatal(request.message)
-        elif isinstance(request, Failed) and shift:
-            await _follow_failed(connection, shift, request)
+            await self._welcome(connection, context, request.rank)
+            await self._attend(connection, context, request.rank)
+        elif isinstance(request, Fatal) and context:
+            context.fatal(request.message)
+        elif isinstance(request, Failed) and context:
+            await _follow_failed(connection, context, request)
 
-    async def _welcome(self, connection: socket.socket, shift: EpochContext, rank: int) -> None:
-        if rank in shift.present:
-            raise StaleEpochError(f"another process has made rank {rank}'s State in RRP epoch {shift.epoch}")
-        shift.present.add(rank)
-        shift.passed(rank, "start")
-        restore_cache = await shift.checkpoints.restore_cache()
-        shift.first_step, saved_ranks = (
+    async def _welcome(self, connection: socket.socket, context: EpochContext, rank: int) -> None:
+        if rank in context.present:
+            raise StaleEpochError(f"another process has made rank {rank}'s State in RRP epoch {context.epoch}")
+        context.present.add(rank)
+        context.passed(rank, "start")
+        restore_cache = await context.checkpoints.restore_cache()
+        context.first_step, saved_ranks = (
             (restore_cache.origin.step, restore_cache.origin.ranks) if restore_cache else (0, 0)
         )
-        launch_id = hashlib.sha256(f"run {shift.job.key}".encode()).hexdigest()[:16]
-        resizable = shift.job.spec.min_nodes < shift.job.spec.max_nodes
-        about = launch_id, resizable, shift.job.spec.cold_every is not None
-        welcome = Welcome(shift.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks, *about)
+        launch_id = hashlib.sha256(f"run {context.job.key}".encode()).hexdigest()[:16]
+        resizable = context.job.spec.min_nodes < context.job.spec.max_nodes
+        about = launch_id, resizable, context.job.spec.cold_every is not None
+        welcome = Welcome(context.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks, *about)
         _send(connection, welcome, [self._page.fd])
 
-    async def _attend(self, connection: socket.socket, shift: EpochContext, rank: int) -> None:
+    async def _attend(self, connection: socket.socket, context: EpochContext, rank: int) -> None:
         slot: Slot | None = None
-        restore_cache = await shift.checkpoints.restore_cache()
+        restore_cache = await context.checkpoints.restore_cache()
         while True:
             try:
                 match await _receive(connection):
                     case Borrow(saved_rank, header_only) if restore_cache and saved_rank < restore_cache.origin.ranks:
                         await _lend(connection, restore_cache.lend(saved_rank, header_only))
                     case Weigh(size):
-                        shift.checkpoints.weigh(size)
+                        context.checkpoints.weigh(size)
                         _send(connection, Granted(0))
                     case Reserve(step, size):
-                        slot = await shift.checkpoints.reserve(rank, step, size)
+                        slot = await context.checkpoints.reserve(rank, step, size)
                         _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
                     case Written(final) if slot:
-                        shift.checkpoints.written(slot, final)
+                        context.checkpoints.written(slot, final)
                         slot = None
                     case Dropped() if slot:
-                        shift.checkpoints.dropped(slot)
+                        context.checkpoints.dropped(slot)
                         slot = None
                     case Diverged(message):
-                        shift.crashed(rank, message)
+                        context.crashed(rank, message)
                     case AwaitDue():
-                        await shift.cadence.chosen()
+                        await context.snapshot_timer.chosen()
                         _send(connection, Granted(0))
-                    case Admit(halted) if shift.admit:
-                        if await shift.admit(halted):  # or else it is about to be killed, and an error would be noise
+                    case Admit(halted) if context.admit:
+                        if await context.admit(halted):  # or else it is about to be killed, and an error would be noise
                             _send(connection, Granted(0))
                     case Passed(milestone):
-                        shift.passed(rank, milestone)
-                        shift.restored.add(rank)
+                        context.passed(rank, milestone)
+                        context.restored.add(rank)
                         if milestone == "first step":
-                            shift.cadence.begin()
-                        if restore_cache and len(shift.restored) == len(shift.ranks):
+                            context.snapshot_timer.begin()
+                        if restore_cache and len(context.restored) == len(context.ranks):
                             restore_cache.forget()
                     case Fatal(message):
-                        shift.fatal(f"rank {rank}: {message}")
+                        context.fatal(f"rank {rank}: {message}")
             except StateError as error:
                 _send(connection, Refused(str(error), stale=False))
 
 
-async def _follow_failed(connection: socket.socket, shift: EpochContext, failed: Failed) -> None:
-    if shift.raised and shift.epoch == failed.epoch and failed.rank in shift.ranks:
-        shift.raised(shift.ranks.index(failed.rank), failed.message)
+async def _follow_failed(connection: socket.socket, context: EpochContext, failed: Failed) -> None:
+    if context.raised and context.epoch == failed.epoch and failed.rank in context.ranks:
+        context.raised(context.ranks.index(failed.rank), failed.message)
         with contextlib.suppress(ConnectionError):
             await _receive(connection)
-        shift.raised(shift.ranks.index(failed.rank), None)
+        context.raised(context.ranks.index(failed.rank), None)
 
 
 async def _lend(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:

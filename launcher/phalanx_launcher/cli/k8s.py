@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser
 
-from phalanx_launcher.k8s import render
 from phalanx_launcher.k8s.gang import command as controller
+from phalanx_launcher.k8s.render import command as render
 
 
 def register(parser: ArgumentParser) -> None:

@@ -22,15 +22,15 @@ def run(arguments: Sequence[str]) -> int:
     from phalanx_launcher.k8s import container
 
     if in_pod := pod_identity.identify():
-        container.step_aside()
+        container.fork_from_init()
     from phalanx_launcher.zygote.preloaded import frozen_afterwards
     from phalanx_launcher.zygote.starter import Starter
 
     with (
         contextlib.closing(Starter()) as starter,
-        container.accounted_for(starter.close) if in_pod else contextlib.nullcontext(),
+        container.reporting_exit(starter.close) if in_pod else contextlib.nullcontext(),
     ):
-        starter.guess(arguments)
+        starter.start_early(arguments)
         with frozen_afterwards():
             import torch
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _SI_KERNEL = 0x80
 
 
-def step_aside() -> None:
+def fork_from_init() -> None:
     """Process 1 inherits every orphan, and gets no signal that it has no handler for. So the agent is its child."""
     if os.getpid() == 1:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -37,7 +37,7 @@ def _be_init(agent: int) -> NoReturn:
 
 
 @contextlib.contextmanager
-def accounted_for(clean_up: Callable[[], None]) -> Iterator[None]:
+def reporting_exit(clean_up: Callable[[], None]) -> Iterator[None]:
     """However the pod ends before its agent can speak, it has the right exit code and says why."""
 
     def leave(*_: object) -> NoReturn:  # an exception might be caught by the import that it interrupts

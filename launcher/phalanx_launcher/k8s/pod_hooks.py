@@ -29,7 +29,7 @@ class PodHooks:
         if self._pod.identity.node:
             await self._watch.run()
 
-    async def looked(self) -> None:
+    async def wait_for_node(self) -> None:
         """Wait until a cordon would be known."""
         if self._pod.here:
             with contextlib.suppress(TimeoutError):

@@ -10,7 +10,7 @@ from phalanx_train.engine.rendezvous import BACKEND
 from phalanx_train.protocol.records import Job
 
 
-def tell(options: Options, job: Job, state: str, rank: int | None = None, exit_code: int | None = None) -> None:
+def emit(options: Options, job: Job, state: str, rank: int | None = None, exit_code: int | None = None) -> None:
     """Of a worker if there is a `rank`, and otherwise of the agent."""
     metadata: dict[str, EventMetadataValue] = {
         "run_id": options.settings.job_id,

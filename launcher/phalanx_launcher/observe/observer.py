@@ -4,8 +4,8 @@ import asyncio
 import logging
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from phalanx_launcher.config.options import Options
 from phalanx_launcher.observe import web
 from phalanx_launcher.observe.emitter import EventEmitter
 from phalanx_launcher.observe.log_writer import EventLogWriter
@@ -16,14 +16,11 @@ from phalanx_train.ipc.control import ControlPage
 from phalanx_train.net.address import Address
 from phalanx_train.protocol.records import Job
 
-if TYPE_CHECKING:  # it imports torch, and the operator's commands import this package
-    from phalanx_launcher.config.options import Options
-
 log = logging.getLogger(__name__)
 
 
 class Observer:
-    def __init__(self, options: "Options", membership: Membership, page: ControlPage) -> None:
+    def __init__(self, options: Options, membership: Membership, page: ControlPage) -> None:
         self._membership = membership
         self._timekeeper = Timekeeper(membership, page, self._progressed)
         self._listener: socket.socket | None = None

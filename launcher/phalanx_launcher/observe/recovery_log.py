@@ -12,7 +12,6 @@ from phalanx_train.protocol.records import START, Job, Phase
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 1.0  # seconds of waiting that are not worth a line
-_RECOVERED = "recovered in"
 HAS_EVENT = "phalanx_has_event"  # marks a log record whose news the event log has in a form of its own
 
 
@@ -52,7 +51,7 @@ class RecoveryTimer:
         self.on_phase("spawn")
         if not self._job.stateful:
             self._ends["start"] = time.monotonic()
-            self.report(_RECOVERED)
+            self.report(complete=True)
 
     def passed(self, rank: int, phase: str) -> None:
         self._passed[phase].add(rank)
@@ -60,9 +59,9 @@ class RecoveryTimer:
             self._ends[phase] = time.monotonic()
             self.on_phase(phase)
             if phase == "first step":
-                self.report(_RECOVERED)
+                self.report(complete=True)
 
-    def report(self, outcome: str) -> None:
+    def report(self, *, complete: bool) -> None:
         if self._reported:
             return
         self._reported = True
@@ -73,13 +72,14 @@ class RecoveryTimer:
         lost = None if job.reached is None or not job.stateful else max(job.reached - step, 0)
         origin = f"step {step}{' in the cold tier' * (job.restore == START)}" if step else "the start"
         loss = f"{'an unknown number of' if lost is None else lost} step{'' if lost == 1 else 's'} lost"
+        outcome = "recovered in" if complete else "recovery cut short after"
         log.warning(
             "%s %.2f s: RRP epoch %d%s, restart count %d; cause: %s [%s]",
             *(outcome, seconds, job.epoch, f" from {origin}, {loss}" * job.stateful, job.restarts.count, job.cause),
             ", ".join(f"{phase} {took:.3f}" for phase, took in phases.items()),
             extra={HAS_EVENT: True},
         )
-        self.on_report(Timing(job, outcome == _RECOVERED, seconds, phases, step if job.stateful else None, lost))
+        self.on_report(Timing(job, complete, seconds, phases, step if job.stateful else None, lost))
 
 
 def headline(job: Job, reached: int = 0) -> str:
@@ -91,7 +91,7 @@ def headline(job: Job, reached: int = 0) -> str:
     return f"the job succeeded {when}" if job.phase is Phase.SUCCEEDED else f"the job failed {when}: {job.reason}"
 
 
-async def narrate(membership: Membership) -> None:
+async def log_status(membership: Membership) -> None:
     """Say what the job waits for, and when this node is a spare."""
     said = ""
     while True:

@@ -133,7 +133,7 @@ class Workers:
     async def _wait_for_leftovers(self, hurry: Callable[[], object]) -> None:
         """Under torchrun they would live on, and one of them may be uploading the result."""
         began, timeout, told = time.monotonic(), self._options.torchrun.shutdown_timeout, False
-        while left := self._zygote.offspring():
+        while left := self._zygote.worker_processes():
             waited = time.monotonic() - began
             if hurry() or waited > timeout:
                 log.warning("killing what the workers left running: %s", names_of(left))
@@ -159,7 +159,7 @@ class Workers:
         for index, rank in enumerate(self._epoch.ranks):
             code = exited.code if (exited := self._zygote.exits.get(index)) else None
             state = "SUCCEEDED" if code == 0 else "FAILED" if self._failure(index) else "TERMINATED"
-            elastic_events.tell(self._options, self._epoch.job, state, rank, code)
+            elastic_events.emit(self._options, self._epoch.job, state, rank, code)
 
     def _serve_timers(self) -> dict[str, str]:
         if os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") != "1":

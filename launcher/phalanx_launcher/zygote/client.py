@@ -71,7 +71,7 @@ class Zygote:
                 raise InfrastructureError(f"the zygote could not start (exit code {process.returncode})")
             log.warning("the zygote died (exit code %d); starting another", process.returncode)
 
-    async def mind(self, timeout: float) -> None:
+    async def kill_if_stopped(self, timeout: float) -> None:
         """Kill a zygote that stays stopped, since no worker can be started or killed without it."""
         was_stopped = False
         while True:
@@ -120,7 +120,7 @@ class Zygote:
             while not await self._wait_for_sweep(_SWEEP_LOOK):
                 fault = await self._notifier.unless(lambda: not self._expected, gpu_fault())  # a busy driver is slow
                 if fault and self._expected:
-                    kill_all(self.offspring())  # in case it is the zygote that is held up
+                    kill_all(self.worker_processes())  # in case it is the zygote that is held up
                     log.warning("the workers are not dead after SIGKILL, and are not waited for: %s", fault)
                     self._expected = 0
                     break
@@ -133,7 +133,7 @@ class Zygote:
                 raise InfrastructureError(f"this node's workers are not dead {_SWEEP_TIMEOUT:g} s after SIGKILL")
         return self._swept_by is None
 
-    def offspring(self) -> list[psutil.Process]:
+    def worker_processes(self) -> list[psutil.Process]:
         """The workers and what they have started. The zygote and its auditions have a session of their own."""
         found = []
         for process in self._ours():

@@ -33,7 +33,7 @@ class Starter:
         self.socket_name = f"phalanx-{secrets.token_hex(8)}"
         self._early: Started | None = None
 
-    def guess(self, argv: Sequence[str]) -> None:
+    def start_early(self, argv: Sequence[str]) -> None:
         """Start the zygote that this command line most likely asks for. Only torch can parse it for sure."""
         line = " ".join(argv)
         entries = (argv[at:] for at, word in enumerate(argv) if _is_script(word) or (word == "-m" and argv[at + 1 :]))
