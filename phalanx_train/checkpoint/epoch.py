@@ -13,8 +13,8 @@ from phalanx_train.checkpoint.cold.writer import ColdWriter
 from phalanx_train.checkpoint.fetch import (
     RETRY_INTERVAL,
     CheckpointError,
+    get_shards,
     holders_of,
-    inherited_ranks,
     replicated_ranks,
 )
 from phalanx_train.checkpoint.last_step import why_unsaveable
@@ -268,7 +268,6 @@ class EpochCheckpointer:
             self._membership.fail(error)
 
     async def _stock(self) -> None:
-        """Our own shards first, since workers wait for them; then the replicas (rule 5)."""
         notifier, origin = self._membership.notifier, await self._find_origin()
         self._restore_cache = (
             RestoreCache(origin, self._tasks, notifier, lambda: self._closed or self._is_over()) if origin else None
@@ -276,8 +275,7 @@ class EpochCheckpointer:
         self._settled_on_origin = True
         notifier.ring()
         if self._restore_cache and self._job.restore != START:
-            for rank in inherited_ranks(self._job, self._membership.me):
-                await self._restore_cache.lend(rank)
+            await get_shards(self._vault, notifier, self._job, self._membership.me, self._restore_cache.lend)
         self.stocked = True
         notifier.ring()
 

@@ -4,12 +4,14 @@ import asyncio
 import functools
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 from phalanx_train.checkpoint.transfer import ShardClient, verified
 from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.planner import replica_holders
 from phalanx_train.protocol.records import Fault, Job, Peer
 from phalanx_train.protocol.succession import tree_of
+from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,21 @@ def _holders(peers: tuple[Peer, ...], copies: int) -> list[list[Peer]]:
     tree = tree_of(peers)
     paths = [tree.home[peer.node].path for peer in peers]
     return [[peers[index] for index in holders] for holders in replica_holders(paths, copies)]
+
+
+async def get_shards(
+    vault: Vault, notifier: Notifier, job: Job, me: Peer, get: Callable[[int], Awaitable[object]]
+) -> None:
+    """Call `get` for each of a member's shards: its own first, since workers wait for them; then the replicas (rule 5).
+
+    Checksumming a replica would take CPU time from the fetches that this node is serving, for which other nodes'
+    workers wait. So those go first, for a lease's time at most, since a peer may have frozen.
+    """
+    own, deadline = job.ranks(me), time.monotonic() + job.spec.lease_ttl
+    for rank in inherited_ranks(job, me):
+        if rank % job.world_size not in own and vault.find(rank, job.restore):
+            await notifier.until(lambda: not vault.serving, max(deadline - time.monotonic(), 0))
+        await get(rank)
 
 
 async def obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:

@@ -149,8 +149,13 @@ class VaultService:
             await connection.send(ShardMissing())
             return
         buffer, sending = slot.buffer, functools.partial(Sending, slot.buffer.size, slot.checksum)
-        async with _time_limit(buffer.size), self._streams(connection, buffer.size, sending) as connections:
-            await streams.send(connections, buffer.view, buffer.fd)
+        self._vault.serving += 1
+        try:
+            async with _time_limit(buffer.size), self._streams(connection, buffer.size, sending) as connections:
+                await streams.send(connections, buffer.view, buffer.fd)
+        finally:
+            self._vault.serving -= 1
+            self._notifier.ring()
 
     async def attach(self, connection: Connection, request: Attach) -> None:
         """Keeps the connection open, and unread, for as long as its transfer lasts."""

@@ -42,6 +42,7 @@ class Vault:
         self.epoch = 0
         self.keep = Retention(START, START)
         self.primed: list[Buffer] = []  # that a spare has touched in advance
+        self.serving = 0  # how many shards peers are fetching now
         self._slots: defaultdict[int, list[Slot]] = defaultdict(list)
 
     @property

@@ -31,6 +31,7 @@ MAX_STREAMS = 4
 MAX_THREADS = 16
 STALL_TIMEOUT = 30.0  # seconds in which a connection moves nothing. Pacing holds one up for ten at most
 _BYTES_A_STREAM = 16 << 20  # less is not worth a handshake
+_BATCH = 2 << 20  # bytes that a receiving thread waits for. Waking for each packet costs both ends CPU time
 _TURN, _LINGER = 0.05, 0.005  # seconds: that a thread gives one connection, and that it waits for it
 
 
@@ -194,13 +195,12 @@ class _Stream:
 
     def _take_turn(self, left: deque[range]) -> int | None:
         """Returns the number of the error that has ended the connection, if one has."""
-        poller, deadline = select.poll(), time.monotonic() + _TURN
-        poller.register(self._socket, self._event)
+        deadline = time.monotonic() + _TURN
         while left and not self._is_stopped and time.monotonic() < deadline:
             try:
                 count = self._call(self._socket, left[0])
             except BlockingIOError:
-                if poller.poll(1000 * _LINGER):
+                if self._linger(len(left[0])):
                     continue
                 break
             except OSError as error:
@@ -212,3 +212,15 @@ class _Stream:
             else:
                 self._on_part(left.popleft().stop)
         return None
+
+    def _linger(self, wanted: int) -> bool:
+        """Wait briefly until the connection can move a batch, or `wanted` bytes if those are fewer."""
+        poller = select.poll()
+        poller.register(self._socket, self._event)
+        if self._event != select.POLLIN:
+            return bool(poller.poll(1000 * _LINGER))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(wanted, _BATCH))
+        try:
+            return bool(poller.poll(1000 * _LINGER))
+        finally:  # the event loop must hear of a single byte
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)

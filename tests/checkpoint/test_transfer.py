@@ -16,6 +16,7 @@ import xxhash
 from msgspec.structs import replace
 
 from phalanx_train.checkpoint import transfer
+from phalanx_train.checkpoint.fetch import get_shards
 from phalanx_train.checkpoint.messages import REPLY, Attach, FetchHeader, FetchShard, PutShard
 from phalanx_train.checkpoint.transfer import ShardClient, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault
@@ -25,7 +26,7 @@ from phalanx_train.net.address import Address, listen, port_of
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.net.replica_network import ReplicaNetwork, best_address
-from phalanx_train.protocol.records import START, Checkpoint, Peer
+from phalanx_train.protocol.records import START, Checkpoint, Job, Peer, Source, Spec
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.util.aio import Notifier, Tasks
 from tests.harness.machine import PATIENCE
@@ -220,6 +221,50 @@ async def test_a_cancelled_receiver_ends_only_once_its_thread_has_let_go_of_the_
         with pytest.raises(asyncio.CancelledError):
             await receiving
     assert view[PART:] == bytes(PART)
+
+
+async def test_a_receiver_that_has_waited_for_a_batch_hears_of_a_single_byte_afterwards(monkeypatch):
+    monkeypatch.setattr(streams, "_LINGER", PATIENCE)
+    monkeypatch.setattr(streams, "_TURN", PATIENCE)
+    with (
+        listen("127.0.0.1", 0) as listener,
+        contextlib.closing(Connection(socket.create_connection(listener.getsockname()))) as sender,
+        contextlib.closing(Connection(listener.accept()[0])) as receiver,
+    ):
+
+        def awaited():
+            return receiver.socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT)
+
+        receiving = asyncio.create_task(streams.receive([receiver], memoryview(bytearray(PART + 100)), lambda _: None))
+        await sender.send_bytes(bytes(PART + 30))
+        await until(lambda: awaited() == 70)  # no more than is still to come
+        await sender.send_bytes(bytes(70))
+        await receiving
+        assert awaited() == 1
+
+
+@pytest.mark.parametrize("fetcher", ["ends", "freezes"])
+async def test_a_holder_checks_its_own_shard_at_once_and_its_replica_after_the_fetch_that_it_serves(pair, fetcher):
+    store(pair.theirs), store(pair.theirs, rank=1)
+    members, checked = (pair.peer, Peer("spare", "spare", "127.0.0.1", 0, 1)), []
+    spec = Spec("0", 2, 2, lease_ttl=1 if fetcher == "freezes" else 2 * PATIENCE)
+    job = Job(run=1, key=KEY, spec=spec, epoch=2, members=members, restore=STEP, sources=(Source(pair.peer, (0, 1)),))
+
+    async def check(rank):
+        checked.append((rank, pair.theirs.serving))
+
+    address = Address(pair.peer.host, pair.peer.port)
+    async with asyncio.timeout(PATIENCE), pair.pool.connection(address, "life") as first:
+        await first.send(FetchShard(1, STEP, 1))
+        wanted = (await first.receive(REPLY)).streams
+        getting = asyncio.create_task(get_shards(pair.theirs, pair.notifier, job, pair.peer, check))
+        await until(lambda: checked)
+        if fetcher == "ends":
+            route = transfer.Route(address)
+            async with pair.shard_client._streams(route, pair.peer, first, wanted) as connections:
+                await streams.receive(connections, memoryview(bytearray(SIZE)), lambda _: None)
+        await getting
+    assert checked == [(0, 1), (1, int(fetcher == "freezes"))]
 
 
 @pytest.mark.parametrize(("ticket", "stream"), [(99, 1), (1, 0), (1, -1), (1, 4)])
