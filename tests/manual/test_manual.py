@@ -13,7 +13,7 @@ from phalanx_train.engine import settings
 from phalanx_train.store.credentials import CONF_KEYS
 from tests.harness.machine import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PACKAGES = ROOT / "phalanx_train", ROOT / "launcher/phalanx_launcher"
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 SECTIONS = dict(re.findall(r"^## `(.+?)`\n(.*?)(?=^#|\Z)", REFERENCE, re.MULTILINE | re.DOTALL))
@@ -79,6 +79,15 @@ def test_links_lead_somewhere(page):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_pages_that_code_and_manifests_name_are_there():
+    folders = [*PACKAGES, *(ROOT / name for name in ("benchmarks", "examples", "k8s", "specs", "tests"))]
+    suffixes = {".py", ".sbatch", ".tla", ".yaml"}
+    files = [path for folder in folders for path in folder.rglob("*") if path.suffix in suffixes]
+    named = [(path, page) for path in files for page in re.findall(rb"\bdocs/\w+\.md", path.read_bytes())]
+    assert named
+    assert [(path, page) for path, page in named if not (ROOT / page.decode()).exists()] == []
 
 
 def test_the_map_of_the_code_names_what_is_there():
