@@ -1,6 +1,6 @@
 """The files under `launches/` in a cold folder: who owns it, which agents the owner has, and whether they answer.
 
-docs/cold.md describes them. Every call blocks, and may be cut short by a kill at any point.
+docs/state.md describes them. Every call blocks, and may be cut short by a kill at any point.
 """
 
 import contextlib

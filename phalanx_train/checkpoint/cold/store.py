@@ -1,4 +1,4 @@
-"""The cold format, which docs/cold.md describes: a folder of shards for each checkpoint, and its manifest last."""
+"""The cold format, which docs/state.md describes: a folder of shards for each checkpoint, and its manifest last."""
 
 import re
 from collections.abc import Callable, Collection
