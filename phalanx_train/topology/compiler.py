@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import webencodings
+
 from phalanx_train.errors import UsageError
 from phalanx_train.topology.readers import document, kubernetes, native, nvidia_smi, slurm
 from phalanx_train.topology.readers.survey import Survey
 from phalanx_train.topology.readers.values import refusal
 from phalanx_train.topology.tree import Node
-from phalanx_train.util.parsing import encoding_of
 
 MAX_BYTES = 64 * 2**20
 # An item takes a hundred times its size once it is parsed, so what comes between items is counted first.
@@ -80,7 +81,8 @@ def _read(path: str) -> str:
         raise UsageError(f"{path}: cannot read this topology file: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path}: the file is past the limit of {MAX_BYTES >> 20} MiB")
-    content = data.decode(encoding_of(data), errors="backslashreplace").replace("\r\n", "\n").replace("\r", "\n")
+    content, _ = webencodings.decode(data, "utf-8", errors="backslashreplace")
+    content = content.replace("\r\n", "\n").replace("\r", "\n")
     for separator, name, limit in _SEPARATORS:
         if content.count(separator) > limit:
             raise UsageError(f"{path}: the file is past the limit of {limit:,} {name}")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.util.jobs import read_view
+from phalanx_launcher.util.jobs import connected, view_of
 from phalanx_train.errors import PhalanxError
 from phalanx_train.store import secret
 from phalanx_train.store.endpoint import Endpoint
@@ -21,6 +21,11 @@ from tests.harness.machine import PATIENCE, ROOT, eventually, free_port, freeze_
 from tests.harness.points import Points
 
 SCRIPTS = ROOT / "tests" / "scripts"
+
+
+async def read_view(endpoint, job_id):
+    async with connected(endpoint) as store:
+        return await view_of(store, endpoint, job_id)
 
 
 class Node:

@@ -12,7 +12,7 @@ from phalanx_launcher.cli.report.fold import fold
 from phalanx_launcher.cli.report.page import render
 from phalanx_train.errors import UsageError
 from tests.observe.histories import history
-from tests.observe.looks import HOSTILE, Page
+from tests.observe.looks import HOSTILE, Page, phalanx
 
 LINES = history(name="gpü{}".format)
 
@@ -84,7 +84,8 @@ def test_order_duplicates_torn_lines_and_encodings_change_nothing(read, lines, d
 def test_no_value_in_any_field_breaks_the_page(read, data, value):
     event = json.loads(data.draw(st.sampled_from(LINES)))
     event[data.draw(st.sampled_from(list(event)))] = value
-    assert render(*read([*LINES, json.dumps(event)])).isascii()
+    page = render(*read([*LINES, json.dumps(event)]))
+    assert page.replace("\n", "").isprintable(), "so it has no control character, and can be written as UTF-8"
 
 
 def test_what_is_skipped_is_said_and_limits_hold(read, monkeypatch):
@@ -105,6 +106,26 @@ def test_names_and_messages_stay_text(read):
     page = Page(render(*read(history(job=HOSTILE, name=f"{HOSTILE}{{}}".format, detail="</style><script>\x1b\u202e"))))
     page.assert_inert()
     assert f"{HOSTILE}1: </style><script>\\x1b\\u202e" in page.text
+
+
+def test_the_page_is_utf8_in_a_file_and_on_any_terminal(read, tmp_path):
+    (log := tmp_path / "events.jsonl").write_text("\n".join(LINES), encoding="utf-8")
+    printed = phalanx("report", log, "-o", "-", PYTHONIOENCODING="ascii").stdout
+    assert run_operator(["report", str(log), "-o", str(tmp_path / "page.html")]) == 0
+    assert printed == (tmp_path / "page.html").read_text(encoding="utf-8") == render(*read(LINES)) + "\n"
+    assert "gpü0" in printed
+
+
+@pytest.mark.parametrize("between", ["\ufeff", "\0\0", "\x1a", " step 7: loss 0.3 "])
+def test_logs_that_are_joined_without_a_newline_lose_no_event(read, between):
+    assert read([between.join(LINES) + between]) == read(LINES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_characters_and_line_ends_may_straddle_the_chunks_that_are_read(read, monkeypatch, encoding):
+    clean = read([*LINES, "noise"])
+    monkeypatch.setattr(reader, "_CHUNK_BYTES", 1)
+    assert read([*LINES, "noise"], encoding, "\r\n") == clean
 
 
 def test_a_large_run_makes_a_page_of_modest_size(read):

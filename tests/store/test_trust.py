@@ -12,13 +12,13 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from phalanx_launcher.util.jobs import read_view
 from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.store.endpoint import Endpoint, StoreLink
 from phalanx_train.store.failures import CredentialsError
 from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
 from tests.harness.certificates import Authority
 from tests.harness.etcd import Etcd
+from tests.harness.job import read_view
 from tests.harness.machine import PATIENCE, free_port, tool
 from tests.store.test_failover import retry
 

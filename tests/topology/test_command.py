@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 import pytest
 
 from phalanx_launcher.cli import topology
+from tests.observe.looks import phalanx
 from tests.topology.inputs import EVERY_FORMAT, NATIVE
 
 
@@ -33,6 +34,16 @@ def test_draws_the_tree(run):
 
 def test_names_are_neither_markup_nor_escapes(run):
     assert "└─ [red]\\x1b[2J\\n (1 node)\n" in run('domains: {"[red]\\e[2J\\n": n1}')
+
+
+def test_an_ascii_terminal_gets_ascii_guides_and_escaped_names(save):
+    drawn = phalanx("topology", *save("domains: {é: n1, z: n2}".encode()), PYTHONIOENCODING="ascii").stdout
+    assert drawn.splitlines()[1:] == ["|- z (1 node)", "|  `- n2", "`- \\xe9 (1 node)", "   `- n1"]
+
+
+def test_a_long_line_is_neither_wrapped_nor_cut(run):
+    names = ",".join(f"n{number}x{number}" for number in range(500))
+    assert run(f"nodes: {names}").splitlines()[1:] == [f"└─ {names}"]
 
 
 def test_json_gives_each_nodes_path(run):

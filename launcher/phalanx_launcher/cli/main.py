@@ -1,6 +1,8 @@
 """The `phalanx` command."""
 
+import io
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
@@ -44,6 +46,8 @@ def _parser() -> ArgumentParser:
 
 
 def run_operator(argv: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # it is None if it was closed
+        sys.stdout.reconfigure(errors="backslashreplace")
     flags = _parser().parse_args(argv)
     _mind_the_pod(flags)
     return int(flags.run(flags))

@@ -4,21 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from rich.cells import cell_len
+from rich.tree import Tree
 
+from phalanx_launcher.cli.terminal import branch, columns, lines_of
 from phalanx_launcher.util.text import effective_time, printable, some
 from phalanx_train.protocol.keys import UNNAMED
 
 Row = tuple[str, ...]
 
+_HEADING = "node", "role", "ranks", "health", "warm", "host"
 
-def draw(summary: dict[str, Any], encoding: str) -> str:
-    """Names and messages are users' text: neither markup nor escape sequences."""
-    strokes = ("├─ ", "│  ", "└─ ") if encoding.lower().startswith("utf") else ("|- ", "|  ", "`- ")
-    heading = ("node", "role", "ranks", "health", "warm", "host")
-    notes: list[Row] = [(_note(concern),) for concern in summary["concerns"]]
-    blocks = (list(_facts(summary)), [heading, *_tree(summary["nodes"], 0, strokes)], notes)
-    return "\n\n".join(_align(rows, encoding) for rows in blocks if rows)
+
+def draw(summary: dict[str, Any]) -> str:
+    """The text of `phalanx status`: the job's facts, its nodes by domain, and the concerns about them."""
+    notes = [printable(_note(concern)) for concern in summary["concerns"]]
+    blocks = columns(list(_facts(summary))), _node_table(summary["nodes"]), notes
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
 
 def _facts(summary: dict[str, Any]) -> Iterator[Row]:
@@ -34,46 +35,39 @@ def _facts(summary: dict[str, Any]) -> Iterator[Row]:
     if summary["placed"]:
         yield "placed", summary["placed"]
     if move:
-        yield (
-            "moving",
-            f"{move['node']}: {move['detail']}" + f", after step {move['step']}" * (move["step"] is not None),
-        )
+        when = "" if move["step"] is None else f", after step {move['step']}"
+        yield "moving", f"{move['node']}: {move['detail']}{when}"
 
 
 def _note(concern: dict[str, str]) -> str:
-    return f"{concern['node']} is {concern['standing']}" + f": {concern['detail']}" * bool(concern["detail"])
+    return f"{concern['node']} is {concern['standing']}" + (f": {concern['detail']}" if concern["detail"] else "")
 
 
-def _tree(nodes: list[dict[str, Any]], depth: int, strokes: tuple[str, str, str]) -> Iterator[Row]:
-    """The nodes of one domain, and then its domains in the order of their first ranks."""
-    domains = defaultdict(list)
-    for node in nodes:
-        if len(node["path"]) > depth:
-            domains[node["path"][depth]].append(node)
-    branches = [[_row(node)] for node in nodes if len(node["path"]) == depth]
-    for name, inside in domains.items():
-        members = sum(node["role"] == "member" for node in inside)
-        counts = (some(n, role) for role, n in (("member", members), ("spare", len(inside) - members)) if n)
-        branches.append([(f"{name} ({', '.join(counts)})",), *_tree(inside, depth + 1, strokes)])
-    fork, trunk, corner = strokes
-    for branch in branches:
-        first, rest = ("", "") if not depth else (corner, "   ") if branch is branches[-1] else (fork, trunk)
-        for index, (name, *cells) in enumerate(branch):
-            yield ((rest if index else first) + name, *cells)
+def _node_table(nodes: list[dict[str, Any]]) -> list[str]:
+    """The tree, with columns beside each node. A domain's line has no columns, and widens none."""
+    cells: list[Row] = []  # for each line of the tree
+
+    def branches(nodes: list[dict[str, Any]], depth: int) -> Iterator[Tree]:
+        """The nodes of one domain, and then its domains in the order of their first ranks."""
+        domains = defaultdict(list)
+        for node in nodes:
+            if len(node["path"]) > depth:
+                domains[node["path"][depth]].append(node)
+            else:
+                cells.append(_cells(node))
+                yield branch(node["node"])
+        for name, inside in domains.items():
+            members = sum(node["role"] == "member" for node in inside)
+            counts = (some(n, role) for role, n in (("member", members), ("spare", len(inside) - members)) if n)
+            cells.append(())
+            yield branch(f"{name} ({', '.join(counts)})", list(branches(inside, depth + 1)))
+
+    tree = list(zip(lines_of(branch("", list(branches(nodes, 0)), hide_root=True)), cells, strict=True))
+    aligned = iter(columns([_HEADING, *((line, *row) for line, row in tree if row)]))
+    return [next(aligned), *(next(aligned) if row else line for line, row in tree)]
 
 
-def _row(node: dict[str, Any]) -> Row:
+def _cells(node: dict[str, Any]) -> Row:
     ranks = "-".join(dict.fromkeys(map(str, node["ranks"][:1] + node["ranks"][-1:])))
     health = ", ".join([node["health"].replace("_", " "), *node["standings"]])
-    return node["node"], node["role"], ranks, health, "yes" if node["warm"] else "no", node["host"]
-
-
-def _align(rows: list[Row], encoding: str) -> str:
-    """A row's last cell takes the room that it needs, and widens no column."""
-    table = [[printable(cell).encode(encoding, "backslashreplace").decode(encoding) for cell in row] for row in rows]
-    widths: defaultdict[int, int] = defaultdict(int)
-    for row in table:
-        for column, cell in enumerate(row[:-1]):
-            widths[column] = max(widths[column], cell_len(cell))
-    padded = ([cell + " " * (widths[column] - cell_len(cell)) for column, cell in enumerate(row)] for row in table)
-    return "\n".join("  ".join(row).rstrip() for row in padded)
+    return node["role"], ranks, health, "yes" if node["warm"] else "no", node["host"]

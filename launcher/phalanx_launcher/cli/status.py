@@ -17,7 +17,6 @@ from phalanx_launcher.cli.screen import draw
 from phalanx_launcher.observe.emitter import troubles
 from phalanx_launcher.observe.tally import Tally, effective, tally_in
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, view_of
-from phalanx_launcher.util.jobs import read_view as read_view  # programs import it from here
 from phalanx_train.errors import ExitCode
 from phalanx_train.protocol.view import View
 from phalanx_train.store.endpoint import Endpoint
@@ -40,7 +39,7 @@ def _run(flags: Namespace) -> ExitCode:
             asyncio.run(_watch(endpoint, flags.rdzv_id, show))
     else:
         summary = asyncio.run(_read(endpoint, flags.rdzv_id))
-        print(json.dumps(summary, indent=2) if flags.json else _drawn(summary))
+        print(json.dumps(summary, indent=2) if flags.json else draw(summary))
     return ExitCode.SUCCESS
 
 
@@ -64,14 +63,10 @@ def _display(as_json: bool) -> Iterator[Callable[[Summary], None]]:
     if as_json:
         yield lambda summary: print(json.dumps(summary), flush=True)
     elif not sys.stdout.isatty():
-        yield lambda summary: print(_drawn(summary), end="\n\n", flush=True)
+        yield lambda summary: print(draw(summary), end="\n\n", flush=True)
     else:
         with Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
-            yield lambda summary: live.update(Text(_drawn(summary)), refresh=True)
-
-
-def _drawn(summary: Summary) -> str:
-    return draw(summary, sys.stdout.encoding or "utf-8")
+            yield lambda summary: live.update(Text(draw(summary)), refresh=True)
 
 
 def summarise(view: View, tally: Tally | None = None) -> Summary:

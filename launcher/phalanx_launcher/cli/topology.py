@@ -2,14 +2,16 @@
 
 import json
 import logging
-import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from phalanx_launcher.util.text import printable, some
+import rich.tree
+
+from phalanx_launcher.cli.terminal import branch, lines_of
+from phalanx_launcher.util.text import some
 from phalanx_train.errors import ExitCode
-from phalanx_train.topology import Domain, Node, Tree, hostlist
+from phalanx_train.topology import Domain, Tree, hostlist
 from phalanx_train.topology.compiler import Compiled, compile_files
 
 log = logging.getLogger(__name__)
@@ -31,27 +33,20 @@ def read_topology(files: list[str]) -> Compiled:
     return compiled
 
 
-def read_nodes(files: list[str]) -> tuple[Node, ...]:
-    return read_topology(files).nodes
-
-
 def _run(flags: Namespace) -> ExitCode:
-    tree = Tree(read_nodes(flags.files))
+    tree = Tree(read_topology(flags.files).nodes)
     if flags.json:
         nodes = {
             name: {"path": node.path, "gpus": node.slots or None, "nvlink": node.nvlink, "rails": node.rails}
             for name, node in tree.nodes.items()
         }
         print(json.dumps({"nodes": nodes}, indent=2))
-        return ExitCode.SUCCESS
-    encoding = sys.stdout.encoding or "utf-8"
-    for line in _draw(tree, ("├─ ", "│  ", "└─ ") if encoding.lower().startswith("utf") else ("|- ", "|  ", "`- ")):
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    else:
+        print("\n".join(lines_of(_draw(tree))))
     return ExitCode.SUCCESS
 
 
-def _draw(tree: Tree, strokes: tuple[str, str, str]) -> Iterator[str]:
-    fork, trunk, corner = strokes
+def _draw(tree: Tree) -> rich.tree.Tree:
     nodes: Counter[Domain] = Counter()
     gpus: Counter[Domain] = Counter()
     for name, home in tree.home.items():
@@ -59,23 +54,21 @@ def _draw(tree: Tree, strokes: tuple[str, str, str]) -> Iterator[str]:
             nodes[domain] += 1
             gpus[domain] += tree.nodes[name].slots
 
-    def lines(domain: Domain) -> Iterator[str]:
-        size = some(nodes[domain], "node") + f", {some(gpus[domain], 'GPU')}" * bool(gpus[domain])
-        yield f"{domain.path[-1] if domain.path else 'cluster'} ({size})"
-        branches = [*(iter([line]) for line in _alike(tree, domain)), *map(lines, domain.children)]
-        for branch in branches:
-            last = branch is branches[-1]
-            yield (corner if last else fork) + next(branch)
-            yield from (("   " if last else trunk) + line for line in branch)
+    def subtree(domain: Domain) -> rich.tree.Tree:
+        size = some(nodes[domain], "node") + (f", {some(gpus[domain], 'GPU')}" if gpus[domain] else "")
+        children = [*map(branch, _node_lines(tree, domain)), *map(subtree, domain.children)]
+        return branch(f"{domain.path[-1] if domain.path else 'cluster'} ({size})", children)
 
-    return lines(tree.root)
+    return subtree(tree.root)
 
 
-def _alike(tree: Tree, domain: Domain) -> Iterator[str]:
-    """One line for each kind of node that hangs from this domain."""
+def _node_lines(tree: Tree, domain: Domain) -> Iterator[str]:
+    """One line for each kind of node directly under this domain."""
     kinds = defaultdict(list)
     for name in domain.nodes:
         kinds[tree.nodes[name].slots, tree.nodes[name].rails].append(name)
     for (slots, rails), names in kinds.items():
-        each = f": {some(slots, 'GPU')}{' each' * (len(names) > 1)}" * bool(slots)
-        yield hostlist.compress(names) + each + f", rails {hostlist.compress(rails)}" * bool(rails)
+        line = hostlist.compress(names)
+        if slots:
+            line += f": {some(slots, 'GPU')}" + (" each" if len(names) > 1 else "")
+        yield f"{line}, rails {hostlist.compress(rails)}" if rails else line

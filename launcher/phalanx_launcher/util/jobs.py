@@ -5,6 +5,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Iterable
 
+from phalanx_launcher.util.text import printable
 from phalanx_train.engine.settings import split_conf
 from phalanx_train.errors import InfrastructureError, PhalanxError
 from phalanx_train.protocol.keys import CLAIMS, JOBS, UNNAMED, Keys
@@ -50,7 +51,7 @@ async def job_ids(store: Store) -> list[str]:
 
 
 async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
-    record_cache = RecordCache(Keys(job_id.encode(errors="replace").decode()))
+    record_cache = RecordCache(Keys(printable(job_id)))
     for span in (CLAIMS, record_cache.keys.everything):
         await Mirror(store, span, lambda changes: record_cache.apply(changes, 0)).refresh()
     if view := record_cache.view(now=ANSWER_WINDOW):
@@ -62,8 +63,3 @@ async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
 
 def listing(ids: Iterable[str]) -> str:
     return ", ".join("one without --rdzv-id" if job_id == UNNAMED else job_id for job_id in sorted(ids)[:20])
-
-
-async def read_view(endpoint: Endpoint, job_id: str) -> View:
-    async with connected(endpoint) as store:
-        return await view_of(store, endpoint, job_id)

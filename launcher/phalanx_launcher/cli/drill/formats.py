@@ -102,8 +102,8 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, int | str]]:
 
         yield path or "value", checksum(path, value)
     else:
-        text = repr(value).encode(errors="backslashreplace")
-        yield path or "value", text.decode() if len(text) <= _MAX_SHOWN else xxhash.xxh3_64_intdigest(text)
+        text = repr(value)
+        yield path or "value", text if len(text) <= _MAX_SHOWN else xxhash.xxh3_64_intdigest(text.encode())
 
 
 def _holds_tensors(value: Any) -> bool:

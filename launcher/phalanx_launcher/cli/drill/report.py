@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from phalanx_launcher.cli.drill.faults import Aim, Kind
+from phalanx_launcher.cli.terminal import columns
 from phalanx_launcher.util.text import printable
 
 _SHOWN_FILES = 10
@@ -121,22 +122,11 @@ def _file_line(difference: FileDifference) -> str:
     return f"  {difference.file}: {difference.entry}{values}{more}"
 
 
-def _table(recoveries: list[DrillRecovery]) -> Iterator[str]:
-    rows = [
-        [
-            "fault",
-            "on",
-            "at step",
-            "recovered in",
-            "from step",
-            "steps lost",
-            "aimed at" * any(r.aim for r in recoveries),
-        ]
-    ]
+def _table(recoveries: list[DrillRecovery]) -> list[str]:
+    aim = "aimed at" if any(each.aim for each in recoveries) else ""
+    rows = [["fault", "on", "at step", "recovered in", "from step", "steps lost", aim]]
     for each in recoveries:
         took = None if each.seconds is None else f"{each.seconds:.2f} s"
         cells = (each.fault, each.victim, each.step, took, each.resumed_from, each.lost_steps, each.aim or "")
         rows.append(["-" if cell is None else str(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    return columns(rows)

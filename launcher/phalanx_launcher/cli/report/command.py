@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -43,18 +44,19 @@ def _run(flags: Namespace) -> ExitCode:
         log.warning("%s", notice)
     text = json.dumps({"runs": msgspec.to_builtins(runs)}, indent=2) if flags.json else render(runs, reader.notices)
     output = flags.output or ("-" if flags.json else _DEFAULT_OUTPUT)
+    data = f"{text}\n".encode()  # the page declares UTF-8, whatever the terminal's encoding is
     if output == "-":
-        print(text)
+        sys.stdout.buffer.write(data)
     else:
-        _write(Path(output), text, reader.paths)
+        _write(Path(output), data, reader.paths)
         log.info("wrote %s: %s", output, some(len(runs), "run"))
     return ExitCode.SUCCESS
 
 
-def _write(output: Path, text: str, logs: list[Path]) -> None:
+def _write(output: Path, data: bytes, logs: list[Path]) -> None:
     try:
         if output.exists() and any(os.path.samefile(output, path) for path in logs):
             raise UsageError(f"{output} is one of the logs; write the report elsewhere")
-        output.write_text(text + "\n", encoding="ascii")
+        output.write_bytes(data)
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from None

@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+import webencodings
 
 from phalanx_launcher.observe.events import FORMAT, AnyEvent, LogEvent
 from phalanx_launcher.util.text import some
 from phalanx_train.errors import UsageError
-from phalanx_train.util.parsing import encoding_of
 
 MAX_LINE = 4 << 20  # characters; the members of the largest gang fit
 MAX_EVENTS = 10_000_000
+_CHUNK_BYTES = 1 << 20
 
 _START = re.compile(r'(?=\{\s*"event"\s*:)')  # which no JSON string can hold, since its quotes are escaped
 _EVENT: "msgspec.json.Decoder[AnyEvent]" = msgspec.json.Decoder(AnyEvent, strict=False)  # 1.0 and "1" are 1
@@ -47,7 +48,7 @@ class Reader:
         skipped: Counter[str] = Counter()
         first: dict[str, int] = {}
         for number, line in enumerate(_lines(path), 1):
-            for found in [_UNREADABLE] if line is None else _parse(line):
+            for found in _parse(line):
                 if isinstance(found, str):
                     skipped[found] += 1
                     first.setdefault(found, number)
@@ -69,26 +70,26 @@ def _files(path: Path) -> list[Path]:
     return found
 
 
-def _lines(path: Path) -> Iterator[str | None]:
-    """None stands for a line that is too long."""
-    with open(path, "rb") as raw:
-        text = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace")
-        while line := text.readline(MAX_LINE):
-            if len(line) < MAX_LINE or line.endswith("\n"):
-                yield line
-                continue
-            while line and not line.endswith("\n"):
-                line = text.readline(MAX_LINE)
-            yield None
+def _lines(path: Path) -> Iterator[str]:
+    """The file's lines, streamed. Most of a line that is past `MAX_LINE` is dropped, to bound the memory."""
+    with open(path, "rb") as file:
+        chunks, _ = webencodings.iter_decode(iter(lambda: file.read(_CHUNK_BYTES), b""), "utf-8")
+        newlines, rest = io.IncrementalNewlineDecoder(None, translate=True), ""
+        for chunk in chunks:
+            *lines, rest = (rest[:MAX_LINE] + newlines.decode(chunk)).split("\n")
+            yield from lines
+        yield rest
 
 
 def _parse(line: str) -> list[AnyEvent | str]:
-    """The events of a line, or why it has none. A torn line, or a prefix, can come before a whole event."""
+    """The events of a line, or why it has none. Other output, or a torn event, can share a line with a whole one."""
+    if len(line) >= MAX_LINE:
+        return [_UNREADABLE]
     if not line.strip():
         return []
     if not isinstance(whole := _decode(line), str):
         return [whole]
-    return [_decode(part.strip().strip("\ufeff\0\x1a")) for part in _START.split(line)[1:]] or [whole]
+    return [_decode(part[: part.rfind("}") + 1]) for part in _START.split(line)[1:]] or [whole]
 
 
 def _decode(text: str) -> AnyEvent | str:

@@ -11,7 +11,7 @@ from rich.progress import Progress
 
 from phalanx_launcher.cli.sim import plots, views
 from phalanx_launcher.cli.sim.report import SimReport, show
-from phalanx_launcher.cli.topology import read_nodes
+from phalanx_launcher.cli.topology import read_topology
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.sim import MAX_NODES
 from phalanx_train.sim.ettr import GPU_MTBF, HOUR, Regime
@@ -107,7 +107,7 @@ def _fleet(flags: Namespace, track: Track) -> Fleet:
 def _tree(flags: Namespace) -> Tree:
     if not flags.topology:
         return reference_tree(flags.nodes, flags.gpus_per_node or _GPUS_PER_NODE)
-    nodes, files = read_nodes(flags.topology), ", ".join(flags.topology)
+    nodes, files = read_topology(flags.topology).nodes, ", ".join(flags.topology)
     if not 1 <= len(nodes) <= MAX_NODES:
         raise UsageError(f"{files}: there are {len(nodes):,} nodes, and the simulator takes 1 to {MAX_NODES:,}")
     sizes = {flags.gpus_per_node} if flags.gpus_per_node else {node.slots for node in nodes} - {0}
