@@ -6,9 +6,9 @@ from random import Random
 from typing import NamedTuple
 
 from phalanx_train.planner import Cluster, Placement
+from phalanx_train.sim import Track, untracked
 from phalanx_train.sim.fleet import Fleet
 from phalanx_train.sim.policies import RepairOutcome, RepairPolicy, Score, judge, scatter, score
-from phalanx_train.sim.progress import Track, untracked
 
 
 class InjectedFailure(NamedTuple):

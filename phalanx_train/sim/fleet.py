@@ -5,7 +5,7 @@ from random import Random
 
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, FairQueue, Layout, Placement
-from phalanx_train.sim.progress import Track, untracked
+from phalanx_train.sim import Track, untracked
 from phalanx_train.topology import LEAF_SWITCH, Domain, Node, Tree
 
 RAIL_GROUP, POD = 32, 256  # nodes

@@ -7,10 +7,10 @@ from random import Random
 
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, Placement
+from phalanx_train.sim import Track, untracked
 from phalanx_train.sim.ettr import Regime
 from phalanx_train.sim.fleet import Fleet
 from phalanx_train.sim.policies import RepairOutcome, RepairPolicy, Score, inflation, judge, score
-from phalanx_train.sim.progress import Track, untracked
 from phalanx_train.sim.trace import Trace
 from phalanx_train.topology import Tree
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, place
+from phalanx_train.sim import Track, untracked
 from phalanx_train.sim.ettr import Regime, expected
 from phalanx_train.sim.fleet import Fleet, node_wide_tp
 from phalanx_train.sim.policies import RepairPolicy
-from phalanx_train.sim.progress import Track, untracked
 from phalanx_train.sim.replay import Replayed, replay
 from phalanx_train.sim.trace import Outage, Trace
 from phalanx_train.topology import Tree

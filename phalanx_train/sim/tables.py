@@ -4,8 +4,8 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from phalanx_train.sim import Track, untracked
 from phalanx_train.sim.ettr import DAY, GPU_MTBF, Regime, expected, first_order, monte_carlo
-from phalanx_train.sim.progress import Track, untracked
 
 _DURATION = 54 * DAY
 _SMALL, _LARGE = 16_384, 131_072

@@ -1,25 +1,25 @@
 """From topology files, in any format that `readers` knows, to the nodes of a tree."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import webencodings
 
 from phalanx_train.errors import UsageError
-from phalanx_train.topology.readers import document, kubernetes, native, nvidia_smi, slurm
-from phalanx_train.topology.readers.survey import Survey
-from phalanx_train.topology.readers.values import refusal
+from phalanx_train.topology import document
+from phalanx_train.topology.builder import TopologyBuilder
+from phalanx_train.topology.readers import kubernetes
+from phalanx_train.topology.readers.registry import FORMATS, DocumentFormat, TextFormat
 from phalanx_train.topology.tree import Node
+from phalanx_train.topology.values import refusal
 
 MAX_BYTES = 64 * 2**20
 # An item takes a hundred times its size once it is parsed, so what comes between items is counted first.
 _SEPARATORS = (("\n", "lines", 2_000_000), (",", "commas", 2_000_000), ("- ", "list items", 1_000_000))
 
-_FORMATS = (
-    "Phalanx's own (with `domains` or `nodes`), Slurm's topology.conf and topology.yaml, "
-    "Kubernetes Nodes and ResourceSlices, a Kueue Topology, and `nvidia-smi topo -m`"
-)
+_KNOWN = "the formats are " + ", ".join(each.name for each in FORMATS)
 
 
 @dataclass(frozen=True)
@@ -30,47 +30,43 @@ class Compiled:
 
 
 def compile_files(paths: Sequence[str]) -> Compiled:
-    survey, objects, machines = Survey(), [], []
+    """Read these files, each in any format, and merge what they say of each node. Raises `UsageError`."""
+    builder, results = TopologyBuilder(), defaultdict(list)
     for path in dict.fromkeys(paths):
-        content = _read(path)
-        survey.next_file()
-        if slurm.recognises_conf(content):
-            slurm.read_conf(content, path, survey)
-        elif nvidia_smi.recognises(content):
-            machines.append(nvidia_smi.parse(content, path, survey))
-        else:
-            objects += _read_documents(content, path, survey)
-    kubernetes.read(objects, survey)
-    nvidia_smi.apply(machines, survey)
-    if not (survey.names or survey.flat):
-        raise UsageError(f"{', '.join(paths)}: no node is named here; the formats are {_FORMATS}")
-    return Compiled(survey.nodes(), tuple(survey.notices), frozenset(survey.switched))
+        builder.next_file()
+        for form, result in _read_formats(_read(path), path, builder):
+            results[form].append(result)
+    for form in FORMATS:
+        if form.finish and form in results:
+            form.finish(results[form], builder)
+    if not (builder.names or builder.flat):
+        raise UsageError(f"{', '.join(paths)}: no node is named here; {_KNOWN}")
+    return Compiled(builder.nodes(), tuple(builder.notices), frozenset(builder.switched))
 
 
 def compile_objects(objects: Iterable[Any]) -> Compiled:
     """From Kubernetes objects, or lists of them, as the API's JSON decodes."""
-    survey = Survey()
-    kubernetes.read(objects, survey)
-    return Compiled(survey.nodes(), tuple(survey.notices))
+    builder = TopologyBuilder()
+    kubernetes.read(objects, builder)
+    return Compiled(builder.nodes(), tuple(builder.notices))
 
 
-def _read_documents(content: str, path: str, survey: Survey) -> list[Any]:
-    """Returns those of Kubernetes, which must wait for the other files."""
-    objects, topologies = [], []
+def _read_formats(
+    content: str, path: str, builder: TopologyBuilder
+) -> Iterator[tuple[TextFormat | DocumentFormat, object]]:
+    """Give a file to the readers that recognise it. Yields each of their formats, with what its `read` returned."""
+    for form in FORMATS:
+        if isinstance(form, TextFormat) and form.recognises(content):
+            yield form, form.read(content, path, builder)
+            return
     if not (documents := document.parse(content, path)):
         raise UsageError(f"{path}:1: the file is empty")
-    for each in documents:
-        if kubernetes.recognises(each):
-            objects.append(each)
-        elif slurm.recognises_yaml(each):
-            topologies += each
-        elif native.recognises(each):
-            native.read(each, survey)
-        else:
-            raise refusal(each, f"unknown format; the formats are {_FORMATS}")
-    if topologies:
-        slurm.read_yaml(topologies, survey)
-    return objects
+    for form in FORMATS:
+        if isinstance(form, DocumentFormat) and (recognised := list(filter(form.recognises, documents))):
+            documents = [each for each in documents if not form.recognises(each)]
+            yield form, form.read(recognised, builder)
+    if documents:
+        raise refusal(documents[0], f"unknown format; {_KNOWN}")
 
 
 def _read(path: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from phalanx_train.errors import UsageError
 from phalanx_train.topology import nvml
-from phalanx_train.topology.readers.survey import MAX_DEPTH
+from phalanx_train.topology.builder import MAX_DEPTH
 from phalanx_train.topology.tree import Node
 
 

@@ -10,12 +10,12 @@ from msgspec import Struct
 
 MASK = "***"
 _MAX_SHOWN = 2000  # characters. It is in each report of each agent
-_MIN_SECRET_LENGTH = 6  # a shorter value of a variable would match by chance
+MIN_SECRET_LENGTH = 6  # a shorter value of a variable would match by chance
 
 _SECRET_NAME = r"(?:(?:token|key|pass|pwd|auth|sig|sas|pat|dsn)(?![a-z])|secret|passw|passphrase|credential|authoriz)"
 _SECRET_FLAG = re.compile(rf"-[\w.-]*{_SECRET_NAME}[\w.-]*", re.IGNORECASE)
 _NAMED_VALUE = re.compile(rf"({_SECRET_NAME}[\w.-]*[\"']?\s*[=:]\s*).+", re.IGNORECASE | re.DOTALL)
-_URL_PRIVATE = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[\w%.-]+=\S+")
+URL_PRIVATE = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[\w%.-]+=\S+")
 _LONG_WORD = re.compile(r"[A-Za-z0-9+]{20,}|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")  # or a UUID
 
 
@@ -52,7 +52,7 @@ def masked(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator
     values = [
         value
         for name, value in environment.items()
-        if len(value) >= _MIN_SECRET_LENGTH and name not in ("PWD", "OLDPWD") and _SECRET_FLAG.fullmatch(f"-{name}")
+        if len(value) >= MIN_SECRET_LENGTH and name not in ("PWD", "OLDPWD") and _SECRET_FLAG.fullmatch(f"-{name}")
     ]
     for previous, argument in zip(("", *arguments), arguments, strict=False):
         if _SECRET_FLAG.fullmatch(previous) and not argument.startswith("--"):
@@ -60,7 +60,7 @@ def masked(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator
             continue
         for value in values:
             argument = argument.replace(value, MASK)
-        argument = _NAMED_VALUE.sub(rf"\1{MASK}", _URL_PRIVATE.sub(MASK, argument))
+        argument = _NAMED_VALUE.sub(rf"\1{MASK}", URL_PRIVATE.sub(MASK, argument))
         yield _LONG_WORD.sub(MASK, argument)
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from phalanx_launcher.cli.doctor import children, ranks, snapshot
+from phalanx_launcher.cli.doctor import checks, children, snapshot
 from phalanx_launcher.cli.doctor.checks import Examination, Subject
 from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Fact, Finding
 from phalanx_train.compat import abort
@@ -117,7 +117,9 @@ def test_the_snapshot_check_reaches_the_copiers_side_stream_and_fails_if_a_copy_
 
 
 def abort_on_gloo(function, timeout):
-    (finding,) = children.run(function, {"gpus": 0}, CheckStage("abort", "starting"), timeout, ranks.environments(2, 0))
+    (finding,) = children.run(
+        function, {"gpus": 0}, CheckStage("abort", "starting"), timeout, checks.rank_environments(2, 0)
+    )
     return finding
 
 
@@ -161,8 +163,8 @@ def test_an_abort_is_not_tried_on_releases_where_it_may_hang():
 
 
 def test_only_ranks_that_share_a_gpu_pose_as_different_hosts():
-    assert [each["NCCL_HOSTID"] for each in ranks.environments(2, gpus=1)] == ["doctor-0", "doctor-1"]
-    assert [each["NCCL_HOSTID"] for each in ranks.environments(2, gpus=8)] == [None, None]
+    assert [each["NCCL_HOSTID"] for each in checks.rank_environments(2, gpus=1)] == ["doctor-0", "doctor-1"]
+    assert [each["NCCL_HOSTID"] for each in checks.rank_environments(2, gpus=8)] == [None, None]
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from phalanx_launcher.cli.drill import gpus
+from phalanx_launcher.cli.drill import cluster
 from phalanx_launcher.cli.drill.faults import Aim, Kind, PlannedFault, TooShortError, Wish, aimed, schedule
 from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import UsageError
@@ -75,9 +75,9 @@ def test_one_fault_serves_the_only_end_of_a_pass_and_kills_keep_within_max_resta
 
 
 def test_each_node_gets_gpus_of_its_own(monkeypatch):
-    monkeypatch.setenv(gpus.VISIBLE, "7,5,3,1,0,-1,2")
-    assert gpus.share(gpus.find(), 2, 2) == [{gpus.VISIBLE: "7,5"}, {gpus.VISIBLE: "3,1"}]
-    assert gpus.share(gpus.find(), 3, 2) == [{gpus.VISIBLE: ""}] * 3
+    monkeypatch.setenv(cluster.VISIBLE, "7,5,3,1,0,-1,2")
+    assert cluster.share_gpus(cluster.find_gpus(), 2, 2) == [{cluster.VISIBLE: "7,5"}, {cluster.VISIBLE: "3,1"}]
+    assert cluster.share_gpus(cluster.find_gpus(), 3, 2) == [{cluster.VISIBLE: ""}] * 3
 
 
 def test_a_digest_sees_every_bit_and_not_how_it_is_laid_out():
@@ -117,5 +117,5 @@ def test_bad_flags_are_refused_before_anything_starts(arguments, complaint):
 
 
 def test_the_command_does_not_import_torch():
-    code = "import sys, phalanx_launcher.cli.drill; sys.exit('torch' in sys.modules)"
+    code = "import sys, phalanx_launcher.cli.drill.command; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

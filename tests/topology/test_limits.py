@@ -7,8 +7,8 @@ import pytest
 
 from phalanx_train.errors import UsageError
 from phalanx_train.sim.trace import read_trace
+from phalanx_train.topology import document
 from phalanx_train.topology.compiler import compile_files
-from phalanx_train.topology.readers import document
 
 SIZE = 20 << 20
 LINES, COMMAS = "past the limit of 2,000,000 lines", "past the limit of 2,000,000 commas"

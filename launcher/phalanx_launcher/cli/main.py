@@ -7,10 +7,14 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
-from phalanx_launcher.cli import defrag, drain, drill, export, k8s, plan, report, status, stop, topology
+from phalanx_launcher.cli import defrag, drain, export, plan, status, stop, topology
 from phalanx_launcher.cli.doctor import command as doctor
+from phalanx_launcher.cli.drill import command as drill
+from phalanx_launcher.cli.report import command as report
 from phalanx_launcher.cli.sim import command as sim
 from phalanx_launcher.config import pod_identity
+from phalanx_launcher.k8s.gang import command as controller
+from phalanx_launcher.k8s.render import command as render
 from phalanx_train import __version__
 from phalanx_train.errors import UsageError
 from phalanx_train.protocol.keys import UNNAMED
@@ -41,19 +45,26 @@ def _parser() -> ArgumentParser:
     plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
     sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
     export.register(commands.add_parser("export", help="write a cold checkpoint's weights as ordinary safetensors"))
-    k8s.register(commands.add_parser("k8s", help="render a JobSet, or run the gang controller"))
+    _register_k8s(commands.add_parser("k8s", help="render a JobSet, or run the gang controller"))
     return parser
+
+
+def _register_k8s(parser: ArgumentParser) -> None:
+    parser.description = "Run jobs on Kubernetes."
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    render.register(commands.add_parser("render", help="write a JobSet, with all that its pods need"))
+    controller.register(commands.add_parser("controller", help="admit whole gangs, and place them by topology"))
 
 
 def run_operator(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # it is None if it was closed
         sys.stdout.reconfigure(errors="backslashreplace")
     flags = _parser().parse_args(argv)
-    _mind_the_pod(flags)
+    _default_to_pod_job(flags)
     return int(flags.run(flags))
 
 
-def _mind_the_pod(flags: Namespace) -> None:
+def _default_to_pod_job(flags: Namespace) -> None:
     """Under `kubectl exec`, the job is the pod's own; and the agents that a drill starts are not."""
     if pod := pod_identity.identify():
         if pod.job_id and getattr(flags, "rdzv_id", None) == UNNAMED:

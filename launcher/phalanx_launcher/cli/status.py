@@ -6,23 +6,31 @@ import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
 from rich.live import Live
 from rich.text import Text
 
-from phalanx_launcher.cli.follower import Follower
 from phalanx_launcher.cli.screen import draw
 from phalanx_launcher.observe.emitter import troubles
 from phalanx_launcher.observe.tally import Tally, effective, tally_in
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, view_of
-from phalanx_train.errors import ExitCode
-from phalanx_train.protocol.view import View
+from phalanx_train.errors import ExitCode, InfrastructureError
+from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.view import ANSWER_WINDOW, RecordCache, View
+from phalanx_train.store.client import RefusedError
 from phalanx_train.store.endpoint import Endpoint
-from phalanx_train.store.types import Span
+from phalanx_train.store.interface import Store
+from phalanx_train.store.mirror import Mirror
+from phalanx_train.store.types import Change, Span, StoreUnavailableError
+from phalanx_train.util.aio import Notifier, Tasks
 
 Summary = dict[str, Any]
+
+_MIN_INTERVAL = 0.25  # seconds between two views, unless the job's own record changes: seals can come by the hundred
+_PING_INTERVAL = 1.0
+_TIMEOUT = 30.0  # seconds for which a store that may come back can be away
 
 
 def register(parser: ArgumentParser) -> None:
@@ -52,7 +60,7 @@ async def _read(endpoint: Endpoint, job_id: str) -> Summary:
 async def _watch(endpoint: Endpoint, job_id: str, show: Callable[[Summary], None]) -> None:
     async with connected(endpoint) as store:
         keys, shown = (await view_of(store, endpoint, job_id)).keys, None
-        async with contextlib.aclosing(Follower(store, endpoint, keys).changes()) as changes:
+        async with contextlib.aclosing(_JobFollower(store, endpoint, keys).changes()) as changes:
             async for view, tally in changes:
                 if (summary := summarise(view, tally)) != shown:
                     show(shown := summary)
@@ -122,3 +130,56 @@ def _concerns(view: View) -> dict[str, dict[str, str]]:
         for standing, detail in troubles(seen.record).items():
             found.setdefault(node, {}).setdefault(standing, detail)
     return found
+
+
+class _JobFollower:
+    def __init__(self, store: Store, endpoint: Endpoint, keys: Keys) -> None:
+        self._store = store
+        self._endpoint = endpoint
+        self._record_cache = RecordCache(keys)
+        self._mirror = Mirror(store, keys.everything, self._apply)
+        self._notifier = Notifier()
+        self._error: BaseException | None = None
+
+    async def changes(self) -> AsyncGenerator[tuple[View, Tally | None], None]:
+        """Ends with the view that has the verdict."""
+        tasks, mirror, keys = Tasks(self._fail), self._mirror, self._record_cache.keys
+        tasks.spawn(mirror.run())
+        tasks.spawn(self._ping_store())
+        revision = 0
+        try:
+            while True:
+                await self._notifier.until(lambda: self._error or mirror.revision > revision)  # noqa: B023
+                if self._error and mirror.revision == revision:
+                    raise self._error
+                revision, job = mirror.revision, self._record_cache.job
+                # As for a single look, an accusation counts from the moment that it is seen.
+                if (view := self._record_cache.view(now=ANSWER_WINDOW)) is None:
+                    raise InfrastructureError(f"the record of {keys.title} has been deleted from the store")
+                yield view, tally_in(filter(None, [mirror.entries.get(keys.tally)]), view.job.run)
+                if view.job.phase.final:
+                    return
+                await self._notifier.until(lambda: self._record_cache.job is not job, _MIN_INTERVAL)  # noqa: B023
+        finally:
+            await tasks.close()
+
+    def _apply(self, changes: list[Change]) -> None:
+        self._record_cache.apply(changes, 0)
+        self._notifier.ring()
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._notifier.ring()
+
+    async def _ping_store(self) -> None:
+        """A watch cannot tell a store that has gone from a quiet one."""
+        answered = time.monotonic()
+        while True:
+            await asyncio.sleep(_PING_INTERVAL)
+            try:
+                await self._store.read(Span(self._record_cache.keys.tally))
+                answered = time.monotonic()
+            except StoreUnavailableError as error:
+                is_gone = self._endpoint.embedded and isinstance(error, RefusedError)
+                if is_gone or time.monotonic() > answered + _TIMEOUT:
+                    raise InfrastructureError(f"the store has gone before the job's verdict: {error}") from None

@@ -1,7 +1,6 @@
 """Linux's means of making sure that no process outlives the one that started it."""
 
 import contextlib
-import ctypes
 import os
 import re
 import signal
@@ -10,23 +9,19 @@ from pathlib import Path
 
 import psutil
 
+from phalanx_train.compat import linux
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def adopt_orphans() -> None:
     """Descendants that lose their parent become our children, so that none can slip away by forking."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    linux.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died first
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from phalanx_train.topology.readers.survey import MAX_DEPTH, Survey
-from phalanx_train.topology.readers.values import absent, flag, items, number, only, refusal, table, text
+from phalanx_train.topology.builder import MAX_DEPTH, TopologyBuilder
+from phalanx_train.topology.values import absent, flag, items, number, only, refusal, table, text
 
 _INHERITED = ("gpus", "nvlink", "rails")
 
@@ -22,32 +22,33 @@ def recognises(document: object) -> bool:
     return isinstance(document, Mapping) and any(key.lower() in ("domains", "nodes") for key in document)
 
 
-def read(document: object, survey: Survey) -> None:
-    _domain(document, _Scope(), survey)
+def read(documents: list[Any], builder: TopologyBuilder) -> None:
+    for document in documents:
+        _domain(document, _Scope(), builder)
 
 
-def _domain(value: object, scope: _Scope, survey: Survey) -> None:
+def _domain(value: object, scope: _Scope, builder: TopologyBuilder) -> None:
     if not isinstance(value, Mapping):
-        _nodes(value, scope, survey)
+        _nodes(value, scope, builder)
         return
     given = only(value, "a domain", ("domains", "nodes", *_INHERITED))
-    scope = _narrow(scope, given, survey)
-    _nodes(given.get("nodes"), scope, survey)
+    scope = _narrow(scope, given, builder)
+    _nodes(given.get("nodes"), scope, builder)
     for name, child in table(given.get("domains"), "domains").items():
-        _domain(child, replace(scope, path=(*scope.path, *_path(name))), survey)
+        _domain(child, replace(scope, path=(*scope.path, *_path(name))), builder)
 
 
-def _nodes(value: object, scope: _Scope, survey: Survey) -> None:
+def _nodes(value: object, scope: _Scope, builder: TopologyBuilder) -> None:
     if isinstance(value, Mapping):
         for names, details in value.items():
             given = only(details, "a node", ("path", *_INHERITED))
-            inner = _narrow(replace(scope, path=(*scope.path, *_path(given.get("path")))), given, survey)
-            survey.add(survey.expand(names, "nodes"), names, **vars(inner))
+            inner = _narrow(replace(scope, path=(*scope.path, *_path(given.get("path")))), given, builder)
+            builder.add(builder.expand(names, "nodes"), names, **vars(inner))
     elif not absent(value):
         for names in value if isinstance(value, list) else [value]:
             if isinstance(names, Mapping):
                 raise refusal(names, "unknown format: `nodes` is a list of hostlists, or maps them to their details")
-            survey.add(survey.expand(text(names, "a hostlist"), "nodes"), names, **vars(scope))
+            builder.add(builder.expand(text(names, "a hostlist"), "nodes"), names, **vars(scope))
 
 
 def _path(value: object) -> list[str]:
@@ -59,11 +60,11 @@ def _path(value: object) -> list[str]:
     return names
 
 
-def _narrow(scope: _Scope, given: dict[str, Any], survey: Survey) -> _Scope:
+def _narrow(scope: _Scope, given: dict[str, Any], builder: TopologyBuilder) -> _Scope:
     if "gpus" in given and (slots := number(given["gpus"], "gpus")) != scope.slots:
         scope = replace(scope, slots=slots, rails=() if scope.slots else scope.rails)
     if "rails" in given:
-        scope = replace(scope, rails=tuple(survey.expand(given["rails"], "rails")))
+        scope = replace(scope, rails=tuple(builder.expand(given["rails"], "rails")))
     if "nvlink" in given:
         name = text(given["nvlink"], "nvlink")
         if not getattr(name, "quoted", False) and flag(name) is not None:

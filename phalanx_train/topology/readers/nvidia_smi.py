@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from phalanx_train.errors import UsageError
-from phalanx_train.topology.readers import rails
-from phalanx_train.topology.readers.survey import Survey
-from phalanx_train.topology.readers.values import Text, origin, refusal
+from phalanx_train.topology.builder import RAILS_ASSUMED, TopologyBuilder, assign_rails
+from phalanx_train.topology.values import Text, origin, refusal
 
 MAX_CHARACTERS = 8 << 20
 
@@ -31,7 +30,7 @@ def recognises(content: str) -> bool:
     return bool(_FIRST_ROW.search(content))
 
 
-def parse(content: str, file: str, survey: Survey) -> GpuMatrix:
+def parse(content: str, file: str, builder: TopologyBuilder) -> GpuMatrix:
     if len(content) > MAX_CHARACTERS:
         raise UsageError(f"{file}: this matrix of nvidia-smi is past the limit of {MAX_CHARACTERS >> 20} MiB")
     lines = [Text.at(f"{file}:{index}", line) for index, line in enumerate(_STYLE.sub("", content).split("\n"), 1)]
@@ -55,29 +54,27 @@ def parse(content: str, file: str, survey: Survey) -> GpuMatrix:
         least = min([*distances, _DISTANCES["NODE"]])  # a NIC on another socket is no GPU's rail
         nearest.append([nic for nic, distance in zip(nics, distances, strict=True) if distance == least])
     if not linked:
-        survey.notice(header, "NVLink does not join all of these GPUs; a node still counts as one NVLink domain")
-    if not (chosen := rails.share(nearest)):
-        survey.notice(header, rails.ASSUMED)
+        builder.notice(header, "NVLink does not join all of these GPUs; a node still counts as one NVLink domain")
+    if not (chosen := assign_rails(nearest)):
+        builder.notice(header, RAILS_ASSUMED)
     return GpuMatrix(header, len(gpus), chosen)
 
 
-def apply(machines: Sequence[GpuMatrix], survey: Survey) -> None:
+def apply(machines: Sequence[GpuMatrix], builder: TopologyBuilder) -> None:
     """To the nodes that the other inputs name or, if they name none, to this host."""
     kinds = {machine.gpus: machine for machine in machines}
     for machine in machines:
         if machine.rails != (other := kinds[machine.gpus]).rails:
             raise refusal(other.source, f"this matrix and {origin(machine.source)} differ, and neither names its node")
-    if not kinds:
-        return
-    if not survey.names:
-        survey.add([socket.gethostname()], machines[0].source)
-    nodes = survey.nodes()
+    if not builder.names:
+        builder.add([socket.gethostname()], machines[0].source)
+    nodes = builder.nodes()
     for machine in kinds.values():
         fitting = [node for node in nodes if node.slots in (0, machine.gpus)]
         if not fitting:
-            survey.notice(machine.source, f"no node has {machine.gpus} GPUs, so this matrix describes none")
+            builder.notice(machine.source, f"no node has {machine.gpus} GPUs, so this matrix describes none")
         names = [node.name for node in fitting if not node.rails]
-        survey.add(names, machine.source, slots=machine.gpus, rails=machine.rails)
+        builder.add(names, machine.source, slots=machine.gpus, rails=machine.rails)
 
 
 def _links(row: Text, count: int) -> list[str]:

@@ -4,17 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx_launcher.cli.doctor import children, ranks
+from phalanx_launcher.cli.doctor import children
 from phalanx_launcher.cli.doctor.children import Variables
 from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Fact, Finding
 
-_MODULES = {  # which has `check_NAME`
+_MODULES = {  # by check, in the order in which they run: the module of this folder that has `check_NAME`
     "python": "installation",
     "torch": "installation",
     "secret": "store",
     "store": "store",
-    "cold": "cold",
-    "memory": "memory",
+    "cold": "checkpoints",
+    "memory": "checkpoints",
     "job": "job",
     "nvml": "nvml",
     "cuda": "installation",
@@ -26,6 +26,30 @@ _MODULES = {  # which has `check_NAME`
 NAMES = tuple(_MODULES)
 _ON_GPUS = "fence", "snapshot", "rebuild", "abort"
 _NEEDS = {"job": ("torch",), "cuda": ("torch", "nvml"), **dict.fromkeys(_ON_GPUS, ("torch", "nvml", "cuda"))}
+
+# The variables of the ranks that try collectives: on loopback, and clear of any job's files and ports.
+_LOCAL: Variables = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_FAMILY": "AF_INET",
+    "NCCL_NET": "Socket",
+    "NCCL_NET_PLUGIN": "none",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_OOB_NET_ENABLE": "0",
+    "NCCL_RAS_ENABLE": "0",  # it listens on a fixed port
+    "NCCL_DEBUG": "WARN",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    **dict.fromkeys(("NCCL_COMM_ID", "NCCL_HOSTID", "TORCH_NCCL_DEBUG_INFO_PIPE_FILE")),
+    **dict.fromkeys(("NCCL_DEBUG_FILE", "NCCL_TOPO_DUMP_FILE", "NCCL_GRAPH_DUMP_FILE")),
+}
+
+ABORT_VARIABLES: Variables = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or the watchdog would end the process
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # after an error the watchdog sleeps for four times this
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "NCCL_NVLS_ENABLE": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -87,9 +111,9 @@ class Examination:
             **{each: {"gpus": for_nccl} for each in ("fence", "rebuild", "abort")},
         }
         variables: dict[str, Sequence[Variables]] = {
-            "fence": ranks.environments(1, for_nccl),
-            "rebuild": ranks.environments(2, for_nccl),
-            "abort": [{**each, **ranks.FOR_ABORT} for each in ranks.environments(2, for_nccl)],
+            "fence": rank_environments(1, for_nccl),
+            "rebuild": rank_environments(2, for_nccl),
+            "abort": [{**each, **ABORT_VARIABLES} for each in rank_environments(2, for_nccl)],
         }
         return arguments.get(name, {}), variables.get(name, [{}])
 
@@ -107,3 +131,11 @@ class Examination:
                 self._facts[result.name] = result.value
             else:
                 yield result
+
+
+def rank_environments(count: int, gpus: int) -> list[Variables]:
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    ranks: list[Variables] = [{**_LOCAL, "RANK": str(rank), "WORLD_SIZE": str(count)} for rank in range(count)]
+    if 0 < gpus < count:
+        return [{**each, "NCCL_HOSTID": f"doctor-{each['RANK']}", "NCCL_MNNVL_ENABLE": "0"} for each in ranks]
+    return ranks

@@ -9,10 +9,8 @@ from urllib.parse import quote, unquote
 from phalanx_train.engine.settings import split_conf
 from phalanx_train.store import secret
 from phalanx_train.store.credentials import MAX_PASSWORD_LENGTH, PASSWORD_VARIABLE
-from phalanx_train.util.command import MASK, masked
+from phalanx_train.util.command import MASK, MIN_SECRET_LENGTH, URL_PRIVATE, masked
 
-_SHORT = 6  # characters. A shorter value would match within other words by chance
-_URL_PRIVATE = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[\w%.-]+=[^\s'\"]+")
 _URL_PASSWORD = re.compile(r"(?:\w+://)?+[^:/]*:(.+)@", re.DOTALL)
 
 
@@ -33,7 +31,7 @@ def known_secrets(urls: Iterable[str], conf: str, environment: Mapping[str, str]
                 yield file.read(MAX_PASSWORD_LENGTH)
     yield from map(url_password, (*urls, *(value for value in environment.values() if "://" in value)))
     for name, value in environment.items():
-        if len(value) >= _SHORT and MASK in masked([f"--{name}", "value"], {}) and not _is_path(value):
+        if len(value) >= MIN_SECRET_LENGTH and MASK in masked([f"--{name}", "value"], {}) and not _is_path(value):
             yield value
 
 
@@ -46,8 +44,10 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     lines = {line.strip() for each in secrets for line in each.splitlines()} - {""}
     forms = {form for line in lines for form in (line, repr(line)[1:-1], _quoted(line), unquote(line))}
     for form in sorted(forms, key=len, reverse=True):
-        text = re.sub(re.escape(form) if len(form) >= _SHORT else rf"(?<!\w){re.escape(form)}(?!\w)", MASK, text)
-    return _URL_PRIVATE.sub(MASK, text)
+        text = re.sub(
+            re.escape(form) if len(form) >= MIN_SECRET_LENGTH else rf"(?<!\w){re.escape(form)}(?!\w)", MASK, text
+        )
+    return URL_PRIVATE.sub(MASK, text)
 
 
 def _quoted(line: str) -> str:

@@ -1,5 +1,1 @@
-"""`phalanx drill`: would this script survive? It is run on local nodes, clean and then under faults."""
-
-from phalanx_launcher.cli.drill.command import register
-
-__all__ = ["register"]
+"""`phalanx drill`: runs a script on local nodes, clean and then under faults. Start at `command`."""

@@ -5,9 +5,9 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
-from phalanx_launcher.cli.drill import gpus
 from phalanx_launcher.cli.drill.children import Child, entry_point, swept_afterwards
 from phalanx_launcher.cli.drill.flags import RESERVED, Plan
 from phalanx_train.protocol.keys import Keys
@@ -21,6 +21,8 @@ from phalanx_train.util.aio import Notifier, Tasks
 _STORE_TIMEOUT = 60.0
 # The first is torchrun's default for several workers on a machine.
 _DEFAULTS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class LocalCluster:
@@ -50,7 +52,7 @@ class LocalCluster:
 
     def start(self, spares: int, flags: Sequence[str], env: Mapping[str, str]) -> None:
         plan = self._plan
-        shares = gpus.share(gpus.find(), plan.nodes, plan.workers)
+        shares = share_gpus(find_gpus(), plan.nodes, plan.workers)
         names = [f"node{place}" for place in range(plan.nodes)] + [f"spare{index}" for index in range(spares)]
         common = [f"--nnodes={plan.nodes}", f"--nproc-per-node={plan.workers}", *self._job_flags()]
         common += ["--rdzv-backend=c10d", "--rdzv-conf=is_host=false", *plan.run_flags, *flags]
@@ -72,3 +74,25 @@ class LocalCluster:
         self._record_cache.apply(changes, time.monotonic())
         self.view = self._record_cache.view(time.monotonic())
         self._notifier.ring()
+
+
+def find_gpus() -> list[str]:
+    if (visible := os.environ.get(VISIBLE)) is not None:
+        names = (name.strip() for name in visible.split(","))
+        return list(takewhile(lambda name: name and not name.startswith("-"), names))  # as CUDA reads it
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):  # no driver
+        pynvml.nvmlInit()
+        try:
+            return [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        finally:
+            pynvml.nvmlShutdown()
+    return []
+
+
+def share_gpus(gpus: list[str], nodes: int, workers: int) -> list[dict[str, str]]:
+    """The variables of each place in the gang. NCCL refuses two ranks on a GPU, so too few are all hidden."""
+    if len(gpus) < nodes * workers:
+        return [{VISIBLE: ""} if gpus else {}] * nodes
+    return [{VISIBLE: ",".join(gpus[place * workers : (place + 1) * workers])} for place in range(nodes)]

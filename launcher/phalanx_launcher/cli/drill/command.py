@@ -11,8 +11,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from phalanx_launcher.cli.drill import files, gpus
+from phalanx_launcher.cli.drill import files
 from phalanx_launcher.cli.drill.children import Child, swept_afterwards
+from phalanx_launcher.cli.drill.cluster import find_gpus
 from phalanx_launcher.cli.drill.faults import PlannedFault
 from phalanx_launcher.cli.drill.flags import Plan, add_flags, plan_of
 from phalanx_launcher.cli.drill.judge import judge_clean, judge_faulted, judge_files
@@ -122,7 +123,7 @@ async def _survey(plan: Plan, run: DrillRun) -> files.Survey:
 
 def _caveats(plan: Plan) -> list[str]:
     notes = []
-    if 0 < (count := len(gpus.find())) < plan.ranks:
+    if 0 < (count := len(find_gpus())) < plan.ranks:
         notes.append(
             f"{plan.ranks} ranks need a GPU each and this machine has {count}, so the script was shown none. "
             "Lower --nnodes or --nproc-per-node to drill on GPUs."

@@ -1,12 +1,36 @@
 """From what the runs have shown, to a verdict."""
 
-from phalanx_launcher.cli.drill import advice
-from phalanx_launcher.cli.drill.compare import EpochTrail, compare
+from collections.abc import Sequence
+
+from phalanx_launcher.cli.drill.compare import EpochTrail, Parting, compare
 from phalanx_launcher.cli.drill.faults import Aim, PlannedFault, TooShortError, aimed, schedule
 from phalanx_launcher.cli.drill.files import FileComparison
 from phalanx_launcher.cli.drill.flags import Plan
 from phalanx_launcher.cli.drill.report import DrillReport, Verdict
 from phalanx_launcher.cli.drill.run import DrillRun
+
+_SEEDING = {"python": "random.seed", "numpy": "numpy.random.seed", "torch": "torch.manual_seed"}
+_SEEDING["cuda"] = _SEEDING["torch"]
+
+_NO_STATE_HINTS = (
+    "Under phalanx-run, a lost node starts it again from its first line, and a crashed worker fails the job unless "
+    "--max-restarts is given. Whether it then resumes from files of its own, a drill cannot see.",
+    "To resume from RAM, make `state = phalanx.State(model=model, optim=optim)` before the loop, loop over "
+    "state.epochs(n) and state.batches(loader), or from state.step, and call state.commit() after each step. "
+    "A Trainer takes PhalanxCallback.",
+)
+_NO_COMMIT_HINT = "Call state.commit() after each step, on every rank."
+_OTHER_END_HINT = (
+    "Loop over state.epochs(n) and state.batches(loader), or from state.step, and keep whatever else decides when the "
+    "loop ends, such as an early stop's patience, in a dict that is passed to State."
+)
+_FILE_HINTS = (
+    "What a resume begins afresh has reached a file. Pass it to State: an average or another module as it is, even if "
+    "it is now marked untracked; a best score or a counter in a dict, as in State(..., best=best) with "
+    'best = {"loss": math.inf}.',
+    "--ignore FILE, or FILE/ENTRY, leaves out what is meant to differ.",
+)
+_TIMEOUT_HINT = "--stop-after STEP ends both runs at a step, and --timeout allows more time."
 
 
 def judge_clean(plan: Plan, clean: DrillRun, report: DrillReport) -> list[PlannedFault]:
@@ -15,7 +39,7 @@ def judge_clean(plan: Plan, clean: DrillRun, report: DrillReport) -> list[Planne
     report.steps = clean.steps[1] if clean.steps else None
     ran = f"The script ran to its end at world size {plan.ranks}, in {clean.seconds:.1f} s,"
     if clean.timed_out:
-        hints = [advice.ENDLESS] if clean.gate.epochs else ["It had made no State by then.", advice.ENDLESS]
+        hints = [_TIMEOUT_HINT] if clean.gate.epochs else ["It had made no State by then.", _TIMEOUT_HINT]
         report.conclude(Verdict.BROKEN, "The script did not end, even without faults.", *hints)
     elif clean.refused:
         report.conclude(Verdict.REFUSED, "Phalanx refuses the script as it is, so no fault was tried.")
@@ -23,9 +47,9 @@ def judge_clean(plan: Plan, clean: DrillRun, report: DrillReport) -> list[Planne
         report.conclude(Verdict.BROKEN, "The script fails even without faults.")
     elif not clean.gate.gangs():
         lack = "not every rank makes a State" if clean.gate.epochs else "it makes no State"
-        report.conclude(Verdict.NO_STATE, f"{ran} but {lack}.", *advice.NO_STATE)
+        report.conclude(Verdict.NO_STATE, f"{ran} but {lack}.", *_NO_STATE_HINTS)
     elif not clean.steps:
-        report.conclude(Verdict.TOO_SHORT, f"{ran} but committed no step.", advice.NO_COMMIT, advice.on_files(()))
+        report.conclude(Verdict.TOO_SHORT, f"{ran} but committed no step.", _NO_COMMIT_HINT, _reset_hint(()))
     else:
         try:
             faults = schedule(plan.wishes, *clean.steps)
@@ -42,19 +66,17 @@ def judge_faulted(
     (first, last), steps = clean.steps, faulted.steps
     if not faulted.recoveries:
         how = "failed" if faulted.failure else f"ended at step {steps[1]}" if steps else "ended with no step committed"
-        hints = [advice.ENDLESS] if faulted.timed_out else [advice.on_files(written)]
+        hints = [_TIMEOUT_HINT] if faulted.timed_out else [_reset_hint(written)]
         report.conclude(Verdict.NOT_REPEATABLE, f"The second run {how}, before any fault.", *hints)
         return
     if faulted.failure:
-        hints = [advice.ENDLESS] * faulted.timed_out + [advice.on_files(written)] * (
-            bool(written) and not faulted.refused
-        )
+        hints = [_TIMEOUT_HINT] * faulted.timed_out + [_reset_hint(written)] * (bool(written) and not faulted.refused)
         report.conclude(Verdict.FAILED, "The script did not survive.", *hints)
         return
     assert steps
     if steps[0] != first:
         summary = f"The second run began at step {steps[0]}, and the first at step {first}."
-        report.conclude(Verdict.NOT_REPEATABLE, summary, advice.on_files(written))
+        report.conclude(Verdict.NOT_REPEATABLE, summary, _reset_hint(written))
         return
     _note_oddities(faulted, report)
     parting = compare(_stretches(clean), _stretches(faulted), plan.ignored)
@@ -62,16 +84,16 @@ def judge_faulted(
     if parting and not (parting.stretch.restarts and parting.stretch.restored):
         when = "when started afresh" if parting.stretch.restarts else "before the first fault"
         summary = f"The final state differs, but so do the runs {when}: the script does not repeat itself."
-        report.conclude(Verdict.NOT_REPEATABLE, summary, *advice.on_chance(parting, written))
+        report.conclude(Verdict.NOT_REPEATABLE, summary, *_randomness_hints(parting, written))
     elif steps[1] != last:
         summary = f"The final state differs: the run ended at step {steps[1]}, and the clean run at step {last}."
-        report.conclude(Verdict.DIFFERENT, summary, advice.OTHER_END)
+        report.conclude(Verdict.DIFFERENT, summary, _OTHER_END_HINT)
     elif parting:
         summary = (
             f"The final state differs. The runs agree until the resume from step {parting.stretch.restored}, "
             "so something is missing from State."
         )
-        report.conclude(Verdict.DIFFERENT, summary, *advice.on_state(parting))
+        report.conclude(Verdict.DIFFERENT, summary, *_state_hints(parting))
     elif missed := faults[sum(recovery.resumed_from is not None for recovery in faulted.recoveries) :]:
         report.conclude(Verdict.TOO_SHORT, f"The script ended before {missed[0].kind} had taken effect.")
     else:
@@ -85,15 +107,15 @@ def judge_files(comparison: FileComparison, report: DrillReport) -> None:
     report.files_not_compared = sorted({*comparison.unread, *comparison.varying})
     if comparison.differences:
         summary = "The runs end with the same State, but the files that they wrote differ."
-        report.conclude(Verdict.DIFFERENT, summary, *advice.ON_RESULTS)
+        report.conclude(Verdict.DIFFERENT, summary, *_FILE_HINTS)
     elif comparison.compared:
-        report.summary += f" So is what it saved in {advice.some(comparison.compared)}."
+        report.summary += f" So is what it saved in {_first_few(comparison.compared)}."
     if comparison.unread:
-        report.notes.append(f"Logs and files of other formats are not compared: {advice.some(comparison.unread)}.")
+        report.notes.append(f"Logs and files of other formats are not compared: {_first_few(comparison.unread)}.")
     if comparison.varying:
         report.notes.append(
-            f"What differs between two clean runs as well is not compared, in {advice.some(comparison.varying)}. "
-            + advice.on_files(())
+            f"What differs between two clean runs as well is not compared, in {_first_few(comparison.varying)}. "
+            + _reset_hint(())
         )
 
 
@@ -113,4 +135,57 @@ def _stretches(run: DrillRun) -> list[EpochTrail]:
     return [
         EpochTrail([worker.trail for worker in gang], gang[0].restored, gang[0].epoch - min(run.gate.epochs))
         for gang in run.gate.gangs()
+    ]
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _reset_hint(written: Sequence[str]) -> str:
+    seen = f"The clean run wrote {_first_few(written)}. " if written else ""
+    return f"{seen}If the script resumes from files of its own, give --reset a command that removes them."
+
+
+def _randomness_hints(parting: Parting, written: Sequence[str]) -> list[str]:
+    """For runs that differ with no checkpoint to blame."""
+    hints = [_reset_hint(written)] if written else []
+    if calls := ", ".join(dict.fromkeys(_SEEDING[name] for name in parting.unseeded)):
+        hints.append(f"Some generators differ from run to run. If the script draws from them, call {calls}.")
+    return [
+        *hints,
+        "Look also for a generator of its own with no seed, the clock, the order of a set or of a folder's files, "
+        "and on GPUs for torch.use_deterministic_algorithms(True). --ignore leaves out an entry that is meant to vary.",
+    ]
+
+
+def _state_hints(parting: Parting) -> list[str]:
+    """For runs that agree until one resumes from a checkpoint."""
+    difference = parting.difference
+    if difference.step is None:
+        return [
+            "After its loop, the script changes this from something that State does not hold, such as the best "
+            "weights so far. Keep that in a dict, and pass the dict to State."
+        ]
+    if "/param_groups/" in difference.entry:
+        return [
+            "Whatever sets this starts afresh in a resumed script. Pass the scheduler to State, even if it is now "
+            "marked untracked, or work the value out from state.step."
+        ]
+    if set(parting.generators) - set(parting.unseeded):
+        return [
+            "The resumed script draws other random numbers. Make the State last thing before the loop, and take a "
+            "DataLoader's batches from state.batches(loader). What draws only at the start belongs under "
+            "`if not state.restored:`."
+        ]
+    if difference.clean is not None:
+        name = difference.entry.partition("/")[0]
+        return [
+            f"Check that State holds all that this is made from, and that the script does not set it anew after "
+            f"making its State. If {name} has a load_state_dict, that must put it back."
+        ]
+    return [
+        "Pass to State all that one step leaves for the next: whatever is marked untracked, random generators of "
+        "the script's own, and counters and other plain values in a dict. Take a DataLoader's batches from "
+        "state.batches(loader), which also repeats the random draws in its data set."
     ]

@@ -1,5 +1,1 @@
-"""`phalanx report`."""
-
-from phalanx_launcher.cli.report.command import register
-
-__all__ = ["register"]
+"""`phalanx report`: `reader` parses event logs, `fold` makes runs of the events, and `page` draws them."""

@@ -9,16 +9,15 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import Progress
 
-from phalanx_launcher.cli.sim import plots, views
-from phalanx_launcher.cli.sim.report import SimReport, show
+from phalanx_launcher.cli.sim import views
+from phalanx_launcher.cli.sim.report import SimReport, check_plot, save_plot, show
 from phalanx_launcher.cli.topology import read_topology
 from phalanx_train.errors import ExitCode, UsageError
-from phalanx_train.sim import MAX_NODES
+from phalanx_train.sim import MAX_NODES, Track
 from phalanx_train.sim.ettr import GPU_MTBF, HOUR, Regime
 from phalanx_train.sim.experiments import draw, residue, run_experiments
 from phalanx_train.sim.fleet import Fleet, node_wide_tp, populate, reference_tree
 from phalanx_train.sim.policies import RepairPolicy
-from phalanx_train.sim.progress import Track
 from phalanx_train.sim.replay import locate, replay
 from phalanx_train.sim.sizing import Site, advise
 from phalanx_train.sim.tables import reproduce
@@ -33,7 +32,7 @@ _GPUS_PER_NODE = 8
 
 def simulate(flags: Namespace) -> ExitCode:
     if flags.plot:
-        plots.check(flags.plot)
+        check_plot(flags.plot)
     simulation = {"size": _size, "replay": _replay, "placement": _placement, "ettr": _ettr}[flags.simulation]
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -47,7 +46,7 @@ def simulate(flags: Namespace) -> ExitCode:
     else:
         show(report)
     if flags.plot:
-        plots.save(report.charts, flags.plot)
+        save_plot(report.charts, flags.plot)
     return ExitCode.SUCCESS
 
 

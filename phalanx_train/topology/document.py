@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from phalanx_train.errors import UsageError
-from phalanx_train.topology.readers.values import Items, Table, Text, absent, origin, refusal, table
+from phalanx_train.topology.values import Items, Table, Text, absent, origin, refusal, table
 
 MAX_VALUES = 3_000_000  # of one file, with its keys
 MAX_ALIASED = 1_000_000  # values that the aliases of one file stand for

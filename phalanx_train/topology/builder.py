@@ -1,12 +1,13 @@
 """What the inputs say of each node, merged. They may add to each other, but not disagree."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from phalanx_train.errors import UsageError
 from phalanx_train.topology import hostlist
-from phalanx_train.topology.readers.values import about, origin, refusal, text
 from phalanx_train.topology.tree import Node
+from phalanx_train.topology.values import about, origin, refusal, text
 
 MAX_DEPTH = 32
 MAX_GPUS = 1024  # of one node
@@ -19,8 +20,10 @@ _DISAGREEMENTS = {
     "rails": "has two sets of rails",
 }
 
+RAILS_ASSUMED = "no NIC is known to be nearest to each GPU; rails are assumed to follow the GPUs' order by PCI address"
 
-class Survey:
+
+class TopologyBuilder:
     def __init__(self) -> None:
         self.notices: list[str] = []
         self.flat = False
@@ -105,3 +108,15 @@ class Survey:
 
 def _show(fact: object) -> str:
     return "/".join(fact) if isinstance(fact, tuple) else str(fact)
+
+
+def assign_rails(nearest: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """From each GPU's nearest NICs, the least used. Empty unless every GPU has one."""
+    if not all(nearest):
+        return ()
+    used: Counter[str] = Counter()
+    rails = []
+    for nics in nearest:
+        rails.append(min(nics, key=used.__getitem__))
+        used[rails[-1]] += 1
+    return tuple(rails)
