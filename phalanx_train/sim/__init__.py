@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeVar
 
-MAX_NODES = 131_072  # the largest cluster that can be simulated
-
 T = TypeVar("T")
 
 

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
+from phalanx_launcher.cli.sim import MAX_NODES
 from phalanx_train.errors import ExitCode
-from phalanx_train.sim import MAX_NODES
 
 
 def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import Progress
 
-from phalanx_launcher.cli.sim import views
+from phalanx_launcher.cli.sim import MAX_NODES, views
 from phalanx_launcher.cli.sim.report import SimReport, check_plot, save_plot, show
 from phalanx_launcher.cli.topology import read_topology
 from phalanx_train.errors import ExitCode, UsageError
-from phalanx_train.sim import MAX_NODES, Track
+from phalanx_train.sim import Track
 from phalanx_train.sim.ettr import GPU_MTBF, HOUR, Regime
 from phalanx_train.sim.experiments import draw, residue, run_experiments
 from phalanx_train.sim.fleet import Fleet, node_wide_tp, populate, reference_tree
