@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from phalanx_train.topology import NVLINK, Domain, Tree
+from phalanx_train.topology import Domain, Tree
+from phalanx_train.topology.tree import NVLINK
 
 
 class Cluster:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from phalanx_train.planner.gang import Layout, Placement
-from phalanx_train.topology import LEAF_SWITCH, NODE, NVLINK
+from phalanx_train.topology.tree import LEAF_SWITCH, NODE, NVLINK
 
 
 @dataclass(frozen=True)

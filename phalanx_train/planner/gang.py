@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from phalanx_train.topology import NODE, Domain, Tree
+from phalanx_train.topology import Domain, Tree
+from phalanx_train.topology.tree import NODE
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from phalanx_train.planner.cluster import Cluster
 from phalanx_train.planner.gang import Layout, Placement
-from phalanx_train.topology import NVLINK, Domain
-from phalanx_train.topology.tree import natural
+from phalanx_train.topology import Domain
+from phalanx_train.topology.tree import NVLINK, natural
 
 
 def place(cluster: Cluster, layout: Layout, least: int, most: int) -> Placement | None:

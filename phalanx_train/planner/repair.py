@@ -9,7 +9,8 @@ from phalanx_train.planner.cluster import Cluster
 from phalanx_train.planner.costs import Workload, is_worth_moving
 from phalanx_train.planner.gang import Layout, Placement
 from phalanx_train.planner.placement import place
-from phalanx_train.topology import NVLINK, Domain
+from phalanx_train.topology import Domain
+from phalanx_train.topology.tree import NVLINK
 
 _DEFAULT = Workload()
 

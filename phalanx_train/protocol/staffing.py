@@ -1,7 +1,7 @@
 """Asks the planner which agents are to be the next epoch's members."""
 
-from phalanx_train.planner import Cluster, Layout, place, why_not
-from phalanx_train.planner.placement import keeps_tp_groups_whole, place_around
+from phalanx_train.planner import Cluster, Layout, place
+from phalanx_train.planner.placement import keeps_tp_groups_whole, place_around, why_not
 from phalanx_train.protocol.obstacles import Pending, Short, names
 from phalanx_train.protocol.records import AgentRecord
 from phalanx_train.protocol.succession import Gang, successor, tree_of, unowned

@@ -6,7 +6,8 @@ from random import Random
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, FairQueue, Layout, Placement
 from phalanx_train.sim import Track, untracked
-from phalanx_train.topology import LEAF_SWITCH, Domain, Node, Tree
+from phalanx_train.topology import Domain, Node, Tree
+from phalanx_train.topology.tree import LEAF_SWITCH
 
 RAIL_GROUP, POD = 32, 256  # nodes
 GANG_NODES = tuple(4 << doubling for doubling in range(9))

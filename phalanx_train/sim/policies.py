@@ -7,8 +7,9 @@ from random import Random
 
 import numpy as np
 
-from phalanx_train.planner import Cluster, Layout, Placement, Workload, replan, step_seconds
-from phalanx_train.topology import NODE
+from phalanx_train.planner import Cluster, Layout, Placement, Workload, replan
+from phalanx_train.planner.costs import step_seconds
+from phalanx_train.topology.tree import NODE
 
 _WORKLOAD = Workload()
 

@@ -1,5 +1,8 @@
-"""The tree of a cluster's nodes. The readers that make one are in `compiler`, which this does not import."""
+"""The tree of a cluster's nodes, and the code that reads one from files. To add a format, see `readers/registry.py`.
 
-from phalanx_train.topology.tree import GPU, LEAF_SWITCH, NODE, NVLINK, Domain, Node, Tree
+The names here are the types that the planner takes. `compiler` is not imported, since YAML is slow to import.
+"""
 
-__all__ = ["GPU", "LEAF_SWITCH", "NODE", "NVLINK", "Domain", "Node", "Tree"]
+from phalanx_train.topology.tree import Domain, Node, Tree
+
+__all__ = ["Domain", "Node", "Tree"]

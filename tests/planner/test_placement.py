@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phalanx_train.planner import Cluster, FairQueue, Layout, Placement, Workload, place, volume_cost, why_not
-from phalanx_train.planner.placement import place_around
-from phalanx_train.topology import LEAF_SWITCH, NODE, NVLINK, Node, Tree
+from phalanx_train.planner import Cluster, FairQueue, Layout, Placement, Workload, place
+from phalanx_train.planner.costs import volume_cost
+from phalanx_train.planner.placement import place_around, why_not
+from phalanx_train.topology import Node, Tree
+from phalanx_train.topology.tree import LEAF_SWITCH, NODE, NVLINK
 from tests.planner.trees import racks, ragged, subsets, tp_groups_are_whole
 
 layouts = st.builds(Layout, st.just(2), st.sampled_from([1, 1, 2, 3, 4]), st.integers(1, 2))

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from phalanx_launcher.k8s.gang.model import GangRequest
-from phalanx_train.planner import Cluster, Layout, Placement, grow, place, replan, why_not
-from phalanx_train.topology import NVLINK, Domain, Node, Tree
+from phalanx_train.planner import Cluster, Layout, Placement, place, replan
+from phalanx_train.planner.placement import why_not
+from phalanx_train.planner.reshape import grow
+from phalanx_train.topology import Domain, Node, Tree
+from phalanx_train.topology.tree import NVLINK
 
 
 def choose(tree: Tree, free: Iterable[str], want: GangRequest) -> list[Node] | None:
