@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
 from benchmarks.common import spread, verdict
+from phalanx_train.worker.batches.iterables import Batches
 from phalanx_train.worker.batches.position import Position
 
 ROUNDS, BATCH, SKIPPED, ITEM_SECONDS = 25, 32, 10_000, 0.01
@@ -66,7 +67,7 @@ def resuming() -> list[bool]:
     results = []
     for name, options in kinds.items():
         quick, slow, before = Slow(0), Slow(ITEM_SECONDS), position()
-        batches = before.batches(DataLoader(quick, BATCH, **options(quick) | {"num_workers": 0}))
+        batches = Batches(before, DataLoader(quick, BATCH, **options(quick) | {"num_workers": 0}))
         for _ in range(SKIPPED):
             next(batches)
         before.commit()
@@ -74,7 +75,7 @@ def resuming() -> list[bool]:
         for _ in range(3):
             began, after = time.perf_counter(), position()
             after.reinstate(saved, resized=False)
-            resumed = after.batches(DataLoader(slow, BATCH, **options(slow)))
+            resumed = Batches(after, DataLoader(slow, BATCH, **options(slow)))
             assert torch.equal(next(resumed), expected)
             seconds.append(time.perf_counter() - began)
             del resumed
@@ -103,7 +104,7 @@ def rate() -> list[bool]:
     for name, data in datasets.items():
         for workers in (0, 2):
             loader, ours = DataLoader(data, BATCH, not isinstance(data, Rows), num_workers=workers), position()
-            shares = [100 * seconds_for(loader) / seconds_for(ours.batches(loader)) for _ in range(ROUNDS)]
+            shares = [100 * seconds_for(loader) / seconds_for(Batches(ours, loader)) for _ in range(ROUNDS)]
             claim = f"{name}, {workers} workers: {spread(shares, '%')} of the loader's rate"
             holds = statistics.median(shares) >= 100 * SHARE_OF_RATE
             results.append(verdict(f"{claim}; the target is {SHARE_OF_RATE:.0%}", holds))

@@ -91,12 +91,12 @@ class State:
     def epochs(self, count: int) -> Epochs:
         """The numbers of the epochs that are still to run, of `count` in all."""
         self._ask()
-        return self._position.epochs(count)
+        return Epochs(self._position, count)
 
     def batches(self, loader: Any) -> Batches:
         """The batches of one pass over `loader`, from where the checkpoint left off. It sets the sampler's epoch."""
         self._ask()
-        return self._position.batches(loader)
+        return Batches(self._position, loader)
 
     def commit(self, *, snapshot: bool = False) -> None:
         """Count a finished step, and take a snapshot if one is due.

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -27,6 +28,7 @@ from tqdm import tqdm
 
 from phalanx_train.errors import StateError
 from phalanx_train.shards import tree
+from phalanx_train.worker.batches.iterables import Batches, Epochs
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.contents import random_state
 
@@ -143,7 +145,7 @@ class Run:
     def __init__(self, saved=None, resized=False, seed=0):
         seed_all(seed)
         self.position = Position(lambda _: self.save(), self.rewind)
-        self.epochs, self.batches = self.position.epochs, self.position.batches
+        self.epochs, self.batches = partial(Epochs, self.position), partial(Batches, self.position)
         self.log, self.checkpoints = [], []
         if saved:
             (tensors, encoded), log, draws = saved

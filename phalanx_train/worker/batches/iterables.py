@@ -1,23 +1,22 @@
 """What `state.epochs` and `state.batches` return."""
 
+import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batches.sources import BatchSource, describe
+from phalanx_train.worker.batches.position import Position
+from phalanx_train.worker.batches.sources import BatchSource, adopt, describe
 from phalanx_train.worker.loaders import cycles, frames
-
-if TYPE_CHECKING:
-    from phalanx_train.worker.batches.position import Position
 
 
 class Epochs:
     """The epochs that are still to run."""
 
-    def __init__(self, position: "Position", count: int) -> None:
-        self._position, self._count = position, count
+    def __init__(self, position: Position, count: int) -> None:
+        self._position, self._count = position, operator.index(count)
 
     def __iter__(self) -> Iterator[int]:
         return self._position.run_epochs(self._count)
@@ -30,7 +29,7 @@ class Epochs:
 class Pass:
     """The iterator of one pass. Dropping it, as a `break` does, closes the pass."""
 
-    def __init__(self, position: "Position", source: BatchSource) -> None:
+    def __init__(self, position: Position, source: BatchSource) -> None:
         self._position, self._source, self.progress = position, source, source.progress
         self._feed = source.running
         # The search for a cycle is slow, so it is made only where the script names one.
@@ -81,7 +80,8 @@ class Pass:
 class Batches:
     """A loader's batches, from where its pass stands. Like a loader, it can be iterated again for the next pass."""
 
-    def __init__(self, position: "Position", loader: Any) -> None:
+    def __init__(self, position: Position, loader: Any) -> None:
+        adopt(loader)
         self._position, self._loader = position, loader
         self._outside = not position.in_epoch
         self._held: Pass | None = None  # the pass that `next()` takes from
@@ -90,10 +90,10 @@ class Batches:
         held, self._held = self._held, None
         if held and not held.progress.finished:
             return held
-        return self._position.begin(self._loader, outside=False)
+        return Pass(self._position, self._position.begin(self._loader, outside=False))
 
     def __next__(self) -> Any:
-        self._held = self._held or self._position.begin(self._loader, self._outside)
+        self._held = self._held or Pass(self._position, self._position.begin(self._loader, self._outside))
         return next(self._held)
 
     def __len__(self) -> int:

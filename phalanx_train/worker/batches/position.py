@@ -17,9 +17,8 @@ import torch
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.batches.draws import mix
-from phalanx_train.worker.batches.iterables import Batches, Epochs, Pass
 from phalanx_train.worker.batches.order import PassProgress
-from phalanx_train.worker.batches.sources import BatchSource, adopt, describe, source_of
+from phalanx_train.worker.batches.sources import BatchSource, describe, source_of
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.loaders.leftovers import Leftovers, SamplerAttributes
 from phalanx_train.worker.restore.phases import Phases
@@ -118,13 +117,6 @@ class Position:
         if self._resumed is None or not (self._in_epochs or self._passes):
             self._resumed, self._fresh = None, True
             self.step_was_set(step)
-
-    def epochs(self, count: int) -> Epochs:
-        return Epochs(self, operator.index(count))
-
-    def batches(self, loader: Any) -> Batches:
-        adopt(loader)
-        return Batches(self, loader)
 
     def commit(self) -> None:
         self._has_epoch_step = True
@@ -255,7 +247,7 @@ class Position:
     def _is_open(self, progress: PassProgress) -> bool:
         return any(source.progress is progress for source in self._open)
 
-    def begin(self, loader: Any, outside: bool) -> Pass:
+    def begin(self, loader: Any, outside: bool) -> BatchSource:
         """`outside` says that the pass is not the epoch's, though it may be begun in one."""
         if self._only_step_was_set and self.in_epoch and self._epoch == 0:
             raise StateError(
@@ -277,7 +269,7 @@ class Position:
         self._open.append(source)
         if self._fresh and not self._loops_begun and not nested:
             self._early.append(source)
-        return Pass(self, source)
+        return source
 
     def _source(self, loader: Any, progress: PassProgress) -> BatchSource:
         left = self._left.get(progress.label)
