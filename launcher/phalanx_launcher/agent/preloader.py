@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from phalanx_launcher.zygote.client import Zygote
-from phalanx_launcher.zygote.messages import Refusal
+from phalanx_launcher.zygote.messages import Refusal, TraceEntry
 from phalanx_launcher.zygote.preloaded import CORE
 from phalanx_train.engine.membership import Membership
 from phalanx_train.net.address import Address
@@ -20,18 +20,20 @@ from phalanx_train.protocol.records import Peer
 
 log = logging.getLogger(__name__)
 
-_QUIET = 2.0  # seconds without a new import, after which the script is taken to have started
+_SETTLE_TIME = 2.0  # seconds without a new import, after which the script is taken to have started
 _PAGE = 50  # entries that fit one message
 
 
 class AskImportTrace(Struct, tag=True):
-    """Answered by a `ImportTrace` once there is more of it."""
+    """A request for the entries after the first `known`. Answered by `ImportTrace` once there are any."""
 
     known: Annotated[int, Meta(ge=0)]
 
 
 class ImportTrace(Struct, tag=True):
-    entries: list[str]
+    """The next entries of a member's import trace."""
+
+    entries: list[TraceEntry]
 
 
 _IMPORT_TRACE = msgspec.msgpack.Decoder(ImportTrace)
@@ -44,50 +46,56 @@ def _describe(package: str, refusal: Refusal) -> str:
 
 
 class Preloader:
+    """Feeds the import trace to the zygote, and shares it between members and spares."""
+
     def __init__(self, membership: Membership, zygote: Zygote) -> None:
         self._membership = membership
         self._zygote = zygote
         self._notifier = membership.notifier
 
     def serve(self, peers: PeerServer) -> None:
+        """Answer spares that ask for this node's import trace."""
         peers.route(AskImportTrace, self._answer)
 
     async def preload(self) -> None:
-        zygote, told = self._zygote, set[tuple[str, bool]]()
+        """Whenever the import trace has grown and then settled, preload it and log the result."""
+        zygote, logged = self._zygote, set[tuple[str, bool]]()
         while True:
-            await self._notifier.until(lambda: zygote.ready and zygote.learnt.length < len(zygote.import_trace))
+            await self._notifier.until(lambda: zygote.ready and zygote.preloaded.length < len(zygote.import_trace))
             length = 0
             while length < len(zygote.import_trace):
                 length = len(zygote.import_trace)
-                await asyncio.sleep(_QUIET)
-            learnt = await zygote.learn()
-            for package, refusal in sorted(learnt.refused.items()):
-                if (package, refusal.in_part) not in told:
-                    told.add((package, refusal.in_part))
+                await asyncio.sleep(_SETTLE_TIME)
+            preloaded = await zygote.preload()
+            for package, refusal in sorted(preloaded.refused.items()):
+                if (package, refusal.in_part) not in logged:
+                    logged.add((package, refusal.in_part))
                     log.info("%s", _describe(package, refusal))
-            if packages := sorted({module.partition(".")[0] for module in learnt.modules} - {*CORE, *learnt.refused}):
+            if packages := sorted(
+                {module.partition(".")[0] for module in preloaded.modules} - {*CORE, *preloaded.refused}
+            ):
                 log.info("warm, now with %s", ", ".join(packages))
 
     async def follow_member(self) -> None:
-        """While this node is a spare, follow one member's lesson."""
+        """While this node is a spare, copy one member's import trace."""
         membership = self._membership
         while True:
             await self._notifier.until(lambda: membership.job.members and membership.me not in membership.job.members)
             members = membership.job.members
-            teacher = members[zlib.crc32(membership.me.incarnation.encode()) % len(members)]
-            await self._notifier.unless(lambda: membership.job.members != members, self._follow(teacher))  # noqa: B023
+            member = members[zlib.crc32(membership.me.incarnation.encode()) % len(members)]
+            await self._notifier.unless(lambda: membership.job.members != members, self._follow(member))  # noqa: B023
 
-    async def _follow(self, teacher: Peer) -> None:
+    async def _follow(self, member: Peer) -> None:
         known, job = 0, self._membership.job
         while True:
             with contextlib.suppress(OSError):
-                address = Address(teacher.host, teacher.port)
-                with contextlib.closing(await dial(address, teacher.incarnation, self._membership.key)) as connection:
+                address = Address(member.host, member.port)
+                with contextlib.closing(await dial(address, member.incarnation, self._membership.key)) as connection:
                     while True:
                         await connection.send(AskImportTrace(known))
                         entries = (await connection.receive(_IMPORT_TRACE)).entries
                         known += len(entries)
-                        self._zygote.note(entries)
+                        self._zygote.extend_trace(entries)
             await asyncio.sleep(job.spec.lease_ttl)
 
     async def _answer(self, connection: Connection, request: AskImportTrace) -> None:

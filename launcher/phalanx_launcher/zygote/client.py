@@ -1,4 +1,4 @@
-"""The agent's hold on its zygote, and through it on the workers."""
+"""The agent's client of its zygote, through which it starts, signals and kills workers."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,7 @@ from phalanx_launcher.zygote.messages import (
     Mismatch,
     Preloaded,
     Raised,
+    TraceEntry,
     WorkerLaunch,
     ZygoteConfig,
 )
@@ -32,20 +33,22 @@ from phalanx_train.util.aio import Notifier
 log = logging.getLogger(__name__)
 
 _SWEEP_TIMEOUT = 60.0  # a process that frees much GPU memory is slow to die
-_SWEEP_LOOK = 0.5  # seconds between looks at the GPUs, while workers are slow to die
+_GPU_POLL = 0.5  # seconds between checks of the GPUs, while workers are slow to die
 _SPAWN_TIMEOUT = 120.0  # other nodes' workers wait for these meanwhile, under NCCL for ten minutes at most
-_MAX_IMPORT_TRACE, _MAX_ENTRY = 50_000, 256
+_MAX_IMPORT_TRACE, _MAX_NAME = 50_000, 256
 _MAX_LINE_BYTES = 1 << 24
 
 
 class Zygote:
+    """Keeps a zygote running, and holds what it has reported of the current workers."""
+
     def __init__(self, notifier: Notifier, starter: Starter, config: ZygoteConfig) -> None:
         self.ready = False
         self.pids: list[int] = []  # of the current workers, by local rank
         self.exits: dict[int, Exited] = {}
         self.raised: dict[int, Raised] = {}
-        self.import_trace: dict[str, None] = {}  # in order
-        self.learnt = Preloaded(0, [], {})
+        self.import_trace: dict[TraceEntry, None] = {}  # an ordered set
+        self.preloaded = Preloaded(0, [], {})
         self._notifier = notifier
         self._starter = starter
         self._config = config
@@ -65,8 +68,8 @@ class Zygote:
             try:
                 await self._listen(channel)
             finally:
-                was_ready, self.ready, self.learnt = self.ready, False, Preloaded(0, [], {})
-                await self._bury(process)
+                was_ready, self.ready, self.preloaded = self.ready, False, Preloaded(0, [], {})
+                await self._clean_up(process)
             if not was_ready and process.returncode != -signal.SIGKILL:
                 raise InfrastructureError(f"the zygote could not start (exit code {process.returncode})")
             log.warning("the zygote died (exit code %d); starting another", process.returncode)
@@ -81,10 +84,14 @@ class Zygote:
             was_stopped = stopped
 
     def forget_workers(self) -> None:
+        """Clear what is known of the last epoch's workers."""
         self.pids, self.exits, self.raised = [], {}, {}
 
     async def spawn(self, epoch: int, launches: list[WorkerLaunch]) -> None:
-        """A zygote that stays in an import is replaced. The next one forks before it learns anything."""
+        """Start the workers, and return once they are forked.
+
+        A zygote that hangs in an import is replaced. The next one forks before it preloads the script's packages.
+        """
         await self._wait_for_sweep(math.inf)
         while True:
             await self._notifier.until(lambda: self.ready)
@@ -100,16 +107,19 @@ class Zygote:
 
     @property
     def running(self) -> bool:
+        """Whether any worker that was asked for has not yet exited."""
         return len(self.exits) < self._expected
 
     def signal(self, number: int) -> None:
+        """Send a signal to each worker's process group."""
         self._send(messages.Signal(number))
 
     def forward(self, number: int) -> None:
+        """Send a signal to the workers that have a handler for it."""
         self._send(messages.Forward(number))
 
     async def sweep(self, gpu_fault: Callable[[], Coroutine[None, None, str]]) -> None:
-        """Return when the workers, and everything that they started, are dead.
+        """Kill the workers and everything that they started, and return when they are dead.
 
         A broken GPU's driver may never let them die. So given a `gpu_fault`, it is enough that they have had SIGKILL
         and will run no more of their code: the job goes on, and only this node's next workers wait.
@@ -117,7 +127,7 @@ class Zygote:
         if self._expected:
             self._swept_by = time.monotonic() + _SWEEP_TIMEOUT
             self._send(messages.Sweep())
-            while not await self._wait_for_sweep(_SWEEP_LOOK):
+            while not await self._wait_for_sweep(_GPU_POLL):
                 fault = await self._notifier.unless(lambda: not self._expected, gpu_fault())  # a busy driver is slow
                 if fault and self._expected:
                     kill_all(self.worker_processes())  # in case it is the zygote that is held up
@@ -134,7 +144,7 @@ class Zygote:
         return self._swept_by is None
 
     def worker_processes(self) -> list[psutil.Process]:
-        """The workers and what they have started. The zygote and its auditions have a session of their own."""
+        """The workers and what they have started: all but the session of the zygote and its trial imports."""
         found = []
         for process in self._ours():
             with contextlib.suppress(psutil.Error, OSError):
@@ -142,19 +152,20 @@ class Zygote:
                     found.append(process)
         return found
 
-    def note(self, entries: Iterable[str]) -> None:
-        """Add to the lesson, whether from this node's workers or from another's."""
+    def extend_trace(self, entries: Iterable[TraceEntry]) -> None:
+        """Add entries to the import trace, from this node's workers or from another's."""
         if len(self.import_trace) < _MAX_IMPORT_TRACE:
             self.import_trace |= dict.fromkeys(
-                entry for entry in entries if len(entry) <= _MAX_ENTRY and entry.isprintable()
+                entry for entry in entries if len(entry.name) <= _MAX_NAME and entry.name.isprintable()
             )
             self._notifier.ring()
 
-    async def learn(self) -> Preloaded:
-        before = self.learnt
+    async def preload(self) -> Preloaded:
+        """Have the zygote preload what it can of the import trace, and return the result."""
+        before = self.preloaded
         self._send(messages.Preload(list(self.import_trace)))
-        await self._notifier.until(lambda: self.learnt is not before or not self.ready)
-        return self.learnt
+        await self._notifier.until(lambda: self.preloaded is not before or not self.ready)
+        return self.preloaded
 
     def _send(self, command: messages.Command) -> None:
         if self.ready and self._writer:
@@ -169,36 +180,36 @@ class Zygote:
                         self.ready = True
                     case messages.Spawned(pids, cold_because):
                         self.pids = pids
-                        self._tell_why_cold(cold_because, "workers start cold")
-                    case messages.Noted(local_rank, notes):
-                        self._take_notes(local_rank, notes)
+                        self._warn_cold(cold_because, "workers start cold")
+                    case messages.Reported(local_rank, reports):
+                        self._take_reports(local_rank, reports)
                     case Exited() if self._expected:
                         self.exits[event.local_rank] = event
                     case messages.Swept():
                         self._expected, self._swept_by = 0, None
                     case Preloaded():
-                        self.learnt = event
+                        self.preloaded = event
                 self._notifier.ring()
 
-    def _take_notes(self, local_rank: int, notes: list[messages.Note]) -> None:
-        for note in notes:
-            match note:
+    def _take_reports(self, local_rank: int, reports: list[messages.Report]) -> None:
+        for report in reports:
+            match report:
                 case ImportsSeen(entries):
-                    self.note(entries)
+                    self.extend_trace(entries)
                 case Raised() if self._expected:
-                    self.raised[local_rank] = note
+                    self.raised[local_rank] = report
                 case Mismatch(reason, True):
-                    self._tell_why_cold(reason, "workers start again, cold, so their first lines run twice")
+                    self._warn_cold(reason, "workers start again, cold, so their first lines run twice")
                 case Mismatch(reason, False):
-                    self._tell_why_cold(reason, "too late for these workers, but their successors start cold")
+                    self._warn_cold(reason, "too late for these workers, but their successors start cold")
 
-    def _tell_why_cold(self, reason: str | None, what: str) -> None:
+    def _warn_cold(self, reason: str | None, what: str) -> None:
         if reason and reason != self._cold_because:
             log.warning("%s: %s", what, reason)
         self._cold_because = reason
 
-    async def _bury(self, process: subprocess.Popen[bytes]) -> None:
-        """With the zygote gone, its orphans are our children. Other children of this process are left alone."""
+    async def _clean_up(self, process: subprocess.Popen[bytes]) -> None:
+        """Kill a zygote and its orphans, which become our children. Our other children are left alone."""
         if self._expected:
             kill_all(self._ours())
         process.kill()

@@ -1,4 +1,4 @@
-"""What a package may not do as it loads, if the zygote is to load it for the workers."""
+"""Checks that importing a package has no side effect that a forked worker would lose, share or get too early."""
 
 import contextlib
 import importlib
@@ -28,20 +28,25 @@ Refuse = Callable[[str], NoReturn]
 
 @contextlib.contextmanager
 def watching(refuse: Refuse) -> Iterator[None]:
-    """For a throwaway process, since an audit hook cannot be removed."""
+    """Call `refuse` with the reason if the block is not safe to run before a fork.
+
+    Use it only in a throwaway process, since an audit hook cannot be removed.
+    """
     before, argv, files = _process_state(), sys.argv, _Files(refuse)
     sys.argv = _Arguments(argv, refuse)
     sys.addaudithook(files.audit)
     yield
     files.watched, sys.argv = False, argv
-    for flaw, state in _process_state().items():
-        if state != before[flaw]:
-            refuse(flaw)
+    for reason, state in _process_state().items():
+        if state != before[reason]:
+            refuse(reason)
     if left := next(filter(os.path.exists, sorted(files.made)), None):
         refuse(f"makes {left}")
 
 
 class _Arguments(list[str]):
+    """A `sys.argv` that refuses to be read, since the zygote's is not the script's."""
+
     def __init__(self, arguments: list[str], refuse: Refuse) -> None:
         super().__init__(arguments)
         self._refuse = refuse
@@ -59,7 +64,7 @@ class _Arguments(list[str]):
 
 
 class _Files:
-    """A user's file may change between starts, and one that is made would be shared by all workers."""
+    """Refuses the use of files: a user's may change between starts, and a new one would be shared by all workers."""
 
     def __init__(self, refuse: Refuse) -> None:
         self.watched = True
@@ -82,10 +87,10 @@ class _Files:
 
 
 def _process_state() -> dict[str, object]:
-    """What an import must leave as it is, since a fork would lose it, share it, or have it too early."""
+    """The state that an import must leave unchanged, keyed by the reason to give if it has changed."""
     torch, numpy_random = sys.modules["torch"], sys.modules.get("numpy.random")
     python_draws = random.getstate()
-    # That forks. OpenBLAS ends its threads at a fork, and so is safe.
+    # This check forks. OpenBLAS ends its threads at a fork, and so is safe.
     has_started_cuda = importlib.import_module("phalanx_train.compat.forks").has_started_cuda()
     threads = [Path(task, "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
     files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir() if link.exists()]

@@ -1,4 +1,4 @@
-"""What an agent, its zygote and a warm worker say to each other, one JSON line at a time."""
+"""The messages between an agent, its zygote and a warm worker, one JSON line each."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ MAX_TRACE = 4000  # and of its traceback
 
 
 class ZygoteConfig(Struct, frozen=True):
-    """How a zygote is to start: the first thing that it is told."""
+    """A zygote's settings, which are the first message that it receives."""
 
     warm: bool
     fence: bool
@@ -20,6 +20,8 @@ class ZygoteConfig(Struct, frozen=True):
 
 
 class WorkerLaunch(Struct):
+    """How to start one worker."""
+
     command: list[str]
     env: dict[str, str]  # on top of the zygote's own
     stdout: str  # a file, or "" for the agent's own stream
@@ -29,77 +31,111 @@ class WorkerLaunch(Struct):
     watched: bool = False  # for hangs, even if it makes no State
 
 
+class Import(Struct, frozen=True, array_like=True, tag="import"):
+    """Trace entry: the worker imported this module."""
+
+    name: str
+
+
+class ChangedVariable(Struct, frozen=True, array_like=True, tag="variable"):
+    """Trace entry: from here on, this environment variable differed from the zygote's."""
+
+    name: str
+
+
+class ForeignPackage(Struct, frozen=True, array_like=True, tag="foreign"):
+    """Trace entry: the worker found this package in a folder that is not on the zygote's `sys.path`."""
+
+    name: str
+
+
+TraceEntry = Import | ChangedVariable | ForeignPackage
+"""An import trace is a list of these, in the order in which they happened in a warm worker."""
+
+
 class Spawn(Struct, tag=True):
+    """Command: start an epoch's workers. Answered by `Spawned`."""
+
     epoch: int
     workers: list[WorkerLaunch]  # by local rank
 
 
 class Signal(Struct, tag=True):
+    """Command: send a signal to each worker's process group."""
+
     number: int
 
 
 class Forward(Struct, tag=True):
-    """Send a signal that is not meant to stop anything, to the workers that have a handler for it."""
+    """Command: send a signal that is not meant to stop anything, only to the workers that handle it."""
 
     number: int
 
 
 class Sweep(Struct, tag=True):
-    """Kill the workers and all that they have started. Answered by `Swept`."""
+    """Command: kill the workers and all that they have started. Answered by `Swept`."""
 
 
 class Preload(Struct, tag=True):
-    """Preload what can be of a lesson, which trial_import.py describes. Answered by `Preloaded`."""
+    """Command: import those modules of the trace that are safe to fork. Answered by `Preloaded`."""
 
-    import_trace: list[str]
+    import_trace: list[TraceEntry]
 
 
 class Ready(Struct, tag=True):
-    pass
+    """Event: the zygote has done its first imports, and takes commands."""
 
 
 class Spawned(Struct, tag=True):
+    """Event: the workers have been forked. `pids` is by local rank."""
+
     pids: list[int]
     cold_because: str | None
 
 
 class Exited(Struct, tag=True):
+    """Event: a worker's process has ended."""
+
     local_rank: int
     code: int  # negative for a signal
     at: float
 
 
 class Swept(Struct, tag=True):
-    pass
+    """Event: the workers and all that they started are dead."""
 
 
 class Refusal(Struct):
+    """Why a package is not preloaded."""
+
     module: str  # the first of its package that is not preloaded
     why: str
     in_part: bool = False  # other modules of the package are preloaded
 
 
 class Preloaded(Struct, tag=True):
-    length: int  # of the lesson
+    """Event: the modules of an import trace that are now preloaded, and the packages that are not."""
+
+    length: int  # of the import trace
     modules: list[str]
     refused: dict[str, Refusal]  # by package
 
 
 class ImportsSeen(Struct, tag=True):
-    """More of a lesson."""
+    """Report: further entries of the import trace."""
 
-    entries: list[str]
+    entries: list[TraceEntry]
 
 
 class Mismatch(Struct, tag=True):
-    """A warm worker came to its first preloaded import in another state than the zygote had been in."""
+    """Report: at its first preloaded import, a worker's environment or `sys.path` differed from the zygote's."""
 
     reason: str
     started_again: bool
 
 
 class Raised(Struct, tag=True):
-    """A warm worker's script has failed."""
+    """Report: a worker's script has failed, though its process may not have ended yet."""
 
     at: float
     code: int
@@ -107,35 +143,39 @@ class Raised(Struct, tag=True):
     trace: str
 
 
-Note = ImportsSeen | Mismatch | Raised
+Report = ImportsSeen | Mismatch | Raised
 
 
-class Noted(Struct, tag=True):
+class Reported(Struct, tag=True):
+    """Event: what a warm worker has reported since the last such event."""
+
     local_rank: int
-    notes: list[Note]
+    reports: list[Report]
 
 
-class Handback(Struct):
-    """From the monitor to its zygote, when an import has ended: what has changed meanwhile."""
+class MonitorState(Struct):
+    """What the monitor (see monitor.py) returns to its zygote once the import has ended."""
 
     workers: list[tuple[int, int]]  # the pid and local rank of each whose end has not been reported
-    positions: list[int]  # up to which each notebook has been read
+    positions: list[int]  # up to which each worker's reports have been read
     pending: str  # the start of a command
-    due: Spawn | None
+    deferred_spawn: Spawn | None
     cold_because: str | None
     swept: bool
 
 
 Command = Spawn | Signal | Forward | Sweep | Preload
-Event = Ready | Spawned | Exited | Swept | Preloaded | Noted
+Event = Ready | Spawned | Exited | Swept | Preloaded | Reported
 
-# Bound now, since a worker's script may replace what is in `json`. It alone carries text that is not valid UTF-8.
+# Bound now, since a worker's script may replace what is in `json`. Unlike msgspec, it carries lone surrogates.
 _dumps = json.JSONEncoder().encode
 
 
 def encode(message: Struct) -> bytes:
+    """Return a message as one line of JSON."""
     return _dumps(msgspec.to_builtins(message)).encode() + b"\n"
 
 
 def decode(line: bytes, kind: Any) -> Any:
+    """Parse a line as `kind`, which is a struct or a union of structs."""
     return msgspec.convert(json.loads(line), kind)

@@ -1,4 +1,4 @@
-"""Watches and kills the zygote's children from a fork of it, while the zygote itself is held in an import.
+"""For the monitor: a fork of the zygote that watches and kills the workers while the zygote is busy importing.
 
 Only the zygote can reap them. Until it does, their pids cannot be reused, and /proc has their exit codes.
 """
@@ -19,7 +19,7 @@ _STATE, _THREADS, _EXIT_STATUS = 0, 17, 49  # in /proc/PID/stat, after the name
 
 
 def exit_code(pid: int) -> int | None:
-    """Of a process that has ended and is not reaped; None if it runs, or if its code cannot be read."""
+    """The exit code of an ended, unreaped process; None if it runs, or if its code cannot be read."""
     with contextlib.suppress(OSError, IndexError, psutil.Error):
         if _has_ended(pid):
             status = int(_stat(pid)[_EXIT_STATUS])
@@ -30,7 +30,7 @@ def exit_code(pid: int) -> int | None:
 
 
 def kill_workers(zygote: int, workers: Collection[int]) -> None:
-    """Return when they, and all that they have started, are dead. What the import has started is left alone."""
+    """Kill the workers and all that they have started, and wait. What the zygote's import started is spared."""
 
     def is_alive(process: psutil.Process) -> bool:
         with contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ def _stat(pid: int) -> list[bytes]:
 
 
 def _has_ended(pid: int) -> bool:
-    """A process is a zombie as soon as its first thread has ended."""
+    """Whether all of a process's threads have ended. It shows as a zombie as soon as its first has."""
     fields = _stat(pid)
     return fields[_STATE] == b"Z" and int(fields[_THREADS]) <= 1
 

@@ -11,11 +11,11 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
-from phalanx_launcher.zygote.source import UNKNOWN, ScriptSource
+from phalanx_launcher.zygote.source import ScriptSource
 from phalanx_train.compat import linux, templates
 
 # DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
-# Parts of torch load our plugin, and could not be learnt if that came with them from an editable install.
+# Parts of torch load our plugin, and could not be preloaded if that came with them from an editable install.
 CORE = (
     "torch",
     "torch._dynamo",
@@ -37,25 +37,28 @@ _FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 class PreloadedModules:
+    """What a zygote has imported, with the variables that the imports read and the output they wrote."""
+
     def __init__(self, prologue: Mapping[str, str]) -> None:
         self.env = {**os.environ, **prologue}
         """The environment in which everything is imported: the one that the script will have made by then."""
-        self.exports: dict[str, str] = {}  # what learnt packages have set as they loaded
+        self.exports: dict[str, str] = {}  # what the script's packages have set as they loaded
         self._readers: dict[str, str] = {}  # by variable: the import that first read it
         self._output = {1: b"", 2: b""}
         self._bare = set(sys.modules)
         self._stamps: dict[str, tuple[str, int | None]] = {}  # by package: its file, and when that was written
 
     def load(self, name: str, on_read: Callable[[str], None] | None = None) -> None:
+        """Import a module in the script's environment. `on_read` is called for each variable it reads."""
         reader = name if name in CORE else name.partition(".")[0]
 
-        def note(variable: str) -> None:
+        def record_read(variable: str) -> None:
             self._readers.setdefault(variable, reader)
             if on_read:
                 on_read(variable)
 
         given = _FORK_SAFE | self.env | self.exports
-        with frozen_afterwards(), self._holding_output(), _environment(given, note) as left:
+        with frozen_afterwards(), self._capturing_output(), _environment(given, record_read) as left:
             importlib.import_module(name)
         templates.postpone_folder()
         if name not in CORE:  # torch sets its one variable again when it needs it
@@ -64,21 +67,23 @@ class PreloadedModules:
             if package not in self._stamps and "." not in package and (file := file_of(module)):
                 self._stamps[package] = file, _written_at(file)
 
-    def objection_to_script(self, script: ScriptSource, env: Mapping[str, str]) -> str | None:
-        """Why a fork would not behave as a new interpreter would, as far as can be told beforehand."""
+    def predict_mismatch(self, script: ScriptSource, env: Mapping[str, str]) -> str | None:
+        """Why a fork would not behave as a new interpreter would, going by the script's source; or None."""
         for package, (file, written_at) in self._stamps.items():
             if package not in sys.stdlib_module_names and _written_at(file) != written_at:
                 return f"{package} has changed on disk"
         for variable, value, after, before in script.writes():
-            if variable == UNKNOWN and "torch" in before:
-                return "before it imports torch, the script sets variables whose names only running it would tell"
+            if variable is None:
+                if "torch" in before:
+                    return "before it imports torch, the script sets variables whose names only running it would tell"
+                continue
             reader = self._reader_of(variable)
             if reader and reader not in after and (value is None or value != self.env.get(variable)):
                 return f"the script sets {variable}, which {reader} reads as it loads"
-        return self.objection({**env, **script.prologue()}, [] if sys.flags.safe_path else [script.folder])
+        return self.mismatch({**env, **script.prologue()}, [] if sys.flags.safe_path else [script.folder])
 
-    def objection(self, env: Mapping[str, str], new_folders: Iterable[str]) -> str | None:
-        """Why the imports would have gone otherwise in `env`, with more folders at the front of `sys.path`."""
+    def mismatch(self, env: Mapping[str, str], new_folders: Iterable[str]) -> str | None:
+        """Why the imports would have differed in `env`, with `new_folders` first on `sys.path`; or None."""
         for variable in sorted({variable for variable, _ in env.items() ^ self.env.items()}):
             if reader := self._reader_of(variable):
                 return f"{variable} is not as it was when {reader} was preloaded"
@@ -91,27 +96,27 @@ class PreloadedModules:
         return None
 
     def fork(self) -> int:
-        """LLVM's OpenMP, which conda's torch uses, reads its variables again at a fork. It must find the script's."""
+        """Fork in the script's environment, since LLVM's OpenMP (conda's torch) rereads variables at a fork."""
         with _environment(self.env, lambda _: None):
             return os.fork()
 
     def hide(self) -> dict[str, ModuleType]:
-        """Take out of `sys.modules` what has been loaded, but for the standard library."""
+        """Remove the preloaded modules from `sys.modules`, except the standard library's, and return them."""
         names = [name for name in sys.modules if name not in self._bare and name != "__mp_main__"]
         return {name: sys.modules.pop(name) for name in names if name.partition(".")[0] not in sys.stdlib_module_names}
 
     def replay(self) -> None:
-        """Do in this worker what the imports did outside their modules."""
+        """Repeat in this worker the imports' side effects: the variables they set, and their output."""
         os.environ.update(self.exports)
-        for stream, said in self._output.items():
+        for stream, output in self._output.items():
             with contextlib.suppress(OSError):
-                os.write(stream, said)
+                os.write(stream, output)
 
     def _reader_of(self, variable: str) -> str | None:
         return "torch" if variable.startswith(_UNTRACED) else self._readers.get(variable)
 
     @contextlib.contextmanager
-    def _holding_output(self) -> Iterator[None]:
+    def _capturing_output(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for stream in self._output:
                 held, original = linux.memfd_create("output"), os.dup(stream)
@@ -127,7 +132,7 @@ class PreloadedModules:
 
 
 def file_of(module: object) -> str | None:
-    """Without waking a lazy module."""
+    """A module's file, found without making a lazy module load."""
     with contextlib.suppress(AttributeError):
         spec = object.__getattribute__(module, "__spec__")
         return spec.origin if spec.has_location else None
@@ -143,7 +148,10 @@ def _written_at(file: str) -> int | None:
 
 @contextlib.contextmanager
 def frozen_afterwards() -> Iterator[None]:
-    """For imports, a third of whose time the collector would take, then and at exit."""
+    """Turn the garbage collector off for the block, and freeze what the block has made.
+
+    It is for imports, a third of whose time the collector would take, then and at exit.
+    """
     gc.disable()
     try:
         yield
@@ -157,7 +165,7 @@ def frozen_afterwards() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _environment(values: Mapping[str, str], on_read: Callable[[str], None]) -> Iterator[dict[str, str]]:
-    """Have `values` be the environment for a while. What is yielded is filled with how it was left."""
+    """Apply `values` to the environment for the block, and trace reads. The yielded dict gets its final state."""
     plain: Any = type(os.environ)
 
     class Traced(plain):  # type: ignore[misc]

@@ -17,17 +17,18 @@ from phalanx_launcher.zygote import messages, monitor, trial_import, worker
 from phalanx_launcher.zygote.messages import (
     Exited,
     Forward,
-    Handback,
     Mismatch,
-    Noted,
+    MonitorState,
     Preload,
     Preloaded,
     Ready,
+    Reported,
     Signal,
     Spawn,
     Spawned,
     Sweep,
     Swept,
+    TraceEntry,
     WorkerLaunch,
     ZygoteConfig,
 )
@@ -39,10 +40,10 @@ from phalanx_train.ipc.control import ControlPage
 
 # Slurm and Kubernetes signal every process of a job. It is the agent's part to act on that.
 _LEFT_TO_THE_AGENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_READING_INTERVAL = 0.5  # seconds between looks at the workers' notebooks
+_READING_INTERVAL = 0.5  # seconds between reads of the workers' reports
 
 
-class _Birth(NamedTuple):
+class _ForkedWorker(NamedTuple):
     epoch: int
     launch: WorkerLaunch
     reports: WorkerReports | None  # None for a cold start
@@ -50,6 +51,7 @@ class _Birth(NamedTuple):
 
 
 def main() -> None:
+    """Run the zygote, and in each of its forks the worker. The arguments are its socket's and control page's fds."""
     channel, page_fd = map(int, sys.argv[1:])
     os.set_inheritable(page_fd, False)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_AGENT)
@@ -80,11 +82,11 @@ class _Zygote:
         self._channel = channel
         self._workers: dict[int, int] = {}  # local ranks by pid
         self._worker_reports: list[WorkerReports] = []
-        self._import_trace: list[str] = []  # that is yet to be learnt
-        self._trial_import: int | None = None
-        self._due: Spawn | None = None  # that came during an import
+        self._import_trace: list[TraceEntry] = []  # that is yet to be preloaded
+        self._trial_import: int | None = None  # the pipe of the one that is under way
+        self._deferred_spawn: Spawn | None = None  # that came during an import
         self._monitoring: int | None = None  # in the monitor: its zygote
-        self._cold_because: str | None = None  # for good
+        self._cold_because: str | None = None  # once set, all later workers start cold
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -93,8 +95,8 @@ class _Zygote:
         self.config: ZygoteConfig = messages.decode(line, ZygoteConfig)
         self.preloaded = PreloadedModules(self.config.prologue)
 
-    def serve(self) -> _Birth:
-        """Returns only in a forked worker."""
+    def serve(self) -> _ForkedWorker:
+        """Handle the agent's commands. Returns only in a forked worker."""
         if self.config.warm:
             self._preload([*CORE])
             if self.config.fence and not self._cold_because:
@@ -111,15 +113,15 @@ class _Zygote:
                 self._reap()
             if self._channel.fileno() in readable:
                 for line in self._receive():
-                    if birth := self._obey(messages.decode(line, messages.Command)):
-                        return birth
+                    if forked := self._handle(messages.decode(line, messages.Command)):
+                        return forked
             elif self._trial_import in readable:
-                self._learn()
-                due, self._due = self._due, None
-                if due and (birth := self._obey(due)):
-                    return birth
+                self._finish_trial_import()
+                spawn, self._deferred_spawn = self._deferred_spawn, None
+                if spawn and (forked := self._handle(spawn)):
+                    return forked
 
-    def _obey(self, command: messages.Command) -> _Birth | None:
+    def _handle(self, command: messages.Command) -> _ForkedWorker | None:
         match command:
             case Spawn(epoch, launches):
                 return self._spawn(epoch, launches)
@@ -149,27 +151,25 @@ class _Zygote:
             if importlib.import_module("phalanx_train.compat.forks").has_started_cuda():
                 self._cold_because = "preloading started CUDA, which a fork could not use"
 
-    def _learn(self) -> None:
+    def _finish_trial_import(self) -> None:
         assert self._trial_import is not None
         with open(self._trial_import, "rb") as pipe:
-            verdict, self._trial_import = pipe.readline(), None
-        learnt = (
-            messages.decode(verdict, Preloaded)
-            if verdict.endswith(b"\n")
-            else Preloaded(len(self._import_trace), [], {})
+            line, self._trial_import = pipe.readline(), None
+        result = (
+            messages.decode(line, Preloaded) if line.endswith(b"\n") else Preloaded(len(self._import_trace), [], {})
         )
-        if learnt.modules:
+        if result.modules:
             with self._monitored():
-                self._preload(learnt.modules)
+                self._preload(result.modules)
         if self._cold_because:  # no worker will use any of it
-            learnt = Preloaded(learnt.length, [], {})
-        if learnt.length == len(self._import_trace):
+            result = Preloaded(result.length, [], {})
+        if result.length == len(self._import_trace):
             self._import_trace = []
-        self._send(learnt)
+        self._send(result)
 
     @contextlib.contextmanager
     def _monitored(self) -> Iterator[None]:
-        """An import may take minutes, so meanwhile a fork takes over the channel and the workers."""
+        """Have a fork, the monitor, take over the channel and the workers during an import, which may take minutes."""
         zygote, (ours, theirs) = os.getpid(), socket.socketpair()
         if (fork := os.fork()) == 0:
             try:
@@ -190,8 +190,12 @@ class _Zygote:
             os.waitpid(fork, 0)
         if not line.endswith(b"\n"):  # the monitor was killed, perhaps with a command that it had read
             self._die()
-        state: Handback = messages.decode(line, Handback)
-        self._workers, self._pending, self._due = dict(state.workers), state.pending.encode(), state.due
+        state: MonitorState = messages.decode(line, MonitorState)
+        self._workers, self._pending, self._deferred_spawn = (
+            dict(state.workers),
+            state.pending.encode(),
+            state.deferred_spawn,
+        )
         self._cold_because = self._cold_because or state.cold_because
         self._worker_reports = [] if state.swept else self._worker_reports
         for reports, position in zip(self._worker_reports, state.positions, strict=True):
@@ -199,8 +203,11 @@ class _Zygote:
         if state.swept:
             self._sweep()
 
-    def _monitor(self, zygote: int, done: socket.socket) -> Handback:
-        """Does all that `serve` does, but new workers wait for the import, which they would otherwise do themselves."""
+    def _monitor(self, zygote: int, done: socket.socket) -> MonitorState:
+        """The monitor's loop. It does all that `serve` does, except that it defers a `Spawn`.
+
+        The new workers would otherwise have to do the same import themselves.
+        """
         swept = False
         while done not in (readable := select.select([self._channel, done], [], [], monitor.POLL_INTERVAL)[0]):
             ended = {pid: code for pid in self._workers if (code := monitor.exit_code(pid)) is not None}
@@ -210,22 +217,28 @@ class _Zygote:
             for line in self._receive() if readable else ():
                 match command := messages.decode(line, messages.Command):
                     case Spawn():
-                        self._due = command
-                    case Signal(number) if self._due:
-                        for local_rank in range(len(self._due.workers)):
+                        self._deferred_spawn = command
+                    case Signal(number) if self._deferred_spawn:
+                        for local_rank in range(len(self._deferred_spawn.workers)):
                             self._send(Exited(local_rank, -number, time.time()))
-                        self._due = None
+                        self._deferred_spawn = None
                     case Sweep():
                         self._signal(signal.SIGKILL)
                         monitor.kill_workers(zygote, self._workers)
                         self._read_worker_reports()
-                        self._workers, self._worker_reports, self._due, swept = {}, [], None, True
+                        self._workers, self._worker_reports, self._deferred_spawn, swept = {}, [], None, True
                         self._send(Swept())
                     case Signal() | Forward():
-                        self._obey(command)
+                        self._handle(command)
         positions = [reports.position for reports in self._worker_reports]
-        workers = list(self._workers.items())
-        return Handback(workers, positions, self._pending.decode(), self._due, self._cold_because, swept)
+        return MonitorState(
+            workers=list(self._workers.items()),
+            positions=positions,
+            pending=self._pending.decode(),
+            deferred_spawn=self._deferred_spawn,
+            cold_because=self._cold_because,
+            swept=swept,
+        )
 
     def _send(self, event: messages.Event) -> None:
         try:
@@ -242,13 +255,13 @@ class _Zygote:
 
     def _read_worker_reports(self) -> None:
         for local_rank, reports in enumerate(self._worker_reports):
-            if notes := reports.read():
-                mismatches = (note.reason for note in notes if isinstance(note, Mismatch))
+            if new := reports.read():
+                mismatches = (report.reason for report in new if isinstance(report, Mismatch))
                 self._cold_because = self._cold_because or next(mismatches, None)
-                self._send(Noted(local_rank, notes))
+                self._send(Reported(local_rank, new))
 
-    def _spawn(self, epoch: int, launches: list[WorkerLaunch]) -> _Birth | None:
-        zygote, cold_because = os.getpid(), self._objection(launches) if self.config.warm else None
+    def _spawn(self, epoch: int, launches: list[WorkerLaunch]) -> _ForkedWorker | None:
+        zygote, cold_because = os.getpid(), self._why_cold(launches) if self.config.warm else None
         warm = self.config.warm and not cold_because
         self._worker_reports = [WorkerReports() for _ in launches if warm]
         for local_rank, launch in enumerate(launches):
@@ -256,26 +269,26 @@ class _Zygote:
             if pid == 0:
                 os.setsid()
                 die_with(zygote)
-                self._let_go()
-                return _Birth(epoch, launch, self._worker_reports[local_rank] if warm else None, local_rank)
+                self._close_in_worker()
+                return _ForkedWorker(epoch, launch, self._worker_reports[local_rank] if warm else None, local_rank)
             self._workers[pid] = local_rank
         self._send(Spawned(list(self._workers), cold_because))
         return None
 
-    def _objection(self, launches: list[WorkerLaunch]) -> str | None:
+    def _why_cold(self, launches: list[WorkerLaunch]) -> str | None:
         # The ranks' variables differ in value, but not in which of them are set.
         env = {**os.environ, **launches[-1].env}
-        return self._cold_because or self.preloaded.objection_to_script(ScriptSource(launches[-1].command[2:]), env)
+        return self._cold_because or self.preloaded.predict_mismatch(ScriptSource(launches[-1].command[2:]), env)
 
-    def _let_go(self) -> None:
+    def _close_in_worker(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._woken)
         os.close(self._waker)
         self._channel.close()
-        self._end_trial_import()
+        self._close_trial_import()
 
-    def _end_trial_import(self) -> None:
+    def _close_trial_import(self) -> None:
         if self._trial_import is not None:
             os.close(self._trial_import)
             self._trial_import = None
@@ -299,10 +312,10 @@ class _Zygote:
                 os.kill(pid, number)
 
     def _sweep(self) -> None:
-        """An audition dies with the rest, and is begun again."""
+        """Kill and reap all descendants. A trial import dies with the rest, and is begun again."""
         self._signal(signal.SIGKILL)
         dying, self._workers = set(self._workers), {}
-        self._end_trial_import()
+        self._close_trial_import()
         for pid in dying:  # they mostly leave nothing behind, which saves a walk of all the machine's processes
             _wait_for_end(pid, 0.1 / len(dying))
         while self._reap():

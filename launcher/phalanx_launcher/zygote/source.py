@@ -1,4 +1,4 @@
-"""What can be told, without running a script, of the environment variables that it sets."""
+"""Static analysis of a script: which environment variables it sets, and whether it makes a `State`."""
 
 import ast
 import functools
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUN_PATH = "phalanx_launcher.zygote.run_path"
-UNKNOWN = "="  # stands for a variable whose name is computed; no real name can be this
 _MAX_FILES = 200
 _MAX_FILE_BYTES = 1 << 20
 _STATE = re.compile(rb"\b(State|PhalanxCallback)\b")
@@ -20,21 +19,27 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Write(NamedTuple):
-    variable: str
+    """An assignment to an environment variable in a script's source."""
+
+    variable: str | None  # None if its name is computed
     value: str | None  # None unless it is a literal
     after: frozenset[str] = frozenset()  # the packages imported by then
     before: frozenset[str] = frozenset()  # and those imported later
 
 
 def is_installed(path: str | Path) -> bool:
+    """Whether a path is in an installed package."""
     return not {"site-packages", "dist-packages"}.isdisjoint(os.fspath(path).split(os.sep))
 
 
 def is_standard(path: str) -> bool:
+    """Whether a path is in the standard library."""
     return path.startswith(_STANDARD_LIBRARY + os.sep) and not is_installed(path)
 
 
 class ScriptSource:
+    """The source of a script or `-m` module, and of the user's own modules that it imports."""
+
     def __init__(self, arguments: Sequence[str]) -> None:
         """`arguments` are what follows `python -u`."""
         if list(arguments[:2]) == ["-m", RUN_PATH]:
@@ -56,7 +61,7 @@ class ScriptSource:
             if any(name.partition(".")[0] not in sys.stdlib_module_names for name in _imports(statement)):
                 break
             for write in _writes(statement.value if isinstance(statement, ast.Expr) else statement):
-                if write.value is not None:
+                if write.variable is not None and write.value is not None:
                     values[write.variable] = write.value
         return values
 
@@ -65,7 +70,7 @@ class ScriptSource:
         return self._follow_imports()[0]
 
     def makes_state(self) -> bool:
-        """Whether it seems to, here or in the user's modules that this imports."""
+        """Whether the script, or one of the user's modules that it imports, seems to make a `State`."""
         texts = map(_read, self._follow_imports()[1])
         return any(b"phalanx_train" in text and _STATE.search(text) for text in texts)
 
@@ -99,7 +104,7 @@ class ScriptSource:
 
 
 def makes_state(command: Sequence[str]) -> bool:
-    """Of a worker's command, which may be a wrapper that names the script."""
+    """Whether a worker's command seems to make a `State`. It may be a wrapper that names the script."""
     is_python = len(command) > 2 and command[1] == "-u"
     scripts = [command[2:]] if is_python else [[each] for each in command if each.endswith(".py")]
     return any(ScriptSource(each).makes_state() for each in scripts)
@@ -131,7 +136,7 @@ def _read(file: Path) -> bytes:
 
 
 def _parse(file: Path) -> list[ast.stmt]:
-    """Nothing for what cannot be read or parsed: running it will say why."""
+    """A file's statements; none if it cannot be read or parsed, since running it will say why."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(_read(file)).body
@@ -171,18 +176,18 @@ def _writes(node: ast.AST) -> Iterator[Write]:
                 if isinstance(target, ast.Subscript) and _is_environ(target.value):
                     yield from _write(target.slice, value)
         case ast.Call(ast.Attribute(owner, "setdefault"), [key, value]) if _is_environ(owner):
-            yield from (write for write in _write(key, value) if write.variable not in os.environ)
+            yield from (write for write in _write(key, value) if not write.variable or write.variable not in os.environ)
         case ast.Call(ast.Attribute(owner, "update"), arguments, keywords) if _is_environ(owner):
             for argument in arguments:
                 if isinstance(argument, ast.Dict):
                     for name, value in zip(argument.keys, argument.values, strict=True):
                         yield from _write(name, value)
                 else:
-                    yield Write(UNKNOWN, None)
+                    yield Write(None, None)
             for keyword in keywords:
                 yield from _write(ast.Constant(keyword.arg), keyword.value)
         case ast.Call(ast.Name("load_dotenv") | ast.Attribute(_, "load_dotenv")):
-            yield Write(UNKNOWN, None)
+            yield Write(None, None)
 
 
 def _is_environ(node: ast.AST) -> bool:
@@ -193,7 +198,7 @@ def _write(key: ast.AST | None, value: ast.AST) -> Iterator[Write]:
     if (variable := _literal(key)) and "=" not in variable:
         yield Write(variable, _literal(value))
     else:
-        yield Write(UNKNOWN, None)
+        yield Write(None, None)
 
 
 def _literal(node: ast.AST | None) -> str | None:

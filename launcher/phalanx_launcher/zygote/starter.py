@@ -20,13 +20,15 @@ _BOOT = "import sys; sys.flags.safe_path or sys.path.pop(0); from phalanx_launch
 
 
 class Started(NamedTuple):
+    """A zygote's process, and the agent's end of its socket."""
+
     config: ZygoteConfig
     process: subprocess.Popen[bytes]
     channel: socket.socket
 
 
 class Starter:
-    """Also holds what all of a node's zygotes share with their agent."""
+    """Starts a node's zygotes, and owns the control page and socket name that they all share with the agent."""
 
     def __init__(self) -> None:
         self.page = ControlPage.create()
@@ -42,9 +44,11 @@ class Starter:
             several = (given[1] if given else os.environ.get("PET_NPROC_PER_NODE", "1")) != "1"
             omp_threads = os.environ.get("OMP_NUM_THREADS", "1" if several else None)
             fence = not re.search(r"--no.fence", line)
-            self._early = self._start(ZygoteConfig(True, fence, omp_threads, ScriptSource(entry).prologue()))
+            prologue = ScriptSource(entry).prologue()
+            self._early = self._start(ZygoteConfig(warm=True, fence=fence, omp_threads=omp_threads, prologue=prologue))
 
     def start(self, config: ZygoteConfig) -> Started:
+        """Return the early zygote if it has this config, and otherwise a new one."""
         if self._early and self._early.config == config:
             started, self._early = self._early, None
             return started
@@ -52,6 +56,7 @@ class Starter:
         return self._start(config)
 
     def close(self) -> None:
+        """Kill the early zygote, if it was never used."""
         if self._early:
             self._early.process.kill()
             self._early.process.wait()

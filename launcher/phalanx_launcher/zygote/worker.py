@@ -31,6 +31,7 @@ def can_interpret(command: Sequence[str]) -> bool:
 
 
 def prepare(launch: WorkerLaunch) -> None:
+    """Apply a worker's environment, output files, signal dispositions and CPU affinity to this process."""
     os.environ.update(launch.env)
     for stream, path in ((1, launch.stdout), (2, launch.stderr)):
         if path:
@@ -44,8 +45,8 @@ def prepare(launch: WorkerLaunch) -> None:
         os.sched_setaffinity(0, launch.cpus)
 
 
-def execute(command: list[str], env: Mapping[str, str], watched: bool = False) -> NoReturn:
-    """A cold start."""
+def execute(command: list[str], env: Mapping[str, str], watched: bool) -> NoReturn:
+    """A cold start: replace this process with the command, with boot/ first on its PYTHONPATH."""
     env = {**env, "PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, env.get("PYTHONPATH")]))}
     if watched:
         env["PHALANX_WATCH"] = "1"
@@ -58,7 +59,7 @@ def execute(command: list[str], env: Mapping[str, str], watched: bool = False) -
         os._exit(127)
 
 
-def interpret(command: list[str], preloaded: PreloadedModules, reports: WorkerReports, watched: bool = False) -> None:
+def interpret(command: list[str], preloaded: PreloadedModules, reports: WorkerReports, watched: bool) -> None:
     """A warm start: do what `python -u ...` would. The interpreter then exits as it always does."""
     env, folder = dict(os.environ), os.getcwd()
 
@@ -76,11 +77,11 @@ def interpret(command: list[str], preloaded: PreloadedModules, reports: WorkerRe
     try:
         _run(command)
     except BaseException as error:
-        _note_failure(reports, error)
+        _report_failure(reports, error)
         _hide_our_frames()
         raise
     finally:
-        finder.lift()  # for the preloaded modules' own exit handlers
+        finder.reveal()  # for the preloaded modules' own exit handlers
 
 
 def _run(command: list[str]) -> None:
@@ -106,14 +107,14 @@ def _enter(folder: str, argv: list[str]) -> None:
 
 
 def _reseed() -> None:
-    """Forks would otherwise all draw the same numbers. Python's own generator reseeds itself."""
+    """Reseed torch and NumPy, or all forks would draw the same numbers. Python's own generator reseeds itself."""
     sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
 
 
-def _note_failure(reports: WorkerReports, error: BaseException) -> None:
-    """Now, since the errors that this one causes on other ranks can end them sooner than this process ends."""
+def _report_failure(reports: WorkerReports, error: BaseException) -> None:
+    """Report the script's error at once: the errors that it causes may end other ranks before this one."""
     at = time.time()
     if not isinstance(error, SystemExit):
         message = f"{type(error).__name__}: {error}"

@@ -1,1 +1,1 @@
-"""What a worker that starts cold finds first on its path, where the job is watched for hangs."""
+"""The folder that is first on a cold worker's PYTHONPATH, so that Python runs its `sitecustomize`."""

@@ -1,6 +1,6 @@
 """Gives a worker that starts cold the hooks that a warm one has from the zygote.
 
-Python runs this because its folder is first on PYTHONPATH. It takes that back, and runs the file that it has hidden.
+Python runs this because its folder is first on PYTHONPATH. It removes the folder, and runs any file that it shadows.
 The worker may be another Python, an older one too, that lacks Phalanx. It then runs without the hooks.
 """
 
@@ -15,6 +15,8 @@ from types import ModuleType
 
 
 class _AfterTorch:
+    """An import hook that installs Phalanx's hooks as soon as torch has been imported."""
+
     def __init__(self) -> None:
         self._is_watched = bool(os.environ.pop("PHALANX_WATCH", ""))
         self._launched = dict(os.environ)
@@ -44,7 +46,7 @@ class _AfterTorch:
 
 
 def _report_errors() -> None:
-    """The interpreter calls `threading._shutdown` when the script is over, before all that can block its exit."""
+    """Report an uncaught error from `threading._shutdown`, which runs before all that can block the exit."""
     shutdown, launched = getattr(threading, "_shutdown", None), dict(os.environ)
 
     def report_then_shut_down() -> None:
@@ -57,7 +59,7 @@ def _report_errors() -> None:
     threading._shutdown = report_then_shut_down  # type: ignore[attr-defined]
 
 
-def _step_aside() -> None:
+def _run_shadowed_sitecustomize() -> None:
     folder = os.path.dirname(__file__)
     sys.path.remove(folder)
     rest = [path for path in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if path != folder]
@@ -72,4 +74,4 @@ def _step_aside() -> None:
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _AfterTorch())
     _report_errors()
-    _step_aside()
+    _run_shadowed_sitecustomize()
