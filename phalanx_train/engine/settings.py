@@ -5,7 +5,7 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from phalanx_train.errors import UsageError
 from phalanx_train.net.address import ANY_PORT
@@ -95,19 +95,43 @@ def check_timeout(timeout: object) -> None:
         raise UsageError(f"--rdzv-conf timeout must be a number of seconds, not {timeout!r}") from None
 
 
-def parse_conf(conf: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+class SpecConf(TypedDict, total=False):
+    """The arguments of `Spec` that `--rdzv-conf` can give."""
+
+    join_timeout: float
+    last_call_timeout: float
+
+
+class SettingsConf(TypedDict, total=False):
+    """The arguments of `Settings` that `--rdzv-conf` can give."""
+
+    read_timeout: float
+    is_host: bool
+    agent_ports: range
+    worker_ports: range
+
+
+class RendezvousConf(NamedTuple):
+    """`--rdzv-conf`, parsed."""
+
+    for_spec: SpecConf
+    for_settings: SettingsConf
+    without_effect: list[str]
+
+
+def parse_conf(conf: Mapping[str, object]) -> RendezvousConf:
     """Sort `--rdzv-conf` into arguments of `Spec`, arguments of `Settings`, and keys without effect.
 
     The keys that `Endpoint.parse` reads are in none of them.
     """
     if conf.get("store_type", "tcp") != "tcp":
         raise UsageError("--rdzv-conf store_type must be tcp: agents meet through a store on the network, not a file")
-    values = {}
+    values: Any = {}
     for key in _OPTIONS.keys() & conf.keys():
         parse, expected = _OPTIONS[key]
         try:
             values[key] = parse(str(conf[key]))
         except ValueError:
             raise UsageError(f"--rdzv-conf {key} must be {expected}, not {conf[key]!r}") from None
-    for_spec = {key: values.pop(key) for key in Spec.__struct_fields__ if key in values}
-    return for_spec, values, sorted(conf.keys() - _OPTIONS.keys() - CONF_KEYS)
+    for_spec: Any = {key: values.pop(key) for key in Spec.__struct_fields__ if key in values}
+    return RendezvousConf(for_spec, values, sorted(conf.keys() - _OPTIONS.keys() - CONF_KEYS))

@@ -1,1 +1,4 @@
-"""The options of `phalanx-run`: from its flags and environment, and from Kubernetes in a pod."""
+"""The options of `phalanx-run`: from its flags and environment, and from Kubernetes in a pod.
+
+To add a flag, start in flags.py.
+"""

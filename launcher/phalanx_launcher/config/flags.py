@@ -1,4 +1,12 @@
-"""The command line of `phalanx-run`: torchrun's own parser, with our flags added."""
+"""The command line of `phalanx-run`: torchrun's own parser, with Phalanx's flags added.
+
+To add a flag:
+
+1. Declare it in `_add_phalanx_flags`, below. With `action=env`, the variable PET_<FLAG> sets it too.
+2. Pass its value on in `parse_options` (options.py): to `Spec` if all of a job's agents must agree on it, to
+   `Settings` if it is about how this node joins the job, and otherwise to `Options`.
+3. Add its row to docs/reference.md, which tests/manual compares with this parser.
+"""
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -42,10 +50,15 @@ def _parser() -> ArgumentParser:
     parser.prog = "phalanx-run"
     parser.description = "torchrun, with recovery from the loss of a worker or a node"
     parser.error = _refuse  # type: ignore[method-assign]
-    # What is not given means something else to us than torchrun's default does.
+    # Phalanx must know whether these were given, so they lose torchrun's defaults.
     unset = ["max_restarts", "node_rank", "master_addr", "master_port"]
     unset += ["monitor_interval", "start_method", "signals_to_handle"]
     parser.set_defaults(**{name: None for name in unset if f"PET_{name.upper()}" not in os.environ})
+    _add_phalanx_flags(parser)
+    return parser
+
+
+def _add_phalanx_flags(parser: ArgumentParser) -> None:
     ours = parser.add_argument_group("Phalanx")
 
     def add(flag: str, explanation: str, **options: Any) -> None:
@@ -136,26 +149,25 @@ def _parser() -> ArgumentParser:
     add("metrics-port", "Serve Prometheus metrics.", action=env, metavar="[HOST:]PORT")
     add("no-warm-start", "Start each worker as a new interpreter, not as a fork of the zygote.", action=check_env)
     add("no-fence", "Do not check the RRP epoch on every collective.", action=check_env)
-    return parser
 
 
-def _spelt_out(word: str) -> str:
-    """An abbreviation that torchrun takes keeps its meaning, although a flag of ours may begin the same way."""
+def _expand_abbreviation(word: str) -> str:
+    """Expand a flag's abbreviation as torchrun would, although a Phalanx flag may begin the same way."""
     name, equals, value = word.partition("=")
     meant = [flag for flag in torchrun.own_flags() if name.startswith("--") and flag.startswith(name)]
     return meant[0] + equals + value if len(meant) == 1 else word
 
 
 def parse_flags(argv: Sequence[str]) -> Namespace:
-    """Everything after the script's name is the script's, even if it looks like a flag of ours."""
+    """Parse the command line. Everything after the script's name is the script's, even if it looks like a flag."""
     try:
         parser = _parser()
     except ValueError as error:
         raise UsageError(f"a PET_* variable for a switch must be 0 or 1 ({error})") from None
     for index, word in enumerate(argv):
         if not word.startswith("-"):
-            dashes = ["--"] * (list(argv[index + 1 : index + 2]) == ["--"])  # argparse may drop them
-            flags = parser.parse_args([*map(_spelt_out, argv[: index + 1]), *dashes, _PLACEHOLDER])
+            dashes = ["--"] if list(argv[index + 1 : index + 2]) == ["--"] else []  # argparse may drop them
+            flags = parser.parse_args([*map(_expand_abbreviation, argv[: index + 1]), *dashes, _PLACEHOLDER])
             if flags.training_script != _PLACEHOLDER:
                 flags.training_script_args[-1:] = argv[index + 1 + len(dashes) :]
                 return flags

@@ -1,4 +1,4 @@
-"""The names by which pods and claims speak to the gang controller."""
+"""The gang controller's API: its group, and the gate, label and annotations that it uses on pods."""
 
 from typing import Any
 

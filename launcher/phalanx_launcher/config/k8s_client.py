@@ -1,4 +1,4 @@
-"""All that a pod asks of the API server: its own Pod, its Node, and that Node's ResourceSlices."""
+"""The requests that a pod makes of the Kubernetes API server: for its Pod, its Node and its ResourceSlices."""
 
 import contextlib
 import os
@@ -20,24 +20,31 @@ _SLICES = [
 
 
 class UnansweredError(Exception):
+    """The API server could not be asked, or refused."""
+
     def __init__(self, reason: str, lasting: bool) -> None:
         super().__init__(reason)
-        self.lasting = lasting  # asking again would get the same, as would the job's other pods
+        self.lasting = lasting  # a retry would fail in the same way, and so would the job's other pods
 
 
 class Client:
+    """An agent's read-only client of the API server. Objects come as plain dicts."""
+
     def __init__(self, api: AsyncClient) -> None:
         self._api = api
 
     async def pod(self, me: PodIdentity) -> Object:
+        """Get this pod's own Pod."""
         if not (me.name and me.namespace):
             raise UnansweredError("this pod's name is unknown", lasting=True)
         return (await self._api.get(Pod, me.name, namespace=me.namespace)).to_dict()
 
     async def node(self, name: str) -> Object:
+        """Get a Node by name."""
         return (await self._api.get(Node, name)).to_dict() | {"kind": "Node"}
 
     async def slices(self, node: str) -> list[Object]:
+        """List a Node's ResourceSlices, in the newest API version that is served; none if there is none."""
         for kind in _SLICES:
             try:
                 listed = self._api.list(kind, fields={"spec.nodeName": node})
@@ -55,7 +62,7 @@ class Client:
 
 @contextlib.asynccontextmanager
 async def connected() -> AsyncIterator[Client]:
-    """As the pod's service account and in no other way: not by a kubeconfig, nor through a proxy."""
+    """Connect as the pod's service account, never by a kubeconfig or a proxy. Failures raise `UnansweredError`."""
     if not {"KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"} <= os.environ.keys():
         raise UnansweredError("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are not both set", lasting=True)
     if not os.access(account_folder() / "token", os.R_OK):

@@ -1,4 +1,4 @@
-"""From flags to what the agent is to do. Whatever cannot work is refused here, before anything starts."""
+"""Turns the parsed flags into the agent's `Options`, and refuses whatever cannot work before anything starts."""
 
 import errno
 import functools
@@ -11,14 +11,13 @@ import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
+import torch
 from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.run import determine_local_world_size
 
-from phalanx_launcher.config.devices import bound_cpus, visible_devices
-from phalanx_launcher.config.flags import COLD_EVERY, COLD_TIMEOUT, HEALTH_INTERVAL, parse_flags
+from phalanx_launcher.config.flags import COLD_EVERY, parse_flags
 from phalanx_launcher.config.pod import AgentPod
 from phalanx_launcher.config.pod_identity import identify
 from phalanx_launcher.util.arguments import BACKENDS, PRIVATE_STORE, shared_store
@@ -28,8 +27,8 @@ from phalanx_train.checkpoint.cold.backend import Folder
 from phalanx_train.checkpoint.cold.launch import Request
 from phalanx_train.checkpoint.cold.store import ColdStore, open_cold_dir
 from phalanx_train.compat import features
-from phalanx_train.compat.torchrun import SIGNALS, Config, config_of
-from phalanx_train.engine.settings import Settings, check_timeout, parse_conf, split_conf, unquote_conf
+from phalanx_train.compat.torchrun import SIGNALS, Config, config_of, cpus_near
+from phalanx_train.engine.settings import RendezvousConf, Settings, check_timeout, parse_conf, split_conf, unquote_conf
 from phalanx_train.errors import UnfitError, UsageError
 from phalanx_train.ipc.control import MAX_WORKERS_PER_NODE
 from phalanx_train.net.address import Address
@@ -38,6 +37,7 @@ from phalanx_train.protocol.keys import UNNAMED
 from phalanx_train.protocol.records import Spec
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.topology.locate import locate
+from phalanx_train.topology.tree import Node
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,10 @@ MAX_NODES = 4096
 WITHOUT_LOG_FILES = "cannot write to the workers' log folder (%s); their output goes to the console, and to no file"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
+    """Everything that one agent has been told to do."""
+
     settings: Settings
     torchrun: Config  # logs, role, signals and the shutdown timeout, as torchrun reads them
     command: tuple[str, ...]
@@ -57,12 +59,12 @@ class Options:
     fence: bool
     cold_store: ColdStore | None  # the cold tier
     cold: Request  # what is asked of it
-    health_check: str | None = None
-    health_interval: float = HEALTH_INTERVAL
-    events_file: str | None = None
-    metrics_port: str | None = None
-    pod: AgentPod | None = None  # a JobSet's
-    cold_timeout: float = COLD_TIMEOUT
+    cold_timeout: float
+    health_check: str | None
+    health_interval: float
+    events_file: str | None
+    metrics_port: str | None
+    pod: AgentPod | None  # None unless the agent runs in a JobSet
 
     @functools.cached_property
     def expects_state(self) -> bool:
@@ -71,48 +73,43 @@ class Options:
 
 
 def parse_options(argv: Sequence[str]) -> Options:
+    """Parse and check `phalanx-run`'s arguments. This logs their warnings, and may set OMP_NUM_THREADS."""
     flags = parse_flags(argv)
     _check(flags)
     quoted_conf, flags.rdzv_conf = flags.rdzv_conf, unquote_conf(flags.rdzv_conf)
     least, most = _node_counts(flags.nnodes)
     command = _command(flags)
-    if flags.signals_to_handle is None:  # then one that was inherited as ignored, as under nohup, stays ignored
-        flags.signals_to_handle = SIGNALS
-        signals = tuple(each for each in _signals(flags.signals_to_handle) if signal.getsignal(each) != signal.SIG_IGN)
-    else:
-        signals = _signals(flags.signals_to_handle)
+    signals = _handled_signals(flags)
     pod = _pod()
-    endpoint, job_id = _meeting_place(flags, most, pod)
+    endpoint, job_id = _store_and_job_id(flags, most, pod)
     config = _torchrun_config(flags)
-    for_spec, for_settings, idle_keys = _conf(flags, config)
-    if flags.node_id is not None:
-        for_settings |= {"node": flags.node_id, "shared": True}
-    elif pod and pod.identity.agent:
-        for_settings["node"] = pod.identity.agent
-    for_spec |= _layout(flags, config.nproc_per_node, least, most)
-    for_spec |= {"hang_timeout": flags.hang_timeout, "replace_stragglers": bool(flags.replace_stragglers)}
-    if cold_store := _cold_store(flags):
-        for_spec["cold_every"] = COLD_EVERY if flags.cold_every is None else flags.cold_every
-    files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
-    here, notices = locate(files, flags.topology_path, flags.node_id)
-    if pod:
-        here = pod.locate(here)
-        for_spec |= {"replenished": True, "launch": pod.identity.job_id or ""}
-    if Layout(config.nproc_per_node, flags.tp).block > 1 and here.nvlink is None:
-        if pod:
-            pod.require(f"its NVLink domain for --tp {flags.tp}")
-        raise (UnfitError if pod and pod.here else UsageError)(
-            f"--tp {flags.tp} would span nodes of {config.nproc_per_node} workers, and this node is in no NVLink "
-            "domain of several; name one with `nvlink` in a --topology file"
-        )
+    conf, workers = _conf(flags, config), config.nproc_per_node
+    _check_layout(flags, workers, least, most)
+    cold_store = _cold_store(flags)
+    here, notices = _locate(flags, workers, pod)
     spec = Spec(
-        __version__, least, most, flags.replicas, flags.snapshot_every, flags.max_restarts, flags.lease_ttl, **for_spec
+        version=__version__,
+        min_nodes=least,
+        max_nodes=most,
+        replicas=flags.replicas,
+        snapshot_every=flags.snapshot_every,
+        max_restarts=flags.max_restarts,
+        lease_ttl=flags.lease_ttl,
+        tp=flags.tp,
+        pp=flags.pp,
+        workers=workers if flags.tp * flags.pp > 1 else 1,
+        cold_every=COLD_EVERY if cold_store and flags.cold_every is None else flags.cold_every,
+        hang_timeout=flags.hang_timeout,
+        replace_stragglers=bool(flags.replace_stragglers),
+        replenished=pod is not None,
+        launch=pod.identity.job_id if pod else "",
+        **conf.for_spec,
     )
     settings = Settings(
-        endpoint,
-        job_id,
-        spec,
-        config.nproc_per_node,
+        endpoint=endpoint,
+        job_id=job_id,
+        spec=spec,
+        workers=workers,
         role=flags.role,
         path=here.path,
         nvlink=here.nvlink,
@@ -120,43 +117,72 @@ def parse_options(argv: Sequence[str]) -> Options:
         local_addr=flags.local_addr,
         replica_interface=flags.replica_interface,
         script=(flags.training_script, *flags.training_script_args),
-        **for_settings,
+        **conf.for_settings,
     )
-    devices, cpus = visible_devices(config), bound_cpus(config)
+    if flags.node_id is not None:
+        settings = replace(settings, node=flags.node_id, shared=True)
+    elif pod and pod.identity.agent:
+        settings = replace(settings, node=pod.identity.agent)
+    options = Options(
+        settings=settings,
+        torchrun=config,
+        command=command,
+        signals=signals,
+        devices=_visible_devices(config),
+        cpus=_bound_cpus(config),
+        warm_start=not flags.no_warm_start,
+        fence=not flags.no_fence,
+        cold_store=cold_store,
+        cold=_cold_request(flags, pod.identity.jobset if pod else ""),
+        cold_timeout=flags.cold_timeout,
+        health_check=flags.health_check,
+        health_interval=flags.health_interval,
+        events_file=flags.events_file,
+        metrics_port=flags.metrics_port,
+        pod=pod,
+    )
     if quoted_conf != flags.rdzv_conf:
         log.warning("--rdzv-conf has quotes that no shell has removed; they are ignored")
-    for notice in (*notices, *_without_effect(flags, idle_keys), *features.notices()):
+    for notice in (*notices, *_without_effect(flags, conf.without_effect), *features.notices()):
         log.warning("%s", notice)
     if pod:
-        pod.announce()
-    if "OMP_NUM_THREADS" not in os.environ and config.nproc_per_node > 1:
+        pod.log_location()
+    if "OMP_NUM_THREADS" not in os.environ and workers > 1:
         os.environ["OMP_NUM_THREADS"] = "1"
         log.info("OMP_NUM_THREADS is not set, so each worker gets 1, as under torchrun")
-    cold = _cold_request(flags, pod.identity.jobset if pod else "")
-    switches = not flags.no_warm_start, not flags.no_fence
-    watching = flags.health_check, flags.health_interval, flags.events_file, flags.metrics_port
-    return Options(
-        settings,
-        config,
-        command,
-        signals,
-        devices,
-        cpus,
-        *switches,
-        cold_store,
-        cold,
-        *watching,
-        pod,
-        flags.cold_timeout,
-    )
+    return options
+
+
+def _handled_signals(flags: Namespace) -> tuple[signal.Signals, ...]:
+    """The signals that the agent handles. Without the flag, one inherited as ignored, as under nohup, stays so."""
+    if flags.signals_to_handle is not None:
+        return _signals(flags.signals_to_handle)
+    flags.signals_to_handle = SIGNALS  # for torchrun's config
+    return tuple(each for each in _signals(SIGNALS) if signal.getsignal(each) != signal.SIG_IGN)
+
+
+def _locate(flags: Namespace, workers: int, pod: AgentPod | None) -> tuple[Node, Sequence[str]]:
+    """This node's place in the topology, and the warnings that came of finding it."""
+    files = flags.topology or list(filter(None, os.environ.get("PET_TOPOLOGY", "").split(os.pathsep)))
+    here, notices = locate(files, flags.topology_path, flags.node_id)
+    if pod:
+        here = pod.locate(here)
+    if Layout(workers, flags.tp).block > 1 and here.nvlink is None:
+        if pod:
+            pod.require(f"its NVLink domain for --tp {flags.tp}")
+        raise (UnfitError if pod and pod.here else UsageError)(
+            f"--tp {flags.tp} would span nodes of {workers} workers, and this node is in no NVLink "
+            "domain of several; name one with `nvlink` in a --topology file"
+        )
+    return here, notices
 
 
 def _pod() -> AgentPod | None:
     if not (me := identify()):
         return None
-    from phalanx_launcher.config.pod_discovery import survey  # it imports lightkube
+    from phalanx_launcher.config.pod_discovery import discover_pod  # it imports lightkube
 
-    if (pod := survey(me)) and pod.warning:
+    if (pod := discover_pod(me)) and pod.warning:
         log.warning("%s", pod.warning)
     return pod
 
@@ -167,30 +193,28 @@ def _cold_store(flags: Namespace) -> ColdStore | None:
             if getattr(flags, f"cold_{name}") is not None:
                 raise UsageError(f"--cold-{name} needs --cold-dir")
         return None
-    place = open_cold_dir(flags.cold_dir)
-    if isinstance(place, Folder):
-        nearest = place.nearest()
+    backend = open_cold_dir(flags.cold_dir)
+    if isinstance(backend, Folder):
+        nearest = backend.nearest()
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            raise UsageError(f"--cold-dir {place}: {nearest} is not a folder that can be written to")
-    return ColdStore(place)
+            raise UsageError(f"--cold-dir {backend}: {nearest} is not a folder that can be written to")
+    return ColdStore(backend)
 
 
 def _cold_request(flags: Namespace, jobset: str) -> Request:
     requeued = bool(jobset) or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    return Request(flags.cold_resume, flags.cold_keep, jobset or os.environ.get("SLURM_JOB_ID", ""), requeued)
+    submission = jobset or os.environ.get("SLURM_JOB_ID", "")
+    return Request(resume=flags.cold_resume, keep=flags.cold_keep, submission=submission, requeued=requeued)
 
 
-def _layout(flags: Namespace, workers: int, least: int, most: int) -> dict[str, int]:
-    if flags.tp * flags.pp == 1:
-        return {}
-    if not Layout(workers, flags.tp, flags.pp).templates(least, most):
+def _check_layout(flags: Namespace, workers: int, least: int, most: int) -> None:
+    if flags.tp * flags.pp > 1 and not Layout(workers, flags.tp, flags.pp).templates(least, most):
         grid = f"--tp {flags.tp} x --pp {flags.pp}"
         raise UsageError(f"--nnodes {flags.nnodes} with {workers} workers on each is not a whole multiple of {grid}")
-    return {"tp": flags.tp, "pp": flags.pp, "workers": workers}
 
 
 def _without_effect(flags: Namespace, idle_keys: list[str]) -> Iterator[str]:
-    """No flag is ignored in silence."""
+    """A warning for each flag that was given and has no effect."""
     if flags.monitor_interval is not None:
         yield "--monitor-interval has no effect: a worker's exit is noticed at once"
     if flags.exit_barrier_timeout is not None:
@@ -263,7 +287,7 @@ def _signals(names: str) -> tuple[signal.Signals, ...]:
         raise UsageError(f"--signals-to-handle: {error} is not a signal that can be caught") from None
 
 
-def _meeting_place(flags: Namespace, most_nodes: int, pod: AgentPod | None) -> tuple[Endpoint, str]:
+def _store_and_job_id(flags: Namespace, most_nodes: int, pod: AgentPod | None) -> tuple[Endpoint, str]:
     """The store and the job's id, by torchrun's rules."""
     conf = split_conf(flags.rdzv_conf)
     if flags.standalone and _node_counts(flags.nnodes)[0] > 1:
@@ -298,7 +322,7 @@ def _torchrun_config(flags: Namespace) -> Config:
         raise UsageError(str(error)) from None
 
 
-def _conf(flags: Namespace, config: Config) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+def _conf(flags: Namespace, config: Config) -> RendezvousConf:
     conf = dict(config.rdzv_configs)
     del conf["rank"]
     timeout = conf.pop("timeout")  # 900, a number, unless it was given
@@ -310,3 +334,28 @@ def _conf(flags: Namespace, config: Config) -> tuple[dict[str, Any], dict[str, A
     if flags.rdzv_backend == "static" and flags.node_rank:
         conf.setdefault("is_host", False)
     return parse_conf(conf)
+
+
+def _visible_devices(config: Config) -> tuple[str, ...]:
+    """Each local rank's GPU under `--virtual-local-rank`; empty without it."""
+    if not config.virtual_local_rank:
+        return ()
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return tuple(map(str, range(config.nproc_per_node)))
+    if len(devices := visible.split(",")) < config.nproc_per_node:
+        raise UnfitError(f"--virtual-local-rank: CUDA_VISIBLE_DEVICES={visible} has too few GPUs for the workers")
+    return tuple(device.strip() for device in devices)
+
+
+def _bound_cpus(config: Config) -> tuple[list[int], ...]:
+    """Each local rank's CPUs under `--numa-binding`; empty without it."""
+    if not (numa := config.numa_options):
+        return ()
+    try:
+        if (gpus := torch.cuda.device_count()) < config.nproc_per_node:
+            raise RuntimeError(f"it binds each worker near its GPU, and there are {gpus} for {config.nproc_per_node}")
+        return tuple(cpus_near(index, numa) for index in range(config.nproc_per_node))
+    except (RuntimeError, OSError, ValueError) as error:
+        if numa.should_fall_back_if_binding_fails:
+            return ()
+        raise UnfitError(f"--numa-binding cannot work here: {error}") from None

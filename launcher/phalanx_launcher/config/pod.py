@@ -12,32 +12,41 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AgentPod:
+    """What an agent has found out about its pod."""
+
     identity: PodIdentity
-    told: bool  # its variables name the JobSet, so each of the job's pods knows it whatever the API server does
+    jobset_in_env: bool  # so each of the job's pods knows its JobSet, whatever the API server does
     here: Node | None  # from its Node and ResourceSlices
-    remarks: tuple[str, ...]
+    notices: tuple[str, ...]
     warning: str  # what could not be read
-    away: bool  # the API server did not answer, so another pod may learn more
+    api_unreachable: bool  # so another pod may learn more
 
     def job_id(self, embedded: bool) -> str:
-        """An embedded store has no other job, so there it matters only that every pod comes to the same id."""
-        if embedded and not self.told:
+        """The job's id, from the JobSet; "" to use the default.
+
+        An embedded store has no other job, so there it matters only that every pod comes to the same id.
+        """
+        if embedded and not self.jobset_in_env:
             return ""
         if not self.identity.job_id:
             self.require("its JobSet's uid")
         return self.identity.job_id
 
     def require(self, what: str) -> None:
-        """A usage error would fail the whole Job, for what this pod's replacement may well be told."""
-        if self.away:
+        """Raise `InfrastructureError` if `what` is missing because the API server was unreachable.
+
+        A usage error would fail the whole Job, although this pod's replacement may well get an answer.
+        """
+        if self.api_unreachable:
             raise InfrastructureError(f"this pod needs {what}, and the API server has not told it")
 
     def locate(self, given: Node) -> Node:
-        """What flags, files and NVML have said stands."""
+        """Fill in from the Node's labels what flags, topology files and NVML have left unset."""
         here = self.here or given
         return replace(given, path=given.path or here.path, nvlink=given.nvlink or here.nvlink)
 
-    def announce(self) -> None:
+    def log_location(self) -> None:
+        """Log the pod's Node and its place in the topology."""
         if here := self.here:
             facts = {
                 "on node": here.name,
@@ -47,5 +56,5 @@ class AgentPod:
                 "rails": ",".join(here.rails),
             }
             log.info("%s", ", ".join(f"{what} {value}" for what, value in facts.items() if value))
-        for remark in self.remarks:
-            log.info("%s", remark)
+        for notice in self.notices:
+            log.info("%s", notice)

@@ -1,4 +1,4 @@
-"""What a pod learns from the API server as it starts. It can do without any of it."""
+"""Reads a starting pod's identity and topology from the API server. The agent can run without any of it."""
 
 import asyncio
 import contextlib
@@ -16,47 +16,54 @@ from phalanx_train.topology.tree import Node
 
 T = TypeVar("T")
 
-_TIMEOUT = 5.0  # seconds for all of the questions together
+_TIMEOUT = 5.0  # seconds for all of the requests together
 
 
-def survey(me: PodIdentity) -> AgentPod | None:
-    """None if the pod turns out to be no JobSet's."""
-    return asyncio.run(_Survey().take(me))
+def discover_pod(me: PodIdentity) -> AgentPod | None:
+    """Ask the API server about this pod. Returns None if it turns out to belong to no JobSet."""
+    return asyncio.run(_Discovery().run(me))
 
 
-class _Survey:
+class _Discovery:
     def __init__(self) -> None:
         self._deadline = 0.0
         self._problems: dict[str, UnansweredError] = {}
 
-    async def take(self, me: PodIdentity) -> AgentPod | None:
-        self._deadline, told = asyncio.get_running_loop().time() + _TIMEOUT, bool(me.jobset)
+    async def run(self, me: PodIdentity) -> AgentPod | None:
+        self._deadline, jobset_in_env = asyncio.get_running_loop().time() + _TIMEOUT, bool(me.jobset)
         pod = await self._ask("Pod", lambda api: api.pod(me))
         if pod:
             labels = pod["metadata"].get("labels", {})
-            if not (told or NAME_LABEL in labels):
+            if not (jobset_in_env or NAME_LABEL in labels):
                 return None
             me = replace(me, uid=me.uid or pod["metadata"]["uid"], node=me.node or pod["spec"].get("nodeName", ""))
-            if not told:
+            if not jobset_in_env:
                 me = replace(me, jobset=labels.get(UID_LABEL, ""), attempt=labels.get(ATTEMPT_LABEL, ""))
         node = slices = None
         if not me.node:
             self._problems["Node"] = UnansweredError("its name is unknown", lasting=True)
         elif node := await self._ask("Node", lambda api: api.node(me.node)):
             slices = await self._ask("ResourceSlices", lambda api: api.slices(me.node))
-        here, remarks = _place(node, slices or [], _levels(pod)) if node else (None, ())
-        away = any(not problem.lasting for problem in self._problems.values())
-        return AgentPod(me, told, here, remarks, self._warning(), away)
+        here, notices = _place(node, slices or [], _levels(pod)) if node else (None, ())
+        unreachable = any(not problem.lasting for problem in self._problems.values())
+        return AgentPod(
+            identity=me,
+            jobset_in_env=jobset_in_env,
+            here=here,
+            notices=notices,
+            warning=self._warning(),
+            api_unreachable=unreachable,
+        )
 
-    async def _ask(self, what: str, question: Callable[[Client], Awaitable[T]]) -> T | None:
-        """Twice, since one of several API servers may be restarting."""
+    async def _ask(self, what: str, request: Callable[[Client], Awaitable[T]]) -> T | None:
+        """Make a request, or record why it failed. It is tried twice, since one API server may be restarting."""
         problem = UnansweredError(f"the API server does not answer within {_TIMEOUT:g} s", lasting=False)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(self._deadline):
                 for _ in range(2):
                     try:
                         async with connected() as api:
-                            return await question(api)
+                            return await request(api)
                     except UnansweredError as error:
                         if (problem := error).lasting:
                             break
@@ -66,7 +73,7 @@ class _Survey:
     def _warning(self) -> str:
         if not self._problems:
             return ""
-        outcome = "; it gets no place from there, and may not hear of a cordon" * ("Node" in self._problems)
+        outcome = "; it gets no place from there, and may not hear of a cordon" if "Node" in self._problems else ""
         return f"cannot read this pod's {' or '.join(self._problems)} ({next(iter(self._problems.values()))}){outcome}"
 
 

@@ -1,4 +1,4 @@
-"""Whether this process is in a JobSet's pod, and in which. Nothing here speaks to the API server."""
+"""Whether this process is in a JobSet's pod, and in which. Nothing here calls the API server."""
 
 import base64
 import contextlib
@@ -17,6 +17,8 @@ LEVELS = "PHALANX_TOPOLOGY_LEVELS"
 PROBE_PORT = "PHALANX_PROBE_PORT"
 POD_IP = "PHALANX_POD_IP"
 
+LIVE, READY = "/livez", "/readyz"  # the paths of the kubelet's probes
+
 DOWNWARD = {
     "name": ("PHALANX_POD_NAME", "metadata.name"),
     "uid": ("PHALANX_POD_UID", "metadata.uid"),
@@ -32,25 +34,25 @@ _MAX_POD_NAME, _MAX_NODE_NAME = 63, 180  # an agent's name has 253 characters at
 _AGENT = re.compile(r"(?P<pod>[a-z0-9.-]+)\.[0-9a-f]{8}@(?P<node>[a-z0-9.-]*)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PodIdentity:
-    """What is not known is empty."""
+    """A pod's names and ids. What is not known is empty."""
 
-    name: str
-    uid: str
-    namespace: str
-    node: str
-    jobset: str
-    attempt: str
+    name: str = ""
+    uid: str = ""
+    namespace: str = ""
+    node: str = ""
+    jobset: str = ""  # its uid
+    attempt: str = ""
 
     @property
     def job_id(self) -> str:
-        """A JobSet keeps its uid when it restarts, and the last attempt's verdict must not end the next."""
+        """The JobSet's uid, with its attempt after a restart, so that one attempt's verdict does not end the next."""
         return self.jobset if self.attempt in ("", "0") or not self.jobset else f"{self.jobset}-{self.attempt}"
 
     @property
     def agent(self) -> str:
-        """Two pods can share an index or a node, and only the uid is never used again."""
+        """The agent's name. It includes the uid, since two pods can share an index or a node."""
         if not (self.name and self.uid):
             return ""
         return f"{self.name[:_MAX_POD_NAME]}.{self.uid[:8]}@{self.node[:_MAX_NODE_NAME]}"
@@ -63,24 +65,28 @@ def answers_to(agent: str, name: str) -> bool:
 
 
 def account_folder() -> Path:
+    """The folder with the service account's token and CA certificate."""
     return Path(os.environ.get("PHALANX_SERVICE_ACCOUNT_DIR") or "/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 def identify() -> PodIdentity | None:
-    """Without the downward API's variables this goes by the pod's name, and only its labels can say for sure."""
-    told = {field: value for field, (variable, _) in DOWNWARD.items() if (value := os.environ.get(variable))}
+    """This pod's identity, or None if it is not a JobSet's.
+
+    Without the downward API's variables this guesses from the pod's name, and only its labels can confirm that.
+    """
+    given = {field: value for field, (variable, _) in DOWNWARD.items() if (value := os.environ.get(variable))}
     index = os.environ.get("JOB_COMPLETION_INDEX", "")
-    if os.environ.get(SWITCH) == "0" or not (told or index):
+    if os.environ.get(SWITCH) == "0" or not (given or index):
         return None
-    pod = PodIdentity(**dict.fromkeys(DOWNWARD, "") | _claims() | told)
+    pod = PodIdentity(**_token_claims() | given)
     # The JobSet, the replicated job, the Job's index, the pod's, and five characters that the API server draws.
     if pod.jobset or (index and re.fullmatch(rf".+-.+-\d{{1,4}}-{re.escape(index)}-[a-z0-9]{{5}}", pod.name)):
         return pod
     return None
 
 
-def _claims() -> dict[str, str]:
-    """A projected token names its pod, and from Kubernetes 1.30 its node."""
+def _token_claims() -> dict[str, str]:
+    """The identity in a projected token, which names its pod, and from Kubernetes 1.30 its node."""
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             with open(account_folder() / "token", "rb") as file:

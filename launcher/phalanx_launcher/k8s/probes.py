@@ -5,11 +5,9 @@ import socket
 
 from aiohttp import web
 
-from phalanx_launcher.config.pod_identity import POD_IP, PROBE_PORT
+from phalanx_launcher.config.pod_identity import LIVE, POD_IP, PROBE_PORT, READY
 from phalanx_launcher.observe.web import bind
 from phalanx_train.engine.membership import Membership
-
-LIVE, READY = "/livez", "/readyz"
 
 
 def listener() -> socket.socket | None:

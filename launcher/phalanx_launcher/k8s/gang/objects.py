@@ -88,7 +88,7 @@ def tenant(pod: Json) -> Tenant | None:
         needs=_needs(spec, requests) if stage is PodStage.WAITING else Needs(),
         node=pinned and spec.get("nodeName", pinned),
         unschedulable=scheduled.get("message", "no reason") if scheduled.get("reason") == "Unschedulable" else "",
-        job_id=PodIdentity("", "", "", "", labels.get(UID_LABEL, ""), labels.get(ATTEMPT_LABEL, "")).job_id,
+        job_id=PodIdentity(jobset=labels.get(UID_LABEL, ""), attempt=labels.get(ATTEMPT_LABEL, "")).job_id,
         stalled=_stalled(status) if status.get("phase") == "Pending" else "",
         ran=ended or status.get("phase") == "Running",
     )

@@ -21,7 +21,7 @@ def job_id_of(gang: GangState, claim: GangClaim) -> str:
 def is_its_own(gang: GangState, job: Job) -> bool:
     """A claim or a label can name any job, of any namespace. So the job's own record must name the pods."""
     launches = {pod.job_id for pod in gang.pods} | {gang.claim.progress.launch if gang.claim else ""}
-    agents = tuple(PodIdentity(pod.name, pod.uid, "", "", "", "").agent for pod in gang.pods)  # but for the node
+    agents = tuple(PodIdentity(name=pod.name, uid=pod.uid).agent for pod in gang.pods)  # but for the node
     return job.spec.launch in launches - {""} or any(peer.node.startswith(agents) for peer in job.holders)
 
 

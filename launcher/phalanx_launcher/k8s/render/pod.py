@@ -3,7 +3,7 @@
 from typing import Any
 
 from phalanx_launcher.config import pod_identity
-from phalanx_launcher.k8s.probes import LIVE, READY
+from phalanx_launcher.config.pod_identity import LIVE, READY
 from phalanx_launcher.k8s.render.order import ETCD_USER, SECRETS, SHARED_MEMORY, RenderRequest
 from phalanx_launcher.k8s.render.values import pairs
 from phalanx_train.store.secret import VARIABLE
