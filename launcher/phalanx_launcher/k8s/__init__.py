@@ -1,4 +1,4 @@
 """Kubernetes: `phalanx-run` in a JobSet's pod, the manifests that put it there, and the gang controller.
 
-Every agent imports this package, so only the modules that speak to the API server import lightkube.
+Every agent imports this package, so only the modules that call the API server import lightkube.
 """

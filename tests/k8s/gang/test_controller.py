@@ -8,7 +8,7 @@ import yaml
 from phalanx_launcher.commands import phalanx
 from phalanx_launcher.config.gang_api import GROUP, LEVELS_ANNOTATION, VERSION, gang_claim
 from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, UID_LABEL
-from phalanx_launcher.k8s.gang.server import PAGE
+from phalanx_launcher.k8s.gang.api_server import PAGE
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Checkpoint, Claim, Job, Phase, Seal, Spec, encode
 from phalanx_train.store.types import Put, Span, Txn

@@ -11,10 +11,8 @@ from phalanx_launcher.cli.main import run_operator
 from phalanx_launcher.config.gang_api import CLAIM_LABEL, NODE_ANNOTATION
 from phalanx_launcher.k8s.gang import objects
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, keys_of, read_claim
-from phalanx_launcher.k8s.gang.controller import Controller
+from phalanx_launcher.k8s.gang.controller import Controller, is_its_own
 from phalanx_launcher.k8s.gang.decide import Pin, Release, decide, pod_actions
-from phalanx_launcher.k8s.gang.fit import objection
-from phalanx_launcher.k8s.gang.fleet import NodeInventory
 from phalanx_launcher.k8s.gang.model import (
     ClaimSpec,
     GangClaim,
@@ -34,9 +32,9 @@ from phalanx_launcher.k8s.gang.model import (
     Term,
     Toleration,
 )
-from phalanx_launcher.k8s.gang.progress import is_its_own
-from phalanx_launcher.k8s.gang.seating import choose, shortfall
-from phalanx_launcher.k8s.gang.standing import status_of
+from phalanx_launcher.k8s.gang.nodes import NodeInventory, objection
+from phalanx_launcher.k8s.gang.placement import choose, shortfall
+from phalanx_launcher.k8s.gang.status import status_of
 from phalanx_launcher.k8s.gang.world import World
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Layout, Placement
@@ -211,7 +209,7 @@ def annotated(name, node, status=None, **spec):
     metadata = {"uid": name, "namespace": "ns", "name": name, "resourceVersion": "1"}
     metadata |= {"labels": {CLAIM_LABEL: "other"}, "annotations": {NODE_ANNOTATION: node}}
     spec |= {"containers": [{"resources": {"requests": {"gpu": "8m"}}}]}
-    return objects.tenant({"metadata": metadata, "spec": spec, "status": status or {}})
+    return objects.pod_info({"metadata": metadata, "spec": spec, "status": status or {}})
 
 
 def test_a_pod_that_only_says_that_it_is_pinned_holds_no_node():
@@ -484,7 +482,7 @@ def test_a_pod_holds_the_most_that_it_runs_at_once():
 
     def held(metadata=None, status=None, **spec):
         spec = {"nodeName": "n", "containers": [cpu("1"), cpu("500m")]} | spec
-        tenant = objects.tenant({"metadata": metadata or {}, "spec": spec, "status": status or {}})
+        tenant = objects.pod_info({"metadata": metadata or {}, "spec": spec, "status": status or {}})
         return tenant and dict(tenant.load.requests)["cpu"]
 
     sidecar = cpu("2", restartPolicy="Always")

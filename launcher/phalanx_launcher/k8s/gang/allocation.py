@@ -1,4 +1,4 @@
-"""What the controller keeps in the store: a record of each admitted gang, and the queue's memory."""
+"""What the controller keeps in etcd: an `Allocation` for each admitted gang, and the queue's counts."""
 
 import contextlib
 import zlib
@@ -19,25 +19,30 @@ _MAX_SALVAGED_BYTES = 16 << 20
 
 
 class Seat(Struct, frozen=True, array_like=True):
-    """A node of a gang. While its pod waits behind the gate, neither changes, so a late pin is still a right one."""
+    """One of a gang's nodes, and the pod assigned to it.
+
+    Neither changes while the pod waits behind the gate, so a pin that arrives late is still right.
+    """
 
     node: str
     path: tuple[str, ...]  # kept, because a repair must know where a deleted Node was
     nvlink: str | None
-    pod: str  # a uid; "" once that pod is over, until a replacement comes
+    pod: str  # its uid; "" once that pod is over, until a replacement comes
     evicting: bool = False
 
     @classmethod
     def at(cls, node: Node, pod: str) -> "Seat":
+        """A seat on `node` for the pod with this uid."""
         return cls(node.name, node.path, node.nvlink, pod)
 
     @property
     def place(self) -> Node:
+        """The node as the planner sees it."""
         return Node(self.node, path=self.path, nvlink=self.nvlink)
 
 
 class Allocation(Claim, frozen=True, kw_only=True):
-    """To an engine this is a `Claim` like any other."""
+    """The nodes that an admitted gang holds. To an engine this is a `Claim` like any other."""
 
     uid: str
     namespace: str
@@ -45,11 +50,13 @@ class Allocation(Claim, frozen=True, kw_only=True):
     want: GangRequest  # so that a repair does not need the policy to be still there
     seats: tuple[Seat, ...]  # the members' first
     started: bool = False  # enough of its pods have been bound for the job to run
-    short_since: float | None = None  # it has not started, and has too few pods to
+    short_since: float | None = None  # since when it has had too few pods to start
     shunned: tuple[tuple[str, float], ...] = ()  # nodes on which a pod could not be bound, each until when
 
 
 class Queue(Record, frozen=True, kw_only=True):
+    """How often each waiting gang has been overtaken by a later one."""
+
     overtaken: dict[str, int] = {}  # noqa: RUF012  # by the claim's uid
 
 
@@ -58,10 +65,12 @@ class _Owner(Struct):
 
 
 def keys_of(uid: str) -> Keys:
+    """The store's keys for the gang whose GangClaim has this uid."""
     return Keys(_PREFIX + uid)
 
 
 def read_claim(key: str, value: bytes) -> Claim:
+    """Decode a claim record: an `Allocation` if it is a gang's, and otherwise a job's `Claim`."""
     if Keys.of(key).job_id.startswith(_PREFIX):
         with contextlib.suppress(RecordError):  # a job may have such an id too
             return decode(key, value, Allocation)
@@ -69,7 +78,7 @@ def read_claim(key: str, value: bytes) -> Claim:
 
 
 def salvage(value: bytes) -> Claim:
-    """Of a record that cannot be read, as a later version's, the nodes that it seems to own."""
+    """The nodes that an unreadable record, such as a later version's, seems to own."""
     try:
         text = zlib.decompressobj().decompress(value, _MAX_SALVAGED_BYTES) if value.startswith(b"x") else value
         return Claim(nodes=msgspec.json.decode(text, type=_Owner).nodes)
@@ -78,11 +87,15 @@ def salvage(value: bytes) -> Claim:
 
 
 def hold(allocation: Allocation) -> Iterable[Put]:
-    """An engine frees a claim only under the guard that its job has no agent. This one, with no lease, always has."""
+    """The writes that store an allocation.
+
+    An engine frees a claim only if its job has no agent, so they include an agent's record that has no lease.
+    """
     keys = keys_of(allocation.uid)
     return Put(keys.claim, encode(allocation)), Put(keys.agent("controller"), encode(Record()))
 
 
 def free(uid: str) -> Iterable[Delete]:
+    """The writes that delete a gang's allocation."""
     keys = keys_of(uid)
     return Delete(Span(keys.claim)), Delete(keys.everything)

@@ -1,4 +1,4 @@
-"""`phalanx k8s controller`."""
+"""The `phalanx k8s controller` command."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from phalanx_train.store.endpoint import Endpoint
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the command's flags to its parser."""
     parser.description = "Hold the pods of each GangClaim until all of them fit, and pin them to nodes by topology."
     for name, meaning in ("endpoint", "the jobs' etcd, as etcd://HOST:PORT"), ("conf", "TLS files and user for etcd"):
         default = os.environ.get(f"PET_RDZV_{name.upper()}", "")
@@ -43,8 +44,8 @@ def _run(flags: Namespace) -> ExitCode:
 
 
 async def _control(endpoint: Endpoint, flags: Namespace) -> None:
+    from phalanx_launcher.k8s.gang.api_server import ApiServer
     from phalanx_launcher.k8s.gang.controller import Controller
-    from phalanx_launcher.k8s.gang.server import ApiServer
 
     async with contextlib.aclosing(ApiServer(flags.kubeconfig)) as server, connected(endpoint) as store:
         running = asyncio.create_task(Controller(server, store, flags.progress_every).run())

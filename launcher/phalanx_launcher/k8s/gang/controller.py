@@ -10,18 +10,27 @@ from dataclasses import replace
 from http import HTTPStatus
 
 from phalanx_launcher.config.gang_api import CLAIM_LABEL
+from phalanx_launcher.config.pod_identity import PodIdentity
 from phalanx_launcher.k8s.gang import objects
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, read_claim, salvage
+from phalanx_launcher.k8s.gang.api_server import (
+    FAILURES,
+    ApiServer,
+    Claims,
+    Nodes,
+    Pods,
+    Policies,
+    Reflector,
+    code_of,
+    explain,
+)
 from phalanx_launcher.k8s.gang.decide import Evict, Pin, Release, decide, pod_actions
-from phalanx_launcher.k8s.gang.fleet import NodeInventory
 from phalanx_launcher.k8s.gang.model import GangClaim, JobProgress, PodStage
-from phalanx_launcher.k8s.gang.progress import job_id_of, read_progress
-from phalanx_launcher.k8s.gang.reflector import Reflector
-from phalanx_launcher.k8s.gang.server import FAILURES, ApiServer, Claims, Nodes, Pods, Policies, code_of, explain
-from phalanx_launcher.k8s.gang.standing import TROUBLED, status_of
+from phalanx_launcher.k8s.gang.nodes import NodeInventory
+from phalanx_launcher.k8s.gang.status import WARNING_PHASES, status_of
 from phalanx_launcher.k8s.gang.world import GangState, World
-from phalanx_train.protocol.keys import CLAIMS
-from phalanx_train.protocol.records import Claim, RecordError, decode
+from phalanx_train.protocol.keys import CLAIMS, Keys
+from phalanx_train.protocol.records import Claim, Job, RecordError, Seal, decode
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
@@ -30,11 +39,11 @@ from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
-_REST = 0.05  # seconds between rounds at the least, in which news gathers
-_TICK = 1.0  # and at the most, for timeouts and for what failed
+_MIN_PAUSE = 0.05  # seconds between rounds at the least, in which changes accumulate
+_MAX_PAUSE = 1.0  # and at the most, for timeouts and for what failed
 _RETRY = 2.0  # seconds before a write that has changed nothing is sent again
-_AT_ONCE = 8  # writes
-_OVERTAKEN = HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND  # the watch brings what has changed
+_MAX_CONCURRENT_WRITES = 8
+_OUTDATED = HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND  # the watch brings what has changed
 
 
 def _read_queue(value: bytes) -> Queue:
@@ -55,25 +64,28 @@ def _read_owner(key: str, value: bytes) -> Claim:
 
 
 class Controller:
+    """Admits, pins and repairs gangs, and keeps their claims' statuses current. Several replicas may run."""
+
     def __init__(self, server: ApiServer, store: Store, progress_every: float) -> None:
         self._server, self._store, self._progress_every = server, store, progress_every
-        self._notifier, self._has_news = Notifier(), False
-        self._nodes = Reflector(server, Nodes, objects.machine, self._ring)
-        self._pods = Reflector(server, Pods, objects.tenant, self._ring)
-        self._claims = Reflector(server, Claims, objects.claim, self._ring)
-        self._policies = Reflector(server, Policies, objects.policy, self._ring)
+        self._notifier, self._has_changes = Notifier(), False
+        self._nodes = Reflector(server, Nodes, objects.kube_node, self._wake)
+        self._pods = Reflector(server, Pods, objects.pod_info, self._wake)
+        self._claims = Reflector(server, Claims, objects.claim, self._wake)
+        self._policies = Reflector(server, Policies, objects.policy, self._wake)
         self._reflectors = self._nodes, self._pods, self._claims, self._policies
         self._mirrors = Mirror(store, CLAIMS, self._apply), Mirror(store, Span(QUEUE), self._apply)
         self._owners: dict[str, Seen[Claim]] = {}
         self._queue = Seen(Queue(), 0)
-        self._fleet, self._fleet_at = NodeInventory(()), 0
+        self._inventory, self._inventory_at = NodeInventory(()), 0
         self._sent: dict[tuple[str, ...], float] = {}  # by purpose, uid and version: when the round that sent it ended
-        self._refused: set[str] = set()  # the pods whose pins were
+        self._refused: set[str] = set()  # the uids of the pods whose pins were refused
         self._stuck_since: dict[str, float] = {}
-        self._lanes = asyncio.Semaphore(_AT_ONCE)
-        self._trouble = ""
+        self._write_slots = asyncio.Semaphore(_MAX_CONCURRENT_WRITES)
+        self._last_warning = ""
 
     async def run(self) -> None:
+        """Watch the cluster and the store, and act on them, until cancelled."""
         loops = [*(each.run() for each in self._reflectors), *(each.run() for each in self._mirrors)]
         tasks = [asyncio.create_task(loop) for loop in (*loops, self._rounds(), self._follow_jobs())]
         try:
@@ -83,8 +95,8 @@ class Controller:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _ring(self) -> None:
-        self._has_news = True
+    def _wake(self) -> None:
+        self._has_changes = True
         self._notifier.ring()
 
     def _apply(self, changes: list[Change]) -> None:
@@ -96,25 +108,25 @@ class Controller:
                 self._owners.pop(key, None)
             else:
                 self._owners[key] = Seen(_read_owner(key, value), revision)
-        self._ring()
+        self._wake()
 
-    def _is_informed(self) -> bool:
+    def _is_synced(self) -> bool:
         return all(each.current for each in self._reflectors) and all(each.revision for each in self._mirrors)
 
     def _world(self) -> World:
-        if self._fleet_at != self._nodes.changes:
-            self._fleet, self._fleet_at = NodeInventory(self._nodes.items.values()), self._nodes.changes
-        tenants, now = self._pods.items.values(), time.time()
-        pods = [each.pod for each in tenants if each.pod]
+        if self._inventory_at != self._nodes.changes:
+            self._inventory, self._inventory_at = NodeInventory(self._nodes.items.values()), self._nodes.changes
+        pod_infos, now = self._pods.items.values(), time.time()
+        pods = [each.pod for each in pod_infos if each.pod]
         self._refused &= {pod.uid for pod in pods if pod.stage is PodStage.WAITING}
         stuck = self._refused | {pod.uid for pod in pods if pod.stage is PodStage.PINNED and pod.unschedulable}
         stuck |= {pod.uid for pod in pods if pod.stalled}
         self._stuck_since = {uid: self._stuck_since.get(uid, now) for uid in stuck}
         return World(
-            fleet=self._fleet,
+            inventory=self._inventory,
             claims=list(self._claims.items.values()),
             pods=pods,
-            loads=[each.load for each in tenants if each.load],
+            loads=[each.load for each in pod_infos if each.load],
             policies={policy.name: policy for policy in self._policies.items.values()},
             owners=dict(self._owners),
             revision=self._mirrors[0].revision,
@@ -124,45 +136,48 @@ class Controller:
         )
 
     async def _rounds(self) -> None:
-        while not await self._notifier.until(self._is_informed, _RETRY):
+        while not await self._notifier.until(self._is_synced, _RETRY):
             try:
                 await self._mirrors[0].refresh()
             except StoreUnavailableError as error:
-                self._complain(f"the store does not answer: {error}")
+                self._warn_once(f"the store does not answer: {error}")
         log.info("following %d nodes and %d claims", len(self._nodes.items), len(self._claims.items))
         while True:
-            await self._notifier.until(self._is_informed)
-            began, self._has_news = time.process_time(), False
+            await self._notifier.until(self._is_synced)
+            began, self._has_changes = time.process_time(), False
             await self._round(self._world())
             now = time.monotonic()
             self._sent = {key: min(sent, now) for key, sent in self._sent.items() if now < sent + _RETRY}
-            # On a busy cluster there is always news, and the watches need their share of the time.
-            await asyncio.sleep(min(max(_REST, time.process_time() - began), _TICK))
-            await self._notifier.until(lambda: self._has_news, _TICK)
+            # On a busy cluster something has always changed, and the watches need their share of the time.
+            await asyncio.sleep(min(max(_MIN_PAUSE, time.process_time() - began), _MAX_PAUSE))
+            await self._notifier.until(lambda: self._has_changes, _MAX_PAUSE)
 
     async def _round(self, world: World) -> None:
-        await asyncio.gather(*(self._run(gang, pod_action) for gang in world.gangs for pod_action in pod_actions(gang)))
+        await asyncio.gather(*(self._act(gang, pod_action) for gang in world.gangs for pod_action in pod_actions(gang)))
         for gang, _ in decide(world):
             try:
                 if await self._commit(world, gang):
-                    return  # this world is out of date, and so would its statuses be
+                    return  # this world is now out of date, so its statuses are not written
             except (StoreUnavailableError, *FAILURES) as error:
-                self._complain(f"cannot decide for {gang}, and will try again: {explain(error)}")
+                self._warn_once(f"cannot decide for {gang}, and will try again: {explain(error)}")
                 break
-        await asyncio.gather(*(self._show(world, gang, gang.claim) for gang in world.gangs if gang.claim))
+        await asyncio.gather(*(self._update_status(world, gang, gang.claim) for gang in world.gangs if gang.claim))
 
     async def _commit(self, world: World, gang: GangState) -> bool:
-        """The watches may be behind what another replica has recorded: so read the gang itself, and decide again."""
+        """Read the gang afresh, decide again, and write the decision. Returns whether there was one.
+
+        The watches may be behind what another replica has recorded.
+        """
         where = {"namespace": gang.namespace}
         claims, _ = await self._server.read(Claims, objects.claim, fields={"metadata.name": gang.name}, **where)
-        tenants, _ = await self._server.read(Pods, objects.tenant, labels={CLAIM_LABEL: gang.name}, **where)
+        pod_infos, _ = await self._server.read(Pods, objects.pod_info, labels={CLAIM_LABEL: gang.name}, **where)
         name = gang.namespace, gang.name
         world = replace(
             world,
             claims=[*(each for each in world.claims if (each.namespace, each.name) != name), *claims.values()],
             pods=[
                 *(each for each in world.pods if (each.namespace, each.claim) != name),
-                *(each.pod for each in tenants.values() if each.pod),
+                *(each.pod for each in pod_infos.values() if each.pod),
             ],
         )
         if not (decision := next((decision for each, decision in decide(world) if each.uid == gang.uid), None)):
@@ -171,10 +186,10 @@ class Controller:
         log.log(logging.INFO if landed else logging.DEBUG, "%s%s", decision.says, "" if landed else " (aborted)")
         for mirror in self._mirrors:
             await mirror.refresh()
-        self._trouble = ""
+        self._last_warning = ""
         return True
 
-    async def _run(self, gang: GangState, pod_action: Pin | Evict | Release) -> None:
+    async def _act(self, gang: GangState, pod_action: Pin | Evict | Release) -> None:
         pod = pod_action.pod
         if not self._is_due(type(pod_action).__name__, pod.uid, pod.version):
             return
@@ -193,55 +208,100 @@ class Controller:
             reason, message = "Evicting", f"{pod.name} gives up {pod_action.node}: {why}"
             await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         if gang.claim:
-            await self._tell(gang.claim, pod.uid, reason, message, warning=True)
+            await self._emit_event(gang.claim, pod.uid, reason, message, warning=True)
 
-    async def _show(self, world: World, gang: GangState, claim: GangClaim) -> None:
+    async def _update_status(self, world: World, gang: GangState, claim: GangClaim) -> None:
         status = status_of(world, gang, claim, _timestamp())
         if status == claim.status or not self._is_due("status", claim.uid, claim.version):
             return
         if status.phase != claim.status.phase:  # first, so that no kill can come between and lose it
-            await self._tell(claim, claim.version, status.phase, status.conditions[0].message, status.phase in TROUBLED)
-        await self._send(f"the status of {gang} cannot be set", self._server.show(claim, status))
+            await self._emit_event(
+                claim, claim.version, status.phase, status.conditions[0].message, status.phase in WARNING_PHASES
+            )
+        await self._send(f"the status of {gang} cannot be set", self._server.set_status(claim, status))
 
-    async def _tell(self, claim: GangClaim, key: str, reason: str, message: str, warning: bool) -> None:
-        event = self._server.tell(claim, key, reason, message, warning, _timestamp())
+    async def _emit_event(self, claim: GangClaim, key: str, reason: str, message: str, warning: bool) -> None:
+        event = self._server.create_event(claim, key, reason, message, warning, _timestamp())
         await self._send(f"no Event can be made in {claim.namespace}", event)
 
     async def _follow_jobs(self) -> None:
-        """By looking, not by a watch: a job may seal many times a second."""
+        """Copy each job's progress to its claim. This polls, since a job may seal many times a second."""
         while True:
             await asyncio.sleep(self._progress_every)
-            for gang in self._world().gangs if self._is_informed() else ():
-                if (claim := gang.claim) and (job_id := job_id_of(gang, claim)):
+            for gang in self._world().gangs if self._is_synced() else ():
+                if (claim := gang.claim) and (job_id := _job_id_of(gang, claim)):
                     with contextlib.suppress(StoreUnavailableError):
-                        await self._show_progress(claim, await read_progress(self._store, gang, job_id))
+                        await self._update_progress(claim, await _read_progress(self._store, gang, job_id))
 
-    async def _show_progress(self, claim: GangClaim, progress: JobProgress | None) -> None:
+    async def _update_progress(self, claim: GangClaim, progress: JobProgress | None) -> None:
         if progress and progress != claim.progress:
-            await self._send(f"the status of {claim.name} cannot be set", self._server.show(claim, {"job": progress}))
+            await self._send(
+                f"the status of {claim.name} cannot be set", self._server.set_status(claim, {"job": progress})
+            )
 
     def _is_due(self, *key: str) -> bool:
-        """A write is sent once for each version of its object, unless that version stays."""
+        """Whether to send a write: once for each version of its object, and again if that version stays."""
         if key in self._sent:
             return False
         self._sent[key] = math.inf
         return True
 
     async def _send(self, failure: str, request: Awaitable[None]) -> str:
-        """What the API server said, if it refused."""
+        """Send a write. Returns the API server's reason if it refused, and otherwise ""."""
         try:
-            async with self._lanes:
+            async with self._write_slots:
                 await request
         except FAILURES as error:
-            if (code := code_of(error)) not in _OVERTAKEN:
-                self._complain(f"{failure}: {explain(error)}")
+            if (code := code_of(error)) not in _OUTDATED:
+                self._warn_once(f"{failure}: {explain(error)}")
                 return explain(error) if code else ""
         return ""
 
-    def _complain(self, trouble: str) -> None:
-        if trouble != self._trouble:
-            self._trouble = trouble
-            log.warning("%s", trouble)
+    def _warn_once(self, message: str) -> None:
+        if message != self._last_warning:
+            self._last_warning = message
+            log.warning("%s", message)
+
+
+def _job_id_of(gang: GangState, claim: GangClaim) -> str:
+    """The id of the gang's job; "" if there is none, or if its pods are over and its verdict is already shown."""
+    given = "" if isinstance(claim.spec, str) else claim.spec.job_id
+    pods = gang.at(PodStage.BOUND) or gang.at(PodStage.WAITING) or ([] if claim.progress.id else gang.at(PodStage.OVER))
+    job_id = given or next((pod.job_id for pod in pods if pod.job_id), claim.progress.id)
+    settled = job_id == claim.progress.id and claim.progress.is_settled
+    return "" if settled and not gang.allocation and not gang.at(PodStage.WAITING) else job_id
+
+
+def is_its_own(gang: GangState, job: Job) -> bool:
+    """Whether the job's record names the gang's pods. A claim or a label could name any job, of any namespace."""
+    launches = {pod.job_id for pod in gang.pods} | {gang.claim.progress.launch if gang.claim else ""}
+    agents = tuple(PodIdentity(name=pod.name, uid=pod.uid).agent for pod in gang.pods)  # prefixes of names
+    return job.spec.launch in launches - {""} or any(peer.node.startswith(agents) for peer in job.holders)
+
+
+async def _read_progress(store: Store, gang: GangState, job_id: str) -> JobProgress | None:
+    keys = Keys(job_id)
+    if not (jobs := (await store.read(Span(keys.job))).entries):
+        return None
+    seals = (await store.read(keys.seals)).entries
+    try:
+        job = decode(keys.job, jobs[0].value, Job)
+        sealed = decode(seals[-1].key, seals[-1].value, Seal).checkpoint if seals else None
+    except RecordError:  # another version's job
+        return None
+    if not is_its_own(gang, job):
+        return None
+    epoch, step = (sealed.epoch, sealed.step) if sealed else (None, None)
+    exit_code = int(job.exit_code) if job.phase.final else None
+    return JobProgress(
+        id=job_id,
+        phase=job.phase,
+        epoch=job.epoch,
+        sealed_epoch=epoch,
+        sealed_step=step,
+        launch=job.spec.launch,
+        exit_code=exit_code,
+    )
 
 
 def _timestamp() -> str:

@@ -1,4 +1,4 @@
-"""The controller's decisions: what to write to the store, and what the store's records then ask of pods."""
+"""The controller's decisions, as pure functions: what to write to the store, and what to do to pods."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,10 +8,9 @@ from functools import cache
 from msgspec.structs import replace
 
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Allocation, Queue, Seat, free, hold, keys_of
-from phalanx_launcher.k8s.gang.model import GangRequest, Pod, PodStage
-from phalanx_launcher.k8s.gang.reconcile import adopt, new_allocation, tend
-from phalanx_launcher.k8s.gang.requests import request_of
-from phalanx_launcher.k8s.gang.seating import choose, shortfall
+from phalanx_launcher.k8s.gang.model import GangRequest, Pod, PodStage, request_of
+from phalanx_launcher.k8s.gang.placement import choose, shortfall
+from phalanx_launcher.k8s.gang.reconcile import adopt, new_allocation, reconcile
 from phalanx_launcher.k8s.gang.world import Counting, GangState, World
 from phalanx_train.planner import FairQueue
 from phalanx_train.protocol.decision import Decision
@@ -24,6 +23,8 @@ from phalanx_train.topology import Node
 
 @dataclass(frozen=True)
 class Pin:
+    """Tie a waiting pod to its node, and lift its gate."""
+
     pod: Pod
     node: str
     levels: tuple[str, ...]
@@ -31,6 +32,8 @@ class Pin:
 
 @dataclass(frozen=True)
 class Evict:
+    """Evict a pod that cannot use the node that it was given."""
+
     pod: Pod
     node: str
 
@@ -43,15 +46,15 @@ class Release:
 
 
 def decide(world: World) -> Iterator[tuple[GangState, Decision]]:
-    """Alternatives, the most urgent first: so a replacement never waits behind the queue."""
+    """The possible next writes, the most urgent first, so that a replacement never waits behind the queue."""
     for gang in world.gangs:
-        if not world.is_unreadable(gang) and (decision := _keep(world, gang)):
+        if not world.is_unreadable(gang) and (decision := _maintain(world, gang)):
             yield gang, decision
     yield from _admit(world)
 
 
 def pod_actions(gang: GangState) -> Iterator[Pin | Evict | Release]:
-    """No pod is touched but as its gang's record says, or its job's verdict."""
+    """What the gang's record, or its job's verdict, requires to be done to its pods."""
     if gang.claim and (job := gang.claim.progress).is_settled and job.launch:
         seated = {seat.pod for seat in gang.allocation.record.seats} if gang.allocation else set()
         yield from (
@@ -68,7 +71,10 @@ def pod_actions(gang: GangState) -> Iterator[Pin | Evict | Release]:
 
 
 def least_of(gang: GangState, want: GangRequest) -> GangRequest:
-    """What it can be admitted with. A job that has run may have a pod that stays Terminating, and is not replaced."""
+    """The smallest request that the gang can be admitted with.
+
+    A job that has run needs only its minimum: it may have a pod that stays Terminating, and is not replaced.
+    """
     return replace(want, most=want.least, spares=0) if gang.has_run else want
 
 
@@ -78,21 +84,22 @@ def why_never(world: World, gang: GangState, want: GangRequest) -> str:
 
 
 def why_not_now(world: World, gang: GangState, want: GangRequest) -> str:
+    """Why the gang does not fit beside what runs now; "" if it does."""
     return _why_not(world, want, _objections(world, gang, want))
 
 
-def _keep(world: World, gang: GangState) -> Decision | None:
+def _maintain(world: World, gang: GangState) -> Decision | None:
     if gang.allocation is None:
         want = request_of(gang.claim, world.policies) if gang.claim else ""
         found = adopt(world, gang, want) if isinstance(want, GangRequest) else None
         return _guarded(world, gang, f"Adopt: {gang} runs on {names(found.nodes)}", hold(found)) if found else None
     before = gang.allocation.record
-    if (after := tend(world, gang, before)) is None:
+    if (after := reconcile(world, gang, before)) is None:
         return _guarded(world, gang, f"Free: {gang} {'has ended' if gang.claim else 'is deleted'}", free(gang.uid))
-    return _guarded(world, gang, _account(gang, before, after), hold(after)) if after != before else None
+    return _guarded(world, gang, _describe_change(gang, before, after), hold(after)) if after != before else None
 
 
-def _account(gang: GangState, before: Allocation, after: Allocation) -> str:
+def _describe_change(gang: GangState, before: Allocation, after: Allocation) -> str:
     changed = set(after.seats) - set(before.seats)
     if nodes := [seat.node for seat in changed if seat.evicting]:
         return f"Evict: {gang} gives up on its pods for {names(nodes)}"
@@ -116,11 +123,11 @@ def _admit(world: World) -> Iterator[tuple[GangState, Decision]]:
             queue.add(gang.uid, want.layout, want.size, counts.get(gang.uid, 0))
 
     @cache
-    def awaited(uid: str) -> frozenset[str]:
-        return _awaited(world, *entries[uid])
+    def wanted(uid: str) -> frozenset[str]:
+        return _wanted_nodes(world, *entries[uid])
 
     def competes(earlier: str, later: str) -> bool:
-        return not awaited(earlier).isdisjoint(awaited(later))
+        return not wanted(earlier).isdisjoint(wanted(later))
 
     if not (turn := next(queue.serve(lambda uid, *_: _fit(world, *entries[uid]), competes), None)):
         return
@@ -130,21 +137,21 @@ def _admit(world: World) -> Iterator[tuple[GangState, Decision]]:
     others = {each.uid for each in world.gangs if each.claim and not each.allocation} - {gang.uid}
     counts = counts | dict(queue.overtaken())
     counts = {uid: times for uid, times in counts.items() if times and uid in others}
-    memory = Put(QUEUE, encode(Queue(overtaken=counts))) if counts else Delete(Span(QUEUE))
+    queue_write = Put(QUEUE, encode(Queue(overtaken=counts))) if counts else Delete(Span(QUEUE))
     says = f"Admit: {gang} gets {names([node.name for node in nodes])}"
-    yield gang, _guarded(world, gang, says, (*hold(new_allocation(gang, want, seats)), memory))
+    yield gang, _guarded(world, gang, says, (*hold(new_allocation(gang, want, seats)), queue_write))
 
 
 def _fit(world: World, gang: GangState, want: GangRequest) -> list[Node] | None:
-    """Whole if it can be. Otherwise its other pods are seated afterwards, as replacements are."""
-    tree, here = world.fleet.tree(want.levels), len(gang.at(PodStage.WAITING))
+    """Nodes for the whole gang, or else for its minimum, whose other pods are seated later as replacements are."""
+    tree, here = world.inventory.tree(want.levels), len(gang.at(PodStage.WAITING))
     sizes = (each for each in dict.fromkeys((want, least_of(gang, want))) if each.size <= here)
     return next(filter(None, (choose(tree, _free(_objections(world, gang, each)), each) for each in sizes)), None)
 
 
-def _awaited(world: World, gang: GangState, want: GangRequest) -> frozenset[str]:
+def _wanted_nodes(world: World, gang: GangState, want: GangRequest) -> frozenset[str]:
     """The nodes that it could use if the other gangs ended; none if it would not fit even then."""
-    tree, least = world.fleet.tree(want.levels), least_of(gang, want)
+    tree, least = world.inventory.tree(want.levels), least_of(gang, want)
     objections = world.objections(gang.at(PodStage.WAITING)[: least.size], Counting.NO_GANGS)
     nodes = [node for node in _free(objections) if node in tree.home and node not in world.taken_by_jobs]
     return frozenset(nodes if choose(tree, nodes, least) else ())
@@ -170,7 +177,7 @@ def _free(objections: dict[str, str]) -> list[str]:
 
 
 def _why_not(world: World, want: GangRequest, objections: dict[str, str]) -> str:
-    tree, free = world.fleet.tree(want.levels), _free(objections)
+    tree, free = world.inventory.tree(want.levels), _free(objections)
     if choose(tree, free, want):
         return ""
     causes = Counter(

@@ -1,4 +1,4 @@
-"""As much of each Kubernetes object as a decision can rest on."""
+"""The parts of Kubernetes objects that decisions use, and the `GangRequest` that a claim and its policy make."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -13,12 +13,16 @@ Pairs = tuple[tuple[str, str], ...]
 
 
 class Taint(Struct, frozen=True):
+    """A Node's taint."""
+
     key: str
     value: str = ""
     effect: str = ""
 
 
 class Toleration(Struct, frozen=True):
+    """A pod's toleration of a taint."""
+
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -26,6 +30,8 @@ class Toleration(Struct, frozen=True):
 
 
 class Requirement(Struct, frozen=True):
+    """One test in a node affinity: of a label, or of the Node's name."""
+
     key: str
     operator: str
     values: tuple[str, ...] = ()
@@ -48,7 +54,7 @@ class Needs(Struct, frozen=True):
 
 
 class KubeNode(Struct, frozen=True):
-    """A Node."""
+    """A Kubernetes Node."""
 
     name: str
     labels: Mapping[str, str]
@@ -59,16 +65,18 @@ class KubeNode(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """What a pod holds of a node, or is about to."""
+    """The resources that a pod holds on a node, or is about to."""
 
     node: str
     requests: Amounts
     daemon: bool = False  # it is there for as long as the node is
     pod: str = ""  # its uid, if it says that it has been pinned
-    on_its_word: bool = False  # only an annotation, which anyone can write, puts it on this node
+    unverified: bool = False  # only an annotation, which anyone can write, puts it on this node
 
 
 class PodStage(Enum):
+    """How far a pod has come on its way from the gate to a node."""
+
     WAITING = auto()  # behind our gate, and no other
     ELSEWHERE = auto()  # behind another's gate too, or never behind ours
     PINNED = auto()
@@ -107,15 +115,20 @@ class GangRequest(Struct, frozen=True):
 
     @property
     def size(self) -> int:
+        """The number of nodes, spares included."""
         return self.most + self.spares
 
 
 class Size(Struct, frozen=True):
+    """A claim's range of nodes."""
+
     min: int
     max: int
 
 
 class ClaimSpec(Struct, frozen=True, rename="camel"):
+    """A GangClaim's `spec`."""
+
     nodes: Size
     spares: int = 0
     workers_per_node: int = 1
@@ -127,6 +140,8 @@ class ClaimSpec(Struct, frozen=True, rename="camel"):
 
 
 class Condition(Struct, frozen=True, rename="camel"):
+    """One of a GangClaim's `status.conditions`."""
+
     type: str
     status: str
     reason: str = ""
@@ -136,6 +151,8 @@ class Condition(Struct, frozen=True, rename="camel"):
 
 
 class ClaimStatus(Struct, frozen=True):
+    """A GangClaim's `status`, without its `job`."""
+
     phase: str = ""
     pods: str = ""
     span: str = ""
@@ -143,7 +160,7 @@ class ClaimStatus(Struct, frozen=True):
 
 
 class JobProgress(Struct, frozen=True, rename="camel"):
-    """What the job's own records say."""
+    """A GangClaim's `status.job`, which is copied from the job's records in etcd."""
 
     id: str = ""
     phase: str = ""
@@ -155,11 +172,13 @@ class JobProgress(Struct, frozen=True, rename="camel"):
 
     @property
     def is_settled(self) -> bool:
-        """It has a verdict that later pods of its launch will take."""
+        """Whether the job has a verdict that later pods of its launch will take."""
         return self.exit_code not in (None, ExitCode.INFRASTRUCTURE)
 
 
 class GangClaim(Struct, frozen=True):
+    """A GangClaim: the request to admit a set of pods together."""
+
     uid: str
     namespace: str
     name: str
@@ -172,16 +191,55 @@ class GangClaim(Struct, frozen=True):
 
 
 class SpareReserve(Struct, frozen=True):
+    """The number of nodes that each domain of a level keeps free for repairs."""
+
     level: str
     nodes: int
 
 
 class PolicySpec(Struct, frozen=True):
+    """A TopologyPolicy's `spec`."""
+
     levels: tuple[str, ...] = ()
     alignment: str = ""
     spares: tuple[SpareReserve, ...] = ()
 
 
 class Policy(Struct, frozen=True):
+    """A TopologyPolicy."""
+
     name: str
     spec: PolicySpec | str  # or why it cannot be read
+
+
+def request_of(claim: GangClaim, policies: Mapping[str, Policy]) -> GangRequest | str:
+    """What a claim asks for under its policy, or why it is invalid.
+
+    The CRDs refuse most invalid claims, but an object may be older than its CRD.
+    """
+    if isinstance(spec := claim.spec, str):
+        return f"the spec cannot be read: {spec}"
+    least, most, layout = spec.nodes.min, spec.nodes.max, Layout(spec.workers_per_node, spec.tp, spec.pp)
+    if min(least, layout.slots, layout.tp, layout.pp) < 1 or most < least or spec.spares < 0:
+        return "a number in the spec is too small, or nodes.max is below nodes.min"
+    if not (sizes := layout.templates(least, most)):
+        span = f"{least}" if least == most else f"{least} to {most}"
+        return f"{span} nodes of {layout.slots} workers cannot be split by tp {layout.tp} and pp {layout.pp}"
+    if spec.policy and spec.policy not in policies:
+        return f"there is no TopologyPolicy {spec.policy}"
+    if isinstance(policy := policies[spec.policy].spec if spec.policy else PolicySpec(), str):
+        return f"TopologyPolicy {spec.policy} cannot be read: {policy}"
+    depths = {level: depth for depth, level in enumerate(("", *policy.levels))}
+    for level in (policy.alignment, *(reserve.level for reserve in policy.spares)):
+        if level not in depths:
+            return f"TopologyPolicy {spec.policy} has no level {level}"
+    return GangRequest(
+        least=sizes[-1],
+        most=sizes[0],
+        spares=spec.spares + most - sizes[0],  # the pods that no template has a use for
+        layout=layout,
+        levels=policy.levels,
+        depth=depths[policy.alignment],
+        reserves=tuple((depths[reserve.level], reserve.nodes) for reserve in policy.spares),
+        bind_timeout=spec.bind_timeout_seconds,
+    )

@@ -37,14 +37,15 @@ _DEVICES = "devices for resource claims"  # which are not counted: a node's are 
 _STARTING = "ContainerCreating", "PodInitializing"
 
 
-class Tenant(NamedTuple):
-    """Any pod that matters: one that holds part of a node, or names a claim, or both."""
+class PodInfo(NamedTuple):
+    """What is kept of a pod: its load if it holds part of a node, and its details if it names a claim."""
 
     load: Load | None
     pod: Pod | None
 
 
-def machine(node: Json) -> KubeNode:
+def kube_node(node: Json) -> KubeNode:
+    """Parse a Node."""
     spec, status = node.get("spec", {}), node.get("status", {})
     labels = node["metadata"].get("labels", {})
     return KubeNode(
@@ -57,7 +58,8 @@ def machine(node: Json) -> KubeNode:
     )
 
 
-def tenant(pod: Json) -> Tenant | None:
+def pod_info(pod: Json) -> PodInfo | None:
+    """Parse a Pod; None if it neither holds part of a node nor names a claim."""
     metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
     labels, gates = metadata.get("labels", {}), [gate["name"] for gate in spec.get("schedulingGates", ())]
     pinned = metadata.get("annotations", {}).get(NODE_ANNOTATION, "") if CLAIM_LABEL in labels and not gates else ""
@@ -66,10 +68,10 @@ def tenant(pod: Json) -> Tenant | None:
     requests = _requests(spec, daemon)
     # A pod that is being deleted holds its node until it has gone.
     node = spec.get("nodeName") or ("" if deleted else pinned or status.get("nominatedNodeName"))
-    uid, on_its_word = metadata["uid"] if pinned else "", bool(pinned) and not spec.get("nodeName")
-    load = Load(sys.intern(node), requests, daemon, uid, on_its_word) if node and not ended else None
+    uid, unverified = metadata["uid"] if pinned else "", bool(pinned) and not spec.get("nodeName")
+    load = Load(sys.intern(node), requests, daemon, uid, unverified) if node and not ended else None
     if CLAIM_LABEL not in labels:
-        return Tenant(load, None) if load else None
+        return PodInfo(load, None) if load else None
 
     if ended or deleted:
         stage = PodStage.OVER
@@ -92,10 +94,11 @@ def tenant(pod: Json) -> Tenant | None:
         stalled=_stalled(status) if status.get("phase") == "Pending" else "",
         ran=ended or status.get("phase") == "Running",
     )
-    return Tenant(load, member)
+    return PodInfo(load, member)
 
 
 def claim(given: Json) -> GangClaim | None:
+    """Parse a GangClaim; None if it is being deleted."""
     metadata, status = given["metadata"], given.get("status", {})
     if "deletionTimestamp" in metadata:
         return None
@@ -114,6 +117,7 @@ def claim(given: Json) -> GangClaim | None:
 
 
 def policy(given: Json) -> Policy:
+    """Parse a TopologyPolicy."""
     return Policy(given["metadata"]["name"], _read(given.get("spec", {}), PolicySpec))
 
 
@@ -145,7 +149,7 @@ def _needs(spec: Json, requests: Amounts) -> Needs:
 
 
 def _requests(spec: Json, daemon: bool) -> Amounts:
-    """The scheduler's sum: the most that runs at once, with sidecars staying from their turn on."""
+    """A pod's requests as the scheduler sums them: the most that runs at once, with sidecars from their start."""
     running: Counter[str] = Counter()
     peak: Counter[str] = Counter()
     for container in spec.get("initContainers", ()):
@@ -163,7 +167,7 @@ def _requests(spec: Json, daemon: bool) -> Amounts:
 
 @lru_cache(maxsize=1024)
 def _shared(amounts: Amounts) -> Amounts:
-    """One copy for all the pods of a template."""
+    """Intern the amounts, so that all the pods of a template share one copy."""
     return amounts
 
 

@@ -1,13 +1,12 @@
-"""What becomes of an admitted gang: vacated seats, replacements, pods that cannot be bound, and its end."""
+"""Updates an admitted gang's allocation: for pods that are gone, replacements, pods that are stuck, and its end."""
 
 import math
 
 from msgspec.structs import replace
 
 from phalanx_launcher.k8s.gang.allocation import Allocation, Seat
-from phalanx_launcher.k8s.gang.model import GangRequest, PodStage
-from phalanx_launcher.k8s.gang.requests import request_of
-from phalanx_launcher.k8s.gang.seating import replace_nodes
+from phalanx_launcher.k8s.gang.model import GangRequest, PodStage, request_of
+from phalanx_launcher.k8s.gang.placement import replace_nodes
 from phalanx_launcher.k8s.gang.world import GangState, World
 from phalanx_train.topology import Node
 
@@ -16,8 +15,8 @@ SHUNNED_FOR = 5  # bind timeouts
 START_TIMEOUT = 10  # likewise
 
 
-def tend(world: World, gang: GangState, allocation: Allocation) -> Allocation | None:
-    """The record as it should be; None if its nodes are to be freed."""
+def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocation | None:
+    """The allocation as it should now be; None if its nodes are to be freed."""
     allocation = _give_up_on_stuck(world, gang, _vacate(gang, allocation))
     seated = {seat.pod for seat in allocation.seats if seat.pod}
     if gang.claim is None:
@@ -28,32 +27,37 @@ def tend(world: World, gang: GangState, allocation: Allocation) -> Allocation | 
     if isinstance(want := request_of(gang.claim, world.policies), GangRequest):
         allocation = replace(allocation, want=want if want.levels == allocation.want.levels else allocation.want)
     if _staying(allocation):
-        strays = _strays(world, gang, allocation.want, allocation.seats)  # they were not yet bound when it was adopted
-        allocation = _refill(world, gang, replace(allocation, seats=allocation.seats + strays))
-    return _listed(_start_or_withdraw(world, gang, allocation))
+        unseated = _unseated_bound(
+            world, gang, allocation.want, allocation.seats
+        )  # they were not yet bound when it was adopted
+        allocation = _refill(world, gang, replace(allocation, seats=allocation.seats + unseated))
+    return _with_nodes_of_seats(_start_or_withdraw(world, gang, allocation))
 
 
 def adopt(world: World, gang: GangState, want: GangRequest) -> Allocation | None:
     """A record for pods that are bound and have none, as when their claim was made again or the store was lost."""
-    return new_allocation(gang, want, seats, started=True) if (seats := _strays(world, gang, want, ())) else None
+    return (
+        new_allocation(gang, want, seats, started=True) if (seats := _unseated_bound(world, gang, want, ())) else None
+    )
 
 
 def new_allocation(gang: GangState, want: GangRequest, seats: tuple[Seat, ...], started: bool = False) -> Allocation:
+    """An allocation of these seats to the gang."""
     nodes = tuple(seat.node for seat in seats)
     return Allocation(
         nodes=nodes, uid=gang.uid, namespace=gang.namespace, name=gang.name, want=want, seats=seats, started=started
     )
 
 
-def _strays(world: World, gang: GangState, want: GangRequest, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
-    """Seats for bound pods on nodes that nobody owns. That a pod is pinned is only its own word."""
-    tree = world.fleet.tree(want.levels)
+def _unseated_bound(world: World, gang: GangState, want: GangRequest, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
+    """Seats for bound pods on nodes that nobody owns. A pin does not count, since anyone can annotate a pod."""
+    tree = world.inventory.tree(want.levels)
     pods = {pod.node: pod for pod in gang.at(PodStage.BOUND) if pod.node not in world.taken}
     found = tuple(Seat.at(tree.nodes[node], pod.uid) for node, pod in pods.items() if node in tree.nodes)
     return found[: max(0, want.size - len(seats))]
 
 
-def _listed(allocation: Allocation) -> Allocation:
+def _with_nodes_of_seats(allocation: Allocation) -> Allocation:
     return replace(allocation, nodes=tuple(seat.node for seat in allocation.seats))
 
 
@@ -62,14 +66,14 @@ def _staying(allocation: Allocation) -> int:
 
 
 def _vacate(gang: GangState, allocation: Allocation) -> Allocation:
-    """The node stays the gang's, so that no waiting gang takes it before the replacement comes."""
+    """Empty the seats of pods that are gone. The node stays the gang's, for the replacement."""
     live = {pod.uid for pod in gang.pods if pod.stage in _LIVE}
     seats = (seat if seat.pod in live else replace(seat, pod="", evicting=False) for seat in allocation.seats)
     return replace(allocation, seats=tuple(seats))
 
 
 def _give_up_on_stuck(world: World, gang: GangState, allocation: Allocation) -> Allocation:
-    """A pin cannot be changed, so the pod must go, and its replacement gets another node."""
+    """Evict the pods that have been stuck too long, since a pin cannot be changed, and avoid their nodes."""
     timeout = allocation.want.bind_timeout
     limits = {pod.uid: timeout for pod in gang.pods if pod.stage is PodStage.WAITING or pod.unschedulable}
     limits |= {pod.uid: START_TIMEOUT * timeout for pod in gang.pods if pod.stalled}
@@ -97,7 +101,7 @@ def _refill(world: World, gang: GangState, allocation: Allocation) -> Allocation
     lost = [node for node in vacant if node not in fitting][: len(waiting) - len(replacements)]
     added: list[Node] = []
     if (more := min(missing, len(waiting) - len(replacements) - len(lost))) or lost:
-        tree, places = world.fleet.tree(want.levels), [seat.place for seat in seats.values()]
+        tree, places = world.inventory.tree(want.levels), [seat.place for seat in seats.values()]
         found, added = replace_nodes(tree, fitting - world.taken, want, places, lost, more)
         replacements |= found
     if _staying(allocation) + len(replacements) + len(added) < want.least:  # more nodes would only be held idle
@@ -108,7 +112,7 @@ def _refill(world: World, gang: GangState, allocation: Allocation) -> Allocation
 
 
 def _start_or_withdraw(world: World, gang: GangState, allocation: Allocation) -> Allocation:
-    """A gang that cannot start gives all of its nodes back. One that has started holds checkpoints, and is left be."""
+    """Mark the gang as started, or evict it if it cannot start. A started one holds checkpoints, and stays."""
     want, bound = allocation.want, {pod.uid for pod in gang.pods if pod.stage is PodStage.BOUND}
     if allocation.started or sum(seat.pod in bound and not seat.evicting for seat in allocation.seats) >= want.least:
         return replace(allocation, started=True, short_since=None)

@@ -7,16 +7,15 @@ from enum import Enum, auto
 from functools import cached_property
 
 from phalanx_launcher.k8s.gang.allocation import Allocation, Queue, keys_of
-from phalanx_launcher.k8s.gang.fit import objection
-from phalanx_launcher.k8s.gang.fleet import NodeInventory
 from phalanx_launcher.k8s.gang.model import GangClaim, Load, Needs, Pod, PodStage, Policy
+from phalanx_launcher.k8s.gang.nodes import NodeInventory, objection
 from phalanx_train.protocol.records import Claim
 from phalanx_train.protocol.view import Seen
 from phalanx_train.topology.tree import natural
 
 
 class Counting(Enum):
-    """Whose pods are taken to be there."""
+    """Which pods' requests count against a node's capacity."""
 
     ALL = auto()
     NO_GANGS = auto()
@@ -38,31 +37,34 @@ class GangState:
         return f"{self.namespace}/{self.name}"
 
     def at(self, *stages: PodStage) -> list[Pod]:
+        """The gang's pods that are in any of these stages, sorted by name."""
         return sorted((pod for pod in self.pods if pod.stage in stages), key=lambda pod: natural(pod.name))
 
     @property
     def has_run(self) -> bool:
-        """Its waiting pods are replacements, in a JobSet's attempt that has begun."""
+        """Whether its waiting pods are replacements, in a JobSet's attempt that has begun."""
         begun = {pod.job_id for pod in self.pods if pod.ran} | {self.claim.progress.launch if self.claim else ""}
         return any(pod.job_id and pod.job_id in begun for pod in self.pods if pod.stage is PodStage.WAITING)
 
 
 @dataclass(frozen=True)
 class World:
-    fleet: NodeInventory
+    """A snapshot of the cluster and the store: the input of every decision."""
+
+    inventory: NodeInventory
     claims: Collection[GangClaim]
     pods: Collection[Pod]
     loads: Collection[Load] = ()
     policies: Mapping[str, Policy] = field(default_factory=dict)
     owners: Mapping[str, Seen[Claim]] = field(default_factory=dict)  # by key: the claims of jobs, and of gangs
-    revision: int = 0  # at which those are all of them
+    revision: int = 0  # of the store, at which `owners` is complete
     queue: Seen[Queue] = field(default_factory=lambda: Seen(Queue(), 0))
     stuck_since: Mapping[str, float] = field(default_factory=dict)  # by uid: the pods that cannot be pinned or bound
     now: float = 0.0
 
     @cached_property
     def gangs(self) -> list[GangState]:
-        """The oldest claim first, after the records that have lost theirs."""
+        """All gangs: first the records whose claim is gone, and then the claims, the oldest first."""
         pods = defaultdict(list)
         for pod in self.pods:
             pods[pod.namespace, pod.claim].append(pod)
@@ -84,15 +86,17 @@ class World:
 
     @cached_property
     def taken(self) -> frozenset[str]:
+        """The nodes that any job or gang owns."""
         return frozenset(node for seen in self.owners.values() for node in seen.record.nodes)
 
     @cached_property
     def taken_by_jobs(self) -> frozenset[str]:
+        """The nodes that jobs have claimed without the controller."""
         records = (seen.record for seen in self.owners.values())
         return frozenset(node for record in records if not isinstance(record, Allocation) for node in record.nodes)
 
     def is_unreadable(self, gang: GangState) -> bool:
-        """It has a record, of another version's making."""
+        """Whether the gang has a record that cannot be read, such as another version's."""
         return gang.allocation is None and keys_of(gang.uid).claim in self.owners
 
     def objections(self, pods: Iterable[Pod], counting: Counting = Counting.ALL) -> dict[str, str]:
@@ -101,8 +105,8 @@ class World:
         if (kinds, counting) not in self._objections:
             used = self._used(counting)
             self._objections[kinds, counting] = {
-                name: next(filter(None, (objection(machine, needs, used.get(name, {})) for needs in kinds)), "")
-                for name, machine in self.fleet.machines.items()
+                name: next(filter(None, (objection(node, needs, used.get(name, {})) for needs in kinds)), "")
+                for name, node in self.inventory.nodes.items()
             }
         return self._objections[kinds, counting]
 
@@ -118,7 +122,7 @@ class World:
         if counting not in self._usage:
             allocations = (gang.allocation.record for gang in self.gangs if gang.allocation)
             seats = {(seat.pod, seat.node) for allocation in allocations for seat in allocation.seats}
-            loads = (load for load in self.loads if not load.on_its_word or (load.pod, load.node) in seats)
+            loads = (load for load in self.loads if not load.unverified or (load.pod, load.node) in seats)
             if counting is not Counting.ALL:
                 loads = (load for load in loads if load.daemon or (counting is Counting.NO_GANGS and not load.pod))
             self._usage[counting] = _by_node(loads)

@@ -1,1 +1,1 @@
-"""`phalanx k8s render`: from a few flags to a JobSet's manifests. It speaks to no cluster."""
+"""`phalanx k8s render`: from a few flags to a JobSet's manifests. It calls no cluster."""

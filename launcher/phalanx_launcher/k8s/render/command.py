@@ -1,11 +1,11 @@
-"""The command line, and the text that it prints."""
+"""The flags of `phalanx k8s render`, and its YAML or JSON output."""
 
 import json
 import re
-from argparse import REMAINDER, ArgumentParser, Namespace
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from typing import Any
 
-from phalanx_launcher.k8s.render import values
 from phalanx_launcher.util.arguments import whole
 from phalanx_train.errors import ExitCode
 
@@ -13,8 +13,38 @@ ETCD = "etcd://" + ",".join(f"phalanx-etcd-{member}.phalanx-etcd.phalanx-system.
 
 _EXAMPLE = "example: phalanx k8s render --name gpt --image IMAGE --nodes 4 --spares 1 --gpus 8 -- --tp 8 train.py"
 
+# Values are checked by the API server's rules, so that a mistake shows before anything is applied.
+_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_SUBDOMAIN = rf"(?=[^/=:]{{1,253}}($|[/=:])){_LABEL}(\.{_LABEL})*"
+_VALUE = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+_KEY = rf"({_SUBDOMAIN}/)?{_VALUE}"
+
+
+def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII | re.DOTALL):
+            raise ArgumentTypeError(f"{text[:80]!r} is not {expected}")
+        return text
+
+    return check
+
+
+_service_name = _matching(rf"(?=[a-z]){_LABEL}", "up to 63 lower-case letters, digits and hyphens, a letter first")
+_namespace = _matching(_LABEL, "up to 63 lower-case letters, digits and hyphens")
+_object_name = _matching(_SUBDOMAIN, "a name of lower-case letters, digits, hyphens and dots")
+_image = _matching(r"[A-Za-z0-9\[][-\w./:@\[\]]*", "an image's name")
+_quantity = _matching(r"(\d{1,15}(\.\d{1,9})?|\.\d{1,9})([KMGTPE]i|[mkMGTPE])?", "a quantity such as 8, 500m or 64Gi")
+_node_counts = _matching(r"\d{1,4}(:\d{1,4})?", "N or MIN:MAX")
+_variable = _matching(r"[A-Za-z_]\w*=.*", "NAME=VALUE")
+_label = _matching(rf"{_KEY}=({_VALUE})?", "a label's KEY=VALUE")
+_label_key = _matching(_KEY, "a label's or a taint's key")
+_label_keys = _matching(rf"{_KEY}(,{_KEY})*", "labels' keys with commas between")
+_resource = _matching(rf"{_SUBDOMAIN}/{_VALUE}=\d{{1,9}}", "DOMAIN/NAME=COUNT")
+_mount = _matching(rf"{_SUBDOMAIN}:/[^:]+", "CLAIM:/PATH")
+
 
 def register(parser: ArgumentParser) -> None:
+    """Add the command's flags to its parser."""
     parser.description = "Write a JobSet in which only a dead pod is replaced, with its Secret, RBAC and NetworkPolicy."
     parser.epilog = _EXAMPLE
 
@@ -24,36 +54,36 @@ def register(parser: ArgumentParser) -> None:
     def repeated(flag: str, kind: Any, metavar: str, explanation: str) -> None:
         add(flag, kind, metavar, f"{explanation}; may be repeated", action="append", default=[])
 
-    add("name", values.service_name, "NAME", "the JobSet's", required=True)
-    add("namespace", values.namespace, "NAME", "default: `default`", default="default")
-    add("image", values.image, "IMAGE", "it holds phalanx-run and the script", required=True)
-    add("nodes", values.node_counts, "N|MIN:MAX", "the pods that train (default 1)", default="1")
+    add("name", _service_name, "NAME", "the JobSet's", required=True)
+    add("namespace", _namespace, "NAME", "default: `default`", default="default")
+    add("image", _image, "IMAGE", "it holds phalanx-run and the script", required=True)
+    add("nodes", _node_counts, "N|MIN:MAX", "the pods that train (default 1)", default="1")
     add("spares", whole(0, 1024), "N", "further pods, as hot spares (default 0)", default=0)
     add("max-replacements", whole(0, 10**6), "N", "of each pod, disruptions aside (default 10)", default=10)
     add("gpus", whole(0, 1024), "N", "for each pod, with a worker on each (default 0: one worker)", default=0)
-    add("cpu", values.quantity, "QUANTITY", "each pod's request")
-    add("memory", values.quantity, "QUANTITY", "each pod's request and limit; checkpoints count towards it")
-    repeated("resource", values.resource, "NAME=COUNT", "another device for each pod, such as a NIC")
+    add("cpu", _quantity, "QUANTITY", "each pod's request")
+    add("memory", _quantity, "QUANTITY", "each pod's request and limit; checkpoints count towards it")
+    repeated("resource", _resource, "NAME=COUNT", "another device for each pod, such as a NIC")
     add("etcd", str, "URL", "etcd://H:P,H:P or etcds:// (default: the one that k8s/ installs)", default=ETCD)
-    add("etcd-ca-secret", values.object_name, "SECRET", "its ca.crt is what etcd's certificate is checked against")
-    add("etcd-cert-secret", values.object_name, "SECRET", "its tls.crt and tls.key are the client's certificate")
-    add("etcd-user-secret", values.object_name, "SECRET", "its username and password are etcd's user")
-    add("job-secret", values.object_name, "SECRET", "its token is PHALANX_SECRET (default: one that the cluster fills)")
+    add("etcd-ca-secret", _object_name, "SECRET", "its ca.crt is what etcd's certificate is checked against")
+    add("etcd-cert-secret", _object_name, "SECRET", "its tls.crt and tls.key are the client's certificate")
+    add("etcd-user-secret", _object_name, "SECRET", "its username and password are etcd's user")
+    add("job-secret", _object_name, "SECRET", "its token is PHALANX_SECRET (default: one that the cluster fills)")
     add("cold-dir", str, "PATH|URL", "the cold tier: a bucket, or a folder on a --volume")
-    repeated("volume", values.mount, "CLAIM:/PATH", "mount a PersistentVolumeClaim")
-    repeated("env", values.variable, "NAME=VALUE", "set a variable")
-    repeated("env-secret", values.object_name, "SECRET", "set a variable for each of its keys")
-    repeated("pull-secret", values.object_name, "SECRET", "for the image's registry")
-    repeated("node-selector", values.label, "KEY=VALUE", "use only Nodes with this label")
-    repeated("tolerate", values.label_key, "KEY", "a taint that neither keeps a pod off a Node nor drains it")
-    add("topology-levels", values.label_keys, "KEY,KEY", "the Node labels that give the fabric, widest first")
+    repeated("volume", _mount, "CLAIM:/PATH", "mount a PersistentVolumeClaim")
+    repeated("env", _variable, "NAME=VALUE", "set a variable")
+    repeated("env-secret", _object_name, "SECRET", "set a variable for each of its keys")
+    repeated("pull-secret", _object_name, "SECRET", "for the image's registry")
+    repeated("node-selector", _label, "KEY=VALUE", "use only Nodes with this label")
+    repeated("tolerate", _label_key, "KEY", "a taint that neither keeps a pod off a Node nor drains it")
+    add("topology-levels", _label_keys, "KEY,KEY", "the Node labels that give the fabric, widest first")
     add("user", whole(1, 2**31 - 1), "UID", "whom the pods run as (default 1000)", default=1000)
-    add("service-account", values.object_name, "NAME", "use this one, and write no RBAC")
+    add("service-account", _object_name, "NAME", "use this one, and write no RBAC")
     add("probe-port", whole(1024, 65535), "PORT", "default: 29490", default=29490)
     parser.add_argument("--share-nodes", action="store_true", help="let two of the job's pods run on one Node")
     parser.add_argument("--no-network-policy", action="store_true", help="let any pod connect to the job's")
     parser.add_argument("--gang", action="store_true", help="have the gang controller admit and place the pods")
-    add("gang-policy", values.object_name, "NAME", "the gang's TopologyPolicy")
+    add("gang-policy", _object_name, "NAME", "the gang's TopologyPolicy")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("command", nargs=REMAINDER, metavar="-- ...", help="phalanx-run's flags, and the script")
     parser.set_defaults(run=_run)
@@ -61,9 +91,9 @@ def register(parser: ArgumentParser) -> None:
 
 def _run(flags: Namespace) -> ExitCode:
     from phalanx_launcher.k8s.render.manifests import manifests
-    from phalanx_launcher.k8s.render.order import order_of  # it imports torch
+    from phalanx_launcher.k8s.render.request import request_of  # it imports torch
 
-    objects = manifests(order_of(flags))
+    objects = manifests(request_of(flags))
     listed = {"apiVersion": "v1", "kind": "List", "items": objects}
     print(json.dumps(listed, indent=2) + "\n" if flags.json else _as_yaml(objects), end="")
     return ExitCode.SUCCESS
@@ -77,7 +107,7 @@ def _as_yaml(objects: list[dict[str, Any]]) -> str:
             return True
 
     def text(dumper: Dumper, value: str) -> yaml.Node:
-        """Kubernetes would take more for a number or a truth value than PyYAML does: y, 1e3, 0o7."""
+        """Quote more than PyYAML would, since Kubernetes reads y, 1e3 and 0o7 as booleans and numbers."""
         plain = re.fullmatch(r"[A-Za-z/][-\w./]+", value, re.ASCII)
         return dumper.represent_scalar("tag:yaml.org,2002:str", value, style=None if plain else '"')
 

@@ -1,11 +1,10 @@
-"""A job's pod, fit for the restricted Pod Security level."""
+"""The spec of a job's pod, which meets the restricted Pod Security level."""
 
 from typing import Any
 
 from phalanx_launcher.config import pod_identity
 from phalanx_launcher.config.pod_identity import LIVE, READY
-from phalanx_launcher.k8s.render.order import ETCD_USER, SECRETS, SHARED_MEMORY, RenderRequest
-from phalanx_launcher.k8s.render.values import pairs
+from phalanx_launcher.k8s.render.request import ETCD_USER, SECRETS, SHARED_MEMORY, RenderRequest, pairs
 from phalanx_train.store.secret import VARIABLE
 
 Object = dict[str, Any]
@@ -15,16 +14,17 @@ CONTAINER = "node"
 _GPU = "nvidia.com/gpu"
 
 
-def pod_spec(order: RenderRequest, account: str) -> Object:
-    flags = order.flags
-    volumes, mounts = _volumes(order)
-    tolerated = dict.fromkeys([_GPU] * bool(flags.gpus) + flags.tolerate)
+def pod_spec(request: RenderRequest, account: str) -> Object:
+    """The spec of each of the job's pods, to run as the ServiceAccount `account`."""
+    flags = request.flags
+    volumes, mounts = _volumes(request)
+    tolerated = dict.fromkeys([_GPU, *flags.tolerate] if flags.gpus else flags.tolerate)
     return _without_empty(
         restartPolicy="Never",
         serviceAccountName=account,
         automountServiceAccountToken=True,
         # One timeout for the step that a stop waits for, and one for the script's own handler.
-        terminationGracePeriodSeconds=2 * order.shutdown_timeout + order.cold_timeout,
+        terminationGracePeriodSeconds=2 * request.shutdown_timeout + request.cold_timeout,
         securityContext={
             "runAsNonRoot": True,
             "runAsUser": flags.user,
@@ -36,8 +36,8 @@ def pod_spec(order: RenderRequest, account: str) -> Object:
         imagePullSecrets=[{"name": name} for name in dict.fromkeys(flags.pull_secret)],
         nodeSelector=pairs(flags.node_selector),
         tolerations=[{"key": key, "operator": "Exists"} for key in tolerated],
-        affinity={} if flags.gang else _apart(order),
-        containers=[_container(order, mounts)],
+        affinity={} if flags.gang else _anti_affinity(request),
+        containers=[_container(request, mounts)],
         volumes=volumes,
     )
 
@@ -47,35 +47,35 @@ def _without_empty(**fields: Any) -> Object:
 
 
 def _literal(text: str) -> str:
-    """The kubelet would expand $(NAME), and halves $$."""
+    """Escape text for the kubelet, which would expand $(NAME) and halve $$."""
     return text.replace("$", "$$")
 
 
-def _apart(order: RenderRequest) -> Object:
-    """A Node's loss must not take both copies of a shard."""
-    ours = {"matchLabels": {pod_identity.NAME_LABEL: order.flags.name}}
+def _anti_affinity(request: RenderRequest) -> Object:
+    """Keep the pods on separate Nodes, so that a Node's loss does not take both copies of a shard."""
+    ours = {"matchLabels": {pod_identity.NAME_LABEL: request.flags.name}}
     term = {"labelSelector": ours, "topologyKey": "kubernetes.io/hostname"}
-    if order.flags.share_nodes:
-        wish = {"weight": 100, "podAffinityTerm": term}
-        return {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
+    if request.flags.share_nodes:
+        preference = {"weight": 100, "podAffinityTerm": term}
+        return {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}}
     return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
 
 
-def _container(order: RenderRequest, mounts: list[Object]) -> Object:
-    flags = order.flags
+def _container(request: RenderRequest, mounts: list[Object]) -> Object:
+    flags = request.flags
 
     def probe(path: str, period: int, failures: int) -> Object:
         action = {"path": path, "port": "probes"}
         return {"httpGet": action, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
-    ports = _without_empty(probes=flags.probe_port, metrics=order.metrics_port)
+    ports = _without_empty(probes=flags.probe_port, metrics=request.metrics_port)
     limits = _without_empty(memory=flags.memory, **{_GPU: flags.gpus}) | pairs(flags.resource)
     return _without_empty(
         name=CONTAINER,
         image=flags.image,
         command=["phalanx-run"],
-        args=list(map(_literal, order.command)),
-        env=_variables(order),
+        args=list(map(_literal, request.command)),
+        env=_variables(request),
         envFrom=[{"secretRef": {"name": name}} for name in flags.env_secret],
         ports=[{"name": name, "containerPort": port} for name, port in ports.items()],
         resources=_without_empty(requests=_without_empty(cpu=flags.cpu, memory=flags.memory), limits=limits),
@@ -88,17 +88,17 @@ def _container(order: RenderRequest, mounts: list[Object]) -> Object:
     )
 
 
-def _variables(order: RenderRequest) -> list[Object]:
+def _variables(request: RenderRequest) -> list[Object]:
     downward = [*pod_identity.DOWNWARD.values(), (pod_identity.POD_IP, "status.podIP")]
     variables: list[Object] = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": at}}} for name, at in downward]
-    variables.append({"name": VARIABLE, "valueFrom": {"secretKeyRef": {"name": order.job_secret, "key": "token"}}})
-    if secret := order.flags.etcd_user_secret:
+    variables.append({"name": VARIABLE, "valueFrom": {"secretKeyRef": {"name": request.job_secret, "key": "token"}}})
+    if secret := request.flags.etcd_user_secret:
         variables.append({"name": ETCD_USER, "valueFrom": {"secretKeyRef": {"name": secret, "key": "username"}}})
-    return variables + [{"name": name, "value": _literal(value)} for name, value in order.env.items()]
+    return variables + [{"name": name, "value": _literal(value)} for name, value in request.env.items()]
 
 
-def _volumes(order: RenderRequest) -> tuple[list[Object], list[Object]]:
-    flags = order.flags
+def _volumes(request: RenderRequest) -> tuple[list[Object], list[Object]]:
+    flags = request.flags
     # A container's own is 64 MB, too little for NCCL and for a loader's workers.
     volumes: list[Object] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
     mounts: list[Object] = [{"name": "shm", "mountPath": SHARED_MEMORY}]
@@ -112,6 +112,6 @@ def _volumes(order: RenderRequest) -> tuple[list[Object], list[Object]]:
             items = [{"key": key, "path": key} for key in keys]
             volumes.append({"name": name, "secret": {"secretName": secret, "items": items, "defaultMode": 0o440}})
             mounts.append({"name": name, "mountPath": f"{SECRETS}/{name}", "readOnly": True})
-    names = {claim: f"claim-{index}" for index, claim in enumerate(dict.fromkeys(order.volumes.values()))}
+    names = {claim: f"claim-{index}" for index, claim in enumerate(dict.fromkeys(request.volumes.values()))}
     volumes += [{"name": name, "persistentVolumeClaim": {"claimName": claim}} for claim, name in names.items()]
-    return volumes, mounts + [{"name": names[claim], "mountPath": path} for path, claim in order.volumes.items()]
+    return volumes, mounts + [{"name": names[claim], "mountPath": path} for path, claim in request.volumes.items()]

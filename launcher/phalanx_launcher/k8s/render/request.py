@@ -1,8 +1,9 @@
-"""What is to be rendered. Whatever would fail in the cluster is refused here."""
+"""Turns the flags of `render` into a `RenderRequest`, and refuses whatever would fail in the cluster."""
 
 import contextlib
 import math
 import os
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from pathlib import PurePosixPath
 from phalanx_launcher.config import pod_identity
 from phalanx_launcher.config.flags import parse_flags
 from phalanx_launcher.config.options import MAX_NODES
-from phalanx_launcher.k8s.render.values import pairs
 from phalanx_train.engine.settings import parse_conf, split_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Layout
@@ -24,9 +24,10 @@ SHARED_MEMORY = "/dev/shm"
 ETCD_USER = "PHALANX_ETCD_USER"
 
 _MAX_NAME = 63
+_SURROGATE = re.compile("[\ud800-\udfff]")  # how Python holds an argument's bytes that are not UTF-8
 _JOIN_TIMEOUT = 1800  # the Job controller waits up to ten minutes to replace a pod, and then an image is pulled
 _TORCHRUN_SHUTDOWN_TIMEOUT = 30
-_SETTLED = {
+_FORBIDDEN_FLAGS = {
     "nnodes": "give --nodes",
     "rdzv_endpoint": "give --etcd",
     "rdzv_id": "the id is the JobSet's",
@@ -36,8 +37,10 @@ _SETTLED = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RenderRequest:
+    """The job that is to be rendered."""
+
     flags: Namespace  # of `render`
     run: Namespace  # of `phalanx-run`, as each pod will read them
     command: list[str]
@@ -48,6 +51,7 @@ class RenderRequest:
 
     @property
     def pods(self) -> int:
+        """The number of pods, spares included."""
         return self.max_nodes + int(self.flags.spares)
 
     @property
@@ -57,12 +61,15 @@ class RenderRequest:
 
     @property
     def workers(self) -> int:
-        """On each pod; 0 if only the pod can tell."""
+        """The number of workers on each pod; 0 if only the pod can tell."""
         given = self.run.nproc_per_node
-        return int(given) if given.isdecimal() else int(self.flags.gpus) * (given in ("gpu", "auto"))
+        if given.isdecimal():
+            return int(given)
+        return int(self.flags.gpus) if given in ("gpu", "auto") else 0
 
     @property
     def shutdown_timeout(self) -> int:
+        """The pods' `--shutdown-timeout`, in seconds."""
         return int(self.run.shutdown_timeout)
 
     @property
@@ -72,29 +79,44 @@ class RenderRequest:
 
     @property
     def metrics_port(self) -> int | None:
+        """The port of `--metrics-port`; None if there is no fixed one."""
         port = (self.run.metrics_port or "").rpartition(":")[2]
         return int(port) if port.isdecimal() and 0 < int(port) < 65536 else None
 
 
-def order_of(flags: Namespace) -> RenderRequest:
-    command = flags.command[flags.command[:1] == ["--"] :]
+def request_of(flags: Namespace) -> RenderRequest:
+    """Check the flags of `render`, and those that it passes on to `phalanx-run`."""
+    command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     if not command:
         raise UsageError("name the script after `--`, behind any flags for phalanx-run")
     for text in (*command, *flags.env, *flags.volume, flags.cold_dir or ""):
-        if text.encode(errors="replace").decode() != text:
+        if _SURROGATE.search(text):
             raise UsageError(f"{text[:80]!r} is not UTF-8, as all text in a manifest must be")
     least, _, most = flags.nodes.partition(":")
     if not 0 < int(least) <= int(most or least) <= MAX_NODES:
         raise UsageError(f"--nodes must be N or MIN:MAX, with 1 <= MIN <= MAX <= {MAX_NODES}, not {flags.nodes!r}")
     env = _variables(flags)
-    order = RenderRequest(flags, _as_run(command, env), command, env, _volumes(flags), int(least), int(most or least))
+    request = RenderRequest(
+        flags=flags,
+        run=_parse_run_flags(command, env),
+        command=command,
+        env=env,
+        volumes=_volumes(flags),
+        min_nodes=int(least),
+        max_nodes=int(most or least),
+    )
     for check in (_check_name, _check_etcd, _check_cold_dir, _check_layout, _check_run):
-        check(order)
-    return order
+        check(request)
+    return request
+
+
+def pairs(texts: list[str]) -> dict[str, str]:
+    """The values of a repeated KEY=VALUE flag, as a dict."""
+    return {key: value for key, _, value in (text.partition("=") for text in texts)}
 
 
 def _variables(flags: Namespace) -> dict[str, str]:
-    """Variables, not flags, so that `phalanx status` has them too, and the user's flags win."""
+    """The pods' environment. Settings go there, so that `phalanx status` has them too and the user's flags win."""
     defaults = {
         "PET_NPROC_PER_NODE": str(flags.gpus or 1),
         "PET_SHUTDOWN_TIMEOUT": str(_TORCHRUN_SHUTDOWN_TIMEOUT),
@@ -128,7 +150,7 @@ def _variables(flags: Namespace) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """The pod's settings in place of this shell's."""
+    """Replace this shell's PET_* and PHALANX_* variables with the pod's, for the block."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("PET_", "PHALANX_"))}
     shown = {name: value for name, value in variables.items() if name.startswith("PET_")}
     os.environ.update(shown)
@@ -140,7 +162,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def _as_run(command: list[str], env: dict[str, str]) -> Namespace:
+def _parse_run_flags(command: list[str], env: dict[str, str]) -> Namespace:
     with _environment({name: env[name] for name in ("PET_NNODES", "PET_RDZV_ENDPOINT") if name in env}):
         bare = parse_flags(["script"])
     with _environment(env):
@@ -148,7 +170,7 @@ def _as_run(command: list[str], env: dict[str, str]) -> Namespace:
             run = parse_flags(command)
         except UsageError as error:
             raise UsageError(f"phalanx-run would refuse this: {error}") from None
-    for name, remedy in _SETTLED.items():
+    for name, remedy in _FORBIDDEN_FLAGS.items():
         if getattr(run, name) != getattr(bare, name):
             raise UsageError(f"a rendered JobSet takes no --{name.replace('_', '-')}: {remedy}")
     return run
@@ -164,17 +186,17 @@ def _volumes(flags: Namespace) -> dict[str, str]:
     return volumes
 
 
-def _check_name(order: RenderRequest) -> None:
-    suffix = f"-{REPLICATED_JOB}-0-{order.pods - 1}-abcde"
-    if len(order.flags.name + suffix) > _MAX_NAME:
+def _check_name(request: RenderRequest) -> None:
+    suffix = f"-{REPLICATED_JOB}-0-{request.pods - 1}-abcde"
+    if len(request.flags.name + suffix) > _MAX_NAME:
         raise UsageError(
-            f"--name may have {_MAX_NAME - len(suffix)} characters, not {len(order.flags.name)}: "
+            f"--name may have {_MAX_NAME - len(suffix)} characters, not {len(request.flags.name)}: "
             f"the last pod is called NAME{suffix}, and that may have {_MAX_NAME}"
         )
 
 
-def _check_etcd(order: RenderRequest) -> None:
-    flags = order.flags
+def _check_etcd(request: RenderRequest) -> None:
+    flags = request.flags
     with _environment({}):
         endpoint = Endpoint.parse(flags.etcd)
     if endpoint.embedded:
@@ -183,44 +205,44 @@ def _check_etcd(order: RenderRequest) -> None:
         raise UsageError("--etcd-ca-secret and --etcd-cert-secret are for TLS; give --etcd with etcds://")
 
 
-def _check_cold_dir(order: RenderRequest) -> None:
-    cold_dir = order.run.cold_dir
+def _check_cold_dir(request: RenderRequest) -> None:
+    cold_dir = request.run.cold_dir
     if cold_dir is None:
         for name in ("every", "resume", "keep"):
-            if getattr(order.run, f"cold_{name}") is not None:
+            if getattr(request.run, f"cold_{name}") is not None:
                 raise UsageError(f"--cold-{name} needs --cold-dir")
     elif "://" not in cold_dir and not any(
-        map(PurePosixPath(os.path.normpath(cold_dir)).is_relative_to, order.volumes)
+        map(PurePosixPath(os.path.normpath(cold_dir)).is_relative_to, request.volumes)
     ):
         raise UsageError(f"--cold-dir {cold_dir} is on no --volume, so each pod would have its own and lose it")
 
 
-def _check_layout(order: RenderRequest) -> None:
-    flags, run = order.flags, order.run
+def _check_layout(request: RenderRequest) -> None:
+    flags, run = request.flags, request.run
     if flags.gang_policy and not flags.gang:
         raise UsageError("--gang-policy needs --gang")
     if flags.gang and flags.topology_levels:
         raise UsageError("--topology-levels cannot go with --gang; name the labels in a --gang-policy, which both use")
     if flags.gang and flags.share_nodes:
         raise UsageError("--share-nodes cannot go with --gang, which gives each pod a Node of its own")
-    if not order.workers:
+    if not request.workers:
         if flags.gang or run.nproc_per_node not in ("auto", "cpu", "xpu"):
             raise UsageError(f"--nproc-per-node {run.nproc_per_node}: give a number of workers, 1 or more")
-    elif not Layout(order.workers, run.tp, run.pp).templates(order.min_nodes, order.max_nodes):
+    elif not Layout(request.workers, run.tp, run.pp).templates(request.min_nodes, request.max_nodes):
         grid = f"--tp {run.tp} x --pp {run.pp}"
         raise UsageError(
-            f"--nodes {flags.nodes} with {order.workers} workers on each is not a whole multiple of {grid}"
+            f"--nodes {flags.nodes} with {request.workers} workers on each is not a whole multiple of {grid}"
         )
 
 
-def _check_run(order: RenderRequest) -> None:
-    conf = split_conf(order.run.rdzv_conf)
+def _check_run(request: RenderRequest) -> None:
+    conf = split_conf(request.run.rdzv_conf)
     if "password" in conf:
         raise UsageError("--rdzv-conf password would put a secret in the manifest; give --etcd-user-secret")
     parse_conf(conf)
-    if not 0 <= order.shutdown_timeout < 2**30:
-        raise UsageError(f"--shutdown-timeout cannot be {order.shutdown_timeout}")
-    if order.cold_timeout >= 2**30:
-        raise UsageError(f"--cold-timeout cannot be {order.cold_timeout}")
-    if order.metrics_port == order.flags.probe_port:
-        raise UsageError(f"--metrics-port {order.metrics_port} is the probes'; give --probe-port another")
+    if not 0 <= request.shutdown_timeout < 2**30:
+        raise UsageError(f"--shutdown-timeout cannot be {request.shutdown_timeout}")
+    if request.cold_timeout >= 2**30:
+        raise UsageError(f"--cold-timeout cannot be {request.cold_timeout}")
+    if request.metrics_port == request.flags.probe_port:
+        raise UsageError(f"--metrics-port {request.metrics_port} is the probes'; give --probe-port another")

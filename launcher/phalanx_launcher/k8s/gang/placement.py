@@ -11,7 +11,7 @@ from phalanx_train.topology.tree import NVLINK
 
 
 def choose(tree: Tree, free: Iterable[str], want: GangRequest) -> list[Node] | None:
-    """The members at the lowest level that there is room at, and then the spares, as near to them as can be."""
+    """Nodes for a gang, or None: members in the lowest domain that has room, then spares as near as can be."""
     cluster, block = _cluster(tree, free, want), want.layout.block
     room, blocks = cluster.capacities(1), cluster.capacities(block)
     lowest: dict[Domain, int] = {}  # the level that the members would have, within each domain that can hold them
@@ -27,13 +27,15 @@ def choose(tree: Tree, free: Iterable[str], want: GangRequest) -> list[Node] | N
     cluster.take(nodes)
     for spare in range(want.spares):  # spread over the gang, since a TP block can use only those of its NVLink domain
         near = tree.home[nodes[spare * want.most // want.spares]]
-        nodes.append(next(node for each in near.upwards() for node in cluster.free_in(each) if _may(cluster, node)))
+        nodes.append(
+            next(node for each in near.upwards() for node in cluster.free_in(each) if _is_unreserved(cluster, node))
+        )
         cluster.take(nodes[-1:])
     return [tree.nodes[node] for node in nodes]
 
 
 def shortfall(tree: Tree, free: Iterable[str], want: GangRequest) -> str:
-    """The cause, for a gang that `choose` has refused."""
+    """Why `choose` has found no nodes."""
     cluster = _cluster(tree, free, want)
     if not place(cluster, Layout(), want.size, want.size):
         return why_not(cluster, Layout(), want.size, want.size)
@@ -45,14 +47,14 @@ def shortfall(tree: Tree, free: Iterable[str], want: GangRequest) -> str:
 def replace_nodes(
     tree: Tree, free: Iterable[str], want: GangRequest, gang: Sequence[Node], lost: Sequence[str], more: int
 ) -> tuple[dict[str, Node], list[Node]]:
-    """By lost node its heir, for as many as have one; and up to `more` nodes besides. Both may be of the reserves.
+    """A replacement for each lost node that can have one, and up to `more` further nodes. Both may use the reserves.
 
-    A bound pod cannot move, so this asks only for spares. Whether the job then moves a TP block is its engine's affair.
+    A bound pod cannot move, so this asks only for spares. Whether the job then moves a TP block is up to its engine.
     """
     tree = Tree((tree.nodes | {node.name: node for node in gang}).values())
     before = Placement(tree, tuple(node.name for node in gang))
-    fence = Domain(tree.home[gang[0].name].path[: want.depth])
-    cluster = Cluster(tree, (node for node in free if node in tree.home and fence.holds(tree.home[node])))
+    boundary = Domain(tree.home[gang[0].name].path[: want.depth])
+    cluster = Cluster(tree, (node for node in free if node in tree.home and boundary.holds(tree.home[node])))
     repair = replan(cluster, before, Layout(), lost, least=1, workload=None) if lost else None
     holes, replacements = list(lost), {}
     for replacement in (node for node in repair.placement.nodes if node in cluster.free) if repair else ():
@@ -75,11 +77,11 @@ def _cluster(tree: Tree, free: Iterable[str], want: GangRequest) -> Cluster:
 
 
 def _within(cluster: Cluster, domain: Domain) -> Cluster:
-    """A wider domain's reserve is met first by its free nodes outside this one."""
+    """The part of the cluster in `domain`. A wider domain's reserve is met first by its free nodes outside."""
     outside = {wider: cluster.counts[wider] - cluster.counts[domain] for wider in domain.upwards()}
     spares = {each: max(0, kept - outside.get(each, 0)) for each, kept in cluster.spares.items()}
     return Cluster(cluster.tree, cluster.free_in(domain), spares)
 
 
-def _may(cluster: Cluster, node: str) -> bool:
+def _is_unreserved(cluster: Cluster, node: str) -> bool:
     return all(cluster.counts[each] > cluster.spares.get(each, 0) for each in cluster.tree.home[node].upwards())

@@ -1,9 +1,12 @@
-"""Every request that the controller makes of the API server. k8s/controller/ grants these, and no more."""
+"""The controller's requests and watches of the API server. k8s/controller/ grants these, and no more."""
 
+import asyncio
+import contextlib
+import logging
 import os
 import ssl
 from collections.abc import AsyncIterable, Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import httpx2
 import msgspec
@@ -34,18 +37,29 @@ _NAME = "phalanx-gang-controller"
 
 # httpx breaks a watch's lines at U+0085, which any annotation may hold; a list then reads the object whole.
 FAILURES = httpx2.HTTPError, ssl.SSLError, msgspec.DecodeError, ConfigError
+log = logging.getLogger(__name__)
+
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_WATCH_SECONDS = 120  # a connection that has died in silence looks like one with no changes
 
 
 # Plain mappings, since with lightkube's models one object that they cannot read would fail a whole list.
 class Nodes(GenericGlobalResource):
+    """The resource of Nodes."""
+
     _api_info = create_api_info("", "v1", "Node", "nodes")
 
 
 class Pods(GenericNamespacedResource):
+    """The resource of Pods."""
+
     _api_info = create_api_info("", "v1", "Pod", "pods")
 
 
 class Events(GenericNamespacedResource):
+    """The resource of Events."""
+
     _api_info = create_api_info("", "v1", "Event", "events")
 
 
@@ -61,14 +75,18 @@ def code_of(error: BaseException) -> int:
 
 
 def is_expired(error: BaseException) -> bool:
+    """Whether a watch's version is too old, so that a new list is needed."""
     return code_of(error) == httpx2.codes.GONE
 
 
 def explain(error: BaseException) -> str:
+    """An error in one line."""
     return str(error).partition("\n")[0] or type(error).__name__
 
 
 class ApiServer:
+    """The controller's client of the Kubernetes API server."""
+
     def __init__(self, kubeconfig: str | None) -> None:
         """Without a `kubeconfig`, as the pod's service account: never as whoever ~/.kube/config happens to name."""
         if not kubeconfig and "KUBERNETES_SERVICE_HOST" not in os.environ:
@@ -84,19 +102,21 @@ class ApiServer:
             raise UsageError(f"cannot use {kubeconfig or 'the service account'}: {explain(error)}") from None
 
     async def aclose(self) -> None:
+        """Close the connections."""
         await self._client.close()
 
     async def read(self, kind: Any, keep: Callable[[Json], T | None], **where: Any) -> tuple[dict[str, T], str]:
-        """By uid, what `keep` makes of each object as it is now; and the version to watch from."""
+        """List a kind. Returns what `keep` makes of each object, by uid, and the version to watch from."""
         pages = self._client.list(kind, chunk_size=PAGE, **(_everywhere(kind) | where))
         kept = {each["metadata"]["uid"]: item async for each in pages if (item := keep(each)) is not None}
         return kept, pages.resourceVersion
 
     def watch(self, kind: Any, version: str) -> AsyncIterable[tuple[str, Json]]:
+        """The changes to a kind after `version`, each as its type and its object."""
         return self._client.watch(kind, resource_version=version, **_everywhere(kind))  # type: ignore[no-any-return]
 
     async def pin(self, pod: Pod, node: str, levels: tuple[str, ...]) -> None:
-        """One write pins the pod and lifts its gate. A gated pod's terms may only be added to, unless empty."""
+        """Pin a pod and lift its gate, in one write. A gated pod's terms may only be added to, unless empty."""
         name = Requirement("metadata.name", "In", (node,))
         terms = [
             term if term == Term() else Term(term.match_expressions, (*term.match_fields, name))
@@ -111,23 +131,27 @@ class ApiServer:
         await self._client.patch(Pods, pod.name, patch, namespace=pod.namespace, patch_type=PatchType.MERGE)
 
     async def release(self, pod: Pod) -> None:
+        """Lift a pod's gate without pinning it."""
         patch = {"metadata": {"resourceVersion": pod.version}, "spec": {"schedulingGates": None}}
         await self._client.patch(Pods, pod.name, patch, namespace=pod.namespace, patch_type=PatchType.MERGE)
 
     async def evict(self, pod: Pod) -> None:
-        """Not a deletion: this marks the pod as disrupted, which a Job's failure policy can ignore."""
+        """Evict a pod. Unlike a deletion, that marks it as disrupted, which a Job's failure policy can ignore."""
         options = DeleteOptions(preconditions=Preconditions(uid=pod.uid))
         eviction = PodResource.Eviction(metadata=ObjectMeta(name=pod.name), deleteOptions=options)
         await self._client.create(eviction, pod.name, namespace=pod.namespace)
 
-    async def show(self, claim: GangClaim, status: object) -> None:
+    async def set_status(self, claim: GangClaim, status: object) -> None:
+        """Merge `status` into a claim's, unless the claim has changed since it was read."""
         patch = {"metadata": {"resourceVersion": claim.version}, "status": status}
         await self._client.patch(
             Claims.Status, claim.name, patch, namespace=claim.namespace, patch_type=PatchType.MERGE
         )
 
-    async def tell(self, claim: GangClaim, key: str, reason: str, message: str, warning: bool, timestamp: str) -> None:
-        """An Event. It is named by `key`, so that of two replicas one is refused."""
+    async def create_event(
+        self, claim: GangClaim, key: str, reason: str, message: str, warning: bool, timestamp: str
+    ) -> None:
+        """Create an Event on a claim. It is named by `key`, so that two replicas make only one."""
         subject = {"apiVersion": f"{GROUP}/{VERSION}", "kind": "GangClaim", "name": claim.name, "uid": claim.uid}
         event = Events(
             metadata=ObjectMeta(name=f"{claim.uid}.{key}.{reason}".lower(), namespace=claim.namespace),
@@ -147,6 +171,58 @@ class ApiServer:
         except httpx2.HTTPStatusError as error:
             if code_of(error) != httpx2.codes.CONFLICT:
                 raise
+
+
+class Reflector(Generic[T]):
+    """A local copy of one kind of Kubernetes object, which a watch keeps current."""
+
+    def __init__(self, server: ApiServer, kind: Any, keep: Callable[[Json], T | None], changed: Callable[[], None]):
+        self.items: dict[str, T] = {}
+        """By uid: what `keep` makes of each object."""
+        self.current = False
+        self.changes = 0
+        self._server, self._kind, self._keep, self._changed = server, kind, keep, changed
+
+    async def run(self) -> None:
+        """List, then watch, and list again after any failure.
+
+        lightkube would go on from an expired version without a list, and so miss the deletions in between.
+        """
+        pause, last_warning = _FIRST_PAUSE, ""
+        while True:
+            try:
+                self.items, version = await self._server.read(self._kind, self._keep)
+                self.current = True
+                self._notify()
+                while True:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_WATCH_SECONDS):
+                            async for event, changed in self._server.watch(self._kind, version):
+                                self._apply(event, changed)
+                                version, pause, last_warning = changed["metadata"]["resourceVersion"], _FIRST_PAUSE, ""
+                    pause = _FIRST_PAUSE
+            except FAILURES as error:
+                self.current = False
+                if is_expired(error):
+                    log.debug("the watch of %s has expired", self._kind.__name__)
+                elif last_warning != (last_warning := explain(error)):
+                    log.warning("cannot follow %s, and will try again: %s", self._kind.__name__, last_warning)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _apply(self, event: str, changed: Json) -> None:
+        uid, item = changed["metadata"]["uid"], None if event == "DELETED" else self._keep(changed)
+        if item == self.items.get(uid):
+            return
+        if item is None:
+            del self.items[uid]
+        else:
+            self.items[uid] = item
+        self._notify()
+
+    def _notify(self) -> None:
+        self.changes += 1
+        self._changed()
 
 
 def _everywhere(kind: Any) -> dict[str, str]:
