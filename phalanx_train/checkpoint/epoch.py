@@ -17,7 +17,6 @@ from phalanx_train.checkpoint.fetch import (
     holders_of,
     replicated_ranks,
 )
-from phalanx_train.checkpoint.last_step import why_unsaveable
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Finish, Vote
 from phalanx_train.checkpoint.pacer import Pacer
 from phalanx_train.checkpoint.restore_cache import RestoreCache
@@ -29,6 +28,7 @@ from phalanx_train.engine.membership import Membership
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.net.peers import Pool
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer
+from phalanx_train.protocol.sealing import why_unsaveable
 from phalanx_train.store.types import StoreLostError
 from phalanx_train.util.aio import Tasks
 
@@ -136,10 +136,11 @@ class EpochCheckpointer:
         reports = self._finished.values()
         if len(reports) < len(self._job.members):
             return ""
-        if problem := why_unsaveable(reports):
+        steps = {rank: step for each in reports for rank, step in each.steps.items()}
+        checksums = {rank: checksum for each in reports for rank, checksum in each.checksums.items()}
+        if problem := why_unsaveable(steps, checksums):
             return problem
         if self.sealer and (step := max(report.steps.values())):
-            checksums = {rank: checksum for each in reports for rank, checksum in each.checksums.items()}
             await self.sealer.seal_last(Checkpoint(self._job.epoch, step), checksums)
         return ""
 

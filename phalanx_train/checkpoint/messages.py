@@ -5,10 +5,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from phalanx_train.checkpoint.vault import Retention
 from phalanx_train.ipc.link import Rank, Size
 from phalanx_train.net.streams import MAX_STREAMS
 from phalanx_train.protocol.records import Checkpoint
+from phalanx_train.protocol.sealing import Retention
 from phalanx_train.shards.buffer import MAX_SHARD_BYTES
 
 

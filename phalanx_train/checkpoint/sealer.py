@@ -1,136 +1,119 @@
-"""Gathers one epoch's acknowledgements, on its first member, and seals each complete checkpoint."""
+"""The sealer, which runs on an epoch's first member: it gathers acknowledgements, and seals complete snapshots.
+
+This is its I/O and its waits. The decisions are in `protocol/sealing.py`.
+"""
 
 import asyncio
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Callable
 
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Vote
-from phalanx_train.checkpoint.vault import Retention, Vault
+from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.membership import Membership
-from phalanx_train.protocol import agent as actions
+from phalanx_train.protocol import sealing
 from phalanx_train.protocol.records import Checkpoint, Job
+from phalanx_train.protocol.sealing import Action, Retention, SealerState
 from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.types import Span, StoreFullError, StoreUnavailableError
 from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)
 
-_OVERDUE = 60.0  # seconds
+_OVERDUE = 60.0  # seconds after which a missing shard is reported
 
 
 class Sealer:
-    """At most one seal is in doubt at a time, so a vault never has to keep more than two checkpoints."""
+    """Answers the members' requests in one epoch. A call that waits raises `StaleEpochError` if the epoch ends."""
 
     def __init__(
         self, membership: Membership, vault: Vault, job: Job, tasks: Tasks, cold_is_due: Callable[[], bool]
     ) -> None:
-        self.epoch = job.epoch
-        self.last_step = math.inf  # after which a planned move halts the workers
         self._membership = membership
+        self._notifier = membership.notifier
         self._vault = vault
+        self._job = job
         self._tasks = tasks
-        self._world_size = job.world_size
-        self._rounds: defaultdict[Checkpoint, dict[int, str]] = defaultdict(dict)
-        self._keep = Retention(Checkpoint(job.epoch, 0), job.restore)
-        self._sealed = job.restore
-        self._doubtful: Checkpoint | None = None
-        self._unanswered = False
-        self._largest = 0
-        self._abandoned = Checkpoint(job.epoch, 0)  # no snapshot up to this one is waited for
-        self._members = len(job.members)
-        self._votes: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by round, and then by member
         self._cold_is_due = cold_is_due
-        self._archiving = False  # some node has said so, of the snapshot that is being settled
+        self._state = sealing.initial(job)
+        self._votes: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by round, and then by member
+
+    def halt_after(self, step: int) -> None:
+        """A planned move halts the workers after `step`, so that step's snapshot must not be skipped."""
+        self._update(sealing.halt_after(self._state, step))
 
     def has_settled(self, step: int) -> bool:
         """Whether all that can be sealed up to `step` has been."""
-        return self._keep.as_of.step >= step and not self._doubtful
+        return sealing.has_settled(self._state, step)
 
     async def vote(self, request: Vote) -> int:
-        """The greatest value of the round, once it is complete."""
-        votes = self._votes[request.round]
+        """The greatest value of the round, once every member has voted."""
+        votes, members = self._votes[request.round], len(self._job.members)
         votes[request.member] = request.value
         self._votes.pop(request.round - 2, None)  # every member has had its answer
-        if len(votes) == self._members:
-            self._membership.notifier.ring()
-        await self._membership.notifier.until(lambda: len(votes) == self._members or self._vault.over >= self.epoch)
-        self._vault.check(self.epoch)
+        if len(votes) == members:
+            self._notifier.ring()
+        await self._until(lambda: len(votes) == members)
         return max(votes.values())
 
     async def acknowledge(self, request: Acknowledge | Abandon) -> Retention:
-        """Return once the snapshot is settled: sealed, abandoned, or passed over because the store is away."""
-        checkpoint = request.checkpoint
-        if checkpoint > self._keep.as_of:
-            if checkpoint not in self._rounds:
-                self._tasks.spawn(self._settle(checkpoint, self._rounds[checkpoint]))
-            if isinstance(request, Abandon):
-                self._abandoned = max(self._abandoned, checkpoint)
-            else:
-                self._largest = max(self._largest, request.largest)
-                self._archiving |= request.archiving
-                self._rounds[checkpoint] |= {r: c for r, c in request.checksums.items() if r < self._world_size}
-            self._membership.notifier.ring()
-        await self._membership.notifier.until(lambda: self._keep.as_of >= checkpoint or self._vault.over >= self.epoch)
-        self._vault.check(self.epoch)
-        return self._keep
+        """Return once the snapshot is settled: sealed, abandoned, or skipped because the store is down."""
+        before, checkpoint = self._state, request.checkpoint
+        if isinstance(request, Abandon):
+            self._update(sealing.abandon(before, checkpoint))
+        else:
+            self._update(sealing.acknowledge(before, checkpoint, request.checksums, request.largest, request.archiving))
+        if checkpoint in self._state.snapshots and checkpoint not in before.snapshots:
+            self._tasks.spawn(self._settle(checkpoint))
+        await self._until(lambda: sealing.is_settled(self._state, checkpoint))
+        return self._state.keep
 
     async def seal_last(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:
-        """Seal the step at which every worker has succeeded, even if it was passed over or abandoned before."""
-        notifier = self._membership.notifier
-        await notifier.until(lambda: not self._doubtful or self._vault.over >= self.epoch)
-        self._vault.check(self.epoch)
-        if self._sealed < checkpoint:
-            self._doubtful, self._keep = checkpoint, Retention(checkpoint, self._sealed, checkpoint)
-            self._tasks.spawn(self._seal(checkpoint, checksums))
-        await notifier.until(lambda: self._sealed >= checkpoint or self._vault.over >= self.epoch)
-        self._vault.check(self.epoch)
+        """Seal the step at which every worker has succeeded, and return once that is in the store."""
+        await self._until(lambda: not self._state.pending)
+        self._update(sealing.submit_last(self._state, checkpoint, checksums))
+        if self._state.pending:
+            self._tasks.spawn(self._seal(checkpoint))
+        await self._until(lambda: self._state.sealed >= checkpoint)
 
-    async def _settle(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:
-        notifier = self._membership.notifier
+    def _update(self, state: SealerState) -> None:
+        self._state = state
+        self._notifier.ring()
 
-        def is_complete() -> bool:
-            return len(checksums) == self._world_size
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        await self._notifier.until(lambda: condition() or self._vault.over >= self._job.epoch)
+        self._vault.check(self._job.epoch)
 
-        def is_decided() -> bool:
-            return is_complete() or checkpoint <= max(self._abandoned, self._keep.as_of)
+    async def _settle(self, checkpoint: Checkpoint) -> None:
+        """Take one snapshot from its first acknowledgement to its answer."""
 
-        if not await notifier.until(is_decided, _OVERDUE):
-            late = min(set(range(self._world_size)) - checksums.keys())
+        def action() -> Action | None:
+            return sealing.next_action(self._state, checkpoint, bool(self._membership.agent_lease.outage))
+
+        if not await self._notifier.until(lambda: not sealing.awaits_shards(self._state, checkpoint), _OVERDUE):
+            late = min(set(range(self._job.world_size)) - self._state.snapshots[checkpoint].checksums.keys())
             log.warning("step %d still lacks rank %d's shard; does every rank call commit()?", checkpoint.step, late)
-            await notifier.until(is_decided)
-        if checkpoint.step >= self.last_step:  # no later snapshot would make up for it
-            await notifier.until(lambda: not self._doubtful)
-        # Vaults may already have reused the slots of a snapshot that a later one has overtaken.
-        if self._doubtful is None and is_complete() and checkpoint > self._keep.as_of:
-            self._doubtful, self._unanswered = checkpoint, False
-            self._tasks.spawn(self._seal(checkpoint, checksums))
-            # Rule 8: while the store is away, training goes on and seals pause.
-            await notifier.until(lambda: not self._doubtful or self._unanswered or self._membership.agent_lease.outage)
-        del self._rounds[checkpoint]
-        cold = self._sealed == checkpoint and not self._archiving and self._cold_is_due()
-        self._keep = Retention(max(checkpoint, self._keep.as_of), self._sealed, self._doubtful, cold)
-        self._archiving = False
-        notifier.ring()
+        while await self._notifier.until(action) and action() is Action.SEAL:
+            self._update(sealing.submit(self._state, checkpoint))
+            self._tasks.spawn(self._seal(checkpoint))
+        self._update(sealing.settle(self._state, checkpoint, self._cold_is_due()))
 
-    async def _seal(self, checkpoint: Checkpoint, checksums: dict[int, str]) -> None:
-        """Try until the seal is known to be in the store. If the epoch ends first, this is cancelled."""
-        membership = self._membership
+    async def _seal(self, checkpoint: Checkpoint) -> None:
+        """Send the pending seal until it is known to be in the store. If the epoch ends first, this is cancelled."""
+        membership, has_failed = self._membership, False
         while True:
             watcher = membership.watcher
             try:
-                if txn := actions.seal(membership.keys, watcher, checkpoint, checksums, self._sealed, self._largest):
+                if txn := sealing.transaction(self._state, membership.keys, watcher):
                     if await membership.store.transact(txn):
                         break
                     if (await membership.store.read(Span(membership.keys.seal(checkpoint)))).entries:
                         break  # an earlier attempt landed
                 await membership.notifier.until(lambda: membership.watcher is not watcher, 1.0)  # noqa: B023
             except StoreUnavailableError as error:
-                if isinstance(error, StoreFullError) and not self._unanswered:
+                if isinstance(error, StoreFullError) and not has_failed:
                     log.warning("%s; workers go on, and seals pause until it is compacted", error)
-                self._unanswered = True
-                membership.notifier.ring()
+                has_failed = True
+                self._update(sealing.unanswered(self._state))
                 await asyncio.sleep(RETRY_INTERVAL)
-        self._sealed, self._doubtful = checkpoint, None
-        membership.notifier.ring()
+        self._update(sealing.landed(self._state))

@@ -34,7 +34,7 @@ from phalanx_train.checkpoint.messages import (
     Streams,
     Vote,
 )
-from phalanx_train.checkpoint.vault import Retention, Slot, Vault, VaultFullError
+from phalanx_train.checkpoint.vault import Slot, Vault, VaultFullError
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.net import streams
 from phalanx_train.net.address import Address
@@ -42,6 +42,7 @@ from phalanx_train.net.frames import BadMessageError, Connection
 from phalanx_train.net.peers import HANDSHAKE_TIMEOUT, Pool
 from phalanx_train.net.replica_network import ReplicaNetwork
 from phalanx_train.protocol.records import Checkpoint, Peer
+from phalanx_train.protocol.sealing import Retention
 from phalanx_train.shards.buffer import MAX_HEADER_BYTES, Buffer
 from phalanx_train.util.aio import Notifier
 

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from msgspec import Struct
-
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol.records import START, Checkpoint, Holding
+from phalanx_train.protocol.sealing import Retention
 from phalanx_train.shards.buffer import Buffer
 
 SLOTS_PER_RANK = 3
@@ -14,15 +13,6 @@ SLOTS_PER_RANK = 3
 
 class VaultFullError(OSError):
     """Every slot of the rank is kept or being written. That passes when a transfer ends."""
-
-
-class Retention(Struct, frozen=True, array_like=True):
-    """The sealer's word on what a vault must not overwrite."""
-
-    as_of: Checkpoint  # the snapshot that this settles
-    sealed: Checkpoint  # the newest known to be sealed
-    doubtful: Checkpoint | None = None  # one whose seal may have landed without an answer
-    cold: bool = False  # `sealed` is to go to the cold tier
 
 
 @dataclass(eq=False)

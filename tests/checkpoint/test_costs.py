@@ -5,8 +5,9 @@ import os
 import pytest
 
 from phalanx_train.checkpoint import memory, pacer
-from phalanx_train.checkpoint.vault import Retention, Vault
+from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.protocol.records import Checkpoint
+from phalanx_train.protocol.sealing import Retention
 from phalanx_train.shards.buffer import Buffer
 
 

@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx_train import StaleEpochError
-from phalanx_train.checkpoint.vault import Retention, Vault
+from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.protocol.records import START, Checkpoint
+from phalanx_train.protocol.sealing import Retention
 
 SIZE = 4096
 

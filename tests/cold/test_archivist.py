@@ -13,8 +13,6 @@ from phalanx_train.checkpoint.cold.launch import Request, step_of
 from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.cold.takeover import take
 from phalanx_train.checkpoint.cold.writer import SHARDS_AT_ONCE, ColdWriter, UnsavedError, retry_pause
-from phalanx_train.checkpoint.last_step import why_unsaveable
-from phalanx_train.checkpoint.messages import Finish
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.protocol.records import Checkpoint, Job, Peer, Phase, Seal, Spec
 from phalanx_train.util.aio import Tasks
@@ -160,18 +158,3 @@ def test_a_routine_write_of_the_last_step_is_not_made_twice(tmp_path):
 )
 def test_the_pause_before_a_retry(failures, elapsed, timeout, pause):
     assert retry_pause(failures, elapsed, timeout) == pause
-
-
-@pytest.mark.parametrize(
-    ("steps", "saved", "problem"),
-    [
-        ((7, 7, 7), (0, 1, 2), ""),
-        ((0, 0, 0), (), ""),
-        ((7, 7, 7), (0, 2), "rank 1 has no snapshot of its last step, 7"),
-        ((7, 9, 7), (0, 1, 2), "rank 1 committed step 9, and rank 0 stopped at step 7"),
-        ((7, 7, 0), (0, 1), "rank 2 stopped at step 0"),
-    ],
-)
-def test_whether_the_last_step_can_be_sealed(steps, saved, problem):
-    reports = [Finish(1, rank, {rank: step}, {rank: "x"} if rank in saved else {}) for rank, step in enumerate(steps)]
-    assert problem in why_unsaveable(reports) and bool(why_unsaveable(reports)) == bool(problem)

@@ -1,13 +1,12 @@
-"""A simulated agent's part in checkpoints, around a production `Vault`."""
+"""A simulated agent's part in checkpoints, around the production `Vault` and the sealer's own decisions."""
 
 import contextlib
 import math
-from collections import defaultdict
 
 from phalanx_train.checkpoint.fetch import holders_of, inherited_ranks, lenders_of
-from phalanx_train.checkpoint.vault import Retention, Vault
+from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.protocol import agent as actions
+from phalanx_train.protocol import sealing
 from phalanx_train.protocol.records import Checkpoint, Fault
 from phalanx_train.store.types import Span, StoreUnavailableError
 from tests.simulation.referee import require
@@ -24,7 +23,7 @@ class Shards:
         self.job, self.step, self._unsettled = job, job.restore.step, None
         self._gate = math.inf  # the last step that the workers may take; 0 while it is closed
         self._ranks = job.ranks(self._agent.peer)
-        self.sealer = Sealer(self._agent, job)
+        self.sealer = sealing.initial(job)  # only the first member's is told anything
 
     def stock(self):
         """Fetch what the epoch restores. Failing that, ask for another epoch."""
@@ -71,9 +70,9 @@ class Shards:
             agent.update(bid=Checkpoint(job.epoch, reached + 1))
             return True
         if move.step and not self._gate:
-            self._gate = move.step
+            self._gate, self.sealer = move.step, sealing.halt_after(self.sealer, move.step)
             return True
-        if not move.step or not self.sealer.has_settled(move.step) or not agent.propose(Fault.MOVE):
+        if not move.step or not sealing.has_settled(self.sealer, move.step) or not agent.propose(Fault.MOVE):
             return False
         self._world.referee.judge_handover(agent, Checkpoint(job.epoch, move.step))
         return True
@@ -98,7 +97,14 @@ class Shards:
         return True
 
     def seal(self, fate):
-        return bool(self.job) and self.sealer.seal(fate)
+        """Do what the sealer can without waiting, with at most one attempt at the store."""
+        if not self.job:
+            return False
+        before = self.sealer
+        self._advance_sealer()
+        sent = bool(self.sealer.pending) and self._send_seal(fate)
+        self._advance_sealer()
+        return sent or self.sealer != before
 
     def rot(self, index):
         shards = [(rank, held.checkpoint) for held in self.vault.holdings() for rank in held.checksums]
@@ -119,14 +125,33 @@ class Shards:
         first.vault.check(checkpoint.epoch)
         if not first.job or first.job.epoch != checkpoint.epoch:
             return False
-        if first.sealer.keep.as_of >= checkpoint:
+        if sealing.is_settled(first.sealer, checkpoint):
             self.vault.settle(first.sealer.keep)
             self._unsettled = None
             return True
-        told = first.sealer.rounds[checkpoint]
-        news = self._ranks[0] not in told
-        told |= {rank: _checksum(checkpoint, rank) for rank in self._ranks}
-        return news
+        before, checksums = first.sealer, {rank: _checksum(checkpoint, rank) for rank in self._ranks}
+        first.sealer = sealing.acknowledge(before, checkpoint, checksums)
+        return first.sealer != before
+
+    def _advance_sealer(self):
+        for checkpoint in list(self.sealer.snapshots):
+            match sealing.next_action(self.sealer, checkpoint, store_is_down=not self._agent.connected):
+                case sealing.Action.SEAL:
+                    self.sealer = sealing.submit(self.sealer, checkpoint)
+                case sealing.Action.SETTLE:
+                    self.sealer = sealing.settle(self.sealer, checkpoint, cold_is_due=False)
+
+    def _send_seal(self, fate):
+        agent, world = self._agent, self._world
+        if not agent.connected or not (txn := sealing.transaction(self.sealer, agent.keys, agent.record_cache.job)):
+            return False
+        key = agent.keys.seal(self.sealer.pending.checkpoint)
+        try:
+            if world.line.send(txn, fate) or world.store.read(Span(key)).entries:
+                self.sealer = sealing.landed(self.sealer)
+        except StoreUnavailableError:
+            self.sealer = sealing.unanswered(self.sealer)
+        return True
 
     def _obtain(self, rank):
         job = self.job
@@ -153,43 +178,6 @@ class Shards:
             yield
         except StaleEpochError:
             self.vault.fence(self.job.epoch)
-
-
-class Sealer:
-    def __init__(self, agent, job):
-        self.rounds, self.keep = defaultdict(dict), Retention(Checkpoint(job.epoch, 0), job.restore)
-        self._agent, self._world_size = agent, job.world_size
-        self._sealed, self._doubtful, self._checksums, self._unanswered = job.restore, None, {}, False
-
-    def has_settled(self, step):
-        return self.keep.as_of.step >= step and not self._doubtful
-
-    def seal(self, fate):
-        complete = next((name for name, told in self.rounds.items() if len(told) == self._world_size), None)
-        if complete and not self._doubtful:
-            self._doubtful, self._checksums, self._unanswered = complete, self.rounds[complete], False
-        tried = bool(self._doubtful) and self._try(fate)
-        if complete and (self._unanswered or complete != self._doubtful):
-            move = self._agent.job.move
-            if complete not in (self._doubtful, self._sealed) and move and move.step and complete.step >= move.step:
-                return tried  # a move's step waits for the doubt to end
-            del self.rounds[complete]
-            self.keep = Retention(complete, self._sealed, self._doubtful)
-            return True
-        return tried
-
-    def _try(self, fate):
-        agent, world = self._agent, self._agent.world
-        if not agent.connected:
-            self._unanswered = True
-            return False
-        txn = actions.seal(agent.keys, agent.record_cache.job, self._doubtful, self._checksums, self._sealed)
-        try:
-            if txn and (world.line.send(txn, fate) or world.store.read(Span(agent.keys.seal(self._doubtful))).entries):
-                self._sealed, self._doubtful = self._doubtful, None
-        except StoreUnavailableError:
-            self._unanswered = True
-        return bool(txn)
 
 
 def _checksum(checkpoint, rank):

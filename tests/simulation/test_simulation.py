@@ -9,7 +9,7 @@ import pytest
 
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.planner import replan
-from phalanx_train.protocol import agent, decide, decision, moves, reform, stops, succession
+from phalanx_train.protocol import agent, decide, decision, moves, reform, sealing, stops, succession
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Cause, Fault, Standing
 from phalanx_train.protocol.view import View
@@ -67,6 +67,7 @@ def test_a_seed_gives_the_same_history_in_every_process():
         (decision, "unchanged", lambda *_: ALWAYS, "EpochsRise"),
         (View, "no_new_claims", lambda _: [], "OneOwner"),
         (agent, "unchanged", unguarded_job, "SealsAreCurrent"),
+        (sealing, "is_complete", lambda *_: True, "SealsAreComplete"),
         (Vault, "check", lambda *_: None, "ZombiesAreInert"),
         (Keys, "seals_after", lambda *_: Span("nothing"), "NoDeadBranch"),
         (reform, "sources_of", lambda *_: None, "NoFalseLoss"),
@@ -80,7 +81,7 @@ def test_a_seed_gives_the_same_history_in_every_process():
         (decide, "hang", hang_at_the_first_stall, "EpochsEndForCause"),
         (stops, "_is_due", lambda _: True, "StopsLoseNoStep"),
         pytest.param(shards, "inherited_ranks", own_ranks, "ShardsCanBeHad", marks=pytest.mark.campaign),
-        pytest.param(shards.Sealer, "has_settled", lambda *_: True, "MovesLoseNoStep", marks=pytest.mark.campaign),
+        pytest.param(sealing, "has_settled", lambda *_: True, "MovesLoseNoStep", marks=pytest.mark.campaign),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -75,7 +75,7 @@ class Handover:
             self._notifier.ring()
             if not (sealer := self._checkpoints.sealer):
                 return
-            sealer.last_step = step
+            sealer.halt_after(step)
             await self._notifier.until(lambda: sealer.has_settled(step))
         membership.hand_over(move.node, move.detail)
 
