@@ -1,12 +1,12 @@
 """Where an epoch's workers get the shards that they restore from: the vaults, or the cold tier."""
 
-import asyncio
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol, TypeVar
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_delay, wait_chain, wait_fixed
 
 from phalanx_train.checkpoint.cold.store import ColdCheckpoint, ColdStore, DamagedError
 from phalanx_train.checkpoint.fetch import CheckpointError, lenders_of, obtain
@@ -21,20 +21,26 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_PAUSES = 0.1, 0.3, 0.7, 1.5, 3.1, 5.0  # seconds between tries at the cold tier. The last repeats
+
 
 class RestoreSource(Protocol):
-    """Its calls raise `CheckpointError` when the epoch cannot go on."""
+    """The checkpoint that an epoch restores. Its calls raise `CheckpointError` when the epoch cannot go on."""
 
     step: int
     ranks: int  # that saved it
     has_headers: bool  # that are cheaper to get than their shards
 
-    async def shard(self, rank: int) -> Buffer: ...
+    async def shard(self, rank: int) -> Buffer:
+        """The shard that a rank saved."""
 
-    async def header(self, rank: int) -> Buffer: ...
+    async def header(self, rank: int) -> Buffer:
+        """A buffer that begins with that shard's header, and may hold no more."""
 
 
 class FromVaults:
+    """A checkpoint in RAM, in this node's vault or in its peers'."""
+
     has_headers = True
 
     def __init__(self, vault: Vault, shard_client: ShardClient, job: Job, me: Peer) -> None:
@@ -45,10 +51,11 @@ class FromVaults:
         self._me = me
 
     async def shard(self, rank: int) -> Buffer:
+        """The vault's copy, which is fetched first if it has no good one."""
         return (await obtain(self._vault, self._shard_client, self._job, self._me, rank)).buffer
 
     async def header(self, rank: int) -> Buffer:
-        """So that a resized job's node need not hold every shard, only to see which of them it wants."""
+        """The header alone if possible, so that a resized job's node fetches only the shards that it needs."""
         job = self._job
         if slot := self._vault.find(rank, job.restore):
             return slot.buffer
@@ -60,6 +67,8 @@ class FromVaults:
 
 
 class FromColdTier:
+    """A checkpoint in the cold tier."""
+
     has_headers = True
 
     def __init__(self, job: Job, volume: ColdCheckpoint) -> None:
@@ -68,21 +77,29 @@ class FromColdTier:
         self._reader = ColdReader(job)
 
     async def shard(self, rank: int) -> Buffer:
+        """Read a shard, and check its checksum."""
         return await self._reader.read(self._volume.folder, lambda: self._volume.shard(rank))
 
     async def header(self, rank: int) -> Buffer:
+        """Read a shard's header alone."""
         header = await self._reader.read(self._volume.folder, lambda: self._volume.header(rank))
-        return await in_background(_holding, header)
+        return await in_background(_buffer_of, header)
 
 
-def _holding(data: bytes) -> Buffer:
+def _buffer_of(data: bytes) -> Buffer:
     buffer = Buffer(len(data))
     with open(buffer.fd, "wb", closefd=False) as file:  # a copy into its view would hold the GIL
         file.write(data)
     return buffer
 
 
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, OSError) and not isinstance(error, PermissionError)
+
+
 class ColdReader(NamedTuple):
+    """Reads the cold tier for a restore, and turns its failures into a `CheckpointError`."""
+
     job: Job
 
     async def choose(self, cold_store: ColdStore) -> str:
@@ -97,22 +114,36 @@ class ColdReader(NamedTuple):
         return ""
 
     def open(self, cold_store: ColdStore, folder: str) -> Awaitable[ColdCheckpoint]:
+        """Open the checkpoint in `folder`."""
         return self.read("", lambda: ColdCheckpoint(cold_store.place, folder))
 
     async def read(self, folder: str, attempt: Callable[[], T]) -> T:
-        """Wait out an outage. Damage to `folder` ends the epoch, so that the next restores an older one."""
-        began, pause = time.monotonic(), 0.0
-        while True:
-            try:
-                return await in_background(attempt)
-            except PhalanxError as error:
-                if folder and isinstance(error, DamagedError):
-                    raise CheckpointError(Fault.RETRY, str(error), spoilt=folder) from None
-                raise CheckpointError(Fault.ABORT, str(error)) from None
-            except OSError as error:
-                timeout = 0 if isinstance(error, PermissionError) else self.job.spec.join_timeout
-                if time.monotonic() - began >= timeout:
-                    raise CheckpointError(Fault.CUT_OFF, f"cannot read the cold tier: {error}") from None
-                if not pause:
-                    log.warning("cannot read the cold tier (%s); trying for up to %g s", error, timeout)
-            await asyncio.sleep(pause := min(2 * pause + 0.1, 5.0))
+        """Call `attempt` in a thread, and retry through an outage for up to the join timeout.
+
+        Damage to `folder` ends the epoch, so that the next one restores an older checkpoint.
+        """
+        timeout = self.job.spec.join_timeout
+
+        def warn_once(state: RetryCallState) -> None:
+            if state.attempt_number == 1 and state.outcome:
+                log.warning("cannot read the cold tier (%s); trying for up to %g s", state.outcome.exception(), timeout)
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(_may_pass),
+            wait=wait_chain(*map(wait_fixed, _PAUSES)),
+            stop=stop_after_delay(timeout),
+            before_sleep=warn_once,
+            reraise=True,
+        )
+        try:
+            # As a loop, so that tenacity never holds the result: its state is a cycle, which would keep a shard alive.
+            async for each_try in retrying:
+                with each_try:
+                    result = await in_background(attempt)
+        except PhalanxError as error:
+            if folder and isinstance(error, DamagedError):
+                raise CheckpointError(Fault.RETRY, str(error), spoilt=folder) from None
+            raise CheckpointError(Fault.ABORT, str(error)) from None
+        except OSError as error:
+            raise CheckpointError(Fault.CUT_OFF, f"cannot read the cold tier: {error}") from None
+        return result

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from phalanx_train.checkpoint.cold.launch import Launch, Request
 from phalanx_train.checkpoint.cold.registry import OwnerStatus
@@ -42,23 +43,27 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class AskCommand(Struct, tag=True):
-    """From the first member, before it claims the folder. Answered by `Intent`."""
+    """The first member asks each member this before it claims the folder. Answered by `Intent`."""
 
     salt: str
 
 
 class Intent(Struct, tag=True):
+    """A member's command and cold flags, and whether it has seen the job's claim already."""
+
     command: Command
     flags: str  # that the members must agree on
     sees_claim: bool
 
 
 class AwaitClaim(Struct, tag=True):
-    """To the first member. Answered by `Claimed`, once the folder is the job's."""
+    """Asks the first member to say when the folder is the job's. Answered by `Claimed`."""
 
 
 class Claimed(Struct, tag=True):
-    place: str
+    """Says that the job owns the cold folder, and where that is on the first member."""
+
+    location: str
 
 
 _INTENT = msgspec.msgpack.Decoder(Intent)
@@ -66,6 +71,8 @@ _CLAIMED = msgspec.msgpack.Decoder(Claimed)
 
 
 class Ownership:
+    """Claims or verifies the cold folder for one agent, and then watches that the job still owns it."""
+
     def __init__(self, membership: Membership, cold_store: ColdStore, request: Request) -> None:
         self._membership = membership
         self._cold_store = cold_store
@@ -75,10 +82,12 @@ class Ownership:
         self.refused = False  # this agent has stopped the job, for a fault in its command line
 
     def serve(self, peers: PeerServer) -> None:
+        """Answer the other agents' requests about the folder."""
         peers.route(AskCommand, self._tell_command)
         peers.route(AwaitClaim, self._tell_claim)
 
     def start(self) -> None:
+        """Begin in the background."""
         self._task = self._membership.tasks.spawn(self._run())
 
     async def confirmed(self, job: Job) -> None:
@@ -86,14 +95,14 @@ class Ownership:
         await self._membership.notifier.until(lambda: self._cold_store.launch or job.restore != START)
 
     async def catch_up(self) -> None:
-        """Before the last write. An agent that came as the job ended has not read the claim, and needs it to look."""
+        """Read the claim before the last write, if this agent came as the job ended and has not read it."""
         if not self._cold_store.launch:
             with contextlib.suppress(OSError, PhalanxError):  # the write says so, if there is anything to write
                 if (last := await in_background(self._cold_store.registry.last_launch)) and last.id == self._id:
                     self._cold_store.launch = last
 
     async def release(self) -> None:
-        """After the last write. Without this the folder is as safe, but a launch on another machine has to wait."""
+        """Unregister, after the last write. Otherwise a launch on another machine has to wait for a timeout."""
         if self._task:
             self._task.cancel()
             with contextlib.suppress(OSError, TimeoutError):
@@ -129,7 +138,7 @@ class Ownership:
         return self._membership.me in job.members and job.restore == START and not job.progressed
 
     async def _enter(self) -> Launch:
-        """Outages are waited out; up to the join timeout, if workers wait for this."""
+        """Claim or verify the folder. Outages are waited out; up to the join timeout, if workers wait for this."""
         membership, place = self._membership, self._cold_store.place
         failing_since, pause = 0.0, 0.0
         while True:
@@ -151,7 +160,7 @@ class Ownership:
             await asyncio.sleep(pause := min(2 * pause + 0.1, 5.0))
 
     async def _attempt(self, job: Job) -> Launch | None:
-        """None if the epoch ended first."""
+        """One try at `_enter`; None if the epoch ended first."""
         membership, cold_store, first = self._membership, self._cold_store, job.members[0]
 
         def is_over() -> bool:
@@ -162,7 +171,7 @@ class Ownership:
             return await self._adopt(last)
         if first != membership.me:
             claimed = await membership.notifier.unless(is_over, self._ask(job, first, AwaitClaim(), _CLAIMED))
-            return await self._verify(f"{first.node} has written to {claimed.place}") if claimed else None
+            return await self._verify(f"{first.node} has written to {claimed.location}") if claimed else None
         salt = last.salt if last else secrets.token_hex(16)
         if (intents := await membership.notifier.unless(is_over, self._gather(job, salt))) is None:
             return None
@@ -181,7 +190,7 @@ class Ownership:
         return await in_background(take, cold_store, self._id, number, self._request, commands, salt)
 
     async def _verify(self, witness: str) -> Launch:
-        """A network file system may take a moment to show another node's file."""
+        """Wait until the job's claim shows here. A network file system may take a moment to show a new file."""
         deadline = time.monotonic() + self._membership.job.spec.lease_ttl
         while not (last := await in_background(self._cold_store.registry.last_launch)) or last.id != self._id:
             if time.monotonic() > deadline:
@@ -208,19 +217,25 @@ class Ownership:
         return await asyncio.gather(*map(ask, job.members))
 
     async def _ask(self, job: Job, peer: Peer, request: Struct, reply: "msgspec.msgpack.Decoder[M]") -> M:
-        """A dead peer ends the epoch, and the caller cancels this."""
-        deadline = time.monotonic() + job.spec.join_timeout
+        """Ask a peer, retrying up to the join timeout. A dead peer ends the epoch, and the caller cancels this."""
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(OSError),
+            wait=wait_fixed(0.2),
+            stop=stop_after_delay(job.spec.join_timeout),
+            reraise=True,
+        )
+
+        async def ask(pool: Pool) -> M:
+            async with pool.connection(Address(peer.host, peer.port), peer.incarnation) as connection:
+                await connection.send(request)
+                return await connection.receive(reply)
+
         with contextlib.closing(Pool(self._membership.key)) as pool:
-            while True:
-                try:
-                    async with pool.connection(Address(peer.host, peer.port), peer.incarnation) as connection:
-                        await connection.send(request)
-                        return await connection.receive(reply)
-                except OSError as error:
-                    if time.monotonic() > deadline:
-                        problem = f"cannot reach {peer.node} at {peer.host}, port {peer.port} ({error!r})"
-                        raise InfrastructureError(problem) from None
-                await asyncio.sleep(0.2)
+            try:
+                return await retrying(ask, pool)
+            except OSError as error:
+                problem = f"cannot reach {peer.node} at {peer.host}, port {peer.port} ({error!r})"
+                raise InfrastructureError(problem) from None
 
     async def _intent(self, salt: str) -> Intent:
         command = await in_background(describe, self._membership.settings.script, salt)
@@ -234,7 +249,7 @@ class Ownership:
         await connection.send(Claimed(str(self._cold_store.place)))
 
     async def _watch(self) -> None:
-        """Raises `SupersededError` if another job takes the folder over while this one runs."""
+        """Answer pings. Raises `SupersededError` if another job takes the folder over while this one runs."""
         membership, registry = self._membership, self._cold_store.registry
 
         def is_ending() -> bool:
