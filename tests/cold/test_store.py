@@ -118,13 +118,6 @@ def test_saved_work_is_never_dropped_in_silence(cold_store):
         cold_store.newest(print)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_manifest_that_an_editor_has_saved_reads_the_same(cold_store, encoding):
-    manifest = manifest_of(cold_store)
-    manifest.write_text(manifest.read_text(), encoding, newline="\r\n")
-    assert newest(cold_store) == 2
-
-
 def test_any_manifest_gives_a_true_checkpoint_or_a_clear_error(cold_store):
     manifest = manifest_of(cold_store)
     text = manifest.read_bytes()

@@ -14,7 +14,6 @@ from phalanx_train.checkpoint.cold.launch import Launch, Listing, folder_name, h
 from phalanx_train.checkpoint.cold.registry import Registry
 from phalanx_train.errors import PhalanxError, UsageError
 from phalanx_train.shards.buffer import MAX_HEADER_BYTES, MAX_SHARD_BYTES, Buffer
-from phalanx_train.util.parsing import encoding_of
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -28,7 +27,7 @@ class DamagedError(PhalanxError):
 
 
 class ShardEntry(Struct, frozen=True):
-    """A shard. Its file's name follows from this, so a manifest cannot point anywhere."""
+    """A manifest's entry for one shard. The file's name follows from it, so a manifest cannot point elsewhere."""
 
     size: Annotated[int, Meta(gt=8, le=MAX_SHARD_BYTES)]
     xxh3: Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
@@ -39,11 +38,14 @@ class _Version(Struct, frozen=True):
 
 
 class Manifest(_Version, frozen=True):
+    """A checkpoint's `manifest.json`. It is written last, so it marks the checkpoint as finished."""
+
     step: Annotated[int, Meta(gt=0)]
     shards: Annotated[tuple[ShardEntry, ...], Meta(min_length=1)]  # by rank
 
 
 def open_cold_dir(location: str) -> StorageBackend:
+    """The backend for `--cold-dir`. Refuses the folder of a single checkpoint."""
     place = open_place(location)
     is_copy = isinstance(place, Folder) and any(place.root.glob("rank-*.safetensors"))
     if is_copy or step_of(str(place).rpartition("/")[2]) is not None:
@@ -74,6 +76,7 @@ class ColdCheckpoint:
         return f"{self._place}/{self.folder}"
 
     def shard(self, rank: int) -> Buffer:
+        """Read one rank's shard. Raises `DamagedError` if it does not match its checksum."""
         entry = self.manifest.shards[rank]
         buffer = Buffer(entry.size)
         self._place.read(self.folder, self._file(rank), buffer.view)
@@ -84,7 +87,7 @@ class ColdCheckpoint:
         return buffer
 
     def header(self, rank: int) -> bytes:
-        """Unchecked, so it is good only for choosing which shards to read."""
+        """Read a shard's header. It is unchecked, so it is good only for choosing which shards to read."""
         length = int.from_bytes(self._beginning(self._file(rank), 8), "little")
         return self._beginning(self._file(rank), min(8 + length, MAX_HEADER_BYTES, self.manifest.shards[rank].size))
 
@@ -103,7 +106,6 @@ class ColdCheckpoint:
             raise DamagedError(f"{self}/{MANIFEST} has {size} bytes; the limit is {MAX_MANIFEST_BYTES}")
         try:
             text = self._beginning(MANIFEST, size)
-            text = text.decode(encoding_of(text)).encode()
             if (found := msgspec.json.decode(text, type=_Version).phalanx_format) > FORMAT:
                 raise PhalanxError(f"{self} has format {found}, and this Phalanx reads up to {FORMAT}; upgrade it")
             return msgspec.json.decode(text, type=Manifest)
@@ -114,15 +116,15 @@ class ColdCheckpoint:
 
 
 class HalfWrittenError(DamagedError):
-    """Its writers died, or are still at work."""
+    """A checkpoint without a manifest: its writers died, or are still at work."""
 
 
 class ColdStore:
-    """Writers need not know of each other: each shard is whole or absent, and the last writer sees them all.
+    """The checkpoints in one cold folder.
 
-    A writer needs `folder_of`, `shelved`, `is_finished`, `put`, `finish`, `discard` and `prune`. They fail with
-    OSError, which a retry may mend. The last four raise `SupersededError` once another job has taken the folder
-    over, which is final.
+    Writers need not know of each other: each shard is whole or absent, and the last writer sees them all. Calls fail
+    with OSError, which a retry may mend. `put`, `finish`, `discard` and `prune` raise `SupersededError` once another
+    job has taken the folder over, which is final.
     """
 
     def __init__(self, place: StorageBackend) -> None:
@@ -131,22 +133,27 @@ class ColdStore:
         self.launch: Launch | None = None  # this job's, once it owns the folder
 
     def folder_of(self, epoch: int, step: int) -> str:
-        """Its tag tells this launch's and this epoch's step from any other's."""
+        """The folder for a step. Its tag tells this launch's and this epoch's step from any other's."""
         return folder_name(step, self._owned().prefix, epoch)
 
     def listing(self) -> Listing:
+        """The checkpoints, sorted into finished, half-written and damaged ones."""
         finished = {folder: self.is_finished(folder) for folder in self.folders()}
         whole = [folder for folder in finished if finished[folder]]
         damaged = {folder for folder in whole if not self._opens(folder)}
         return Listing(whole, [folder for folder in finished if not finished[folder]], damaged)
 
     def folders(self) -> list[str]:
-        """Newest first. Folders of other names are not ours, and are never touched."""
+        """The checkpoints' folders, newest first. Folders of other names are not ours, and are never touched."""
         ours = [(step, folder) for folder in self.place.folders() if (step := step_of(folder)) is not None]
         return [folder for _, folder in sorted(ours, reverse=True)]
 
     def newest(self, warn: Callable[[str], None], spoilt: Collection[str] = ()) -> ColdCheckpoint | None:
-        """In the run's history. None only if it has no finished checkpoint: saved work is not dropped in silence."""
+        """The newest checkpoint of the run that opens; None only if the run has no finished one.
+
+        Saved work is never dropped in silence: `warn` is told of each that is skipped, and if all are damaged this
+        raises `DamagedError`.
+        """
         folders, damage = self.folders(), None
         if self.launch:
             own = list(filter(self.launch.has, folders))
@@ -171,14 +178,16 @@ class ColdStore:
         return None
 
     def shelved(self, folder: str) -> dict[int, ShardEntry]:
-        """By rank."""
+        """The shards that a folder has so far, by rank."""
         matches = ((_SHARD.fullmatch(file), size) for file, size in self.place.sizes(folder).items())
         return {int(match[1]): ShardEntry(size, match[2]) for match, size in matches if match}
 
     def is_finished(self, folder: str) -> bool:
+        """Whether the folder has its manifest."""
         return MANIFEST in self.place.sizes(folder)
 
     def put(self, folder: str, rank: int, checksum: str, buffer: Buffer) -> None:
+        """Write one shard."""
         self._fence()
         self.place.write(folder, _file_name(rank, checksum), buffer.view)
 
