@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class ExitCode(IntEnum):
+    """The exit codes of the commands."""
+
     SUCCESS = 0
     FAILURE = 1
     USAGE = 2

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 
 def rrp() -> "Callable[[RendezvousParameters], RendezvousHandler]":
+    """The factory of the `rrp` rendezvous backend. It imports the backend only when it is called."""
+
     def create(parameters: "RendezvousParameters") -> "RendezvousHandler":
         from phalanx_train.engine.rendezvous import create_handler
 

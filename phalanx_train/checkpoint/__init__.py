@@ -1,1 +1,1 @@
-"""Checkpoints in RAM: the shard format, the node's vault, transfer between vaults, and sealing."""
+"""The agent's side of checkpoints: the node's vault, transfer between vaults, sealing, and the cold tier."""

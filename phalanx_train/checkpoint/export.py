@@ -23,6 +23,8 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Exporter:
+    """Joins one module's tensors from the shards of some ranks."""
+
     def __init__(self, volume: ColdCheckpoint, ranks: Sequence[int], name: str | None) -> None:
         """`name` is the module's in `State`, and may be left out if there is only one."""
         self._volume = volume
@@ -44,7 +46,7 @@ class Exporter:
         self._stages = list(stages.values())
 
     def shard(self, rank: int) -> Shard:
-        """The latest is kept, since each step of an export begins with a stage's first shard."""
+        """One rank's shard. The latest is cached, since each step of an export begins with a stage's first."""
         if rank not in self._latest:
             self._latest.clear()  # before the next one takes its memory
             buffer = self._volume.shard(rank)
@@ -66,7 +68,7 @@ class Exporter:
         return json.dumps(json.loads(self._config) | ({"dtype": dtypes[0]} if dtypes else {}), indent=2) + "\n"
 
     def write(self, target: Path) -> int:
-        """Returns the number of tensors. The target appears whole, or not at all."""
+        """Write the file, and return the number of its tensors. It appears whole, or not at all."""
         stages = [self._keys(self.shard(ranks[0])) for ranks in self._stages]
         wholes = {key: saved.whole for keys in reversed(stages) for key, saved in keys.items()}
         header, spans = arrange({key: (whole.dtype, whole.shape) for key, whole in wholes.items()}, {"format": "pt"})

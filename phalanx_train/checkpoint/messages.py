@@ -13,7 +13,7 @@ from phalanx_train.shards.buffer import MAX_SHARD_BYTES
 
 
 class PutShard(Struct, tag=True):
-    """Answered by `Proceed`, after which the bytes follow, and then by `Stored`."""
+    """Offers a shard to a holder. Answered by `Proceed`, after which the bytes follow, and then by `Stored`."""
 
     checkpoint: Checkpoint  # its epoch is the token
     rank: Rank
@@ -23,7 +23,7 @@ class PutShard(Struct, tag=True):
 
 
 class FetchShard(Struct, tag=True):
-    """Answered by `ShardMissing`, or by `Sending` and the bytes."""
+    """Asks for a shard. Answered by `ShardMissing`, or by `Sending` and the bytes."""
 
     token: int
     checkpoint: Checkpoint
@@ -32,7 +32,7 @@ class FetchShard(Struct, tag=True):
 
 
 class FetchHeader(FetchShard):
-    """As `FetchShard`, for as much of it as says what it holds. That has no checksum."""
+    """As `FetchShard`, for the shard's header alone. That has no checksum."""
 
 
 class Attach(Struct, tag=True):
@@ -58,7 +58,7 @@ class Abandon(Struct, tag=True):
 
 
 class Vote(Struct, tag=True):
-    """Answered by `Greatest`, once every member has voted in this round."""
+    """Gives a member's value in one round. Answered by `Greatest`, once every member has voted."""
 
     token: int
     round: int
@@ -67,6 +67,8 @@ class Vote(Struct, tag=True):
 
 
 class Greatest(Struct, tag=True):
+    """The greatest value of a round of votes."""
+
     value: int
 
 
@@ -80,7 +82,7 @@ class Finish(Struct, tag=True):
 
 
 class Finished(Struct, tag=True):
-    """The last member to finish gets it once the last step is sealed, and the others at once."""
+    """Answers `Finish`: the last member's once the last step is sealed, and the others' at once."""
 
     problem: str  # why that step cannot be sealed
 
@@ -92,6 +94,8 @@ class AskRestoreSource(Struct, tag=True):
 
 
 class Chosen(Struct, tag=True):
+    """The cold checkpoint that the epoch restores."""
+
     folder: str  # "" for the start
 
 
@@ -103,24 +107,30 @@ class Streams(Struct, frozen=True, array_like=True):
 
 
 class Proceed(Struct, tag=True):
+    """Tells the sender of `PutShard` to send the bytes."""
+
     streams: Streams
 
 
 class Stored(Struct, tag=True):
-    pass
+    """Says that the vault has the shard."""
 
 
 class ShardMissing(Struct, tag=True):
-    pass
+    """Says that the vault has no good copy of the shard."""
 
 
 class Sending(Struct, tag=True):
+    """Announces the bytes of a shard or a header."""
+
     size: Size
     checksum: str
     streams: Streams = Streams()
 
 
 class Settled(Struct, tag=True):
+    """Says that a snapshot is sealed, abandoned or skipped, and what the vaults must now keep."""
+
     keep: Retention
 
 

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointService:
-    """What lasts for the agent's life: the vault's service, and its duties while the node is a spare."""
+    """Serves the vault to peers, starts each epoch's checkpointer, and does a spare's work."""
 
     def __init__(self, membership: Membership, vault: Vault, cold_store: ColdStore | None, cold_timeout: float) -> None:
         self._membership = membership
@@ -51,6 +51,7 @@ class CheckpointService:
         self._current: EpochCheckpointer | None = None
 
     def serve(self, peers: PeerServer) -> None:
+        """Answer the other agents' requests for shards, and for the sealer."""
         service = VaultService(self._vault, self._membership.notifier)
         peers.route(PutShard, fenced(service.put))
         peers.route(FetchShard, fenced(service.fetch))
@@ -63,6 +64,7 @@ class CheckpointService:
         peers.route(AskRestoreSource, fenced(self._tell_origin))
 
     def enter(self, job: Job, on_settled: Callable[[float], None]) -> EpochCheckpointer:
+        """Start an epoch in which this node has ranks. `on_settled` is `EpochCheckpointer`'s."""
         self._epoch = job.epoch
         self._current = EpochCheckpointer(self._membership, self._vault, self._cold_writer, job, on_settled)
         self._membership.notifier.ring()
@@ -95,7 +97,7 @@ class CheckpointService:
         await connection.send(Chosen(checkpoints.chosen or ""))
 
     async def _reached(self, token: int, condition: Callable[[EpochCheckpointer], object]) -> EpochCheckpointer:
-        """The caller may have heard of its epoch first."""
+        """Wait until this node is in the epoch and `condition` holds. The caller may be ahead of it."""
         notifier = self._membership.notifier
         await notifier.until(
             lambda: self._vault.over >= token or (self._epoch == token and self._current and condition(self._current))
@@ -105,7 +107,11 @@ class CheckpointService:
         return self._current
 
     async def stand_by(self) -> None:
-        """As a keeper, catch up with the newest seal. As a released node, hold on until there is a successor."""
+        """Do a spare's work, for ever.
+
+        A keeper fetches the newest seal. Any other spare drops the shards that are older than every seal, and then
+        prepares memory for a restore.
+        """
         membership = self._membership
         while True:
             job = membership.job
@@ -137,7 +143,7 @@ class CheckpointService:
                     await obtain(self._vault, shard_client, job, me, rank)
 
     async def _prime(self, job: Job, size: int) -> None:
-        """Have the memory for a restore at hand: the kernel gives pages more slowly than the network fills them."""
+        """Touch the memory for a restore in advance: the kernel gives pages more slowly than the network fills them."""
         vault, count = self._vault, self._membership.me.workers * min(job.spec.replicas, len(job.members))
         if size and not vault.nbytes and 2 * count * size < memory.room(0):
             while len(vault.primed) < count and self._membership.job is job:
@@ -145,6 +151,6 @@ class CheckpointService:
             log.debug("has the memory for %d shards at hand", len(vault.primed))
 
     async def _seals(self) -> list[Seal]:
-        """Oldest first."""
+        """The job's seals, oldest first."""
         seals = await self._membership.store.read(self._membership.keys.seals)
         return [decode(entry.key, entry.value, Seal) for entry in seals.entries]

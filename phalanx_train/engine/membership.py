@@ -41,8 +41,9 @@ from phalanx_train.protocol.records import (
 )
 from phalanx_train.protocol.view import STEADY_TTLS, RecordCache, Seen
 from phalanx_train.store.access import Guest
-from phalanx_train.store.client import GatewayStore, RefusedError
+from phalanx_train.store.client import GatewayStore
 from phalanx_train.store.endpoint import StoreLink
+from phalanx_train.store.failures import RefusedError
 from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.secret import vault_key
 from phalanx_train.store.types import Span, StoreError, StoreLostError, StoreUnavailableError, Txn

@@ -21,6 +21,8 @@ MAX_PACKET_BYTES = 8192
 
 
 class Hello(Struct, tag=True):
+    """A worker's first message. Answered by `Welcome`, once the checkpoint to restore is known."""
+
     epoch: int
     rank: int
 
@@ -33,7 +35,7 @@ class WatchHello(Struct, tag=True):
 
 
 class Welcome(Struct, tag=True):
-    """Comes with the control page."""
+    """The worker's settings. The control page's descriptor comes with it."""
 
     local_rank: int
     snapshot_every: int | None
@@ -45,34 +47,38 @@ class Welcome(Struct, tag=True):
 
 
 class Borrow(Struct, tag=True):
-    """A shard of the checkpoint to restore. Answered by `Lent`, which comes with it."""
+    """Asks for a shard of the checkpoint to restore. Answered by `Lent`."""
 
     rank: Rank
     header_only: bool
 
 
 class Lent(Struct, tag=True):
-    pass
+    """The shard's descriptor comes with this."""
 
 
 class Weigh(Struct, tag=True):
-    """Whether there would be room for shards of this size. Answered by `Granted`, without a buffer."""
+    """Asks whether the vault has room for shards of this size. Answered by `Granted`, without a buffer."""
 
     size: Size
 
 
 class Reserve(Struct, tag=True):
+    """Asks for a buffer for the snapshot of `step`. Answered by `Granted`."""
+
     step: int
     size: Size
 
 
 class Granted(Struct, tag=True):
-    """Comes with the buffer to write the snapshot into, unless the job is stopping and wants no more."""
+    """Lets the worker go on. After `Reserve` a buffer comes with it, unless the job is stopping."""
 
     serial: int
 
 
 class Written(Struct, tag=True):
+    """Says that the reserved buffer holds the snapshot."""
+
     final: bool = False  # the script has left its loop, so this is to be sealed only if the workers succeed
 
 
@@ -87,16 +93,18 @@ class Diverged(Struct, tag=True):
 
 
 class AwaitDue(Struct, tag=True):
-    """Answered by `Granted`, once the agents have chosen the step of the next snapshot."""
+    """Waits until the agents have chosen the step of the next snapshot. Answered by `Granted`."""
 
 
 class Admit(Struct, tag=True):
-    """Answered by `Granted`, once a planned move has named its step; or, for a `halted` worker, is called off."""
+    """Waits until a planned move has named its step; if `halted`, until it is called off. Answered by `Granted`."""
 
     halted: bool
 
 
 class Passed(Struct, tag=True):
+    """Says that the worker has reached a milestone of its recovery."""
+
     milestone: Literal["restore", "first step"]
 
 
@@ -115,6 +123,8 @@ class Failed(Struct, tag=True):
 
 
 class Refused(Struct, tag=True):
+    """The answer to any request that the agent will not serve."""
+
     reason: str
     stale: bool = True  # or else it is the state that is at fault
 
@@ -124,11 +134,13 @@ Request = Hello | WatchHello | Borrow | _OfSnapshots | Admit | Passed | Fatal | 
 
 
 def socket_address(name: str) -> str:
-    """In the abstract namespace, which leaves no file behind."""
+    """The address of the agent's socket. It is in the abstract namespace, which leaves no file behind."""
     return "\0" + name
 
 
 class AgentLink:
+    """A worker's connection to its agent. A call raises `StaleEpochError` if the agent has gone."""
+
     def __init__(self, name: str, epoch: int) -> None:
         self._epoch = epoch
         self._replies = msgspec.msgpack.Decoder(Welcome | Lent | Granted | Refused)
@@ -140,13 +152,14 @@ class AgentLink:
             raise self._gone() from None
 
     def tell(self, message: Request) -> None:
+        """Send a message that has no answer."""
         try:
             self._socket.send(msgspec.msgpack.encode(message))
         except ConnectionError:
             raise self._gone() from None
 
     def ask(self, request: Request, expected: type[M]) -> tuple[M, list[int]]:
-        """The agent's reply and the descriptors in it. The agent ends any wait when the epoch ends."""
+        """Send a request, and return the reply and its descriptors. The agent ends any wait when the epoch ends."""
         self.tell(request)
         try:
             packet, fds, _, _ = socket.recv_fds(self._socket, MAX_PACKET_BYTES, 2)
@@ -162,10 +175,11 @@ class AgentLink:
         return reply, fds
 
     def close(self) -> None:
+        """Close the connection."""
         self._socket.close()
 
     def keep_open(self) -> None:
-        """Until the process ends, which may be long after the interpreter has closed its files."""
+        """Leave the connection open until the process ends, which may be long after Python closes its files."""
         self._socket.detach()
 
     def _gone(self) -> StaleEpochError:

@@ -17,6 +17,8 @@ EVERY_INTERFACE = ""
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str
     port: int
 
@@ -25,6 +27,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, default_port: int) -> "Address":
+        """Parse `HOST`, `HOST:PORT` or `[IPV6]:PORT`, or raise `UsageError`."""
         match = _HOST_AND_PORT.fullmatch(text.strip())
         if not match or not _is_host(host := match["v6"] or match["host"]):
             raise UsageError(f"{text!r} is not HOST or HOST:PORT (an IPv6 address goes in brackets)")
@@ -59,6 +62,7 @@ def resolve(host: str) -> str:
 
 
 def family_of(ip: str) -> socket.AddressFamily:
+    """The socket family of an IP address."""
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
@@ -98,6 +102,7 @@ def listening_address(host: str) -> str:
 
 
 def listen(ip: str, port: int) -> socket.socket:
+    """A listening socket. On every interface, it takes both IPv4 and IPv6 if the machine can."""
     if ip not in (EVERY_INTERFACE, "::"):
         return socket.create_server((ip, port), family=family_of(ip), backlog=_BACKLOG)
     both = socket.has_dualstack_ipv6()
@@ -118,4 +123,5 @@ def listen_in(ip: str, ports: range, after: int = 0) -> socket.socket:
 
 
 def port_of(listener: socket.socket) -> int:
+    """The port that a socket is bound to."""
     return int(listener.getsockname()[1])

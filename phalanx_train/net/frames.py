@@ -18,6 +18,8 @@ class BadMessageError(ConnectionError):
 
 
 class Connection:
+    """A TCP connection that carries MessagePack messages, each after its length, and raw bytes."""
+
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -29,13 +31,16 @@ class Connection:
         self._loop = asyncio.get_running_loop()
 
     async def send(self, message: msgspec.Struct) -> None:
+        """Send one message."""
         body = msgspec.msgpack.encode(message)
         await self.send_bytes(_LENGTH.pack(len(body)) + body)
 
     async def send_bytes(self, data: bytes | memoryview) -> None:
+        """Send raw bytes, whose number the other side knows."""
         await self._loop.sock_sendall(self.socket, data)
 
     async def receive(self, decoder: "msgspec.msgpack.Decoder[T]") -> T:
+        """Receive one message. Raises `BadMessageError` if `decoder` does not take it."""
         prefix = bytearray(_LENGTH.size)
         await self.receive_into(memoryview(prefix))
         (length,) = _LENGTH.unpack(prefix)
@@ -49,6 +54,7 @@ class Connection:
             raise BadMessageError(f"not a Phalanx message ({error})") from None
 
     async def receive_into(self, view: memoryview) -> None:
+        """Fill `view` with raw bytes."""
         while view:
             count = await self._loop.sock_recv_into(self.socket, view)
             if not count:
@@ -58,4 +64,5 @@ class Connection:
                 await asyncio.sleep(0)
 
     def close(self) -> None:
+        """Close the socket."""
         self.socket.close()

@@ -48,7 +48,7 @@ class PeerGoneError(ConnectionError):
 
 
 def _answer(key: str, side: str, incarnation: str, challenge: bytes) -> bytes:
-    """It names the side and the server, or an impostor could have a caller answer a challenge of someone else's."""
+    """A proof of the key. It names the side and the server, so that an impostor cannot relay another's challenge."""
     return hmac.digest(key.encode(), msgspec.msgpack.encode((side, incarnation, challenge)), "sha256")
 
 
@@ -98,13 +98,14 @@ class Pool:
         self._idle: defaultdict[tuple[Address, str], list[Connection]] = defaultdict(list)
 
     async def dial(self, address: Address, incarnation: str, source: str | None = None) -> Connection:
-        """A connection that is the caller's to close."""
+        """Open a connection outside the pool. The caller closes it."""
         return await dial(address, incarnation, self._key, source)
 
     @contextlib.asynccontextmanager
     async def connection(
         self, address: Address, incarnation: str, source: str | None = None
     ) -> AsyncIterator[Connection]:
+        """An idle connection, or a new one. It is closed if the block raises, and otherwise kept."""
         idle = self._idle[address, incarnation]
         connection = idle.pop() if idle else await self.dial(address, incarnation, source)
         try:
@@ -115,15 +116,18 @@ class Pool:
         idle.append(connection)
 
     def close(self) -> None:
+        """Close the idle connections."""
         for idle in self._idle.values():
             while idle:
                 idle.pop().close()
 
 
 class PeerServer:
+    """Accepts and authenticates other agents' connections, and passes each request to its type's handler."""
+
     def __init__(self, listener: socket.socket, incarnation: str, tasks: Tasks) -> None:
         self._key = ""
-        self._has_key = asyncio.Event()  # until then, callers wait after the greeting
+        self._has_key = asyncio.Event()
         self._incarnation = incarnation
         self._tasks = tasks
         self._routes: dict[type, Callable[[Connection, Any], Awaitable[None]]] = {}
@@ -136,6 +140,7 @@ class PeerServer:
         self._tasks.spawn(self._accept(listener))
 
     def set_key(self, key: str) -> None:
+        """Set the job's key. Until then, callers wait after the greeting."""
         self._key = key
         self._has_key.set()
 
@@ -149,22 +154,22 @@ class PeerServer:
             listener.setblocking(False)
             while True:
                 try:
-                    sock, origin = await asyncio.get_running_loop().sock_accept(listener)
+                    sock, remote = await asyncio.get_running_loop().sock_accept(listener)
                 except OSError:  # out of descriptors, or the caller has gone already
                     await asyncio.sleep(0.1)
                 else:
-                    self._tasks.spawn(self._serve(sock, origin[0]))
+                    self._tasks.spawn(self._serve(sock, remote[0]))
 
-    async def _serve(self, sock: socket.socket, origin: str) -> None:
+    async def _serve(self, sock: socket.socket, remote: str) -> None:
         with sock, contextlib.suppress(OSError):
             try:
-                await self._converse(Connection(sock))
+                await self._answer_requests(Connection(sock))
             except BadMessageError as error:
                 if not self._warned:
                     self._warned = True
-                    log.warning("dropped a connection from %s: %s; others will go unreported", origin, error)
+                    log.warning("dropped a connection from %s: %s; others will go unreported", remote, error)
 
-    async def _converse(self, connection: Connection) -> None:
+    async def _answer_requests(self, connection: Connection) -> None:
         challenge = secrets.token_bytes(16)
         async with asyncio.timeout(HANDSHAKE_TIMEOUT):
             await connection.send(_Greeting(self._incarnation, challenge))

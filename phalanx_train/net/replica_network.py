@@ -24,6 +24,8 @@ def best_address(addresses: Iterable[str]) -> str | None:
 
 
 class ReplicaNetwork:
+    """A second network for shards. A peer that is not reached on it is tried again after growing pauses."""
+
     def __init__(self, interface: str, ip: str) -> None:
         self.interface = interface
         self.ip = ip
@@ -31,6 +33,7 @@ class ReplicaNetwork:
 
     @classmethod
     def on(cls, interface: str) -> "ReplicaNetwork":
+        """The network of an interface. Raises `UsageError` unless that is up and has an address."""
         families = socket.AF_INET, socket.AF_INET6
         ips = {
             name: best_address(each.address for each in addresses if each.family in families)
@@ -47,19 +50,21 @@ class ReplicaNetwork:
         raise UsageError(f"--replica-interface {interface} {problem}; those that are up are {choices or 'none'}")
 
     def check_beside(self, host: str) -> None:
-        """`host` is where the job's other agents reach this one."""
+        """Refuse a loopback interface, unless `host`, where the other agents reach this one, is loopback too."""
         if is_loopback(self.ip) and not is_loopback(host):
             raise UsageError(f"--replica-interface {self.interface} is loopback, which other nodes cannot reach")
 
     def is_worth_trying(self, incarnation: str) -> bool:
+        """Whether the peer has not failed on this network, or its pause is over."""
         return incarnation not in self._missed or time.monotonic() >= self._missed[incarnation][0]
 
     def reached(self, incarnation: str, node: str) -> None:
+        """Record that a transfer has worked on this network."""
         if self._missed.pop(incarnation, None):
             log.info("%s answers on %s again", node, self.interface)
 
     def missed(self, incarnation: str, node: str, problem: str) -> None:
-        """A transfer has failed on this network, and worked on the other."""
+        """Record that a transfer has failed on this network, and worked on the agents' own."""
         if incarnation not in self._missed:
             log.warning(
                 "cannot reach %s on %s (%s); its shards take the agents' own network until it answers",

@@ -21,12 +21,15 @@ class SavedTensor(NamedTuple):
 
 
 class Shard:
+    """A shard that is mapped for reading."""
+
     def __init__(self, fd: int) -> None:
-        self._memory = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))  # the lender's copy is out of reach
+        self._memory = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))  # writes do not reach the vault's copy
         self.layout = ShardLayout.read(self._memory)
 
     @cached_property
     def views(self) -> dict[str, torch.Tensor]:
+        """Its pieces by path, as tensors over the mapped memory."""
         return self.layout.views(self._memory)
 
     @cached_property
@@ -44,30 +47,37 @@ class Shard:
         function: Callable[[str, str], object] | None = None,
         only: str | None = None,
     ) -> dict[str, Any]:
+        """The state, with `tensors[path]` in each tensor's place. The other arguments are `unflatten`'s."""
         try:
             return unflatten(self.layout.tree(self._memory), tensors.__getitem__, function, only)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
 
     def outline(self, only: str | None = None) -> dict[str, Any]:
+        """The state, with a `SavedTensor` in each tensor's place."""
         return self.state({path: SavedTensor(path, whole) for path, whole in self.layout.tensors.items()}, only=only)
 
 
 class Shards(Protocol):
-    def shard(self, rank: int) -> Shard: ...
+    """The shards of one checkpoint."""
+
+    def shard(self, rank: int) -> Shard:
+        """One rank's shard, checked against its checksum."""
 
     def layout(self, rank: int) -> ShardLayout:
-        """Cheaper than the shard, but not checked."""
+        """One rank's layout. It is cheaper to get than the shard, but is not checked."""
 
 
 class ChunkRequest(NamedTuple):
+    """A piece of a tensor that is wanted, and where to copy it."""
+
     piece: ChunkMetadata
     into: torch.Tensor  # of the piece's shape
 
 
 @torch.no_grad()
 def gather(wants: Mapping[str, ChunkRequest], home: Shard, others: Collection[int], shards: Shards) -> None:
-    """Take what `home` has, and the rest from the first of `others` that has it, one shard at a time."""
+    """Fill each request: from `home`, and the rest from the first of `others` that has it, one shard at a time."""
     filled: dict[str, set[ChunkMetadata]] = {path: set() for path, want in wants.items() if want.into.numel()}
 
     def offers(layout: ShardLayout) -> Iterator[tuple[str, ChunkMetadata]]:
@@ -97,7 +107,7 @@ def gather(wants: Mapping[str, ChunkRequest], home: Shard, others: Collection[in
             take(shards.shard(rank))
         else:
             passed.append(rank)
-    for rank in passed:  # if a header has lied, reading its shard shows that
+    for rank in passed:  # if a header was corrupt, reading its shard shows that
         if filled:
             take(shards.shard(rank))
     if filled:
@@ -107,9 +117,10 @@ def gather(wants: Mapping[str, ChunkRequest], home: Shard, others: Collection[in
 def dispute(
     paths: Iterable[str], home: Shard, others: Iterable[int], shards: Shards, ranks: int
 ) -> tuple[str, int] | None:
-    """A tensor, and a rank that has another under its name. `ranks` is the size of a team that leaves nobody out.
+    """The path of a tensor, and a rank that has other values under it than `home` has; None if all agree.
 
-    Each is compared with the first of `others` that holds the same piece for another team, or for itself.
+    A team is the ranks that hold a tensor between them, and `ranks` is the size of one that leaves nobody out. Each
+    tensor is compared with the first of `others` that holds the same piece for another team, or for itself.
     """
     wholes, pieces = home.layout.tensors, home.layout.pieces
     unsure = {path for path in paths if path in pieces and (wholes[path].team or (0, 1))[1] < ranks}
@@ -130,5 +141,6 @@ def dispute(
 
 
 def same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two tensors are equal bit for bit, so that NaN equals NaN."""
     alike = (one.shape, one.dtype) == (other.shape, other.dtype)
     return alike and torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))

@@ -40,6 +40,7 @@ class Parts(dict[str, Any]):
 
 
 def is_code(value: object) -> bool:
+    """Whether it is a function, a method, a partial or a class."""
     return isinstance(value, _CODE)
 
 
@@ -49,12 +50,13 @@ def is_record(value: object) -> bool:
 
 
 def name_of(code: Any) -> str:
+    """The `module:qualname` of a function or a class."""
     code = code.func if isinstance(code, functools.partial) else code
     return f"{getattr(code, '__module__', None)}:{getattr(code, '__qualname__', type(code).__qualname__)}"
 
 
 def tensor_parts(tensor: Any) -> Parts | None:
-    """Of a tensor that safetensors has no form for, and that is made of some for which it has."""
+    """The plain tensors inside one that safetensors has no form for; None if it is not made of such."""
     if torch.nn.parameter.is_lazy(tensor):
         return Parts("lazy", "", {})
     if is_dtensor(tensor) or tensor.is_nested:
@@ -73,7 +75,7 @@ def tensor_parts(tensor: Any) -> Parts | None:
 
 
 def take_apart(value: Any) -> Parts | None:
-    """None if it is of no kind that can be built again."""
+    """A value as its `Parts`; None if it is of no kind that can be built again."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
         parts = tensor_parts(value)
@@ -178,7 +180,7 @@ def _slots(kind: type) -> list[str]:
 
 
 def _find(name: str) -> Any:
-    """Through `vars`, since a module's `__getattr__` may import."""
+    """The object of a `module:qualname`, or None. It goes through `vars`, since a module's `__getattr__` may import."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):

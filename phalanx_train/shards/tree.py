@@ -29,7 +29,7 @@ _MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
 
 
 class FoundTensors(dict[str, torch.Tensor]):
-    """By path. A tensor that is met again keeps its first."""
+    """A state's tensors, by path. A tensor that is met again keeps its first path."""
 
     def __init__(self) -> None:
         self._paths: dict[int, str] = {}
@@ -37,6 +37,7 @@ class FoundTensors(dict[str, torch.Tensor]):
         """By path and name. They are not saved: a restore takes them from the script, so a checkpoint names no code."""
 
     def add(self, path: str, tensor: torch.Tensor) -> str:
+        """Record a tensor, and return the path under which it is saved."""
         if id(tensor) not in self._paths:
             while path in self:  # as for the keys 0 and "0"
                 path += "'"

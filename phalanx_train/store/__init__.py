@@ -1,1 +1,1 @@
-"""The linearizable store: one interface, an etcd client, and an embedded server that speaks to it."""
+"""The linearizable store: one interface, a client for etcd, and an embedded server with the same API."""

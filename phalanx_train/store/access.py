@@ -31,10 +31,12 @@ class Guest(NamedTuple):
 
     @classmethod
     def new(cls, job_id: str) -> "Guest":
+        """A guest with a fresh password."""
         return cls(job_id, secrets.token_hex(16))
 
     @classmethod
     def parse(cls, token: str) -> "Guest | None":
+        """The guest that a `token` stands for; None if it is not a guest's token."""
         match token.split(" "):
             case ["guest", job_id, password] if token.isascii():
                 return cls(unquote(job_id), password)
@@ -42,6 +44,7 @@ class Guest(NamedTuple):
 
     @property
     def token(self) -> str:
+        """What the guest sends with each request."""
         return f"guest {quote(self.job_id, safe='')} {self.password}"
 
     @property
@@ -51,7 +54,10 @@ class Guest(NamedTuple):
 
 
 class GuestRules(Protocol):
-    """A check raises `SecretError` if the guest is refused, and `StoreUnavailableError` if it may ask again."""
+    """What a guest of the embedded store may do.
+
+    A check raises `SecretError` if the guest is refused, and `StoreUnavailableError` if it may ask again.
+    """
 
     def observe(self, txn: Txn) -> bool:
         """Take note of a transaction that has been applied, and say whether it may have changed a guest's rights."""
@@ -59,25 +65,34 @@ class GuestRules(Protocol):
     def is_member(self, guest: Guest) -> bool:
         """Whether it may do all that a holder of the secret may. The checks are for the other guests."""
 
-    def is_refused(self, guest: Guest) -> bool: ...
-    def check_entry(self, guest: Guest, lease_holders: Collection[Guest]) -> None: ...
-    def check_read(self, guest: Guest, span: Span) -> None: ...
-    def check_txn(self, guest: Guest, txn: Txn) -> None: ...
+    def is_refused(self, guest: Guest) -> bool:
+        """Whether the guest has been refused for good."""
+
+    def check_entry(self, guest: Guest, lease_holders: Collection[Guest]) -> None:
+        """Check that the guest may use the store at all, given the guests that hold leases."""
+
+    def check_read(self, guest: Guest, span: Span) -> None:
+        """Check that the guest may read or watch `span`."""
+
+    def check_txn(self, guest: Guest, txn: Txn) -> None:
+        """Check that the guest may apply `txn`."""
 
     def key(self, guest: Guest) -> str:
         """The key to the vaults of a member's job."""
 
 
 def caller_answer(secret: str, challenge: str) -> str:
+    """A caller's proof that it has the secret."""
     return derive(secret, "caller of the store", challenge)
 
 
 def store_answer(secret: str, challenge: str) -> str:
+    """The store's proof that it has the secret."""
     return derive(secret, "store", challenge)
 
 
 def how_to_give(secret: Secret) -> str:
-    """What the host of a store with this secret tells a caller that lacks it."""
+    """The advice that the store's host gives to a caller that lacks its secret."""
     if secret.from_variable:
         return f"set {VARIABLE} to the value that it has on the store's host"
     if secret.problem:

@@ -1,4 +1,4 @@
-"""The one client of both stores: etcd's JSON gateway, with failover between members."""
+"""The client for both etcd and the embedded store. It uses etcd's JSON gateway, and fails over between members."""
 
 import asyncio
 import contextlib
@@ -16,10 +16,15 @@ from phalanx_train.net.address import Address
 from phalanx_train.store import failures, gateway
 from phalanx_train.store.access import Guest, SecretError, caller_answer, store_answer
 from phalanx_train.store.credentials import Credentials
-from phalanx_train.store.failures import CredentialsError, DeniedError, NoUsersError, StaleTokenError
-from phalanx_train.store.failures import NotAStoreError as NotAStoreError
-from phalanx_train.store.failures import NotSentError as NotSentError
-from phalanx_train.store.failures import RefusedError as RefusedError
+from phalanx_train.store.failures import (
+    CredentialsError,
+    DeniedError,
+    NotAStoreError,
+    NotSentError,
+    NoUsersError,
+    RefusedError,
+    StaleTokenError,
+)
 from phalanx_train.store.secret import matches
 from phalanx_train.store.tokens import DENIAL_PAUSE, Tokens
 from phalanx_train.store.types import (
@@ -73,24 +78,32 @@ class GatewayStore:
         self._session = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout())
 
     async def read(self, span: Span) -> Snapshot:
+        """The entries in `span`, and the revision at which they were read."""
         answer = await self._call("kv/range", gateway.Range(*gateway.bounds(span)), gateway.RangeResponse)
         entries = (Entry(kv.key.decode(errors="replace"), kv.value, kv.mod_revision) for kv in answer.kvs)
         return Snapshot(answer.header.revision, tuple(entries))
 
     async def transact(self, txn: Txn) -> int | None:
+        """Apply `txn`, and return the new revision; None if a guard failed.
+
+        It is sent to another member only if it has certainly not reached the first.
+        """
         answer = await self._call("kv/txn", gateway.txn_to_wire(txn), gateway.TxnResponse, NotSentError)
         self._has_written = True
         return answer.header.revision if answer.succeeded else None
 
     async def grant(self, ttl: int) -> int:
+        """Make a lease of `ttl` seconds, and return its id."""
         return (await self._call("lease/grant", gateway.Lease(ttl=ttl), gateway.LeaseResponse)).id
 
     async def renew(self, lease: int) -> None:
+        """Restart the lease's clock, or raise `LeaseLostError`."""
         answer = await self._call("lease/keepalive", gateway.Lease(lease), gateway.RenewResponse)
         if answer.result is None or answer.result.ttl <= 0:
             raise LeaseLostError("the lease has expired")
 
     async def revoke(self, lease: int) -> None:
+        """End the lease now, if it has not ended."""
         with contextlib.suppress(LeaseLostError):
             await self._call("lease/revoke", gateway.Lease(lease), gateway.Response)
 
@@ -99,10 +112,11 @@ class GatewayStore:
         await self._call("kv/compaction", gateway.Compaction(revision), gateway.Response)
 
     async def vault_key(self) -> str:
-        """For a guest of the embedded store, once it is in its job's first gang."""
+        """The key to the job's vaults. A guest of the embedded store gets it once it is in the first gang."""
         return (await self._call("phalanx/key", gateway.TextMessage(), gateway.TextMessage)).text
 
     async def watch(self, span: Span, after: int) -> AsyncGenerator[list[Change], None]:
+        """Yield the changes in `span` after a revision, as `Store.watch` describes."""
         request = gateway.WatchRequest(gateway.WatchCreate(*gateway.bounds(span), after + 1))
         for _ in range(2):  # a token is checked only as the watch is made
             try:
@@ -112,10 +126,11 @@ class GatewayStore:
             except StaleTokenError as error:
                 stale = error
             except DeniedError as denial:
-                raise self._judge(denial) from None
+                raise self._classify(denial) from None
         raise NotSentError(str(stale))
 
     async def close(self) -> None:
+        """Cancel any login, and close the connections."""
         await self._tokens.close()
         await self._session.close()
 
@@ -124,7 +139,7 @@ class GatewayStore:
             response = await self._post(member, "watch", request, await self._token(member))
         self._watches.add(response)
         try:
-            if member != self._members[self._current]:  # no request would go there, to find it frozen
+            if member != self._members[self._current]:  # no request goes there any more, so none would find it frozen
                 raise StoreUnavailableError(f"{member} was given up while a watch was being made")
             async for result in self._results(member, response):
                 if result.compact_revision:
@@ -168,7 +183,7 @@ class GatewayStore:
                 denial = error
             except repeat_after as error:
                 failure = error
-        raise self._judge(denial) if denial else failure
+        raise self._classify(denial) if denial else failure
 
     async def _call_member(self, path: str, request: msgspec.Struct, kind: type[T]) -> T:
         for _ in range(2):
@@ -218,7 +233,7 @@ class GatewayStore:
         async with asyncio.timeout(self._timeout):
             try:
                 token, challenge = caller_answer(self._secret, await ask("challenge", "", "")), secrets.token_hex(16)
-            except (LeaseLostError, ValueError):  # the first stands for "not found"
+            except (LeaseLostError, ValueError):  # the first is what a "not found" answer becomes
                 raise NotAStoreError(f"what answers at {member} is not a store; if it is etcd, write etcd://") from None
             try:
                 answer = await ask("prove", challenge, token)
@@ -250,8 +265,11 @@ class GatewayStore:
             self._tokens.forget(member, response.request_info.headers.get(gateway.TOKEN_HEADER, ""))
         return refusal
 
-    def _judge(self, denial: DeniedError) -> StoreError:
-        """Once the credentials have worked, a denial is an outage (rule 8), which renewed files may end."""
+    def _classify(self, denial: DeniedError) -> StoreError:
+        """The error to raise for a denial.
+
+        Once the credentials have worked, a denial is an outage (rule 8), which renewed files may end.
+        """
         if not self._has_written:
             return CredentialsError(str(denial))
         if str(denial) not in self._denials:
@@ -265,7 +283,7 @@ class GatewayStore:
 
     @contextlib.asynccontextmanager
     async def _failing_over(self, member: Address | None = None) -> AsyncIterator[Address]:
-        """Name what went wrong with a member, and leave it."""
+        """Turn a failure into a `StoreUnavailableError`, and move on to the next member."""
         member = member or self._members[self._current]
         try:
             yield member

@@ -1,4 +1,4 @@
-"""How to know etcd, and be known to it: TLS, a client certificate, a user."""
+"""The credentials for etcd: TLS, a client certificate, and a user with a password."""
 
 import os
 import ssl
@@ -20,6 +20,8 @@ CONF_KEYS = frozenset(("protocol", *_SETTINGS, *_SYNONYMS))
 
 @dataclass(frozen=True)
 class Credentials:
+    """How to authenticate etcd, and ourselves to it. The default is plain HTTP without a user."""
+
     tls: bool = False
     cacert: str = ""  # without one, the system's roots
     cert: str = ""
@@ -30,13 +32,13 @@ class Credentials:
     context: ssl.SSLContext | None = field(default=None, repr=False, compare=False)
 
     def loaded(self) -> "Credentials":
-        """With what its files hold now."""
+        """A copy with the password and the TLS context read from their files again."""
         password = _read_password(self.password_file) if self.password_file else self.password
         return replace(self, password=password, context=_context(self) if self.tls else None)
 
 
 def for_etcd(conf: Mapping[str, object], tls: bool) -> Credentials:
-    """From `--rdzv-conf`, and what that leaves out from the environment. `tls` is what the endpoint's scheme says."""
+    """The credentials in `--rdzv-conf`, or else in the environment. `tls` is what the endpoint's scheme says."""
     given = _given(conf)
     protocol = given.pop("protocol", "https" if tls else "http").lower()
     if protocol not in (("https",) if tls else ("http", "https")):
@@ -61,7 +63,7 @@ def for_etcd(conf: Mapping[str, object], tls: bool) -> Credentials:
 
 
 def for_embedded(conf: Mapping[str, object]) -> Credentials:
-    """It takes none, and must not seem to."""
+    """No credentials. Any that are given are refused, since the embedded store would ignore them."""
     for name, value in _given(conf).items():
         if (name, value.lower()) != ("protocol", "http"):
             raise UsageError(f"--rdzv-conf {name} is for etcd; the embedded store has no TLS, and takes PHALANX_SECRET")
@@ -69,6 +71,7 @@ def for_embedded(conf: Mapping[str, object]) -> Credentials:
 
 
 def setting(name: str) -> str:
+    """The two ways to give a setting, for an error message."""
     return f"--rdzv-conf {name}=... or {_variable(name)}"
 
 

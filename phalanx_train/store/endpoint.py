@@ -1,4 +1,4 @@
-"""What `--rdzv-endpoint` names, and how an agent comes to be connected to it."""
+"""The store that `--rdzv-endpoint` names, and an agent's connection to it."""
 
 import asyncio
 import errno
@@ -25,11 +25,13 @@ log = logging.getLogger(__name__)
 
 EMBEDDED_PORT = 29400
 ETCD_PORT = 2379
-_SQUATTER_TIMEOUT = 10.0  # an agent serves as soon as it has bound the port
+_FOREIGN_TIMEOUT = 10.0  # seconds: an agent serves as soon as it has bound the port, so a silent one is no agent
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A parsed `--rdzv-endpoint`: the embedded store's address, or etcd's members."""
+
     members: tuple[Address, ...]
     embedded: bool
     credentials: Credentials = field(default_factory=Credentials)
@@ -40,7 +42,7 @@ class Endpoint:
 
     @classmethod
     def parse(cls, text: str, conf: Mapping[str, object] | None = None) -> "Endpoint":
-        """etcd's credentials come from `conf`, which is `--rdzv-conf`, and from the environment."""
+        """Parse the flag. etcd's credentials come from `conf`, which is `--rdzv-conf`, and from the environment."""
         if "@" in text:  # before any error that repeats the text
             raise UsageError(f"--rdzv-endpoint takes no user, and no password: {WHERE_PASSWORDS_GO}")
         scheme, separator, rest = text.strip().partition("://")
@@ -57,6 +59,7 @@ class Endpoint:
         return cls(members, False, credentials)
 
     def client(self, timeout: float) -> GatewayStore:
+        """A client whose requests time out after `timeout` seconds. It has not connected yet."""
         if self.embedded:
             return GatewayStore(self.members, timeout, secret.find(create=False).value)
         return GatewayStore(self.members, timeout, credentials=self.credentials)
@@ -104,6 +107,7 @@ class StoreLink:
                 await asyncio.sleep(min(RETRY_INTERVAL + waited / 10, 1.0))
 
     async def close(self) -> None:
+        """Close the client, and the server if there is one."""
         if self._client:
             await self._client.close()
         if self.server:
@@ -143,8 +147,8 @@ class StoreLink:
 
     def _give_up_if_due(self, error: StoreUnavailableError, waited: float, timeout: float) -> None:
         is_waiting = bool(self._client and self._client.is_guest)  # for a Phalanx store to have this agent's job
-        squatted = self.port_taken and not self.server and not isinstance(error, NotSentError) and not is_waiting
-        if squatted and (isinstance(error, NotAStoreError) or waited > min(timeout, _SQUATTER_TIMEOUT)):
+        is_foreign = self.port_taken and not self.server and not isinstance(error, NotSentError) and not is_waiting
+        if is_foreign and (isinstance(error, NotAStoreError) or waited > min(timeout, _FOREIGN_TIMEOUT)):
             raise InfrastructureError(
                 f"{self.endpoint} is in use by a program that is not a Phalanx store; choose another port"
             )

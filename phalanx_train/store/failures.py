@@ -1,4 +1,4 @@
-"""Names what went wrong with a request to a store."""
+"""Turns a failed request to a store into a typed error with advice."""
 
 import re
 import ssl
@@ -53,7 +53,7 @@ class NoUsersError(StoreError):
 
 
 def refusal(member: Address, error: gateway.Error, credentials: Credentials | None) -> StoreError:
-    """`credentials` are None for the embedded store alone."""
+    """The error for a member's refusal of a request. `credentials` are None only for the embedded store."""
     message, user = error.message, credentials.user if credentials else ""
     kind = _REFUSALS.get(error.code, StoreUnavailableError)
     if _WANTS_A_NEW_TOKEN.search(message):
@@ -79,7 +79,7 @@ def refusal(member: Address, error: gateway.Error, credentials: Credentials | No
 
 
 def error_in(member: Address, body: bytes) -> gateway.Error:
-    """What an answer whose status is not 200 says. Raises for what is said before the gateway is reached."""
+    """The error in an answer whose status is not 200. Raises `DeniedError` if it came from before the gateway."""
     if body.startswith(b"CommonName of client"):
         raise DeniedError(
             f"etcd at {member} has users, so its HTTP gateway refuses a client certificate with a common name (CN); "
@@ -97,6 +97,7 @@ def error_in(member: Address, body: bytes) -> gateway.Error:
 def unavailable(
     member: Address, error: Exception, credentials: Credentials | None, has_answered: bool
 ) -> StoreUnavailableError:
+    """The error for a request that got no usable answer. `has_answered` says that an earlier one did."""
     if credentials and (denial := _tls_denial(member, error, credentials)):
         return DeniedError(denial)
     # All that etcd does with the wrong scheme is to hang up; but so does a proxy whose etcd is still starting.

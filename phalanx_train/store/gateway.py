@@ -27,7 +27,7 @@ TOKEN_HEADER = "Authorization"
 
 
 def decode(data: bytes, kind: type[T]) -> T:
-    """Raises ValueError for anything but a `kind`."""
+    """Decode JSON as a `kind`, or raise ValueError."""
     try:
         return msgspec.json.decode(data, type=kind, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -35,39 +35,53 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 
 class Header(Struct):
+    """What every response says: which store answers, and its revision."""
+
     cluster_id: str = ""
     revision: int = 0
 
 
 class Error(Struct):
+    """A refusal, with its gRPC status code."""
+
     message: str = ""
     code: int = 0
 
 
 class Range(Struct, omit_defaults=True):
+    """A request to read or delete one key, or the keys up to `range_end`."""
+
     key: bytes
     range_end: bytes = b""
 
     @property
     def span(self) -> Span:
+        """The same keys, as a `Span`."""
         return Span(self.key.decode(), self.range_end.decode())
 
 
 def bounds(span: Span) -> tuple[bytes, bytes]:
+    """A span as the `key` and `range_end` of a `Range`."""
     return span.start.encode(), span.end.encode()
 
 
 class KeyValue(Struct):
+    """A key, its value, and the revision of its last write."""
+
     key: bytes
     value: bytes = b""
     mod_revision: int = 0
 
 
 class Response(Struct):
+    """The base of the responses, and the whole of some."""
+
     header: Header
 
 
 class Login(Struct):
+    """A request for a token. Its `repr` leaves the password out."""
+
     name: str
     password: str
 
@@ -76,6 +90,8 @@ class Login(Struct):
 
 
 class LoginResponse(Response):
+    """The token to send with later requests."""
+
     token: str
 
 
@@ -86,81 +102,112 @@ class TextMessage(Struct):
 
 
 class RangeResponse(Response):
+    """The entries that a `Range` has read."""
+
     kvs: list[KeyValue] = []
 
 
 class Compare(Range, kw_only=True):
+    """A transaction's guard, on the revision of the last write to a range."""
+
     target: Literal["MOD"]
     result: Literal["EQUAL", "LESS"]
     mod_revision: int
 
 
 class PutRequest(Struct):
+    """A write of one key, under a lease unless that is 0."""
+
     key: bytes
     value: bytes = b""
     lease: int = 0
 
 
 class Operation(Struct, omit_defaults=True):
+    """One write of a transaction: a put or a delete."""
+
     request_put: PutRequest | None = None
     request_delete_range: Range | None = None
 
 
 class TxnRequest(Struct, forbid_unknown_fields=True):
+    """A transaction: its guards, and the writes to apply if they all hold."""
+
     compare: list[Compare] = []
     success: list[Operation] = []
 
 
 class TxnResponse(Response):
+    """Whether a transaction's guards held."""
+
     succeeded: bool = False
 
 
 class Lease(Struct):
+    """A request to grant a lease of `ttl` seconds, or to renew or revoke the lease `id`."""
+
     id: int = field(name="ID", default=0)
     ttl: int = field(name="TTL", default=0)
 
 
 class LeaseResponse(Response):
+    """A lease and its seconds to live, which are 0 if it has expired."""
+
     id: int = field(name="ID", default=0)
     ttl: int = field(name="TTL", default=0)
 
 
 class RenewResponse(Struct):
+    """The answer to a renewal. It is wrapped, because etcd serves that call as a stream."""
+
     result: LeaseResponse | None = None
     error: Error | None = None
 
 
 class Compaction(Struct):
+    """A request to discard the history before a revision."""
+
     revision: int
 
 
 class WatchCreate(Range):
+    """The keys to watch, and the first revision to report."""
+
     start_revision: int = 0
 
 
 class WatchRequest(Struct):
+    """A request to start a watch."""
+
     create_request: WatchCreate
 
 
 class WatchEvent(Struct, omit_defaults=True):
+    """One change of one key."""
+
     kv: KeyValue
     type: Literal["PUT", "DELETE"] = "PUT"
 
 
 class WatchResult(Response, omit_defaults=True):
+    """One message of a watch: that it has started, that it has ended, or some changes."""
+
     created: bool = False
     canceled: bool = False
+    cancel_reason: str = ""
     compact_revision: int = 0
     events: list[WatchEvent] = []
-    cancel_reason: str = ""
 
 
 class WatchResponse(Struct, omit_defaults=True):
+    """One line of a watch's stream."""
+
     result: WatchResult | None = None
     error: Error | None = None
 
 
 def txn_to_wire(txn: types.Txn) -> TxnRequest:
+    """A transaction as the gateway takes it."""
     return TxnRequest(
         [Compare(*bounds(g.span), target="MOD", result=g.test, mod_revision=g.revision) for g in txn.guards],
         [
@@ -173,6 +220,7 @@ def txn_to_wire(txn: types.Txn) -> TxnRequest:
 
 
 def txn_from_wire(txn: TxnRequest) -> types.Txn:
+    """The inverse of `txn_to_wire`. Raises ValueError for an operation of another kind."""
     writes: list[types.Put | types.Delete] = []
     for operation in txn.success:
         if put := operation.request_put:
@@ -185,10 +233,12 @@ def txn_from_wire(txn: TxnRequest) -> types.Txn:
 
 
 def change_to_wire(change: types.Change) -> WatchEvent:
+    """A change as a watch reports it."""
     kv = KeyValue(change.key.encode(), change.value or b"", change.revision)
     return WatchEvent(kv, "DELETE" if change.value is None else "PUT")
 
 
 def change_from_wire(event: WatchEvent) -> types.Change:
+    """The inverse of `change_to_wire`."""
     value = None if event.type == "DELETE" else event.kv.value
     return types.Change(event.kv.key.decode(errors="replace"), value, event.kv.mod_revision)

@@ -7,7 +7,10 @@ from phalanx_train.store.types import Change, Snapshot, Span, Txn
 
 
 class Store(Protocol):
-    """Every call is bounded in time, and raises `StoreUnavailableError` if no answer comes."""
+    """A linearizable key-value store with leases and watches.
+
+    Every call is bounded in time, and raises `StoreUnavailableError` if no answer comes.
+    """
 
     async def read(self, span: Span) -> Snapshot:
         """The entries in `span`, in key order, and the revision at which that is all of them."""
@@ -31,4 +34,5 @@ class Store(Protocol):
         `CompactedError` or `StoreUnavailableError`; a `Mirror` outlives both.
         """
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Close the connections."""

@@ -1,4 +1,4 @@
-"""etcd's data model in memory, with no clock and no I/O: the heart of the embedded store."""
+"""etcd's data model in memory, with no clock and no I/O. The embedded store and the simulation use it."""
 
 import itertools
 from collections import deque
@@ -20,6 +20,8 @@ from phalanx_train.store.types import (
 
 
 class MemoryStore:
+    """Keys, revisions, leases and recent history. It is for the caller to expire leases."""
+
     def __init__(self, history: int = 256) -> None:
         """Keep the changes of the last `history` revisions for watchers."""
         self.revision = 1
@@ -30,9 +32,11 @@ class MemoryStore:
         self._history: deque[list[Change]] = deque(maxlen=history)
 
     def read(self, span: Span) -> Snapshot:
+        """The entries in `span`, in key order."""
         return Snapshot(self.revision, tuple(self._entries[key] for key in self._keys(span)))
 
     def transact(self, txn: Txn) -> int | None:
+        """Apply `txn`, and return the revision after it; None if a guard failed."""
         _check(txn)
         if not all(map(self._holds, txn.guards)):
             return None
@@ -45,16 +49,19 @@ class MemoryStore:
         return self.revision
 
     def grant(self) -> int:
+        """Make a lease, and return its id."""
         lease = next(self._lease_ids)
         self._leases.add(lease)
         return lease
 
     def revoke(self, lease: int) -> None:
+        """End a lease, and delete its keys."""
         if lease in self._leases:
             self._leases.remove(lease)
             self._apply({key: None for key, held in self._lease_of.items() if held == lease})
 
     def changes(self, span: Span, after: int) -> list[Change]:
+        """The changes in `span` after a revision. Raises `CompactedError` if they are no longer kept."""
         missed = self.revision - after
         if missed > len(self._history):
             raise CompactedError(f"revision {after + 1} has been compacted")
@@ -91,7 +98,7 @@ class MemoryStore:
 
 
 def _check(txn: Txn) -> None:
-    """Refuse what etcd would, so that nothing works here alone."""
+    """Refuse what etcd would refuse, so that nothing works only with the embedded store."""
     if max(len(txn.guards), len(txn.writes)) > MAX_OPERATIONS:
         raise StoreError("too many operations in txn request")
     puts = [write for write in txn.writes if isinstance(write, Put)]

@@ -18,7 +18,7 @@ RETRY_INTERVAL = 0.1
 
 
 class Mirror:
-    """Always shows the store as it was at one revision, through compaction and reconnection."""
+    """A copy of one span. It always shows the store as it was at one revision, through compaction and reconnection."""
 
     def __init__(self, store: Store, span: Span, on_change: Callable[[list[Change]], None]) -> None:
         self.revision = 0
@@ -28,6 +28,7 @@ class Mirror:
         self._on_change = on_change
 
     async def run(self) -> None:
+        """Follow the store until cancelled. Raises `StoreLostError` if the store has lost its history."""
         while True:
             try:
                 await self.refresh()

@@ -1,4 +1,4 @@
-"""The secret that closes the embedded store and the vaults: `PHALANX_SECRET`, or else a file in the user's home."""
+"""The secret that protects the embedded store and the vaults: `PHALANX_SECRET`, or a file in the user's home."""
 
 import contextlib
 import hmac
@@ -18,12 +18,15 @@ _MAX_BYTES = 4096
 
 @dataclass(frozen=True)
 class Secret:
+    """The secret and where it came from, or why there is none."""
+
     value: str = field(default="", repr=False)  # "" if there is none
     from_variable: bool = False
     problem: str = ""  # why the file cannot be used
 
 
 def from_variable() -> Secret:
+    """The secret in `PHALANX_SECRET`; an empty one if that is not set."""
     given = os.environ.get(VARIABLE, "")
     return Secret(given.strip() or given, bool(given))  # a copy of the file may come with its newline
 
@@ -52,21 +55,22 @@ def derive(secret: str, *context: str) -> str:
 
 
 def vault_key(secret: str, job_key: str) -> str:
-    """What a job's agents prove to each other. Without a secret, it is the key in the job's record."""
+    """The key with which a job's agents authenticate each other. Without a secret, it is the job record's key."""
     return derive(secret, "vault", job_key) if secret else job_key
 
 
 def fingerprint(secret: str, job_key: str) -> str:
-    """For the job's record, so that an agent can tell whether its own secret is the job's."""
+    """A digest for the job's record, by which an agent can tell whether its own secret is the job's."""
     return derive(secret, "fingerprint", job_key)[:16] if secret else ""
 
 
 def matches(offered: str, expected: str) -> bool:
+    """Compare two proofs in constant time."""
     return hmac.compare_digest(offered.encode(errors="replace"), expected.encode())
 
 
 def _create(path: Path) -> None:
-    """The file appears complete or not at all, and of several writers one wins, on NFS too."""
+    """Write a new secret. The file appears complete or not at all, and of several writers one wins, on NFS too."""
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".draft-") as draft:  # its mode is 0600
         draft.write(secrets.token_hex(32) + "\n")

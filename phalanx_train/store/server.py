@@ -54,6 +54,8 @@ class _ConnectionRouter(asyncio.Protocol):
 
 
 class EmbeddedServer:
+    """An HTTP server for the part of etcd's API that Phalanx uses. Nothing is written to disk."""
+
     def __init__(self, secret: Secret, guests: GuestRules | None = None) -> None:
         """Without rules for `guests`, every caller needs the secret."""
         assert secret.value
@@ -87,6 +89,7 @@ class EmbeddedServer:
         )
 
     async def start(self, listener: socket.socket) -> None:
+        """Begin to serve on a listening socket."""
         await self._runner.setup()
         http = self._runner.server
         assert http
@@ -99,6 +102,7 @@ class EmbeddedServer:
         await self._changed.until(lambda: not self._leases, timeout)
 
     async def close(self) -> None:
+        """Stop serving."""
         for _, timer in self._leases.values():
             timer.cancel()
         if self._listening:
@@ -140,7 +144,7 @@ class EmbeddedServer:
                 return await self._watch(request, gateway.decode(body, gateway.WatchRequest).create_request, guest)
             return web.Response(body=msgspec.json.encode(self._call(request.path, body, guest)))
         except SecretError as error:
-            if request.path != "/v3/phalanx/prove":  # at which a guest finds out that it is one
+            if request.path != "/v3/phalanx/prove":  # this is how a guest learns that its secret is not ours
                 self._warn_once(f"{request.remote} does not have the secret")
             return _refusal(gateway.UNAUTHENTICATED, str(error))
         except StoreUnavailableError as error:
@@ -154,7 +158,7 @@ class EmbeddedServer:
             return _refusal(gateway.INVALID_ARGUMENT, str(error))
 
     def _identify(self, token: str) -> Guest | None:
-        """None for a caller that has the secret."""
+        """The guest that sent `token`; None for a caller that has the secret."""
         if matches(token, self._answer):
             return None
         if self._guests and (guest := Guest.parse(token)):
@@ -174,7 +178,7 @@ class EmbeddedServer:
         return call(gateway.decode(body, kind))
 
     def _call_as_guest(self, path: str, body: bytes, guest: Guest) -> msgspec.Struct:
-        rules = self._let_in(guest)
+        rules = self._check_entry(guest)
         match path:
             case "/v3/kv/range":
                 rules.check_read(guest, (read := gateway.decode(body, gateway.Range)).span)
@@ -195,13 +199,17 @@ class EmbeddedServer:
                 return self._calls[path][1](lease)
         raise SecretError(f"this call needs the store's secret: {how_to_give(self._secret)}")
 
-    def _let_in(self, guest: Guest) -> GuestRules:
+    def _check_entry(self, guest: Guest) -> GuestRules:
         assert self._guests
         self._guests.check_entry(guest, self._guest_leases.values())
         return self._guests
 
     def _settle_guests(self, rules: GuestRules) -> None:
-        """In the same step as the transaction that decided it, so that no refused guest is ever seen as a spare."""
+        """Stop restricting the guests that have become members, and revoke the leases of the refused.
+
+        This happens in the same step as the transaction that decided it, so that no refused guest is ever seen as a
+        spare.
+        """
         for lease, guest in list(self._guest_leases.items()):
             if rules.is_member(guest):
                 del self._guest_leases[lease]
@@ -235,16 +243,16 @@ class EmbeddedServer:
     def _grant(self, request: gateway.Lease) -> gateway.LeaseResponse:
         if not 0 < request.ttl <= MAX_TTL:
             raise ValueError(f"a lease's TTL must be from 1 to {MAX_TTL} seconds")
-        return self._wind(self._store.grant(), request.ttl)
+        return self._start_timer(self._store.grant(), request.ttl)
 
     def _renew(self, request: gateway.Lease) -> gateway.RenewResponse:
         if request.id not in self._leases:
             return gateway.RenewResponse(gateway.LeaseResponse(self._header(), request.id))
         ttl, timer = self._leases[request.id]
         timer.cancel()
-        return gateway.RenewResponse(self._wind(request.id, ttl))
+        return gateway.RenewResponse(self._start_timer(request.id, ttl))
 
-    def _wind(self, lease: int, ttl: int) -> gateway.LeaseResponse:
+    def _start_timer(self, lease: int, ttl: int) -> gateway.LeaseResponse:
         self._leases[lease] = ttl, asyncio.get_running_loop().call_later(ttl, self._revoke, gateway.Lease(lease))
         return gateway.LeaseResponse(self._header(), lease, ttl)
 
@@ -260,7 +268,7 @@ class EmbeddedServer:
     async def _watch(self, request: web.Request, watch: gateway.WatchCreate, guest: Guest | None) -> web.StreamResponse:
         span, rules = watch.span, self._guests
         if guest and rules and not rules.is_member(guest):
-            self._let_in(guest).check_read(guest, span)
+            self._check_entry(guest).check_read(guest, span)
         seen = watch.start_revision - 1 if watch.start_revision > 0 else self._store.revision
         seen = max(seen, 1)  # an empty store is at revision 1
         response = web.StreamResponse()

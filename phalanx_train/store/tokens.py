@@ -12,10 +12,10 @@ DENIAL_PAUSE = 2.0  # seconds for which a refused password is not offered again
 
 
 class Tokens:
-    """One login at a time to each member, which goes on when its callers give up.
+    """A cache of each member's token. One login at a time goes to a member, and it goes on if its callers give up.
 
-    A login costs etcd a bcrypt. A large job's agents all want one at once, and would never get it if each
-    short timeout sent them to the back of the queue.
+    A login costs etcd a bcrypt. A large job's agents all want one at once, and would never get it if each short timeout
+    sent them to the back of the queue.
     """
 
     def __init__(self, log_in: Callable[[Address], Coroutine[Any, Any, str]]) -> None:
@@ -24,6 +24,7 @@ class Tokens:
         self._logins: dict[Address, asyncio.Task[str]] = {}
 
     async def get(self, member: Address) -> str:
+        """The member's token, after a login if none is cached."""
         if member in self._tokens:
             return self._tokens[member]
         if member not in self._logins:
@@ -36,11 +37,12 @@ class Tokens:
         return login.result()
 
     def forget(self, member: Address, token: str | None = None) -> None:
-        """If a `token` is named, a newer one is kept."""
+        """Drop the member's token. If a `token` is named, a newer one is kept."""
         if token in (None, self._tokens.get(member)):
             self._tokens.pop(member, None)
 
     async def close(self) -> None:
+        """Cancel the logins that are under way."""
         for login in self._logins.values():
             login.cancel()
         await asyncio.gather(*self._logins.values(), return_exceptions=True)

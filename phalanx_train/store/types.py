@@ -43,24 +43,32 @@ class Span(NamedTuple):
 
     @classmethod
     def prefix(cls, prefix: str) -> "Span":
+        """The keys that begin with `prefix`."""
         return cls(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
 
     def holds(self, key: str) -> bool:
+        """Whether `key` is in the span."""
         return self.start <= key < self.end if self.end else key == self.start
 
 
 class Entry(Struct, frozen=True):
+    """A key and its value."""
+
     key: str
     value: bytes
     revision: int  # of the last write
 
 
 class Snapshot(Struct, frozen=True):
+    """The result of a read: a span's entries at one revision."""
+
     revision: int
     entries: tuple[Entry, ...]
 
 
 class Change(Struct, frozen=True):
+    """A write or a deletion of one key, as a watch reports it."""
+
     key: str
     value: bytes | None  # None for a deletion
     revision: int
@@ -75,24 +83,31 @@ class Guard(Struct, frozen=True):
 
 
 def unchanged(key: str, revision: int) -> Guard:
+    """A guard that the key was last written at `revision`; for 0, that it does not exist."""
     return Guard(Span(key), "EQUAL", revision)
 
 
 def absent(span: Span) -> Guard:
+    """A guard that the span has no key."""
     return Guard(span, "EQUAL", 0)
 
 
 def unwritten_since(span: Span, revision: int) -> Guard:
+    """A guard that no key of the span was written after `revision`."""
     return Guard(span, "LESS", revision + 1)
 
 
 class Put(Struct, frozen=True):
+    """A write of one key. Under a lease, the key is deleted when the lease ends."""
+
     key: str
     value: bytes
     lease: int = 0
 
 
 class Delete(Struct, frozen=True):
+    """A deletion of every key in a span."""
+
     span: Span
 
 

@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 class Notifier:
-    """Rung after any change of shared state; it then wakes the waiters whose condition holds.
+    """A condition variable for one event loop: code that changes shared state notifies it, and waiters wake.
 
-    Conditions are levels, never edges, so a late or repeated ring does no harm.
+    A waiter waits for a condition to hold, not for an event, so a late or repeated notification does no harm.
     """
 
     def __init__(self) -> None:
@@ -21,13 +21,13 @@ class Notifier:
         self._ringing = False
 
     def ring(self) -> None:
-        """Conditions are tested once the caller has yielded, so it may ring in the middle of a change."""
+        """Have the waiters' conditions tested, once the caller has yielded. So it may be called in mid-change."""
         if self._waiters and not self._ringing:
             self._ringing = True
             next(iter(self._waiters)).get_loop().call_soon(self._wake)
 
     async def wait(self, timeout: float | None = None) -> None:
-        """Return at the next ring, or after `timeout` seconds."""
+        """Return at the next notification, or after `timeout` seconds."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._sleep(lambda: True)
@@ -60,7 +60,7 @@ class Notifier:
             del self._waiters[woken]
 
     def _wake(self) -> None:
-        """Testing a condition here costs far less than waking its task to do so, and an agent has dozens."""
+        """Wake the waiters whose condition holds. A test here costs far less than waking a task to make it."""
         self._ringing = False
         for woken, condition in list(self._waiters.items()):
             try:
@@ -78,6 +78,7 @@ class Tasks:
         self._running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start `work`. If it raises, `on_error` gets the exception."""
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._finished)
@@ -89,10 +90,12 @@ class Tasks:
             self._on_error(error)
 
     def cancel(self) -> None:
+        """Cancel the tasks, without waiting for them."""
         for task in self._running:
             task.cancel()
 
     async def close(self) -> None:
+        """Cancel the tasks, and wait until all have ended."""
         while self._running:
             self.cancel()
             await asyncio.wait(self._running)

@@ -10,7 +10,7 @@ _V2 = "memory.max", "anon", "shmem"
 
 
 class Limit(NamedTuple):
-    """In bytes, with what is held under it. The page cache is left out, since it can be taken back."""
+    """A group's memory limit and usage, in bytes. The page cache is left out, since the kernel can reclaim it."""
 
     size: int
     private: int
@@ -18,7 +18,7 @@ class Limit(NamedTuple):
 
 
 def memory_limits(mount: Path, membership: Path = Path("/proc/self/cgroup")) -> Iterator[Limit]:
-    """That of each group over this process which has one."""
+    """The limit of each control group over this process that has one."""
     with contextlib.suppress(OSError):
         for line in membership.read_text(errors="replace").splitlines():
             _, controllers, path = line.split(":", 2)

@@ -20,6 +20,8 @@ _LONG_WORD = re.compile(r"[A-Za-z0-9+]{20,}|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[
 
 
 class Command(Struct, frozen=True):
+    """A script and its arguments."""
+
     script: str  # as typed
     path: str  # of the script, resolved
     arguments: str  # for display, with secrets masked
@@ -30,15 +32,16 @@ class Command(Struct, frozen=True):
 
     @property
     def typed_digest(self) -> str:
-        """Of the script as typed and its true arguments."""
+        """A digest of the script as typed, and of its unmasked arguments."""
         return hashlib.sha256(f"{self.digest} {self.script}".encode()).hexdigest()[:16]
 
     def matches(self, other: "Command") -> bool:
+        """Whether both have the same arguments, and the same script by name or by resolved path."""
         return self.digest == other.digest and (self.script == other.script or self.path == other.path)
 
 
 def describe(words: Sequence[str], salt: str) -> Command:
-    """`words` are the script and its arguments. The digest is slow, so that guessing a masked value from it is too."""
+    """The `Command` for a script and its arguments. Its digest is slow, so that guessing a masked value is too."""
     script, *arguments = words
     text = b"".join(os.fsencode(argument) + b"\0" for argument in arguments)
     digest = hashlib.scrypt(text, salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=16).hex()

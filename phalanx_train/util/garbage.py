@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """Those objects set off collections, each of which visits all the others, and none of which frees anything."""
+    """Turn the collector off. Each collection would visit all of those objects, and free none of them."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -12,12 +12,12 @@ def encoding_of(beginning: bytes) -> str:
 
 
 def whole_number(text: str) -> int | None:
-    """None unless it is plain digits. `int` also takes signs, spaces, underscores and other scripts' digits."""
+    """Parse plain ASCII digits, or return None. `int` would also take signs, spaces and underscores."""
     return int(text) if text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS else None
 
 
 def duration(text: str) -> float:
-    """A finite number of seconds, not below 0; or else `ValueError`."""
+    """Parse a finite number of seconds, not below 0, or raise `ValueError`."""
     if not 0 <= (seconds := float(text)) < math.inf:
         raise ValueError
     return seconds

@@ -19,8 +19,8 @@ from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, vi
 from phalanx_train.errors import ExitCode, InfrastructureError
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.view import ANSWER_WINDOW, RecordCache, View
-from phalanx_train.store.client import RefusedError
 from phalanx_train.store.endpoint import Endpoint
+from phalanx_train.store.failures import RefusedError
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import Change, Span, StoreUnavailableError

@@ -15,27 +15,29 @@ class StorageBackend(Protocol):
     """Folders with files in them. A file appears whole or not at all, and is durable by then."""
 
     def folders(self) -> list[str]:
-        """Those at the top. The other calls also take a folder within one, as `a/b`."""
+        """The folders at the top. The other calls also take a folder within one, as `a/b`."""
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """By file."""
+        """The size of each file in a folder, by name; none if the folder does not exist."""
 
     def read(self, folder: str, file: str, into: memoryview) -> None:
-        """As much of the file's beginning as fills `into`."""
+        """Fill `into` from the beginning of a file."""
 
-    def write(self, folder: str, file: str, data: memoryview) -> None: ...
+    def write(self, folder: str, file: str, data: memoryview) -> None:
+        """Write a file, over any of that name."""
 
     def create(self, folder: str, file: str, data: bytes) -> bool:
-        """Write, unless the file is there. Rivals may write different bytes, so the first must stand."""
+        """Write a file unless it is there, and say whether this call did. Of rival writers, the first wins."""
 
     def delete(self, folder: str, file: str) -> None:
-        """One file, if it is there."""
+        """Delete one file, if it is there."""
 
     def remove(self, folder: str, first: str) -> None:
-        """A folder, beginning with the file `first`."""
+        """Delete a folder, beginning with the file `first`."""
 
 
 def open_place(location: str) -> StorageBackend:
+    """The backend for a path, a `file://` URL or a bucket's URL."""
     scheme, separator, rest = location.partition("://")
     if not separator or scheme == "file":
         if not (path := rest if separator else location):
@@ -47,6 +49,8 @@ def open_place(location: str) -> StorageBackend:
 
 
 class Folder:
+    """A `StorageBackend` in a file system."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -58,11 +62,13 @@ class Folder:
         return next(path for path in (self.root, *self.root.parents) if os.path.lexists(path))
 
     def folders(self) -> list[str]:
+        """The folders in the root; none if that does not exist."""
         with contextlib.suppress(FileNotFoundError), os.scandir(self.root) as entries:
             return [entry.name for entry in entries if entry.is_dir()]
         return []
 
     def sizes(self, folder: str) -> dict[str, int]:
+        """The size of each file in a folder, by name."""
         sizes = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
             for entry in entries:
@@ -71,15 +77,18 @@ class Folder:
         return sizes
 
     def read(self, folder: str, file: str, into: memoryview) -> None:
+        """Fill `into` from the beginning of a file."""
         with open(self.root / folder / file, "rb") as source:
             if source.readinto(into) < len(into):
                 raise OSError(f"{self.root / folder / file} has grown shorter")
 
     def write(self, folder: str, file: str, data: memoryview) -> None:
+        """Write a draft, sync it, and rename it."""
         with self._draft(folder, data) as draft:
             draft.replace(draft.with_name(file))
 
     def create(self, folder: str, file: str, data: bytes) -> bool:
+        """Write a draft, and link it to its name, which fails if that is taken. Says whether it worked."""
         with self._draft(folder, data) as draft:
             try:
                 os.link(draft, draft.with_name(file))
@@ -92,9 +101,11 @@ class Folder:
         return True
 
     def delete(self, folder: str, file: str) -> None:
+        """Delete one file, if it is there."""
         (self.root / folder / file).unlink(missing_ok=True)
 
     def remove(self, folder: str, first: str) -> None:
+        """Delete a folder, beginning with the file `first`. A symbolic link is left alone."""
         if not (self.root / folder).is_symlink():
             (self.root / folder / first).unlink(missing_ok=True)
             shutil.rmtree(self.root / folder, ignore_errors=True)

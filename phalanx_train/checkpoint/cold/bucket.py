@@ -1,4 +1,4 @@
-"""A `Place` in S3, Google Cloud Storage or Azure. Credentials come from the environment, as obstore reads it.
+"""Cold storage in S3, Google Cloud Storage or Azure. Credentials come from the environment, as obstore reads it.
 
 A call fails with PermissionError if the settings are wrong, so that no caller waits for the bucket to come back.
 """
@@ -40,6 +40,8 @@ _PART_RETRIES: "RetryConfig" = {
 
 
 class Bucket:
+    """A `StorageBackend` under a bucket's URL."""
+
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
@@ -61,15 +63,18 @@ class Bucket:
         return self._url
 
     def folders(self) -> list[str]:
+        """The prefixes directly under the URL."""
         with self._as_os_error():
             return list(self._store.list_with_delimiter()["common_prefixes"])
 
     def sizes(self, folder: str) -> dict[str, int]:
+        """The size of each object in a folder, by name."""
         with self._as_os_error():
             objects = self._store.list_with_delimiter(folder)["objects"]
         return {each["path"].rpartition("/")[2]: each["size"] for each in objects}
 
     def read(self, folder: str, file: str, into: memoryview) -> None:
+        """Fill `into` from the beginning of an object, several parts at once."""
         store = self._large_files if len(into) > PART_BYTES else self._store
 
         def read_part(start: int) -> None:
@@ -84,6 +89,7 @@ class Bucket:
         _in_parallel(read_part, range(0, len(into), PART_BYTES))
 
     def write(self, folder: str, file: str, data: memoryview) -> None:
+        """Write an object; a large one as a multipart upload."""
         path, size = f"{folder}/{file}", max(PART_BYTES, len(data) // _MAX_PARTS + 1)
         with self._as_os_error():
             if len(data) <= size:
@@ -93,9 +99,10 @@ class Bucket:
                 self._large_files.put(path, parts, chunk_size=size, max_concurrency=PARTS_AT_ONCE)
 
     def create(self, folder: str, file: str, data: bytes) -> bool:
-        """Some S3-compatible servers refuse a conditional put, and some ignore its condition.
+        """Write a file with a conditional put, and say whether this call made it.
 
-        On those, a file that is there already still stands; but of two rivals at the same moment, the later wins.
+        Some S3-compatible servers refuse such a put, and some ignore its condition. On those, a file that is there
+        already still stands; but of two rivals at the same moment, the later wins.
         """
         path = f"{folder}/{file}"
         for pause in _CONFLICT_PAUSES:
@@ -118,10 +125,12 @@ class Bucket:
         raise OSError(f"{self}/{path} cannot be created: the server keeps reporting a conflict with another write")
 
     def remove(self, folder: str, first: str) -> None:
+        """Delete a folder's objects, beginning with `first`."""
         for file in sorted(self.sizes(folder), key=lambda file: file != first):
             self.delete(folder, file)
 
     def delete(self, folder: str, file: str) -> None:
+        """Delete one object, if it is there."""
         with contextlib.suppress(FileNotFoundError), self._as_os_error():
             self._store.delete(f"{folder}/{file}")
 

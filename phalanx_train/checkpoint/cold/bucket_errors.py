@@ -48,16 +48,18 @@ def os_error(error: BaseException, has_worked: bool) -> OSError:
 
 
 def lacks_conditional_put(error: BaseException) -> bool:
+    """Whether the error says that the server has no conditional put."""
     text = str(error)
     return isinstance(error, NotImplementedError) or _status(text) == 501 or _field("Code", text) == "NotImplemented"
 
 
 def was_retried(error: BaseException) -> bool:
+    """Whether obstore sent the request more than once."""
     return bool(re.search(r"after \d+ retries", str(error)))
 
 
 def summarize(error: BaseException) -> str:
-    """One line. It leaves out a URL's query and the rest of the server's answer, where a token can be."""
+    """The error in one line, without a URL's query or the rest of the server's answer, where a token can be."""
     text, _, details = str(error).partition("\n\nDebug source")
     host = re.search(r"Error performing [A-Z]+ (https?://[^/?\s]+)", text)
     if host and (status := _STATUS.search(text)):
@@ -98,5 +100,5 @@ def _status(text: str) -> int | None:
 
 
 def _field(name: str, text: str) -> str:
-    """Of the XML in which S3, Google Cloud Storage and Azure all report an error."""
+    """A field of the XML in which S3, Google Cloud Storage and Azure all report an error."""
     return html.unescape(match[1]).strip() if (match := re.search(f"<{name}>([^<]*)</{name}>", text)) else ""

@@ -17,7 +17,7 @@ _INCOMPLETE = "some of its shards are missing: a node was lost, or the nodes do 
 
 
 class FinalWrite:
-    """The agents that may hold shards. Each says in its record that it has done what it can, and what went wrong."""
+    """A wait for the agents that may hold shards. Each says in its record when it is done, and what went wrong."""
 
     def __init__(self, membership: Membership, own_seconds: float) -> None:
         """`own_seconds` is how long this node's write took."""

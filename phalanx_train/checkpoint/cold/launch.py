@@ -21,18 +21,20 @@ _FOLDER = re.compile(r"step-([0-9]{12,20})-([0-9a-f]{5})[0-9a-f]{3}")
 
 
 class Versioned(Struct, frozen=True):
+    """The base of the records under `launches/`. The format is read first, so that a newer one is recognized."""
+
     phalanx_format: int
 
 
 class FolderClaim(Versioned, frozen=True):
-    """The job with the highest-numbered claim owns the folder."""
+    """A job's claim to a cold folder. The job with the highest-numbered claim owns the folder."""
 
     id: LaunchId
     host: str  # of the agent that made the claim
 
 
 class Launch(Versioned, frozen=True):
-    """Written after the claim, so that it lists all that the previous owner had finished."""
+    """The record of one launch. It is written after the claim, so it lists all that the previous owner finished."""
 
     id: LaunchId
     number: int  # of its claim
@@ -51,6 +53,7 @@ class Launch(Versioned, frozen=True):
         return prefix_of(folder) == self.prefix or folder in self.inherited
 
     def may_delete(self, folder: str) -> bool:
+        """Whether the checkpoint is in the run's history, and is not protected."""
         return self.has(folder) and folder not in self.protected
 
 
@@ -74,14 +77,17 @@ class Listing:
 
 
 def folder_name(step: int, prefix: str, epoch: int) -> str:
+    """The name of a checkpoint's folder. Its tag is the launch's prefix and the epoch."""
     return f"step-{step:012}-{prefix}{epoch % 4096:03x}"
 
 
 def step_of(folder: str) -> int | None:
+    """The step in a checkpoint folder's name; None for any other name."""
     return int(match[1]) if (match := _FOLDER.fullmatch(folder)) else None
 
 
 def prefix_of(folder: str) -> str | None:
+    """The launch's prefix in a checkpoint folder's name; None for any other name."""
     return match[2] if (match := _FOLDER.fullmatch(folder)) else None
 
 
@@ -144,7 +150,7 @@ def _is_foreign(last: Launch, folder: str) -> bool:
 
 
 def _is_requeue(last: Launch, request: Request) -> bool:
-    """A scheduler repeats the command line, and must not send the run back to the same step each time."""
+    """Whether a scheduler is repeating the command line. The run must not go back to the same step each time."""
     return request.requeued and (last.submission, last.from_step) == (request.submission, request.resume)
 
 

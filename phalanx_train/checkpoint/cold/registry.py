@@ -32,7 +32,7 @@ R = TypeVar("R", bound=Versioned)
 
 
 class OwnerStatus(StrEnum):
-    """Of the job that owns a folder."""
+    """The status of the job that owns a folder."""
 
     RUNNING = "running"
     ENDING = "ending"  # it is writing its last checkpoint
@@ -41,6 +41,8 @@ class OwnerStatus(StrEnum):
 
 
 class Registry:
+    """Reads and writes the claims, launch records, agent files and pings of one cold folder."""
+
     def __init__(self, place: StorageBackend) -> None:
         self._place = place
 
@@ -49,18 +51,20 @@ class Registry:
         return self._newest("claim", FolderClaim)
 
     def last_launch(self) -> Launch | None:
+        """The newest launch record, if there is one."""
         return found[1] if (found := self._newest("launch", Launch)) else None
 
     def claim(self, number: int, launch_id: str) -> None:
-        """Of rivals for one number, the first wins. `check` tells who did."""
+        """Write a claim. Of rivals for one number the first wins, and `check` tells who did."""
         self.register(launch_id)  # first, or a rival would see an owner with no agent
         self._create(number, "claim", FolderClaim(FORMAT, launch_id, socket.gethostname()))
 
     def record(self, launch: Launch) -> None:
+        """Write a launch record, unless its number has one."""
         self._create(launch.number, "launch", launch)
 
     def check(self, launch_id: str) -> bool:
-        """The fence. Raises if another job owns the folder, and returns False if none does."""
+        """Raise `SupersededError` if another job owns the folder. Returns False if no job does."""
         if (owner := self.owner()) and owner[1].id != launch_id:
             raise SupersededError(
                 f"another job, on {owner[1].host}, has taken over {self._place}, so this one can save nothing there"
@@ -72,10 +76,11 @@ class Registry:
         self._place.write(_AGENTS, _agent_file(launch_id), memoryview(b"\n"))
 
     def unregister(self, launch_id: str) -> None:
+        """Take this process off the launch's agents."""
         self._place.delete(_AGENTS, _agent_file(launch_id))
 
     def status(self, launch_id: str) -> OwnerStatus:
-        """As far as this machine's processes tell."""
+        """Whether a launch's agents are alive, as far as this machine's processes tell."""
         agents = (match for file in self._place.sizes(_AGENTS) if (match := _AGENT.fullmatch(file)))
         found = {
             _process_status(int(agent[3]), agent[4]) if agent[2] == _machine() else OwnerStatus.UNKNOWN
@@ -87,21 +92,25 @@ class Registry:
         )
 
     def ping(self, name: str) -> None:
+        """Ask the owner's agents to say that they are alive. `name` is the caller's own for this ping."""
         self._place.write(_PINGS, f"{name}.ping", memoryview(b"\n"))
 
     def answer_pings(self, status: OwnerStatus) -> None:
+        """Answer every ping that lacks this answer."""
         files = self._place.sizes(_PINGS)
         for name in (file.removesuffix(".ping") for file in files if file.endswith(".ping")):
             if f"{name}.{status}" not in files:
                 self._place.write(_PINGS, f"{name}.{status}", memoryview(b"\n"))
 
     def answer_to(self, name: str) -> OwnerStatus | None:
+        """The owner's answer to a ping; None if there is none yet."""
         files = self._place.sizes(_PINGS)
         return next(
             (status for status in (OwnerStatus.ENDING, OwnerStatus.RUNNING) if f"{name}.{status}" in files), None
         )
 
     def withdraw_ping(self, name: str) -> None:
+        """Delete a ping and its answers."""
         for suffix in ("ping", OwnerStatus.RUNNING, OwnerStatus.ENDING):
             self._place.delete(_PINGS, f"{name}.{suffix}")
 
@@ -153,7 +162,7 @@ def _agent_file(launch_id: str) -> str:
 
 @functools.cache
 def _machine() -> str:
-    """Equal for two processes only if each can look the other up by its pid."""
+    """An id that is equal for two processes only if each can look the other up by its pid."""
     with contextlib.suppress(OSError):
         if os.readlink("/proc/self") == str(os.getpid()):  # or else /proc is another namespace's
             boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -162,7 +171,7 @@ def _machine() -> str:
 
 
 def _start_time(pid: int) -> str:
-    """In clock ticks since the boot. psutil's is a wall-clock time, which moves when the clock is set."""
+    """A process's start, in clock ticks since the boot. psutil's is a wall-clock time, which can move."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
     return "0"

@@ -35,6 +35,8 @@ def retry_pause(failures: int, elapsed: float, timeout: float) -> float | None:
 
 
 class ColdWriter:
+    """Writes one node's shards. At most one routine write is under way at a time."""
+
     def __init__(self, membership: Membership, vault: Vault, cold_store: ColdStore, timeout: float) -> None:
         """The last write is tried again for `timeout` seconds."""
         self._membership = membership
@@ -49,14 +51,16 @@ class ColdWriter:
 
     @property
     def busy(self) -> bool:
+        """Whether a write is under way."""
         return self._finishing or (self._writing is not None and not self._writing.done())
 
     @property
     def is_due(self) -> bool:
+        """Whether `--cold-every` has passed since the last routine write began."""
         return time.monotonic() - self._began_at >= (self._membership.job.spec.cold_every or 0)
 
     def begin(self, checkpoint: Checkpoint, ranks: range) -> None:
-        """The write outlasts its epoch: what was sealed stays a true checkpoint."""
+        """Start a routine write, unless one is under way. It outlasts its epoch, since a seal stays valid."""
         slots = [slot for rank in ranks if (slot := self._vault.find(rank, checkpoint))]
         if checkpoint > self._last and checkpoint.epoch == self._membership.job.epoch and not self.busy:
             self._note_sizes()
@@ -111,7 +115,7 @@ class ColdWriter:
         return wanted[-1:]
 
     async def _end_routine(self, checkpoint: Checkpoint) -> None:
-        """A routine write of an older checkpoint is given up. The shards that are in flight cannot be stopped."""
+        """Wait for a routine write of `checkpoint`, or cancel an older one's. Its shards in flight go on."""
         self._finishing = True
         if self._writing and self._last == checkpoint:
             await asyncio.wait([self._writing])
@@ -158,7 +162,7 @@ class ColdWriter:
             await asyncio.sleep(pause)
 
     async def _write(self, checkpoint: Checkpoint, slots: Sequence[Slot]) -> None:
-        """The shards that are not there yet: this node's own, and then the replicas that their owners have not."""
+        """Write the missing shards: this node's own, and then the replicas that their owners have not written."""
         cold_store, folder = self.cold_store, self._folder(checkpoint)
         job, me = self._membership.job, self._membership.me
         own = job.ranks(me) if me in job.members else range(0)
