@@ -115,10 +115,10 @@ class Trial:
         try:
             yield await self._start()
         finally:
-            await asyncio.gather(*(extra.membership.tasks.close() for extra in self._engines))
+            await asyncio.gather(*(extra.membership.runtime.tasks.close() for extra in self._engines))
             for host in (*self._hosts, *self._victims):
                 host.close()
-            await asyncio.gather(*(extra.membership.leave(0) for extra in self._engines))
+            await asyncio.gather(*(extra.client.leave(0) for extra in self._engines))
 
     async def _start(self) -> Figures:
         cast, size, before = self._cast, self._cast.size, await self._meter()
@@ -139,18 +139,18 @@ class Trial:
         """From a node's SIGKILL until every agent has seen the next epoch run."""
         await asyncio.sleep(SETTLE)
         first = self._engines[0]
-        sealed, members = await first.seal(), first.membership.job.members
+        sealed, members = await first.seal(), first.membership.view.job.members
         before, ours, theirs = await self._meter(), time.process_time(), self._crowd_cpu()
         killed = time.monotonic()
         self._victims[0].process.kill()
-        assert await first.membership.notifier.until(lambda: first.membership.is_over, PATIENCE)
+        assert await first.membership.view.notifier.until(lambda: first.membership.view.is_over, PATIENCE)
         detected = time.monotonic()
-        assert await first.membership.notifier.until(lambda: first.membership.job.epoch > epoch, PATIENCE)
+        assert await first.membership.view.notifier.until(lambda: first.membership.view.job.epoch > epoch, PATIENCE)
         committed = time.monotonic()
         self._victims.pop(0).close()
         await self._all_see(epoch + 1)
         ran = time.monotonic()
-        spent, job = _between(before, await self._meter()), first.membership.job
+        spent, job = _between(before, await self._meter()), first.membership.view.job
         assert job.restore == sealed and len(set(job.members) - set(members)) == 1
         return {name: spent[name] for name in LOADS} | {
             "kill_to_detect_seconds": detected - killed,
@@ -166,16 +166,16 @@ class Trial:
 
         The engines are stopped and the manifest is short: either would slow the play, and neither changes its size.
         """
-        await asyncio.gather(*(extra.membership.tasks.close() for extra in self._engines))
+        await asyncio.gather(*(extra.membership.runtime.tasks.close() for extra in self._engines))
         first = self._engines[0]
-        store, keys, job = first.membership.store, first.membership.keys, first.membership.job
+        store, keys, job = first.membership.store, first.membership.view.keys, first.membership.view.job
         marks = tuple((LAST_STEP + each, each * 112.3456789012345) for each in range(MAX_MARKS))
         before, previous = await self._settled_meter(), None
         for second in range(HOUR):
             previous = await first.seal(LAST_STEP + second, previous, ranks=1)
             if second % PERIOD == 0:
                 tally = encode(Tally(run=job.run, epoch=job.epoch, began=time.time(), at=time.time(), marks=marks))
-                guard = unchanged(keys.job, first.membership.watcher.revision)
+                guard = unchanged(keys.job, first.membership.view.seen.revision)
                 assert await store.transact(Txn((guard,), (Put(keys.tally, tally),)))
         after = await self._settled_meter()
         self._etcd.call("kv/compaction", revision=(await store.read(Span(keys.tally))).revision, physical=True)

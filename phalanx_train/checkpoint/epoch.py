@@ -24,11 +24,13 @@ from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, Fr
 from phalanx_train.checkpoint.sealer import Sealer
 from phalanx_train.checkpoint.transfer import ShardClient, allowance, verified
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.net.peers import Pool
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer
 from phalanx_train.protocol.sealing import why_unsaveable
+from phalanx_train.store.interface import Store
 from phalanx_train.store.types import StoreLostError
 from phalanx_train.util.aio import Tasks
 
@@ -44,24 +46,27 @@ class EpochCheckpointer:
 
     def __init__(
         self,
-        membership: Membership,
+        view: JobView,
+        reporter: Reporter,
+        store: Store,
         vault: Vault,
         cold_writer: ColdWriter | None,
         job: Job,
         on_settled: Callable[[float], None],
     ) -> None:
         """`on_settled` is told the CPU seconds that this agent spent on a snapshot."""
-        self._membership = membership
+        self._view = view
+        self._reporter = reporter
         self._vault = vault
         self._cold_writer = cold_writer
         self._job = job
         self._on_settled = on_settled
-        self._index = job.members.index(membership.me)
-        self._ranks = job.ranks(membership.me)
+        self._index = job.members.index(view.me)
+        self._ranks = job.ranks(view.me)
         self._tasks = Tasks(self._failed)
-        self._pool = Pool(membership.key)
-        self._shard_client = ShardClient(vault, self._pool, membership.check_link, membership.replica_network)
-        self._pacer = Pacer(membership.notifier, lambda: self._awaited or self._ending)
+        self._pool = Pool(view.key)
+        self._shard_client = ShardClient(vault, self._pool, self._reporter.check_link, view.replica_network)
+        self._pacer = Pacer(view.notifier, lambda: self._awaited or self._ending)
         self._stored: dict[Checkpoint, dict[int, str]] = {}
         self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
         self._began = START, 0.0  # the latest snapshot, and this process's CPU time when it came
@@ -78,20 +83,20 @@ class EpochCheckpointer:
         self.chosen: str | None = None  # the cold checkpoint that the epoch restores; "" for none
         self.sealer = None
         if self._index == 0:
-            self.sealer = Sealer(membership, vault, job, self._tasks, lambda: bool(cold_writer and cold_writer.is_due))
+            self.sealer = Sealer(view, store, vault, job, self._tasks, lambda: bool(cold_writer and cold_writer.is_due))
         if not self.stocked:
             self._tasks.spawn(self._stock())
 
     async def restore_cache(self) -> RestoreCache | None:
         """Of the checkpoint to restore; None at the start."""
-        await self._membership.notifier.until(lambda: self._settled_on_origin or self._is_over())
+        await self._view.notifier.until(lambda: self._settled_on_origin or self._is_over())
         self._vault.check(self._job.epoch)
         return self._restore_cache
 
     def weigh(self, size: int) -> None:
         """Refuse shards of a size that would end in the kernel's killing something."""
         if size > self._weighed:
-            shards = len(self._ranks) + len(replicated_ranks(self._job, self._membership.me))
+            shards = len(self._ranks) + len(replicated_ranks(self._job, self._view.me))
             if (need := SLOTS_PER_RANK * shards * size) > (room := memory.room(self._vault.resident)):
                 raise StateError(
                     f"the state does not fit this node's memory: {SLOTS_PER_RANK} checkpoints of {shards} shards of "
@@ -106,28 +111,25 @@ class EpochCheckpointer:
         """
         if not self._cold_writer:
             return ""
-        membership, job = self._membership, self._job
+        view, job = self._view, self._job
         last = {rank: Checkpoint(job.epoch, step) for rank, step in zip(self._ranks, steps, strict=True)}
         self.hurry()
-        await membership.notifier.until(
-            lambda: not self._reserved, job.spec.lease_ttl
-        )  # a worker's last message may lag
+        await view.notifier.until(lambda: not self._reserved, job.spec.lease_ttl)  # a worker's last message may lag
         for slot in self._final.values():
             if slot.checkpoint == last[slot.rank]:
                 self._copying.add(slot)
                 self._tasks.spawn(self._copy(slot))
-        await membership.notifier.until(lambda: not self._copying)
+        await view.notifier.until(lambda: not self._copying)
         slots = (self._vault.find(rank, checkpoint) for rank, checkpoint in last.items())
         checksums = {slot.rank: slot.checksum for slot in slots if slot and slot.checksum}
         request = Finish(job.epoch, self._index, dict(zip(self._ranks, steps, strict=True)), checksums)
-        agent_lease = membership.agent_lease
 
         def is_store_lost() -> bool:
-            return bool(agent_lease.outage) and agent_lease.silence > job.spec.join_timeout
+            return bool(view.outage) and view.silence > job.spec.join_timeout
 
         asking = self._ask_sealer(lambda sealer: self._shard_client.finish(sealer, request))
-        if (problem := await membership.notifier.unless(is_store_lost, asking)) is None:
-            raise StoreLostError(f"the store did not answer for {job.spec.join_timeout:g} s: {agent_lease.outage}")
+        if (problem := await view.notifier.unless(is_store_lost, asking)) is None:
+            raise StoreLostError(f"the store did not answer for {job.spec.join_timeout:g} s: {view.outage}")
         return problem
 
     async def finished(self, report: Finish) -> str:
@@ -147,7 +149,7 @@ class EpochCheckpointer:
     def hurry(self) -> None:
         """The epoch is to end at the next seal, so replication is no longer paced."""
         self._ending = True
-        self._membership.notifier.ring()
+        self._view.notifier.ring()
 
     async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
         """A slot for a snapshot, once the rank's last one is settled. None if the job is stopping."""
@@ -157,7 +159,7 @@ class EpochCheckpointer:
             last = self._last_step.get(rank, 0)
             await self._settle_or_abandon(last, lambda: self._hurry_to(last))
             # A snapshot that was abandoned may still be on its way to a peer.
-            await self._membership.notifier.until(
+            await self._view.notifier.until(
                 lambda: all(slot.rank != rank for slot in self._copying) or self._closed or self._is_over()
             )
         self._vault.check(self._job.epoch)
@@ -175,7 +177,7 @@ class EpochCheckpointer:
 
     async def snapshot_settled(self, step: int, reached: Callable[[], int]) -> None:
         """Return once each of the node's ranks has taken a snapshot of `step` or later, and that is settled."""
-        notifier, ranks = self._membership.notifier, self._ranks
+        notifier, ranks = self._view.notifier, self._ranks
         await notifier.until(lambda: all(self._last_step.get(rank, 0) >= step for rank in ranks))
         taken = max(self._last_step.values())
         # Until a worker moves on, this may be the run's last snapshot, which is worth any wait.
@@ -186,7 +188,7 @@ class EpochCheckpointer:
     def written(self, slot: Slot, final: bool = False) -> None:
         """The worker has finished with its slot. One that dies first leaves it unfilled, and it is never sealed."""
         self._reserved.discard(slot.rank)
-        self._membership.notifier.ring()
+        self._view.notifier.ring()
         if self._closed:
             return
         if final:
@@ -202,13 +204,13 @@ class EpochCheckpointer:
         """The worker could not fill its slot. No rank is kept waiting for that snapshot."""
         self._reserved.discard(slot.rank)
         self._vault.discard(slot)
-        self._membership.notifier.ring()
+        self._view.notifier.ring()
         if not self._closed:
             self._tasks.spawn(self._abandon(slot.checkpoint))
 
     async def close(self) -> None:
         self._closed = True
-        self._membership.notifier.ring()
+        self._view.notifier.ring()
         await self._tasks.close()
         self._pool.close()
         if self._restore_cache:
@@ -219,7 +221,7 @@ class EpochCheckpointer:
         settled = self._is_settled(step)
         if not settled and not self._awaited:
             self._awaited = True
-            self._membership.notifier.ring()
+            self._view.notifier.ring()
         return settled
 
     def _is_settled(self, step: int) -> bool:
@@ -227,7 +229,7 @@ class EpochCheckpointer:
 
     async def _settle_or_abandon(self, step: int, is_settled: Callable[[], bool]) -> None:
         """A rank that has finished, or idles, never takes the snapshot, and training must not wait for it for ever."""
-        notifier, job = self._membership.notifier, self._job
+        notifier, job = self._view.notifier, self._job
         timeout = allowance(self._weighed * len(self._ranks), 2 * job.spec.lease_ttl)
         waits = self._no_waiting[0] != self._vault.keep.sealed or time.monotonic() >= self._no_waiting[1]
         if await notifier.until(is_settled, timeout if waits else 0):
@@ -254,7 +256,7 @@ class EpochCheckpointer:
             await self._retry(sealer, lambda: self._shard_client.acknowledge(sealer, Abandon(checkpoint)))
         )
         self._stored.pop(checkpoint, None)
-        self._membership.notifier.ring()
+        self._view.notifier.ring()
 
     def _is_over(self) -> bool:
         return self._vault.over >= self._job.epoch
@@ -262,33 +264,33 @@ class EpochCheckpointer:
     def _failed(self, error: BaseException) -> None:
         if isinstance(error, StaleEpochError):
             self._vault.fence(self._job.epoch)
-            self._membership.notifier.ring()
+            self._view.notifier.ring()
         elif isinstance(error, CheckpointError):
-            self._membership.propose(error.fault, str(error), error.spoilt)
+            self._reporter.propose(error.fault, str(error), error.spoilt)
         else:
-            self._membership.fail(error)
+            self._reporter.fail(error)
 
     async def _stock(self) -> None:
-        notifier, origin = self._membership.notifier, await self._find_origin()
+        notifier, origin = self._view.notifier, await self._find_origin()
         self._restore_cache = (
             RestoreCache(origin, self._tasks, notifier, lambda: self._closed or self._is_over()) if origin else None
         )
         self._settled_on_origin = True
         notifier.ring()
         if self._restore_cache and self._job.restore != START:
-            await get_shards(self._vault, notifier, self._job, self._membership.me, self._restore_cache.lend)
+            await get_shards(self._vault, notifier, self._job, self._view.me, self._restore_cache.lend)
         self.stocked = True
         notifier.ring()
 
     async def _find_origin(self) -> RestoreSource | None:
         job, first = self._job, self._job.members[0]
         if job.restore != START or not self._cold_writer:
-            return FromVaults(self._vault, self._shard_client, job, self._membership.me)
+            return FromVaults(self._vault, self._shard_client, job, self._view.me)
         reader, cold_store = ColdReader(job), self._cold_writer.cold_store
         if self._index == 0:
-            await self._membership.notifier.until(lambda: cold_store.launch)
+            await self._view.notifier.until(lambda: cold_store.launch)
             self.chosen = await reader.choose(cold_store)
-            self._membership.notifier.ring()
+            self._view.notifier.ring()
         else:
             self.chosen = await self._retry(first, lambda: self._shard_client.ask_origin(first, job.epoch))
         return FromColdTier(job, await reader.open(cold_store, self.chosen)) if self.chosen else None
@@ -300,7 +302,7 @@ class EpochCheckpointer:
         self._vault.fill(self._job.epoch, slot, checksum)
         await self._replicate(slot)
         self._copying.discard(slot)
-        self._membership.notifier.ring()
+        self._view.notifier.ring()
         return checksum
 
     async def _store(self, slot: Slot) -> None:
@@ -320,13 +322,13 @@ class EpochCheckpointer:
             if cold_writer and keep.cold:
                 cold_writer.begin(keep.sealed, self._ranks)
             self._on_settled(time.process_time() - self._began[1])
-            self._membership.notifier.ring()
+            self._view.notifier.ring()
 
     async def _replicate(self, slot: Slot) -> None:
         """Copy a shard to its holders. Keepers come and go within an epoch, so they are looked up afresh."""
 
         def holders() -> list[Peer]:
-            job = self._membership.job
+            job = self._view.job
             return holders_of(job if job.epoch == self._job.epoch else self._job, self._index)
 
         async def put(peer: Peer) -> None:
@@ -341,7 +343,7 @@ class EpochCheckpointer:
 
         async def copy_to(peer: Peer) -> None:
             copying = self._retry(peer, lambda: put(peer))
-            await self._membership.notifier.unless(lambda: peer not in holders(), copying)
+            await self._view.notifier.unless(lambda: peer not in holders(), copying)
 
         for peer in holders():
             await copy_to(peer)
@@ -352,11 +354,11 @@ class EpochCheckpointer:
 
         async def run() -> None:
             answers.append(await self._retry(sealer, lambda: ask(sealer)))
-            self._membership.notifier.ring()
+            self._view.notifier.ring()
 
         if not self._closed:
             self._tasks.spawn(run())
-        await self._membership.notifier.until(lambda: answers or self._is_over())
+        await self._view.notifier.until(lambda: answers or self._is_over())
         self._vault.check(self._job.epoch)
         return answers[0]
 

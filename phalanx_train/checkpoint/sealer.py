@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Vote
 from phalanx_train.checkpoint.vault import Vault
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.protocol import sealing
 from phalanx_train.protocol.records import Checkpoint, Job
 from phalanx_train.protocol.sealing import Action, Retention, SealerState
+from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.types import Span, StoreFullError, StoreUnavailableError
 from phalanx_train.util.aio import Tasks
@@ -27,10 +28,11 @@ class Sealer:
     """Answers the members' requests in one epoch. A call that waits raises `StaleEpochError` if the epoch ends."""
 
     def __init__(
-        self, membership: Membership, vault: Vault, job: Job, tasks: Tasks, cold_is_due: Callable[[], bool]
+        self, view: JobView, store: Store, vault: Vault, job: Job, tasks: Tasks, cold_is_due: Callable[[], bool]
     ) -> None:
-        self._membership = membership
-        self._notifier = membership.notifier
+        self._view = view
+        self._store = store
+        self._notifier = view.notifier
         self._vault = vault
         self._job = job
         self._tasks = tasks
@@ -88,7 +90,7 @@ class Sealer:
         """Take one snapshot from its first acknowledgement to its answer."""
 
         def action() -> Action | None:
-            return sealing.next_action(self._state, checkpoint, bool(self._membership.agent_lease.outage))
+            return sealing.next_action(self._state, checkpoint, bool(self._view.outage))
 
         if not await self._notifier.until(lambda: not sealing.awaits_shards(self._state, checkpoint), _OVERDUE):
             late = min(set(range(self._job.world_size)) - self._state.snapshots[checkpoint].checksums.keys())
@@ -100,16 +102,16 @@ class Sealer:
 
     async def _seal(self, checkpoint: Checkpoint) -> None:
         """Send the pending seal until it is known to be in the store. If the epoch ends first, this is cancelled."""
-        membership, has_failed = self._membership, False
+        view, has_failed = self._view, False
         while True:
-            watcher = membership.watcher
+            seen = view.seen
             try:
-                if txn := sealing.transaction(self._state, membership.keys, watcher):
-                    if await membership.store.transact(txn):
+                if txn := sealing.transaction(self._state, view.keys, seen):
+                    if await self._store.transact(txn):
                         break
-                    if (await membership.store.read(Span(membership.keys.seal(checkpoint)))).entries:
+                    if (await self._store.read(Span(view.keys.seal(checkpoint)))).entries:
                         break  # an earlier attempt landed
-                await membership.notifier.until(lambda: membership.watcher is not watcher, 1.0)  # noqa: B023
+                await view.changed(seen.record, 1.0)
             except StoreUnavailableError as error:
                 if isinstance(error, StoreFullError) and not has_failed:
                     log.warning("%s; workers go on, and seals pause until it is compacted", error)

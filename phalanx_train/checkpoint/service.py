@@ -28,14 +28,16 @@ from phalanx_train.checkpoint.messages import (
 )
 from phalanx_train.checkpoint.transfer import ShardClient, VaultService, fenced
 from phalanx_train.checkpoint.vault import Vault
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import PhalanxError, StaleEpochError
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import Job, Seal, Source, decode
 from phalanx_train.shards.buffer import Buffer
+from phalanx_train.store.interface import Store
 from phalanx_train.store.types import StoreError, StoreUnavailableError
-from phalanx_train.util.aio import in_background
+from phalanx_train.util.aio import Tasks, in_background
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +45,29 @@ log = logging.getLogger(__name__)
 class CheckpointService:
     """Serves the vault to peers, starts each epoch's checkpointer, and does a spare's work."""
 
-    def __init__(self, membership: Membership, vault: Vault, cold_store: ColdStore | None, cold_timeout: float) -> None:
-        self._membership = membership
+    def __init__(
+        self,
+        view: JobView,
+        reporter: Reporter,
+        store: Store,
+        tasks: Tasks,
+        vault: Vault,
+        cold_store: ColdStore | None,
+        cold_timeout: float,
+    ) -> None:
+        self._view = view
+        self._reporter = reporter
+        self._store = store
         self._vault = vault
-        self._cold_writer = ColdWriter(membership, vault, cold_store, cold_timeout) if cold_store else None
+        self._cold_writer = (
+            ColdWriter(view, reporter, store, tasks, vault, cold_store, cold_timeout) if cold_store else None
+        )
         self._epoch = 0
         self._current: EpochCheckpointer | None = None
 
     def serve(self, peers: PeerServer) -> None:
         """Answer the other agents' requests for shards, and for the sealer."""
-        service = VaultService(self._vault, self._membership.notifier)
+        service = VaultService(self._vault, self._view.notifier)
         peers.route(PutShard, fenced(service.put))
         peers.route(FetchShard, fenced(service.fetch))
         peers.route(FetchHeader, fenced(service.fetch_header))
@@ -66,8 +81,10 @@ class CheckpointService:
     def enter(self, job: Job, on_settled: Callable[[float], None]) -> EpochCheckpointer:
         """Start an epoch in which this node has ranks. `on_settled` is `EpochCheckpointer`'s."""
         self._epoch = job.epoch
-        self._current = EpochCheckpointer(self._membership, self._vault, self._cold_writer, job, on_settled)
-        self._membership.notifier.ring()
+        self._current = EpochCheckpointer(
+            self._view, self._reporter, self._store, self._vault, self._cold_writer, job, on_settled
+        )
+        self._view.notifier.ring()
         return self._current
 
     async def archive(self, job_goes_on: bool) -> None:
@@ -75,7 +92,7 @@ class CheckpointService:
         if self._cold_writer:
             seals = None
             with contextlib.suppress(StoreError, PhalanxError):
-                if not self._membership.agent_lease.outage:
+                if not self._view.outage:
                     seals = await self._seals()
             if seals != []:
                 await self._cold_writer.finish(seals[-1] if seals else None, job_goes_on)
@@ -98,7 +115,7 @@ class CheckpointService:
 
     async def _reached(self, token: int, condition: Callable[[EpochCheckpointer], object]) -> EpochCheckpointer:
         """Wait until this node is in the epoch and `condition` holds. The caller may be ahead of it."""
-        notifier = self._membership.notifier
+        notifier = self._view.notifier
         await notifier.until(
             lambda: self._vault.over >= token or (self._epoch == token and self._current and condition(self._current))
         )
@@ -112,45 +129,45 @@ class CheckpointService:
         A keeper fetches the newest seal. Any other spare drops the shards that are older than every seal, and then
         prepares memory for a restore.
         """
-        membership = self._membership
+        view = self._view
         while True:
-            job = membership.job
-            if job.phase.active and membership.me not in job.members:
+            job = view.job
+            if job.phase.active and view.me not in job.members:
                 with contextlib.suppress(StoreUnavailableError):
-                    if membership.me in job.keepers:
-                        await membership.notifier.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
+                    if view.me in job.keepers:
+                        await view.notifier.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
                     elif (self._vault.nbytes or not self._vault.primed) and (seals := await self._seals()):
                         self._vault.drop_before(seals[0].checkpoint)
                         await self._prime(job, seals[-1].largest)
-            await membership.notifier.until(lambda: membership.job is not job, job.spec.lease_ttl)  # noqa: B023
+            await view.changed(job, job.spec.lease_ttl)
 
     async def _catch_up(self, job: Job) -> None:
         """Fetch what was restored or sealed before the members knew of this keeper."""
-        me = self._membership.me
-        await self._membership.notifier.until(lambda: self._vault.epoch >= job.epoch)
+        me = self._view.me
+        await self._view.notifier.until(lambda: self._vault.epoch >= job.epoch)
         if not (sealed := [seal.checkpoint for seal in await self._seals()]) or sealed[-1].epoch > job.epoch:
             return
         if sealed[-1].epoch == job.epoch:
             owners = tuple(Source(member, tuple(job.ranks(member))) for member in job.members)
             job = replace(job, restore=sealed[-1], sources=owners)
         with (
-            contextlib.closing(Pool(self._membership.key)) as pool,
+            contextlib.closing(Pool(self._view.key)) as pool,
             contextlib.suppress(CheckpointError, StaleEpochError),
         ):
-            shard_client = ShardClient(self._vault, pool, network=self._membership.replica_network)
+            shard_client = ShardClient(self._vault, pool, network=self._view.replica_network)
             for rank in inherited_ranks(job, me):
                 if not self._vault.find(rank, job.restore):
                     await obtain(self._vault, shard_client, job, me, rank)
 
     async def _prime(self, job: Job, size: int) -> None:
         """Touch the memory for a restore in advance: the kernel gives pages more slowly than the network fills them."""
-        vault, count = self._vault, self._membership.me.workers * min(job.spec.replicas, len(job.members))
+        vault, count = self._vault, self._view.me.workers * min(job.spec.replicas, len(job.members))
         if size and not vault.nbytes and 2 * count * size < memory.room(0):
-            while len(vault.primed) < count and self._membership.job is job:
+            while len(vault.primed) < count and self._view.job is job:
                 vault.primed.append(await in_background(Buffer, size, True))
             log.debug("has the memory for %d shards at hand", len(vault.primed))
 
     async def _seals(self) -> list[Seal]:
         """The job's seals, oldest first."""
-        seals = await self._membership.store.read(self._membership.keys.seals)
+        seals = await self._store.read(self._view.keys.seals)
         return [decode(entry.key, entry.value, Seal) for entry in seals.entries]

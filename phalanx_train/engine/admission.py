@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.settings import SMALL_JOB, Settings
@@ -33,12 +33,23 @@ _PROBE_TIMEOUT = 1.0
 _EXPIRY_SLACK = 1.0  # etcd deletes a lease's keys up to half a second late
 
 
+class Registration(NamedTuple):
+    """An agent's first record, as the store has taken it."""
+
+    job: Job
+    record: AgentRecord
+    revision: int
+    lease: int
+
+
 class Admission:
+    """One agent's attempts to register with its job."""
+
     def __init__(
         self,
         store: Store,
         settings: Settings,
-        agent_lease: AgentLease,
+        lease: AgentLease,
         introduce: Callable[[Job], AgentRecord],
         secret: str | None,
         check_command: Callable[[Job, bool], None],
@@ -51,14 +62,14 @@ class Admission:
         self._check_command = check_command
         self._store = store
         self._settings = settings
-        self._agent_lease = agent_lease
+        self._lease = lease
         self._introduce = introduce
         self._keys = Keys(settings.job_id)
         self._record_cache = RecordCache(self._keys)
         self._mirror = Mirror(store, self._keys.everything, lambda cs: self._record_cache.apply(cs, time.monotonic()))
         self._started = time.monotonic()
 
-    async def join(self) -> Job:
+    async def join(self) -> Registration:
         deadline = self._started + self._settings.read_timeout + 3 * self._settings.spec.lease_ttl
         obstacle = "the agents that it lists neither answer nor expire"
         while time.monotonic() < deadline:
@@ -73,7 +84,7 @@ class Admission:
             await asyncio.sleep(RETRY_INTERVAL)
         raise InfrastructureError(f"could not join {self._keys.title}: {obstacle}")
 
-    async def _attempt_by_engine(self) -> Job | None:
+    async def _attempt_by_engine(self) -> Registration | None:
         """The usual case, without reading every agent's record: an engine answers, and this node's name is free."""
         job = await self._read(self._keys.job, Job)
         if job is None or not job.engines or self._disagreement(job) or self._may_replace(job):
@@ -93,7 +104,7 @@ class Admission:
         entries = (await self._store.read(Span(key))).entries
         return decode(key, entries[0].value, kind) if entries else None
 
-    async def _attempt(self) -> Job | None:
+    async def _attempt(self) -> Registration | None:
         seen = self._record_cache.job
         if not self._record_cache.agents:
             return await self._found(seen)
@@ -129,14 +140,13 @@ class Admission:
             return f"{VARIABLE} is set here, and the job was launched without it; set it on every node, or on none"
         return f"{VARIABLE} is missing, or is not the job's: set it to the value that it has on the job's other nodes"
 
-    async def _register(self, job: Job, record: AgentRecord, over: int) -> Job | None:
-        txn = actions.report(self._keys, record, over, self._agent_lease.lease)
-        if revision := await self._store.transact(txn):
-            self._agent_lease.registered(record, revision)
-            return job
+    async def _register(self, job: Job, record: AgentRecord, over: int) -> Registration | None:
+        lease = self._lease.id
+        if revision := await self._store.transact(actions.report(self._keys, record, over, lease)):
+            return Registration(job, record, revision, lease)
         return None
 
-    async def _found(self, previous: Seen[Job] | None) -> Job | None:
+    async def _found(self, previous: Seen[Job] | None) -> Registration | None:
         before = previous.record if previous else None
         if before and actions.verdict_stands(before, self._settings.spec):
             return await self._register(before, self._introduce(before), 0)
@@ -145,14 +155,13 @@ class Admission:
             return None
         key, spec = secrets.token_hex(16), self._settings.spec
         job = actions.new_run(before, spec, key, self._settings.node, fingerprint(self._secret or "", key))
-        record = self._introduce(job)
-        revision = await self._store.transact(actions.found(self._keys, previous, job, record, self._agent_lease.lease))
+        record, lease = self._introduce(job), self._lease.id
+        revision = await self._store.transact(actions.found(self._keys, previous, job, record, lease))
         if revision is None:
             return None
-        self._agent_lease.registered(record, revision)
         if before and job.spec.cold_every is None:
             log.warning("no agent of the last launch of %s is left, so the job runs from the start", self._keys.title)
-        return job
+        return Registration(job, record, revision, lease)
 
     async def _lives(self, job: Job, other: Seen[AgentRecord]) -> bool | None:
         """Whether an agent is alive; None while its record may be one that a killed agent left behind."""

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.settings import SMALL_JOB
 from phalanx_train.protocol.decide import decide
@@ -15,7 +16,6 @@ from phalanx_train.protocol.view import Deserted, RecordCache, Seen, View
 from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
 from phalanx_train.store.types import Change, Span, StoreUnavailableError
-from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,12 @@ _WATCH_LAG = 1.0  # seconds for which an engine waits to see its own write
 
 
 class Engine:
-    def __init__(self, store: Store, keys: Keys, agent_lease: AgentLease, notifier: Notifier) -> None:
+    def __init__(self, store: Store, view: JobView, lease: AgentLease) -> None:
+        keys = view.keys
         self._store = store
-        self._agent_lease = agent_lease
-        self._notifier = notifier
+        self._lease = lease
+        self._notifier = view.notifier
+        self._run, self._node = view.record.run, view.me.node
         self._record_cache = RecordCache(keys)
         self._mirrors = [Mirror(store, span, self._apply) for span in (keys.everything, CLAIMS)]
         self._changes = 0
@@ -50,14 +52,14 @@ class Engine:
         self._notifier.ring()
 
     def _view(self) -> View | None:
-        view = self._record_cache.view(time.monotonic(), self._agent_lease.reachable_since, self._deserted)
-        return view if view and view.job.run == self._agent_lease.record.run else None
+        view = self._record_cache.view(time.monotonic(), self._lease.reachable_since, self._deserted)
+        return view if view and view.job.run == self._run else None
 
     async def _decide(self) -> None:
         await self._notifier.until(lambda: all(mirror.revision for mirror in self._mirrors))
         due_since: tuple[int, float] | None = None  # the job's revision, and when it first needed a decision
         while True:
-            known = (self._changes, self._agent_lease.reachable_since, self._deserted)
+            known = (self._changes, self._lease.reachable_since, self._deserted)
             began = time.thread_time()
             view = self._view()
             decision = decide(view) if view else None
@@ -76,7 +78,7 @@ class Engine:
                 await asyncio.sleep(rest)
                 pause -= rest
             await self._notifier.until(
-                lambda: known != (self._changes, self._agent_lease.reachable_since, self._deserted),  # noqa: B023
+                lambda: known != (self._changes, self._lease.reachable_since, self._deserted),  # noqa: B023
                 pause,
             )
 
@@ -90,8 +92,7 @@ class Engine:
 
     def _turn(self, view: View) -> int:
         engines = [node for node in view.job.engines if node in view.live]
-        me = self._agent_lease.record.peer.node
-        return engines.index(me) if me in engines else len(engines)
+        return engines.index(self._node) if self._node in engines else len(engines)
 
     async def _find_deserted(self) -> None:
         """Look for jobs that own nodes of ours and have had no agent on two looks, a lease TTL apart."""

@@ -1,7 +1,6 @@
 """RRP as a torch `RendezvousHandler`."""
 
 import asyncio
-import socket
 import threading
 from collections.abc import Coroutine
 from datetime import timedelta
@@ -18,7 +17,8 @@ from torch.distributed.elastic.rendezvous import (
 
 from phalanx_train import __version__
 from phalanx_train.compat.torchrun import serve_store
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.client import JobClient
+from phalanx_train.engine.membership import Membership, WorkerPort
 from phalanx_train.engine.settings import Settings, parse_conf
 from phalanx_train.protocol.records import Fault, Job, Peer, Spec
 from phalanx_train.store.endpoint import Endpoint
@@ -31,14 +31,14 @@ BACKEND = "rrp"
 class Epoch(RendezvousInfo):
     """A node's place in one epoch, and that epoch's own worker store: no group can span two epochs."""
 
-    def __init__(self, job: Job, me: Peer, listener: socket.socket | None) -> None:
+    def __init__(self, job: Job, me: Peer, worker_port: WorkerPort) -> None:
         self.job = job
         self.ranks = job.ranks(me)
         self.master = RendezvousStoreInfo(job.members[0].host, job.worker_port)
         self._rank = job.members.index(me)
         self._connected: Store | None = None
-        if listener:
-            self._connected = serve_store(me.host, job.worker_port, listener)
+        if self._rank == 0:
+            self._connected = serve_store(me.host, job.worker_port, worker_port.take())
 
     @property
     def store(self) -> Store:
@@ -65,43 +65,62 @@ class Epoch(RendezvousInfo):
 
 
 class RRPRendezvousHandler(RendezvousHandler):
-    """A blocking face on a `Membership`, whose event loop runs on another thread than the caller's."""
+    """The backend `rrp` for torch's own agent, which says nothing of its workers and counts its own restarts.
 
-    def __init__(self, membership: Membership, loop: asyncio.AbstractEventLoop) -> None:
-        self._membership = membership
-        self._loop = loop
+    Its methods block, while a `JobClient` runs on a thread of its own.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="phalanx-rrp", daemon=True).start()
+        self._settings = settings
+        self._client = JobClient(settings)
+        self._membership: Membership | None = None
         self._epoch: Epoch | None = None
 
     def get_backend(self) -> str:
+        """The name that `--rdzv-backend` takes."""
         return BACKEND
 
     def get_run_id(self) -> str:
-        return self._membership.settings.job_id
+        """The job's `--rdzv-id`."""
+        return self._settings.job_id
 
     @property
     def use_agent_store(self) -> bool:
+        """True: the first member's agent serves the workers' store, so rank 0 does not."""
         return True
 
     def next_rendezvous(self) -> Epoch:
-        """Call this once the node's workers have stopped. A spare waits here until it is needed."""
+        """Wait for ranks in a new epoch, once the node's workers have stopped. A spare waits until it is needed."""
         self._end_epoch()
-        job, listener = self._call(self._next_epoch())
-        self._epoch = Epoch(job, self._membership.me, listener)
+        membership = self._membership = self._membership or self._call(self._join())
+        job = self._call(membership.next_epoch())
+        if job.phase.final:
+            raise RendezvousClosedError(f"{membership.view.keys.title} has {job.phase.lower()}. {job.reason}".strip())
+        self._epoch = Epoch(job, membership.view.me, membership.worker_port)
+        self._loop.call_soon_threadsafe(membership.reporter.ready, job.epoch)
         return self._epoch
 
     def is_closed(self) -> bool:
-        return self._membership.joined and self._membership.job.phase.final
+        """Whether the job has its verdict."""
+        return bool(self._membership and self._membership.view.job.phase.final)
 
     def set_closed(self) -> None:
+        """Fail the job, if this node has ranks in it."""
         self._call(self._close())
 
     def num_nodes_waiting(self) -> int:
         """Not zero when the workers must restart. Spares are not waiting in this sense."""
-        return int(self._epoch is not None and self._membership.is_over)
+        return int(bool(self._epoch and self._membership and self._membership.view.is_over))
 
     def shutdown(self) -> bool:
-        self._end_epoch()
-        self._call(self._membership.leave(linger=self._membership.settings.read_timeout))
+        """Say that this node's workers are done, and leave the job."""
+        if self._loop.is_running():
+            self._call(self._finish())
+            self._end_epoch()
+            self._call(self._client.leave(linger=self._settings.read_timeout))
+            self._loop.call_soon_threadsafe(self._loop.stop)
         return True
 
     def _end_epoch(self) -> None:
@@ -112,48 +131,22 @@ class RRPRendezvousHandler(RendezvousHandler):
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _next_epoch(self) -> tuple[Job, socket.socket | None]:
-        membership = self._membership
-        if not membership.joined:
-            await membership.join()
-        job = await membership.next_epoch()
-        if job.phase.final:
-            raise RendezvousClosedError(f"{membership.keys.title} has {job.phase.lower()}. {job.reason}".strip())
-        return job, membership.take_worker_listener() if job.members[0] == membership.me else None
+    async def _join(self) -> Membership:
+        membership = await self._client.join()
+        membership.start()
+        return membership
 
     async def _close(self) -> None:
-        membership = self._membership
-        if membership.joined and membership.me in membership.job.members:
-            membership.propose(Fault.ABORT, "its agent closed the rendezvous")
-            await membership.notifier.until(lambda: membership.job.phase.final, membership.settings.read_timeout)
-
-
-class _UnattendedHandler(RRPRendezvousHandler):
-    """For torch's own agent, which tells a handler nothing of its workers and counts its own restarts."""
-
-    def __init__(self, settings: Settings) -> None:
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="phalanx-rrp", daemon=True).start()
-        super().__init__(Membership(settings), loop)
-
-    def next_rendezvous(self) -> Epoch:
-        epoch = super().next_rendezvous()
-        self._loop.call_soon_threadsafe(lambda: self._membership.agent_lease.update(ready=epoch.job.epoch))
-        return epoch
-
-    def shutdown(self) -> bool:
-        if self._loop.is_running():
-            self._call(self._finish())
-            super().shutdown()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-        return True
+        if self._membership and (view := self._membership.view).is_member:
+            self._membership.reporter.propose(Fault.ABORT, "its agent closed the rendezvous")
+            await view.notifier.until(lambda: view.job.phase.final, self._settings.read_timeout)
 
     async def _finish(self) -> None:
         """After torch's exit barrier every member comes here at once; one that comes alone has failed."""
-        membership = self._membership
-        if self._epoch:
-            membership.agent_lease.update(done=membership.epoch)
-            if not await membership.notifier.until(lambda: membership.job.phase.final, membership.job.spec.lease_ttl):
+        if self._membership and self._epoch:
+            view = self._membership.view
+            self._membership.reporter.done(view.epoch)
+            if not await view.notifier.until(lambda: view.job.phase.final, view.job.spec.lease_ttl):
                 await self._close()
 
 
@@ -162,4 +155,4 @@ def create_handler(params: RendezvousParameters) -> RendezvousHandler:
     for_spec, for_settings, _ = parse_conf(params.config)
     spec = Spec(__version__, params.min_nodes, params.max_nodes, replicas=1, **for_spec)
     endpoint = Endpoint.parse(params.endpoint or "localhost", params.config)
-    return _UnattendedHandler(Settings(endpoint, params.run_id, spec, local_addr=params.local_addr, **for_settings))
+    return RRPRendezvousHandler(Settings(endpoint, params.run_id, spec, local_addr=params.local_addr, **for_settings))

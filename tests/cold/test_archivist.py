@@ -43,9 +43,9 @@ class Node:
         job = Job(run=1, key="k", spec=Spec("0", 1, 1, cold_every=0), epoch=1, phase=Phase.RUN, members=(me,))
         self.errors, self._vault, self.cold_store = [], Vault(), ColdStore(Hooked(root, before))
         self.cold_store.launch = take(self.cold_store, "0" * 16, 1, Request(), [command("train.py")], SALT)
-        agent_lease = SimpleNamespace(update=lambda **_: None, outage=None)
-        self._membership = SimpleNamespace(job=job, me=me, tasks=Tasks(self.errors.append), agent_lease=agent_lease)
-        self.cold_writer = ColdWriter(self._membership, self._vault, self.cold_store, timeout)
+        reporter, self._tasks = SimpleNamespace(final_write_ended=lambda _: None), Tasks(self.errors.append)
+        self._view = SimpleNamespace(job=job, me=me, outage=None)
+        self.cold_writer = ColdWriter(self._view, reporter, None, self._tasks, self._vault, self.cold_store, timeout)
 
     async def __aenter__(self):
         for step in (1, 2):
@@ -55,11 +55,11 @@ class Node:
         return self
 
     async def __aexit__(self, *_):
-        await self._membership.tasks.close()
+        await self._tasks.close()
         assert not self.errors
 
     async def finish(self):
-        self._membership.job = replace(self._membership.job, phase=Phase.SUCCEEDED)
+        self._view.job = replace(self._view.job, phase=Phase.SUCCEEDED)
         async with asyncio.timeout(PATIENCE):
             await self.cold_writer.finish(Seal(checkpoint=Checkpoint(1, 2), ranks=RANKS, manifest=""), False)
 

@@ -261,8 +261,7 @@ import asyncio, signal, sys
 from phalanx_launcher import commands
 from phalanx_launcher.agent import loop
 
-async def log_status(membership):
-    await membership.notifier.until(lambda: membership.joined)
+async def log_status(view):
     told = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGALRM, told.set)
     await told.wait()

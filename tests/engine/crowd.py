@@ -5,7 +5,7 @@ import urllib.request
 from dataclasses import dataclass
 
 from phalanx_train.checkpoint.fetch import replicated_ranks
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.client import JobClient
 from phalanx_train.engine.settings import Settings
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.records import Checkpoint, Holding, Phase, Spec
@@ -55,28 +55,36 @@ class Extra:
     """It stops and starts at once, and says that it holds the shards that a real vault would."""
 
     def __init__(self, cast, index):
-        self.membership = Membership(cast.settings(index), self)
+        self.client = JobClient(cast.settings(index), self)
+        self.membership = None
         self._placed = None
 
     async def join(self):
-        await self.membership.join()
-        self.membership.tasks.spawn(self._take_part())
+        self.membership = await self.client.join()
+        self.membership.start()
+        self.membership.runtime.tasks.spawn(self._take_part())
         return self
 
     async def sees(self, epoch, timeout=PATIENCE):
         membership = self.membership
 
         def has_come():
-            return (membership.job.epoch, membership.job.phase) == (epoch, Phase.RUN)
+            return (membership.view.job.epoch, membership.view.job.phase) == (epoch, Phase.RUN)
 
-        await membership.notifier.until(lambda: membership.error or has_come(), timeout)
-        assert not membership.error and has_come(), (membership.error, membership.job.phase, membership.job.reason)
+        await membership.view.notifier.until(lambda: membership.view.error or has_come(), timeout)
+        assert not membership.view.error and has_come(), (
+            membership.view.error,
+            membership.view.job.phase,
+            membership.view.job.reason,
+        )
 
     async def seal(self, step=LAST_STEP, previous=None, ranks=None):
-        membership, job = self.membership, self.membership.job
+        membership, job = self.membership, self.membership.view.job
         checkpoint = Checkpoint(job.epoch, step)
         manifest = checksums(checkpoint, range(ranks or job.world_size))
-        txn = actions.seal(membership.keys, membership.watcher, checkpoint, manifest, previous or job.restore, 1 << 30)
+        txn = actions.seal(
+            membership.view.keys, membership.view.seen, checkpoint, manifest, previous or job.restore, 1 << 30
+        )
         assert await membership.store.transact(txn)
         return checkpoint
 
@@ -89,15 +97,15 @@ class Extra:
     def holdings(self):
         if (job := self._placed) is None:
             return ()
-        checkpoint, me = Checkpoint(job.epoch, LAST_STEP), self.membership.me
+        checkpoint, me = Checkpoint(job.epoch, LAST_STEP), self.membership.view.me
         return (Holding(checkpoint, checksums(checkpoint, [*job.ranks(me), *replicated_ranks(job, me)])),)
 
     async def _take_part(self):
         membership = self.membership
         while not (job := await membership.next_epoch()).phase.final:
             self._placed = job
-            membership.agent_lease.update(ready=job.epoch)
-            await membership.until(lambda: membership.is_over)
+            membership.reporter.ready(job.epoch)
+            await membership.runtime.until(lambda: membership.view.is_over)
 
 
 def meter(etcd):

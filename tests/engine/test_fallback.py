@@ -14,8 +14,8 @@ async def test_a_fallback_engine_stops_when_the_named_one_comes_back(etcd, monke
     class IdleEngine:
         """It appoints nobody, as when the named engines return before a fallback has decided anything."""
 
-        def __init__(self, store, keys, agent_lease, notifier):
-            self._node = agent_lease.record.peer.node
+        def __init__(self, store, view, lease):
+            self._node = view.me.node
 
         async def run(self):
             running.add(self._node)
@@ -25,18 +25,19 @@ async def test_a_fallback_engine_stops_when_the_named_one_comes_back(etcd, monke
                 running.remove(self._node)
 
     async def engines_become(*agents):
-        nodes = {agent.me.node for agent in agents}
+        nodes = {agent.view.me.node for agent in agents}
         await asyncio.to_thread(eventually, lambda: running == nodes, f"the engine to run on {nodes} alone")
 
     monkeypatch.setattr("phalanx_train.engine.membership.Engine", IdleEngine)
     cast = Cast(etcd.endpoint, secrets.token_hex(4), 2, lease_ttl=3)
-    named, other = [(await Extra(cast, index).join()).membership for index in range(2)]
+    extras = [await Extra(cast, index).join() for index in range(2)]
+    named, other = (extra.membership for extra in extras)
     try:
         await engines_become(named)
-        await other.store.transact(Txn((), (Delete(Span(named.keys.agent(named.me.node))),)))
+        await other.store.transact(Txn((), (Delete(Span(named.view.keys.agent(named.view.me.node))),)))
         await engines_become(named, other)
-        named.agent_lease.update(warm=True)  # which writes its record again
+        named.reporter.warm(True)  # which writes its record again
         await engines_become(named)
-        assert other.job.engines == (named.me.node,)
+        assert other.view.job.engines == (named.view.me.node,)
     finally:
-        await asyncio.gather(named.leave(0), other.leave(0))
+        await asyncio.gather(*(extra.client.leave(0) for extra in extras))

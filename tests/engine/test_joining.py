@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.client import JobClient
 from phalanx_train.errors import ExitCode, UnfitError
 from phalanx_train.net.address import Address
 from phalanx_train.net.peers import dial
@@ -32,14 +32,16 @@ class Agents(contextlib.AsyncExitStack):
         super().__init__()
         self.folder, self.endpoint, self.id = folder, f"127.0.0.1:{free_port()}", secrets.token_hex(4)
         self.keys, self.spec = Keys(self.id), Spec("0", 2, 2, lease_ttl=PATIENCE)
+        self.clients = {}
 
     async def join(self, node, home="shared", variable="", job_id=None, **settings):
         endpoint, job_id = Endpoint.parse(self.endpoint), job_id or self.id
         (self.folder / home).mkdir(exist_ok=True)
         with mock.patch.dict(os.environ, HOME=str(self.folder / home), PHALANX_SECRET=variable):
-            agent = Membership(Patient(endpoint, job_id, self.spec, node=node, **settings))
-            self.push_async_callback(agent.leave, 0)
-            await soon(agent.join())
+            client = self.clients[node] = JobClient(Patient(endpoint, job_id, self.spec, node=node, **settings))
+            self.push_async_callback(client.leave, 0)
+            agent = await soon(client.join())
+        agent.start()
         return agent
 
     def guest(self, job_id=None):
@@ -64,18 +66,18 @@ def soon(work):
 
 
 async def lose(agent):
-    await agent.tasks.close()
-    await agent.store.revoke(agent.agent_lease.lease)
+    await agent.runtime.tasks.close()
+    await agent.store.revoke(agent.lease.id)
 
 
 async def formed(*members):
     for member in members:
-        assert member.me in (await soon(member.next_epoch())).members
+        assert member.view.me in (await soon(member.next_epoch())).members
 
 
 async def opens(key, agent):
     with contextlib.suppress(ConnectionError):
-        (await dial(Address(agent.me.host, agent.me.port), agent.me.incarnation, key)).close()
+        (await dial(Address(agent.view.me.host, agent.view.me.port), agent.view.me.incarnation, key)).close()
         return True
     return False
 
@@ -83,16 +85,16 @@ async def opens(key, agent):
 async def test_without_the_secret_an_agent_joins_the_first_gang_and_at_no_other_time(agents):
     a, b = await agents.join("a"), await agents.join("b", home="b")
     await formed(a, b)
-    assert await opens(a.key, b) and await opens(b.key, a) and not await opens(a.job.key, a)
+    assert await opens(a.view.key, b) and await opens(b.view.key, a) and not await opens(a.view.job.key, a)
     with pytest.raises(SecretError, match=r"needs its secret: copy ~/\.phalanx/secret .* or set PHALANX_SECRET"):
         await agents.join("c", home="c")
-    await b.tasks.close()
-    await b.store.revoke(b.agent_lease.lease)
-    await soon(a.until(lambda: a.job.phase.forming))
+    await b.runtime.tasks.close()
+    await b.store.revoke(b.lease.id)
+    await soon(a.runtime.until(lambda: a.view.job.phase.forming))
     with pytest.raises(SecretError):  # not even where the job is short of a node
         await agents.join("b", home="b")
     for spare in (await agents.join("d"), await agents.join("e", home="e", variable=agents.secret())):
-        assert await opens(spare.key, a)
+        assert await opens(spare.view.key, a)
 
 
 async def test_an_agent_without_the_secret_that_came_early_and_got_no_ranks_is_refused(agents):
@@ -100,7 +102,7 @@ async def test_an_agent_without_the_secret_that_came_early_and_got_no_ranks_is_r
     await formed(a, await agents.join("b"))
     with pytest.raises(SecretError, match="needs its secret"):
         await soon(early.next_epoch())
-    assert early.key == "" and not early.job.members
+    assert early.view.key == "" and not early.view.job.members
     assert len((await a.store.read(agents.keys.agents)).entries) == 2
 
 
@@ -109,8 +111,8 @@ async def test_the_first_gang_forms_though_its_founder_has_left_and_the_others_l
     agents.spec = replace(agents.spec, min_nodes=4, max_nodes=4, lease_ttl=5)
     founder = await agents.join("z")
     guests = [await agents.join(name, home=name) for name in "ab"]
-    await founder.tasks.close()
-    await founder.store.revoke(founder.agent_lease.lease)
+    await founder.runtime.tasks.close()
+    await founder.store.revoke(founder.lease.id)
     await formed(await agents.join("y"), await agents.join("c", home="c"), *guests)
 
 
@@ -124,7 +126,7 @@ async def test_a_job_of_one_node_takes_nobody_without_the_secret(agents):
 async def test_an_agent_without_the_secret_hears_that_the_first_gang_never_came(agents):
     agents.spec = replace(agents.spec, min_nodes=3, max_nodes=3, join_timeout=PATIENCE)
     a, b = await agents.join("a"), await agents.join("b", home="b")
-    failed = replace(a.job, phase=Phase.FAILED, exit_code=ExitCode.INFRASTRUCTURE)
+    failed = replace(a.view.job, phase=Phase.FAILED, exit_code=ExitCode.INFRASTRUCTURE)
     await a.store.transact(Txn((), actions.publish(agents.keys, None, failed)))
     assert (await soon(b.next_epoch())).exit_code is ExitCode.INFRASTRUCTURE
     with pytest.raises(StoreUnavailableError, match="has not been started"):  # so it waits for the next launch
@@ -139,23 +141,23 @@ async def test_while_the_first_gang_forms_a_guest_can_do_nothing_but_apply(agent
     watch = store.watch(keys.everything, (await store.read(keys.everything)).revision)
     await anext(watch)
     for write in (
-        Put(keys.job, encode(a.job), lease),
-        Put(keys.agent("a"), encode(a.agent_lease.record), lease),
+        Put(keys.job, encode(a.view.job), lease),
+        Put(keys.agent("a"), encode(a.view.record), lease),
         Put(keys.agent("g"), encode(record)),
-        Put(other.keys.agent("g"), encode(record), lease),
+        Put(other.view.keys.agent("g"), encode(record), lease),
         Delete(keys.agents),
     ):
         with pytest.raises(StoreUnavailableError, match="only its own record"):
             await store.transact(Txn((), (write,)))
-    for span in (JOBS, other.keys.everything):
+    for span in (JOBS, other.view.keys.everything):
         with pytest.raises(StoreUnavailableError, match="only the records of job"):
             await store.read(span)
         with pytest.raises(StoreUnavailableError, match="only the records of job"):
             await anext(store.watch(span, 0))
     with pytest.raises(LeaseLostError):
-        await store.transact(Txn((), (Put(keys.agent("g"), encode(record), a.agent_lease.lease),)))
-    await store.revoke(a.agent_lease.lease)
-    await a.store.renew(a.agent_lease.lease)
+        await store.transact(Txn((), (Put(keys.agent("g"), encode(record), a.lease.id),)))
+    await store.revoke(a.lease.id)
+    await a.store.renew(a.lease.id)
     for call in (store.vault_key(), store.compact(1)):
         with pytest.raises(SecretError):
             await call
@@ -182,8 +184,8 @@ async def test_with_the_variable_all_need_it_and_the_store_opens_no_vault(agents
     b = await agents.join("b", home="b", variable="sesame")
     await formed(a, b)
     stored = b"".join(entry.value for entry in (await a.store.read(agents.keys.everything)).entries)
-    assert a.key.encode() not in stored and b"sesame" not in stored
-    assert await opens(b.key, a) and not await opens(a.job.key, a)
+    assert a.view.key.encode() not in stored and b"sesame" not in stored
+    assert await opens(b.view.key, a) and not await opens(a.view.job.key, a)
 
 
 @pytest.mark.parametrize("store", ["embedded", "etcd"])
@@ -198,8 +200,10 @@ async def test_on_etcd_without_the_variable_homes_do_not_matter(agents, etcd):
     agents.endpoint = etcd.endpoint
     a, b = await agents.join("a"), await agents.join("b", home="b")
     await formed(a, b)
-    assert await opens((await agents.join("c", home="c")).key, a)
-    assert not list(agents.folder.rglob("secret")) and a.key == secret.vault_key("", a.job.key) == a.job.key
+    assert await opens((await agents.join("c", home="c")).view.key, a)
+    assert (
+        not list(agents.folder.rglob("secret")) and a.view.key == secret.vault_key("", a.view.job.key) == a.view.job.key
+    )
 
 
 async def test_the_first_gang_may_differ_in_its_commands_and_a_spare_may_not(agents):
@@ -217,11 +221,11 @@ async def test_the_first_gang_may_differ_in_its_commands_and_a_spare_may_not(age
 
 
 async def test_node_rank_0_excuses_a_command_only_where_the_agent_would_not_have_served_the_store(agents):
-    host = await agents.join("host", script=("train.py", "0"), position=9)
+    await agents.join("host", script=("train.py", "0"), position=9)
     a = await agents.join("a", script=("train.py", "0"), position=0, is_host=False)
     await formed(a, await agents.join("b", script=("train.py", "1"), position=1))
     await lose(a)
-    assert host.link.server
+    assert agents.clients["host"].link.server
     with pytest.raises(UnfitError, match=r"given `train\.py 3`"):
         await agents.join("rival", script=("train.py", "3"), position=0)
     await agents.join("for-a", script=("train.py", "3"), position=0, is_host=False)

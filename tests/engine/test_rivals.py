@@ -16,10 +16,10 @@ async def test_a_job_outlives_another_jobs_record_that_it_cannot_read(etcd, capl
     membership = extra.membership
     try:
         await extra.sees(1)
-        claim = Put(other.claim, encode(Claim(nodes=(membership.me.node,))))
+        claim = Put(other.claim, encode(Claim(nodes=(membership.view.me.node,))))
         await membership.store.transact(Txn((), (claim, Put(other.job, b'{"format": 99}'))))
-        await asyncio.to_thread(eventually, lambda: membership.error or other.job_id in caplog.text, "a warning")
-        assert not membership.error and "has format 99" in caplog.text
+        await asyncio.to_thread(eventually, lambda: membership.view.error or other.job_id in caplog.text, "a warning")
+        assert not membership.view.error and "has format 99" in caplog.text
     finally:
         await membership.store.transact(Txn((), (Delete(Span(other.claim)), Delete(Span(other.job)))))
-        await membership.leave(0)
+        await extra.client.leave(0)

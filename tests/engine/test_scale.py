@@ -24,8 +24,8 @@ async def enter():
         return await asyncio.wait_for(extras[-1].join(), PATIENCE)
 
     yield join
-    await asyncio.gather(*(extra.membership.tasks.close() for extra in extras))
-    await asyncio.gather(*(extra.membership.leave(0) for extra in extras))
+    await asyncio.gather(*(extra.client.runtime.tasks.close() for extra in extras))
+    await asyncio.gather(*(extra.client.leave(0) for extra in extras))
 
 
 def cast_of(etcd, size):
@@ -42,15 +42,15 @@ async def cost_of_a_reformation(etcd, enter, size):
 
     before = meter(etcd)
     lost = gang.pop().membership
-    await lost.tasks.close()
-    await lost.store.revoke(lost.agent_lease.lease)
+    await lost.runtime.tasks.close()
+    await lost.store.revoke(lost.lease.id)
     for extra in gang:
-        extra.membership.propose(Fault.RETRY, "its peer has gone")
+        extra.membership.reporter.propose(Fault.RETRY, "its peer has gone")
     await asyncio.gather(*(extra.sees(2) for extra in (*gang, spare)))
     after = meter(etcd)
 
-    job = gang[-1].membership.job
-    assert (job.restore.step, len(job.sources)) == (LAST_STEP, size - 1) and spare.membership.me in job.members
+    job = gang[-1].membership.view.job
+    assert (job.restore.step, len(job.sources)) == (LAST_STEP, size - 1) and spare.membership.view.me in job.members
     return {name: (after[name] - before[name]) / size for name in ("requests", "messages_out", "bytes_in", "bytes_out")}
 
 
@@ -63,7 +63,7 @@ async def test_a_reformation_costs_each_agent_no_more_in_a_larger_job(etcd, ente
 
 async def test_joining_a_large_job_does_not_read_every_agents_record(etcd, enter, monkeypatch):
     cast, spans, read = cast_of(etcd, SMALL_JOB + 1), [], GatewayStore.read
-    keys = (await enter(cast, 0)).membership.keys
+    keys = (await enter(cast, 0)).membership.view.keys
     monkeypatch.setattr(GatewayStore, "read", lambda store, span: spans.append((store, span)) or read(store, span))
     newcomer = (await enter(cast, 1)).membership
     first = spans.index((newcomer.store, keys.notices))  # what follows may be its engine's
@@ -82,11 +82,11 @@ async def test_a_large_job_still_refuses_a_namesake_and_other_settings(etcd, ent
 async def test_nobody_joins_a_large_job_on_the_word_of_a_dead_engine(etcd, enter):
     cast = cast_of(etcd, SMALL_JOB + 1)
     dead = (await enter(cast, 0)).membership
-    await dead.tasks.close()  # its record stays, and its port refuses
+    await dead.runtime.tasks.close()  # its record stays, and its port refuses
     read, looked = GatewayStore.read, asyncio.Event()
 
     async def spy(store, span):
-        if span == dead.keys.everything:
+        if span == dead.view.keys.everything:
             looked.set()
         return await read(store, span)
 
@@ -94,4 +94,4 @@ async def test_nobody_joins_a_large_job_on_the_word_of_a_dead_engine(etcd, enter
         joining = asyncio.create_task(enter(cast, 1))
         await asyncio.wait_for(looked.wait(), PATIENCE)
     joining.cancel()
-    assert len((await dead.store.read(dead.keys.agents)).entries) == 1
+    assert len((await dead.store.read(dead.view.keys.agents)).entries) == 1

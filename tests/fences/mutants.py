@@ -11,7 +11,7 @@ from tests.harness.machine import ROOT
 
 # The test, the file, the check, and what takes its place.
 MUTANTS = [
-    ("cannot_join_the_new", "engine/membership.py", "after=self._worker_port", "after=0"),
+    ("cannot_join_the_new", "engine/membership.py", "after=self.number", "after=0"),
     ("every_collective and not off", "worker/progress/fence.py", "if page.over >= epoch:", "if False:"),
     ("takes_no_shard", "checkpoint/vault.py", "if token <= self.over:", "if False:"),
     ("stopped_by_the_vault", "checkpoint/vault.py", "if token <= self.over:", "if False:"),

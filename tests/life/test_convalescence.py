@@ -1,4 +1,4 @@
-from phalanx_train.engine.cooldown import HealthCooldown
+from phalanx_train.engine.client import HealthCooldown
 
 
 def test_a_node_that_is_sick_only_under_load_rests_longer_each_time():

@@ -34,22 +34,19 @@ def test_each_change_is_one_event_and_seals_are_few(tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("phalanx_train"), "propagate", False)  # xdist cannot report a surrogate
     me = Peer("a", "1", "host", 1, 2)
     job = Job(run=1, key="k", spec=Spec("", 1, 1), epoch=1, phase=Phase.RUN, members=(me,))
-    agent_lease = SimpleNamespace(record=AgentRecord(run=1, peer=me))
     settings = SimpleNamespace(job_id="j", node="a", workers=2, path=())
-    membership = SimpleNamespace(
-        settings=settings, job=job, agent_lease=agent_lease, me=me, watcher=SimpleNamespace(revision=1), joined=True
-    )
-    emitter = EventEmitter(membership, EventLogWriter(tmp_path / "log"))
-    emitter.catch_up()
+    view = SimpleNamespace(job=job, record=AgentRecord(run=1, peer=me), seen=SimpleNamespace(revision=1))
+    emitter = EventEmitter(settings, EventLogWriter(tmp_path / "log"))
+    emitter.catch_up(view)
     for step in range(1, 100):
-        emitter.progressed(Checkpoint(1, step), None)
-    agent_lease.record = replace(agent_lease.record, suspect="Xid 79\n\x1b[2J")
-    membership.job = replace(job, move=Move("a", "it is suspect"), barred=(Concern("b", Standing.DRAINED),))
-    emitter.catch_up()
-    emitter.catch_up()
+        emitter.progressed(Checkpoint(1, step), None, is_last=False)
+    view.record = replace(view.record, suspect="Xid 79\n\x1b[2J")
+    view.job = replace(job, move=Move("a", "it is suspect"), barred=(Concern("b", Standing.DRAINED),))
+    emitter.catch_up(view)
+    emitter.catch_up(view)
     logging.getLogger("phalanx_train.anything").warning("cannot read %s", "caf\udce9")
-    membership.job = job
-    emitter.end(0)
+    view.job = job
+    emitter.end(0, view)
     logging.getLogger("phalanx_train.anything").warning("too late")
 
     text = (tmp_path / "log").read_text()

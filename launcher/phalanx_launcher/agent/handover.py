@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from phalanx_launcher.agent.shutdown import ShutdownHandler
 from phalanx_train.checkpoint.epoch import EpochCheckpointer
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.ipc.control import CLOSED, HOLD, OPEN, PASS, ControlPage
 from phalanx_train.protocol.records import Checkpoint
 
@@ -17,11 +18,17 @@ _SIGNAL_TIME = 1.0  # seconds for a signal to reach halted workers, before they 
 
 class Handover:
     def __init__(
-        self, membership: Membership, page: ControlPage, checkpoints: EpochCheckpointer, shutdown: ShutdownHandler
+        self,
+        view: JobView,
+        reporter: Reporter,
+        page: ControlPage,
+        checkpoints: EpochCheckpointer,
+        shutdown: ShutdownHandler,
     ) -> None:
-        self._membership = membership
-        self._notifier = membership.notifier
-        self._epoch = membership.epoch
+        self._view = view
+        self._reporter = reporter
+        self._notifier = view.notifier
+        self._epoch = view.epoch
         self._page = page
         self._checkpoints = checkpoints
         self._shutdown = shutdown
@@ -41,34 +48,34 @@ class Handover:
 
     def call_off(self) -> None:
         """The workers are about to get a signal, and their handlers must be able to run."""
-        membership = self._membership
+        view = self._view
         self._page.sigterm = PASS
-        if membership.job.stop or self._shutdown.stopping:
+        if view.job.stop or self._shutdown.stopping:
             self._shutdown.stop_now()
-            membership.hand_over(membership.me.node, "its workers are stopping")
+            self._reporter.hand_over(view.me.node, "its workers are stopping")
         asyncio.get_running_loop().call_later(_SIGNAL_TIME, self._open)  # a relaunch would repeat any step they began
 
     async def _watch_for_stop(self) -> None:
-        membership, shutdown = self._membership, self._shutdown
-        await self._notifier.until(lambda: shutdown.signals or membership.job.stop)
+        view, shutdown = self._view, self._shutdown
+        await self._notifier.until(lambda: shutdown.signals or view.job.stop)
         self._page.sigterm = HOLD
-        await self._notifier.until(lambda: membership.job.stop)
-        if membership.job.spec.cold_every is None or not self._page.reached:  # there is nothing to save
+        await self._notifier.until(lambda: view.job.stop)
+        if view.job.spec.cold_every is None or not self._page.reached:  # there is nothing to save
             shutdown.stop_now()
         else:
-            log.info("stopping after the current step, for %s; a second signal stops at once", membership.job.stop)
+            log.info("stopping after the current step, for %s; a second signal stops at once", view.job.stop)
 
     async def _move(self, has_state: Callable[[], bool]) -> None:
-        membership, page = self._membership, self._page
-        await self._notifier.until(lambda: membership.job.move and not (membership.is_over or self._shutdown.stopping))
-        move = membership.job.move
+        view, page = self._view, self._page
+        await self._notifier.until(lambda: view.job.move and not (view.is_over or self._shutdown.stopping))
+        move = view.job.move
         assert move
         if not move.stop:
             log.info("handing over: %s: %s", move.node, move.detail)
         if has_state():
             # A worker that has found the gate open had written its step before, so none is past the bid.
             page.gate = CLOSED
-            membership.agent_lease.update(bid=Checkpoint(self._epoch, page.reached + 1))
+            self._reporter.bid(Checkpoint(self._epoch, page.reached + 1))
             await self._notifier.until(self._named_step)
             page.gate = step = self._named_step()
             self._checkpoints.hurry()
@@ -77,13 +84,13 @@ class Handover:
                 return
             sealer.halt_after(step)
             await self._notifier.until(lambda: sealer.has_settled(step))
-        membership.hand_over(move.node, move.detail)
+        self._reporter.hand_over(move.node, move.detail)
 
     def _open(self) -> None:
-        if self._membership.epoch == self._epoch:
+        if self._view.epoch == self._epoch:
             self._page.gate = OPEN
             self._notifier.ring()
 
     def _named_step(self) -> int:
-        job = self._membership.job
+        job = self._view.job
         return (job.epoch == self._epoch and job.move and job.move.step) or 0

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import Refusal, TraceEntry
 from phalanx_launcher.zygote.preloaded import CORE
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.net.address import Address
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, closed, dial
@@ -48,10 +48,10 @@ def _describe(package: str, refusal: Refusal) -> str:
 class Preloader:
     """Feeds the import trace to the zygote, and shares it between members and spares."""
 
-    def __init__(self, membership: Membership, zygote: Zygote) -> None:
-        self._membership = membership
+    def __init__(self, view: JobView, zygote: Zygote) -> None:
+        self._view = view
         self._zygote = zygote
-        self._notifier = membership.notifier
+        self._notifier = view.notifier
 
     def serve(self, peers: PeerServer) -> None:
         """Answer spares that ask for this node's import trace."""
@@ -78,19 +78,19 @@ class Preloader:
 
     async def follow_member(self) -> None:
         """While this node is a spare, copy one member's import trace."""
-        membership = self._membership
+        view = self._view
         while True:
-            await self._notifier.until(lambda: membership.job.members and membership.me not in membership.job.members)
-            members = membership.job.members
-            member = members[zlib.crc32(membership.me.incarnation.encode()) % len(members)]
-            await self._notifier.unless(lambda: membership.job.members != members, self._follow(member))  # noqa: B023
+            await self._notifier.until(lambda: view.job.members and not view.is_member)
+            members = view.job.members
+            member = members[zlib.crc32(view.me.incarnation.encode()) % len(members)]
+            await self._notifier.unless(lambda: view.job.members != members, self._follow(member))  # noqa: B023
 
     async def _follow(self, member: Peer) -> None:
-        known, job = 0, self._membership.job
+        known, job = 0, self._view.job
         while True:
             with contextlib.suppress(OSError):
                 address = Address(member.host, member.port)
-                with contextlib.closing(await dial(address, member.incarnation, self._membership.key)) as connection:
+                with contextlib.closing(await dial(address, member.incarnation, self._view.key)) as connection:
                     while True:
                         await connection.send(AskImportTrace(known))
                         entries = (await connection.receive(_IMPORT_TRACE)).entries

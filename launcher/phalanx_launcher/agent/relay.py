@@ -9,11 +9,13 @@ import psutil
 from msgspec import Struct
 
 from phalanx_launcher.zygote.client import Zygote
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.net.address import Address
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import HANDSHAKE_TIMEOUT, PeerServer, dial
 from phalanx_train.protocol.records import Peer
+from phalanx_train.store.server import EmbeddedServer
+from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +40,20 @@ class Relay:
     Otherwise a worker that the job has gone on without could join its successors' group.
     """
 
-    def __init__(self, membership: Membership, zygote: Zygote) -> None:
-        self._membership = membership
+    def __init__(self, view: JobView, server: EmbeddedServer | None, tasks: Tasks, zygote: Zygote) -> None:
+        self._view = view
+        self._server = server
+        self._tasks = tasks
         self._zygote = zygote
         self._warned = False
 
     def serve(self, peers: PeerServer) -> None:
         peers.route(FindCaller, self._answer)
-        if server := self._membership.link.server:
-            server.on_torch_client = self._accept
+        if self._server:
+            self._server.on_torch_client = self._accept
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._membership.tasks.spawn(self._relay(reader, writer))
+        self._tasks.spawn(self._relay(reader, writer))
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """torch's client dials again when its connection is closed, so a member that is slow to answer costs little."""
@@ -62,7 +66,7 @@ class Relay:
                 await asyncio.gather(_copy(reader, store_writer), _copy(store_reader, writer))
 
     async def _find(self, request: FindCaller, host: str) -> Address | None:
-        members = self._membership.job.members if self._membership.joined else ()
+        members = self._view.job.members
         for member in sorted(members, key=lambda member: member.host != host):
             with contextlib.suppress(OSError):
                 if store := await self._ask(member, request):
@@ -73,15 +77,15 @@ class Relay:
         return None
 
     async def _ask(self, member: Peer, request: FindCaller) -> Address | None:
-        connection = await dial(Address(member.host, member.port), member.incarnation, self._membership.key)
+        connection = await dial(Address(member.host, member.port), member.incarnation, self._view.key)
         with contextlib.closing(connection):
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 await connection.send(request)
                 return (await connection.receive(_FOUND)).store
 
     async def _answer(self, connection: Connection, request: FindCaller) -> None:
-        membership, store = self._membership, None
-        if membership.joined and (job := membership.job).phase.active and job.epoch == membership.epoch:
+        view, store = self._view, None
+        if (job := view.job).phase.active and job.epoch == view.epoch:
             is_ours = await asyncio.to_thread(self._has_connection, request)
             store = Address(job.members[0].host, job.worker_port) if is_ours else None
         await connection.send(CallerFound(store))

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.ipc.link import Rank
 from phalanx_train.net.address import Address
@@ -57,8 +58,9 @@ def stragglers(outside: Mapping[int, float], world_size: int, stages: int) -> di
 
 
 class Stragglers:
-    def __init__(self, membership: Membership, page: ControlPage) -> None:
-        self._membership = membership
+    def __init__(self, view: JobView, reporter: Reporter, page: ControlPage) -> None:
+        self._view = view
+        self._reporter = reporter
         self._page = page
         self._job: Job | None = None
         self._outside: dict[int, float] = {}
@@ -69,14 +71,14 @@ class Stragglers:
 
     async def run(self, job: Job) -> None:
         """For one epoch."""
-        agent_lease, ranks = self._membership.agent_lease, job.ranks(self._membership.me)
+        ranks = job.ranks(self._view.me)
         self._job, self._outside, self._verdict, rounds = job, {}, _Verdict(0.0, {}), 0
-        with contextlib.closing(Pool(self._membership.key)) as pool:
+        with contextlib.closing(Pool(self._view.key)) as pool:
             while job.world_size > 1:
                 await asyncio.sleep(_interval(job))
                 outside = {rank: self._page.counters(index).outside for index, rank in enumerate(ranks)}
                 if all(outside.values()) and (usual := await self._ask(pool, job, outside)) is not None:
-                    rounds = (rounds + 1) * (bool(usual) != bool(agent_lease.record.slow))
+                    rounds = (rounds + 1) * (bool(usual) != bool(self._view.record.slow))
                     if rounds >= ROUNDS:
                         self._tell(outside, usual)
                         rounds = 0
@@ -89,7 +91,7 @@ class Stragglers:
                 f"rank {rank} takes {outside[rank]:.3g} s a step outside collectives, and its peers {usual[rank]:.3g} s"
             )
         log.warning("%s", f"straggler: {news}" if news else "this node keeps pace again")
-        self._membership.agent_lease.update(slow=news)
+        self._reporter.slow(news)
 
     async def _ask(self, pool: Pool, job: Job, outside: dict[int, float]) -> dict[int, float] | None:
         first = job.members[0]

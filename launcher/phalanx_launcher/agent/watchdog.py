@@ -17,10 +17,12 @@ from phalanx_launcher.util.processes import is_stopped
 from phalanx_launcher.workers.failures import may_be_timeout
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import MAX_TRACE
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.ipc.control import STACK_SIGNAL, ControlPage
 from phalanx_train.protocol.hangs import DEFAULT_TIMEOUT
 from phalanx_train.protocol.records import Failure, Fault, Job, Stall
+from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +37,24 @@ class HangWatchdog:
 
     def __init__(
         self,
-        membership: Membership,
+        view: JobView,
+        reporter: Reporter,
+        tasks: Tasks,
         job: Job,
         page: ControlPage,
         zygote: Zygote,
         has_state: Callable[[], bool],
         expects_state: bool,
     ) -> None:
-        self._membership = membership
+        self._view = view
+        self._reporter = reporter
+        self._tasks = tasks
         self._job = job
         self._page = page
         self._zygote = zygote
         self._has_state = has_state
         self._expects_state = expects_state
-        self._ranks = job.ranks(membership.me)
+        self._ranks = job.ranks(view.me)
         self._counters = [page.counters(index) for index in range(len(self._ranks))]
         self._silences = [Silence() for _ in self._ranks]
         self._chosen = job.spec.hang_timeout is not None
@@ -73,9 +79,9 @@ class HangWatchdog:
 
     async def report_hang(self) -> None:
         """If the epoch has ended in a hang on this node, log the rank's stack and kill it: it heeds no signal."""
-        membership = self._membership
-        causes = (membership.agent_lease.record.cause, membership.job.cause)
-        ours = (Fault.HANG, self._job.epoch, membership.me.node)
+        view = self._view
+        causes = (view.record.cause, view.job.cause)
+        ours = (Fault.HANG, self._job.epoch, view.me.node)
         if not (cause := next((c for c in causes if c and (c.fault, c.epoch, c.node) == ours), None)):
             if any(c and (c.fault, c.epoch) == (Fault.CRASH, self._job.epoch) for c in causes):
                 await self._keep_hindmost_stack()
@@ -86,7 +92,7 @@ class HangWatchdog:
         stacks = await self._stacks(self._ranks.index(rank), processes)
         _log_stacks(rank, stacks)
         if cause.failure:
-            membership.blame(replace(cause.failure, trace=stacks[:MAX_TRACE]), cause.detail, Fault.HANG)
+            self._reporter.blame(replace(cause.failure, trace=stacks[:MAX_TRACE]), cause.detail, Fault.HANG)
             for process in processes:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
@@ -96,12 +102,12 @@ class HangWatchdog:
         marks = self.marks.marks
         index = marks.index(min(marks))
         if self._is_overdue(index) and (stacks := await self._stacks(index, self._processes(index))):
-            self._membership.tasks.spawn(self._log_if_blamed(self._ranks[index], stacks))
+            self._tasks.spawn(self._log_if_blamed(self._ranks[index], stacks))
 
     async def _log_if_blamed(self, rank: int, stacks: str) -> None:
-        membership, epoch = self._membership, self._job.epoch
-        await membership.notifier.until(lambda: membership.job.epoch > epoch or membership.job.phase.final)
-        cause = membership.job.cause
+        view, epoch = self._view, self._job.epoch
+        await view.notifier.until(lambda: view.job.epoch > epoch or view.job.phase.final)
+        cause = view.job.cause
         if cause and cause.failure and (cause.fault, cause.epoch, cause.failure.rank) == (Fault.HANG, epoch, rank):
             _log_stacks(rank, stacks)
 
@@ -125,10 +131,10 @@ class HangWatchdog:
             looks = [(count + 1) * any(map(is_stopped, self._pids(index))) for index, count in enumerate(looks)]
         rank = self._ranks[looks.index(max(looks))]
         detail = f"rank {rank} is stopped, as by SIGSTOP"
-        self._membership.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
+        self._reporter.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
 
     async def _find_stall(self, pause: float) -> None:
-        agent_lease, last, idle = self._membership.agent_lease, None, 0.0
+        last, idle = None, 0.0
         while self._timeout:
             await asyncio.sleep(pause)
             marks = self.marks
@@ -136,8 +142,8 @@ class HangWatchdog:
             last, idle = progress, idle + pause if progress == last else 0.0
             stalled = idle >= self._timeout and self._is_hang(idle)
             stall = marks if stalled else None
-            if stall != agent_lease.record.stall:
-                agent_lease.update(stall=stall)
+            if stall != self._view.record.stall:
+                self._reporter.stall(stall)
 
     def _is_hang(self, idle: float) -> bool:
         if self._zygote.exits and not self._chosen:  # the last ranks may be saving

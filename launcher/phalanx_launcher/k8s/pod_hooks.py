@@ -8,7 +8,7 @@ from phalanx_launcher.k8s import probes, termination
 from phalanx_launcher.k8s.cordon import NodeWatch
 from phalanx_launcher.observe.recovery_log import headline
 from phalanx_launcher.observe.web import serve
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.client import JobClient
 from phalanx_train.errors import ExitCode
 from phalanx_train.util.aio import Tasks
 
@@ -16,16 +16,18 @@ _FIRST_LOOK = 3.0  # seconds
 
 
 class PodHooks:
-    def __init__(self, pod: AgentPod, membership: Membership) -> None:
+    def __init__(self, pod: AgentPod, client: JobClient) -> None:
         self._pod = pod
-        self._membership = membership
+        self._client = client
         self._listener = probes.listener()
-        self._watch = NodeWatch(pod.identity, membership.cordon, warned=bool(pod.warning))
-        self._lasting = Tasks(membership.fail)  # the membership's end when it leaves, and the store's host lives on
+        self._watch = NodeWatch(pod.identity, client.cordon, warned=bool(pod.warning))
+        self._lasting = Tasks(
+            client.runtime.fail
+        )  # these go on while the agent leaves, as the store's host may for long
 
     async def run(self) -> None:
         if self._listener:
-            self._lasting.spawn(serve(self._listener, probes.routes(self._membership)))
+            self._lasting.spawn(serve(self._listener, probes.routes(self._client.settings, self._client.view)))
         if self._pod.identity.node:
             await self._watch.run()
 
@@ -38,8 +40,8 @@ class PodHooks:
     def close(self, exit_code: ExitCode, error: str, signalled: bool) -> ExitCode:
         """Returns the pod's exit code. 1 and 2 fail the whole Job, which a pod that is only deleted must not do."""
         self._lasting.cancel()
-        membership = self._membership
-        job = membership.job if membership.joined and membership.job.phase.final else None
+        view = self._client.view()
+        job = view.job if view and view.job.phase.final else None
         if job is None or exit_code is not job.exit_code:
             termination.write(error or "the agent has failed")
             return ExitCode.INFRASTRUCTURE if signalled else exit_code

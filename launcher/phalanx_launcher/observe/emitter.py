@@ -17,7 +17,8 @@ from phalanx_launcher.observe.log_writer import EventLogWriter
 from phalanx_launcher.observe.recovery_log import HAS_EVENT, Timing
 from phalanx_launcher.observe.tally import EffectiveTime
 from phalanx_train import __version__
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.settings import Settings
 from phalanx_train.protocol.records import AgentRecord, Cause, Checkpoint, Job, Standing
 
 _LOGGERS = ("phalanx_train", "phalanx_launcher")
@@ -45,9 +46,9 @@ def standings(job: Job, record: AgentRecord) -> list[str]:
 
 
 class EventEmitter(logging.Handler):
-    def __init__(self, membership: Membership, log_writer: EventLogWriter) -> None:
+    def __init__(self, settings: Settings, log_writer: EventLogWriter) -> None:
         super().__init__(logging.WARNING)
-        self._membership = membership
+        self._settings = settings
         self._log_writer = log_writer
         self._agent, self._launch = secrets.token_hex(6), ""
         self._job: Job | None = None
@@ -56,7 +57,6 @@ class EventEmitter(logging.Handler):
         self._concerns: dict[tuple[str, str, bool], str] = {}  # details, by node, standing and whether it is barred
         self._sealed: Checkpoint | None = None
         self._progress = (0, False), time.monotonic()  # the stage that was last told, and when
-        settings = membership.settings
         host, pid = socket.gethostname(), os.getpid()
         self._tell(
             events.StartEvent(host=host, pid=pid, version=__version__, workers=settings.workers, path=settings.path)
@@ -64,19 +64,20 @@ class EventEmitter(logging.Handler):
         for name in _LOGGERS:
             logging.getLogger(name).addHandler(self)
 
-    async def follow(self) -> None:
-        membership = self._membership
+    async def follow(self, view: JobView) -> None:
         while True:
-            self.catch_up()
-            await membership.notifier.until(
-                lambda: membership.job is not self._job or membership.agent_lease.record is not self._record
-            )
+            self.catch_up(view)
+            await view.notifier.until(lambda: view.job is not self._job or view.record is not self._record)
 
-    def catch_up(self) -> None:
-        job, record = self._membership.job, self._membership.agent_lease.record
+    def catch_up(self, view: JobView) -> None:
+        job, record = view.job, view.record
         # Runs on the embedded store all have the same number. The key is theirs alone, but is a secret.
         self._launch = self._launch or hashlib.sha256(f"launch {job.key}".encode()).hexdigest()[:12]
-        for event in (*self._job_news(self._job, job), *self._concern_news(job, record), *self._role_news(job, record)):
+        for event in (
+            *self._job_news(self._job, job, view.seen.revision),
+            *self._concern_news(job, record),
+            *self._role_news(job, record),
+        ):
             self._tell(event)
         self._job, self._record = job, record
 
@@ -93,12 +94,12 @@ class EventEmitter(logging.Handler):
             )
         )
 
-    def progressed(self, sealed: Checkpoint | None, effective: EffectiveTime | None) -> None:
+    def progressed(self, sealed: Checkpoint | None, effective: EffectiveTime | None, is_last: bool) -> None:
         """Told once a minute, once there is a State, once each epoch has sealed, and at the end."""
         stage = sealed.epoch if sealed else 0, bool(effective and effective.kept is not None)
         now = time.monotonic()
         is_due = stage != self._progress[0] or now >= self._progress[1] + _PROGRESS_EVERY
-        if not (is_due or self._membership.job.phase.final):
+        if not (is_due or is_last):
             return
         if sealed and sealed != self._sealed:
             self._tell(events.SealEvent(epoch=sealed.epoch, step=sealed.step))
@@ -112,26 +113,26 @@ class EventEmitter(logging.Handler):
             message = record.getMessage()[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
             self._tell(events.MessageEvent(level=record.levelname.lower(), message=message))
 
-    def end(self, exit_code: int) -> None:
+    def end(self, exit_code: int, view: JobView | None) -> None:
         for name in _LOGGERS:
             logging.getLogger(name).removeHandler(self)
-        if self._membership.joined:
-            self.catch_up()
+        if view:
+            self.catch_up(view)
         self._tell(events.ExitEvent(exit_code=int(exit_code)))
         self._log_writer.close()
 
     def _tell(self, event: events.LogEvent) -> None:
-        settings = self._membership.settings
+        settings = self._settings
         who = {"job": settings.job_id, "launch": self._launch, "node": settings.node, "agent": self._agent}
         fields = msgspec.to_builtins(replace(event, time=round(time.time(), 6), **who))
         self._log_writer.append(
             json.dumps(fields, separators=(",", ":")).encode()
         )  # ASCII, so any terminal can show it
 
-    def _job_news(self, old: Job | None, job: Job) -> Iterator[events.LogEvent]:
+    def _job_news(self, old: Job | None, job: Job, revision: int) -> Iterator[events.LogEvent]:
         phase, restarts = job.phase.value, job.restarts.count
         if job.members and (old is None or old.epoch != job.epoch):
-            lists = len(job.members) <= _SMALL_GANG or self._membership.me.node in job.engines
+            lists = len(job.members) <= _SMALL_GANG or self._settings.node in job.engines
             yield events.EpochEvent(
                 epoch=job.epoch,
                 nodes=len(job.members),
@@ -143,7 +144,6 @@ class EventEmitter(logging.Handler):
             )
         if old is None or (old.epoch, old.phase, old.reason) != (job.epoch, job.phase, job.reason):
             cause = _why(job.cause) if job.cause and job.cause.epoch == job.epoch else None
-            revision = self._membership.watcher.revision
             yield events.PhaseEvent(phase=phase, epoch=job.epoch, revision=revision, reason=job.reason, cause=cause)
             if job.phase.final:
                 code = int(job.exit_code)

@@ -12,7 +12,7 @@ from phalanx_launcher.observe.emitter import STALLED, standings
 from phalanx_launcher.observe.recovery_log import Timing
 from phalanx_launcher.observe.timekeeper import Timekeeper
 from phalanx_train import __version__
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.protocol.records import Fault, Phase, Standing
 
@@ -20,8 +20,8 @@ _BUCKETS = (0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # seconds
 
 
 class Metrics(Collector):
-    def __init__(self, membership: Membership, page: ControlPage, timekeeper: Timekeeper) -> None:
-        self._membership = membership
+    def __init__(self, view: JobView, page: ControlPage, timekeeper: Timekeeper) -> None:
+        self._view = view
         self._page = page
         self._timekeeper = timekeeper
         self._registry = registry = CollectorRegistry()
@@ -52,10 +52,10 @@ class Metrics(Collector):
             self._lost.inc(timing.lost or 0)
 
     def collect(self) -> Iterator[Metric]:
-        membership = self._membership
-        job, record = membership.job, membership.agent_lease.record
+        view = self._view
+        job, record = view.job, view.record
         info = GaugeMetricFamily("phalanx_info", "Which agent this is.", labels=["rdzv_id", "node", "version"])
-        info.add_metric([membership.settings.job_id, record.peer.node, __version__], 1)
+        info.add_metric([view.settings.job_id, record.peer.node, __version__], 1)
         yield info
         yield _flags("phase", "1 for the job's phase.", list(Phase), [job.phase])
         yield _flags("standing", "1 for each concern about this node.", [*Standing, STALLED], standings(job, record))
@@ -69,7 +69,7 @@ class Metrics(Collector):
             ("world_size", "The job's ranks.", job.world_size),
             ("ranks", "This node's ranks; 0 on a spare.", record.peer.workers * is_member),
             ("warm", "1 if this node's zygote is ready.", record.warm),
-            ("store_reachable", "1 if the store answers.", not membership.agent_lease.outage),
+            ("store_reachable", "1 if the store answers.", not view.outage),
             ("step", "The step last committed here in this RRP epoch.", (is_member and self._page.reached) or None),
             ("sealed_step", "The step of the last seal.", sealed.step if sealed else None),
             ("elapsed_seconds", "Time since training began.", effective.elapsed if effective else None),

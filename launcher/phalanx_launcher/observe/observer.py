@@ -5,71 +5,92 @@ import logging
 import socket
 from pathlib import Path
 
+from aiohttp.web import RouteDef
+
 from phalanx_launcher.config.options import Options
 from phalanx_launcher.observe import web
 from phalanx_launcher.observe.emitter import EventEmitter
 from phalanx_launcher.observe.log_writer import EventLogWriter
 from phalanx_launcher.observe.recovery_log import RecoveryTimer, Timing
 from phalanx_launcher.observe.timekeeper import Timekeeper
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.net.address import Address
 from phalanx_train.protocol.records import Job
+from phalanx_train.store.interface import Store
+from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)
 
 
 class Observer:
-    def __init__(self, options: Options, membership: Membership, page: ControlPage) -> None:
-        self._membership = membership
-        self._timekeeper = Timekeeper(membership, page, self._progressed)
+    """The event log and the metrics port, which are opened before the agent joins."""
+
+    def __init__(self, options: Options) -> None:
         self._listener: socket.socket | None = None
-        self._metrics = None
         self._has_default_host = ":" not in (options.metrics_port or "")
         if options.metrics_port:
-            from phalanx_launcher.observe.metrics import Metrics
-
             # A port that is taken is refused now, though the agent knows its address only once it has joined.
             self._listener = web.bind("--metrics-port", options.metrics_port, "127.0.0.1")
-            self._metrics = Metrics(membership, page, self._timekeeper)
         self._emitter = (
-            EventEmitter(membership, EventLogWriter(Path(options.events_file))) if options.events_file else None
+            EventEmitter(options.settings, EventLogWriter(Path(options.events_file))) if options.events_file else None
         )
 
-    async def run(self) -> None:
-        """Once the agent has joined. What it starts ends with the membership's other tasks."""
-        tasks = self._membership.tasks
-        tasks.spawn(self._timekeeper.time_steps())
-        tasks.spawn(self._timekeeper.keep_tally())
+    def follow(self, view: JobView, store: Store, tasks: Tasks, page: ControlPage) -> "JobObserver":
+        """Begin to show the job that the agent has joined. What this starts ends with `tasks`."""
+        observer = JobObserver(view, store, page, self._emitter, has_metrics=bool(self._listener))
+        tasks.spawn(observer.timekeeper.time_steps())
+        tasks.spawn(observer.timekeeper.keep_tally())
         if self._emitter:
-            tasks.spawn(self._emitter.follow())
-        if self._metrics and self._listener:
-            held_at, port = self._listener.getsockname()[:2]
-            if self._has_default_host and (host := self._membership.me.host) != held_at:
-                self._listener.close()
-                self._listener = await asyncio.to_thread(web.bind, "--metrics-port", str(port), host)
-            log.info("metrics at http://%s/metrics", Address(*self._listener.getsockname()[:2]))
-            await web.serve(self._listener, self._metrics.routes())
+            tasks.spawn(self._emitter.follow(view))
+        if observer.metrics:
+            tasks.spawn(self._serve(observer.metrics.routes(), view.me.host))
+        return observer
 
-    def recovery(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> RecoveryTimer:
-        recovery = RecoveryTimer(job, ranks, learnt_at, stopped_at)
-        recovery.on_phase = lambda phase: self._timekeeper.passed(phase, recovery.step)
-        recovery.on_report = self._recovered
-        self._timekeeper.enter(job)
-        return recovery
-
-    def close(self, exit_code: int) -> None:
-        """The agent's last act, whether or not it has joined."""
+    def close(self, exit_code: int, view: JobView | None) -> None:
+        """The agent's last act. `view` is None if it never joined."""
         if self._listener:
             self._listener.close()
         if self._emitter:
-            self._emitter.end(exit_code)
+            self._emitter.end(exit_code, view)
+
+    async def _serve(self, routes: list[RouteDef], host: str) -> None:
+        assert self._listener
+        held_at, port = self._listener.getsockname()[:2]
+        if self._has_default_host and host != held_at:
+            self._listener.close()
+            self._listener = await asyncio.to_thread(web.bind, "--metrics-port", str(port), host)
+        log.info("metrics at http://%s/metrics", Address(*self._listener.getsockname()[:2]))
+        await web.serve(self._listener, routes)
+
+
+class JobObserver:
+    """Times the job's steps and recoveries, and passes them to the event log and the metrics."""
+
+    def __init__(
+        self, view: JobView, store: Store, page: ControlPage, emitter: EventEmitter | None, has_metrics: bool
+    ) -> None:
+        self.timekeeper = Timekeeper(view, store, page, self._progressed)
+        self.metrics = None
+        self._view = view
+        self._emitter = emitter
+        if has_metrics:
+            from phalanx_launcher.observe.metrics import Metrics
+
+            self.metrics = Metrics(view, page, self.timekeeper)
+
+    def recovery(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> RecoveryTimer:
+        recovery = RecoveryTimer(job, ranks, learnt_at, stopped_at)
+        recovery.on_phase = lambda phase: self.timekeeper.passed(phase, recovery.step)
+        recovery.on_report = self._recovered
+        self.timekeeper.enter(job)
+        return recovery
 
     def _recovered(self, timing: Timing) -> None:
-        for witness in (self._emitter, self._metrics):
+        for witness in (self._emitter, self.metrics):
             if witness:
                 witness.recovered(timing)
 
     def _progressed(self) -> None:
         if self._emitter:
-            self._emitter.progressed(self._timekeeper.sealed, self._timekeeper.effective)
+            self._emitter.progressed(self.timekeeper.sealed, self.timekeeper.effective, self._view.job.phase.final)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.protocol.records import START, Job, Phase
 
 log = logging.getLogger(__name__)
@@ -91,21 +91,21 @@ def headline(job: Job, reached: int = 0) -> str:
     return f"the job succeeded {when}" if job.phase is Phase.SUCCEEDED else f"the job failed {when}: {job.reason}"
 
 
-async def log_status(membership: Membership) -> None:
+async def log_status(view: JobView) -> None:
     """Say what the job waits for, and when this node is a spare."""
     said = ""
     while True:
-        job = membership.job
+        job = view.job
         news = ""
         if job.phase is Phase.WAITING:
-            if await membership.notifier.until(lambda: membership.job is not job, _TIMEOUT):  # noqa: B023
+            if await view.changed(job, _TIMEOUT):
                 continue
             news = f"waiting: {job.reason}" + (f" (after {job.cause})" if job.cause else "")
         elif job.phase.active:
-            news = job.placed and f"placed {job.placed}" if membership.me in job.members else "standing by as a spare"
+            news = job.placed and f"placed {job.placed}" if view.me in job.members else "standing by as a spare"
         elif job.phase is Phase.PLAN:
             news = said
         if news and news != said:
             log.info("%s", news)
         said = news
-        await membership.notifier.until(lambda: membership.job is not job)  # noqa: B023
+        await view.changed(job)

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 
 from phalanx_launcher.observe.tally import PERIOD, EffectiveTime, Marks, Stint, Tally, effective, extend, tally_in, thin
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, Seal, decode, encode
+from phalanx_train.store.interface import Store
 from phalanx_train.store.types import Put, Span, StoreError, Txn, unchanged
 
 _GLANCE = 0.2  # seconds between two looks at the workers' step
@@ -44,9 +45,10 @@ class _Watch:
 
 
 class Timekeeper:
-    def __init__(self, membership: Membership, page: ControlPage, on_news: Callable[[], None]) -> None:
+    def __init__(self, view: JobView, store: Store, page: ControlPage, on_news: Callable[[], None]) -> None:
         self.sealed: Checkpoint | None = None
-        self._membership = membership
+        self._view = view
+        self._store = store
         self._page = page
         self._on_news = on_news
         self._watch: _Watch | None = None
@@ -55,13 +57,13 @@ class Timekeeper:
     @property
     def effective(self) -> EffectiveTime | None:
         """None but on the first member."""
-        membership, tally = self._membership, self._tally
-        if tally is None or membership.job.members[:1] != (membership.me,):
+        view, tally = self._view, self._tally
+        if tally is None or view.job.members[:1] != (view.me,):
             return None
-        return effective(tally, membership.job, self.sealed.step if self.sealed else 0, time.time())
+        return effective(tally, view.job, self.sealed.step if self.sealed else 0, time.time())
 
     def enter(self, job: Job) -> None:
-        self._watch = _Watch(job) if job.members[0] == self._membership.me else None
+        self._watch = _Watch(job) if job.members[0] == self._view.me else None
 
     def passed(self, phase: str, step: int) -> None:
         """`step` is the one that the epoch restores."""
@@ -70,10 +72,10 @@ class Timekeeper:
                 watch.start(step if phase == "restore" else None)
             elif phase == "first step":
                 watch.see(self._page.reached)
-            self._membership.notifier.ring()
+            self._view.notifier.ring()
 
     async def time_steps(self) -> None:
-        notifier = self._membership.notifier
+        notifier = self._view.notifier
         while True:
             await notifier.until(self._is_running)
             watch = self._watch
@@ -86,19 +88,19 @@ class Timekeeper:
 
     async def keep_tally(self) -> None:
         """Only in Run, so that a recovery never shares the store with it."""
-        membership = self._membership
+        view = self._view
         try:
             while True:
-                await membership.notifier.until(lambda: self._is_running() and membership.job.phase is Phase.RUN)
+                await view.notifier.until(lambda: self._is_running() and view.job.phase is Phase.RUN)
                 await self._write()
-                await membership.notifier.until(self._has_first_step, PERIOD)
+                await view.notifier.until(self._has_first_step, PERIOD)
         finally:
-            if self._watch and self._watch.began and membership.job.phase.final:
+            if self._watch and self._watch.began and view.job.phase.final:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._write(), _LAST_WRITE)
 
     def _is_running(self) -> bool:
-        watch, job = self._watch, self._membership.job
+        watch, job = self._watch, self._view.job
         return bool(watch and watch.began and watch.job.epoch == job.epoch and job.phase.active)
 
     def _has_first_step(self) -> bool:
@@ -107,9 +109,9 @@ class Timekeeper:
         return bool(watch and watch.knows_before and len(watch.marks) > 1 and tally and len(tally.marks) < 2)
 
     async def _write(self) -> None:
-        membership, watch = self._membership, self._watch
-        store, keys, watcher = membership.store, membership.keys, membership.watcher
-        if watch is None or watch.job.epoch != watcher.record.epoch:
+        view, watch = self._view, self._watch
+        store, keys, seen = self._store, view.keys, view.seen
+        if watch is None or watch.job.epoch != seen.record.epoch:
             return
         with contextlib.suppress(StoreError, RecordError):
             if not watch.knows_before:
@@ -117,10 +119,10 @@ class Timekeeper:
                 known = (tally for tally in (self._tally, stored) if tally and tally.epoch < watch.job.epoch)
                 watch.before, watch.knows_before = max(known, key=lambda tally: tally.epoch, default=None), True
             # What a script does after its last step is neither training nor a loss.
-            ended = watcher.record.phase is Phase.SUCCEEDED and watch.marks
+            ended = seen.record.phase is Phase.SUCCEEDED and watch.marks
             self._tally = tally = watch.tally(watch.began + watch.marks[-1][1] if ended else time.time())
-            if tally and not membership.agent_lease.outage:
-                await store.transact(Txn((unchanged(keys.job, watcher.revision),), (Put(keys.tally, encode(tally)),)))
+            if tally and not view.outage:
+                await store.transact(Txn((unchanged(keys.job, seen.revision),), (Put(keys.tally, encode(tally)),)))
                 seals = (await store.read(keys.seals)).entries
                 self.sealed = decode(seals[-1].key, seals[-1].value, Seal).checkpoint if seals else None
                 self._on_news()

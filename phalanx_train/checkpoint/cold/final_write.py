@@ -5,8 +5,10 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.protocol.records import AgentRecord, decode
+from phalanx_train.store.interface import Store
 from phalanx_train.store.types import StoreError
 from phalanx_train.util.aio import in_background
 
@@ -19,11 +21,13 @@ _INCOMPLETE = "some of its shards are missing: a node was lost, or the nodes do 
 class FinalWrite:
     """A wait for the agents that may hold shards. Each says in its record when it is done, and what went wrong."""
 
-    def __init__(self, membership: Membership, own_seconds: float) -> None:
+    def __init__(self, view: JobView, reporter: Reporter, store: Store, own_seconds: float) -> None:
         """`own_seconds` is how long this node's write took."""
-        self._membership = membership
+        self._view = view
+        self._reporter = reporter
+        self._store = store
         self._timeout = _TIMEOUT + 2 * own_seconds
-        self._holders = set(membership.job.holders)
+        self._holders = set(view.job.holders)
         self._longest_pause = max(0.5, len(self._holders) / _RECORDS_A_SECOND)
         self._problem = ""
 
@@ -32,7 +36,7 @@ class FinalWrite:
         self._problem = problem
         if await self._test(is_saved):
             return ""
-        self._membership.agent_lease.update(write_error=problem[:_MAX_ERROR])
+        self._reporter.final_write_ended(problem[:_MAX_ERROR])
         heard_at, pause, are_done = time.monotonic(), 0.02, False
         while not are_done:
             await asyncio.sleep(pause := min(2 * pause, self._longest_pause))
@@ -55,14 +59,14 @@ class FinalWrite:
 
     async def _count_busy(self) -> int | None:
         """The other holders that are alive and still writing; None if the store cannot say."""
-        membership = self._membership
-        if self._holders <= {membership.me}:
+        view = self._view
+        if self._holders <= {view.me}:
             return 0
         with contextlib.suppress(StoreError):
-            if not membership.agent_lease.outage:
-                entries = (await membership.store.read(membership.keys.agents)).entries
+            if not view.outage:
+                entries = (await self._store.read(view.keys.agents)).entries
                 agents = [decode(entry.key, entry.value, AgentRecord) for entry in entries]
-                others = [each for each in agents if each.peer in self._holders and each.peer != membership.me]
+                others = [each for each in agents if each.peer in self._holders and each.peer != view.me]
                 errors = (f"on {each.peer.node}, {each.write_error}" for each in others if each.write_error)
                 self._problem = self._problem or next(errors, "")
                 return sum(each.write_error is None for each in others)

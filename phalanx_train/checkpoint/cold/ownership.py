@@ -22,13 +22,14 @@ from phalanx_train.checkpoint.cold.launch import Launch, Request
 from phalanx_train.checkpoint.cold.registry import OwnerStatus
 from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.cold.takeover import await_vacancy, take
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import InfrastructureError, PhalanxError, UnfitError, UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import START, Fault, Job, Peer
-from phalanx_train.util.aio import in_background
+from phalanx_train.util.aio import Tasks, in_background
 from phalanx_train.util.command import Command, describe
 
 log = logging.getLogger(__name__)
@@ -73,8 +74,9 @@ _CLAIMED = msgspec.msgpack.Decoder(Claimed)
 class Ownership:
     """Claims or verifies the cold folder for one agent, and then watches that the job still owns it."""
 
-    def __init__(self, membership: Membership, cold_store: ColdStore, request: Request) -> None:
-        self._membership = membership
+    def __init__(self, view: JobView, reporter: Reporter, cold_store: ColdStore, request: Request) -> None:
+        self._view = view
+        self._reporter = reporter
         self._cold_store = cold_store
         self._request = request
         self._flags = f"--cold-resume {request.resume or '(none)'} and --cold-keep {request.keep or '(none)'}"
@@ -86,13 +88,13 @@ class Ownership:
         peers.route(AskCommand, self._tell_command)
         peers.route(AwaitClaim, self._tell_claim)
 
-    def start(self) -> None:
+    def start(self, tasks: Tasks) -> None:
         """Begin in the background."""
-        self._task = self._membership.tasks.spawn(self._run())
+        self._task = tasks.spawn(self._run())
 
     async def confirmed(self, job: Job) -> None:
         """Return once workers may start. A job that restores from RAM does not wait for the cold tier."""
-        await self._membership.notifier.until(lambda: self._cold_store.launch or job.restore != START)
+        await self._view.notifier.until(lambda: self._cold_store.launch or job.restore != START)
 
     async def catch_up(self) -> None:
         """Read the claim before the last write, if this agent came as the job ended and has not read it."""
@@ -106,44 +108,44 @@ class Ownership:
         if self._task:
             self._task.cancel()
             with contextlib.suppress(OSError, TimeoutError):
-                async with asyncio.timeout(self._membership.job.spec.lease_ttl):
+                async with asyncio.timeout(self._view.job.spec.lease_ttl):
                     await asyncio.wait([self._task])
                     await in_background(self._cold_store.registry.unregister, self._id)
 
     @property
     def _id(self) -> str:
-        return hashlib.sha256(f"cold {self._membership.job.key}".encode()).hexdigest()[:16]
+        return hashlib.sha256(f"cold {self._view.job.key}".encode()).hexdigest()[:16]
 
     async def _run(self) -> None:
-        membership = self._membership
+        view = self._view
         try:
             launch = await self._enter()
         except PhalanxError as error:
             if not self._is_needed():
                 raise (UnfitError(str(error)) if isinstance(error, UsageError) else error) from None
             self.refused = isinstance(error, UsageError)
-            await membership.notifier.until(lambda: membership.epoch)  # a proposal is about this node's epoch
-            membership.propose(Fault.CUT_OFF if isinstance(error, InfrastructureError) else Fault.ABORT, str(error))
+            await view.notifier.until(lambda: view.epoch)  # a proposal is about this node's epoch
+            self._reporter.propose(Fault.CUT_OFF if isinstance(error, InfrastructureError) else Fault.ABORT, str(error))
             return
         self._cold_store.launch = launch
-        membership.notifier.ring()
-        if membership.job.members[0] == membership.me:
+        view.notifier.ring()
+        if view.job.members[0] == view.me:
             with contextlib.suppress(OSError, PhalanxError):
                 await in_background(self._cold_store.registry.tidy, launch)
         await self._watch()
 
     def _is_needed(self) -> bool:
         """Whether the job cannot begin without this agent. Any other that is refused leaves, and the job goes on."""
-        job = self._membership.job
-        return self._membership.me in job.members and job.restore == START and not job.progressed
+        job = self._view.job
+        return self._view.me in job.members and job.restore == START and not job.progressed
 
     async def _enter(self) -> Launch:
         """Claim or verify the folder. Outages are waited out; up to the join timeout, if workers wait for this."""
-        membership, place = self._membership, self._cold_store.place
+        view, place = self._view, self._cold_store.place
         failing_since, pause = 0.0, 0.0
         while True:
-            await membership.notifier.until(lambda: membership.job.phase.active)
-            job = membership.job
+            await view.notifier.until(lambda: view.job.phase.active)
+            job = view.job
             try:
                 if launch := await self._attempt(job):
                     return launch
@@ -154,26 +156,26 @@ class Ownership:
                 if not failing_since:
                     failing_since = time.monotonic()
                     log.warning("cannot reach the cold tier (%s); trying again", error)
-                is_awaited = membership.me in job.members and job.restore == START
+                is_awaited = view.me in job.members and job.restore == START
                 if is_awaited and time.monotonic() - failing_since > job.spec.join_timeout:
                     raise InfrastructureError(f"cannot reach the cold tier: {error}") from None
             await asyncio.sleep(pause := min(2 * pause + 0.1, 5.0))
 
     async def _attempt(self, job: Job) -> Launch | None:
         """One try at `_enter`; None if the epoch ended first."""
-        membership, cold_store, first = self._membership, self._cold_store, job.members[0]
+        view, cold_store, first = self._view, self._cold_store, job.members[0]
 
         def is_over() -> bool:
-            return membership.job.epoch != job.epoch or not membership.job.phase.active
+            return view.job.epoch != job.epoch or not view.job.phase.active
 
         last = await in_background(cold_store.registry.last_launch)
         if last and last.id == self._id:
             return await self._adopt(last)
-        if first != membership.me:
-            claimed = await membership.notifier.unless(is_over, self._ask(job, first, AwaitClaim(), _CLAIMED))
+        if first != view.me:
+            claimed = await view.notifier.unless(is_over, self._ask(job, first, AwaitClaim(), _CLAIMED))
             return await self._verify(f"{first.node} has written to {claimed.location}") if claimed else None
         salt = last.salt if last else secrets.token_hex(16)
-        if (intents := await membership.notifier.unless(is_over, self._gather(job, salt))) is None:
+        if (intents := await view.notifier.unless(is_over, self._gather(job, salt))) is None:
             return None
         if job.progressed or any(intent.sees_claim for intent in intents):
             return await self._verify("the job's other nodes have written")
@@ -181,7 +183,7 @@ class Ownership:
             if intent.flags != self._flags:
                 raise UsageError(f"{first.node} has {self._flags}, but {member.node} has {intent.flags}")
         silence = max(job.spec.lease_ttl, _MIN_SILENCE)
-        number = await membership.notifier.unless(
+        number = await view.notifier.unless(
             is_over, await_vacancy(cold_store, self._id, silence, job.spec.join_timeout)
         )
         if number is None or await in_background(cold_store.registry.last_launch) != last:  # its salt may be another
@@ -191,11 +193,11 @@ class Ownership:
 
     async def _verify(self, witness: str) -> Launch:
         """Wait until the job's claim shows here. A network file system may take a moment to show a new file."""
-        deadline = time.monotonic() + self._membership.job.spec.lease_ttl
+        deadline = time.monotonic() + self._view.job.spec.lease_ttl
         while not (last := await in_background(self._cold_store.registry.last_launch)) or last.id != self._id:
             if time.monotonic() > deadline:
                 raise UsageError(
-                    f"--cold-dir {self._cold_store.place} is not shared: {self._membership.me.node} cannot see "
+                    f"--cold-dir {self._cold_store.place} is not shared: {self._view.me.node} cannot see "
                     f"there what {witness}. Give a folder on a file system that all nodes mount, or a bucket"
                 )
             await asyncio.sleep(0.2)
@@ -210,7 +212,7 @@ class Ownership:
 
         async def ask(member: Peer) -> Intent:
             async with dials:
-                if member == self._membership.me:
+                if member == self._view.me:
                     return await self._intent(salt)
                 return await self._ask(job, member, AskCommand(salt), _INTENT)
 
@@ -230,7 +232,7 @@ class Ownership:
                 await connection.send(request)
                 return await connection.receive(reply)
 
-        with contextlib.closing(Pool(self._membership.key)) as pool:
+        with contextlib.closing(Pool(self._view.key)) as pool:
             try:
                 return await retrying(ask, pool)
             except OSError as error:
@@ -238,30 +240,30 @@ class Ownership:
                 raise InfrastructureError(problem) from None
 
     async def _intent(self, salt: str) -> Intent:
-        command = await in_background(describe, self._membership.settings.script, salt)
+        command = await in_background(describe, self._view.settings.script, salt)
         return Intent(command, self._flags, self._cold_store.launch is not None)
 
     async def _tell_command(self, connection: Connection, request: AskCommand) -> None:
         await connection.send(await self._intent(request.salt))
 
     async def _tell_claim(self, connection: Connection, request: AwaitClaim) -> None:
-        await self._membership.notifier.until(lambda: self._cold_store.launch)
+        await self._view.notifier.until(lambda: self._cold_store.launch)
         await connection.send(Claimed(str(self._cold_store.place)))
 
     async def _watch(self) -> None:
         """Answer pings. Raises `SupersededError` if another job takes the folder over while this one runs."""
-        membership, registry = self._membership, self._cold_store.registry
+        view, registry = self._view, self._cold_store.registry
 
         def is_ending() -> bool:
-            lost_store = membership.agent_lease.outage and membership.link.endpoint.embedded
-            return bool(membership.job.phase.final or membership.error or lost_store)
+            lost_store = view.outage and view.settings.endpoint.embedded
+            return bool(view.job.phase.final or view.error or lost_store)
 
         while True:
             if is_ending():
                 await asyncio.sleep(1.0)
             else:
-                interval = max(1.0, len(membership.job.members) / _POLLS_PER_SECOND)
-                await membership.notifier.until(is_ending, interval * random.uniform(0.5, 1.5))
+                interval = max(1.0, len(view.job.members) / _POLLS_PER_SECOND)
+                await view.notifier.until(is_ending, interval * random.uniform(0.5, 1.5))
             with contextlib.suppress(OSError):  # the next write reports it
                 await in_background(registry.answer_pings, OwnerStatus.ENDING if is_ending() else OwnerStatus.RUNNING)
                 if not is_ending():

@@ -10,10 +10,12 @@ from phalanx_train.checkpoint.cold.final_write import FinalWrite
 from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.transfer import is_intact
 from phalanx_train.checkpoint.vault import Slot, Vault
-from phalanx_train.engine.membership import Membership
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import InfrastructureError
 from phalanx_train.protocol.records import START, Checkpoint, Phase, Seal
-from phalanx_train.util.aio import in_background
+from phalanx_train.store.interface import Store
+from phalanx_train.util.aio import Tasks, in_background
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,21 @@ def retry_pause(failures: int, elapsed: float, timeout: float) -> float | None:
 class ColdWriter:
     """Writes one node's shards. At most one routine write is under way at a time."""
 
-    def __init__(self, membership: Membership, vault: Vault, cold_store: ColdStore, timeout: float) -> None:
+    def __init__(
+        self,
+        view: JobView,
+        reporter: Reporter,
+        store: Store,
+        tasks: Tasks,
+        vault: Vault,
+        cold_store: ColdStore,
+        timeout: float,
+    ) -> None:
         """The last write is tried again for `timeout` seconds."""
-        self._membership = membership
+        self._view = view
+        self._reporter = reporter
+        self._store = store
+        self._tasks = tasks
         self._vault = vault
         self.cold_store = cold_store
         self._timeout = timeout
@@ -57,16 +71,16 @@ class ColdWriter:
     @property
     def is_due(self) -> bool:
         """Whether `--cold-every` has passed since the last routine write began."""
-        return time.monotonic() - self._began_at >= (self._membership.job.spec.cold_every or 0)
+        return time.monotonic() - self._began_at >= (self._view.job.spec.cold_every or 0)
 
     def begin(self, checkpoint: Checkpoint, ranks: range) -> None:
         """Start a routine write, unless one is under way. It outlasts its epoch, since a seal stays valid."""
         slots = [slot for rank in ranks if (slot := self._vault.find(rank, checkpoint))]
-        if checkpoint > self._last and checkpoint.epoch == self._membership.job.epoch and not self.busy:
+        if checkpoint > self._last and checkpoint.epoch == self._view.job.epoch and not self.busy:
             self._note_sizes()
             previous, self._last, self._began_at = self._last, checkpoint, time.monotonic()
             _pin(slots, True)
-            self._writing = self._membership.tasks.spawn(self._routine(checkpoint, slots, previous))
+            self._writing = self._tasks.spawn(self._routine(checkpoint, slots, previous))
 
     async def finish(self, seal: Seal | None, job_goes_on: bool) -> None:
         """Write what this node has of the newest seal, replicas included, since their owners may be dead.
@@ -97,7 +111,7 @@ class ColdWriter:
             return any(self.cold_store.is_finished(self._folder(each)) for each in wanted)
 
         if not job_goes_on:
-            writers = FinalWrite(self._membership, time.monotonic() - began)
+            writers = FinalWrite(self._view, self._reporter, self._store, time.monotonic() - began)
             problem = await writers.wait(is_saved, problem)
         if problem:
             raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.cold_store.place}: {problem}")
@@ -106,7 +120,7 @@ class ColdWriter:
         """The checkpoints to write, of which any one will do. The first is known to be sealed."""
         known = self._vault.keep.sealed
         wanted = [each for each in held if each >= known and each.epoch in self._world_sizes]
-        if self._membership.job.phase is not Phase.SUCCEEDED:
+        if self._view.job.phase is not Phase.SUCCEEDED:
             return wanted
         if not wanted:
             raise UnsavedError(
@@ -148,7 +162,7 @@ class ColdWriter:
         while True:
             try:
                 if is_full and makes_room:
-                    await in_background(self.cold_store.prune, checkpoint.step, self._membership.job.spoilt)
+                    await in_background(self.cold_store.prune, checkpoint.step, self._view.job.spoilt)
                 await self._write(checkpoint, slots)
                 return ""
             except OSError as error:
@@ -164,7 +178,7 @@ class ColdWriter:
     async def _write(self, checkpoint: Checkpoint, slots: Sequence[Slot]) -> None:
         """Write the missing shards: this node's own, and then the replicas that their owners have not written."""
         cold_store, folder = self.cold_store, self._folder(checkpoint)
-        job, me = self._membership.job, self._membership.me
+        job, me = self._view.job, self._view.me
         own = job.ranks(me) if me in job.members else range(0)
         turns = asyncio.Semaphore(SHARDS_AT_ONCE)
 
@@ -181,10 +195,10 @@ class ColdWriter:
                 raise error
         if await in_background(cold_store.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
             log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, cold_store.place, folder)
-            await in_background(cold_store.prune, checkpoint.step, self._membership.job.spoilt)
+            await in_background(cold_store.prune, checkpoint.step, self._view.job.spoilt)
 
     def _note_sizes(self) -> None:
-        job = self._membership.job
+        job = self._view.job
         self._world_sizes |= {job.restore.epoch: job.saved_ranks, job.epoch: job.world_size}
 
     def _folder(self, checkpoint: Checkpoint) -> str:
