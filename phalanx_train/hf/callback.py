@@ -4,25 +4,56 @@ import contextlib
 import functools
 import json
 import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers.trainer import TRAINER_STATE_NAME
 
 from phalanx_train.errors import StateError
 from phalanx_train.hf import internals
-from phalanx_train.hf.objects import PROGRESS, check_supported, objects_of
 from phalanx_train.hf.progress import TrainerProgress
 from phalanx_train.hf.saves import Saves
-from phalanx_train.hf.stub import Stub
 from phalanx_train.worker import session
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.state import State
 
 log = logging.getLogger(__name__)
 
+_PROGRESS = "trainer"  # the name under which `TrainerProgress` is saved
+
 
 class _TrainerState(State):
     _runs_own_loop = False
+
+
+class _ResumeFolder:
+    """The folder that Trainer is told to resume from.
+
+    Only `resume_from_checkpoint` can tell Trainer which epoch to begin with and how many batches to skip. The folder
+    holds just `trainer_state.json`: the tensors go straight from the checkpoint into the model and the optimizer.
+    """
+
+    def __init__(self, trainer_state: str, callback: TrainerCallback) -> None:
+        self.step: int = json.loads(trainer_state)["global_step"]
+        self.is_used = False  # Trainer has resumed from it
+        self._callback = callback
+        self._stack = contextlib.ExitStack()
+        self.path = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="resume-", dir=_attempt_folder()))
+        Path(self.path, TRAINER_STATE_NAME).write_text(trainer_state, encoding="utf-8")
+        self._stack.enter_context(internals.loading_nothing_from(self.path, self._on_load))
+
+    def close(self) -> None:
+        """Delete the folder, and let Trainer load checkpoints as usual again."""
+        self._stack.close()
+
+    def _on_load(self, trainer: Trainer) -> None:
+        if self._callback not in trainer.callback_handler.callbacks:
+            raise StateError("the PhalanxCallback that gave resume_path() must be among the Trainer's callbacks")
+        self.is_used = True
 
 
 class PhalanxCallback(TrainerCallback):
@@ -44,7 +75,7 @@ class PhalanxCallback(TrainerCallback):
     def resume_path(self) -> str | None:
         """What to give `train` as `resume_from_checkpoint`. It is None when there is no checkpoint."""
         self._check_first_run()
-        return self._stub.path if self._stub else None
+        return self._folder.path if self._folder else None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if (current := session.current()) is None:
@@ -52,20 +83,20 @@ class PhalanxCallback(TrainerCallback):
         self._check_first_run()
         self._begun = True
         trainer = internals.calling_trainer()
-        check_supported(trainer)
-        if stub := self._stub:
-            stub.close()
-            if not stub.taken:
+        _check_supported(trainer)
+        if folder := self._folder:
+            folder.close()
+            if not folder.is_used:
                 raise StateError(
-                    f"there is a checkpoint of step {stub.step}, and Trainer was not told to resume from it; "
+                    f"there is a checkpoint of step {folder.step}, and Trainer was not told to resume from it; "
                     "call trainer.train(resume_from_checkpoint=callback.resume_path())"
                 )
         progress = TrainerProgress(trainer, self._saved)
-        state = _TrainerState(**objects_of(trainer, progress, self._objects))
+        state = _TrainerState(**_objects_of(trainer, progress, self._objects))
         state.step = trainer.state.global_step  # the job may have begun from a checkpoint of Trainer's own
         self._hooks.enter_context(internals.between_steps(trainer, functools.partial(_commit, trainer, state)))
         self._hooks.enter_context(internals.after_the_loop(trainer, lambda: current.end_loop(state.step)))
-        if stub:
+        if folder:
             self._resume(trainer, progress)
 
     def on_save(self, *_: Any, **__: Any) -> None:
@@ -80,11 +111,11 @@ class PhalanxCallback(TrainerCallback):
     @functools.cached_property
     def _saved(self) -> Any:
         current = session.current()
-        return current.preview(PROGRESS) if current else None
+        return current.preview(_PROGRESS) if current else None
 
     @functools.cached_property
-    def _stub(self) -> Stub | None:
-        return Stub(self._saved["state"], self) if self._saved else None
+    def _folder(self) -> _ResumeFolder | None:
+        return _ResumeFolder(self._saved["state"], self) if self._saved else None
 
     def _check_first_run(self) -> None:
         if self._begun:
@@ -121,3 +152,38 @@ def _is_over(trainer: Trainer) -> bool:
         for each in trainer.callback_handler.callbacks
         if isinstance(each, EarlyStoppingCallback)
     )
+
+
+def _check_supported(trainer: Trainer) -> None:
+    """Refuse at the first step what would otherwise resume wrongly much later."""
+    reasons = {
+        "DeepSpeed, which keeps the optimizer's state to itself; use DDP or FSDP2": trainer.is_deepspeed_enabled,
+        "FSDP1, whose state dict gathers the whole model; set the FSDP version to 2": (
+            trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+        ),
+        "a layer-wise optimizer, which has no state dict; choose another optim": "layerwise" in trainer.args.optim,
+        "auto_find_batch_size, which begins training again; set a batch size": trainer.args.auto_find_batch_size,
+        "hyperparameter_search; run each trial as a job of its own": trainer.state.is_hyper_param_search,
+    }
+    for reason, applies in reasons.items():
+        if applies:
+            raise StateError(f"PhalanxCallback does not work with {reason}")
+
+
+def _objects_of(trainer: Trainer, progress: TrainerProgress, others: Mapping[str, Any]) -> dict[str, Any]:
+    own = {
+        "model": progress.adapters or trainer.model,
+        "optimizer": trainer.optimizer,
+        "scheduler": trainer.lr_scheduler,
+        "scaler": trainer.accelerator.scaler,
+        _PROGRESS: progress,
+    }
+    if taken := own.keys() & others.keys():
+        raise StateError(f"PhalanxCallback saves the Trainer's own {min(taken)}; give yours another name")
+    return {name: each for name, each in own.items() if each is not None} | dict(others)
+
+
+def _attempt_folder() -> str | None:
+    """This worker's folder among the agent's logs, so that a kill leaves nothing anywhere else."""
+    folder = os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    return folder if os.access(folder, os.W_OK) else None

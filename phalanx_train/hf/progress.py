@@ -36,7 +36,7 @@ class TrainerProgress:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Trainer has already read its own state, from the stub."""
+        """Trainer has already read its own state, from the resume folder."""
         self.earlier_seconds, self.saved_ranks = saved["seconds"], saved["ranks"]
         internals.set_tallies(self._trainer, saved["tallies"])
         for name, callback in self._callbacks().items():
