@@ -6,14 +6,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from phalanx_train.compat import groups
+
 ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _ABORTING = ("1", "2")  # the values with which the watchdog aborts communicators
 
 
 def nccl_backends() -> list[Any]:
     """Of all the process groups that there are now."""
-    groups = list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
-    found = (each._get_backend(torch.device("cuda")) for each in groups if "cuda:nccl" in dist.get_backend_config(each))
+    live = groups.existing() if dist.is_initialized() else []
+    found = (each._get_backend(torch.device("cuda")) for each in live if "cuda:nccl" in dist.get_backend_config(each))
     return [getattr(each, "wrapped_pg", each) for each in found]  # as under TORCH_DISTRIBUTED_DEBUG=DETAIL
 
 

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from phalanx_train.compat import features, groups
+
 # Such a torch deadlocks if a Gloo group is freed while one of its threads still waits for the GIL, to free a tensor of
 # the last collective. So a destroyed group is freed a second later.
 _DESTROYS_UNDER_GIL = torch.__version__ < "2.8"
@@ -63,8 +65,8 @@ class _Hooks:
 
 
 def _keep_gloo_groups() -> None:
-    groups = [group for group, (backend, _) in dist.distributed_c10d._world.pg_map.items() if "nccl" not in backend]
-    timer = threading.Timer(1.0, groups.clear)
+    kept = [group for group in groups.existing() if "nccl" not in dist.get_backend(group)]
+    timer = threading.Timer(1.0, kept.clear)
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # the interpreter is ending
         timer.start()
@@ -72,8 +74,8 @@ def _keep_gloo_groups() -> None:
 
 def install(launched: Mapping[str, str]) -> None:
     """`launched` is the environment as it was before the script ran. A torch without these names is left as it is."""
-    rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    if hasattr(rendezvous, "_create_c10d_store") and hasattr(c10d, "_update_default_pg"):
+    if not features.DEFAULT_GROUP.missing:
+        rendezvous: Any = sys.modules["torch.distributed.rendezvous"]  # as an attribute, that name is a function
+        c10d: Any = dist.distributed_c10d
         hooks = _Hooks(launched, rendezvous._create_c10d_store, c10d._update_default_pg)
         rendezvous._create_c10d_store, c10d._update_default_pg = hooks.create_store, hooks.update_default

@@ -5,6 +5,7 @@ import os
 
 _MFD_CLOEXEC = 1
 _PIDFD_OPEN = 434  # on every architecture that torch runs on. glibc has had a function for it only since 2.36
+_SIGACTION_BYTES = 512  # more than any platform's `struct sigaction`
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -24,6 +25,18 @@ def madvise(address: int, size: int, advice: int) -> None:
 def prctl(option: int, value: int) -> None:
     """Set an attribute of this process, as prctl(2) does. No build of Python has this call."""
     _checked(_libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0))
+
+
+def reset_signal_handler(number: int) -> None:
+    """Give a signal its default action. Unlike `signal.signal`, it works in any thread."""
+    _libc.signal(number, None)
+
+
+def copy_signal_handler(source: int, target: int) -> None:
+    """Give the signal `target` the handler that `source` has, which may have been set in C."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _libc.sigaction(source, None, action)
+    _libc.sigaction(target, action, None)
 
 
 def _checked(result: int) -> int:

@@ -1,6 +1,6 @@
 """What modules, optimizers and tensors keep under private names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -21,9 +21,14 @@ non_persistent: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_bu
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")  # it rises with each write that autograd would see
 
 
+def class_names(objects: Iterable[object]) -> set[str]:
+    """The names of the objects' classes and of their bases, to know a class without importing it."""
+    return {base.__name__ for kind in set(map(type, objects)) for base in kind.__mro__}
+
+
 def check_names(held: list[object]) -> None:
     """Raise `StateError` if this torch lacks a private name that saving these objects takes."""
-    kinds = {base.__name__ for kind in set(map(type, held)) for base in kind.__mro__}
+    kinds = class_names(held)
     if "Optimizer" in kinds:
         features.OPTIMIZERS.require()
     modules = [each for each in held if isinstance(each, nn.Module)]

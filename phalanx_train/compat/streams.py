@@ -1,5 +1,6 @@
 """Has a CUDA stream write to the host's memory. Torch has no call for that, so this asks the driver."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -10,6 +11,7 @@ import torch
 _DRIVER = "libcuda.so.1"
 _PORTABLE, _DEVICE_MAP = 1, 2
 _ALREADY_REGISTERED = 712
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
@@ -61,6 +63,12 @@ class StreamWriter:
             _check(result)
         _check(self._locate(byref(address), ctypes.addressof(start), 0))
         return address.value
+
+
+def relax_capture_mode() -> None:
+    """Keep the calling thread's CUDA calls from invalidating a graph that another thread is capturing."""
+    with contextlib.suppress(OSError):  # ROCm has no such library
+        ctypes.CDLL(_DRIVER).cuThreadExchangeStreamCaptureMode(byref(c_int(_RELAXED)))
 
 
 def _function(library: ctypes.CDLL, name: str, *parameters: Any) -> Callable[..., int]:

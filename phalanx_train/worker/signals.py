@@ -5,7 +5,6 @@ A script's own handler is delayed in the same way, if there is a cold tier for t
 """
 
 import contextlib
-import ctypes
 import functools
 import os
 import signal
@@ -17,14 +16,13 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
-from phalanx_train.compat import hooks
+from phalanx_train.compat import hooks, linux
 from phalanx_train.ipc.control import HOLD, OPEN, PASS, ControlPage
 
 AGENT_TIMEOUT = 2.0  # seconds for the agent to get the same signal
 _CHECK_INTERVAL = 1.0  # seconds between looks for the script's own handlers
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _LOADER_EXIT = signal.SIGRTMIN + 12 if hasattr(signal, "SIGRTMIN") else 0
-_SIGACTION_BYTES = 512  # more than any platform's `struct sigaction`
 
 
 class _DelayedHandler:
@@ -125,7 +123,7 @@ def _is_held(page: ControlPage) -> bool:
 
 def _die_unless_held(page: ControlPage | None) -> None:
     if not (page and _is_held(page)):
-        ctypes.CDLL(None).signal(signal.SIGTERM, None)  # SIG_DFL, which Python sets only from the main thread
+        linux.reset_signal_handler(signal.SIGTERM)
         os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -167,9 +165,7 @@ def _run_loader_worker(page_path: str, loop: Callable[..., None], *arguments: An
             _die_unless_held(page)
 
     def move_handler() -> None:
-        libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(_SIGACTION_BYTES)
-        libc.sigaction(signal.SIGTERM, None, action)
-        libc.sigaction(_LOADER_EXIT, action, None)
+        linux.copy_signal_handler(signal.SIGTERM, _LOADER_EXIT)
         signal.signal(signal.SIGTERM, on_sigterm)
 
     hooks.after_loader_signal_handlers(move_handler)

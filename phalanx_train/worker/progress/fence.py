@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from phalanx_train.compat import dispatcher, features, timeouts
+from phalanx_train.compat import dispatcher, features, groups
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import ControlPage, WorkerCounters
 from phalanx_train.worker.progress.arrivals import Arrivals, gpu_of
@@ -31,9 +31,9 @@ class _Timeouts:
 
     def refresh(self, own: float = 0.0) -> None:
         """`own` is the timeout of the collective that is about to be issued, if it has one."""
-        if self._can_read and (own or timeouts.count_groups() != self._groups or time.monotonic() >= self._due):
-            self._groups, self._due = timeouts.count_groups(), 0.0 if own else time.monotonic() + _TIMEOUTS_INTERVAL
-            self._counters.timeout = own or timeouts.shortest()
+        if self._can_read and (own or groups.count() != self._groups or time.monotonic() >= self._due):
+            self._groups, self._due = groups.count(), 0.0 if own else time.monotonic() + _TIMEOUTS_INTERVAL
+            self._counters.timeout = own or groups.shortest_timeout()
 
 
 _library: torch.library.Library | None = None

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from types import FrameType
 
+from phalanx_train.compat.modules import class_names
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import EARLY, Checks
 from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
@@ -20,6 +21,8 @@ from phalanx_train.worker.snapshot.snapshotter import Captured, Snapshotter
 log = logging.getLogger(__name__)
 
 _LONGEST_ACCUMULATION = 256  # commits for which a snapshot waits for an optimizer's step, before it takes the gradients
+# FSDP keeps the gradients of an accumulation to itself, and accelerate its count of them.
+_HIDE_GRADIENTS = {"FSDPModule", "FullyShardedDataParallel", "AcceleratedOptimizer"}
 
 
 class Schedule:
@@ -46,9 +49,7 @@ class Schedule:
         self._owed = 0  # the commits at which the snapshot that is due has been put off, and one
         self._was_for_last_step = False
         self._deferral: Deferral[Captured] | None = None
-        # FSDP keeps the gradients of an accumulation to itself, and accelerate its count of them.
-        kinds = {base.__name__ for kind in set(map(type, tracked.held)) for base in kind.__mro__}
-        self._hides_gradients = bool(kinds & {"FSDPModule", "FullyShardedDataParallel", "AcceleratedOptimizer"})
+        self._hides_gradients = bool(class_names(tracked.held) & _HIDE_GRADIENTS)
 
     @property
     def ends_pass(self) -> bool:

@@ -1,7 +1,5 @@
 """As much of a GPU as a snapshot uses: streams, events and pinned memory. The tests have another, made of threads."""
 
-import contextlib
-import ctypes
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,10 +7,9 @@ from typing import Any, Protocol
 
 import torch
 
-from phalanx_train.compat import cuda
+from phalanx_train.compat import cuda, streams
 
 _PORTABLE = 1  # cudaHostRegisterPortable
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class Event(Protocol):
@@ -114,8 +111,7 @@ class CudaGpu:
     def enter_thread(self) -> None:
         """A new thread would make a context on GPU 0, and its calls would spoil a graph that another is capturing."""
         torch.cuda.set_device(self._device)
-        with contextlib.suppress(OSError):  # ROCm has no such library
-            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+        streams.relax_capture_mode()
 
     def _unpin(self, address: int, _memory: memoryview) -> None:
         """It is given the memory, so that this is unmapped only afterwards."""
