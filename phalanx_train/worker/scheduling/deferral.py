@@ -11,9 +11,9 @@ import contextlib
 import opcode
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.source import UNKNOWN, ScriptAnalysis, ValueOrigin, called, is_logging, value_of, walk
@@ -44,10 +44,16 @@ class DataPosition(NamedTuple):
     may_end_pass: bool
     is_in_stream: bool  # a pass with no length, which may end at any batch
     stays_in_pass: bool  # the snapshot is for a script that may stop in the code after the pass
+    leaves_remainder: bool  # the pass has batches left, but fewer than a step takes
 
 
-def plan(loops: list[Loop], source: ScriptAnalysis, place: DataPosition) -> list[OpenLoop]:
-    """The loops to follow, innermost first; none if `commit()` is as good a place."""
+def plan(loops: list[Loop], source: ScriptAnalysis, place: DataPosition) -> list[OpenLoop] | None:
+    """The loops to follow before the snapshot, innermost first.
+
+    The list is empty if `commit()` is as good a place. None means that a resume from this step would be wrong.
+    """
+    if loops and place.leaves_remainder and is_read_after(loops[0], source):  # a resumed pass might make no step
+        return None
 
     def matters(loop: Loop) -> bool:
         return any(source.matters([each], frame) or _involves_peers(each, frame) for each, frame in loop.rest)
@@ -122,13 +128,21 @@ def _ends_loop(statement: ast.stmt, is_in_inner_loop: bool) -> bool:
     return isinstance(statement, ast.Return)
 
 
+def _before_commit(loop: Loop) -> Iterator[ast.stmt]:
+    """The statements of the loop's body that come before the one that is running."""
+    return (each for each in loop.node.body if (each.end_lineno or 0) < loop.frame.f_lineno)
+
+
+def _is_exit(statement: ast.stmt) -> TypeGuard[ast.If]:
+    """Whether it is an `if` that ends by leaving the loop."""
+    return isinstance(statement, ast.If) and _ends_loop(statement.body[-1], False)
+
+
 def _exits_at_top(loop: Loop) -> list[ast.If]:
-    """Those that come before the body's first call, other than one that logs."""
+    """The exits that an iteration meets before it has done anything: before its first call, other than to log."""
     exits = []
-    for each in loop.node.body:
-        if (each.end_lineno or 0) >= loop.frame.f_lineno:
-            break
-        if isinstance(each, ast.If) and _ends_loop(each.body[-1], False) and not each.orelse:
+    for each in _before_commit(loop):
+        if _is_exit(each) and not each.orelse:
             exits.append(each)
         elif any(isinstance(node, ast.Call) and not is_logging(node) for node in ast.walk(each)):
             break
@@ -136,9 +150,11 @@ def _exits_at_top(loop: Loop) -> list[ast.If]:
 
 
 def _is_over(loop: Loop, source: ScriptAnalysis) -> bool:
-    """Whether the step has passed its limit: `while state.step < N`, or `if state.step >= N: break` at its top."""
-    before = (each for each in loop.node.body if (each.end_lineno or 0) < loop.frame.f_lineno)
-    limits = [(each.test, True) for each in before if isinstance(each, ast.If) and _ends_loop(each.body[-1], False)]
+    """Whether the step has passed its limit: `while state.step < N`, or `if state.step >= N: break`.
+
+    Any exit before the commit counts, and not only those at the top.
+    """
+    limits = [(each.test, True) for each in _before_commit(loop) if _is_exit(each)]
     limits += [(loop.header, False)] if isinstance(loop.node, ast.While) else []
     return any(source.follows_step(test) and _truth(test, loop.frame) is ends for test, ends in limits)
 

@@ -7,14 +7,14 @@ from types import FrameType
 
 from phalanx_train.compat.modules import class_names
 from phalanx_train.worker.batches.position import Position
+from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.script import EARLY, Checks
 from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
-from phalanx_train.worker.checks.unset import is_read_after
 from phalanx_train.worker.contents.gradients import Gradients
 from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.scheduling import deferral
-from phalanx_train.worker.scheduling.deferral import DataPosition, Deferral
+from phalanx_train.worker.scheduling.deferral import DataPosition, Deferral, OpenLoop
 from phalanx_train.worker.scheduling.last_step import LastStep
 from phalanx_train.worker.snapshot.snapshotter import Captured, Snapshotter
 
@@ -88,27 +88,46 @@ class Schedule:
         try:
             for wrapper in self._tracked.wrappers:
                 wrapper.observe()
-            waits = self._owed and self._waits_for_a_step(forced)
-            if waits and not forced and self._count not in EARLY:
+            if self._owed and self._waits_for_a_step(forced) and not forced and self._count not in EARLY:
                 self._owed += 1
                 return
             loops = self._checks.run(caller, self._count, step)
             self._position.phases.commit(loops, self._source)
-            stages = []
-            if self._owed:
-                in_pass = self._position.in_pass
-                may_end_pass = self.ends_pass or not (in_pass or self._iterators.left)
-                place = DataPosition(in_pass, may_end_pass, self._position.is_in_stream, stays_in_pass)
-                stages = deferral.plan(loops, self._source, place)
-            waits = self._owed and self._waits_for_a_step(forced)  # the checks may have found a reason
-            if self._owed and loops and self._position.leaves_remainder:  # a resumed pass might make no step
-                waits = waits or is_read_after(loops[0], self._source)
+            stages = self._plan(loops, forced, stays_in_pass) if self._owed else []
         finally:
             release(stack(caller))
-        if self._count == 1 and (waits or stages or not self._owed):
+        if self._count == 1 and (stages is None or stages or not self._owed):  # no snapshot shows its errors yet
             self._snapshotter.rehearse(step)
+        if stages is None and not forced:
+            self._owed += 1
+        elif self._owed:
+            self._take(step, stages, then, forced=forced, for_last_step=for_last_step, knows_loops=bool(loops))
 
-        is_unread = self._owed and not loops and self._position.in_epoch and not self._position.in_pass  # no source
+    def _plan(self, loops: list[Loop], forced: bool, stays_in_pass: bool) -> list[OpenLoop] | None:
+        """The loops to follow before the snapshot; None if it should wait for a later step."""
+        position = self._position
+        place = DataPosition(
+            in_pass=position.in_pass,
+            may_end_pass=self.ends_pass or not (position.in_pass or self._iterators.left),
+            is_in_stream=position.is_in_stream,
+            stays_in_pass=stays_in_pass,
+            leaves_remainder=position.leaves_remainder,
+        )
+        stages = deferral.plan(loops, self._source, place)
+        return None if self._waits_for_a_step(forced) else stages  # the checks may have just found a reason
+
+    def _take(
+        self,
+        step: int,
+        stages: list[OpenLoop] | None,
+        then: Callable[[], None],
+        *,
+        forced: bool,
+        for_last_step: bool,
+        knows_loops: bool,
+    ) -> None:
+        """Take the snapshot, now or when `stages` are done. If that is None, it cannot be resumed from: it is final."""
+        is_resumable = stages is not None
 
         def capture(lasting: bool, final: bool) -> Captured:
             with self._position.leaving() if final else contextlib.nullcontext():
@@ -116,8 +135,8 @@ class Schedule:
 
         def write(captured: Captured, final: bool, has_left: bool = False) -> None:
             urgent = forced or final or (has_left and self._last_step is not None)
-            if self._snapshotter.write(captured, urgent=urgent, final=final or bool(waits), last=for_last_step):
-                self._owed = int(final or bool(waits))
+            if self._snapshotter.write(captured, urgent=urgent, final=final or not is_resumable, last=for_last_step):
+                self._owed = int(final or not is_resumable)
                 if urgent:
                     self._snapshotter.join()  # the script may go on to change its weights by other means
                 if forced and self._snapshotter.declined:
@@ -125,11 +144,10 @@ class Schedule:
                 if not self._owed:
                     then()
 
-        if waits and not forced:
-            self._owed += 1
-        elif (stages or is_unread) and not waits:
+        waits_for_epoch = not knows_loops and self._position.in_epoch and not self._position.in_pass  # no source
+        if stages is not None and (stages or waits_for_epoch):
             self._deferral = Deferral(stages, capture, write, self.watch)
-        elif self._owed:
+        else:
             write(self._snapshotter.capture(step), False)
 
     def _waits_for_a_step(self, forced: bool) -> bool:
