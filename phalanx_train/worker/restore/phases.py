@@ -19,6 +19,7 @@ class Phases:
         self._rewind = rewind
         self._header: list[int] = []  # the lines at which it asks State where to begin
         self._callers: list[int] = []
+        self._headers: dict[ast.AST, list[int]] = {}  # of each loop that has been seen
         self._is_later = False  # another loop has come before it
         self.is_awaited = False  # the script has resumed, and not come to it. One that has been edited may never
         self._undo: Callable[[], None] | None = None
@@ -41,9 +42,14 @@ class Phases:
 
     def commit(self, loops: list[Loop], source: ScriptAnalysis) -> None:
         """`loops` are those around a `commit()`, innermost first."""
-        if loops and (place := (_header(loops[-1], source), _callers(loops[-1].frame))) != self.capture()[:2]:
-            self._is_later = bool(self._header) and not self.is_awaited
-            self._header, self._callers = place
+        if loops:
+            outermost = loops[-1]
+            if outermost.node not in self._headers:
+                self._headers[outermost.node] = _header(outermost, source)
+            header, callers = self._headers[outermost.node], _callers(outermost.frame)
+            if (header, callers) != (self._header, self._callers):
+                self._is_later = bool(self._header) and not self.is_awaited
+                self._header, self._callers = header, callers
         self._undo, self.is_awaited = None, False
 
 
