@@ -142,7 +142,7 @@ def test_an_overload_that_a_newer_torch_adds_to_a_collective_is_fenced_too(job):
         "library = torch.library.Library('c10d', 'FRAGMENT')\n"
         "library.define('allreduce_.newer(Tensor x) -> Tensor')\n"
         "library.impl('allreduce_.newer', torch.neg, 'CPU')\n"
-        "fence.arm(page := control.ControlPage.create(), 1)\n"
+        "fence.arm(page := control.ControlPage.create(), 1, 0)\n"
         "assert torch.ops.c10d.allreduce_.newer(torch.ones(1)) == -1\n"
         "page.fence(1)\n"
         "pytest.raises(fence.StaleEpochError, torch.ops.c10d.allreduce_.newer, torch.ones(1))\n"

@@ -219,7 +219,7 @@ def test_the_cost_includes_the_time_on_the_training_stream(monkeypatch):
 
     rank = Rank()
     monkeypatch.setattr("phalanx_train.worker.snapshot.copier._queue", slow)
-    rank.copier.copy({}, {}, lambda _: None)
+    rank.copier.copy({}, {}, lambda _: None, urgent=False)
     rank.copier.join()
     assert rank.copier.cost >= 0.1
 

@@ -22,7 +22,7 @@ def note(self, frame, *rest, **more):
 
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-fence.arm(page := ControlPage.create(), 1)
+fence.arm(page := ControlPage.create(), 1, 0)
 files, convert, ConvertFrame.__call__ = set(), ConvertFrame.__call__, note
 torch.compile(step, backend="aot_eager")(torch.ones(3))
 print(*sorted(files), page.counters(0).mark[1])

@@ -91,7 +91,7 @@ class Hook:
         taps.on_backward(self._on_backward)
         atexit.register(self._on_exit)
 
-    def commit(self, step: int, *, ends_pass: bool = False, accumulating: bool = False) -> bool:
+    def commit(self, step: int, *, ends_pass: bool, accumulating: bool) -> bool:
         """Whether a snapshot of this step is due, as if by the cadence. All ranks get the same answer.
 
         Every step is digested, since none is known to be the last, and the first that differs says the most.

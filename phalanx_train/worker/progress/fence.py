@@ -58,7 +58,7 @@ def install() -> None:
             dispatcher.register(_library, name, _kernel(name))
 
 
-def arm(page: ControlPage, epoch: int, local_rank: int = 0) -> None:
+def arm(page: ControlPage, epoch: int, local_rank: int) -> None:
     """From now on, this process's collectives raise `StaleEpochError` once `epoch` is over."""
     global _armed
     install()

@@ -112,13 +112,9 @@ def _check_replicas(targets: Targets, saved: CheckpointReader) -> None:
         )
 
 
-def _load(
-    name: str,
-    saved: Any,
-    state: Any,
-) -> None:
+def _load(name: str, target: Any, state: Any) -> None:
     try:
-        load_into(saved, state)
+        load_into(target, state)
     except (ValueError, LookupError, TypeError, AssertionError, RuntimeError) as error:
         # Other RuntimeErrors may be a dead peer's or a full GPU's, which a restart can mend.
         if isinstance(error, RuntimeError) and "in loading state_dict" not in str(error):

@@ -53,7 +53,7 @@ class Copier:
         copies: Copies,
         tensors: Mapping[str, torch.Tensor],
         then: Callable[[CopyOutcome], None],
-        urgent: bool = False,
+        urgent: bool,
     ) -> None:
         """`tensors` are the script's own, of which the sources are parts. An `urgent` copy is never torn."""
         started = time.perf_counter()
@@ -196,7 +196,7 @@ class CudaCopier(Copier):
         copies: Copies,
         tensors: Mapping[str, torch.Tensor],
         then: Callable[[CopyOutcome], None],
-        urgent: bool = False,
+        urgent: bool,
     ) -> None:
         gpu, training = self._gpu, self._gpu.current()
         steady = self._steady.paths if self._overlaps and not urgent else set()

@@ -48,7 +48,7 @@ class ReplicaComparison:
 
     def run(self, step: int, digests: list[int], timeout: float, again: bool = False) -> list[bool] | None:
         """None, on every rank alike, if one of them did not come in time. They may then try `again`, once."""
-        store, prefix = self._store, f"phalanx/{self._name}/{step}{'+' * again}"
+        store, prefix = self._store, f"phalanx/{self._name}/{step}{'+' if again else ''}"
         count, verdict, sums = f"{prefix}/count", f"{prefix}/verdict", [f"{prefix}/{i}" for i in range(len(digests))]
         digests = [digest % _DIGEST_RANGE for digest in digests]
         for key, digest in zip(sums, digests, strict=True):

@@ -218,7 +218,7 @@ class Snapshotter:
                 self._link.tell(Written(final) if path is None else Diverged(problem))
 
         if outcome is not CopyOutcome.WHOLE:
-            remedy = "; training waits for later snapshots, which cannot be torn" * (outcome is CopyOutcome.TORN)
+            remedy = "; training waits for later snapshots, which cannot be torn" if outcome is CopyOutcome.TORN else ""
             # NCCL tells of an abort itself, and a group that the script has destroyed at its end looks the same.
             level = logging.INFO if outcome is CopyOutcome.ABORTED else logging.WARNING
             log.log(level, "phalanx: step %d is not saved, since %s%s", step, outcome.value, remedy)

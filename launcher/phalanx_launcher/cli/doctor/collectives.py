@@ -79,7 +79,7 @@ def check_fence(gpus: int) -> Reports:
     yield CheckStage("fence", "installing the fence", "upgrade Phalanx, or launch with --no-fence", CheckStatus.WARNING)
     from phalanx_train.worker.progress import fence
 
-    fence.arm(page, epoch=1)
+    fence.arm(page, epoch=1, local_rank=0)
     yield CheckStage("fence", "passing collectives through the fence", "upgrade Phalanx, or launch with --no-fence")
     tensor = torch.ones(4, device=rank.device)
     gathered = torch.zeros_like(tensor)
