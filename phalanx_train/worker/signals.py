@@ -32,7 +32,9 @@ class _DelayedHandler:
         self._handler, self._page, self._pid = handler, page, os.getpid()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid or not _is_held(self._page):
+        installed = signal.getsignal(signal.SIGTERM)
+        is_chained = installed is not self and isinstance(installed, _DelayedHandler)  # which has waited already
+        if is_chained or os.getpid() != self._pid or not _is_held(self._page):
             self._handler(number, frame)
 
 

@@ -46,3 +46,24 @@ def test_a_loader_worker_dies_of_sigterm_unless_it_is_held_and_does_not_keep_the
     done = subprocess.run([sys.executable, script, method], capture_output=True, text=True, timeout=PATIENCE)
     assert (done.returncode, done.stdout.split()) == (0, ["9", "-15"]), done.stderr
     assert "Traceback" not in done.stderr
+
+
+CHAINED = """
+import signal
+from phalanx_train.ipc.control import ControlPage
+from phalanx_train.worker import signals
+
+signals._CHECK_INTERVAL = 0
+signals._is_held = lambda page: print("wait")  # for an agent that gets no signal
+signal.signal(signal.SIGTERM, lambda *_: print("first"))
+stop_signals = signals.StopSignals(ControlPage.create(), has_cold_tier=True)
+stop_signals.check_handlers()
+first = signal.signal(signal.SIGTERM, lambda *arguments: (print("second"), first(*arguments)))
+stop_signals.check_handlers()
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_handler_that_calls_the_one_it_replaced_waits_for_the_agent_once():
+    done = subprocess.run([sys.executable, "-c", CHAINED], capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stdout.split()) == (0, ["wait", "second", "first"]), done.stderr
