@@ -79,12 +79,12 @@ def adopt(iterator: Any, loaders: list[Any], wrap: Callable[[Any, Callable[[], A
         if each._index_sampler is sampler
     )
     if (loader := next(owners, None)) is None:
-        loader = _Remains(iterator)
+        loader = _LoaderStandIn(iterator)
     fetch = type(iterator)._next_data
     iterator._next_data = wrap(loader, lambda: fetch(reference()), iterator._num_yielded).__next__
 
 
-class _Remains:
+class _LoaderStandIn:
     """What an iterator knows of a loader that is gone."""
 
     persistent_workers = False
@@ -140,7 +140,7 @@ def prime(loader: Any, iterator: Any) -> None:
     vars(base(loader)).update(_iterator=iterator, _initial_iter_for_state_dict=True, next_iter_state=None)
 
 
-def use_up(loader: Any, keep: bool) -> None:
+def make_unread_iterator(loader: Any, keep: bool) -> None:
     """Make an iterator that nothing reads. That starts the workers, and hands a loaded state to the data set."""
     iterator = base(loader)._get_iterator()
     base(loader)._iterator = iterator if keep else None

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from phalanx_train.compat import features
 
 
-class _Mute(ProcessGroup):
+class _NoOpGroup(ProcessGroup):
     """Sums zeros without sending them, which would take as long as a step's gradients do."""
 
     def allreduce(self, tensors: Any, *_: Any) -> Any:
@@ -34,8 +34,10 @@ class Wrapper:
         if ddp.static_graph:
             features.DDP_STATIC_GRAPH.require(ddp)
         regroups = hasattr(ddp, "reducer") and (ddp.static_graph or not ddp.find_unused_parameters)
-        self._is_blind = regroups and bool(features.DDP_BUCKETS.missing or features.DDP_BUCKETS.missing_in(ddp))
-        self._regroups = regroups and not self._is_blind
+        self._lacks_bucket_names = regroups and bool(
+            features.DDP_BUCKETS.missing or features.DDP_BUCKETS.missing_in(ddp)
+        )
+        self._regroups = regroups and not self._lacks_bucket_names
         self._check_buckets()
         self._parameters = list(ddp.module.parameters())
         embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
@@ -132,8 +134,8 @@ class Wrapper:
             self._replay_static(Counter(captured.get("uses", {})))
         elif self._order is not None:
             # The reducer holds only the C++ half of a group, so this needs a name.
-            mute = _Mute(self.group.rank(), self.group.size())  # type: ignore[call-arg]
-            ddp.reducer._update_process_group(mute)
+            no_op = _NoOpGroup(self.group.rank(), self.group.size())  # type: ignore[call-arg]
+            ddp.reducer._update_process_group(no_op)
             self._replay(self._order)
             ddp.reducer._update_process_group(self.group)
         for parameter, grad in zip(self._parameters, grads, strict=True):
@@ -141,7 +143,7 @@ class Wrapper:
 
     def _check_buckets(self) -> None:
         """A plain sum of two is the same in either order. What a hook makes of a bucket may depend on what is in it."""
-        if self._is_blind and (self.group.size() > 2 or self.comm_hooks):
+        if self._lacks_bucket_names and (self.group.size() > 2 or self.comm_hooks):
             features.DDP_BUCKETS.require(self._ddp)
 
     def _bucketed(self) -> list[torch.Tensor]:

@@ -12,12 +12,12 @@ _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD
 def has_started_cuda() -> bool:
     """Counting the GPUs through the runtime starts the driver too, and torch tells of that only in a fork."""
     if (child := os.fork()) == 0:
-        is_spoilt = False
+        is_bad_fork = False
         try:
             # It says so even where there was no driver to start, and then a fork has lost nothing.
-            is_spoilt = torch.cuda._is_in_bad_fork() and _has_gpus()
+            is_bad_fork = torch.cuda._is_in_bad_fork() and _has_gpus()
         finally:
-            os._exit(is_spoilt)
+            os._exit(is_bad_fork)
     _, status = os.waitpid(child, 0)
     return bool(os.waitstatus_to_exitcode(status) or torch.cuda.is_initialized() or _holds_the_driver())
 

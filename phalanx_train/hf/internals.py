@@ -14,8 +14,8 @@ from transformers import Trainer
 from phalanx_train.errors import StateError
 
 _METHODS = ("_load_from_checkpoint", "_load_rng_state", "_run_epoch", "_finalize_training", "get_batch_samples")
-_TALLIES = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
-_LATER_TALLIES = ("_initial_global_step",)  # which transformers 5.17 lacks
+_LOSS_TOTALS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+_LATER_LOSS_TOTALS = ("_initial_global_step",)  # which transformers 5.17 lacks
 
 
 def calling_trainer() -> Trainer:
@@ -26,7 +26,7 @@ def calling_trainer() -> Trainer:
     if frame is None:
         raise StateError("PhalanxCallback works only in a transformers.Trainer; in a loop of your own, use State")
     trainer: Trainer = frame.f_locals["self"]
-    if missing := [name for name in (*_METHODS, *_TALLIES) if not hasattr(trainer, name)]:
+    if missing := [name for name in (*_METHODS, *_LOSS_TOTALS) if not hasattr(trainer, name)]:
         raise StateError(
             f"PhalanxCallback does not work with transformers {transformers.__version__}, "
             f"whose Trainer has no {missing[0]}; it is tested with 5.17 and 5.27"
@@ -34,13 +34,13 @@ def calling_trainer() -> Trainer:
     return trainer
 
 
-def tallies(trainer: Trainer) -> dict[str, Any]:
+def loss_totals(trainer: Trainer) -> dict[str, Any]:
     """The sums behind the losses that are logged. Trainer's own resume begins them again."""
-    return {name: getattr(trainer, name) for name in (*_TALLIES, *_LATER_TALLIES) if hasattr(trainer, name)}
+    return {name: getattr(trainer, name) for name in (*_LOSS_TOTALS, *_LATER_LOSS_TOTALS) if hasattr(trainer, name)}
 
 
-def set_tallies(trainer: Trainer, saved: dict[str, Any]) -> None:
-    for name in saved.keys() & tallies(trainer).keys():
+def set_loss_totals(trainer: Trainer, saved: dict[str, Any]) -> None:
+    for name in saved.keys() & loss_totals(trainer).keys():
         setattr(trainer, name, saved[name].to(trainer.args.device) if name == "_tr_loss" else saved[name])
 
 
@@ -58,7 +58,7 @@ def loading_nothing_from(path: str, instead: Callable[[Trainer], None]) -> Itera
         return guarded
 
     with contextlib.ExitStack() as stack:
-        for kind in _family(Trainer):
+        for kind in _with_subclasses(Trainer):
             if load := vars(kind).get("_load_from_checkpoint"):
                 stack.enter_context(_replaced(kind, _load_from_checkpoint=guard(load)))
         yield
@@ -116,8 +116,8 @@ def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     return _replaced(trainer, _run_epoch=stop)
 
 
-def _family(kind: type) -> set[type]:
-    return {kind}.union(*map(_family, kind.__subclasses__()))
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
 
 
 @contextlib.contextmanager

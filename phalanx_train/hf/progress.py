@@ -29,7 +29,7 @@ class TrainerProgress:
         return {
             "state": json.dumps(vars(self._trainer.state), default=_plain),
             "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
-            "tallies": internals.tallies(self._trainer),
+            "tallies": internals.loss_totals(self._trainer),
             "seconds": self.earlier_seconds + time.monotonic() - self._began,
             "ranks": self._trainer.args.world_size,
             **({"frozen": self.adapters.checksums()} if self.adapters else {}),
@@ -38,7 +38,7 @@ class TrainerProgress:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Trainer has already read its own state, from the resume folder."""
         self.earlier_seconds, self.saved_ranks = saved["seconds"], saved["ranks"]
-        internals.set_tallies(self._trainer, saved["tallies"])
+        internals.set_loss_totals(self._trainer, saved["tallies"])
         for name, callback in self._callbacks().items():
             for attribute, value in saved["callbacks"].get(name, {}).items():
                 setattr(callback, attribute, value)

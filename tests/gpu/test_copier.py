@@ -14,7 +14,7 @@ from torch import nn
 from phalanx_train.compat import cuda
 from phalanx_train.shards.tree import flatten
 from phalanx_train.worker.snapshot import checksums
-from phalanx_train.worker.snapshot.copier import CopyOutcome, CudaCopier, Steady
+from phalanx_train.worker.snapshot.copier import CopyOutcome, CudaCopier, StableTensors
 from tests.gpu.device import DEVICE, needs_cuda
 from tests.scripts.gpus import gpu_for
 
@@ -267,16 +267,16 @@ def test_a_group_that_is_destroyed_during_the_copy_does_not_spoil_it(monkeypatch
 def test_only_what_waits_for_the_optimizer_may_be_copied_on_a_side_stream():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).to(DEVICE)
     optim = torch.optim.SGD(model.parameters(), momentum=0.9)
-    steady = Steady([optim])
+    stable = StableTensors([optim])
     for step in range(3):
         with torch.no_grad():
             if step == 1:
                 model[0].weight.clamp_(-1, 1)
         model(torch.randn(3, 2, device=DEVICE)).square().sum().backward()
-        steady.before_step()
+        stable.before_step()
         optim.step()
-        steady.watch({**model.state_dict(), "momentum": optim.state[model[0].bias]["momentum_buffer"]})
-    assert steady.paths == {"0.bias", "1.weight", "1.bias", "momentum"}
+        stable.watch({**model.state_dict(), "momentum": optim.state[model[0].bias]["momentum_buffer"]})
+    assert stable.paths == {"0.bias", "1.weight", "1.bias", "momentum"}
 
 
 def test_sparse_lazy_and_inference_tensors_in_an_optimizer_are_no_obstacle():
@@ -286,7 +286,7 @@ def test_sparse_lazy_and_inference_tensors_in_an_optimizer_are_no_obstacle():
     optim = torch.optim.SGD([table.weight, frozen, *unused.parameters()], momentum=0.9)
     table(torch.tensor([1, 3], device=DEVICE)).sum().backward()
     optim.step()
-    steady = Steady([optim])
-    steady.watch(flatten({"table": table.state_dict(), "frozen": frozen, "optim": optim.state_dict()})[0])
-    steady.before_step()
-    assert steady.paths == {"table/weight"}
+    stable = StableTensors([optim])
+    stable.watch(flatten({"table": table.state_dict(), "frozen": frozen, "optim": optim.state_dict()})[0])
+    stable.before_step()
+    assert stable.paths == {"table/weight"}

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from phalanx_train.compat.modules import is_initialized
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.source import ScriptAnalysis
-from phalanx_train.worker.contents.copies import Copies, Sample, Unsaved, differs, sample
+from phalanx_train.worker.contents.copies import ModuleCopies, Sample, UnsavedWeights, differs, sample
 from phalanx_train.worker.contents.optimizers import parameters_of
 from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.weights import address
@@ -28,7 +28,7 @@ _KINDS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRSch
 class LeftOut:
     """Optimizers are heard of as they step. All else is found by searching the heap, now and then."""
 
-    def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, copies: Copies) -> None:
+    def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, copies: ModuleCopies) -> None:
         self._copies = copies
         self._tracked = tracked
         self._source = source
@@ -53,7 +53,7 @@ class LeftOut:
             held = self._tracked.held
             known = {id(each) for each in (*held, *_parts(all_untracked()))}
             others = [each for reference in self._found if (each := reference()) is not None and id(each) not in known]
-            unsaved = Unsaved(held)
+            unsaved = UnsavedWeights(held)
             self._check_engines([*held, *others])
             self._check_optimizers(known, unsaved.saved, others)
             self._check_the_rest(others, unsaved.saved)
@@ -144,7 +144,7 @@ class LeftOut:
             and not any(wrapper.wraps(ddp) for wrapper in self._tracked.wrappers)
         )
 
-    def _check_changes(self, others: list[Any], known: set[int], unsaved: Unsaved, step: int) -> None:
+    def _check_changes(self, others: list[Any], known: set[int], unsaved: UnsavedWeights, step: int) -> None:
         """A copy of the weights that never changes, as a teacher or a reference model, is made again at each start."""
         owners = [*_roots(others), *(each for each in others if not isinstance(each, _KINDS))]
         owners += (value for _, value in self._source.variables(self._frames) if isinstance(value, dict | list))

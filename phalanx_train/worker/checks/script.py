@@ -11,7 +11,7 @@ from phalanx_train.worker.checks.counters import Counters
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.source import ScriptAnalysis, stack
-from phalanx_train.worker.contents.copies import Copies
+from phalanx_train.worker.contents.copies import ModuleCopies
 from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.variables import Variables
 
@@ -29,7 +29,7 @@ class Checks:
     def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, maker: FrameType, own_loop: bool) -> None:
         """`maker` is the frame that makes the State. Without `own_loop`, a framework resumes its loop itself."""
         self.in_phase = False
-        self.copies = Copies(source.variables(stack(maker)), tracked.held)
+        self.copies = ModuleCopies(source.variables(stack(maker)), tracked.held)
         self.left_out = LeftOut(tracked, source, self.copies)
         frames = list(filter(source.is_script, stack(maker)))
         self.variables = Variables(frames, source.variables(frames), source.is_own_object)

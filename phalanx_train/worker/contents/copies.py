@@ -17,7 +17,7 @@ _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 64
 Sample = list[tuple[tuple[int, ...], bytes]]  # for some tensors: the shape and width, and some of the elements
 
 
-class Unsaved:
+class UnsavedWeights:
     """Tells which of an object's weights the State does not save, as of now."""
 
     def __init__(self, held: list[Any]) -> None:
@@ -46,7 +46,7 @@ class Unsaved:
         return []
 
 
-class Copies:
+class ModuleCopies:
     """A part of the checkpoint: the modules in the script's variables that have changed since the State was made.
 
     An average that begins late, or a target network that is seldom updated, could be refused only after hours. So it
@@ -57,7 +57,7 @@ class Copies:
         known = set(map(id, held))
         modules = {id(each): (name, each) for name, each in variables if issubclass(type(each), torch.nn.Module)}
         modules = {key: named for key, named in modules.items() if key not in known and not is_untracked(named[1])}
-        unsaved = Unsaved(held) if modules else None
+        unsaved = UnsavedWeights(held) if modules else None
         self._by_name: dict[str, tuple[torch.nn.Module, list[bool]]] = {}  # with which of its tensors are unsaved
         for name, module in modules.values():
             assert unsaved and isinstance(module, torch.nn.Module)

@@ -101,8 +101,8 @@ def _within(holder: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(holder, torch.nn.Module):
         if kind.state_dict is torch.nn.Module.state_dict:
             return ()
-        stock = vars(torch.nn.Module())
-        return [(key, item) for key, item in attributes if key not in stock]
+        torchs_own = vars(torch.nn.Module())
+        return [(key, item) for key, item in attributes if key not in torchs_own]
     if isinstance(holder, torch.optim.Optimizer):
         if kind.state_dict.__module__.startswith(("torch.", "accelerate.")):
             return [(key, item) for key, item in attributes if isinstance(item, torch.optim.Optimizer)]

@@ -22,7 +22,7 @@ def is_writable(tensor: torch.Tensor) -> bool:
     return not (expanded or tensor.is_inference() or tensor.is_meta)
 
 
-def address(value: object) -> int:
+def data_pointer(value: object) -> int:
     """Where a tensor's memory begins; 0 if it has none, or is no tensor."""
     return local(value).data_ptr() if isinstance(value, torch.Tensor) and is_plain(local(value)) else 0
 
@@ -51,7 +51,7 @@ def fill(target: torch.Tensor, source: torch.Tensor) -> None:
             target.copy_(source)
 
 
-def is_stock(module: nn.Module) -> bool:
+def has_default_state_dict(module: nn.Module) -> bool:
     """Whether its state dict is its parameters and buffers, and no code of the script's saves or loads it."""
     modules = list(module.modules())
     methods = (getattr(kind, name) for kind in set(map(type, modules)) for name in STATE_DICT_METHODS)
@@ -62,7 +62,7 @@ def is_stock(module: nn.Module) -> bool:
 
 def load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
     """`load_state_dict` takes time that is quadratic in a module's children, so it is called only where it matters."""
-    live = module.state_dict(keep_vars=True) if is_stock(module) else None
+    live = module.state_dict(keep_vars=True) if has_default_state_dict(module) else None
     if live is None or live.keys() != state.keys() or not all(_fits(live[key], state[key]) for key in live):
         module.load_state_dict(state)
         return

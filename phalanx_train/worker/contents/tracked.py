@@ -27,7 +27,7 @@ from phalanx_train.worker.contents.holdings import (
     members,
 )
 from phalanx_train.worker.contents.structure import Structure
-from phalanx_train.worker.contents.tensors import address, fill, is_stock, is_writable, load_module
+from phalanx_train.worker.contents.tensors import data_pointer, fill, has_default_state_dict, is_writable, load_module
 
 _WRAPPING = {"", "module", COMPILED}
 _CONTAINERS = (np.ndarray, deque, set)  # besides dicts and lists
@@ -67,7 +67,9 @@ class TrackedObjects:
         self._modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
         self._about = {name: _about(module) for name, module in self._modules.items()}
         self._ties = {name: _ties(module) for name, module in self._modules.items()}
-        self._stock = {name: module for name, module in self._modules.items() if is_stock(module)}
+        self._default_modules = {
+            name: module for name, module in self._modules.items() if has_default_state_dict(module)
+        }
         self.structure = Structure(objects, holders)
 
     @property
@@ -82,7 +84,7 @@ class TrackedObjects:
     @uncollected()
     def capture(self, step: int) -> dict[str, Any]:
         state = {  # `keep_vars` spares a new tensor for each parameter
-            name: each.state_dict(keep_vars=True) if name in self._stock else state_of(each)
+            name: each.state_dict(keep_vars=True) if name in self._default_modules else state_of(each)
             for name, each in self.objects.items()
         }
         for name, module in self._modules.items():
@@ -210,8 +212,8 @@ def _overwritten(live: Any, saved: Any) -> Any:
 def buffers_in(state: Mapping[str, object], module: torch.nn.Module) -> set[str]:
     """The keys of its buffers, which wrappers may have renamed."""
     named = dict(module.named_buffers(remove_duplicate=False))
-    addresses = set(map(address, named.values())) - {0}
-    return {key for key, value in state.items() if key in named or address(value) in addresses}
+    addresses = set(map(data_pointer, named.values())) - {0}
+    return {key for key, value in state.items() if key in named or data_pointer(value) in addresses}
 
 
 def _ties(module: torch.nn.Module) -> dict[str, str]:

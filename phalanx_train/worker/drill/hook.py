@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from phalanx_train.ipc.link import EPOCH_VARIABLE, socket_address
-from phalanx_train.worker.drill import taps
+from phalanx_train.worker.drill import interceptors
 
 DRILL_VARIABLE = "PHALANX_DRILL"
 GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed
@@ -71,7 +71,7 @@ class Footprint(NamedTuple):
     digests: Digests
 
 
-class Hook:
+class DrillHook:
     def __init__(self, step: int, digest: Callable[[], Digests]) -> None:
         self._digest = digest
         self._pid = os.getpid()
@@ -86,9 +86,9 @@ class Hook:
         self._written = os.open(trail.with_suffix(WRITTEN), _APPEND, 0o666)
         self._backwards = 0
         self._stop: Stop | None = None
-        self._untap: Callable[[], None] = lambda: None
-        taps.on_writes(self._on_write)
-        taps.on_backward(self._on_backward)
+        self._remove_forward_hook: Callable[[], None] = lambda: None
+        interceptors.on_writes(self._on_write)
+        interceptors.on_backward(self._on_backward)
         atexit.register(self._on_exit)
 
     def commit(self, step: int, *, ends_pass: bool, accumulating: bool) -> bool:
@@ -97,13 +97,13 @@ class Hook:
         Every step is digested, since none is known to be the last, and the first that differs says the most.
         """
         at, self._stop = time.monotonic(), None
-        self._untap()
-        self._leave(step)
+        self._remove_forward_hook()
+        self._record(step)
         answer = self._ask(Committed(step, at, ends_pass, accumulating, self._backwards))
         order = msgspec.json.decode(answer, type=DrillOrder) if answer else DrillOrder()
         self._backwards, self._stop = 0, order.stop
         if order.stop is Stop.FIRST_WORK:
-            self._untap = taps.on_forward(lambda: self._arrive(Stop.FIRST_WORK))
+            self._remove_forward_hook = interceptors.on_forward(lambda: self._arrive(Stop.FIRST_WORK))
         return order.snapshot
 
     def _on_write(self, path: str) -> None:
@@ -126,9 +126,9 @@ class Hook:
         """The script may have changed its weights since, or have taken apart what `state_dict` needs."""
         if os.getpid() == self._pid and not hasattr(sys, "last_value"):  # or else it is dying of an exception
             with contextlib.suppress(Exception):
-                self._leave(None)
+                self._record(None)
 
-    def _leave(self, step: int | None) -> None:
+    def _record(self, step: int | None) -> None:
         digests = self._digest()
         before, self._paths = self._paths, list(digests)
         record = msgspec.msgpack.encode((step, None if self._paths == before else self._paths, [*digests.values()]))

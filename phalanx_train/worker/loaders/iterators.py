@@ -244,7 +244,7 @@ class Iterators:
                 kinds.replaced(running, "current", None),
                 leftovers.unchanged(kinds.holders(loader)),
             ):
-                dataloaders.use_up(loader, keep=had_workers)
+                dataloaders.make_unread_iterator(loader, keep=had_workers)
             self._unused.pop(loader, None)
         iterator = begun.open(make)
         dataloaders.disown(iterator)

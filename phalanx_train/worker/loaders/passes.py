@@ -242,7 +242,7 @@ class Replay:
             if place.origin.seedless and place.seeker != "loader" and loader.persistent_workers:
                 self._indices = -1  # that iterator's are not this pass's
                 with leftovers.unchanged(kinds.holders(loader)):
-                    dataloaders.use_up(loader, keep=True)
+                    dataloaders.make_unread_iterator(loader, keep=True)
                 self._indices = 0
             if place.origin.made:
                 draws.reinstate(resumed.generators, place.origin.made)

@@ -32,7 +32,7 @@ _LARGEST = 32 << 20  # glibc keeps nothing larger on the heap
 @uncollected()
 def restore(tracked: TrackedObjects, saved: CheckpointReader) -> int:
     """Return the checkpoint's step. Every rank calls this, and it checks before it changes any value."""
-    home, wholes = saved.home, saved.home.layout.tensors
+    home, metadata = saved.home, saved.home.layout.tensors
     with room_for_a_step(tracked.optimizers.values()):
         targets = Targets(tracked, home, saved.resized)
     if saved.resized:
@@ -41,12 +41,12 @@ def restore(tracked: TrackedObjects, saved: CheckpointReader) -> int:
     for wrapper, captured in zip(tracked.wrappers, home.own["ddp"], strict=False):
         wrapper.reinstate(captured)
     # The ranks that saved shares of a tensor can swap them, and need not each read all.
-    swapped = set() if saved.resized else {path for path, whole in wholes.items() if whole.group is not None}
-    wants = {path: ChunkRequest(ChunkMetadata.held_by(each), local(each)) for path, each in targets.tensors.items()}
-    gather({path: want for path, want in wants.items() if path not in swapped}, home, saved.others, saved)
+    swapped = set() if saved.resized else {path for path, whole in metadata.items() if whole.group is not None}
+    requests = {path: ChunkRequest(ChunkMetadata.held_by(each), local(each)) for path, each in targets.tensors.items()}
+    gather({path: want for path, want in requests.items() if path not in swapped}, home, saved.others, saved)
     with torch.no_grad():
         for group, wrapper in enumerate(() if saved.resized else tracked.wrappers[: len(home.own["ddp"])]):
-            sharing.assemble(wrapper, sharing.shares(wrapper, group, wholes), home.views, targets.tensors)
+            sharing.assemble(wrapper, sharing.shares(wrapper, group, metadata), home.views, targets.tensors)
 
     function = _functions(tracked)
     state = home.state(targets.tensors, function)

@@ -41,11 +41,11 @@ def rewind(tracked: TrackedObjects, saved: CheckpointReader) -> Callable[[], Non
     tensors, tree = flatten({name: state_of(each) for name, each in objects.items()})
     undo = [step for each in tracked.held for step in _note(each)]
     undo += (step for each in objects.values() for step in _note_places(each))
-    wholes = saved.home.layout.tensors
+    metadata = saved.home.layout.tensors
     versions = {
         path: version(tensor)
         for path, tensor in tensors.items()
-        if local(tensor).nbytes > _SMALL_BYTES and path in wholes and wholes[path].shape == tensor.shape
+        if local(tensor).nbytes > _SMALL_BYTES and path in metadata and metadata[path].shape == tensor.shape
     }
     copies = {path: local(tensor).clone() for path, tensor in tensors.items() if path not in versions}
     random_state.reinstate(generators)  # since a `state_dict` may draw
@@ -57,8 +57,10 @@ def rewind(tracked: TrackedObjects, saved: CheckpointReader) -> Callable[[], Non
         for path, copy in copies.items():
             fill(local(tensors[path]), copy)
         written = {path: tensors[path] for path, noted in versions.items() if version(tensors[path]) != noted}
-        wants = {path: ChunkRequest(ChunkMetadata.held_by(tensor), local(tensor)) for path, tensor in written.items()}
-        gather(wants, saved.home, saved.others, saved)
+        requests = {
+            path: ChunkRequest(ChunkMetadata.held_by(tensor), local(tensor)) for path, tensor in written.items()
+        }
+        gather(requests, saved.home, saved.others, saved)
         for name, state in unflatten(tree, tensors.__getitem__, lambda *key: tensors.functions[key]).items():
             load_into(objects[name], state)
         random_state.reinstate(generators)

@@ -12,7 +12,7 @@ from phalanx_train.shards.layout import OWN, TensorMetadata
 from phalanx_train.worker.contents.holdings import at, label, members
 from phalanx_train.worker.contents.optimizers import parameters_of
 from phalanx_train.worker.contents.structure import mismatch
-from phalanx_train.worker.contents.tensors import is_plain, is_stock, is_writable
+from phalanx_train.worker.contents.tensors import has_default_state_dict, is_plain, is_writable
 from phalanx_train.worker.contents.tracked import TrackedObjects, buffers_in, state_of
 
 
@@ -56,7 +56,7 @@ class Targets:
     def _match_module(self, name: str, module: torch.nn.Module, saved: object) -> None:
         if not isinstance(saved, dict):
             raise mismatch(f"{name} is a module in the script, but not in the checkpoint")
-        live = module.state_dict(keep_vars=True) if is_stock(module) else state_of(module)
+        live = module.state_dict(keep_vars=True) if has_default_state_dict(module) else state_of(module)
         buffers = buffers_in(live, module)
         _compare_names(name, live, saved)
         for key, value in live.items():

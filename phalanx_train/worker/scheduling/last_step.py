@@ -89,14 +89,14 @@ class LastStep:
         if start and (self._snapshotter.last_step < self._step or self._snapshotter.is_copying):
             start()
 
-    def save(self, step: int = 0, patient: bool = True, final: bool = True) -> None:
+    def save(self, step: int = 0, waits_long: bool = True, final: bool = True) -> None:
         """A failure does not stop the script, which may be about to save its result. The agent fails the job."""
         self._snapshotter.join()  # what the script does next could tear a snapshot that is under way
         if (step := step or self._step) > self._snapshotter.last_step:
             try:
                 with self._position.leaving():
                     captured = self._snapshotter.capture(step)
-                self._snapshotter.write(captured, urgent=True, final=final, patient=patient)
+                self._snapshotter.write(captured, urgent=True, final=final, waits_long=waits_long)
                 self._snapshotter.join()
             except StateError as error:
                 log.error("phalanx: step %d is not saved: %s", step, error)
@@ -109,7 +109,7 @@ class LastStep:
         self._snapshotter.join()
         if not (self._in_next_step or (by_exception and self._gradients.has_stepped)):
             is_resumable = self._stays_ended and not (by_exception or self._gradients.accumulating)
-            self.save(patient=not by_exception, final=not is_resumable)
+            self.save(waits_long=not by_exception, final=not is_resumable)
 
     def _read(self, frames: list[FrameType]) -> _Site:
         source = self._source

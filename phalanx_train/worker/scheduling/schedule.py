@@ -96,8 +96,8 @@ class Schedule:
             stages = self._plan(loops, forced, stays_in_pass) if self._owed else []
         finally:
             release(stack(caller))
-        if self._count == 1 and (stages is None or stages or not self._owed):  # no snapshot shows its errors yet
-            self._snapshotter.rehearse(step)
+        if self._count == 1 and (stages is None or stages or not self._owed):  # the first snapshot comes later
+            self._snapshotter.dry_run(step)
         if stages is None and not forced:
             self._owed += 1
         elif self._owed:

@@ -78,7 +78,7 @@ def copier_for(device: torch.device, optimizers: Collection[torch.optim.Optimize
     return CudaCopier(CudaGpu(device), optimizers)
 
 
-class Steady:
+class StableTensors:
     """Learns which tensors nothing seems to change between a snapshot and the next step of an optimizer.
 
     Those are an optimizer's parameters and state, unless the script is seen to write to them, as by clipping weights.
@@ -88,7 +88,7 @@ class Steady:
         self.paths: set[str] = set()
         self._optimizers = optimizers
         self._watched: dict[str, tuple[torch.Tensor, int]] = {}
-        self._unsteady: set[str] = set()
+        self._unstable: set[str] = set()
 
     def watch(self, tensors: Mapping[str, torch.Tensor]) -> None:
         owned = {
@@ -103,8 +103,8 @@ class Steady:
 
     def before_step(self) -> None:
         if self._watched:
-            self._unsteady |= {path for path, (t, writes) in self._watched.items() if version_of(t) != writes}
-            self.paths, self._watched = self._watched.keys() - self._unsteady, {}
+            self._unstable |= {path for path, (t, writes) in self._watched.items() if version_of(t) != writes}
+            self.paths, self._watched = self._watched.keys() - self._unstable, {}
 
 
 class _Transfer:
@@ -174,7 +174,7 @@ class CudaCopier(Copier):
         self._overlaps = self._has_pinned_all = True
         self._copied: Future[Event | None] | None = None
         self._thread: threading.Thread | None = None
-        self._steady = Steady(optimizers)
+        self._stable = StableTensors(optimizers)
         for optimizer in optimizers:
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step))
 
@@ -199,7 +199,7 @@ class CudaCopier(Copier):
         urgent: bool,
     ) -> None:
         gpu, training = self._gpu, self._gpu.current()
-        steady = self._steady.paths if self._overlaps and not urgent else set()
+        stable = self._stable.paths if self._overlaps and not urgent else set()
         now: list[Pair] = []
         later: list[Pair] = []
         began = training.record()
@@ -207,12 +207,12 @@ class CudaCopier(Copier):
             if not gpu.holds(source):
                 _copy(view, source)
             elif source.numel():
-                (later if path in steady else now).append((view, source.detach()))
+                (later if path in stable else now).append((view, source.detach()))
         transfer = self._note(later, training)
         training.run(functools.partial(_queue, now if transfer else now + later))
         stall = began, training.record()
         self._copied = transfer.copied if transfer else None
-        self._steady.watch(tensors)
+        self._stable.watch(tensors)
         arguments = stall, transfer, gpu.watch_collectives(), then, now + later
         self._thread = threading.Thread(target=self._finish, args=arguments)
         self._thread.start()
@@ -266,7 +266,7 @@ class CudaCopier(Copier):
         then(outcome)
 
     def _before_step(self, *_: object) -> None:
-        self._steady.before_step()
+        self._stable.before_step()
         if self._gpu.is_capturing():  # a graph cannot wait for an event from outside it, and its replays call no hook
             self._overlaps, self._copied = False, None
         elif self._copied and (copied := self._copied.result()):

@@ -99,7 +99,7 @@ def assemble(
     """Fill `targets` from every rank's share, of which this rank has `mine`. A collective."""
     if not all(_agreed(wrapper, [xxhash.xxh3_64_intdigest(repr(dealt).encode())])):
         raise StateError("the ranks of a DDP group saved different sets of tensors, so the checkpoint is unusable")
-    flying: deque[dist.Work] = deque()
+    in_flight: deque[dist.Work] = deque()
     for rank, share in enumerate(dealt):
         for batch in _batches({path: piece.within(targets[path]) for path, piece in share.items()}):
             first = next(iter(batch.values()))
@@ -117,14 +117,14 @@ def assemble(
                 if rank == wrapper.group.rank():
                     staged[path].copy_(mine[path])
             if in_place:
-                flying.append(dist.broadcast(staging, group=wrapper.group, group_src=rank, async_op=True))
-                if len(flying) > _IN_FLIGHT:
-                    flying.popleft().wait()
+                in_flight.append(dist.broadcast(staging, group=wrapper.group, group_src=rank, async_op=True))
+                if len(in_flight) > _IN_FLIGHT:
+                    in_flight.popleft().wait()
             else:
                 dist.broadcast(staging, group=wrapper.group, group_src=rank)
                 for path, place in batch.items():
                     place.copy_(staged[path])
-    for work in flying:
+    for work in in_flight:
         work.wait()
 
 

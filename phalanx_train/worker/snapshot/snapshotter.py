@@ -116,7 +116,7 @@ class Snapshotter:
         return Captured(step, tensors, tree, time.perf_counter() - started)
 
     @uncollected()
-    def rehearse(self, step: int) -> None:
+    def dry_run(self, step: int) -> None:
         """Raise now what a snapshot would raise much later."""
         captured = self.capture(step)
         kinds = ((group, kind) for group in self._comparisons for kind in self._candidates(group, captured.tensors))
@@ -125,14 +125,14 @@ class Snapshotter:
 
     @uncollected()
     @torch.no_grad()
-    def write(self, captured: Captured, urgent: bool, final: bool, patient: bool = True, last: bool = False) -> bool:
+    def write(self, captured: Captured, urgent: bool, final: bool, waits_long: bool = True, last: bool = False) -> bool:
         """False if it is left for the next step, which every rank of its DDP groups then does.
 
         An `urgent` one is never left, and if `patient` it waits long for those ranks. A `final` one is sealed only if
         the workers succeed. Neither is ever dropped as torn, nor is one that may be the run's `last`.
         """
         step, tensors = captured.step, captured.tensors
-        if (shared := self._compare(captured, urgent, _URGENT_TIMEOUT if urgent and patient else _TIMEOUT)) is None:
+        if (shared := self._compare(captured, urgent, _URGENT_TIMEOUT if urgent and waits_long else _TIMEOUT)) is None:
             self._put_off = step
             return False
         sources, layout = self._fit(captured, shared), self._layout
@@ -196,16 +196,16 @@ class Snapshotter:
 
     def _lay_out(self, captured: Captured, shared: dict[str, int]) -> ShardLayout:
         wrappers = self._tracked.wrappers
-        wholes, pieces = {}, {}
+        metadata, pieces = {}, {}
         for path, tensor in captured.tensors.items():
             if (group := shared.get(path)) is not None:
-                wholes[path] = TensorMetadata.of(path, tensor, group, wrappers[group].team)
+                metadata[path] = TensorMetadata.of(path, tensor, group, wrappers[group].team)
             else:
-                wholes[path], pieces[path] = TensorMetadata.of(path, tensor), ChunkMetadata.held_by(tensor)
+                metadata[path], pieces[path] = TensorMetadata.of(path, tensor), ChunkMetadata.held_by(tensor)
         for group, wrapper in enumerate(wrappers):
-            pieces |= sharing.shares(wrapper, group, wholes)[wrapper.group.rank()]
+            pieces |= sharing.shares(wrapper, group, metadata)[wrapper.group.rank()]
         # Room to grow, since another size means other buffers.
-        return ShardLayout(wholes, pieces, (len(captured.tree) * 5 // 4 // _PAGE + 1) * _PAGE, current_grid())
+        return ShardLayout(metadata, pieces, (len(captured.tree) * 5 // 4 // _PAGE + 1) * _PAGE, current_grid())
 
     def _hand_over(self, step: int, copied: dict[str, torch.Tensor], final: bool, outcome: CopyOutcome) -> None:
         def test_and_tell() -> None:

@@ -27,7 +27,7 @@ def check_snapshot(gpus: int) -> Reports:
     for _ in range(_STEPS):
         expected = {path: tensor.clone() for path, tensor in tensors.items()}
         outcomes: list[CopyOutcome] = []
-        copier.copy({path: (views[path], tensors[path]) for path in tensors}, tensors, outcomes.append)
+        copier.copy({path: (views[path], tensors[path]) for path in tensors}, tensors, outcomes.append, urgent=False)
         tensors["statistics"].add_(1)  # the next step, which must not reach this snapshot
         weight.grad = torch.ones_like(weight)
         optimizer.step()
