@@ -7,7 +7,7 @@ _LEAST_NCCL = 2, 26, 2
 
 
 def obstacle(torch_version: str, nccl_version: tuple[int, ...]) -> str:
-    """Why an abort cannot be relied on, or "". Before these releases it may hang."""
+    """Why an abort cannot be relied on, or "" if it can. Before torch 2.8 and NCCL 2.26.2 it may hang."""
     from torch.distributed import distributed_c10d
 
     if release(torch_version) < _LEAST_TORCH or nccl_version[:3] < _LEAST_NCCL:

@@ -13,14 +13,17 @@ _ABORTING = ("1", "2")  # the values with which the watchdog aborts communicator
 
 
 def nccl_backends() -> list[Any]:
-    """Of all the process groups that there are now."""
+    """The NCCL backends of all the process groups that there are now."""
     live = groups.existing() if dist.is_initialized() else []
     found = (each._get_backend(torch.device("cuda")) for each in live if "cuda:nccl" in dist.get_backend_config(each))
     return [getattr(each, "wrapped_pg", each) for each in found]  # as under TORCH_DISTRIBUTED_DEBUG=DETAIL
 
 
 def has_failed(backend: Any) -> bool:
-    """True from before its kernels are made to quit. It asks about the calling thread's current GPU."""
+    """Whether the backend has failed or been aborted, on the calling thread's current GPU.
+
+    It is true from before the backend's kernels are made to quit.
+    """
     if hasattr(backend, "get_error") and backend.get_error().name != "SUCCESS":  # set by the watchdog
         return True
     try:
@@ -32,9 +35,10 @@ def has_failed(backend: Any) -> bool:
 
 
 def hides_aborts() -> bool:
+    """Whether this torch has NCCL, and no way to ask if its watchdog has aborted a group."""
     return dist.is_nccl_available() and not hasattr(dist.ProcessGroupNCCL, "get_error")
 
 
 def aborts_unseen(backends: Iterable[Any], error_handling: str | None) -> bool:
-    """Whether a watchdog may abort one of them, and `has_failed` not know. torch 2.6 keeps the error to itself."""
+    """Whether a watchdog may abort a backend without `has_failed` knowing, as in torch 2.6, which hides the error."""
     return (error_handling or "").strip() in _ABORTING and not all(hasattr(each, "get_error") for each in backends)

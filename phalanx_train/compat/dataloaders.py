@@ -18,7 +18,7 @@ _hooks: dict[str, Hook] = {}
 
 
 def intercept(on_iter: Hook, on_make: Hook, on_index: Hook) -> None:
-    """Stand in for `iter(loader)`, for the making of an iterator, and for an iterator's call of its sampler."""
+    """Hook `iter(loader)`, the making of an iterator, and an iterator's call of its sampler, for all loaders."""
     _hooks.update(__iter__=on_iter, _get_iterator=on_make, _next_index=on_index)
     if features.LOADERS.missing:  # `on_iter` then refuses each loader that would have to be followed
         _patch(DataLoader, "__iter__")
@@ -46,7 +46,7 @@ def _patch(kind: type, name: str) -> None:
 
 @functools.cache
 def _iterator_kind() -> type:
-    """The base of all of them."""
+    """The base class of every loader's iterator."""
     return type(features.loader_iterator()).__mro__[-2]
 
 
@@ -85,7 +85,7 @@ def adopt(iterator: Any, loaders: list[Any], wrap: Callable[[Any, Callable[[], A
 
 
 class _LoaderStandIn:
-    """What an iterator knows of a loader that is gone."""
+    """Takes the place of a loader that has been freed, with what its iterator knows of it."""
 
     persistent_workers = False
 
@@ -104,7 +104,7 @@ class _LoaderStandIn:
 
 
 def adopter_of(iterator: object) -> object:
-    """What `adopt` sends its batches through, if anything."""
+    """The object that `adopt` sends the iterator's batches through; None if it has not been adopted."""
     return getattr(getattr(iterator, "__dict__", {}).get("_next_data"), "__self__", None)
 
 
@@ -114,16 +114,17 @@ def disown(iterator: Any) -> None:
 
 
 def base(loader: Any) -> Any:
-    """The loader that accelerate's wraps; any other is its own."""
+    """The loader inside one that accelerate has prepared; any other loader itself."""
     return getattr(loader, "__dict__", {}).get("base_dataloader", loader)
 
 
 def data_of(iterator: Any) -> Any:
+    """The data set that the iterator reads."""
     return iterator._dataset
 
 
 def has_iterator(loader: Any) -> bool:
-    """Whether its next pass uses an iterator that it already has, and so draws no seed for one."""
+    """Whether the loader's next pass uses an iterator that it already has, and so draws no seed for one."""
     return is_primed(loader) or bool(loader.persistent_workers and getattr(base(loader), "_iterator", None) is not None)
 
 
@@ -133,10 +134,12 @@ def is_primed(loader: Any) -> bool:
 
 
 def primed_iterator(loader: Any) -> Any:
+    """The iterator that a stateful loader has made for its next pass; None if it has made none."""
     return base(loader)._iterator if is_primed(loader) else None
 
 
 def prime(loader: Any, iterator: Any) -> None:
+    """Make `iterator` the one that a stateful loader uses for its next pass."""
     vars(base(loader)).update(_iterator=iterator, _initial_iter_for_state_dict=True, next_iter_state=None)
 
 
@@ -147,6 +150,7 @@ def make_unread_iterator(loader: Any, keep: bool) -> None:
 
 
 def fresh_iterator(loader: Any) -> Any:
+    """A new iterator over the loader, even if it keeps one for persistent workers."""
     return loader._get_iterator()
 
 
@@ -156,9 +160,11 @@ def skips_by_counting(iterator: Any) -> bool:
 
 
 def exhaust_sampler(loader: Any) -> None:
+    """Run the loader's sampler to its end, without loading any data."""
     for _ in base(loader)._index_sampler:
         pass
 
 
 def index_sampler(loader: Any) -> Any:
+    """The sampler that the loader takes indices from: its batch sampler, if it makes batches."""
     return loader._index_sampler

@@ -19,7 +19,10 @@ from phalanx_train.compat import features
 
 
 class _NoOpGroup(ProcessGroup):
-    """Sums zeros without sending them, which would take as long as a step's gradients do."""
+    """A process group whose all-reduce sends nothing.
+
+    Sending a replay's zeros would take as long as a step's gradients do.
+    """
 
     def allreduce(self, tensors: Any, *_: Any) -> Any:
         summed: torch.futures.Future[Any] = torch.futures.Future()
@@ -28,6 +31,8 @@ class _NoOpGroup(ProcessGroup):
 
 
 class Wrapper:
+    """One `DistributedDataParallel` module, with the state of its reducer that an exact resume needs."""
+
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
         features.DDP.require(ddp)
@@ -51,22 +56,25 @@ class Wrapper:
 
     @property
     def group(self) -> ProcessGroup:
+        """The process group over which it reduces gradients."""
         return self._ddp.process_group
 
     @property
     def store(self) -> Store:
-        """The group's own."""
+        """The store of its process group."""
         if hasattr(self.group, "get_group_store"):
             return self.group.get_group_store()
         return torch.distributed.distributed_c10d._get_process_group_store(self.group)  # as in torch 2.6
 
     @functools.cached_property
     def team(self) -> tuple[int, int]:
+        """Identifies its process group in a checkpoint: the lowest rank, and the number of ranks."""
         ranks = torch.distributed.get_process_group_ranks(self.group)
         return min(ranks), len(ranks)
 
     @property
     def device(self) -> torch.device:
+        """The device of its parameters."""
         return self._ddp.device  # type: ignore[no-any-return]
 
     @property
@@ -76,17 +84,19 @@ class Wrapper:
 
     @property
     def comm_hooks(self) -> list[tuple[Any, Any]]:
-        """Each function, with the state that it was registered with."""
+        """Its communication hooks, each with the state that it was registered with."""
         return self._ddp._comm_hooks
 
     def is_like(self, other: "Wrapper") -> bool:
+        """Whether both stand for the same DDP module."""
         return other.wraps(self._ddp)
 
     def wraps(self, ddp: DistributedDataParallel) -> bool:
+        """Whether it stands for this DDP module."""
         return ddp is self._ddp
 
     def identical(self, optimizers: Iterable[torch.optim.Optimizer]) -> list[list[torch.Tensor]]:
-        """What is likely to be the same on every rank, in kinds: parameters, their gradients, and their state."""
+        """The tensors that are likely to be the same on every rank: parameters, gradients and optimizer state."""
 
         def state() -> Iterator[torch.Tensor]:
             for optimizer in optimizers:
@@ -97,7 +107,7 @@ class Wrapper:
         return [self._reduced, [each.grad for each in self._reduced if each.grad is not None], list(state())]
 
     def observe(self) -> None:
-        """Learn the order, if a backward pass has shown it. Asking DDP to regroup would be a collective."""
+        """Record the buckets' order, if a backward pass has shown it. Asking DDP to regroup would be a collective."""
         ddp = self._ddp
         while self._uses and self._handles:
             self._handles.pop().remove()
@@ -113,6 +123,7 @@ class Wrapper:
         self._order = [position[id(parameter)] for parameter in ordered]
 
     def capture(self) -> dict[str, Any]:
+        """The buckets' order, whether buffers are due to be synchronized, and a static graph's use counts."""
         self._check_buckets()  # a hook may have been registered since
         self.observe()
         return {
@@ -142,7 +153,10 @@ class Wrapper:
             parameter.grad = grad
 
     def _check_buckets(self) -> None:
-        """A plain sum of two is the same in either order. What a hook makes of a bucket may depend on what is in it."""
+        """Refuse if the buckets' order matters, and this torch cannot show it.
+
+        A plain sum of two is the same in either order. What a hook makes of a bucket may depend on what is in it.
+        """
         if self._lacks_bucket_names and (self.group.size() > 2 or self.comm_hooks):
             features.DDP_BUCKETS.require(self._ddp)
 
@@ -158,7 +172,10 @@ class Wrapper:
             return [self._reduced[int(index)] for index in logged.replace(",", " ").split()]
 
     def _replay_static(self, uses: Counter[int]) -> None:
-        """A static graph's first backward pass counts the uses, and its second shows the order."""
+        """Replay a static graph's first two backward passes.
+
+        A static graph's first backward pass counts the uses, and its second shows the order.
+        """
         ddp = self._ddp
         if uses:
             while self._handles:
@@ -183,7 +200,7 @@ class Wrapper:
             parameter.backward(self._zeros_for(parameter))
 
     def _count_uses(self) -> None:
-        """A parameter is reached more than once under reentrant activation checkpointing."""
+        """Count how often a backward pass reaches each parameter: more than once under reentrant checkpointing."""
         self._handles.append(self._ddp.register_forward_hook(lambda *_: self._begin_count()))
         for index, parameter in enumerate(self._parameters):
             if parameter.requires_grad:

@@ -36,7 +36,10 @@ class _Hooks:
     def create_store(
         self, hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, *rest: Any, **named: Any
     ) -> Any:
-        """Called by the handlers of env:// and tcp://, which also serve RPC and groups with other programs."""
+        """Connect a default group to this epoch's store, and leave any other store to torch.
+
+        Called by the handlers of env:// and tcp://, which also serve RPC and groups with other programs.
+        """
         is_default = sys._getframe(2).f_code.co_name == "init_process_group"
         if not is_default or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return self._create_store(hostname, port, rank, world_size, timeout, *rest, **named)
@@ -52,7 +55,10 @@ class _Hooks:
         return dist.PrefixStore(f"phalanx/{world_size}/{earlier}", store) if earlier or world_size == 1 else store
 
     def update_default(self, group: Any) -> None:
-        """Only a group that has formed is counted, so a rank that retries after a timeout still meets the others."""
+        """Set the default group, and count it in the store.
+
+        Only a group that has formed is counted, so a rank that retries after a timeout still meets the others.
+        """
         global has_formed
         if group is None and _DESTROYS_UNDER_GIL:
             _keep_gloo_groups()
@@ -73,7 +79,10 @@ def _keep_gloo_groups() -> None:
 
 
 def install(launched: Mapping[str, str]) -> None:
-    """`launched` is the environment as it was before the script ran. A torch without these names is left as it is."""
+    """Hook the making of the default group. A torch that lacks the private names is left as it is.
+
+    `launched` is the environment as it was before the script ran.
+    """
     if not features.DEFAULT_GROUP.missing:
         rendezvous: Any = sys.modules["torch.distributed.rendezvous"]  # as an attribute, that name is a function
         c10d: Any = dist.distributed_c10d

@@ -9,21 +9,26 @@ Kernel = Callable[..., Any]  # is given the dispatch keys, and then the operator
 
 
 def c10d_operators() -> list[str]:
+    """The names of all `c10d` operators and their overloads, without the namespace."""
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     return sorted(name for space, _, name in names if space == "c10d")
 
 
 def keys_below() -> Any:
-    """What a kernel masks its keys with before it redispatches."""
+    """The dispatch keys below BackendSelect, with which a kernel masks its own before it redispatches."""
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 def register(library: torch.library.Library, name: str, kernel: Kernel) -> None:
+    """Put `kernel` in front of the operator `name`."""
     library.impl(name, _never_compiled(kernel), "BackendSelect", with_keyset=True)
 
 
 def _never_compiled(kernel: Kernel) -> Kernel:
-    """Compiled code's collectives reach a kernel too. The public way to hide it adds half to the cost of each."""
+    """Hide a kernel from `torch.compile`, since compiled code's collectives reach it too.
+
+    The public way to do that adds half to the cost of each call.
+    """
     try:
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP

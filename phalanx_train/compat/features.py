@@ -13,6 +13,8 @@ from phalanx_train.errors import StateError
 
 
 class Missing(NamedTuple):
+    """A private name that this torch lacks, and what follows for the feature that needs it."""
+
     feature: str
     name: str
     consequence: str
@@ -24,7 +26,10 @@ class Missing(NamedTuple):
 
 @dataclass(frozen=True)
 class Feature:
-    """`names` are `module:attribute`. `attributes` are those of an instance, which `sample` makes if that is cheap."""
+    """Something that Phalanx does with private names of torch.
+
+    `names` are `module:attribute`. `attributes` are those of an instance, which `sample` makes if that is cheap.
+    """
 
     title: str
     consequence: str
@@ -35,11 +40,13 @@ class Feature:
 
     @functools.cached_property
     def missing(self) -> Missing | None:
+        """The first of its names that this torch lacks; None if it has them all."""
         if name := next((each for each in self.names if not _exists(each)), None):
             return self._without(name.replace(":", "."))
         return self.missing_in(self.sample()) if self.sample else None
 
     def missing_in(self, instance: object) -> Missing | None:
+        """The first of its attributes that the instance lacks; None if it has them all."""
         name = next((each for each in self.attributes if not hasattr(instance, each)), None)
         return self._without(f"{type(instance).__name__}.{name}") if name else None
 
@@ -66,6 +73,7 @@ def _within(owner: str, names: Iterable[str]) -> tuple[str, ...]:
 
 
 def loader_iterator() -> object:
+    """An iterator over an empty `DataLoader`, to look at its class and attributes."""
     with torch.device("cpu"):  # whatever the script has made the default. Nor may this draw from its generator
         return iter(torch.utils.data.DataLoader([], generator=torch.Generator()))  # type: ignore[arg-type]
 
@@ -192,6 +200,7 @@ ALL = [each for each in globals().values() if isinstance(each, Feature)]
 
 
 def missing() -> list[Missing]:
+    """What this torch lacks, for each feature that lacks a name."""
     return [feature.missing for feature in ALL if feature.missing]
 
 

@@ -10,7 +10,10 @@ _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD
 
 
 def has_started_cuda() -> bool:
-    """Counting the GPUs through the runtime starts the driver too, and torch tells of that only in a fork."""
+    """Whether this process has started the CUDA driver, so that a fork of it could not use a GPU.
+
+    Counting the GPUs through the runtime starts the driver too, and torch tells of that only in a fork.
+    """
     if (child := os.fork()) == 0:
         is_bad_fork = False
         try:
@@ -27,7 +30,7 @@ def _has_gpus() -> bool:
 
 
 def _holds_the_driver() -> bool:
-    """A library may have started it without torch. NVML does not open this device."""
+    """Whether the driver's device is open, as when a library has started it without torch. NVML does not open it."""
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
             if os.readlink(link).startswith("/dev/nvidia-uvm"):

@@ -10,7 +10,7 @@ from phalanx_train.compat import features
 
 
 def wrap_zipfile_writer(wrap: Callable[[Callable[..., Any]], Any]) -> None:
-    """That is what `torch.save` gives its path to."""
+    """Wrap the function that `torch.save` gives its path to."""
     if not features.SAVED_FILES.missing:
         torch.serialization._open_zipfile_writer = wrap(torch.serialization._open_zipfile_writer)
 

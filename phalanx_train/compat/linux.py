@@ -1,4 +1,7 @@
-"""System calls that conda's builds of Python leave out of `os`, since they are built against an old glibc."""
+"""System calls that Python's own modules do not offer as Phalanx needs them.
+
+conda's builds of Python also leave some out of `os`, since they are built against an old glibc.
+"""
 
 import ctypes
 import os
@@ -10,15 +13,17 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memfd_create(name: str) -> int:
+    """A descriptor of a new anonymous file in memory, which is closed on exec."""
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
 def pidfd_open(pid: int) -> int:
+    """A descriptor of the process, which becomes readable when that ends."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
 
 
 def madvise(address: int, size: int, advice: int) -> None:
-    """Unlike `mmap.madvise`, it releases the GIL."""
+    """Advise the kernel about a range of memory. Unlike `mmap.madvise`, it releases the GIL."""
     _checked(_libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice))
 
 

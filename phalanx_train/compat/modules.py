@@ -37,6 +37,7 @@ def check_names(held: list[object]) -> None:
 
 
 def has_state_dict_hooks(module: nn.Module) -> bool:
+    """Whether a hook runs when the module's state dict is made or loaded."""
     return bool(
         module._state_dict_hooks
         or module._state_dict_pre_hooks
@@ -56,12 +57,12 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 
 
 def takes_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """A wrapper that never ran `Optimizer.__init__` does not."""
+    """Whether load hooks can be registered on it. Not so on a wrapper that never ran `Optimizer.__init__`."""
     return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
 def steps_within_backward(zero: Any) -> bool:
-    """Of a ZeroRedundancyOptimizer."""
+    """Whether a ZeroRedundancyOptimizer was made with `overlap_with_ddp`."""
     features.ZERO.require(zero)
     return bool(zero._overlap_with_ddp)
 

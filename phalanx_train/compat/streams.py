@@ -1,4 +1,4 @@
-"""Has a CUDA stream write to the host's memory. Torch has no call for that, so this asks the driver."""
+"""Calls to the CUDA driver for which torch has none, chiefly a stream's write to the host's memory."""
 
 import contextlib
 import ctypes

@@ -37,7 +37,7 @@ _NEED_TORCH = ("numa_binding", "duplicate_stdout_filters", "duplicate_stderr_fil
 
 
 class _Refused(Action):
-    """Its `const` is the reason."""
+    """The action of a flag that is refused. Its `const` is the reason."""
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError(f"{self.option_strings[0]} {self.const}")
@@ -45,12 +45,12 @@ class _Refused(Action):
 
 @functools.cache
 def own_flags() -> list[str]:
-    """Those of this release's torchrun."""
+    """The flags of this release's torchrun."""
     return [flag for action in get_args_parser()._actions for flag in action.option_strings]
 
 
 def parser() -> ArgumentParser:
-    """torchrun's. A flag that this torch is too old for, or that is newer than Phalanx, is refused by name."""
+    """torchrun's parser. A flag that this torch is too old for, or that is newer than Phalanx, is refused by name."""
     theirs = get_args_parser()
     ours = ArgumentParser(parents=[theirs], add_help=False, conflict_handler="resolve")
     actions = {action.dest: action for action in theirs._actions}
@@ -95,7 +95,7 @@ class Config:
 
 
 def config_of(flags: Namespace, workers: int) -> Config:
-    """Raises what torchrun would: `ValueError`, `TypeError` or `OSError`."""
+    """The configuration for these flags. Raises what torchrun would: `ValueError`, `TypeError` or `OSError`."""
     # With several workers torch would set OMP_NUM_THREADS, and say so in five lines, before all is checked.
     theirs = config_from_args(Namespace(**vars(flags) | {"nproc_per_node": "1"}))[0]
     assert theirs.logs_specs
@@ -121,7 +121,7 @@ def config_of(flags: Namespace, workers: int) -> Config:
 
 
 def cpus_near(gpu: int, numa_options: Any) -> list[int]:
-    """Those that `--numa-binding` would choose. Raises `RuntimeError` if this torch has no way to ask."""
+    """The CPUs that `--numa-binding` would choose for a GPU. Raises `RuntimeError` if this torch has no way to ask."""
     from torch.numa import binding
 
     if (choose := getattr(binding, "_get_validated_logical_cpus_to_bind_to", None)) is None:
@@ -138,6 +138,6 @@ class TimerServer(FileTimerServer):
 
 
 def serve_store(host: str, port: int, listener: socket.socket) -> TCPStore:
-    """It takes over the listener, which the libuv backend of an older torch cannot."""
+    """Serve a `TCPStore` on the listener, which it takes over. The libuv backend of an older torch cannot do that."""
     use_libuv, fd = torch.__version__ >= "2.8", listener.detach()  # which a pre-release of 2.8 is not
     return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=fd, use_libuv=use_libuv)

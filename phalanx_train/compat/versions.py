@@ -15,9 +15,11 @@ def release(version: str) -> tuple[int, int]:
 
 
 def dotted(numbers: tuple[int, int]) -> str:
+    """A release as text, such as "2.6"."""
     return "{}.{}".format(*numbers)
 
 
 def check(version: str) -> None:
+    """Raise `UsageError` if this version of torch is too old."""
     if release(version) < OLDEST:
         raise UsageError(f"Phalanx needs torch {dotted(OLDEST)} or later, and this is {version}")

@@ -38,11 +38,12 @@ class Adapters(torch.nn.Module):
         self._checksums = {key: _checksum(key, each) for key, each in self._left_out.items()}
 
     def checksums(self) -> dict[str, int]:
-        """Of the weights that are left out. One that the script has thawed since is saved."""
+        """The checksums of the weights that are left out. One that the script has since unfrozen is not left out."""
         thawed = {key for key, each in self._left_out.items() if getattr(each, "requires_grad", False)}
         return {key: value for key, value in self._checksums.items() if key not in thawed}
 
     def check(self, saved: Mapping[str, int], resized: bool) -> None:
+        """Raise `StateError` if the frozen weights differ from those that the checkpoint was trained over."""
         # After a resize, a rank holds another part of a sharded weight.
         keys = [key for key in saved if not (resized and is_dtensor(self._left_out.get(key)))]
         if differing := [key for key in keys if self._checksums.get(key) != saved[key]]:
@@ -54,15 +55,17 @@ class Adapters(torch.nn.Module):
             )
 
     def state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:  # type: ignore[override]
+        """The model's state dict, without the weights that are left out."""
         left_out = self.checksums()
         return {key: value for key, value in self.model.state_dict().items() if key not in left_out}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
+        """Load what was saved, and leave the other weights as the script has loaded them."""
         return self.model.load_state_dict(state_dict, strict=False)
 
 
 def _checksum(key: str, value: object) -> int:
-    """An offloaded weight has no values here, and a quantized one may be of a class that cannot be saved."""
+    """A weight's checksum; 0 if it is offloaded, or quantized in a class that cannot be saved."""
     try:
         return checksum(key, value) if isinstance(value, torch.Tensor) and not value.is_meta else 0
     except StateError:
@@ -85,7 +88,7 @@ def _not_from_files(model: torch.nn.Module, frozen: Mapping[str, Any]) -> set[st
 
 
 def _shapes(source: str) -> dict[str, list[int]]:
-    """From the headers of files that are on this machine."""
+    """The shapes of a pretrained model's weights, from the headers of those of its files that are on this machine."""
 
     def find(name: str) -> str | None:
         try:

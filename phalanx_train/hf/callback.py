@@ -27,6 +27,8 @@ _PROGRESS = "trainer"  # the name under which `TrainerProgress` is saved
 
 
 class _TrainerState(State):
+    """A `State` whose loop is Trainer's, which also resumes it."""
+
     _runs_own_loop = False
 
 
@@ -78,6 +80,7 @@ class PhalanxCallback(TrainerCallback):
         return self._folder.path if self._folder else None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Make the `State`, which restores the checkpoint if there is one, and commit between Trainer's steps."""
         if (current := session.current()) is None:
             return
         self._check_first_run()
@@ -100,10 +103,12 @@ class PhalanxCallback(TrainerCallback):
             self._resume(trainer, progress)
 
     def on_save(self, *_: Any, **__: Any) -> None:
+        """After a resume, delete the stand-in for the best checkpoint once there is a new best."""
         if self._saves:
             self._saves.tidy()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Bring the best score in line with the best checkpoint, and take the hooks off the Trainer."""
         if self._saves:
             self._saves.finish()
         self._hooks.close()
@@ -146,7 +151,7 @@ def _commit(trainer: Trainer, state: State) -> None:
 
 
 def _is_over(trainer: Trainer) -> bool:
-    """Left to itself, a resumed Trainer takes a step before it asks."""
+    """Whether training had ended at the checkpoint. A resumed Trainer would take a step before it asks that."""
     return trainer.state.global_step >= trainer.state.max_steps or any(
         each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
         for each in trainer.callback_handler.callbacks
@@ -171,6 +176,7 @@ def _check_supported(trainer: Trainer) -> None:
 
 
 def _objects_of(trainer: Trainer, progress: TrainerProgress, others: Mapping[str, Any]) -> dict[str, Any]:
+    """The objects for the `State`: the Trainer's own, and the user's `others`."""
     own = {
         "model": progress.adapters or trainer.model,
         "optimizer": trainer.optimizer,

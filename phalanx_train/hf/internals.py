@@ -19,7 +19,7 @@ _LATER_LOSS_TOTALS = ("_initial_global_step",)  # which transformers 5.17 lacks
 
 
 def calling_trainer() -> Trainer:
-    """Callbacks are not given their Trainer, though they need its scaler and its other callbacks."""
+    """The Trainer up the stack. A callback is not given it, though this one needs its scaler and its callbacks."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back
@@ -40,13 +40,17 @@ def loss_totals(trainer: Trainer) -> dict[str, Any]:
 
 
 def set_loss_totals(trainer: Trainer, saved: dict[str, Any]) -> None:
+    """Put back what `loss_totals` returned."""
     for name in saved.keys() & loss_totals(trainer).keys():
         setattr(trainer, name, saved[name].to(trainer.args.device) if name == "_tr_loss" else saved[name])
 
 
 @contextlib.contextmanager
 def loading_nothing_from(path: str, instead: Callable[[Trainer], None]) -> Iterator[None]:
-    """Keep every kind of Trainer from looking for weights in `path`. The one that will may not exist yet."""
+    """Have every subclass of Trainer call `instead`, and not look for weights in `path`.
+
+    The classes are patched, since the Trainer that will resume may not exist yet.
+    """
 
     def guard(load: Callable[..., None]) -> Callable[..., None]:
         def guarded(trainer: Trainer, resume_from_checkpoint: object, *args: Any, **kwargs: Any) -> None:
@@ -110,6 +114,8 @@ def resumed(trainer: Trainer, reinstate_random: Callable[[], None], earlier_seco
 
 
 def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    """Have the loop end without taking a step."""
+
     def stop(*_: Any, **__: Any) -> None:
         trainer.control.should_training_stop = True
 

@@ -14,6 +14,8 @@ from phalanx_train.hf.adapters import Adapters
 
 
 class TrainerProgress:
+    """The object in the `State` that holds a Trainer's own state, its callbacks' and its running totals."""
+
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None) -> None:
         """`saved` is the checkpoint's, so that a resume over other frozen weights stops before it changes anything."""
         model: Any = trainer.model
@@ -26,6 +28,7 @@ class TrainerProgress:
         self._began = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
+        """Trainer's state as JSON, the callbacks' attributes, the totals, the time so far and the world size."""
         return {
             "state": json.dumps(vars(self._trainer.state), default=_plain),
             "callbacks": {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()},
@@ -36,7 +39,7 @@ class TrainerProgress:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Trainer has already read its own state, from the resume folder."""
+        """Restore all but Trainer's own state, which it has already read from the resume folder."""
         self.earlier_seconds, self.saved_ranks = saved["seconds"], saved["ranks"]
         internals.set_loss_totals(self._trainer, saved["tallies"])
         for name, callback in self._callbacks().items():
@@ -54,5 +57,5 @@ class TrainerProgress:
 
 
 def _plain(value: Any) -> Any:
-    """Scripts log arrays, tensors and plots, which must not end the job."""
+    """A form of the value that JSON can hold. Scripts log arrays, tensors and plots, which must not end the job."""
     return value.tolist() if hasattr(value, "tolist") else repr(value)

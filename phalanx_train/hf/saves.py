@@ -19,10 +19,12 @@ _FOLDER = re.compile(rf"checkpoint-(\d+)({_KEPT})?")
 
 
 class Saves:
-    """In the lost steps, Trainer may have found a better model and deleted the one that the resumed state names.
+    """Keeps a resumed Trainer's best checkpoint on disk.
 
-    The repeated steps need not find it again. So the better one stands in until there is a new best, while the score
-    to beat stays as it was: a run that repeats itself then decides all as it did.
+    In the lost steps, Trainer may have found a better model and deleted the one that the resumed state names.
+
+    The repeated steps need not find it again. So the better one stands in until there is a new best, while the score to
+    beat stays as it was: a run that repeats itself then decides all as it did.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -30,7 +32,10 @@ class Saves:
         self._output = Path(trainer.args.output_dir or ".")
 
     def resume(self, saved: Mapping[str, Any]) -> None:
-        """Every rank calls this, with the `TrainerState` that was saved."""
+        """Delete half-written folders, and find a stand-in if the best one is gone.
+
+        Every rank calls this, with the `TrainerState` that was saved.
+        """
         trainer, named = self._trainer, saved.get("best_model_checkpoint")
         lost = Path(named) if named and not _is_whole(Path(named)) else None
         better = self._best_since(saved) if lost else None
@@ -53,7 +58,7 @@ class Saves:
             trainer.state.best_model_checkpoint = str(kept)
 
     def tidy(self) -> None:
-        """After a save, which may have been of a new best."""
+        """After a save, delete each stand-in that is no longer the best."""
         best = Path(self._trainer.state.best_model_checkpoint or "")
         if self._trainer.args.should_save and _FOLDER.fullmatch(best.name):
             for folder in self._folders():
@@ -61,6 +66,7 @@ class Saves:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def finish(self) -> None:
+        """If a stand-in is still the best at the end, give Trainer its score and step."""
         state = self._trainer.state
         if (best := state.best_model_checkpoint or "").endswith(_KEPT) and (its := _state(Path(best))):
             state.best_metric, state.best_global_step = its["best_metric"], its["best_global_step"]
@@ -70,7 +76,10 @@ class Saves:
         return {path: int(match[1]) for path, match in matches if match and path.is_dir()}
 
     def _best_since(self, saved: Mapping[str, Any]) -> Path | None:
-        """Of this run's, which are told from another's by the timings that their log begins with."""
+        """The best folder that this run wrote after the saved step.
+
+        Another run's folders are told apart by the timings that their log begins with.
+        """
         logged = _timings(saved)
         scores = {}
         for folder, step in self._folders().items():
@@ -82,13 +91,13 @@ class Saves:
 
 
 def _timings(state: Mapping[str, Any]) -> list[dict[str, float]]:
-    """Of each entry of the log. A runtime alone is rounded too coarsely to differ between two runs."""
+    """The timings in each entry of the log. A runtime alone is rounded too coarsely to differ between two runs."""
     kinds = "_runtime", "_per_second"
     return [{key: value for key, value in entry.items() if key.endswith(kinds)} for entry in state["log_history"]]
 
 
 def _state(folder: Path) -> Any:
-    """Trainer writes it last. None if it has not."""
+    """The `TrainerState` in a folder, which Trainer writes last; None if it has not."""
     try:
         return json.loads((folder / TRAINER_STATE_NAME).read_bytes())
     except (OSError, ValueError):

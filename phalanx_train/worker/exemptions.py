@@ -19,8 +19,10 @@ def untracked(obj: T) -> T:
 
 
 def is_untracked(obj: object) -> bool:
+    """Whether the script has given `obj` to `untracked`."""
     return id(obj) in _untracked
 
 
 def all_untracked() -> list[object]:
+    """The objects that the script has given to `untracked`."""
     return [each() if isinstance(each, weakref.ref) else each for each in list(_untracked.values())]

@@ -1,4 +1,4 @@
-"""A `State`'s dealings with the agent, under `phalanx-run`."""
+"""A `State`'s link to the agent under `phalanx-run`: it restores, and at each commit does what the agent asks."""
 
 import contextlib
 import copy
@@ -55,7 +55,7 @@ _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 @functools.cache
 def current() -> "Session | None":
-    """None outside `phalanx-run`."""
+    """This process's session; None outside `phalanx-run`."""
     return Session() if SOCKET_VARIABLE in os.environ else None
 
 
@@ -67,14 +67,16 @@ class WorkerIdentity:
         self.is_same_launch = False
 
     def capture(self) -> tuple[str, str]:
+        """The run's id, and this launch's."""
         return self.run_id, self._launch_id
 
     def reinstate(self, saved: tuple[str, str], resized: bool) -> None:
+        """Take over the saved run's id, and note whether this launch saved it."""
         self.run_id, self.is_same_launch = saved[0], saved[1] == self._launch_id
 
 
 class Session:
-    """There is one for each worker process."""
+    """A worker process's connection to its agent, and the parts that snapshot and restore its `State`."""
 
     def __init__(self) -> None:
         self._epoch = int(os.environ[EPOCH_VARIABLE])
@@ -173,13 +175,19 @@ class Session:
         return undo
 
     def step_was_set(self) -> None:
+        """Note that the script has set `state.step`."""
         if not self._stepped:  # the script has loaded weights of its own
             self._snapshotter.exempt_infinities()
 
     def check_unread(self, caller: FrameType) -> None:
+        """Refuse a script that has not asked where it is, if there is no source to tell that from."""
         self._checks.check_unread(caller)
 
     def commit(self, caller: FrameType, step: int, due: bool, forced: bool) -> None:
+        """Report the step to the agent, and take a snapshot if one is due or `forced`.
+
+        Raises `StaleEpochError` if the epoch is over. `caller` is the frame that called `State.commit`.
+        """
         page = self._page
         if page.over >= self._epoch:
             raise fence.stale(self._epoch)
@@ -201,7 +209,7 @@ class Session:
         self.schedule.watch()
 
     def end_loop(self, step: int) -> None:
-        """A framework's loop is over, and nothing has changed the state since."""
+        """Save the last step: a framework's loop is over, and nothing has changed the state since."""
         if self._last_step and self._stepped:
             self._last_step.save(step)
 
@@ -218,15 +226,18 @@ class Session:
         self._counters.snapshot_cost = self._snapshotter.cost + (self._page.effort if on_cpu else 0)
 
     def _halt(self) -> None:
-        """Until this worker is killed, unless the job stops first."""
+        """Wait until this worker is killed, unless the job stops first."""
         self._link.ask(Admit(halted=True), Granted)
 
     def _rewind_same_launch(self) -> Callable[[], None]:
-        """What a relaunched script does between its State and its first batch may be a setting that the user wants."""
+        """`rewind`, except in a relaunch.
+
+        What a relaunched script does between its State and its first batch may be a setting that the user wants.
+        """
         return self.rewind() if self.identity.is_same_launch else lambda: None
 
     def _report_state_errors(self) -> None:
-        """Have an uncaught `StateError` become the job's verdict, said once, and not a traceback on each rank."""
+        """Report an uncaught `StateError` to the agent, which shows it once, in place of each rank's traceback."""
         previous = sys.excepthook
 
         def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -39,6 +39,8 @@ class _DelayedHandler:
 
 
 class StopSignals:
+    """Installs the worker's handling of SIGTERM, and keeps track of the script's own signal handlers."""
+
     def __init__(self, page: ControlPage, has_cold_tier: bool) -> None:
         self._page = page
         self._has_cold_tier = has_cold_tier
@@ -62,7 +64,7 @@ class StopSignals:
                     self._page.note_handler(number)
 
     def _delay_handler(self) -> bool:
-        """Returns whether the script has a SIGTERM handler, and that is delayed."""
+        """Wrap the script's SIGTERM handler if there is a cold tier, and return whether a wrapped one is installed."""
         handler = signal.getsignal(signal.SIGTERM)
         is_scripts = not (self._is_installed() or isinstance(handler, _DelayedHandler))
         if self._has_cold_tier and is_scripts and callable(handler) and _is_main_thread():
@@ -77,7 +79,10 @@ class StopSignals:
             _die_unless_held(self._page)
 
     def _watch_from_thread(self) -> int:
-        """Python runs no handler while the main thread is in a collective. Returns the wakeup descriptor."""
+        """Handle SIGTERM in a thread too, and return the wakeup descriptor.
+
+        Python runs no handler while the main thread is in a collective.
+        """
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         if (earlier := signal.set_wakeup_fd(writer, warn_on_full_buffer=False)) != -1:  # an event loop's
@@ -93,7 +98,10 @@ class StopSignals:
         return writer
 
     def _reset_in_forks(self, wakeup: int) -> None:
-        """A fork must die when it is terminated, however soon that is; so the signal waits until it can."""
+        """Give each fork the default action for SIGTERM.
+
+        A fork must die when it is terminated, however soon that is, so the signal is blocked until the reset.
+        """
         masks = threading.local()
 
         def block() -> None:
@@ -117,6 +125,7 @@ def _is_main_thread() -> bool:
 
 
 def _is_held(page: ControlPage) -> bool:
+    """Whether the agent has got SIGTERM too and wants the worker to go on. It waits for the agent to say."""
     deadline = time.monotonic() + AGENT_TIMEOUT
     while page.sigterm == OPEN and time.monotonic() < deadline:
         time.sleep(0.01)
@@ -130,7 +139,10 @@ def _die_unless_held(page: ControlPage | None) -> None:
 
 
 def _protect_loader_workers(page: ControlPage, is_wanted: Callable[[], bool]) -> None:
-    """Those that start from now on treat SIGTERM as their worker does. So `terminate` must send another signal."""
+    """Have loader workers that start from now on treat SIGTERM as their worker does.
+
+    `terminate` must then end them with another signal.
+    """
     start, terminate = BaseProcess.start, Popen.terminate
     page_path = f"/proc/{os.getpid()}/fd/{page.fd}"  # a spawned process inherits no descriptor
 
@@ -156,7 +168,10 @@ def _protect_loader_workers(page: ControlPage, is_wanted: Callable[[], bool]) ->
 
 
 def _run_loader_worker(page_path: str, loop: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-    """torch gives SIGTERM a handler in C that exits with 0 if the parent sent it. That moves to `_LOADER_EXIT`."""
+    """Run a loader worker's loop with our SIGTERM handler.
+
+    torch gives SIGTERM a handler in C that exits with 0 if the parent sent it. That moves to `_LOADER_EXIT`.
+    """
 
     def on_sigterm(*_: object) -> None:
         page = None

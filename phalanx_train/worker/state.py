@@ -118,7 +118,7 @@ class State:
         current.commit(sys._getframe(1), self._step, due, snapshot)
 
     def _ask(self) -> None:
-        """The script asks where it is."""
+        """Note that the script has asked where it is, which it does at the top of a loop."""
         self._was_read = True
         if self._position.phases.is_awaited:
             self._position.phases.ask(sys._getframe(2))
@@ -132,6 +132,9 @@ class State:
 
 
 def _torchrun_id() -> str:
-    """torchrun makes a log folder with a random name for each launch on a node, and keeps it through restarts."""
+    """A run id outside `phalanx-run`: from the name of torchrun's log folder, or else random.
+
+    torchrun makes that folder with a random name for each launch on a node, and keeps it through restarts.
+    """
     folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
     return hashlib.sha256(os.fsencode(folders[2])).hexdigest()[:16] if len(folders) > 3 else secrets.token_hex(8)

@@ -10,11 +10,14 @@ from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.exemptions import is_untracked
 
 _SMALL_ELEMENTS = 1 << 16  # up to this size a copy is kept to compare with, since a write through `.data` is not seen
-_MOST_ELEMENTS = 1 << 22  # of one that began as None. A larger one is an activation that is kept to be looked at
+_MOST_ELEMENTS = 1 << 22  # for an attribute that began as None. A larger tensor is an activation kept for inspection
 
 
 class ModuleAttributes:
-    """A part of the checkpoint: those that have changed since the State was made. They are in no state dict."""
+    """The checkpoint's part for the tensor attributes that have changed since the State was made.
+
+    They are in no state dict.
+    """
 
     def __init__(self, held: Iterable[object]) -> None:
         self._initial: dict[str, tuple[dict[str, Any], str, torch.Tensor | None, object, torch.Tensor | None]] = {}
@@ -30,7 +33,7 @@ class ModuleAttributes:
         self._changed: set[str] = set()
 
     def capture(self) -> dict[str, tuple[torch.Tensor | None, bool]]:
-        """Each one's value, and whether it is still the first object, to which other code may refer."""
+        """Each changed attribute's value, and whether it is still the first object, to which other code may refer."""
         saved = {}
         for key, (attributes, name, first, first_version, copy) in self._initial.items():
             value: Any = attributes.get(name)
@@ -47,6 +50,7 @@ class ModuleAttributes:
 
     @torch.no_grad()
     def reinstate(self, saved: dict[str, tuple[torch.Tensor | None, bool]], resized: bool) -> None:
+        """Put the saved values back, in place where they were changed in place."""
         for key, (value, in_place) in saved.items():
             if key not in self._initial:
                 raise StateError(f"the checkpoint does not match the script: it has no tensor {key.partition('.')[2]}")
@@ -58,7 +62,7 @@ class ModuleAttributes:
 
 
 def _is_data(value: object) -> bool:
-    """One that has a gradient is computed again at each step."""
+    """Whether it is a plain tensor to save. One that has a gradient is computed again at each step."""
     return type(value) is torch.Tensor and not (value.requires_grad or value.is_meta or value.is_inference())
 
 

@@ -15,13 +15,14 @@ _GIVEN_AGAIN = (torch.distributed.ProcessGroup, torch.nn.Module, torch.optim.Opt
 
 
 class CommHooks:
-    """A part of the checkpoint. It is restored after DDP's replay, which runs the hooks."""
+    """The checkpoint's part for the hooks' state. It is restored after DDP's replay, which runs the hooks."""
 
     def __init__(self, wrappers: list[Wrapper]) -> None:
         self._wrappers = wrappers
         self._early = self._holders()
 
     def capture(self) -> list[dict[str, Any]]:
+        """The fields of each hook's state. Refuses a hook with state that was registered after the State was made."""
         holders = self._holders()
         if late := [each for each in holders if all(each is not early for early in self._early)]:
             raise StateError(
@@ -32,6 +33,7 @@ class CommHooks:
         return [{name: _plain(value) for name, value in _fields(holder).items()} for holder in holders]
 
     def reinstate(self, saved: list[dict[str, Any]], resized: bool) -> None:
+        """Give each hook's state the saved fields, and no others."""
         for holder, fields in zip(self._holders(), saved, strict=False):
             live = _fields(holder)
             for name in live.keys() - fields.keys():

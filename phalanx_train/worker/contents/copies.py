@@ -27,6 +27,7 @@ class UnsavedWeights:
         self._grads = {address(each.grad) for each in weights if each.grad is not None}
 
     def of(self, owner: object) -> list[torch.Tensor]:
+        """The tensors of a module, or of a copy of the weights such as an EMA, that the State does not save."""
         tensors = _lasting_tensors(owner) if isinstance(owner, torch.nn.Module) else self._copies_in(owner)
         located = ((each, address(each)) for each in tensors if not is_untracked(each))
         return [each for each, at in located if at and at not in self.saved and at not in self._grads]
@@ -67,19 +68,23 @@ class ModuleCopies:
         self._changed: set[str] = set()
 
     def covers(self, module: object) -> bool:
+        """Whether this part would save the module if it changed."""
         return any(module is each for each, _ in self._by_name.values())
 
     def changed(self) -> set[str]:
+        """The names of the modules that have changed, going by a sample of their elements."""
         for name in self._by_name.keys() - self._changed:
             if not is_untracked(self._by_name[name][0]) and differs(sample(self._tensors(name)), self._samples[name]):
                 self._changed.add(name)
         return self._changed
 
     def capture(self) -> dict[str, list[torch.Tensor]]:
+        """The tensors of each module that has changed, by its variable's name."""
         return {name: [local(each) for each in self._tensors(name)] for name in sorted(self.changed())}
 
     @torch.no_grad()
     def reinstate(self, saved: dict[str, list[torch.Tensor]], resized: bool) -> None:
+        """Copy the saved tensors into the modules of those names."""
         for name, tensors in saved.items():
             live = [local(each) for each in self._tensors(name)] if name in self._by_name else []
             if [each.shape for each in live] != [each.shape for each in tensors]:
@@ -97,7 +102,7 @@ class ModuleCopies:
 
 
 def differs(one: Sample, other: Sample) -> bool:
-    """A cast to another dtype is no change."""
+    """Whether two samples of the same tensors differ. A cast to another dtype is no change."""
     return any(a[0] == b[0] and a != b for a, b in zip(one, other, strict=False))
 
 
@@ -117,7 +122,7 @@ def _lasting_tensors(root: torch.nn.Module) -> list[torch.Tensor]:
 
 @torch.no_grad()
 def sample(tensors: list[torch.Tensor]) -> Sample:
-    """A few elements of a few of them. A version counter would miss a write through `.data`."""
+    """A few elements of a few of the tensors, to see a change by. A version counter would miss a write to `.data`."""
     taken = []
     for tensor in tensors[:: max(len(tensors) // _SAMPLED_TENSORS, 1)] + tensors[-1:]:
         if type(part := local(tensor).detach()) is torch.Tensor and not part.is_quantized:

@@ -25,6 +25,7 @@ class _Steps:
         self._used: list[tuple[weakref.ref[torch.Tensor], int]] = []
 
     def note(self) -> None:
+        """Record which gradients the step that has just ended used."""
         self.count += 1
         grads = self._grads()
         if not grads:
@@ -73,11 +74,13 @@ class Gradients:
         return self._stepped
 
     def commit(self) -> None:
+        """Note, at a commit, whether the script is accumulating gradients."""
         versions = [version_of(each) for each in self._samples]  # a compiled step runs no hook
         self.accumulating = bool(self._steps) and not self._stepped and versions == self._versions
         self._stepped, self._versions = False, versions
 
     def capture(self) -> dict[int, torch.Tensor]:
+        """The gradients that a later step will use, by the index of their weight."""
         spent = {
             id(each)
             for steps in self._steps.values()
@@ -91,6 +94,7 @@ class Gradients:
         }
 
     def reinstate(self, saved: dict[int, torch.Tensor], resized: bool) -> None:
+        """Give the weights their saved gradients."""
         weights = self._weights()
         for index, grad in saved.items():
             if not is_dtensor(weights[index]):

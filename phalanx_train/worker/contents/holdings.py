@@ -23,6 +23,7 @@ _MAX_ITEMS = 100_000  # a longer collection is data
 
 
 def is_stateful(value: object) -> bool:
+    """Whether it is an object with `state_dict` and `load_state_dict`."""
     kind = type(value)
     if isinstance(value, type) or (isinstance(value, Mapping | Sequence) and not hasattr(kind, "state_dict")):
         return False  # a configuration may answer for any attribute
@@ -30,7 +31,7 @@ def is_stateful(value: object) -> bool:
 
 
 def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
-    """Nothing, unless it is a dict, a list or a tuple."""
+    """The keys and items of a dict, a list or a tuple; nothing for any other value."""
     if isinstance(container, dict):
         return container.items()
     return enumerate(container) if isinstance(container, list | tuple) else ()
@@ -48,7 +49,7 @@ def members(container: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[
 
 
 def is_value(item: object) -> bool:
-    """Whether it is its own state."""
+    """Whether it is saved as it is: it neither is nor holds a generator or an object with a state dict."""
     return type(item) in SCALARS or all(isinstance(each, torch.Tensor) or is_code(each) for _, each in members([item]))
 
 
@@ -62,7 +63,7 @@ def places(container: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[A
 
 
 def at(state: Any, keys: Iterable[Any]) -> Any:
-    """What the keys lead to, or None."""
+    """The value that the keys lead to in nested containers; None if there is none."""
     for key in keys:
         if isinstance(state, dict):
             state = state.get(key)
@@ -72,6 +73,7 @@ def at(state: Any, keys: Iterable[Any]) -> Any:
 
 
 def label(keys: Iterable[object]) -> str:
+    """The keys as a path, such as `models/0`."""
     return "/".join(map(str, keys))
 
 

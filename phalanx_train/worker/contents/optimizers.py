@@ -11,25 +11,25 @@ from phalanx_train.compat.modules import map_leaves, takes_load_hooks
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """Accelerate's wrapper passes everything on to the real one."""
+    """The real optimizer, inside accelerate's wrapper if there is one."""
     inner = vars(optimizer).get("optimizer")
     return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
-    """Of an optimizer, its parameters; of its state dict, their keys."""
+    """The parameters of an optimizer; or, given its state dict, their keys."""
     groups = optimizer.get("param_groups", ()) if isinstance(optimizer, dict) else optimizer.param_groups
     return [parameter for group in groups for parameter in group.get("params", ())]
 
 
 def is_zero(value: object) -> bool:
-    """Importing that class is slow, so it is known by its name."""
+    """Whether it is a ZeroRedundancyOptimizer. Importing that class is slow, so it is known by its name."""
     kinds = type(unwrapped(value)).__mro__ if isinstance(value, Optimizer) else ()
     return any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in kinds)
 
 
 def zero_state(optimizer: Optimizer) -> dict[str, Any]:
-    """An ordinary state dict, with state for this rank's parameters only."""
+    """A ZeroRedundancyOptimizer's state as an ordinary state dict, for this rank's parameters only."""
     zero: Any = unwrapped(optimizer)
     state, local = Optimizer.state_dict(zero), zero.optim.state
     return state | {"state": {index: local[each] for index, each in enumerate(parameters_of(zero)) if each in local}}
@@ -43,6 +43,7 @@ def zero_share(optimizer: Optimizer) -> set[int]:
 
 
 def load_zero(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Load what `zero_state` returned."""
     zero: Any = unwrapped(optimizer)
     with uncast([zero]):
         Optimizer.load_state_dict(zero, state)
@@ -89,7 +90,7 @@ def uncast(objects: Iterable[object]) -> Iterator[None]:
 
 
 def _moved(state: Any, parameter: torch.Tensor, group: dict[str, Any]) -> Any:
-    """To the devices that torch would choose."""
+    """A parameter's optimizer state, on the devices that torch would choose."""
     if parameter.is_cpu or not isinstance(state, dict):
         return state
     moved = map_leaves(torch.Tensor, lambda tensor: tensor.to(parameter.device), state)

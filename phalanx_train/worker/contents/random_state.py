@@ -14,13 +14,17 @@ _own = 0  # the number of the GPU that this rank trains on
 
 
 def set_own_device(device: torch.device) -> None:
-    """CUDA's generators are saved counting from this one, since the rank may resume on a GPU with another number."""
+    """Note the GPU that this rank trains on.
+
+    CUDA's generators are saved counting from this one, since the rank may resume on a GPU with another number.
+    """
     global _own
     if device.type == "cuda":
         _own = torch.cuda.current_device() if device.index is None else device.index
 
 
 def capture() -> dict[str, Any]:
+    """The states of the global generators."""
     state = {
         "python": of(random),
         "numpy": np.random.get_state(legacy=False),
@@ -34,6 +38,7 @@ def capture() -> dict[str, Any]:
 
 
 def reinstate(state: dict[str, Any]) -> None:
+    """Give the global generators the states that `capture` returned."""
     put(random, state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -53,7 +58,7 @@ def by_device(
 
 
 def _likely_own(states: Sequence[torch.Tensor], own: int) -> int:
-    """The same number if that generator has been drawn on; or else the one that has been drawn on most."""
+    """Guess the rank's own generator: that of the same number if it was drawn on, or else the one drawn on most."""
     offsets = [int.from_bytes(bytes(state[-8:].tolist()), "little") for state in states]  # a state is a seed, and this
     if own < len(states) and (offsets[own] or not any(offsets)):
         return own
@@ -61,6 +66,7 @@ def _likely_own(states: Sequence[torch.Tensor], own: int) -> int:
 
 
 def of(generator: Any) -> Any:
+    """The state of a generator of Python, NumPy or torch."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, np.random.Generator):  # `spawn` draws on the count of children, not on the state
@@ -72,6 +78,7 @@ def of(generator: Any) -> Any:
 
 
 def put(generator: Any, state: Any) -> None:
+    """Give a generator the state that `of` returned."""
     if isinstance(generator, torch.Generator | np.random.RandomState):
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator):
@@ -98,9 +105,11 @@ class Generators:
         }
 
     def capture(self) -> dict[str, Any]:
+        """Each generator's state, by its variable's name."""
         return {name: of(each) for name, each in self._by_name.items()}
 
     def reinstate(self, saved: dict[str, Any], resized: bool) -> None:
+        """Give the generators their saved states, unless the world size has changed."""
         if not resized:  # or else two ranks might come to draw alike
             for name in saved.keys() & self._by_name.keys():
                 put(self._by_name[name], saved[name])

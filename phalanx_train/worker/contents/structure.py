@@ -46,6 +46,8 @@ class _Slot(NamedTuple):
 
 
 class Structure:
+    """Remembers the form of the State's objects as they were made, to record changes to it and to repeat them."""
+
     def __init__(self, objects: Mapping[str, Any], holders: Mapping[str, Any]) -> None:
         self._objects = objects
         found = dict(members(objects))
@@ -76,7 +78,7 @@ class Structure:
         ]
 
     def capture(self) -> dict[str, Any]:
-        """Refuses a change that `rebuild` could not make."""
+        """A record of the changes since the State was made. Refuses a change that `rebuild` could not make."""
         record: dict[str, Any] = {
             key: {} for key in ("dropped", "training", "numbers", "slots", "requires_grad", "unlisted")
         }
@@ -140,6 +142,7 @@ class Structure:
                 yield dict(_tensors(modules[path]))[name], change["value"]
 
     def set_requires_grad(self, record: Mapping[str, Any]) -> None:
+        """Freeze and unfreeze the tensors as the record says."""
         modules = dict(self._walk()) if record["requires_grad"] else {}
         for (path, name), flag in record["requires_grad"].items():
             dict(_tensors(_module(modules, path)))[name].requires_grad_(flag)
@@ -163,7 +166,7 @@ class Structure:
             yield from root.named_modules(seen, path)
 
     def _capture_members(self) -> list[tuple[Any, ...]]:
-        """Returns where the dicts and lists have tensors that require a gradient."""
+        """Refuse a changed kind of member, and return the keys of the leaf tensors that require a gradient."""
         found = dict(members(self._objects))
         for keys, each in found.items():
             if not isinstance(each, torch.Tensor) and self._kinds.get(keys) != _kind(each):
@@ -226,7 +229,10 @@ class Structure:
                 record["slots"][path, name] = {"kind": "none" if is_none else "gone", "was": initial[name].form}
 
     def _note_origins(self, slots: Mapping[tuple[str, str], dict[str, Any]]) -> None:
-        """Which object each one is: that of a slot as of the State, or a new one, which several may share."""
+        """Note which object each changed slot holds.
+
+        It is that of a slot as of the State, or a new one, which several slots may share.
+        """
         known = self._slots.items() if slots else ()
         origins: dict[int, object] = {id(s.tensor): (path, name) for path, own in known for name, s in own.items()}
         for serial, change in enumerate(slots.values()):
@@ -234,7 +240,7 @@ class Structure:
                 change["origin"] = origins.setdefault(id(change["value"]), serial)
 
     def _capture_groups(self, path: str, modules: Mapping[str, nn.Module]) -> list[list[object]]:
-        """Each parameter by its slot, or else by its index in the optimizer as of the State."""
+        """An optimizer's groups, with each parameter named by its slot, or else by its index as of the State."""
         optimizer, initial = self._optimizers[path]
         names: dict[int, object] = {id(each): index for index, each in enumerate(chain.from_iterable(initial))}
         names |= {id(each): (owner, name) for owner, module in modules.items() for name, each in _tensors(module)}
@@ -296,6 +302,7 @@ class Structure:
 
 
 def mismatch(detail: str) -> StateError:
+    """The error for a checkpoint that does not match the script."""
     return StateError(f"the checkpoint does not match the script: {detail}")
 
 
@@ -304,10 +311,10 @@ def _cannot(change: str, advice: str) -> StateError:
 
 
 def _changed_numbers(module: nn.Module, initial: Mapping[str, Any]) -> dict[str, Any]:
-    """Of its public attributes, such as a dropout's `p` or a count of calls.
+    """The numbers that have changed in a module's public attributes, such as a dropout's `p` or a count of calls.
 
-    Where one that is no number has changed too, an int or a bool may describe that, as the length of a cache does.
-    It is then left out, so that the module builds both again.
+    Where an attribute that is no number has changed too, an int or a bool may describe that, as the length of a cache
+    does. It is then left out, so that the module builds both again.
     """
     if type(module).__module__.startswith(("torch.nn.parallel.", "torch._dynamo.")):
         return {}
@@ -362,7 +369,7 @@ def _form(tensor: torch.Tensor) -> Form:
 
 
 def _classes(module: nn.Module) -> tuple[object, ...]:
-    """A lazy module changes its own."""
+    """The classes that a module may have: its own, and the one that it changes to if it is lazy."""
     return type(module), getattr(type(module), "cls_to_become", None)
 
 

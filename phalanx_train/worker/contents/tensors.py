@@ -13,6 +13,7 @@ from phalanx_train.shards.kinds import tensor_parts
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor or parameter, and no subclass."""
     return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
 
 
@@ -28,7 +29,7 @@ def data_pointer(value: object) -> int:
 
 
 def version(tensor: torch.Tensor) -> object:
-    """It changes with each write that autograd would see."""
+    """A value that changes with each write to the tensor that autograd would see."""
     return None if is_lazy(tensor) or tensor.is_inference() else (version_of(tensor), version_of(local(tensor)))
 
 
@@ -61,7 +62,10 @@ def has_default_state_dict(module: nn.Module) -> bool:
 
 
 def load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
-    """`load_state_dict` takes time that is quadratic in a module's children, so it is called only where it matters."""
+    """Load a module's state dict.
+
+    `load_state_dict` takes time that is quadratic in a module's children, so it is called only where it matters.
+    """
     live = module.state_dict(keep_vars=True) if has_default_state_dict(module) else None
     if live is None or live.keys() != state.keys() or not all(_fits(live[key], state[key]) for key in live):
         module.load_state_dict(state)

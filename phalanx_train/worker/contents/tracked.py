@@ -36,13 +36,19 @@ _CONTAINERS = (np.ndarray, deque, set)  # besides dicts and lists
 class Part(Protocol):
     """State that Phalanx keeps for itself, such as the position in the data."""
 
-    def capture(self) -> Any: ...
+    def capture(self) -> Any:
+        """What to save, as tensors, containers and plain values."""
 
     def reinstate(self, saved: Any, resized: bool) -> None:
-        """Called once the script's objects are restored; not at all if an older checkpoint lacks this part."""
+        """Take back what `capture` returned, once the script's objects are restored.
+
+        It is not called if an older checkpoint lacks this part.
+        """
 
 
 class TrackedObjects:
+    """The objects that were given to a `State`, what they hold, and the parts that are saved with them."""
+
     @uncollected()
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = objects
@@ -83,6 +89,7 @@ class TrackedObjects:
 
     @uncollected()
     def capture(self, step: int) -> dict[str, Any]:
+        """The whole state of this rank at `step`, as nested containers that share its tensors."""
         state = {  # `keep_vars` spares a new tensor for each parameter
             name: each.state_dict(keep_vars=True) if name in self._default_modules else state_of(each)
             for name, each in self.objects.items()
@@ -210,14 +217,14 @@ def _overwritten(live: Any, saved: Any) -> Any:
 
 
 def buffers_in(state: Mapping[str, object], module: torch.nn.Module) -> set[str]:
-    """The keys of its buffers, which wrappers may have renamed."""
+    """The keys of the module's buffers in its state dict, where wrappers may have renamed them."""
     named = dict(module.named_buffers(remove_duplicate=False))
     addresses = set(map(data_pointer, named.values())) - {0}
     return {key for key, value in state.items() if key in named or data_pointer(value) in addresses}
 
 
 def _ties(module: torch.nn.Module) -> dict[str, str]:
-    """For each further name of a parameter: its first."""
+    """For each further name of a tied parameter, its first name."""
     firsts = {id(parameter): key for key, parameter in module.named_parameters()}
     names = ((key, firsts[id(parameter)]) for key, parameter in module.named_parameters(remove_duplicate=False))
     return {key: first for key, first in names if key != first}

@@ -40,6 +40,7 @@ class Variables:
         return True
 
     def capture(self) -> dict[tuple[str, str], tuple[Any, bool]]:
+        """Each kept variable's value, and whether it is restored in place."""
         return {
             (place, name): (self._values(place)[name], in_place)
             for (place, name), in_place in self._kept.items()
@@ -48,6 +49,7 @@ class Variables:
 
     @torch.no_grad()
     def reinstate(self, saved: dict[tuple[str, str], tuple[Any, bool]], resized: bool) -> None:
+        """Give the variables their saved values, and go on saving them."""
         for (place, name), (value, in_place) in saved.items():
             if name in self._names.get(place, ()):  # or else the script has been edited, and has no use for it
                 values = self._values(place)

@@ -34,7 +34,7 @@ def weights_of(held: Iterable[object]) -> list[torch.Tensor]:
 
 
 def trained_addresses(held: list[object]) -> set[object]:
-    """Those of the weights, their gradients and the optimizers' state."""
+    """The addresses of the weights, their gradients and the optimizers' state."""
     weights = weights_of(held)
     states = (state for each in held if isinstance(each, torch.optim.Optimizer) for state in each.state.values())
     others = (*(each.grad for each in weights), *(each for state in states for each in state.values()))
@@ -51,6 +51,7 @@ def tensors_in(held: Iterable[object]) -> Iterator[torch.Tensor]:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has no NaN and no infinity."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     if tensor.itemsize == 1:  # float8 has no sum
@@ -60,9 +61,10 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def not_finite(weights: Iterable[torch.Tensor]) -> set[int]:
-    """Their ids."""
+    """The ids of the weights that have a NaN or an infinity."""
     return {id(each) for each in weights if address(each) and not is_finite(local(each).detach())}
 
 
 def first_not_finite(tensors: Mapping[str, torch.Tensor]) -> str | None:
+    """The path of the first tensor that has a NaN or an infinity; None if all are finite."""
     return next((path for path, tensor in tensors.items() if not is_finite(tensor)), None)

@@ -23,6 +23,7 @@ _TIMED = {"phalanx_train.hf.progress": ("seconds", "state")}
 
 @torch.no_grad()
 def digest(objects: Mapping[str, Any]) -> Digests:
+    """A digest of each entry of the objects' state and of the global random generators, by path."""
     generators = random_state.capture()
     digests: Digests = {}
     for name, each in objects.items():
@@ -48,7 +49,7 @@ def _entries(path: str, value: Any, depth: int) -> Iterator[tuple[str, int | str
 
 
 def checksum(path: str, value: Any) -> int:
-    """It refuses what a snapshot would refuse, in the same words."""
+    """A checksum of the value's bits. It refuses what a snapshot would refuse, with the same message."""
     tensors, rest = flatten({path: value})
     total = xxhash.xxh3_64(rest)
     for name, tensor in tensors.items():

@@ -1,6 +1,6 @@
-"""A worker's side of `phalanx drill`: it leaves a trail of digests, and waits at each commit for the drill's word.
+"""A worker's side of `phalanx drill`: it logs a digest of each step, and waits at each commit for the drill's order.
 
-The drill reads this module too, so it imports no torch.
+The drill imports this module too, so it imports no torch.
 """
 
 import atexit
@@ -33,7 +33,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Opened(Struct, tag=True):
-    """Answered with the path of the worker's trail."""
+    """A worker has made its `State`. The drill answers with the path of its trail: the file for its digests."""
 
     epoch: int
     rank: int
@@ -41,7 +41,7 @@ class Opened(Struct, tag=True):
 
 
 class Committed(Struct, tag=True):
-    """Answered with an `DrillOrder`, when the worker may go on."""
+    """A worker has committed a step. The drill answers with a `DrillOrder` when the worker may go on."""
 
     step: int
     at: float  # on the machine's monotonic clock
@@ -55,23 +55,29 @@ class Reached(Struct, tag=True):
 
 
 class Stop(StrEnum):
-    """A place between two commits."""
+    """A place between two commits at which the drill can kill a worker."""
 
     FIRST_WORK = "first work"  # before the first forward pass or written file, as of an evaluation or a save
     SECOND_BACKWARD = "second backward"
 
 
 class DrillOrder(Struct):
+    """The drill's answer to a commit: whether to take a snapshot, and where to stop before the next commit."""
+
     snapshot: bool = False
     stop: Stop | None = None
 
 
 class Footprint(NamedTuple):
+    """One record of a trail: the digests of a rank's state at a step."""
+
     step: int | None  # None as the worker exits
     digests: Digests
 
 
 class DrillHook:
+    """A worker's connection to the drill. It writes the trail, and the list of files that the script writes."""
+
     def __init__(self, step: int, digest: Callable[[], Digests]) -> None:
         self._digest = digest
         self._pid = os.getpid()
@@ -92,9 +98,10 @@ class DrillHook:
         atexit.register(self._on_exit)
 
     def commit(self, step: int, *, ends_pass: bool, accumulating: bool) -> bool:
-        """Whether a snapshot of this step is due, as if by the cadence. All ranks get the same answer.
+        """Record the step's digests, wait for the drill, and return whether a snapshot is due.
 
-        Every step is digested, since none is known to be the last, and the first that differs says the most.
+        All ranks get the same answer. Every step is digested, since none is known to be the last, and the first that
+        differs says the most.
         """
         at, self._stop = time.monotonic(), None
         self._remove_forward_hook()
@@ -123,7 +130,10 @@ class DrillHook:
             self._ask(Reached())
 
     def _on_exit(self) -> None:
-        """The script may have changed its weights since, or have taken apart what `state_dict` needs."""
+        """Record the state at exit, as the script may have changed its weights since its last commit.
+
+        That may fail, since it may have taken apart what `state_dict` needs.
+        """
         if os.getpid() == self._pid and not hasattr(sys, "last_value"):  # or else it is dying of an exception
             with contextlib.suppress(Exception):
                 self._record(None)
@@ -141,7 +151,7 @@ class DrillHook:
 
 
 def read_trail(path: Path) -> Iterator[Footprint]:
-    """A worker that was killed may have left half a record at the end."""
+    """The records of a trail, but for half of one that a killed worker may have left at the end."""
     paths: list[str] = []
     with path.open("rb") as trail:
         size = path.stat().st_size

@@ -1,4 +1,4 @@
-"""What a worker under `phalanx drill` does between its commits: the files that it writes, and its passes."""
+"""Tells `phalanx drill` what a worker does between commits: the files it writes, its forward and backward passes."""
 
 import contextlib
 import functools

@@ -15,6 +15,8 @@ from phalanx_train.ipc.control import SLOTS, WorkerCounters
 
 
 class Arrivals:
+    """Marks each collective in the control page until the GPU's stream reaches it."""
+
     def __init__(self, counters: WorkerCounters) -> None:
         self._counters = counters
         self._slots = counters.slots
@@ -23,10 +25,10 @@ class Arrivals:
         self._is_refused = False
 
     def expect(self, gpu: int) -> None:
-        """Call before a collective is counted."""
+        """Mark the collective that is about to be issued on this GPU. Call it before the collective is counted."""
         self._counters.runs_ahead = True
         slots, turn = self._slots, next(self._turns)
-        if self._is_refused or slots[2 * turn]:  # the older mark says more
+        if self._is_refused or slots[2 * turn]:  # keep the older mark, which the GPU has still to reach
             return
         step, issued = self._counters.last_issued
         slots[2 * turn + 1], slots[2 * turn] = step & 0xFFFFFFFF, issued % 0xFFFFFFFF + 1
@@ -43,7 +45,10 @@ class Arrivals:
 
 
 def gpu_of(arguments: Sequence[Any]) -> int | None:
-    """Of a `c10d` operator. Its first arguments are tensors or nested lists of them, which may be empty."""
+    """The GPU that a `c10d` operator's tensors are on; None if they are on none.
+
+    Its first arguments are tensors or nested lists of them, which may be empty.
+    """
     if torch.cuda.is_initialized():
         for argument in arguments[:2]:
             while isinstance(argument, list) and argument:

@@ -30,7 +30,7 @@ class _Timeouts:
         self._can_read = not features.GROUP_TIMEOUTS.missing
 
     def refresh(self, own: float = 0.0) -> None:
-        """`own` is the timeout of the collective that is about to be issued, if it has one."""
+        """Publish the timeout if it may have changed. `own` is that of the next collective, if it has its own."""
         if self._can_read and (own or groups.count() != self._groups or time.monotonic() >= self._due):
             self._groups, self._due = groups.count(), 0.0 if own else time.monotonic() + _TIMEOUTS_INTERVAL
             self._counters.timeout = own or groups.shortest_timeout()
@@ -42,10 +42,12 @@ _stopwatch: Stopwatch | None = None
 
 
 def stale(epoch: int) -> StaleEpochError:
+    """The error for a worker whose epoch is over."""
     return StaleEpochError(f"RRP epoch {epoch} is over, and the job goes on without this worker")
 
 
 def collectives() -> list[str]:
+    """The names of the `c10d` operators that are fenced."""
     return [name for name in dispatcher.c10d_operators() if name not in _NOT_COLLECTIVES]
 
 
@@ -67,6 +69,7 @@ def arm(page: ControlPage, epoch: int, local_rank: int) -> None:
 
 
 def time_with(stopwatch: Stopwatch) -> None:
+    """From now on, tell the stopwatch of each collective while it is running."""
     global _stopwatch
     _stopwatch = stopwatch
 

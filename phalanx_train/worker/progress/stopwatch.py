@@ -20,7 +20,7 @@ _SAMPLES = 7  # of which the median counts, so that an evaluation or a save does
 
 
 class _HostMoment:
-    """As much of a CUDA event as is used here."""
+    """A reading of the host's clock, with the methods of a CUDA event that are used here."""
 
     def __init__(self) -> None:
         self.at = time.perf_counter()
@@ -33,9 +33,10 @@ class _HostMoment:
 
 
 class Stopwatch:
-    """On a GPU the host runs ahead, so moments are events on the stream, read once they have passed.
+    """Times a step and its collectives, and publishes the median time outside them.
 
-    The script need not have made its GPU the current one. At any error the measuring ends, and training goes on.
+    On a GPU the host runs ahead, so times are events on the stream, read once they have passed. The script need not
+    have made its GPU the current one. At any error the measuring ends, and training goes on.
     """
 
     def __init__(self, counters: WorkerCounters, device: torch.device) -> None:
@@ -48,6 +49,7 @@ class Stopwatch:
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
 
     def begin_step(self) -> None:
+        """Start to time the next step, if a measurement is due and the last has been read."""
         self._steps += 1
         if self._steps > _WARM_UP and time.monotonic() >= self._due:
             with self._or_give_up():
@@ -56,11 +58,13 @@ class Stopwatch:
                     self._spans, self.running = [[self._now()]], True
 
     def end_step(self) -> None:
+        """Stop timing the step."""
         if self.running:
             self.running = False
             self._end(self._spans[0])
 
     def begin_collective(self) -> list[Any] | None:
+        """Start a collective's span, to be given to `follow`; None if this step is not being timed."""
         if len(self._spans) > _MAX_SPANS:  # this is no step, but whatever follows the last
             self._spans, self.running = [], False
         with self._or_give_up():
@@ -94,7 +98,7 @@ class Stopwatch:
             self._counters.outside = 0
 
     def _read(self) -> bool:
-        """Take in the last step that was measured, and say whether that is done with."""
+        """Add the last measured step to the samples. False if its events have not all passed yet."""
         if not self._spans:
             return True
         if not all(moment.query() for span in self._spans for moment in span):

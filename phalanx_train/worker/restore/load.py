@@ -31,7 +31,7 @@ _LARGEST = 32 << 20  # glibc keeps nothing larger on the heap
 
 @uncollected()
 def restore(tracked: TrackedObjects, saved: CheckpointReader) -> int:
-    """Return the checkpoint's step. Every rank calls this, and it checks before it changes any value."""
+    """Load the checkpoint, and return its step. Every rank calls this, and it checks before it changes any value."""
     home, metadata = saved.home, saved.home.layout.tensors
     with room_for_a_step(tracked.optimizers.values()):
         targets = Targets(tracked, home, saved.resized)
@@ -104,7 +104,10 @@ def _resplit(
 
 
 def _check_replicas(targets: Targets, saved: CheckpointReader) -> None:
-    """Of weights that the script has split by hand, one part would be loaded as if it were all."""
+    """Refuse a resize if the weights differ between data-parallel ranks.
+
+    Of weights that the script has split by hand, one part would be loaded as if it were all.
+    """
     if found := dispute(targets.parameters, saved.home, saved.peers[::-1], saved, saved.stage_size):
         raise mismatch(
             f"{found[0]} differs between data-parallel ranks, so it loads only at the world size that "

@@ -29,20 +29,22 @@ class Overrides:
     """
 
     def __init__(self, tracked: TrackedObjects) -> None:
-        """Before the restore."""
+        """Note the settings that the script asks for. It must be made before the restore."""
         self._tracked = tracked
         self._asked = settings_of(tracked)
         self._first = json.dumps(self._asked)  # as text, which costs a snapshot less than a dict
         self._is_recorded = False
 
     def capture(self) -> str:
+        """The settings with which the run began, as JSON."""
         return self._first
 
     def reinstate(self, saved: str, resized: bool) -> None:
+        """Take over the settings with which the saved run began."""
         self._first, self._is_recorded = saved, True
 
     def report(self) -> None:
-        """After the restore of another launch's checkpoint."""
+        """Warn, on rank 0, of each setting that another launch's checkpoint has just overridden."""
         now = settings_of(self._tracked)
         if not self._is_recorded:  # by release 0.2, so only an optimizer's settings can be told from its state
             groups = tuple(f"{name}.param_groups" for name in self._tracked.optimizers)

@@ -25,14 +25,19 @@ class Phases:
         self._undo: Callable[[], None] | None = None
 
     def capture(self) -> tuple[list[int], list[int], bool]:
+        """The lines of the loop that is under way and of its callers, and whether another loop came before it."""
         return self._header, self._callers, self._is_later
 
     def reinstate(self, saved: tuple[list[int], list[int], bool]) -> None:
+        """Wait for the script to come to the loop that was under way."""
         self._header, self._callers, self._is_later = saved
         self.is_awaited = True
 
     def ask(self, frame: FrameType) -> None:
-        """While `is_awaited`, the script reads `state.step`, or calls `state.epochs` or `state.batches`."""
+        """Note the restored state at the first loop, and put it back at the saved one.
+
+        Called while `is_awaited`, when the script reads `state.step`, or calls `state.epochs` or `state.batches`.
+        """
         if self._is_later and self._undo is None:
             self._undo = self._rewind()
         if frame.f_lineno in self._header and _callers(frame) == self._callers:
@@ -41,7 +46,7 @@ class Phases:
                 undo()
 
     def commit(self, loops: list[Loop], source: ScriptAnalysis) -> None:
-        """`loops` are those around a `commit()`, innermost first."""
+        """Note which loop is under way. `loops` are those around a `commit()`, innermost first."""
         if loops:
             outermost = loops[-1]
             if outermost.node not in self._headers:
@@ -58,7 +63,11 @@ def _callers(frame: FrameType) -> list[int]:
 
 
 def _header(loop: Loop, source: ScriptAnalysis) -> list[int]:
-    """With those that set its variables, as `start = state.step` does; and an `if` or a `for` that opens its body."""
+    """The lines at which a loop may ask State where to begin.
+
+    They are its header, the lines that set the header's variables, as `start = state.step` does, and an `if` or a `for`
+    that opens its body.
+    """
     before = (each for each in getattr(source.parent(loop.node), "body", []) if each.lineno < loop.node.lineno)
     makers = {key: each for each in before for key in assigned(each)}
     keys = set(map(key_of, ast.walk(loop.header)))

@@ -1,4 +1,4 @@
-"""The checkpoint that a worker's epoch restores, and which of its ranks this worker descends from."""
+"""Reads the checkpoint that a worker restores, and chooses the saved rank whose state this worker takes over."""
 
 import contextlib
 import mmap
@@ -16,7 +16,11 @@ from phalanx_train.worker.snapshot.snapshotter import current_grid
 
 
 class CheckpointReader:
-    """At another world size, a rank's *home* is a saved rank of its pipeline stage, with its index in a TP group."""
+    """Gets the saved ranks' shards from the agent.
+
+    `home` is the shard that this rank restores from: its own, or at another world size that of a saved rank of the same
+    pipeline stage, with the same index in a TP group.
+    """
 
     def __init__(self, link: AgentLink, saved_ranks: int) -> None:
         self._link = link
@@ -31,21 +35,24 @@ class CheckpointReader:
         self._rank = self._stage[index % len(self._stage)]
         self.stage_size = len(self._stage)
         self.inherits_draws = index < self.stage_size and tp == grid.tp
-        """A further heir would repeat the first one's draws, and a new TP group's ranks would not draw alike."""
+        """Whether it takes over the home's random state. A second rank with the same home would repeat the first
+        one's draws, and a new TP group's ranks would not draw alike."""
         self.home = own or self.shard(self._rank)
         self.peers = [peer for peer in self._stage[self._rank % grid.tp :: grid.tp] if peer != self._rank]
         """The saved ranks that were data-parallel with the home."""
 
     @cached_property
     def others(self) -> list[int]:
-        """Where to look for what the home lacks: its peers first."""
+        """The saved ranks that may have what the home shard lacks, its peers first."""
         return [*self.peers, *sorted(set(self._stage) - {self._rank, *self.peers})]
 
     def shard(self, rank: int) -> Shard:
+        """A saved rank's shard, which the agent may have to fetch."""
         with self._borrow(rank, header_only=False) as fd:
             return Shard(fd)
 
     def layout(self, rank: int) -> ShardLayout:
+        """The layout of a saved rank's shard, from its header alone if that is enough."""
         with self._borrow(rank, header_only=True) as fd, contextlib.suppress(StateError):
             return ShardLayout.describe(memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ)))
         return self.shard(rank).layout

@@ -73,7 +73,7 @@ def _has_loader(objects: dict[str, Any]) -> bool:
 
 
 def _note(each: object) -> Iterator[Callable[[], object]]:
-    """Steps that give it the form that it has now."""
+    """Functions that give a module, a tensor or an optimizer back the form that it has now."""
     if isinstance(each, torch.nn.Module):
         yield functools.partial(_set_mode, each, each.training)
         numbers = {key: item for key, item in vars(each).items() if type(item) is float or key == "training"}
@@ -100,13 +100,16 @@ def _note(each: object) -> Iterator[Callable[[], object]]:
 
 
 def _note_unlisted(buffer: torch.Tensor) -> Iterator[Callable[[], object]]:
-    """A buffer that is in no state dict is copied whatever its size, since the checkpoint may not have it."""
+    """A function that refills a buffer.
+
+    A buffer that is in no state dict is copied whatever its size, since the checkpoint may not have it.
+    """
     if is_plain(buffer):
         yield functools.partial(fill, buffer.data, buffer.clone())
 
 
 def _note_places(container: Any) -> Iterator[Callable[[], object]]:
-    """Steps that put the same objects back in a dict or a list, and in those within."""
+    """Functions that put the same objects back in a dict or a list, and in those within."""
     if isinstance(container, torch.Tensor):
         yield from _note(container)
     elif not hasattr(type(container), "state_dict"):

@@ -17,7 +17,7 @@ from phalanx_train.worker.contents.tracked import TrackedObjects, buffers_in, st
 
 
 class Targets:
-    """They are the script's own where it has them, so that no second copy of the model is made."""
+    """The tensors to load into, by path: the script's own where it has them, so that the model is not copied."""
 
     def __init__(self, tracked: TrackedObjects, home: Shard, resized: bool) -> None:
         """Gives the objects the form that they were saved in, and raises on a mismatch."""
@@ -67,7 +67,7 @@ class Targets:
                 self.parameters += _paths(saved[key]) if is_parameter else []
 
     def _match_optimizer(self, optimizer: torch.optim.Optimizer, saved: Any) -> None:
-        """A new optimizer has no state yet. Its parameters show how that is to be split."""
+        """Make the tensors of an optimizer's sharded state. A new one has none, so its parameters show the split."""
         for index, parameter in zip(parameters_of(saved), parameters_of(optimizer), strict=False):
             for (path, whole), _ in _pairs(saved.get("state", {}).get(index), None):
                 if (target := _beside(parameter, whole)) is not None:

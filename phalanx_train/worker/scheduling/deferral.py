@@ -172,7 +172,7 @@ def _may_be_last(loop: Loop, source: ScriptAnalysis, place: DataPosition) -> boo
 
 
 def _truth(test: ast.expr, frame: FrameType) -> bool | None:
-    """None if it cannot be worked out without calling the script's code."""
+    """The value of a test in the frame; None if it cannot be worked out without calling the script's code."""
     calls = {called(each) for each in ast.walk(test) if isinstance(each, ast.Call | ast.NamedExpr)}
     if calls <= {"len", "min", "max", "int"}:
         with contextlib.suppress(Exception):
@@ -241,7 +241,7 @@ class Deferral(Generic[T]):
             sys.settrace(lambda *_: None)
 
     def end_epoch(self, is_last: bool) -> None:
-        """`state.epochs` has moved on."""
+        """Take the snapshot now, if it is still to be taken, since `state.epochs` has moved on."""
         final = any(
             (is_last and stage.is_read_after) or any(_truth(each.test, stage.loop.frame) for each in stage.exits)
             for stage in self._stages
@@ -252,7 +252,7 @@ class Deferral(Generic[T]):
             self._then()
 
     def cancel(self) -> bool:
-        """Returns whether the snapshot was still to be taken."""
+        """Stop following the script, and return whether the snapshot was still to be taken."""
         waiting, self.waiting = self.waiting, False
         if self._stages:
             self._stages[0].loop.frame.f_trace = self._earlier_local

@@ -42,6 +42,8 @@ class _Site(NamedTuple):
 
 
 class LastStep:
+    """Watches for the end of the script's loop after each commit, and saves the step there."""
+
     def __init__(
         self,
         snapshotter: Snapshotter,
@@ -60,14 +62,16 @@ class LastStep:
         self._in_next_step = self._has_ended_pass = self._stays_ended = False
 
     def stop(self) -> None:
+        """Stop watching for the end of the loop, since another step has been committed."""
         self._watch.stop()
         self._start = None
 
     def commit(self, caller: FrameType, step: int, ends_pass: Callable[[], bool]) -> bool:
-        """Returns whether a snapshot is due, at a pass's last batch, since the loop's end would be too late for one.
+        """Find the loop to watch, and return whether a snapshot is due now.
 
-        Once its only pass is over, a resumed script would begin another. One that stops between two epochs would run
-        the code after the pass a second time.
+        One is due at a pass's last batch if the loop's end would be too late for it. Once its only pass is over, a
+        resumed script would begin another. One that stops between two epochs would run the code after the pass a second
+        time.
         """
         frames = list(stack(caller))
         key = tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
@@ -90,7 +94,10 @@ class LastStep:
             start()
 
     def save(self, step: int = 0, waits_long: bool = True, final: bool = True) -> None:
-        """A failure does not stop the script, which may be about to save its result. The agent fails the job."""
+        """Take a snapshot of the step, unless it has one, and wait for it.
+
+        A failure does not stop the script, which may be about to save its result. The agent fails the job.
+        """
         self._snapshotter.join()  # what the script does next could tear a snapshot that is under way
         if (step := step or self._step) > self._snapshotter.last_step:
             try:
@@ -105,7 +112,7 @@ class LastStep:
         self._in_next_step |= self._gradients.has_stepped
 
     def _on_exit(self, by_exception: bool) -> None:
-        """After an exception the other ranks may never come, so they are not long waited for."""
+        """Save the step as the script leaves its loop. After an exception, wait only briefly for the other ranks."""
         self._snapshotter.join()
         if not (self._in_next_step or (by_exception and self._gradients.has_stepped)):
             is_resumable = self._stays_ended and not (by_exception or self._gradients.accumulating)
@@ -163,7 +170,7 @@ def _may_stop_after_pass(loop: Loop, source: ScriptAnalysis) -> bool:
 
 
 def _without_loops(frames: list[FrameType], source: ScriptAnalysis) -> _Site:
-    """The loop is in code whose source cannot be had, or in a library, or a comprehension; or there is none."""
+    """The site of a commit whose loop is in a library, a comprehension or code without source, or that has no loop."""
     for depth, frame in reversed(list(enumerate(frames))):
         if source.is_script(frame) and not source.tree(frame).body and (lines := _compiled_loop(frame)):
             return _Site(Bounds(lines), depth, depth)

@@ -20,16 +20,17 @@ class Bounds(NamedTuple):
     """What to watch after a `commit()`. The outer frame has the outermost loop; the inner one, the innermost."""
 
     lines: Collection[int]  # of the outer frame: while it runs these, it has not left the loop
-    handlers: Collection[
-        int
-    ] = ()  # of the outer frame: `except` blocks around the loop, after which the script goes on
+    handlers: Collection[int] = ()  # the outer frame's `except` lines around the loop, after which the script goes on
     certain: int = 0  # a line of the inner frame from which it is sure to come to the next commit
     early: Collection[int] = ()  # lines of the inner frame at which it may leave the loop before the next commit
     raisers: Collection[str] = ()  # the script's functions that may raise an exception, or exit
 
 
 class LoopExitWatch:
-    """`on_exit` is told whether an exception led there. It is not called for a script that is crashing."""
+    """Calls `on_exit` when the script leaves its loop, with whether an exception led there.
+
+    It is not called for a script that is crashing.
+    """
 
     def __init__(self, on_exit: Callable[[bool], None], on_early_line: Callable[[], None]) -> None:
         self._on_exit, self._on_early_line = on_exit, on_early_line
@@ -40,10 +41,12 @@ class LoopExitWatch:
         self._raised = self._exiting = False
 
     def start(self, bounds: Bounds, inner: FrameType, outer: FrameType) -> None:
+        """Watch from a commit on. `inner` and `outer` are the frames of the innermost and the outermost loop."""
         self._bounds, self._outer, self._inner_code = bounds, outer, inner.f_code
         self._handled, self._raised, self._exiting = sys.exception(), False, False
 
     def stop(self) -> None:
+        """Stop watching, until the next `start`."""
         self._outer = self._handled = None
 
     def _on_line(self, frame: FrameType, line: int) -> None:
@@ -65,6 +68,8 @@ class LoopExitWatch:
 
 
 class _Monitor(LoopExitWatch):
+    """The watch that uses `sys.monitoring`."""
+
     def __init__(self, on_exit: Callable[[bool], None], on_early_line: Callable[[], None], tool: int) -> None:
         super().__init__(on_exit, on_early_line)
         self._api: Any = sys.monitoring  # type: ignore[attr-defined,unused-ignore]
@@ -112,7 +117,9 @@ class _Monitor(LoopExitWatch):
 
 
 class _Tracer(LoopExitWatch):
-    """Tracing slows all Python code, so a function that the loop calls runs without it.
+    """The watch that uses the trace hook.
+
+    Tracing slows all Python code, so a function that the loop calls runs without it.
 
     The hook comes back when that call's frame is freed. A function may keep its frame alive, as a stored traceback
     does, so this is done only for calls that were seen not to.
@@ -179,7 +186,7 @@ class _Tracer(LoopExitWatch):
         return call
 
     def ended(self, call: "_Call", current: FrameType | None) -> None:
-        """The call's frame has been freed, and `current` is running."""
+        """Turn the hook on again: the call's frame has been freed, and `current` is running."""
         if is_prompt := current is not None and (id(current.f_code), current.f_lasti) == call.place[:2]:
             self._trials[call.place] = call.trials + 1
         if id(call) != self._paused_for:
@@ -211,7 +218,7 @@ class _Call:
 
 
 def watch(on_exit: Callable[[bool], None], on_early_line: Callable[[], None]) -> LoopExitWatch:
-    """The cheapest that this Python has."""
+    """The cheapest kind of watch that this Python offers."""
     if api := getattr(sys, "monitoring", None):
         for tool in (4, 3, 5, 2, 1, 0):  # the first two are not set aside for any kind of tool
             if api.get_tool(tool) is None:

@@ -26,7 +26,10 @@ _HIDE_GRADIENTS = {"FSDPModule", "FullyShardedDataParallel", "AcceleratedOptimiz
 
 
 class Schedule:
-    """A snapshot that is due where a resume would be wrong is put off, to the iteration's end or to a later step."""
+    """Decides at each commit whether to take a snapshot now, later in the iteration, or at a later step.
+
+    A snapshot is put off if a resume from where it is due would be wrong.
+    """
 
     def __init__(
         self,
@@ -46,17 +49,18 @@ class Schedule:
         self._position, self._iterators, self._gradients = position, iterators, gradients
         self._own_loop = own_loop
         self._count = 0  # of this process's commits
-        self._owed = 0  # the commits at which the snapshot that is due has been put off, and one
+        self._owed = 0  # 0 if no snapshot is due; or else 1, plus the commits at which it has been put off
         self._was_for_last_step = False
         self._deferral: Deferral[Captured] | None = None
         self._hides_gradients = bool(class_names(tracked.held) & _HIDE_GRADIENTS)
 
     @property
     def ends_pass(self) -> bool:
+        """Whether the step's batch was the last of its pass."""
         return self._position.ends_pass or self._iterators.left == 0
 
     def count(self, caller: FrameType) -> None:
-        """A step has ended."""
+        """Note that a step has ended, and stop following the one before."""
         self._count += 1
         if self._last_step:
             self._last_step.stop()
@@ -69,6 +73,7 @@ class Schedule:
         self._iterators.commit()
 
     def end_epoch(self, is_last: bool) -> None:
+        """Take a snapshot that was waiting for the end of the epoch."""
         if self._deferral:
             self._deferral.end_epoch(is_last)
 
@@ -78,7 +83,10 @@ class Schedule:
             self._last_step.start()
 
     def run(self, caller: FrameType, step: int, due: bool, forced: bool, then: Callable[[], None]) -> None:
-        """`then` is called once the snapshot has been taken. A `forced` one is waited for."""
+        """Run the checks that are due, and take or put off a snapshot that is due.
+
+        `then` is called once the snapshot has been taken. A `forced` one is waited for.
+        """
         for_last_step = bool(self._last_step and self._last_step.commit(caller, step, lambda: self.ends_pass))
         # Such a snapshot may be left unsealed, which must not happen at every step of a job whose passes have one.
         stays_in_pass, self._was_for_last_step = for_last_step and not self._was_for_last_step, for_last_step
@@ -126,7 +134,10 @@ class Schedule:
         for_last_step: bool,
         knows_loops: bool,
     ) -> None:
-        """Take the snapshot, now or when `stages` are done. If that is None, it cannot be resumed from: it is final."""
+        """Take the snapshot, now or when the iterations of `stages` have ended.
+
+        If `stages` is None, a resume from it would be wrong, so it is final: sealed only if the workers succeed.
+        """
         is_resumable = stages is not None
 
         def capture(lasting: bool, final: bool) -> Captured:

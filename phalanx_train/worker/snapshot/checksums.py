@@ -11,7 +11,10 @@ _ROW = 4093  # words. A prime, so that a change to the top bit of each word, or 
 
 
 def split(tensor: torch.Tensor, flat: bool) -> Sequence[torch.Tensor]:
-    """Views of about `BATCH_BYTES` at most. Only a contiguous tensor can be `flat`; others keep their rows whole."""
+    """Views of the tensor, each of about `BATCH_BYTES` at most.
+
+    Only a contiguous tensor can be `flat`; others keep their rows whole.
+    """
     tensor = tensor.detach().view(-1) if flat else tensor.detach()
     if tensor.nbytes <= BATCH_BYTES:
         return [tensor]
@@ -35,13 +38,13 @@ def batches(parts: Sequence[torch.Tensor]) -> Iterator[list[int]]:
 
 
 def joined(batch: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A copy of their elements, in one dimension."""
+    """A copy of the tensors' elements, in one dimension."""
     flat = [part if part.dim() == 1 else part.reshape(-1) for part in batch]
     return torch.cat(flat) if len(flat) > 1 else flat[0].clone(memory_format=torch.contiguous_format)
 
 
 def of_batch(batch: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Bytes: the sum of each row and of each column, with the words laid out as a table, and what is left over.
+    """A checksum as bytes: the words are laid out as a table, and it has each row's and column's sum, and the rest.
 
     A change goes unseen only if it cancels in every row and in every column, which takes four words at least.
     """
@@ -57,6 +60,6 @@ def of_batch(batch: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """One for each batch, on that batch's device."""
+    """The tensors' checksums: one for each batch, on that batch's device."""
     parts = [part for each in tensors if each.numel() for part in split(each, each.is_contiguous())]
     return [of_batch([parts[index] for index in batch]) for batch in batches(parts)]

@@ -27,6 +27,8 @@ Copies = Mapping[str, Pair]  # by path
 
 
 class CopyOutcome(enum.Enum):
+    """How a copy ended. The value is the reason that the log gives."""
+
     WHOLE = "the copy is whole"
     TORN = "the script changed its weights or its optimizer's state while they were being copied"
     ABORTED = "a collective before it may have been aborted"
@@ -34,16 +36,17 @@ class CopyOutcome(enum.Enum):
 
 
 class Copier:
-    """Blocks until it is done."""
+    """Copies a snapshot's tensors, and blocks until that is done."""
 
     cost = 0.0  # seconds that the last finished copy took from training
 
     @property
     def is_busy(self) -> bool:
+        """Whether the last copy is still under way."""
         return False
 
     def prepare(self, owner: object, memory: memoryview) -> None:
-        """Called once for each buffer, which lasts as long as `owner`."""
+        """Get ready to copy into a new buffer, which lasts as long as `owner`."""
 
     def catch_up(self) -> None:
         """Wait for the work that the script has queued."""
@@ -55,7 +58,10 @@ class Copier:
         then: Callable[[CopyOutcome], None],
         urgent: bool,
     ) -> None:
-        """`tensors` are the script's own, of which the sources are parts. An `urgent` copy is never torn."""
+        """Fill each view from its source, and call `then` with the outcome.
+
+        `tensors` are the script's own, of which the sources are parts. An `urgent` copy is never torn.
+        """
         started = time.perf_counter()
         for view, source in copies.values():
             _copy(view, source)
@@ -67,6 +73,7 @@ class Copier:
 
 
 def copier_for(device: torch.device, optimizers: Collection[torch.optim.Optimizer]) -> Copier:
+    """The copier for a rank that trains on `device`. Refuses a torch that could abort a collective unseen."""
     if device.type != "cuda":
         return Copier()
     features.NCCL_GROUPS.require()
@@ -91,6 +98,7 @@ class StableTensors:
         self._unstable: set[str] = set()
 
     def watch(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """At a snapshot, note the versions of the tensors that belong to an optimizer."""
         owned = {
             address(tensor)
             for optimizer in self._optimizers
@@ -102,6 +110,7 @@ class StableTensors:
         self._watched = {path: (t, version_of(t)) for path, t in tensors.items() if address(t) in owned}
 
     def before_step(self) -> None:
+        """Update `paths` to those that have never been written to between a snapshot and the next optimizer step."""
         if self._watched:
             self._unstable |= {path for path, (t, writes) in self._watched.items() if version_of(t) != writes}
             self.paths, self._watched = self._watched.keys() - self._unstable, {}
@@ -126,11 +135,11 @@ class _Transfer:
         """Set once all is queued, or that has failed."""
 
     def note(self) -> None:
-        """On the training stream, and so before anything that the script does next."""
+        """Make the sources' checksums. It runs on the training stream, and so before anything the script does next."""
         self._expected = [checksums.of_batch(sources) for _, sources in self._batches]
 
     def queue(self, side: Stream, noted: Event) -> tuple[Event, Event]:
-        """Returns the events before and after it."""
+        """Queue the copies on the side stream, and return the events before and after them."""
         side.wait(noted)
         began = side.record()
         side.run(self._send)
@@ -164,9 +173,10 @@ class _Transfer:
 
 
 class CudaCopier(Copier):
-    """Steady tensors are copied on a side stream, which the next optimizer step waits for; the rest on the current.
+    """Copies from a GPU without blocking.
 
-    A thread queues the side stream's work, since a stream's queue is short, and the caller blocks when it is full.
+    Stable tensors are copied on a side stream, which the next optimizer step waits for; the rest on the current one. A
+    thread queues the side stream's work, since a stream's queue is short, and the caller blocks when it is full.
     """
 
     def __init__(self, gpu: Gpu, optimizers: Collection[torch.optim.Optimizer]) -> None:
@@ -180,15 +190,17 @@ class CudaCopier(Copier):
 
     @property
     def is_busy(self) -> bool:
+        """Whether the last copy is still under way."""
         return bool(self._thread and self._thread.is_alive())
 
     def prepare(self, owner: object, memory: memoryview) -> None:
-        """Pin it, or else every copy blocks."""
+        """Pin a new buffer, since a copy into unpinned memory blocks."""
         if self._has_pinned_all and (error := self._gpu.pin(owner, memory)):
             self._overlaps = self._has_pinned_all = False
             log.warning("phalanx: cannot pin %d MiB (%s), so training waits for snapshots", len(memory) >> 20, error)
 
     def catch_up(self) -> None:
+        """Wait for the kernels that the script has queued on the current stream."""
         self._gpu.current().record().synchronize()
 
     def copy(
@@ -198,6 +210,7 @@ class CudaCopier(Copier):
         then: Callable[[CopyOutcome], None],
         urgent: bool,
     ) -> None:
+        """Queue the copies and return. A thread calls `then` when they are done."""
         gpu, training = self._gpu, self._gpu.current()
         stable = self._stable.paths if self._overlaps and not urgent else set()
         now: list[Pair] = []
@@ -218,6 +231,7 @@ class CudaCopier(Copier):
         self._thread.start()
 
     def join(self) -> None:
+        """Wait for the thread that finishes the last copy."""
         if self._thread:
             self._thread.join()
 
@@ -241,9 +255,10 @@ class CudaCopier(Copier):
         then: Callable[[CopyOutcome], None],
         _held: list[Pair],
     ) -> None:
-        """It holds the sources, so that their memory is not given to other tensors too soon.
+        """Wait for the copies, in a thread, and call `then` with the outcome.
 
-        The side stream's time counts in full towards the cost, since it shares the GPU and its link with training.
+        `_held` keeps the sources alive, so that their memory is not given to other tensors too soon. The side stream's
+        time counts in full towards the cost, since it shares the GPU and its link with training.
         """
         _, ended = stall
         try:
@@ -274,7 +289,10 @@ class CudaCopier(Copier):
 
 
 def outcome_of(was_aborted: bool, is_torn: bool) -> CopyOutcome:
-    """An aborted collective lets its stream go on with partial results, which no checksum tells from whole ones."""
+    """The outcome of a copy that has finished.
+
+    An aborted collective lets its stream go on with partial results, which no checksum tells from whole ones.
+    """
     return CopyOutcome.ABORTED if was_aborted else CopyOutcome.TORN if is_torn else CopyOutcome.WHOLE
 
 

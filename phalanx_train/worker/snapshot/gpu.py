@@ -1,4 +1,4 @@
-"""As much of a GPU as a snapshot uses: streams, events and pinned memory. The tests have another, made of threads."""
+"""The parts of a GPU that a snapshot uses: streams, events and pinned memory. The tests simulate them with threads."""
 
 import threading
 import weakref
@@ -13,43 +13,52 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class Event(Protocol):
-    def synchronize(self) -> None: ...
+    """A point in a stream's work."""
+
+    def synchronize(self) -> None:
+        """Wait until the stream has come to this point."""
 
     def elapsed_time(self, end_event: Any) -> float:
-        """In milliseconds."""
+        """The milliseconds from this event to a later one."""
 
 
 class Stream(Protocol):
-    """Its work runs in order, and at any time after the call that queued it."""
+    """A queue of GPU work, which runs in order, at any time after the call that queued it."""
 
-    def run(self, work: Callable[[], None]) -> None: ...
+    def run(self, work: Callable[[], None]) -> None:
+        """Queue the GPU operations that `work` issues."""
 
-    def record(self) -> Event: ...
+    def record(self) -> Event:
+        """An event after all that has been queued so far."""
 
     def wait(self, event: Any) -> None:
         """Have later work wait for the event."""
 
 
 class Gpu(Protocol):
+    """The GPU that a rank trains on."""
+
     @property
-    def side(self) -> Stream: ...
+    def side(self) -> Stream:
+        """The stream for the copies that overlap with training."""
 
     def current(self) -> Stream:
         """The stream that the calling thread trains on."""
 
-    def holds(self, tensor: torch.Tensor) -> bool: ...
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is on this GPU."""
 
     def is_capturing(self) -> bool:
         """Whether the calling thread is recording a CUDA graph."""
 
     def pin(self, owner: object, memory: memoryview) -> str | None:
-        """For as long as `owner` lasts. Returns the error, if there is one."""
+        """Pin the memory for as long as `owner` lasts. Returns the error, if there is one."""
 
     def watch_collectives(self) -> Callable[[], bool]:
-        """The result tells whether any that have been queued so far may have been aborted."""
+        """A function that tells whether any collective that has been queued so far may have been aborted."""
 
     def enter_thread(self) -> None:
-        """Called first by a thread of ours that is to use the GPU."""
+        """Prepare the calling thread, which must be one of ours, to use the GPU."""
 
 
 class _CudaStream:
@@ -70,23 +79,31 @@ class _CudaStream:
 
 
 class CudaGpu:
+    """A `Gpu` that is a real CUDA device."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         # Its short kernels come between transfers, which would stall if they queued behind those of training.
         self.side = _CudaStream(torch.cuda.Stream(self._device, priority=-1))
 
     def current(self) -> Stream:
+        """The calling thread's current stream on this device."""
         return _CudaStream(torch.cuda.current_stream(self._device))
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is on this device."""
         return tensor.device == self._device
 
     def is_capturing(self) -> bool:
+        """Whether the current stream is recording a CUDA graph."""
         with torch.cuda.device(self._device):
             return torch.cuda.is_current_stream_capturing()
 
     def pin(self, owner: object, memory: memoryview) -> str | None:
-        """In a thread of its own: CUDA keeps a thread's last error, and torch would raise it at the next kernel."""
+        """Register the memory with CUDA for as long as `owner` lasts. Returns the error, if there is one.
+
+        It uses a thread of its own: CUDA keeps a thread's last error, and torch would raise it at the next kernel.
+        """
         address, errors = torch.frombuffer(memory, dtype=torch.uint8).data_ptr(), []
 
         def register() -> None:
@@ -105,15 +122,19 @@ class CudaGpu:
         return None
 
     def watch_collectives(self) -> Callable[[], bool]:
+        """A function that tells whether any of the NCCL groups that there are now has failed."""
         backends = cuda.nccl_backends()
         return lambda: any(map(cuda.has_failed, backends))
 
     def enter_thread(self) -> None:
-        """A new thread would make a context on GPU 0, and its calls would spoil a graph that another is capturing."""
+        """Make this the thread's device, and relax its capture mode.
+
+        A new thread would make a context on GPU 0, and its calls would spoil a graph that another is capturing.
+        """
         torch.cuda.set_device(self._device)
         streams.relax_capture_mode()
 
     def _unpin(self, address: int, _memory: memoryview) -> None:
-        """It is given the memory, so that this is unmapped only afterwards."""
+        """Unregister the memory. It takes `_memory` so that this is unmapped only afterwards."""
         with torch.cuda.device(self._device):
             torch.cuda.cudart().cudaHostUnregister(address)

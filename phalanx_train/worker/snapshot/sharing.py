@@ -25,7 +25,7 @@ _LATE = "late"
 def candidates(
     wrapper: Wrapper, optimizers: Iterable[torch.optim.Optimizer], tensors: Mapping[str, torch.Tensor]
 ) -> list[list[str]]:
-    """The paths of the tensors that should be identical across the group, in kinds that stand or fall together."""
+    """The paths of the tensors that should be identical across the group, in lists that are each compared as one."""
     kinds = wrapper.identical(optimizers)
     kind_of = {address(tensor): index for index, kind in enumerate(kinds) for tensor in kind}
     paths: list[list[str]] = [[] for _ in kinds]
@@ -44,10 +44,13 @@ class ReplicaComparison:
     def __init__(self, wrapper: Wrapper, name: str) -> None:
         self._store, self._size, self._name = wrapper.store, wrapper.group.size(), name
         self._keys: list[str] = []  # of earlier comparisons
-        self._missed: str | None = None  # the count of the last, if a rank was not in time for that
+        self._missed: str | None = None  # the last comparison's count key, if a rank was not in time for it
 
     def run(self, step: int, digests: list[int], timeout: float, again: bool = False) -> list[bool] | None:
-        """None, on every rank alike, if one of them did not come in time. They may then try `again`, once."""
+        """For each digest, whether every rank has the same.
+
+        None, on every rank alike, if one of them did not come in time. They may then try `again`, once.
+        """
         store, prefix = self._store, f"phalanx/{self._name}/{step}{'+' if again else ''}"
         count, verdict, sums = f"{prefix}/count", f"{prefix}/verdict", [f"{prefix}/{i}" for i in range(len(digests))]
         digests = [digest % _DIGEST_RANGE for digest in digests]
@@ -74,7 +77,7 @@ class ReplicaComparison:
 
 
 def digest(tensors: Mapping[str, torch.Tensor]) -> int:
-    """Of their names, shapes, dtypes and bits. A GPU's tensors are read on the GPU."""
+    """A digest of the tensors' names, shapes, dtypes and bits. A GPU's tensors are read on the GPU."""
     whole = xxhash.xxh3_64(repr([(path, each.shape, each.dtype) for path, each in tensors.items()]).encode())
     for tensor in tensors.values():
         if tensor.is_cpu:
@@ -129,7 +132,7 @@ def assemble(
 
 
 def _batches(places: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-    """Small tensors travel together, and no second copy of the state is made for that."""
+    """Group small tensors, to be broadcast together, in batches so small that the state is never copied whole."""
     batch: dict[str, torch.Tensor] = {}
     size = 0
     for path, place in places.items():

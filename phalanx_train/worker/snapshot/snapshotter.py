@@ -58,7 +58,7 @@ class _Mapping:
 
 
 class Snapshotter:
-    """Keeps the layout and its views from one snapshot to the next, so that a snapshot is little but copies."""
+    """Takes a rank's snapshots. It keeps the layout and its views between them, so that each is little but copies."""
 
     def __init__(self, tracked: TrackedObjects, link: AgentLink, on_cost: Callable[[], None]) -> None:
         """`on_cost` is called when a snapshot's `cost` is known, before the agent hears of that snapshot."""
@@ -96,13 +96,16 @@ class Snapshotter:
         return self._copier.is_busy
 
     def exempt_infinities(self) -> None:
-        """Weights that are not finite now are meant to be so, as a mask is."""
+        """Exempt the weights that are not finite now from the test for divergence. They are meant so, as a mask is."""
         self._exempt = weights.not_finite(weights.weights_of(self._tracked.held))
 
     @uncollected()
     @torch.no_grad()
     def capture(self, step: int, lasting: bool = False) -> Captured:
-        """A `lasting` one stays true while a batch is fetched, which may write to any tensor but the trained ones."""
+        """The state at `step`, not yet copied.
+
+        A `lasting` one stays true while a batch is fetched, which may write to any tensor but the trained ones.
+        """
         if step <= self.last_step:
             raise StateError(f"state.step went back to {step}, after a snapshot of step {self.last_step}")
         self.join()
@@ -117,7 +120,7 @@ class Snapshotter:
 
     @uncollected()
     def dry_run(self, step: int) -> None:
-        """Raise now what a snapshot would raise much later."""
+        """Lay out a snapshot without taking it, to raise now what a real one would raise much later."""
         captured = self.capture(step)
         kinds = ((group, kind) for group in self._comparisons for kind in self._candidates(group, captured.tensors))
         self._fit(captured, {path: group for group, kind in kinds for path in kind})
@@ -126,10 +129,11 @@ class Snapshotter:
     @uncollected()
     @torch.no_grad()
     def write(self, captured: Captured, urgent: bool, final: bool, waits_long: bool = True, last: bool = False) -> bool:
-        """False if it is left for the next step, which every rank of its DDP groups then does.
+        """Copy the state into a buffer of the agent's, and return True.
 
-        An `urgent` one is never left, and if `patient` it waits long for those ranks. A `final` one is sealed only if
-        the workers succeed. Neither is ever dropped as torn, nor is one that may be the run's `last`.
+        Returns False if the snapshot is left for the next step, as it then is on every rank of its DDP groups. An
+        `urgent` one is never left, and with `waits_long` it gives those ranks a long timeout. A `final` one is sealed
+        only if the workers succeed. Neither is ever dropped as torn, nor is one that may be the run's `last`.
         """
         step, tensors = captured.step, captured.tensors
         if (shared := self._compare(captured, urgent, _URGENT_TIMEOUT if urgent and waits_long else _TIMEOUT)) is None:
@@ -162,7 +166,7 @@ class Snapshotter:
         return [] if wrapper.has_uneven_inputs else sharing.candidates(wrapper, optimizers, tensors)
 
     def _compare(self, captured: Captured, urgent: bool, timeout: float) -> dict[str, int] | None:
-        """The group of each tensor that is the same on all of that group's ranks."""
+        """The group of each tensor that is the same on all of that group's ranks; None to put the snapshot off."""
         shared: dict[str, int] = {}
         late, self._blocked = False, captured.seconds
         if self._comparisons:
