@@ -19,7 +19,7 @@ from pathlib import Path
 
 from benchmarks.common import spread, verdict
 from phalanx_train.planner import Cluster, Placement, Remedy
-from phalanx_train.sim.experiments import compare, draw, residue
+from phalanx_train.sim.experiments import compare, draw, occupancy
 from phalanx_train.sim.fleet import Fleet, populate, reference_tree
 from phalanx_train.sim.timing import Latency, time_replan
 from phalanx_train.store.endpoint import Endpoint
@@ -108,7 +108,7 @@ def main() -> int:
     trees = reference_tree(NODES), reference_tree(NODES // 10)
     large, small = ([populate(tree, FILL, SPARES_PER_POD, seed) for seed in SEEDS] for tree in trees)
     for name, fleets in (("large", large), ("small", small)):
-        first = residue(fleets[0])
+        first = occupancy(fleets[0])
         print(
             f"simulated {name} cluster: {first.gpus:,} GPUs, {first.fill:.1%} full, {first.spare_share:.2%} spares, "
             f"{spread([len(fleet.gangs) for fleet in fleets], 'gangs')}"

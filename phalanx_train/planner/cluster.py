@@ -7,7 +7,10 @@ from phalanx_train.topology.tree import NVLINK
 
 
 class Cluster:
-    """Taking or releasing a node costs the tree's depth. The planner reads this, and leaves it as it was."""
+    """A tree, and which of its nodes are free. The planner reads it, and leaves it as it was.
+
+    Taking or releasing a node takes time in proportion to the tree's depth.
+    """
 
     def __init__(self, tree: Tree, free: Iterable[str], spares: Mapping[Domain, int] | None = None) -> None:
         """`spares` is the policy: how many nodes of a domain are kept back from placements, for repairs."""
@@ -18,17 +21,19 @@ class Cluster:
         self.release(free)
 
     def take(self, nodes: Iterable[str]) -> None:
+        """Mark these nodes as busy."""
         for node in self.free.intersection(nodes):
             self.free.remove(node)
             self._count(node, -1)
 
     def release(self, nodes: Iterable[str]) -> None:
+        """Mark these nodes as free."""
         for node in set(nodes) - self.free:
             self.free.add(node)
             self._count(node, 1)
 
     def free_in(self, domain: Domain) -> Iterator[str]:
-        """In tree order."""
+        """The free nodes in a domain, in tree order."""
         if self.counts[domain]:
             yield from filter(self.free.__contains__, domain.nodes)
             for child in domain.children:
@@ -36,7 +41,7 @@ class Cluster:
                     yield from self.free_in(child)
 
     def loose_blocks(self, domain: Domain, block: int) -> int:
-        """How many blocks the domain's own nodes can make."""
+        """How many blocks of `block` nodes can be made from the free nodes directly under the domain."""
         if block > 1 and domain.level != NVLINK:
             return 0
         return (self.counts[domain] - sum(map(self.counts.__getitem__, domain.children))) // block
@@ -48,7 +53,7 @@ class Cluster:
         for domain in reversed(domains):
             within = self.loose_blocks(domain, block) + sum(capacity[child] for child in domain.children)
             capacity[domain] = max(0, min(within, (self.counts[domain] - spares.get(domain, 0)) // block))
-        for domain in domains:  # what a wider domain keeps back binds those in it too
+        for domain in domains:  # the spares of a wider domain limit the domains in it too
             if domain.parent:
                 capacity[domain] = min(capacity[domain], capacity[domain.parent])
         return capacity

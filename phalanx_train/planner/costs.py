@@ -9,7 +9,7 @@ from phalanx_train.topology.tree import LEAF_SWITCH, NODE, NVLINK
 
 @dataclass(frozen=True)
 class Workload:
-    """Gigabytes are for each GPU. The defaults are those of a 70B-parameter model at TP 8."""
+    """A job's traffic and step time. Gigabytes are for each GPU. The defaults are a 70B-parameter model's at TP 8."""
 
     tp_gb: float = 4.0  # activations, each step
     dp_gb: float = 17.5  # gradients, each step
@@ -27,7 +27,7 @@ def bandwidth(level: int) -> float:
 
 
 def step_seconds(workload: Workload, dp: int, dp_level: int, tp_level: int = NODE) -> float:
-    """A step's communication: each collective goes at the pace of its widest link."""
+    """The seconds of communication in a step. Each collective runs at the bandwidth of its slowest link."""
     return workload.tp_gb / bandwidth(tp_level) + 2 * (dp - 1) / dp * workload.dp_gb / bandwidth(dp_level)
 
 

@@ -11,7 +11,7 @@ from phalanx_train.topology.tree import NODE
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks form a (pp, dp, tp) grid, with tp innermost. Data parallelism takes what is left."""
+    """A job's parallelism. Ranks form a (pp, dp, tp) grid, with tp innermost. Data parallelism takes what is left."""
 
     slots: int = 1  # ranks on each node. It matters only where tp or pp is above 1
     tp: int = 1
@@ -40,11 +40,14 @@ class Layout:
 
 @dataclass(frozen=True)
 class Placement:
+    """The nodes that a gang runs on."""
+
     tree: Tree = field(repr=False, compare=False)
     nodes: tuple[str, ...]  # in rank order
 
     @cached_property
     def span(self) -> Domain:
+        """The narrowest domain that holds all of its nodes."""
         return self.tree.span(self.nodes)
 
     @property

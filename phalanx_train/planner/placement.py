@@ -1,4 +1,4 @@
-"""Place: deepest fit on exact free counts, with buddy alignment as the tie-break."""
+"""The paper's Place: the narrowest domain that has enough free nodes, with buddy alignment to break ties."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,7 +18,7 @@ def place(cluster: Cluster, layout: Layout, least: int, most: int) -> Placement 
     # Of the domains at that level, the fullest: the emptier ones are left for larger gangs.
     fitting = (domain for domain in cluster.counts if capacity[domain] >= blocks)
     domain = min(fitting, key=lambda domain: (domain.level, capacity[domain]))
-    nodes = carve(cluster, capacity, domain, blocks, layout.block)
+    nodes = pick_nodes(cluster, capacity, domain, blocks, layout.block)
     return Placement(cluster.tree, tuple(sorted(nodes, key=cluster.tree.order.__getitem__)))
 
 
@@ -53,7 +53,7 @@ def place_around(
 
 
 def why_not(cluster: Cluster, layout: Layout, least: int, most: int) -> str:
-    """The cause, for a request that `place` has refused."""
+    """Why `place` refused this request, as a message for the user."""
     if not (sizes := layout.templates(least, most)):
         span = f"{least}" if least == most else f"{least} to {most}"
         return f"{span} nodes of {layout.slots} ranks cannot be split by --tp {layout.tp} and --pp {layout.pp}"
@@ -68,8 +68,13 @@ def why_not(cluster: Cluster, layout: Layout, least: int, most: int) -> str:
     return f"{need} nodes are needed, and too many of the {free} that are free are kept as spares"
 
 
-def carve(cluster: Cluster, capacity: Mapping[Domain, int], domain: Domain, blocks: int, block: int) -> Iterator[str]:
-    """Take from as few parts of the domain as can be: the largest whole, and the rest from the tightest fit."""
+def pick_nodes(
+    cluster: Cluster, capacity: Mapping[Domain, int], domain: Domain, blocks: int, block: int
+) -> Iterator[str]:
+    """Choose `blocks` blocks of free nodes from as few parts of the domain as possible.
+
+    The largest parts are taken whole, and the rest comes from the part that fits it most tightly.
+    """
     parts = {child: capacity[child] for child in domain.children} | {domain: cluster.loose_blocks(domain, block)}
     while blocks:
         fitting = [part for part, room in parts.items() if room >= blocks]
@@ -79,11 +84,11 @@ def carve(cluster: Cluster, capacity: Mapping[Domain, int], domain: Domain, bloc
         if part is domain:
             yield from _buddies(domain.nodes, cluster.free, taken * block)
         else:
-            yield from carve(cluster, capacity, part, taken, block)
+            yield from pick_nodes(cluster, capacity, part, taken, block)
 
 
 def _buddies(nodes: Sequence[str], free: set[str], count: int) -> list[str]:
-    """Halve the nodes at a power of two, and prefer the half that is already broken into."""
+    """Choose `count` free nodes as a buddy allocator does: split at a power of two, and prefer the half more in use."""
     available = [node for node in nodes if node in free]
     if count in (0, len(available)):
         return available[:count]
@@ -96,6 +101,7 @@ def _buddies(nodes: Sequence[str], free: set[str], count: int) -> list[str]:
 
 
 def keeps_tp_groups_whole(placement: Placement, layout: Layout) -> bool:
+    """Whether each TP group that spans nodes lies within one NVLink domain."""
     homes = [placement.tree.home[node] for node in placement.nodes]
     blocks = (homes[first : first + layout.block] for first in range(0, len(homes), layout.block))
     return layout.block == 1 or all(len(set(each)) == 1 and each[0].level == NVLINK for each in blocks)

@@ -34,10 +34,11 @@ class FairQueue(Generic[T]):
         return len(self._waiting)
 
     def add(self, job: T, layout: Layout, nodes: int, overtaken: int = 0) -> None:
+        """Queue a gang of `nodes` nodes. `overtaken` restores the count of one that has waited before."""
         self._waiting.append(_Waiting(job, layout, nodes, overtaken))
 
     def overtaken(self) -> list[tuple[T, int]]:
-        """How often each waiting gang has been passed: with their order, all that it takes to make the queue again."""
+        """Each waiting gang in order, with how often it has been passed. That is enough to rebuild the queue."""
         return [(entry.job, entry.overtaken) for entry in self._waiting]
 
     def admit(self, cluster: Cluster) -> Iterator[tuple[T, Placement]]:

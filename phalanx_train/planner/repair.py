@@ -1,4 +1,4 @@
-"""Replan: the cheapest repair of a gang that has lost nodes."""
+"""The paper's Replan: the cheapest repair of a gang that has lost nodes."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _DEFAULT = Workload()
 
 
 class Remedy(StrEnum):
-    """In the order in which they are tried."""
+    """The kinds of repair, in the order in which they are tried. Each value is shown to the user."""
 
     SPARE = "a spare inside the gang's span"
     LONE = "the nearest spare, since a gang of one node keeps its level anywhere"
@@ -29,6 +29,8 @@ class Remedy(StrEnum):
 
 @dataclass(frozen=True)
 class Repair:
+    """A gang's new placement, and the kind of repair that gave it."""
+
     placement: Placement
     remedy: Remedy
 
@@ -52,7 +54,7 @@ def replan(
     if whole and inside:
         return Repair(patched, Remedy.BLOCK if moved_a_block else Remedy.SPARE if len(nodes) > 1 else Remedy.LONE)
     if whole:
-        moved = _afresh(cluster, gang, layout, lost, len(nodes)) if workload else None
+        moved = _place_again(cluster, gang, layout, lost, len(nodes)) if workload else None
         if workload and moved and moved.level <= gang.level < patched.level:
             distance = gang.tree.span((*gang.nodes, *moved.nodes)).level
             dp = max(len(nodes) * layout.slots // (layout.tp * layout.pp), 1)
@@ -60,7 +62,7 @@ def replan(
                 return Repair(moved, Remedy.GANG)
         return Repair(patched, Remedy.WIDER)
     # The survivors of two broken blocks may make a whole one between them.
-    regrouped = _afresh(cluster, gang, layout, lost, least) if layout.block > 1 else None
+    regrouped = _place_again(cluster, gang, layout, lost, least) if layout.block > 1 else None
     if regrouped and len(regrouped.nodes) > len(patched.nodes):
         return Repair(regrouped, Remedy.REGROUP if len(regrouped.nodes) == len(nodes) else Remedy.SHRINK)
     sizes = layout.templates(least, len(patched.nodes))
@@ -70,8 +72,10 @@ def replan(
 def _patch(
     cluster: Cluster, gang: Placement, layout: Layout, lost: Collection[str], preferred: Collection[str]
 ) -> tuple[list[str | None], bool, bool]:
-    """The gang with each hole filled from as near as can be, or else left as None; whether all of that came from
-    inside its span; and whether a block had to move.
+    """Replace each lost node with the nearest spare.
+
+    Returns the nodes, with None where no spare fits; whether all spares came from inside the gang's span; and whether a
+    block had to move.
     """
     tree, size = gang.tree, layout.block
     nodes: list[str | None] = list(gang.nodes)
@@ -93,10 +97,10 @@ def _patch(
         taken.update(found)
         inside = inside and (len(nodes) == 1 or gang.span.holds(domain))
 
-    # Level by level, so that no hole takes from afar a spare that is next to another.
-    ladders = {hole: list(islice(tree.home[gang.nodes[hole]].upwards(), None if size == 1 else 1)) for hole in holes}
-    rungs = [(domain, hole) for hole in holes for domain in ladders[hole]]
-    for domain, hole in sorted(rungs, key=lambda rung: rung[0].level):
+    # Level by level, so that no lost node takes a distant spare that is the neighbour of another lost node.
+    ancestors = {hole: list(islice(tree.home[gang.nodes[hole]].upwards(), None if size == 1 else 1)) for hole in holes}
+    candidates = [(domain, hole) for hole in holes for domain in ancestors[hole]]
+    for domain, hole in sorted(candidates, key=lambda candidate: candidate[0].level):
         if nodes[hole] == gang.nodes[hole] and (spare := next(spares(domain, gang.nodes[hole]), None)):
             fill(hole, [spare], domain)
 
@@ -113,8 +117,10 @@ def _patch(
     return nodes, inside, bool(broken)
 
 
-def _afresh(cluster: Cluster, gang: Placement, layout: Layout, lost: Collection[str], least: int) -> Placement | None:
-    """A placement in which the survivors count as free. Only a gang of equal nodes has one."""
+def _place_again(
+    cluster: Cluster, gang: Placement, layout: Layout, lost: Collection[str], least: int
+) -> Placement | None:
+    """A new placement, in which the survivors count as free. Only a gang of equal nodes has one."""
     tree, survivors = gang.tree, [node for node in gang.nodes if node not in lost]
     slots = {tree.nodes[node].slots for node in gang.nodes}
     if len(slots) > 1:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from phalanx_train.planner.cluster import Cluster
 from phalanx_train.planner.gang import Layout, Placement
-from phalanx_train.planner.placement import carve
+from phalanx_train.planner.placement import pick_nodes
 
 
 def grow(cluster: Cluster, gang: Placement, layout: Layout, most: int) -> Placement | None:
@@ -15,7 +15,7 @@ def grow(cluster: Cluster, gang: Placement, layout: Layout, most: int) -> Placem
         return None
     blocks = (sizes[0] - size) // block
     domain = next(domain for domain in gang.span.upwards() if capacity[domain] >= blocks)
-    added = sorted(carve(cluster, capacity, domain, blocks, block), key=cluster.tree.order.__getitem__)
+    added = sorted(pick_nodes(cluster, capacity, domain, blocks, block), key=cluster.tree.order.__getitem__)
     return Placement(gang.tree, (*gang.nodes, *added))
 
 
@@ -33,6 +33,6 @@ def tighten(cluster: Cluster, gang: Placement, layout: Layout) -> Placement | No
         return None
     domain = min(fitting, key=lambda domain: (domain.level, -held[domain], capacity[domain]))
     replacements = iter(
-        sorted(carve(cluster, capacity, domain, len(blocks) - held[domain], block), key=tree.order.__getitem__)
+        sorted(pick_nodes(cluster, capacity, domain, len(blocks) - held[domain], block), key=tree.order.__getitem__)
     )
     return Placement(tree, tuple(node if domain.holds(tree.home[node]) else next(replacements) for node in gang.nodes))

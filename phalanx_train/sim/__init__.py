@@ -7,8 +7,12 @@ T = TypeVar("T")
 
 
 class Track(Protocol):
-    def __call__(self, items: Sequence[T], description: str) -> Iterable[T]: ...
+    """Wraps a simulation's long loop so that its caller can show progress, as `rich.progress.track` does."""
+
+    def __call__(self, items: Sequence[T], description: str) -> Iterable[T]:
+        """Yield the items, while showing progress under `description`."""
 
 
 def untracked(items: Sequence[T], description: str) -> Iterable[T]:
+    """A `Track` that shows nothing."""
     return items

@@ -28,12 +28,12 @@ class Regime:
 
 
 def first_order(regime: Regime, mtbf: float) -> float:
-    """The paper's Equation 3, in which every failure loses half an interval."""
+    """The ETTR by the paper's Equation 3, in which every failure loses half an interval."""
     return (mtbf * (1 - regime.overhead) - regime.interval / 2) / (mtbf + regime.recovery)
 
 
 def expected(regime: Regime, mtbf: float) -> float:
-    """What `monte_carlo` tends to over a long run without jitter."""
+    """The ETTR that `monte_carlo` tends to over a long run without jitter."""
     sealed = math.exp(-(regime.interval + regime.seal_lag) / mtbf) / -math.expm1(-regime.interval / mtbf)
     kept = sealed * regime.interval * (1 - regime.overhead)
     if regime.fails_in_recovery:

@@ -1,4 +1,4 @@
-"""The paper's sections 8.3 and 8.4. Every failure strikes the cluster as it was filled, under every policy."""
+"""The experiments of the paper's sections 8.3 and 8.4. Every repair starts from the same, unchanged cluster."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,15 @@ from phalanx_train.sim.policies import RepairOutcome, RepairPolicy, Score, judge
 
 
 class InjectedFailure(NamedTuple):
+    """A node that fails, and its gang."""
+
     gang: Placement
     node: str
 
 
 @dataclass(frozen=True)
-class Residue:
-    """What is left once the cluster is filled."""
+class Occupancy:
+    """How full the cluster is once its gangs are placed, and what is left free."""
 
     gpus: int
     gangs: int
@@ -31,7 +33,9 @@ class Residue:
 
 @dataclass(frozen=True)
 class Experiments:
-    cluster: Residue
+    """Each policy's score in both experiments."""
+
+    cluster: Occupancy
     by_node: bool
     all_gangs: dict[str, Score]  # section 8.3
     gangs_of_64_ranks_up: dict[str, Score]  # section 8.4
@@ -40,10 +44,10 @@ class Experiments:
 def run_experiments(
     fleet: Fleet, failures: int, seed: int, by_node: bool = False, track: Track = untracked
 ) -> Experiments:
-    """Section 8.4 has a fifth of the failures of 8.3, as in the paper."""
+    """Run both experiments. Section 8.4 has a fifth of the failures of 8.3, as in the paper."""
     large = [gang for gang in fleet.gangs if len(gang.nodes) * fleet.layout.slots >= 64]
     return Experiments(
-        residue(fleet),
+        occupancy(fleet),
         by_node,
         compare(fleet, track(draw(fleet.gangs, failures, seed, by_node), "All gangs"), seed),
         compare(fleet, track(draw(large, max(failures // 5, 1), seed, by_node), "Gangs of 64 ranks up"), seed),
@@ -51,13 +55,14 @@ def run_experiments(
 
 
 def draw(gangs: Sequence[Placement], count: int, seed: int, by_node: bool) -> list[InjectedFailure]:
-    """Every gang is as likely a victim, as in the paper; or `by_node`, as in a real cluster, every node."""
+    """Draw `count` failures. Every gang is equally likely, as in the paper; or with `by_node`, every node."""
     rng = Random(f"failures {seed}")
     victims = rng.choices(gangs, [len(gang.nodes) if by_node else 1 for gang in gangs], k=count) if gangs else []
     return [InjectedFailure(gang, rng.choice(gang.nodes)) for gang in victims]
 
 
 def compare(fleet: Fleet, failures: Iterable[InjectedFailure], seed: int) -> dict[str, Score]:
+    """Score each policy, and the paper's `scatter` baseline, on the same failures."""
     rng, free = Random(f"blind {seed}"), sorted(fleet.cluster.free)
     outcomes: dict[str, list[RepairOutcome]] = {name: [] for name in (*map(str, RepairPolicy), "scatter")}
     for gang, node in failures:
@@ -69,11 +74,12 @@ def compare(fleet: Fleet, failures: Iterable[InjectedFailure], seed: int) -> dic
     return {name: score(each) for name, each in outcomes.items()}
 
 
-def residue(fleet: Fleet) -> Residue:
+def occupancy(fleet: Fleet) -> Occupancy:
+    """Measure how full a fleet's cluster is."""
     cluster, tree = fleet.cluster, fleet.cluster.tree
     sizes = Cluster(tree, tree.nodes).counts
     whole = max((size for domain, size in sizes.items() if cluster.counts[domain] == size), default=0)
-    return Residue(
+    return Occupancy(
         gpus=len(tree.nodes) * fleet.layout.slots,
         gangs=len(fleet.gangs),
         fill=fleet.fill,

@@ -16,12 +16,15 @@ GANG_NODES = tuple(4 << doubling for doubling in range(9))
 
 @dataclass(frozen=True)
 class Fleet:
+    """A cluster, and the gangs that run on it."""
+
     cluster: Cluster
     layout: Layout
     gangs: list[Placement]
 
     @property
     def fill(self) -> float:
+        """The share of the nodes that run gangs."""
         return sum(len(gang.nodes) for gang in self.gangs) / len(self.cluster.tree.nodes)
 
 

@@ -15,6 +15,8 @@ _WORKLOAD = Workload()
 
 
 class RepairPolicy(StrEnum):
+    """A way to choose the nodes that replace lost ones."""
+
     PHALANX = "phalanx"  # the production planner, which may move a whole gang to keep its level
     PAPER = "paper"  # the same with spare repairs alone
     BLIND = "blind"  # any free node
@@ -35,6 +37,8 @@ class RepairPolicy(StrEnum):
 
 @dataclass(frozen=True)
 class RepairOutcome:
+    """What one repair cost."""
+
     level_kept: bool
     inflation: float  # of a step's communication time
     ranks_moved: int
@@ -42,7 +46,7 @@ class RepairOutcome:
 
 @dataclass(frozen=True)
 class Score:
-    """The figures are over the repairs that were made, and None if there was none."""
+    """Statistics over the repairs that a policy made. They are None if it made none."""
 
     repairs: int
     level_kept: float | None = None
@@ -59,7 +63,10 @@ def inflation(gang: Placement, level: int, tp_level: int = NODE) -> float:
 
 
 def judge(reference: Placement, before: Placement, after: Placement, layout: Layout) -> RepairOutcome:
-    """A rank has moved if its node is another, even one that the gang already had."""
+    """The cost of the repair from `before` to `after`, with its level and inflation relative to `reference`.
+
+    A rank has moved if its node is another, even one that the gang already had.
+    """
     moved = sum(map(str.__ne__, before.nodes, after.nodes)) * layout.slots
     return RepairOutcome(after.level <= reference.level, inflation(reference, after.level), moved)
 
@@ -75,6 +82,7 @@ def scatter(free: Sequence[str], gang: Placement, layout: Layout, lost: str, rng
 
 
 def score(outcomes: Sequence[RepairOutcome]) -> Score:
+    """The statistics of these repairs."""
     if not outcomes:
         return Score(repairs=0)
     median, p95 = np.quantile([each.inflation for each in outcomes], [0.5, 0.95], method="inverted_cdf")

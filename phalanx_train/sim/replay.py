@@ -17,7 +17,7 @@ from phalanx_train.topology import Tree
 
 @dataclass(frozen=True)
 class Replayed:
-    """Means are over time and GPUs. Levels and inflation are relative to each gang's first placement."""
+    """The result of a replay. Means are over time and GPUs; levels and inflation are relative to first placements."""
 
     score: Score
     ettr: float
@@ -26,7 +26,7 @@ class Replayed:
 
 
 class _Change(IntEnum):
-    """The order within one instant."""
+    """What happens to a node. Changes at the same instant are applied in this order."""
 
     RETURN = 0
     FAIL = 1
@@ -46,16 +46,19 @@ def locate(trace: Trace, tree: Tree, seed: int) -> Trace:
     traced = trace.nodes
     if len(traced) > len(tree.nodes):
         raise UsageError(f"the trace names {len(traced)} nodes, and the cluster has {len(tree.nodes)}")
-    strangers = [node for node in traced if node not in tree.nodes]
+    unknown = [node for node in traced if node not in tree.nodes]
     vacant = sorted(tree.nodes.keys() - traced)
-    names = dict(zip(strangers, Random(f"places {seed}").sample(vacant, len(strangers)), strict=True))
+    names = dict(zip(unknown, Random(f"places {seed}").sample(vacant, len(unknown)), strict=True))
     return Trace([each._replace(node=names.get(each.node, each.node)) for each in trace.outages], trace.duration)
 
 
 def replay(
     fleet: Fleet, trace: Trace, policy: RepairPolicy, regime: Regime, seed: int, track: Track = untracked
 ) -> Replayed:
-    """The trace must name the fleet's nodes. A failure during a recovery starts it again. The fleet is not changed."""
+    """Run the fleet through a trace that names its nodes, and leave the fleet unchanged.
+
+    A failure during a recovery starts that recovery again.
+    """
     instants = defaultdict(list)
     for node, start, end in trace.outages:
         instants[start, _Change.FAIL].append(node)

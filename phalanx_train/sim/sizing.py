@@ -21,7 +21,7 @@ _REPLAYED_FAULTS = 2000
 
 @dataclass(frozen=True)
 class Site:
-    """Times are in seconds."""
+    """A cluster's failure rate and costs. Times are in seconds."""
 
     node_mtbf: float
     repair: float  # until a failed node is back
@@ -30,12 +30,15 @@ class Site:
     seal_lag: float = 0.0
 
     def regime(self, interval: float) -> Regime:
+        """How a job here saves and recovers if it takes a snapshot every `interval` seconds."""
         overhead = self.snapshot_cost / interval
         return Regime(interval, overhead, self.recovery, seal_lag=self.seal_lag, fails_in_recovery=True)
 
 
 @dataclass(frozen=True)
 class Option:
+    """A number of spares and a snapshot interval, with the training time that they give."""
+
     spares: int
     interval_seconds: float
     waiting: float  # the share of time with more nodes down than there are spares
@@ -45,6 +48,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Advice:
+    """The best option for a cluster, and its neighbours."""
+
     nodes: int
     gpus: int
     best: Option
@@ -54,6 +59,7 @@ class Advice:
 
 
 def advise(tree: Tree, site: Site, seed: int, track: Track = untracked) -> Advice:
+    """Find the spares and the interval with the highest goodput, and check that choice with a replay."""
     nodes, layout = len(tree.nodes), node_wide_tp(tree)
     intervals = [each for each in INTERVALS if each > site.snapshot_cost and each >= site.seal_lag]
     if not intervals:

@@ -33,6 +33,8 @@ _TABLE_4 = [
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table: a design, with its ETTR by Equation 3, as the paper printed it, and as simulated."""
+
     gpus: int
     design: str
     interval_seconds: float
@@ -46,6 +48,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Tables:
+    """Both tables, and the settings with which they were simulated."""
+
     runs: int
     fails_in_recovery: bool
     late_seals: bool
@@ -57,21 +61,32 @@ class Tables:
 def reproduce(
     runs: int, seed: int, fails_in_recovery: bool = False, late_seals: bool = False, track: Track = untracked
 ) -> Tables:
-    """With `late_seals`, a snapshot can be restored only once the next is due."""
+    """Simulate each row of both tables. With `late_seals`, a snapshot can be restored only once the next is due."""
 
-    def harshen(regime: Regime) -> Regime:
+    def with_options(regime: Regime) -> Regime:
         return replace(regime, fails_in_recovery=fails_in_recovery, seal_lag=regime.interval if late_seals else 0)
 
     def row(gpus: int, design: str, regime: Regime, paper: float) -> Row:
         mtbf = GPU_MTBF / gpus
-        ratios = monte_carlo(harshen(regime), mtbf, _DURATION, runs, seed)
+        ratios = monte_carlo(with_options(regime), mtbf, _DURATION, runs, seed)
         margin = 1.96 * float(ratios.std(ddof=1)) / math.sqrt(runs)
-        setting = (regime.interval, regime.overhead, regime.recovery)
-        return Row(gpus, design, *setting, first_order(regime, mtbf), paper, float(ratios.mean()), margin)
+        return Row(
+            gpus,
+            design,
+            interval_seconds=regime.interval,
+            overhead=regime.overhead,
+            recovery_seconds=regime.recovery,
+            equation_3=first_order(regime, mtbf),
+            paper=paper,
+            ettr=float(ratios.mean()),
+            margin=margin,
+        )
 
     def is_overtaken(recovery: int) -> bool:
         mtbf = GPU_MTBF / _LARGE
-        return expected(harshen(replace(_PHALANX, recovery=recovery)), mtbf) < expected(harshen(_REMOTE), mtbf)
+        return expected(with_options(replace(_PHALANX, recovery=recovery)), mtbf) < expected(
+            with_options(_REMOTE), mtbf
+        )
 
     return Tables(
         runs,

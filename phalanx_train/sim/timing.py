@@ -14,6 +14,8 @@ from phalanx_train.sim.fleet import Fleet
 
 @dataclass(frozen=True)
 class Latency:
+    """The distribution of the time of one kind of call, in microseconds."""
+
     calls: int
     median_us: float
     p99_us: float
@@ -21,6 +23,7 @@ class Latency:
 
     @classmethod
     def of(cls, seconds: Sequence[float]) -> "Latency":
+        """The latency of calls that took these many seconds."""
         return cls(len(seconds), *(1e6 * np.quantile(seconds, [0.5, 0.99, 1])).tolist())
 
 

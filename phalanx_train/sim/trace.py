@@ -17,7 +17,7 @@ MAX_DAYS = 36_500  # which also catches a trace timed in Unix seconds
 
 
 class Outage(NamedTuple):
-    """Times are in seconds."""
+    """A time for which a node is down, in seconds."""
 
     node: str
     start: float
@@ -26,11 +26,14 @@ class Outage(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
+    """The outages of a cluster's nodes over a period."""
+
     outages: list[Outage]  # those of one node do not overlap
     duration: float  # from time 0
 
     @property
     def nodes(self) -> list[str]:
+        """The sorted names of the nodes that have an outage."""
         return sorted({outage.node for outage in self.outages})
 
 
@@ -41,7 +44,7 @@ class _Event(msgspec.Struct):
 
 
 class _Edge(NamedTuple):
-    """In this order, a fault of no length starts before it ends."""
+    """The start or the end of a fault. Sorted by these fields, a fault of no length starts before it ends."""
 
     day: float
     ends: bool
@@ -50,7 +53,7 @@ class _Edge(NamedTuple):
 
 
 def read_trace(path: Path) -> Trace:
-    """Faults that overlap on a node are one outage. One that never ends lasts until the last event."""
+    """Read a trace file. Faults that overlap on a node are one outage; one that never ends lasts to the last event."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -1,4 +1,4 @@
-"""What the inputs say of each node, merged. They may add to each other, but not disagree."""
+"""Merges what the readers find about each node."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ RAILS_ASSUMED = "no NIC is known to be nearest to each GPU; rails are assumed to
 
 
 class TopologyBuilder:
+    """Collects facts about nodes from all inputs. Inputs may add to each other, but it is an error if they disagree."""
+
     def __init__(self) -> None:
         self.notices: list[str] = []
         self.flat = False
@@ -36,10 +38,11 @@ class TopologyBuilder:
         self._expanded = 0
 
     def next_file(self) -> None:
+        """Start counting the names of hostlists afresh, since their limit is for each file."""
         self._expanded = 0
 
     def expand(self, value: object, what: str) -> list[str]:
-        """A hostlist, or a list of them. All those of a file count towards one limit."""
+        """The names in a hostlist, or in a list of them. All those of a file count towards one limit."""
         patterns = [text(each, what) for each in (value if isinstance(value, list) else [value])]
         for pattern in patterns:
             try:
@@ -61,7 +64,10 @@ class TopologyBuilder:
         slots: int = 0,
         rails: tuple[str, ...] = (),
     ) -> None:
-        """`block` is a path that ends in an NVLink domain; it gives way to both. What is empty is unknown."""
+        """Record these facts for each of `names`. An empty one is unknown. Errors give the line of `source`.
+
+        `block` is a path that ends in an NVLink domain. It is used where no input gives `path` or `nvlink`.
+        """
         if max(len(path), len(block)) > MAX_DEPTH:
             raise refusal(source, f"domains nest past the limit of {MAX_DEPTH} levels")
         if max(slots, len(rails)) > MAX_GPUS:
@@ -80,21 +86,24 @@ class TopologyBuilder:
                 self._record(names, kind, fact, source)
 
     def notice(self, source: object, message: str) -> None:
+        """Add a warning, with the line of `source`."""
         self.notices.append(about(source, message))
 
     def notice_of(self, names: list[str], message: str) -> None:
-        """One notice for any number of nodes."""
+        """Add one warning for all of these nodes, if there are any."""
         if names:
-            others = f" and {len(names) - 1} more" * (len(names) > 1)
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             self.notice(self.names[names[0]], f"{names[0]}{others}: {message}")
 
     def node(self, name: str) -> Node:
+        """A node, with all that is known of it so far."""
         facts = {kind: known[name][0] for kind, known in self._facts.items() if name in known}
         if block := facts.pop("block", ()):
             facts = {"path": block, "nvlink": block[-1]} | facts
         return Node(name, **facts)
 
     def nodes(self) -> tuple[Node, ...]:
+        """All nodes, in the order in which they were first named."""
         return tuple(map(self.node, self.names))
 
     def _record(self, names: list[str], kind: str, fact: object, source: object) -> None:
@@ -111,7 +120,7 @@ def _show(fact: object) -> str:
 
 
 def assign_rails(nearest: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """From each GPU's nearest NICs, the least used. Empty unless every GPU has one."""
+    """For each GPU, the least used of its nearest NICs. Empty unless every GPU has one."""
     if not all(nearest):
         return ()
     used: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""From topology files, in any format that `readers` knows, to the nodes of a tree."""
+"""Compiles topology files, in any format that `readers/registry.py` lists, into the nodes of a tree."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +24,8 @@ _KNOWN = "the formats are " + ", ".join(each.name for each in FORMATS)
 
 @dataclass(frozen=True)
 class Compiled:
+    """The nodes that the inputs describe, and the warnings about those inputs."""
+
     nodes: tuple[Node, ...]
     notices: tuple[str, ...]
     switched: frozenset[str] = frozenset()  # the nodes above which every switch is known
@@ -45,7 +47,7 @@ def compile_files(paths: Sequence[str]) -> Compiled:
 
 
 def compile_objects(objects: Iterable[Any]) -> Compiled:
-    """From Kubernetes objects, or lists of them, as the API's JSON decodes."""
+    """The nodes that Kubernetes objects describe. It takes objects, or lists of them, as the API's JSON decodes."""
     builder = TopologyBuilder()
     kubernetes.read(objects, builder)
     return Compiled(builder.nodes(), tuple(builder.notices))

@@ -1,4 +1,4 @@
-"""YAML and JSON, built from the parser's events: scalars stay text, values know their line, and aliases are counted."""
+"""Parses YAML and JSON from the parser's events: scalars stay text, values know their line, and aliases are counted."""
 
 import json
 import re
@@ -29,14 +29,14 @@ class _Open:
 
 
 def parse(content: str, file: str) -> list[Any]:
-    """The documents that are not empty."""
+    """The documents in a file's text that are not empty. Raises `UsageError`, with the line."""
     if content.lstrip().startswith(("{", "[")):  # JSON escapes some characters as a pair, which YAML refuses
         content = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), content).replace("\t", " ")
     try:
         return [document for document in _build(_without_tabs(content, file), file) if not absent(document)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; inside {...} or [...], a hostlist needs quotes" * ("flow" in (error.context or ""))
+        hint = "; inside {...} or [...], a hostlist needs quotes" if "flow" in (error.context or "") else ""
         if tab := _first_tab(content):
             hint += f"; line {tab} is indented with a tab, so try spaces"
         raise UsageError(f"{file}:{line}: unknown format, or broken YAML or JSON: {error.problem}{hint}") from None
@@ -46,7 +46,10 @@ def parse(content: str, file: str) -> list[Any]:
 
 
 def _without_tabs(content: str, file: str) -> str:
-    """YAML forbids them in indentation. A tab is wider than any run of spaces that was left beside it."""
+    """The text with tabs expanded, since YAML forbids them in indentation.
+
+    A tab is taken to be wider than any run of spaces that is used for indentation beside it.
+    """
     if "\t" not in content:
         return content
     spaces = max(map(len, re.findall(r"^\t*( *)[^\s#]", content, re.MULTILINE)), default=0)

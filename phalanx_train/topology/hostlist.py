@@ -18,6 +18,7 @@ _Bracket = list[tuple[range, int]]  # numbers, and the width that they are padde
 
 
 def expand(text: str) -> list[str]:
+    """The names in a hostlist. Raises `UsageError` for one that is malformed or past the limits."""
     names: list[str] = []
     for template, brackets in _parse(text):
         numbers = ([str(number).zfill(width) for span, width in bracket for number in span] for bracket in brackets)
@@ -82,4 +83,4 @@ def _range(text: str, item: str) -> tuple[range, int]:
 
 
 def _refusal(text: str, cause: str) -> UsageError:
-    return UsageError(f"the hostlist {text[:80]}{'...' * (len(text) > 80)} {cause}")
+    return UsageError(f"the hostlist {text[:80]}{'...' if len(text) > 80 else ''} {cause}")

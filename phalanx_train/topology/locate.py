@@ -1,4 +1,4 @@
-"""An agent's own place in the tree."""
+"""Finds an agent's own place in the tree."""
 
 import os
 import socket
@@ -12,7 +12,11 @@ from phalanx_train.topology.tree import Node
 
 
 def locate(files: Sequence[str], path: str | None, node_id: str | None) -> tuple[Node, list[str]]:
-    """This node, and the notices. The first that knows decides: `path`, the files, Slurm. NVML knows NVLink best."""
+    """This node, and the warnings from finding it.
+
+    Its path comes from the first of these that has one: `path`, the files, Slurm's variables. Its NVLink domain comes
+    from NVML, if NVML knows it.
+    """
     name = node_id or socket.gethostname()
     notices: list[str] = []
     node = None
@@ -60,7 +64,10 @@ def _same_host(one: str, other: str) -> bool:
 
 
 def _from_slurm(name: str, notices: list[str]) -> Node | None:
-    """Slurm joins the levels with dots, though names may have dots too, and leaves a level that a node skips empty."""
+    """This node's place by SLURM_TOPOLOGY_ADDR.
+
+    Slurm joins the levels with dots, though names may have dots too, and leaves a level that a node skips empty.
+    """
     address = os.environ.get("SLURM_TOPOLOGY_ADDR", "")
     kinds = os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", "").split(".")
     hosts = filter(None, (os.environ.get("SLURMD_NODENAME"), socket.gethostname(), name))

@@ -11,7 +11,10 @@ TIMEOUT = 60.0  # seconds; without persistence mode, NVML starts each GPU first
 
 
 def clique() -> tuple[str | None, list[str]]:
-    """The domain, spelled as in the label nvidia.com/gpu.clique, and the notices. None where it is only this node."""
+    """This node's NVLink domain, spelled as in the label nvidia.com/gpu.clique, and any warnings.
+
+    The domain is None if it is unknown, or has no other node.
+    """
     try:
         import pynvml
     except ImportError:

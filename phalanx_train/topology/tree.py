@@ -1,4 +1,4 @@
-"""The tree that the planner places gangs on: ragged, of any depth and fan-out. Pure."""
+"""The tree that the planner places gangs on. Its branches may differ in depth and fan-out. No I/O."""
 
 import re
 from collections import defaultdict
@@ -12,6 +12,8 @@ GPU, NODE, NVLINK, LEAF_SWITCH = range(4)
 
 @dataclass(frozen=True)
 class Node:
+    """A machine, and its place in the network."""
+
     name: str
     slots: int = 0  # its GPUs, or the workers that it runs; 0 if unknown
     position: int | None = None  # where the user wants it in the gang
@@ -22,34 +24,40 @@ class Node:
 
 @dataclass(eq=False)
 class Domain:
-    """A switch, an NVLink domain or the whole cluster. Values repeat under different parents: it is its whole path."""
+    """A switch, an NVLink domain or the whole cluster. Its whole path identifies it, as names repeat across parents."""
 
     path: tuple[str, ...]
     parent: "Domain | None" = field(default=None, repr=False)
     level: int = LEAF_SWITCH
     children: list["Domain"] = field(default_factory=list, repr=False)
-    nodes: list[str] = field(default_factory=list, repr=False)  # those that hang from it directly
+    nodes: list[str] = field(default_factory=list, repr=False)  # those directly under it
 
     def __str__(self) -> str:
         return "/".join(self.path) or "the cluster"
 
     def upwards(self) -> Iterator["Domain"]:
+        """This domain, then each one above it up to the root."""
         domain: Domain | None = self
         while domain:
             yield domain
             domain = domain.parent
 
     def downwards(self) -> Iterator["Domain"]:
+        """This domain and all those under it, depth first."""
         yield self
         for child in self.children:
             yield from child.downwards()
 
     def holds(self, other: "Domain") -> bool:
+        """Whether `other` is this domain or lies under it."""
         return other.path[: len(self.path)] == self.path
 
 
 class Tree:
-    """An NVLink domain is a leaf, under the narrowest switch that all of its nodes share."""
+    """The domains of a cluster, built from its nodes' paths.
+
+    An NVLink domain is a leaf, under the narrowest switch that all of its nodes share.
+    """
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         given = sorted(nodes, key=lambda node: natural(node.name))
@@ -61,7 +69,7 @@ class Tree:
 
         self.root = Domain(())
         self.home: dict[str, Domain] = {}
-        """By node: the domain that it hangs from."""
+        """By node: the domain directly above it."""
         domains = {self.root.path: self.root}
         for node in given:
             self.home[node.name] = _ensure(domains, node.path if node.nvlink is None else homes[node.nvlink])
@@ -85,10 +93,12 @@ class Tree:
         return span
 
     def distance(self, one: str, other: str) -> int:
+        """The level of the narrowest domain that holds both nodes."""
         return NODE if one == other else self.span((one, other)).level
 
 
 def natural(name: str) -> tuple[list[str], str]:
+    """A sort key that puts node7 before node66."""
     return [part.zfill(20) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from phalanx_launcher.cli.doctor import checks, children, snapshot
-from phalanx_launcher.cli.doctor.checks import Examination, Subject
+from phalanx_launcher.cli.doctor.checks import CheckRunner, JobFlags
 from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Fact, Finding
 from phalanx_train.compat import abort
 from phalanx_train.worker.snapshot.copier import CudaCopier
@@ -99,9 +99,9 @@ def test_a_gpu_that_is_in_use_is_left_alone_unless_it_is_asked_for(doctor, tmp_p
 def test_gpus_are_left_alone_if_nvml_cannot_say_whether_they_are_in_use(monkeypatch):
     facts = [Fact("torch", True), Fact("gpus", 2)]
     monkeypatch.setattr(children, "run", lambda _, __, stage, *___: [*facts, Finding(stage.check, CheckStatus.OK, "")])
-    subject = Subject("localhost:0", "none", "", None, None, 2, None)
-    *_, careful = Examination(subject, 1, use_busy_gpus=False).findings(["snapshot"])
-    *_, asked_for = Examination(subject, 1, use_busy_gpus=True).findings(["snapshot"])
+    subject = JobFlags("localhost:0", "none", "", None, None, 2, None)
+    *_, careful = CheckRunner(subject, 1, use_busy_gpus=False).findings(["snapshot"])
+    *_, asked_for = CheckRunner(subject, 1, use_busy_gpus=True).findings(["snapshot"])
     assert (careful.status, asked_for.status) == ("skipped", "ok") and "NVML" in careful.detail
 
 

@@ -30,7 +30,7 @@ def run(tmp_path, monkeypatch):
         for name, value in (written | (foreign or {})).items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             torch.save(value, name) if name.endswith((".pt", ".pth")) else Path(name).write_text(json.dumps(value))
-        return files.survey(folder, began, (), ignored)
+        return files.scan(folder, began, (), ignored)
 
     return perform
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from phalanx_launcher.cli.drill import cluster
-from phalanx_launcher.cli.drill.faults import Aim, Kind, PlannedFault, TooShortError, Wish, aimed, schedule
+from phalanx_launcher.cli.drill.faults import Aim, FaultRequest, Kind, PlannedFault, TooShortError, aimed, schedule
 from phalanx_launcher.cli.main import run_operator
 from phalanx_train.errors import UsageError
 from phalanx_train.worker.drill.digests import digest
@@ -27,7 +27,7 @@ def differing(one, other):
 
 def test_faults_without_a_step_are_spread_over_the_run_around_those_with_one():
     assert [fault.step for fault in schedule((), 1, 100)] == [25, 50, 75]
-    assert schedule([Wish(Kind.DRAIN), Wish(Kind.KILL_NODE, 2)], 1, 4) == [
+    assert schedule([FaultRequest(Kind.DRAIN), FaultRequest(Kind.KILL_NODE, 2)], 1, 4) == [
         PlannedFault(2, Kind.KILL_NODE),
         PlannedFault(3, Kind.DRAIN),
     ]
@@ -38,11 +38,12 @@ def test_a_short_script_gets_the_default_faults_that_fit():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "last"), [((), 2), ([Wish(Kind.DRAIN, 9)], 9), ([Wish(Kind.DRAIN), Wish(Kind.DRAIN)], 3)]
+    ("requests", "last"),
+    [((), 2), ([FaultRequest(Kind.DRAIN, 9)], 9), ([FaultRequest(Kind.DRAIN), FaultRequest(Kind.DRAIN)], 3)],
 )
-def test_faults_that_do_not_fit_are_refused(wishes, last):
+def test_faults_that_do_not_fit_are_refused(requests, last):
     with pytest.raises(TooShortError, match=f"steps 1 to {last}"):
-        schedule(wishes, 1, last)
+        schedule(requests, 1, last)
 
 
 def commits(steps, per_pass=10**9, per_update=1, backwards=1):

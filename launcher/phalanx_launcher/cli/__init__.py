@@ -1,1 +1,1 @@
-"""The `phalanx` command: one module or folder for each subcommand."""
+"""The commands: one module or folder for each subcommand of `phalanx`, listed in `main`; `run` is `phalanx-run`."""

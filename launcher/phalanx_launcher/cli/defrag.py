@@ -1,4 +1,4 @@
-"""`phalanx defrag`."""
+"""`phalanx defrag`: moves a running job onto spares that give it a narrower placement."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from phalanx_launcher.cli.orders import Orders, why_deaf
+from phalanx_launcher.cli.orders import Orders, why_not_orderable
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, job_ids, view_of
 from phalanx_launcher.util.text import printable
 from phalanx_train.errors import ExitCode, PhalanxError
@@ -20,6 +20,7 @@ from phalanx_train.store.interface import Store
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx defrag`."""
     parser.description = (
         "Of the store's jobs that have spares for a tighter placement, move the one that has the least to copy. "
         "No step is lost. With --rdzv-id, only that job is considered."
@@ -57,7 +58,7 @@ async def _possible(store: Store, endpoint: Endpoint, only: str | None) -> dict[
     for job_id in await job_ids(store) if only is None else ():
         with contextlib.suppress(RecordError):  # another version's job
             views.append(await view_of(store, endpoint, job_id))
-    return {view.keys.job_id: move for view in views if not why_deaf(view) and (move := tightening(view))}
+    return {view.keys.job_id: move for view in views if not why_not_orderable(view) and (move := tightening(view))}
 
 
 async def _move(job: Orders) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""`phalanx drain`."""
+"""`phalanx drain`: moves a running job off a node, or lets it use the node again."""
 
 import asyncio
 import json
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx drain`."""
     parser.description = "Move a job off a node without losing a step. The node then idles until --undo."
     parser.add_argument("node", help="its --node-id, or else its host name; in a JobSet, a pod or its Node")
     parser.add_argument("--undo", action="store_true", help="let the job use a drained or quarantined node again")
@@ -38,7 +39,7 @@ def _run(flags: Namespace) -> ExitCode:
 async def _order(flags: Namespace) -> dict[str, Any]:
     async with connected(endpoint := endpoint_of(flags)) as store:
         job = Orders(store, endpoint, flags.rdzv_id)
-        node = _named(await job.view(), flags.node)
+        node = _resolve_node(await job.view(), flags.node)
         view, message = await (_undo(job, node) if flags.undo else _drain(job, node, not flags.no_wait))
     return {"node": node, "drained": not flags.undo, "epoch": view.job.epoch, "message": message}
 
@@ -75,14 +76,14 @@ async def _drain(job: Orders, node: str, wait: bool) -> tuple[View, str]:
 
     view = await job.follow(is_settled)
     if not _is_member(view, node) or view.job.phase.final or not view.agents:
-        return view, f"{node} is drained; " + _whereabouts(view, before)
+        return view, f"{node} is drained; " + _describe_outcome(view, before)
     if node not in view.concerns:
         raise PhalanxError(f"the drain of {node} has been undone")
     await job.give(lambda view: orders.pardon(view, node))  # the spare has gone since
     raise _nowhere_to_go(view, node)
 
 
-def _whereabouts(view: View, before: View) -> str:
+def _describe_outcome(view: View, before: View) -> str:
     job = view.job
     if job.phase.final or not view.agents:
         return "the job has ended"
@@ -102,8 +103,12 @@ def _is_member(view: View, node: str) -> bool:
     return any(member.node == node for member in view.job.members)
 
 
-def _named(view: View, name: str) -> str:
-    """An agent without a --node-id is called after its host and its process, or its pod and its Node."""
+def _resolve_node(view: View, name: str) -> str:
+    """The node id that `name` stands for.
+
+    An agent without a --node-id is named after its host and its process, or its pod and its Node, and the user may give
+    just the host, the pod or the Node.
+    """
     known = {*view.agents, *(member.node for member in view.job.members), *view.concerns}
     found = [name] if name in known else [node for node in known if host_of(node) == name]
     if not found:  # a Node may have had other pods before this one

@@ -1,4 +1,4 @@
-"""`phalanx export`."""
+"""`phalanx export`: writes a cold checkpoint's weights as safetensors."""
 
 import json
 import logging
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx export`."""
     parser.description = "Write a module of a cold checkpoint as ordinary safetensors, whole and without its wrappers."
     parser.add_argument(
         "source", metavar="COLD", help="a --cold-dir, for its newest checkpoint, or one checkpoint in it"

@@ -1,4 +1,4 @@
-"""The `phalanx` command."""
+"""The `phalanx` command's parser, which lists its subcommands."""
 
 import io
 import os
@@ -57,6 +57,7 @@ def _register_k8s(parser: ArgumentParser) -> None:
 
 
 def run_operator(argv: Sequence[str]) -> int:
+    """Run the subcommand of `phalanx` that `argv` names. Returns the exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # it is None if it was closed
         sys.stdout.reconfigure(errors="backslashreplace")
     flags = _parser().parse_args(argv)
@@ -65,7 +66,7 @@ def run_operator(argv: Sequence[str]) -> int:
 
 
 def _default_to_pod_job(flags: Namespace) -> None:
-    """Under `kubectl exec`, the job is the pod's own; and the agents that a drill starts are not."""
+    """Under `kubectl exec`, default --rdzv-id to the pod's job, and keep a drill's agents from joining that job."""
     if pod := pod_identity.identify():
         if pod.job_id and getattr(flags, "rdzv_id", None) == UNNAMED:
             flags.rdzv_id = pod.job_id

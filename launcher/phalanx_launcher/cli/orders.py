@@ -18,8 +18,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _LAST_PAUSE, _LEASE_TTL = 0.25, 5
 
 
-def why_deaf(view: View) -> str | None:
-    """Why the job can take no order."""
+def why_not_orderable(view: View) -> str | None:
+    """Why the job cannot take an order, or None if it can."""
     job = view.job
     if job.phase.final or not view.agents:
         return f"{view.keys.title} is not running"
@@ -29,19 +29,22 @@ def why_deaf(view: View) -> str | None:
 
 
 class Orders:
+    """Gives orders to one running job through its store, and waits for their effect."""
+
     def __init__(self, store: Store, endpoint: Endpoint, job_id: str) -> None:
         self._store = store
         self._endpoint = endpoint
         self._job_id = job_id
 
     async def view(self) -> View:
+        """The job's records as they are now."""
         return await view_of(self._store, self._endpoint, self._job_id)
 
     async def give(self, order: Callable[[View], Decision]) -> View:
-        """Returns the view on which the order was taken."""
+        """Write `order` to the store, deciding it again after each conflict. Returns the view that it was based on."""
         while True:
             view = await self.view()
-            if why := why_deaf(view):
+            if why := why_not_orderable(view):
                 raise PhalanxError(why)
             if await self._store.transact(order(view).txn):
                 return view
@@ -70,8 +73,8 @@ class Orders:
         return view
 
     async def follow(self, is_settled: Callable[[View], object]) -> View:
-        """Until `is_settled`, or the job has ended."""
+        """Poll the job until `is_settled`, or until it has ended. Returns the last view."""
         began = time.monotonic()
-        while not (why_deaf(view := await self.view()) or is_settled(view)):
+        while not (why_not_orderable(view := await self.view()) or is_settled(view)):
             await asyncio.sleep(min(_FIRST_PAUSE + (time.monotonic() - began) / 10, _LONGEST_PAUSE))
         return view

@@ -1,4 +1,4 @@
-"""`phalanx plan`."""
+"""`phalanx plan`: shows where the planner would place a gang, or how it would repair one."""
 
 import json
 import logging
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx plan`."""
     parser.description = "Show where a gang would be placed or, with --fail, how it would be repaired, and why."
     parser.add_argument("--topology", action="append", required=True, metavar="FILE", help="may be repeated")
     parser.add_argument("--gpus-per-node", type=int, metavar="G", help="needed unless the files say")
@@ -88,8 +89,11 @@ def _plan(flags: Namespace) -> dict[str, Any]:
         log.warning("the gang spans domains that no switch in %s joins; they are taken to be connected", files)
     if not (lost := failed & set(placement.nodes)):
         why = "the narrowest domain that has room, and of those the fullest"
-        why += "; there is no room for all of the ranks" * (len(placement.nodes) < most)
-        return _describe(placement, placement, layout, flags.ranks, why + "; no node of it fails" * bool(failed))
+        if len(placement.nodes) < most:
+            why += "; there is no room for all of the ranks"
+        if failed:
+            why += "; no node of it fails"
+        return _describe(placement, placement, layout, flags.ranks, why)
     cluster.take([*placement.nodes, *failed])
     if not (repair := replan(cluster, placement, layout, lost, least)):
         raise InfrastructureError(f"nothing can replace {hostlist.compress(sorted(lost))}, so the job would wait")

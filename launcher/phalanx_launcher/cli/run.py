@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _open_closed_streams() -> None:
-    """Or else the first file that we open would become a worker's standard input."""
+    """Open /dev/null on each closed standard stream, or the first file that we open would become a worker's."""
     while (lowest := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(lowest, True)
     os.close(lowest)

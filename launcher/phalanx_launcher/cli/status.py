@@ -1,4 +1,4 @@
-"""`phalanx status`."""
+"""`phalanx status`: reads a job from its store, once or at each change. `screen` draws it."""
 
 import asyncio
 import contextlib
@@ -34,6 +34,7 @@ _TIMEOUT = 30.0  # seconds for which a store that may come back can be away
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx status`."""
     parser.description = "Show a job's phase, RRP epoch, nodes, last sealed checkpoint and effective training time."
     add_job_flags(parser)
     parser.add_argument("--watch", action="store_true", help="show each change until the job ends")
@@ -78,6 +79,7 @@ def _display(as_json: bool) -> Iterator[Callable[[Summary], None]]:
 
 
 def summarise(view: View, tally: Tally | None = None) -> Summary:
+    """The job as `phalanx status --json` prints it."""
     job, concerns = view.job, _concerns(view)
     ranks, first = {}, 0
     for member in job.members:
@@ -122,7 +124,7 @@ def summarise(view: View, tally: Tally | None = None) -> Summary:
 
 
 def _concerns(view: View) -> dict[str, dict[str, str]]:
-    """Details, by node and standing: first the one that the job acts on, and then what else is said."""
+    """Each concern's detail, by node and standing. The standing that the job acts on comes first."""
     found: dict[str, dict[str, str]] = {}
     for concern in (*view.concerns.values(), *view.job.barred):
         found.setdefault(concern.node, {}).setdefault(concern.standing.value, concern.detail)
@@ -133,6 +135,8 @@ def _concerns(view: View) -> dict[str, dict[str, str]]:
 
 
 class _JobFollower:
+    """Watches a job's records in its store, for --watch."""
+
     def __init__(self, store: Store, endpoint: Endpoint, keys: Keys) -> None:
         self._store = store
         self._endpoint = endpoint
@@ -142,7 +146,7 @@ class _JobFollower:
         self._error: BaseException | None = None
 
     async def changes(self) -> AsyncGenerator[tuple[View, Tally | None], None]:
-        """Ends with the view that has the verdict."""
+        """Yield the job's view and tally at each change. The last view has the verdict."""
         tasks, mirror, keys = Tasks(self._fail), self._mirror, self._record_cache.keys
         tasks.spawn(mirror.run())
         tasks.spawn(self._ping_store())
@@ -153,7 +157,7 @@ class _JobFollower:
                 if self._error and mirror.revision == revision:
                     raise self._error
                 revision, job = mirror.revision, self._record_cache.job
-                # As for a single look, an accusation counts from the moment that it is seen.
+                # As without --watch, an accusation counts at once, with no time allowed for its answer.
                 if (view := self._record_cache.view(now=ANSWER_WINDOW)) is None:
                     raise InfrastructureError(f"the record of {keys.title} has been deleted from the store")
                 yield view, tally_in(filter(None, [mirror.entries.get(keys.tally)]), view.job.run)
@@ -172,7 +176,7 @@ class _JobFollower:
         self._notifier.ring()
 
     async def _ping_store(self) -> None:
-        """A watch cannot tell a store that has gone from a quiet one."""
+        """Raise once the store has gone, which a watch cannot tell from a store with no changes."""
         answered = time.monotonic()
         while True:
             await asyncio.sleep(_PING_INTERVAL)

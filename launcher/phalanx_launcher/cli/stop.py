@@ -1,4 +1,4 @@
-"""`phalanx stop`."""
+"""`phalanx stop`: ends a running job after its current step."""
 
 import asyncio
 import json
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx stop`."""
     parser.description = "Stop a job after its current step, which it writes to its --cold-dir."
     parser.add_argument("--no-wait", action="store_true", help="return before the job has stopped")
     add_job_flags(parser)

@@ -1,4 +1,4 @@
-"""`phalanx topology`."""
+"""`phalanx topology`: compiles topology files, and draws their tree."""
 
 import json
 import logging
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx topology`."""
     parser.description = (
         "Compile topology files into one tree, and draw it. Each file's format is told from its content."
     )
@@ -27,6 +28,7 @@ def register(parser: ArgumentParser) -> None:
 
 
 def read_topology(files: list[str]) -> Compiled:
+    """Compile these topology files, and log their notices as warnings."""
     compiled = compile_files(files)
     for notice in compiled.notices:
         log.warning("%s", notice)

@@ -1,4 +1,4 @@
-"""The types and meanings of flags that several commands have. Unlike `flags`, this does not import torch."""
+"""The types and meanings of flags that several commands have. Unlike `config.flags`, this does not import torch."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ _STATIC_PORT = 29500
 
 
 def shared_store(flags: Namespace, is_one_node: bool) -> str | None:
-    """The endpoint, by torchrun's rules. None if the job has a `PRIVATE_STORE`."""
+    """The store's endpoint, from the rendezvous flags by torchrun's rules. None if the job has a `PRIVATE_STORE`."""
     text: str = flags.rdzv_endpoint
     uses_master = flags.rdzv_backend == "static" and not text
     if flags.standalone or (uses_master and flags.master_port is None and is_one_node):
@@ -28,6 +28,8 @@ def shared_store(flags: Namespace, is_one_node: bool) -> str | None:
 
 
 def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
+    """An argparse type for a whole number from `least` to `most`."""
+
     def parse(text: str) -> int:
         if (number := whole_number(text)) is None or not least <= number <= most:
             span = f"from {least} to {most}" if most < math.inf else f"of {least} or more"
@@ -38,12 +40,14 @@ def whole(least: int, most: float = math.inf) -> Callable[[str], int]:
 
 
 def seconds(text: str) -> float:
+    """An argparse type for a finite number of seconds, 0 or more."""
     with contextlib.suppress(ValueError):
         return duration(text)
     raise ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def positive_seconds(text: str) -> float:
+    """An argparse type for a finite number of seconds above 0."""
     with contextlib.suppress(ArgumentTypeError):
         if number := seconds(text):
             return number

@@ -19,6 +19,7 @@ _TIMEOUT = 5.0  # seconds for each member of the store
 
 
 def add_job_flags(parser: ArgumentParser, default_id: str | None = UNNAMED) -> None:
+    """Add --json and the flags that name a job, whose defaults come from torchrun's PET_* variables."""
     flags = ("endpoint", "localhost", "store"), ("id", default_id, "id"), ("conf", "", "TLS files and user for etcd")
     for name, default, meaning in flags:
         parser.add_argument(
@@ -31,11 +32,13 @@ def add_job_flags(parser: ArgumentParser, default_id: str | None = UNNAMED) -> N
 
 
 def endpoint_of(flags: Namespace) -> Endpoint:
+    """The store that --rdzv-endpoint and --rdzv-conf name."""
     return Endpoint.parse(flags.rdzv_endpoint, split_conf(getattr(flags, "rdzv_conf", "")))
 
 
 @contextlib.asynccontextmanager
 async def connected(endpoint: Endpoint) -> AsyncIterator[Store]:
+    """A client of the store, closed on exit. A store that does not answer raises `InfrastructureError`."""
     store = endpoint.client(_TIMEOUT)
     try:
         yield store
@@ -46,11 +49,13 @@ async def connected(endpoint: Endpoint) -> AsyncIterator[Store]:
 
 
 async def job_ids(store: Store) -> list[str]:
+    """The sorted ids of all jobs in the store."""
     keys = (entry.key for entry in (await store.read(JOBS)).entries)
     return sorted(Keys.of(key).job_id for key in keys if key == Keys.of(key).job)
 
 
 async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
+    """Read a job's records once. If there is no such job, the error lists those that there are."""
     record_cache = RecordCache(Keys(printable(job_id)))
     for span in (CLAIMS, record_cache.keys.everything):
         await Mirror(store, span, lambda changes: record_cache.apply(changes, 0)).refresh()
@@ -62,4 +67,5 @@ async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
 
 
 def listing(ids: Iterable[str]) -> str:
+    """Up to 20 job ids, for a message."""
     return ", ".join("one without --rdzv-id" if job_id == UNNAMED else job_id for job_id in sorted(ids)[:20])

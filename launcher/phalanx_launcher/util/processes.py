@@ -1,4 +1,4 @@
-"""Linux's means of making sure that no process outlives the one that started it."""
+"""Finding, signalling and killing processes on Linux, so that none outlives the one that started it."""
 
 import contextlib
 import os
@@ -16,34 +16,38 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """Descendants that lose their parent become our children, so that none can slip away by forking."""
+    """Become the parent of descendants that lose theirs, so that none can escape by forking."""
     linux.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(parent: int) -> None:
+    """Have this process killed when its parent, whose pid is given, ends."""
     linux.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died first
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def descendants() -> list[psutil.Process]:
+    """This process's children, their children, and so on."""
     return psutil.Process().children(recursive=True)
 
 
 def kill_all(processes: Iterable[psutil.Process]) -> None:
+    """Send SIGKILL to each process that still exists."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal; not by a debugger."""
+    """Whether a signal has stopped the process. A stop by a debugger does not count."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
     return False
 
 
 def names_of(processes: Iterable[psutil.Process]) -> str:
+    """The name and pid of each process that still exists, for a message."""
     names = []
     for process in processes:
         with contextlib.suppress(psutil.Error):

@@ -1,16 +1,21 @@
-"""How names, counts and times are put before the user."""
+"""Formatting of names, counts and times for the user."""
 
 
 def printable(text: str) -> str:
-    """Names and messages come from users and from other nodes: they stay text, and on one line."""
+    """`text` with each character that is not printable escaped, as in a Python literal.
+
+    Names and messages come from users and from other nodes, so they must not start a line or steer the terminal.
+    """
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """A count with its noun, as in "1 node" and "1,024 nodes"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
+    """A length of time in its one or two largest units, as in "0.40 s" and "2 h 5 min"."""
     if seconds < 60:
         return f"{seconds:.{2 if seconds < 10 else 1}f} s"
     minutes, seconds = divmod(round(seconds), 60)
@@ -20,6 +25,7 @@ def duration(seconds: float) -> str:
 
 
 def effective_time(elapsed: float, kept: float | None, ran: float | None) -> str:
+    """The share of `elapsed` spent in steps that were kept; or, if that is unknown, the share in which workers ran."""
     if kept is None:
         bound = f"workers ran for {(ran or 0) / elapsed:.1%} of {duration(elapsed)}"
         return f"unknown, as the script has made no State; {bound}"

@@ -1,1 +1,1 @@
-"""One reader for each input format. Each tells a `Survey` what its input says of some nodes."""
+"""One module for each topology format. `registry.py` lists them, and says how to add one."""

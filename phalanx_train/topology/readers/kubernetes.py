@@ -1,4 +1,7 @@
-"""Kubernetes objects, parsed from files or fetched from the API. They are read together: one may explain another."""
+"""Kubernetes objects, from files or from the API: Nodes and their labels, Kueue Topologies, and DRA ResourceSlices.
+
+They are read together, since a Topology or a ResourceSlice changes how a Node is read.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -21,13 +24,14 @@ _GPU_DRIVER = "gpu.nvidia.com"
 
 
 def recognises(document: object) -> bool:
+    """Whether a document is a Kubernetes object, or a list that has one."""
     if isinstance(document, list):
         return any(map(recognises, document))
     return isinstance(document, Mapping) and any(key.lower() in ("kind", "items") for key in document)
 
 
 def read(documents: Iterable[Any], builder: TopologyBuilder) -> None:
-    """Takes objects, `List`s of them and plain lists. Kinds that say nothing of topology are passed over."""
+    """Add the nodes in these objects, `List`s of them and plain lists. Kinds without topology are ignored."""
     objects = defaultdict(list)
     for document in documents:
         for kind, each in _flatten(document, ""):
@@ -40,7 +44,7 @@ def read(documents: Iterable[Any], builder: TopologyBuilder) -> None:
 
 
 def _flatten(value: object, implied: str) -> Iterator[tuple[str, Any]]:
-    """The API leaves the kind out of the items of a NodeList."""
+    """Each object with its kind. The API leaves the kind out of the items of a NodeList, so there it is `implied`."""
     if isinstance(value, list):
         for each in value:
             yield from _flatten(each, implied)
@@ -68,9 +72,10 @@ def _kind_nodes(cluster: object) -> Iterator[Table]:
 def _read_labels(
     nodes: Sequence[Any], topologies: Sequence[Any], sliced: Collection[str], builder: TopologyBuilder
 ) -> None:
-    """`topologies` are Kueue's. The first whose labels a node has decides its path, before any vendor's labels do.
+    """Add each Node, placed by its labels.
 
-    The `sliced` nodes have GPUs by their ResourceSlices, whatever their capacity says.
+    `topologies` are Kueue's. The first whose labels a node has decides its path, before any vendor's labels do. The
+    `sliced` nodes have GPUs by their ResourceSlices, whatever their capacity says.
     """
     schemes = list(filter(None, map(_levels, topologies)))
     unplaced, left_out = [], []
@@ -97,7 +102,7 @@ def _labels(node: object) -> dict[str, Any]:
 
 
 def _gpus(node: object) -> int:
-    """Time slicing and MIG change the capacity, but not the label."""
+    """A Node's number of GPUs. The label comes first, since time slicing and MIG change the capacity."""
     gpus = _labels(node).get("nvidia.com/gpu.count") or dig(node, "status", "capacity", "nvidia.com/gpu")
     return number(gpus, "the number of GPUs")
 
@@ -108,7 +113,7 @@ def _levels(topology: object) -> list[str]:
 
 
 def _fabric_keys(labels: dict[str, Any], schemes: list[list[str]]) -> list[str]:
-    """Widest first."""
+    """The keys of the labels that make a node's path, widest first."""
     if whole := next((keys for keys in schemes if all(key in labels for key in keys)), None):
         return whole
     known = _numbered(_TOPOGRAPH_TIER, labels)[::-1], _TOPOGRAPH, _GKE, _numbered(_AWS_LAYER, labels), *schemes
@@ -129,6 +134,7 @@ class _Devices:
 
 
 def _read_slices(slices: Sequence[Any], builder: TopologyBuilder) -> None:
+    """Add each node's GPUs and rails from DRA ResourceSlices, which have no NVLink domain or path."""
     nodes: dict[str, _Devices] = {}
     for each in _newest(slices, builder):
         driver, owner = _driver(each), _owner(each)
@@ -156,7 +162,7 @@ def _read_slices(slices: Sequence[Any], builder: TopologyBuilder) -> None:
 
 
 def _newest(slices: Sequence[Any], builder: TopologyBuilder) -> Iterator[Any]:
-    """While a driver updates a pool, slices of two generations exist."""
+    """The slices of each pool's newest generation. While a driver updates a pool, two generations exist."""
     pools: dict[tuple[str, str], dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for each in slices:
         pool = text(dig(each, "spec", "pool", "name"), "a pool's name") or _owner(each)
@@ -179,7 +185,7 @@ def _owner(resource_slice: object) -> str:
 
 
 def _attributes(device: object) -> dict[str, str]:
-    """By name, in lower case and without its domain. Each is a mapping from its type to its value."""
+    """A device's attributes by name, in lower case and without its domain. The API wraps each value in its type."""
     return {
         key.rpartition("/")[2]: str(value)
         for key, typed in fields(dig(device, "attributes"), "attributes").items()

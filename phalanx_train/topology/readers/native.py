@@ -19,10 +19,12 @@ class _Scope:
 
 
 def recognises(document: object) -> bool:
+    """Whether a document is in this format."""
     return isinstance(document, Mapping) and any(key.lower() in ("domains", "nodes") for key in document)
 
 
 def read(documents: list[Any], builder: TopologyBuilder) -> None:
+    """Add the nodes of each document."""
     for document in documents:
         _domain(document, _Scope(), builder)
 

@@ -1,4 +1,4 @@
-"""The matrix that `nvidia-smi topo -m` prints. It names no node, so it describes all that have no other GPUs."""
+"""The matrix that `nvidia-smi topo -m` prints. It names no node, so it describes each one whose GPUs it could be."""
 
 import re
 import socket
@@ -21,16 +21,20 @@ _LEGEND = re.compile(r"^[ \t]*(NIC[0-9]+):[ \t]*(\S+)", re.IGNORECASE | re.MULTI
 
 @dataclass(frozen=True)
 class GpuMatrix:
+    """What one matrix says of a node: its number of GPUs, and the NIC of each."""
+
     source: Text
     gpus: int
     rails: tuple[str, ...]
 
 
 def recognises(content: str) -> bool:
+    """Whether a file's text has a matrix."""
     return bool(_FIRST_ROW.search(content))
 
 
 def parse(content: str, file: str, builder: TopologyBuilder) -> GpuMatrix:
+    """Read a file's one matrix, and add the warnings about it."""
     if len(content) > MAX_CHARACTERS:
         raise UsageError(f"{file}: this matrix of nvidia-smi is past the limit of {MAX_CHARACTERS >> 20} MiB")
     lines = [Text.at(f"{file}:{index}", line) for index, line in enumerate(_STYLE.sub("", content).split("\n"), 1)]
@@ -61,7 +65,7 @@ def parse(content: str, file: str, builder: TopologyBuilder) -> GpuMatrix:
 
 
 def apply(machines: Sequence[GpuMatrix], builder: TopologyBuilder) -> None:
-    """To the nodes that the other inputs name or, if they name none, to this host."""
+    """Give the matrices' GPUs and rails to the nodes that the other inputs name or, if they name none, to this host."""
     kinds = {machine.gpus: machine for machine in machines}
     for machine in machines:
         if machine.rails != (other := kinds[machine.gpus]).rails:

@@ -34,10 +34,12 @@ class _Group:
 
 
 def recognises_conf(content: str) -> bool:
+    """Whether a file's text is a topology.conf."""
     return bool(_OPENING.search(content))
 
 
 def read_conf(content: str, file: str, builder: TopologyBuilder) -> None:
+    """Add the nodes of a topology.conf, or of the output of `scontrol show topology`."""
     if content.count("=") > MAX_CONF_KEYS:
         raise UsageError(f"{file}: this topology.conf is past the limit of {MAX_CONF_KEYS:,} keys")
     switches: list[_Group] = []
@@ -56,11 +58,13 @@ def read_conf(content: str, file: str, builder: TopologyBuilder) -> None:
 
 
 def recognises_yaml(document: object) -> bool:
+    """Whether a document is a topology.yaml."""
     first = document[0] if isinstance(document, list) and document else None
     return isinstance(first, Mapping) and any(key.lower() == "topology" for key in first)
 
 
 def read_yaml(documents: list[Any], builder: TopologyBuilder) -> None:
+    """Add the nodes of a topology.yaml's default topology, or else of its first."""
     topologies = [topology for document in documents for topology in document]
     chosen = next((each for each in topologies if flag(dig(each, "cluster_default"))), topologies[0])
     given = fields(chosen, "a topology")
@@ -93,7 +97,7 @@ def _group(source: object, name: object, nodes: object, children: object, builde
 
 
 def _lines(content: str, file: str) -> Iterator[Text]:
-    """Without comments, and joined where one ends in a backslash."""
+    """The file's lines without comments, joined where one ends in a backslash."""
     parts: list[str] = []
     for index, line in enumerate([*content.split("\n"), ""], start=1):
         line = line.partition("#")[0].rstrip()
@@ -124,7 +128,7 @@ def _pairs(line: Text) -> tuple[str, dict[str, Text]]:
 
 
 def _add_switches(groups: list[_Group], builder: TopologyBuilder) -> None:
-    """The switches of one height above a node count as one domain, as they do in SLURM_TOPOLOGY_ADDR."""
+    """Give each node its path of switches. Those of one height count as one domain, as in SLURM_TOPOLOGY_ADDR."""
     switches = _by_name(groups, "switch")
     parents: dict[str, set[str]] = {name: set() for name in switches}
     for switch in groups:
@@ -145,7 +149,7 @@ def _add_switches(groups: list[_Group], builder: TopologyBuilder) -> None:
 
 
 def _add_blocks(blocks: list[_Group], sizes: list[object], builder: TopologyBuilder) -> None:
-    """Each size after the first joins consecutive blocks, the empty ones included, into a wider domain."""
+    """Give each node its block. Each size after the first joins consecutive blocks, even empty ones, into a domain."""
     _by_name(blocks, "block")
     counts = [number(size, "a block size") for size in sizes]
     if 0 in counts or any(wider <= size or wider % size for size, wider in pairwise(counts)):

@@ -1,1 +1,4 @@
-"""`phalanx doctor`: could a job run on this node? Each check runs in child processes, so this one imports no torch."""
+"""`phalanx doctor`: checks whether a job could run on this node. `checks` lists the checks.
+
+Each runs in child processes, so the command itself imports no torch.
+"""

@@ -1,4 +1,4 @@
-"""The cold tier. It is tried in a folder of the check's own, whose name no job takes for a checkpoint's."""
+"""The checks of where checkpoints go: the vault's memory, and the cold tier."""
 
 import contextlib
 import secrets
@@ -19,6 +19,7 @@ _LITTLE = 1 << 30
 
 
 def check_memory(replicas: int, state_bytes: int | None) -> Reports:
+    """Check that a vault's buffer can be made, and that memory has room for the checkpoints."""
     yield CheckStage(
         "memory", "making a buffer of the vault", "let this container call memfd_create, and lift `ulimit -f`"
     )
@@ -39,6 +40,10 @@ def check_memory(replicas: int, state_bytes: int | None) -> Reports:
 
 
 def check_cold(location: str, state_bytes: int | None) -> Reports:
+    """Check that --cold-dir can be listed, written, read and deleted from.
+
+    It writes in a folder of its own, whose name no job takes for a checkpoint's.
+    """
     yield CheckStage("cold", "reading --cold-dir", "correct it, or the bucket's variables")
     require("://" not in location or not url_password(location), "credentials belong in the environment, not in a URL")
     place = trial = open_cold_dir(location)

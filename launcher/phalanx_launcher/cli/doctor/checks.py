@@ -53,8 +53,8 @@ ABORT_VARIABLES: Variables = {
 
 
 @dataclass(frozen=True)
-class Subject:
-    """The job that is to run, as far as the checks need to know it."""
+class JobFlags:
+    """The flags of the job that is to run, as far as the checks need them."""
 
     endpoint: str
     job_id: str
@@ -65,15 +65,17 @@ class Subject:
     state_bytes: int | None
 
 
-class Examination:
-    def __init__(self, subject: Subject, timeout: float, use_busy_gpus: bool) -> None:
-        self._subject = subject
+class CheckRunner:
+    """Runs checks in order, and passes the facts that each one finds to those that follow."""
+
+    def __init__(self, job: JobFlags, timeout: float, use_busy_gpus: bool) -> None:
+        self._job = job
         self._timeout = timeout
         self._use_busy_gpus = use_busy_gpus
         self._facts: dict[str, int] = {}
 
     def findings(self, wanted: Collection[str]) -> Iterator[Finding]:
-        """Of those checks, and of the ones that they need."""
+        """Run the `wanted` checks and those that they need, and yield each finding as it comes."""
         needed = {need for name in wanted for need in _NEEDS.get(name, ())}
         for name in NAMES:
             if name in wanted or name in needed:
@@ -82,7 +84,7 @@ class Examination:
 
     def _skipped(self, name: str) -> Finding | None:
         facts = self._facts
-        if name == "cold" and self._subject.cold_dir is None:
+        if name == "cold" and self._job.cold_dir is None:
             return Finding(name, CheckStatus.SKIPPED, "there is no --cold-dir, so no checkpoint would outlast a job")
         if name in _NEEDS and not facts.get("torch"):
             return Finding(name, CheckStatus.SKIPPED, "it needs a torch that works")
@@ -99,7 +101,7 @@ class Examination:
 
     def _given(self, name: str) -> tuple[dict[str, Any], Sequence[Variables]]:
         """The check's arguments, and the variables of each of its processes."""
-        job, facts = self._subject, self._facts
+        job, facts = self._job, self._facts
         for_nccl = facts["gpus"] if facts.get("nccl") else 0
         arguments: dict[str, dict[str, Any]] = {
             "secret": {"on_etcd": "://" in job.endpoint},
@@ -134,7 +136,10 @@ class Examination:
 
 
 def rank_environments(count: int, gpus: int) -> list[Variables]:
-    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    """The variables of each of `count` ranks.
+
+    NCCL refuses two ranks on one GPU, so ranks that share one are told that they are on different hosts.
+    """
     ranks: list[Variables] = [{**_LOCAL, "RANK": str(rank), "WORLD_SIZE": str(count)} for rank in range(count)]
     if 0 < gpus < count:
         return [{**each, "NCCL_HOSTID": f"doctor-{each['RANK']}", "NCCL_MNNVL_ENABLE": "0"} for each in ranks]

@@ -29,9 +29,9 @@ class _Child:
     def __init__(self, stem: Path, function: str, arguments: dict[str, Any], stage: CheckStage, env: Variables) -> None:
         self._stage, self._reports, self._output = stage, stem.with_suffix(".json"), stem.with_suffix(".log")
         self._reports.touch()
-        order = child.CheckRequest(function, arguments, stage, str(self._reports), os.getpid())
+        request = child.CheckRequest(function, arguments, stage, str(self._reports), os.getpid())
         with tempfile.TemporaryFile("w+") as source, open(self._output, "wb") as output:
-            json.dump(msgspec.to_builtins(order), source)  # not as arguments, which every user can read
+            json.dump(msgspec.to_builtins(request), source)  # not as arguments, which every user can read
             source.seek(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", child.__name__],
@@ -75,9 +75,10 @@ def _ending(code: int, output: str) -> str:
 def run(
     function: str, arguments: dict[str, Any], stage: CheckStage, timeout: float, ranks: Sequence[Variables] = ({},)
 ) -> list[Finding | Fact]:
-    """What the first rank reports; or the one that fails, without which the others could only hang.
+    """Call `function` in one process for each of `ranks`, and return what the first reports.
 
-    Each has a temporary folder, the same for all, as its TMPDIR.
+    If a rank fails, its report is returned instead, since the others could only hang without it. All get the same
+    temporary folder as their TMPDIR.
     """
     children: list[_Child] = []
     with tempfile.TemporaryDirectory(prefix="phalanx-", ignore_cleanup_errors=True) as folder:

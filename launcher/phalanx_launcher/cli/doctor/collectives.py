@@ -1,4 +1,4 @@
-"""The fence, and making, remaking and aborting a process group: with NCCL, or with Gloo where `gpus` is 0."""
+"""The checks of the fence and of process groups. They use NCCL, or Gloo where `gpus` is 0."""
 
 import contextlib
 import gc
@@ -73,6 +73,7 @@ class _Rank:
 
 
 def check_fence(gpus: int) -> Reports:
+    """Check that collectives run through the fence, and raise once their RRP epoch has ended."""
     rank, page = _Rank(gpus), ControlPage.create()
     yield rank.first_group("fence")
     rank.form()
@@ -105,6 +106,7 @@ def check_fence(gpus: int) -> Reports:
 
 
 def check_rebuild(gpus: int) -> Reports:
+    """Check that two ranks can destroy their process group and form another."""
     rank = _Rank(gpus)
     yield rank.first_group("rebuild")
     rank.form()
@@ -117,7 +119,7 @@ def check_rebuild(gpus: int) -> Reports:
 
 
 def check_abort(gpus: int) -> Reports:
-    """Rank 0 enters a collective that rank 1 never does, and must get out with no help from it."""
+    """Check that rank 0 can abort a collective that rank 1 never enters, and that a new group then forms."""
     fix = "upgrade torch and NCCL, if your script aborts its groups; a recovery kills the workers, and needs no abort"
     if gpus and (obstacle := abort.obstacle(torch.__version__, nccl.version())):
         yield Finding("abort", CheckStatus.SKIPPED, obstacle, fix)

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from phalanx_launcher.cli.doctor.checks import NAMES, Examination, Subject
+from phalanx_launcher.cli.doctor.checks import NAMES, CheckRunner, JobFlags
 from phalanx_launcher.cli.doctor.findings import CheckStatus, Finding
 from phalanx_launcher.cli.doctor.redaction import known_secrets, redact
 from phalanx_launcher.util.arguments import BACKENDS, PRIVATE_STORE, positive_seconds, shared_store, whole
@@ -24,6 +24,8 @@ _MAX_DETAIL, _MAX_OUTPUT = 1000, 6000  # characters
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx doctor`."""
+
     def as_in_a_job(flag: str, default: str | None = None, **options: Any) -> None:
         underscored = flag.replace("-", "_")
         default = os.environ.get(f"PET_{underscored.upper()}", default)
@@ -74,21 +76,28 @@ def _names(text: str) -> list[str]:
 
 
 def endpoint_of(flags: Namespace) -> str:
-    """There is no --nnodes here, so a job that names no master is taken to have one node."""
+    """The store's endpoint. There is no --nnodes here, so a job that names no master is taken to have one node."""
     return shared_store(flags, is_one_node=flags.master_addr is None) or PRIVATE_STORE
 
 
 def run(flags: Namespace) -> ExitCode:
+    """Run the checks, and print their findings. Fails if a job could not run."""
     if sys.platform != "linux":
         raise UsageError(f"phalanx-run needs Linux, and this is {sys.platform}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ExitCode.FAILURE))  # so that the check under way is cleared up
     endpoint = endpoint_of(flags)
-    subject = Subject(
-        endpoint, flags.rdzv_id, flags.rdzv_conf, flags.local_addr, flags.cold_dir, flags.replicas, flags.state_size
+    job = JobFlags(
+        endpoint=endpoint,
+        job_id=flags.rdzv_id,
+        conf=flags.rdzv_conf,
+        local_addr=flags.local_addr,
+        cold_dir=flags.cold_dir,
+        replicas=flags.replicas,
+        state_bytes=flags.state_size,
     )
     secrets = set(known_secrets([endpoint, flags.cold_dir or ""], flags.rdzv_conf, os.environ))
     findings = []
-    for finding in Examination(subject, flags.timeout, flags.use_busy_gpus).findings(flags.only):
+    for finding in CheckRunner(job, flags.timeout, flags.use_busy_gpus).findings(flags.only):
         findings.append(finding := _presentable(finding, secrets))
         if not flags.json:
             print(_line(finding), flush=True)
@@ -101,7 +110,7 @@ def run(flags: Namespace) -> ExitCode:
 
 
 def _presentable(finding: Finding, secrets: Collection[str]) -> Finding:
-    """Text is cut only after it is masked, or else the half of a secret would not be known for one."""
+    """The finding with secrets masked and long text cut. Masking comes first: half a secret would not be matched."""
     detail, fix, output = (redact(text, secrets) for text in (finding.detail, finding.fix, finding.output))
     detail = printable(" ".join(detail.split()))
     detail = detail if len(detail) <= _MAX_DETAIL else detail[:_MAX_DETAIL] + " ..."

@@ -1,4 +1,4 @@
-"""What a check reports: a line of the output, or the stage that it has come to."""
+"""What a check yields: findings for the user, facts for later checks, and the stage that it has reached."""
 
 from collections.abc import Iterator
 from enum import StrEnum
@@ -9,6 +9,8 @@ REPORT_IT = "send the output of `phalanx doctor --json` with a bug report"
 
 
 class CheckStatus(StrEnum):
+    """The outcome of a check."""
+
     OK = "ok"
     WARNING = "warning"  # a job would run, and lack something
     FAILED = "failed"  # a job could not run
@@ -16,6 +18,8 @@ class CheckStatus(StrEnum):
 
 
 class Finding(Struct, frozen=True, tag=True):
+    """One line of the doctor's output, with the fix if there is one."""
+
     check: str
     status: CheckStatus
     detail: str
@@ -33,7 +37,7 @@ class CheckStage(Struct, frozen=True, tag=True):
 
 
 class Fact(Struct, frozen=True, tag=True):
-    """For the checks that follow."""
+    """A value that one check finds for those that follow, such as the number of GPUs."""
 
     name: str
     value: int | bool
@@ -44,9 +48,10 @@ Reports = Iterator[Report]
 
 
 class CheckError(Exception):
-    """Something ran to its end, with the wrong result."""
+    """A step of a check ran to its end, with the wrong result."""
 
 
 def require(condition: object, problem: str) -> None:
+    """Raise `CheckError` with `problem` unless `condition` holds."""
     if not condition:
         raise CheckError(problem)

@@ -1,4 +1,4 @@
-"""Python, torch, and the GPUs that torch sees."""
+"""The checks of Python, torch, and the GPUs that torch sees."""
 
 import contextlib
 import importlib.metadata
@@ -16,6 +16,7 @@ _BESIDE = "transformers", "accelerate", "numpy"
 
 
 def check_python() -> Reports:
+    """Report the versions of Python and the packages, and check that pidfd_open is allowed."""
     versions = [f"Phalanx {__version__}", f"Python {platform.python_version()} at {sys.executable}"]
     versions.append(f"{platform.system()} {platform.release()} on {platform.machine()}")
     for name in _BESIDE:
@@ -28,6 +29,7 @@ def check_python() -> Reports:
 
 
 def check_torch() -> Reports:
+    """Check that torch imports, is recent enough, and has the private names that Phalanx uses."""
     install = f"install a torch of {dotted(OLDEST)} or later, with torch.distributed, for {sys.executable}"
     yield CheckStage("torch", "importing torch", install)
     import torch
@@ -57,7 +59,7 @@ def check_torch() -> Reports:
 
 
 def check_cuda(in_nvml: int) -> Reports:
-    """It makes no context on any GPU."""
+    """Check that torch can use the GPUs that NVML shows, and has NCCL. It makes no context on any GPU."""
     fix = "install a build of torch for CUDA that the driver supports, and check CUDA_VISIBLE_DEVICES"
     yield CheckStage("cuda", "starting CUDA", fix)
     import torch

@@ -1,4 +1,4 @@
-"""A whole job of one worker on the CPU, which is killed and must resume. Run as a module, this is its script."""
+"""The check that runs a whole job. Run as a module, this is that job's training script."""
 
 import logging.handlers
 import os
@@ -19,6 +19,7 @@ _PAUSES = 0.1, 1.0, 10.0  # seconds before each kill: a worker cannot see whethe
 
 
 def check_job() -> Reports:
+    """Check that a job of one worker on the CPU resumes from RAM after the worker is killed."""
     for name in [name for name in os.environ if name.startswith(("PET_", "PHALANX_"))]:
         del os.environ[name]
     os.environ.update({VARIABLE: secrets.token_hex(32), SWITCH: "0", "CUDA_VISIBLE_DEVICES": ""})

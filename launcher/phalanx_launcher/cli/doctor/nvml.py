@@ -1,4 +1,4 @@
-"""The GPU health probes, and whether something else is using the GPUs."""
+"""The check of NVIDIA's driver."""
 
 import contextlib
 
@@ -14,6 +14,7 @@ _IDLE_BYTES = 2 << 30  # more than a driver keeps for itself
 
 
 def check_nvml() -> Reports:
+    """Run the GPU health probes once, and count the GPUs that something else is using."""
     yield CheckStage("nvml", "asking NVIDIA's driver", "see whether `nvidia-smi` answers; reset the GPUs, or reboot")
     try:
         pynvml.nvmlInit()
@@ -48,7 +49,7 @@ def check_nvml() -> Reports:
 
 
 def _is_busy(gpu: VisibleGpu) -> bool:
-    """In a container, NVML may not list the processes of others, but it counts their memory."""
+    """Whether the GPU is in use. In a container, NVML may not list others' processes, but it counts their memory."""
     if gpu.handle:
         with contextlib.suppress(pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # a driver older than the call
             if pynvml.nvmlDeviceGetComputeRunningProcesses(gpu.handle):

@@ -15,11 +15,12 @@ _URL_PASSWORD = re.compile(r"(?:\w+://)?+[^:/]*:(.+)@", re.DOTALL)
 
 
 def url_password(url: str) -> str:
-    """Even one with a slash in it, which a parser of URLs takes for the start of the path."""
+    """The password in a URL, or "". Unlike a URL parser, this also finds one that has a slash in it."""
     return match[1] if (match := _URL_PASSWORD.match(url)) else ""
 
 
 def known_secrets(urls: Iterable[str], conf: str, environment: Mapping[str, str]) -> Iterator[str]:
+    """Every secret that the flags, the variables and the files that they name give this process."""
     settings = split_conf(conf)
     yield secret.find(create=False).value
     yield from (environment.get(PASSWORD_VARIABLE, ""), settings.get("password", ""))
@@ -36,11 +37,12 @@ def known_secrets(urls: Iterable[str], conf: str, environment: Mapping[str, str]
 
 
 def _is_path(value: str) -> bool:
-    """As of PWD, or of a key's file. A key may begin with a slash too, but is no file."""
+    """Whether a value is a path, like PWD's or that of a key's file. A key may begin with a slash, but is no file."""
     return value.startswith("/") and os.path.exists(value)
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
+    """`text` with each secret masked, also in its escaped forms, and with the private parts of URLs masked."""
     lines = {line.strip() for each in secrets for line in each.splitlines()} - {""}
     forms = {form for line in lines for form in (line, repr(line)[1:-1], _quoted(line), unquote(line))}
     for form in sorted(forms, key=len, reverse=True):

@@ -1,4 +1,4 @@
-"""Snapshots of a small model in training, by a worker's own copier, into a buffer of the vault."""
+"""The check of snapshots."""
 
 import torch
 
@@ -7,10 +7,11 @@ from phalanx_train.shards.buffer import Buffer
 from phalanx_train.worker.snapshot.copier import CopyOutcome, copier_for
 
 _ELEMENTS = 1 << 22
-_STEPS = 4  # the copier takes to its side stream only once it has watched a step
+_STEPS = 4  # the copier uses its side stream only after it has observed one step
 
 
 def check_snapshot(gpus: int) -> Reports:
+    """Check that a worker's copier takes exact snapshots of a small model, into a vault's buffer, as it trains."""
     device = torch.device("cuda", 0) if gpus else torch.device("cpu")
     yield CheckStage(
         "snapshot", f"making a model on {device}", "check the GPU with `nvidia-smi`" if gpus else "check torch"

@@ -1,4 +1,4 @@
-"""The secret and the store. A running job's embedded store is only read; etcd gets one key, under a lease."""
+"""The checks of the secret and the store. A job's embedded store is only read; etcd gets one key, under a lease."""
 
 import asyncio
 import contextlib
@@ -32,6 +32,7 @@ _SAME_SECRET = "give this node the job's secret, or another --rdzv-endpoint or -
 
 
 def check_secret(on_etcd: bool) -> Reports:
+    """Check that this node has a secret that is hard to guess, or can make one."""
     found, path = secret.find(create=False), Path(os.path.expanduser(secret.FILE))
     source = secret.VARIABLE if found.from_variable else secret.FILE
     if on_etcd and not found.from_variable:
@@ -54,6 +55,7 @@ def _can_be_made(path: Path) -> bool:
 
 
 def check_store(address: str, job_id: str, conf: str, local_addr: str | None) -> Reports:
+    """Check that this node can use the job's store, or serve it."""
     yield CheckStage("store", "reading the flags", "correct them: phalanx-run would refuse them too")
     settings = split_conf(conf)
     endpoint, is_host = Endpoint.parse(address, settings), parse_conf(settings)[1].get("is_host")
@@ -109,7 +111,7 @@ async def _embedded(endpoint: Endpoint, is_host: bool | None) -> Finding:
 
 
 def _bind(address: Address) -> None:
-    """A socket that does not listen keeps nobody off its port."""
+    """Check that the port can be bound. The socket does not listen, so it keeps no starting agent off the port."""
     ip = listening_address(address.host)
     with socket.socket(family_of(ip)) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -135,7 +137,7 @@ async def _etcd(endpoint: Endpoint, job_id: str) -> Finding:
 
 
 async def _ping(member: Endpoint) -> str:
-    """What is wrong with it, or ""."""
+    """The error of a read from this etcd member, or ""."""
     async with _client(member) as store:
         try:
             await store.read(PING)
@@ -145,7 +147,7 @@ async def _ping(member: Endpoint) -> str:
 
 
 async def _exercise(store: Store) -> None:
-    """All that an agent asks of a store, on a key that no job reads or watches."""
+    """Try each operation that an agent needs of a store, on a key that no job reads or watches."""
     key, lease = f"{PING.start}doctor/{secrets.token_hex(8)}", await store.grant(_LEASE_TTL)
     try:
         async with contextlib.aclosing(store.watch(Span(key), (await store.read(Span(key))).revision)) as watch:

@@ -20,11 +20,13 @@ _TAIL_BYTES = 8192
 
 
 def entry_point(name: str) -> list[str]:
-    """One of our commands, as this interpreter has it, whatever is on the PATH or in the working directory."""
+    """The command line of one of our commands, run by this interpreter whatever is on the PATH or in the directory."""
     return [sys.executable, "-P", "-c", f"from phalanx_launcher.commands import {name}; raise SystemExit({name}())"]
 
 
 class Child:
+    """A process that the drill starts, with its output in `log`. Its exit wakes the notifier."""
+
     def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path, notifier: Notifier) -> None:
         self.log = log
         with log.open("ab") as output:
@@ -43,15 +45,17 @@ class Child:
 
     @property
     def code(self) -> int | None:
+        """The exit code, or None while it runs."""
         return self._popen.returncode
 
     def tail(self) -> list[str]:
+        """The last lines of its output."""
         with self.log.open("rb") as log:
             log.seek(max(self.log.stat().st_size - _TAIL_BYTES, 0))
             return log.read().decode(errors="replace").splitlines()
 
     def send(self, number: signal.Signals) -> None:
-        """To an agent and its workers. The zygote between them is left to kill what remains once the agent has gone."""
+        """Signal an agent and its workers, but not the zygote, which kills what remains once the agent has gone."""
         with contextlib.suppress(psutil.NoSuchProcess):
             zygotes = self._process.children()
             _send([self._process, *(each for each in self._process.children(True) if each not in zygotes)], number)
@@ -64,6 +68,7 @@ class Child:
 
 
 def signal_descendant(pid: int, number: signal.Signals) -> None:
+    """Signal `pid` only if it descends from this process."""
     _send((process for process in descendants() if process.pid == pid), number)
 
 
@@ -74,16 +79,17 @@ def _send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
 
 
 @contextlib.contextmanager
-def swept_afterwards() -> Iterator[None]:
+def killing_descendants() -> Iterator[None]:
+    """On exit, kill every descendant that was started within the block."""
     inherited = psutil.Process().children()  # as from a shell that has become the drill by `exec`
     try:
         yield
     finally:
-        _sweep(inherited)
+        _kill_descendants(inherited)
 
 
-def _sweep(spared: Sequence[psutil.Process]) -> None:
-    """Whatever a dying process forks in the meantime comes to the drill, and is found on the next round."""
+def _kill_descendants(spared: Sequence[psutil.Process]) -> None:
+    """Kill all descendants but the `spared` and theirs. It repeats, since a dying process may fork in the meantime."""
     for _ in range(100):  # one that is stuck in a driver cannot be killed
         kept = set(spared)
         for process in spared:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from phalanx_launcher.cli.drill.children import Child, entry_point, swept_afterwards
+from phalanx_launcher.cli.drill.children import Child, entry_point, killing_descendants
 from phalanx_launcher.cli.drill.flags import RESERVED, Plan
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.view import RecordCache, View
@@ -26,6 +26,8 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class LocalCluster:
+    """The agents of one run, each a local process, and the latest `view` of their job."""
+
     def __init__(self, plan: Plan, folder: Path, notifier: Notifier) -> None:
         self.nodes: dict[str, Child] = {}
         self.view: View | None = None
@@ -41,16 +43,18 @@ class LocalCluster:
 
     @contextlib.asynccontextmanager
     async def running(self, tasks: Tasks) -> AsyncIterator[None]:
+        """Serve and watch the job's store. On exit, every process of the run is killed."""
         try:
             store = await self._link.open(True, _STORE_TIMEOUT, _STORE_TIMEOUT)
             tasks.spawn(Mirror(store, self._record_cache.keys.everything, self._on_change).run())
-            with swept_afterwards():
+            with killing_descendants():
                 yield
         finally:
             await tasks.close()
             await self._link.close()
 
     def start(self, spares: int, flags: Sequence[str], env: Mapping[str, str]) -> None:
+        """Start an agent for each node and each spare, with these further flags and variables."""
         plan = self._plan
         shares = share_gpus(find_gpus(), plan.nodes, plan.workers)
         names = [f"node{place}" for place in range(plan.nodes)] + [f"spare{index}" for index in range(spares)]
@@ -64,6 +68,7 @@ class LocalCluster:
             )
 
     def drain(self, node: str) -> Child:
+        """Start `phalanx drain` for this node."""
         command = [*entry_point("phalanx"), "drain", node, *self._job_flags()]
         return Child(command, self._env, self._folder / f"drain-{node}.log", self._notifier)
 
@@ -77,6 +82,7 @@ class LocalCluster:
 
 
 def find_gpus() -> list[str]:
+    """The GPUs that this process may use, as entries of CUDA_VISIBLE_DEVICES."""
     if (visible := os.environ.get(VISIBLE)) is not None:
         names = (name.strip() for name in visible.split(","))
         return list(takewhile(lambda name: name and not name.startswith("-"), names))  # as CUDA reads it
@@ -92,7 +98,10 @@ def find_gpus() -> list[str]:
 
 
 def share_gpus(gpus: list[str], nodes: int, workers: int) -> list[dict[str, str]]:
-    """The variables of each place in the gang. NCCL refuses two ranks on a GPU, so too few are all hidden."""
+    """The variables that give each node GPUs of its own. If there are too few, all are hidden.
+
+    NCCL refuses two ranks on one GPU.
+    """
     if len(gpus) < nodes * workers:
         return [{VISIBLE: ""} if gpus else {}] * nodes
     return [{VISIBLE: ",".join(gpus[place * workers : (place + 1) * workers])} for place in range(nodes)]

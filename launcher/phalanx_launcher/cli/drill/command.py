@@ -1,4 +1,4 @@
-"""The course of a drill: a clean run, a run under faults, and the verdict."""
+"""The steps of a drill: a clean run, a run under faults, and the verdict."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from phalanx_launcher.cli.drill import files
-from phalanx_launcher.cli.drill.children import Child, swept_afterwards
+from phalanx_launcher.cli.drill.children import Child, killing_descendants
 from phalanx_launcher.cli.drill.cluster import find_gpus
 from phalanx_launcher.cli.drill.faults import PlannedFault
 from phalanx_launcher.cli.drill.flags import Plan, add_flags, plan_of
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx drill`."""
     parser.description = "Run a script on local nodes, clean and then under faults, and compare how the two end."
     add_flags(parser)
     parser.set_defaults(run=_run)
@@ -89,14 +90,14 @@ async def _drill(plan: Plan, folder: Path) -> DrillReport:
     await clean.perform()
     if not (faults := judge_clean(plan, clean, report)):
         return report
-    wrote = await _survey(plan, clean)
+    wrote = await _scan_files(plan, clean)
     named = ", ".join(f"{fault.kind}@{fault.step}" for fault in faults)
     log.info("it reached step %d in %.1f s; now again, with %s", report.steps, clean.seconds, named)
     faulted = await _run_again(plan, faults, folder / "faulted")
     report.recoveries, report.failure = faulted.recoveries, faulted.failure
     judge_faulted(plan, clean, faulted, faults, files.results(wrote), report)
     if report.verdict is Verdict.IDENTICAL:
-        rewrote = await _survey(plan, faulted)
+        rewrote = await _scan_files(plan, faulted)
         comparison = files.compare(wrote, rewrote)
         if comparison.differences:
             log.info("the files differ; a second clean run will show whether the faults are to blame")
@@ -104,7 +105,7 @@ async def _drill(plan: Plan, folder: Path) -> DrillReport:
             if control.failure:
                 report.notes.append(f"A second clean run failed, so chance is not ruled out: {control.failure.reason}")
             else:
-                comparison = files.compare(wrote, rewrote, await _survey(plan, control))
+                comparison = files.compare(wrote, rewrote, await _scan_files(plan, control))
         judge_files(comparison, report)
     return report
 
@@ -117,8 +118,8 @@ async def _run_again(plan: Plan, faults: Sequence[PlannedFault], folder: Path) -
     return run
 
 
-async def _survey(plan: Plan, run: DrillRun) -> files.Survey:
-    return await asyncio.to_thread(files.survey, run.folder, run.began, plan.command[1:], plan.ignored)
+async def _scan_files(plan: Plan, run: DrillRun) -> files.WrittenFiles:
+    return await asyncio.to_thread(files.scan, run.folder, run.began, plan.command[1:], plan.ignored)
 
 
 def _caveats(plan: Plan) -> list[str]:
@@ -135,7 +136,7 @@ def _caveats(plan: Plan) -> list[str]:
 
 async def _reset(command: str, timeout: float, folder: Path) -> None:
     notifier = Notifier()
-    with swept_afterwards():
+    with killing_descendants():
         shell = Child(["/bin/sh", "-c", command], os.environ, folder / "reset.log", notifier)
         await notifier.until(lambda: shell.code is not None, timeout)
         code = shell.code

@@ -8,6 +8,8 @@ from phalanx_train.worker.drill.hook import Committed, Stop
 
 
 class Kind(StrEnum):
+    """The faults that --fault can name."""
+
     KILL_WORKER = "kill-worker"
     KILL_NODE = "kill-node"
     FREEZE_WORKER = "freeze-worker"
@@ -16,47 +18,53 @@ class Kind(StrEnum):
 
     @property
     def takes_a_node(self) -> bool:
+        """Whether the job loses a node by it, and so needs a spare."""
         return self not in (Kind.KILL_WORKER, Kind.FREEZE_WORKER)
 
 
 class Aim(StrEnum):
-    """A place in the script's loops at which a resume is apt to go wrong."""
+    """A place in the script's loops at which a resume often goes wrong."""
 
     LAST_BATCH = "last-batch"  # the job resumes from a pass's last batch
     ACCUMULATION = "accumulation"  # between two backward passes of one optimizer step
     AFTER_PASS = "after-pass"  # in the code after a pass's last batch
 
 
-class Wish(NamedTuple):
+class FaultRequest(NamedTuple):
+    """A fault as --fault gives it, with or without a step."""
+
     kind: Kind
     step: int | None = None
 
 
 class PlannedFault(NamedTuple):
+    """A fault with the step at which it strikes."""
+
     step: int
     kind: Kind
     aim: Aim | None = None
-    snapshot: int | None = None  # the step of which one is asked for
+    snapshot: int | None = None  # the step at which the workers are asked for a snapshot
     stop: Stop | None = None  # where it strikes, if before the step's commit
 
 
 class TooShortError(Exception):
-    pass
+    """The script commits too few steps for the faults."""
 
 
-DEFAULT = (Wish(Kind.KILL_WORKER), Wish(Kind.KILL_NODE), Wish(Kind.DRAIN))  # those that wait for no lease
+# None of these waits for a lease to expire.
+DEFAULT = (FaultRequest(Kind.KILL_WORKER), FaultRequest(Kind.KILL_NODE), FaultRequest(Kind.DRAIN))
 
 
-def schedule(wishes: Sequence[Wish], first: int, last: int) -> list[PlannedFault]:
-    """Each at a step of its own, with one after it to recover to. With no wishes, as many defaults as fit."""
-    faults = [PlannedFault(step, kind) for kind, step in wishes if step is not None]
+def schedule(requests: Sequence[FaultRequest], first: int, last: int) -> list[PlannedFault]:
+    """Give each fault a step of its own, with one after it to recover to. With no requests, as many defaults as fit."""
+    faults = [PlannedFault(step, kind) for kind, step in requests if step is not None]
     span = f"the script commits steps {first} to {last}"
     for fault in faults:
         if not first <= fault.step < last:
             raise TooShortError(f"{span}, and {fault.kind}@{fault.step} must be at one of them, before the last")
     # At the first step there would be no checkpoint to go back to.
     free = sorted(set(range(first + 1, last)) - {fault.step for fault in faults})
-    kinds = [kind for kind, step in wishes or DEFAULT[: max(len(free), 1)] if step is None]
+    kinds = [kind for kind, step in requests or DEFAULT[: max(len(free), 1)] if step is None]
     if len(kinds) > len(free):
         raise TooShortError(f"{span}, and the faults need {len(kinds) - len(free)} more")
     for index, kind in enumerate(kinds, 1):
@@ -65,7 +73,7 @@ def schedule(wishes: Sequence[Wish], first: int, last: int) -> list[PlannedFault
 
 
 def aimed(faults: Sequence[PlannedFault], commits: Mapping[int, Committed], restarts: int | None) -> list[PlannedFault]:
-    """The default faults, with kills that are aimed by the clean run's commits in place of the one that is not.
+    """The default faults, with the worker's kill replaced by one for each `Aim` that the clean run's commits offer.
 
     Each asks for a snapshot of its own, since a job gives up on crashes that come with nothing new sealed.
     """
@@ -89,7 +97,7 @@ def aimed(faults: Sequence[PlannedFault], commits: Mapping[int, Committed], rest
     if not (kills := kills[:restarts]):
         return list(faults)
     for fault in faults:
-        if fault.kind is not kill:  # a pass's end is rare, so these give way
+        if fault.kind is not kill:  # a pass's end is rare, so the other faults move
             clear = [step for step in steps if all(not 0 <= each.step - step < _reach(fault) for each in kills)]
             if clear:
                 kills.append(fault._replace(step=min(clear, key=lambda step: abs(step - fault.step))))
@@ -97,7 +105,10 @@ def aimed(faults: Sequence[PlannedFault], commits: Mapping[int, Committed], rest
 
 
 def _reach(fault: PlannedFault) -> int:
-    """A drain takes effect some steps late, and would carry the job past a fault that followed it closely."""
+    """How many steps a fault needs to itself.
+
+    A drain takes effect some steps late, and would carry the job past a fault that followed it closely.
+    """
     return 4 if fault.kind is Kind.DRAIN else 1
 
 

@@ -31,25 +31,29 @@ _STAMP = re.compile(
 
 
 class File(NamedTuple):
+    """A file that a run wrote, with a digest of each of its entries."""
+
     path: str  # from the working directory, if it is under that
     entries: Digests | None  # None if they are not compared
     is_log: bool
     is_certain: bool  # a worker was seen to write it. Otherwise it only changed during the run
 
 
-Survey = dict[str, File]  # by path, less any time in it
+WrittenFiles = dict[str, File]  # by path, less any time in it
 
 
 @dataclass
 class FileComparison:
+    """The files of two runs, sorted by the outcome of comparing them."""
+
     differences: list[FileDifference] = field(default_factory=list)
     compared: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     varying: list[str] = field(default_factory=list)  # from one clean run to the next
 
 
-def survey(run: Path, began: float, arguments: Sequence[str], ignored: Sequence[str]) -> Survey:
-    """What is left of the files that were written during the run whose logs are in `run`."""
+def scan(run: Path, began: float, arguments: Sequence[str], ignored: Sequence[str]) -> WrittenFiles:
+    """The files that were written during the run whose logs are in `run`, and that still exist."""
 
     def counts(name: str) -> bool:
         return not any(fnmatch.fnmatchcase(name, each) or fnmatch.fnmatchcase(name, f"{each}/*") for each in ignored)
@@ -60,7 +64,7 @@ def survey(run: Path, began: float, arguments: Sequence[str], ignored: Sequence[
     told = set(map(os.path.realpath, told))
     named = [path for word in arguments if os.path.exists(path := word.rpartition("=")[2])]
     nearby = (path for path in islice(_walk([*named, "."], ours), _MAX_ENTRIES) if _modified(path) >= began)
-    found: Survey = {}
+    found: WrittenFiles = {}
     for path in sorted(told | set(map(os.path.realpath, nearby)), key=_modified):  # the newest of a name wins
         name = path.removeprefix(here)
         if not _modified(path) or _SCRATCH.search(name) or not counts(name) or ours.resolve() in Path(path).parents:
@@ -73,15 +77,15 @@ def survey(run: Path, began: float, arguments: Sequence[str], ignored: Sequence[
     return found
 
 
-def results(wrote: Survey) -> list[str]:
+def results(wrote: WrittenFiles) -> list[str]:
     """The files that a later run might resume from."""
     return sorted(file.path for file in wrote.values() if file.is_certain and not file.is_log)
 
 
-def compare(clean: Survey, faulted: Survey, control: Survey | None = None) -> FileComparison:
-    """With `control`, a second clean run, only that counts on which the two clean runs agree."""
+def compare(clean: WrittenFiles, faulted: WrittenFiles, control: WrittenFiles | None = None) -> FileComparison:
+    """Compare two runs' files. With `control`, a second clean run, what differs between the clean runs is left out."""
     control = clean if control is None else control
-    # Such names are made anew at each start, and the run under faults has several starts.
+    # Files with these suffixes get a new name at each start, and the run under faults has several starts.
     novel = {Path(name).suffix for name in control.keys() - clean.keys() if control[name].is_certain}
     result = FileComparison()
     for name in sorted(clean.keys() | faulted.keys()):
@@ -89,23 +93,23 @@ def compare(clean: Survey, faulted: Survey, control: Survey | None = None) -> Fi
         file = ours or theirs
         assert file
         is_certain = any(each and each.is_certain for each in (ours, theirs))
-        said = result if is_certain else FileComparison()  # of what another program may have written, nothing is said
+        reported = result if is_certain else FileComparison()  # a file that may be another program's is not reported
         if any(each and each.is_log for each in (ours, theirs)):
-            said.unread.append(file.path)
+            reported.unread.append(file.path)
         elif bool(ours) != bool(again) or (not ours and Path(name).suffix in novel):
-            said.varying.append(file.path)
+            reported.varying.append(file.path)
         elif not (ours and theirs and again):
             sides = ("written", "nothing") if ours else ("nothing", "written")
-            said.differences.append(FileDifference(file.path, None, *sides, 0))
+            reported.differences.append(FileDifference(file.path, None, *sides, 0))
         elif ours.entries is None or theirs.entries is None or again.entries is None:
-            said.unread.append(file.path)
+            reported.unread.append(file.path)
         else:
             differing, varying = _differing(ours.entries, theirs.entries), set(_differing(ours.entries, again.entries))
             if keys := [key for key in differing if key not in varying]:
-                blamed = said if varying else result  # what changed thrice in step with the runs is theirs
+                blamed = reported if varying else result  # equal in both clean runs, so the script wrote it
                 blamed.differences.append(_describe(file.path, keys, ours.entries, theirs.entries))
             else:
-                (said.varying if differing else said.compared).append(file.path)
+                (reported.varying if differing else reported.compared).append(file.path)
     return result
 
 
@@ -114,7 +118,7 @@ def _differing(ours: Digests, theirs: Digests) -> list[str]:
 
 
 def _describe(path: str, keys: list[str], ours: Digests, theirs: Digests) -> FileDifference:
-    """A plain value tells more than a tensor."""
+    """One differing entry of a file: a plain value if there is one, since that says more than a tensor's digest."""
     for key in keys:
         clean, faulted = ours.get(key, "nothing"), theirs.get(key, "nothing")
         if isinstance(clean, str) and isinstance(faulted, str):
@@ -123,7 +127,7 @@ def _describe(path: str, keys: list[str], ours: Digests, theirs: Digests) -> Fil
 
 
 def _modified(path: str) -> float:
-    """Zero for what is not a regular file."""
+    """When a file last changed, or 0 if it is not a regular file."""
     try:
         status = os.stat(path)
     except OSError:
@@ -132,7 +136,7 @@ def _modified(path: str) -> float:
 
 
 def _walk(roots: list[str], ours: Path) -> Iterator[str]:
-    """Breadth first, so that what is near the top is seen whatever lies below."""
+    """The paths under `roots`, breadth first, so that a limit on their number cuts off the deepest."""
     yield from roots
     folders = deque(roots)
     while folders:

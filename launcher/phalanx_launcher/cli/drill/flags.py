@@ -5,7 +5,7 @@ from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from phalanx_launcher.cli.drill.faults import DEFAULT, Kind, Wish
+from phalanx_launcher.cli.drill.faults import DEFAULT, FaultRequest, Kind
 from phalanx_launcher.util.arguments import positive_seconds, whole
 from phalanx_train.errors import UsageError
 
@@ -29,11 +29,13 @@ RESERVED = {
 
 @dataclass(frozen=True)
 class Plan:
+    """A drill's checked flags."""
+
     command: tuple[str, ...]  # the script, and its arguments
     run_flags: tuple[str, ...]  # for phalanx-run
     nodes: int
     workers: int  # on each node
-    wishes: tuple[Wish, ...]
+    requests: tuple[FaultRequest, ...]
     stop_after: int | None
     timeout: float
     ignored: tuple[str, ...]
@@ -42,26 +44,28 @@ class Plan:
 
     @property
     def ranks(self) -> int:
+        """The world size."""
         return self.nodes * self.workers
 
     @property
     def restarts(self) -> int | None:
-        """How many the job is allowed, if that is given."""
+        """The value of --max-restarts, if it is given."""
         given = re.findall(r"--max.restarts=(\d{1,9})\b", " ".join(self.run_flags))
         return int(given[-1]) if given else None
 
 
 def add_flags(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx drill`."""
     parser.allow_abbrev = False  # or one of the script's own flags could be refused as ambiguous
     parser.usage = "%(prog)s [flags] SCRIPT [the script's arguments]"
     add = parser.add_argument
     add(
         "--fault",
         action="append",
-        type=_wish,
+        type=_fault_request,
         default=[],
         metavar="KIND[@STEP]",
-        help=f"{', '.join(Kind)}; repeat it for several (default: {', '.join(wish.kind for wish in DEFAULT)}, "
+        help=f"{', '.join(Kind)}; repeat it for several (default: {', '.join(request.kind for request in DEFAULT)}, "
         "with kills aimed at the end of a pass and into an accumulation)",
     )
     add("--nnodes", type=_count, default=2, metavar="N", help="nodes that train (default 2); spares are added")
@@ -81,30 +85,33 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def plan_of(flags: Namespace) -> Plan:
-    command = flags.command[flags.command[:1] == ["--"] :]
+    """Check the flags against each other. Raises `UsageError`."""
+    command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     if not command:
         raise UsageError("name the script to drill; see phalanx drill --help")
     if flags.nnodes * flags.nproc_per_node > MAX_RANKS:
         raise UsageError(f"a drill runs on this machine alone, with {MAX_RANKS} ranks at most")
-    steps = [wish.step for wish in flags.fault if wish.step is not None]
+    steps = [request.step for request in flags.fault if request.step is not None]
     if len(set(steps)) < len(steps):
         raise UsageError("each --fault needs a step of its own")
     if flags.stop_after is not None and max(steps, default=0) >= flags.stop_after:
         raise UsageError(f"a --fault at step {max(steps)} does not come before --stop-after {flags.stop_after}")
     given = {name: getattr(flags, name.replace("-", "_")) for name in _PASSED_ON}
     run_flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
-    run_flags += [*map(_run_flag, flags.run_flag), *["--module"] * flags.module]
+    run_flags += map(_run_flag, flags.run_flag)
+    if flags.module:
+        run_flags.append("--module")
     return Plan(
-        tuple(command),
-        tuple(run_flags),
-        flags.nnodes,
-        flags.nproc_per_node,
-        tuple(flags.fault),
-        flags.stop_after,
-        flags.timeout,
-        tuple(flags.ignore),
-        flags.reset,
-        flags.log_dir,
+        command=tuple(command),
+        run_flags=tuple(run_flags),
+        nodes=flags.nnodes,
+        workers=flags.nproc_per_node,
+        requests=tuple(flags.fault),
+        stop_after=flags.stop_after,
+        timeout=flags.timeout,
+        ignored=tuple(flags.ignore),
+        reset=flags.reset,
+        log_dir=flags.log_dir,
     )
 
 
@@ -116,8 +123,8 @@ def _run_flag(text: str) -> str:
     return f"--{text.lstrip('-')}"
 
 
-def _wish(text: str) -> Wish:
+def _fault_request(text: str) -> FaultRequest:
     name, at, step = text.partition("@")
     if name not in list(Kind):
         raise ArgumentTypeError(f"{name!r} is not one of {', '.join(Kind)}")
-    return Wish(Kind(name), _count(step) if at else None)
+    return FaultRequest(Kind(name), _count(step) if at else None)

@@ -26,7 +26,7 @@ _MEASURED = re.compile(
 
 
 def read(path: str) -> Digests | None:
-    """None for a file of another format, or a damaged one. The format is told from the contents."""
+    """A digest of each entry of a file, whose format is told from its contents. None if it is unknown or damaged."""
     try:
         with open(path, "rb") as file:
             head = file.read(len(_OLD_TORCH))
@@ -69,7 +69,7 @@ def _archive(path: str) -> Digests | None:
 
 
 def _saved(path: str, mapped: bool) -> Digests:
-    """Of `torch.save`."""
+    """The digests of a file from `torch.save`."""
     import numpy as np
     import torch
 
@@ -107,7 +107,7 @@ def _entries(path: str, value: Any) -> Iterator[tuple[str, int | str]]:
 
 
 def _holds_tensors(value: Any) -> bool:
-    """Arrays count too. numpy's scalars, which have no length, do not."""
+    """Whether a value is or contains a tensor or an array. numpy's scalars, which have no length, do not count."""
     if isinstance(value, Mapping | list | tuple):
         return any(map(_holds_tensors, value.values() if isinstance(value, Mapping) else value))
     return hasattr(value, "dtype") and hasattr(value, "__len__")

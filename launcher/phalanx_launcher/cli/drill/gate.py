@@ -1,4 +1,4 @@
-"""The drill's end of the workers' hook: it hears of each commit, and holds the workers at a step."""
+"""The drill's end of the workers' hook: it receives each commit, and pauses the workers at a chosen step."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ _CREDENTIALS = struct.Struct("3i")
 
 @dataclass
 class Worker:
+    """What the drill knows of one worker of one RRP epoch."""
+
     epoch: int
     pid: int
     trail: Path
@@ -34,9 +36,11 @@ class Worker:
 
 
 class Gate:
+    """A server that each worker asks, at each commit, whether it may go on."""
+
     def __init__(self, folder: Path, ranks: int, stop_after: int | None, notifier: Notifier) -> None:
         self.commits: dict[int, Committed] = {}  # rank 0's, by step
-        self.snapshots: set[int] = set()  # the steps of which the workers are asked for one
+        self.snapshots: set[int] = set()  # the steps at which the workers are asked for a snapshot
         self.name = f"phalanx-drill-{secrets.token_hex(8)}"
         self.epochs: defaultdict[int, dict[int, Worker]] = defaultdict(dict)  # and by rank
         self._folder = folder
@@ -47,17 +51,20 @@ class Gate:
         self._stop: tuple[int, Stop] | None = None
 
     def hold(self, step: int | None, after_epoch: int, stop: tuple[int, Stop] | None = None) -> None:
-        """Let the workers of that epoch go, and hold their successors at `step`; with `stop`, one rank on its way."""
+        """Release the workers of `after_epoch`, and pause those of later epochs at `step`.
+
+        `stop` names a rank, and the place before that step's commit at which it is to pause.
+        """
         self._hold, self._stop = (after_epoch, step or math.inf), stop
         self._notifier.ring()
 
     def gangs(self) -> list[list[Worker]]:
-        """Of each epoch in which every rank has made its State, in order."""
+        """The workers by rank, for each RRP epoch in which every rank has made its State, in order."""
         whole = (workers for _, workers in sorted(self.epochs.items()) if len(workers) == self._ranks)
         return [[worker for _, worker in sorted(workers.items())] for workers in whole]
 
     def held(self) -> list[Worker] | None:
-        """The newest gang, if all of it stands at the gate, or one worker at its stop."""
+        """The newest gang, if all its workers are paused at their commit, or one is paused at its stop."""
         gangs = self.gangs()
         if gangs and gangs[-1][0].epoch > self._hold[0] and any(each.stopped for each in gangs[-1]):
             return gangs[-1]
@@ -65,17 +72,19 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def serving(self, tasks: Tasks) -> AsyncIterator[None]:
-        def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            tasks.spawn(self._attend(reader, writer))
+        """Accept workers on the Unix socket called `name`, from this user only."""
 
-        with contextlib.closing(await asyncio.start_unix_server(greet, socket_address(self.name))):
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            tasks.spawn(self._serve_worker(reader, writer))
+
+        with contextlib.closing(await asyncio.start_unix_server(accept, socket_address(self.name))):
             yield
 
     def _holds(self, worker: Worker) -> bool:
         after_epoch, step = self._hold
         return worker.step >= self._end or (worker.epoch > after_epoch and worker.step >= step)
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_worker(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         pid, user, _ = _CREDENTIALS.unpack(peer)
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, msgspec.DecodeError):

@@ -1,8 +1,8 @@
-"""From what the runs have shown, to a verdict."""
+"""Decides a drill's verdict from its runs, and gives hints on what to change in the script."""
 
 from collections.abc import Sequence
 
-from phalanx_launcher.cli.drill.compare import EpochTrail, Parting, compare
+from phalanx_launcher.cli.drill.compare import Divergence, EpochTrail, compare
 from phalanx_launcher.cli.drill.faults import Aim, PlannedFault, TooShortError, aimed, schedule
 from phalanx_launcher.cli.drill.files import FileComparison
 from phalanx_launcher.cli.drill.flags import Plan
@@ -34,7 +34,7 @@ _TIMEOUT_HINT = "--stop-after STEP ends both runs at a step, and --timeout allow
 
 
 def judge_clean(plan: Plan, clean: DrillRun, report: DrillReport) -> list[PlannedFault]:
-    """The faults to go on with; none if the verdict is already in."""
+    """Judge the clean run. Returns the faults for the next run, or none if the report already has its verdict."""
     report.failure, report.clean_seconds = clean.failure, round(clean.seconds, 3)
     report.steps = clean.steps[1] if clean.steps else None
     ran = f"The script ran to its end at world size {plan.ranks}, in {clean.seconds:.1f} s,"
@@ -52,8 +52,8 @@ def judge_clean(plan: Plan, clean: DrillRun, report: DrillReport) -> list[Planne
         report.conclude(Verdict.TOO_SHORT, f"{ran} but committed no step.", _NO_COMMIT_HINT, _reset_hint(()))
     else:
         try:
-            faults = schedule(plan.wishes, *clean.steps)
-            return faults if plan.wishes else aimed(faults, clean.gate.commits, plan.restarts)
+            faults = schedule(plan.requests, *clean.steps)
+            return faults if plan.requests else aimed(faults, clean.gate.commits, plan.restarts)
         except TooShortError as error:
             report.conclude(Verdict.TOO_SHORT, f"There is no room for the faults: {error}.")
     return []
@@ -62,6 +62,7 @@ def judge_clean(plan: Plan, clean: DrillRun, report: DrillReport) -> list[Planne
 def judge_faulted(
     plan: Plan, clean: DrillRun, faulted: DrillRun, faults: list[PlannedFault], written: list[str], report: DrillReport
 ) -> None:
+    """Judge the run under faults against the clean one. `written` are files that the script might resume from."""
     assert clean.steps
     (first, last), steps = clean.steps, faulted.steps
     if not faulted.recoveries:
@@ -70,7 +71,9 @@ def judge_faulted(
         report.conclude(Verdict.NOT_REPEATABLE, f"The second run {how}, before any fault.", *hints)
         return
     if faulted.failure:
-        hints = [_TIMEOUT_HINT] * faulted.timed_out + [_reset_hint(written)] * (bool(written) and not faulted.refused)
+        hints = [_TIMEOUT_HINT] if faulted.timed_out else []
+        if written and not faulted.refused:
+            hints.append(_reset_hint(written))
         report.conclude(Verdict.FAILED, "The script did not survive.", *hints)
         return
     assert steps
@@ -78,22 +81,22 @@ def judge_faulted(
         summary = f"The second run began at step {steps[0]}, and the first at step {first}."
         report.conclude(Verdict.NOT_REPEATABLE, summary, _reset_hint(written))
         return
-    _note_oddities(faulted, report)
-    parting = compare(_stretches(clean), _stretches(faulted), plan.ignored)
-    report.difference = parting.difference if parting else None
-    if parting and not (parting.stretch.restarts and parting.stretch.restored):
-        when = "when started afresh" if parting.stretch.restarts else "before the first fault"
+    _note_caveats(faulted, report)
+    divergence = compare(_epoch_trails(clean), _epoch_trails(faulted), plan.ignored)
+    report.difference = divergence.difference if divergence else None
+    if divergence and not (divergence.epoch.restarts and divergence.epoch.restored):
+        when = "when started afresh" if divergence.epoch.restarts else "before the first fault"
         summary = f"The final state differs, but so do the runs {when}: the script does not repeat itself."
-        report.conclude(Verdict.NOT_REPEATABLE, summary, *_randomness_hints(parting, written))
+        report.conclude(Verdict.NOT_REPEATABLE, summary, *_randomness_hints(divergence, written))
     elif steps[1] != last:
         summary = f"The final state differs: the run ended at step {steps[1]}, and the clean run at step {last}."
         report.conclude(Verdict.DIFFERENT, summary, _OTHER_END_HINT)
-    elif parting:
+    elif divergence:
         summary = (
-            f"The final state differs. The runs agree until the resume from step {parting.stretch.restored}, "
+            f"The final state differs. The runs agree until the resume from step {divergence.epoch.restored}, "
             "so something is missing from State."
         )
-        report.conclude(Verdict.DIFFERENT, summary, *_state_hints(parting))
+        report.conclude(Verdict.DIFFERENT, summary, *_state_hints(divergence))
     elif missed := faults[sum(recovery.resumed_from is not None for recovery in faulted.recoveries) :]:
         report.conclude(Verdict.TOO_SHORT, f"The script ended before {missed[0].kind} had taken effect.")
     else:
@@ -102,7 +105,7 @@ def judge_faulted(
 
 
 def judge_files(comparison: FileComparison, report: DrillReport) -> None:
-    """For runs whose states end alike."""
+    """Add the comparison of the files to the report of runs whose states end alike."""
     report.files, report.files_compared = comparison.differences, comparison.compared
     report.files_not_compared = sorted({*comparison.unread, *comparison.varying})
     if comparison.differences:
@@ -119,7 +122,7 @@ def judge_files(comparison: FileComparison, report: DrillReport) -> None:
         )
 
 
-def _note_oddities(faulted: DrillRun, report: DrillReport) -> None:
+def _note_caveats(faulted: DrillRun, report: DrillReport) -> None:
     if not any(recovery.resumed_from for recovery in faulted.recoveries):
         report.notes.append(
             "No recovery had a checkpoint to resume from, so State was not put to the test. Lower --snapshot-every."
@@ -131,7 +134,7 @@ def _note_oddities(faulted: DrillRun, report: DrillReport) -> None:
         report.notes.append(f"The job was also re-formed when the drill had not struck, {unplanned} times in all.")
 
 
-def _stretches(run: DrillRun) -> list[EpochTrail]:
+def _epoch_trails(run: DrillRun) -> list[EpochTrail]:
     return [
         EpochTrail([worker.trail for worker in gang], gang[0].restored, gang[0].epoch - min(run.gate.epochs))
         for gang in run.gate.gangs()
@@ -139,7 +142,7 @@ def _stretches(run: DrillRun) -> list[EpochTrail]:
 
 
 def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _reset_hint(written: Sequence[str]) -> str:
@@ -147,10 +150,10 @@ def _reset_hint(written: Sequence[str]) -> str:
     return f"{seen}If the script resumes from files of its own, give --reset a command that removes them."
 
 
-def _randomness_hints(parting: Parting, written: Sequence[str]) -> list[str]:
-    """For runs that differ with no checkpoint to blame."""
+def _randomness_hints(divergence: Divergence, written: Sequence[str]) -> list[str]:
+    """Hints for runs that differ although neither has resumed from a checkpoint."""
     hints = [_reset_hint(written)] if written else []
-    if calls := ", ".join(dict.fromkeys(_SEEDING[name] for name in parting.unseeded)):
+    if calls := ", ".join(dict.fromkeys(_SEEDING[name] for name in divergence.unseeded)):
         hints.append(f"Some generators differ from run to run. If the script draws from them, call {calls}.")
     return [
         *hints,
@@ -159,9 +162,9 @@ def _randomness_hints(parting: Parting, written: Sequence[str]) -> list[str]:
     ]
 
 
-def _state_hints(parting: Parting) -> list[str]:
-    """For runs that agree until one resumes from a checkpoint."""
-    difference = parting.difference
+def _state_hints(divergence: Divergence) -> list[str]:
+    """Hints for runs that agree until one resumes from a checkpoint."""
+    difference = divergence.difference
     if difference.step is None:
         return [
             "After its loop, the script changes this from something that State does not hold, such as the best "
@@ -172,7 +175,7 @@ def _state_hints(parting: Parting) -> list[str]:
             "Whatever sets this starts afresh in a resumed script. Pass the scheduler to State, even if it is now "
             "marked untracked, or work the value out from state.step."
         ]
-    if set(parting.generators) - set(parting.unseeded):
+    if set(divergence.generators) - set(divergence.unseeded):
         return [
             "The resumed script draws other random numbers. Make the State last thing before the loop, and take a "
             "DataLoader's batches from state.batches(loader). What draws only at the start belongs under "

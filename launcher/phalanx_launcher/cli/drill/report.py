@@ -14,6 +14,8 @@ _SHOWN_FILES = 10
 
 
 class Verdict(StrEnum):
+    """The outcome of a drill."""
+
     IDENTICAL = "identical"
     DIFFERENT = "different"  # from a resume on
     NOT_REPEATABLE = "not-repeatable"  # the runs differ without a fault
@@ -26,6 +28,8 @@ class Verdict(StrEnum):
 
 @dataclass
 class DrillRecovery:
+    """A fault that the drill caused, and the job's recovery from it."""
+
     fault: Kind
     victim: str
     step: int
@@ -37,6 +41,8 @@ class DrillRecovery:
 
 @dataclass(frozen=True)
 class Difference:
+    """The first entry of State that differs between the two runs."""
+
     rank: int
     entry: str
     step: int | None  # None if it came after the last commit
@@ -47,6 +53,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class FileDifference:
+    """A file that differs between the two runs."""
+
     file: str
     entry: str | None  # None if only one run wrote the file
     clean: str | None  # the two values, if they are plain; of a whole file, "written" and "nothing"
@@ -56,12 +64,16 @@ class FileDifference:
 
 @dataclass(frozen=True)
 class RunFailure:
+    """Why a run failed, with the last lines of its output."""
+
     reason: str
     output: list[str]
 
 
 @dataclass
 class DrillReport:
+    """All that a drill has found, as `phalanx drill --json` prints it."""
+
     nodes: int
     ranks: int
     verdict: Verdict = Verdict.BROKEN
@@ -79,15 +91,17 @@ class DrillReport:
     logs: str | None = None
 
     def conclude(self, verdict: Verdict, summary: str, *hints: str) -> None:
+        """Set the verdict, with its summary and hints."""
         self.verdict, self.summary, self.hints = verdict, summary, list(hints)
 
 
 def as_json(report: DrillReport) -> str:
+    """The report for --json."""
     return json.dumps(dataclasses.asdict(report), indent=2)
 
 
 def as_text(report: DrillReport) -> str:
-    """Names and messages are users' text, so no line holds an escape sequence."""
+    """The report for a terminal. Names and messages are users' text, so escape sequences in them are escaped."""
     return "\n".join(map(printable, _lines(report)))
 
 
@@ -118,7 +132,7 @@ def _file_line(difference: FileDifference) -> str:
         which = "the clean run" if difference.clean == "written" else "the run under faults"
         return f"  {difference.file}: only {which} wrote it"
     values = f": {difference.faulted}, and {difference.clean} in the clean run" if difference.clean else ""
-    more = f" ({difference.entries} entries differ)" * (difference.entries > 1)
+    more = f" ({difference.entries} entries differ)" if difference.entries > 1 else ""
     return f"  {difference.file}: {difference.entry}{values}{more}"
 
 

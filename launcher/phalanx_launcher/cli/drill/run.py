@@ -22,13 +22,15 @@ from phalanx_train.worker.drill.hook import DRILL_VARIABLE
 
 log = logging.getLogger(__name__)
 
-_SETTLING = 60.0  # seconds for which a fault waits for a warm spare
-_SEALING = 10.0  # and for a seal, which may never come, since a worker can put a snapshot off
-_LAST_WORDS = 5.0  # seconds for agents to end, once the job has
+_SPARE_TIMEOUT = 60.0  # seconds for which a fault waits for a warm spare
+_SEAL_TIMEOUT = 10.0  # and for a seal, which may never come, since a worker can put a snapshot off
+_EXIT_TIMEOUT = 5.0  # seconds for agents to end, once the job has
 _SHOWN_LINES = 15
 
 
 class DrillRun:
+    """Runs the script once on a local cluster, causes the faults, and records each recovery."""
+
     def __init__(self, plan: Plan, faults: Sequence[PlannedFault], folder: Path) -> None:
         folder.mkdir()
         self.recoveries: list[DrillRecovery] = []
@@ -48,17 +50,18 @@ class DrillRun:
 
     @property
     def steps(self) -> tuple[int, int] | None:
-        """The first and the last that were committed."""
+        """The first and the last step that were committed, if any was."""
         workers = [worker for workers in self.gate.epochs.values() for worker in workers.values()]
         firsts = [worker.first.step for worker in workers if worker.first]
         return (firsts[0], max(worker.step for worker in workers)) if firsts else None
 
     async def perform(self) -> None:
+        """Run the job until it ends, reaches --stop-after or runs out of time."""
         self.began = time.time()
         began, tasks, notifier = time.monotonic(), Tasks(self._on_bug), self._notifier
         async with self.gate.serving(tasks), self._cluster.running(tasks):
             spares = sum(fault.kind.takes_a_node for fault in self._faults)
-            # A script that fails by itself need not be seen to do so three times.
+            # In the clean run a failure is the script's own, so a restart would only repeat it.
             self._cluster.start(spares, [] if self._faults else ["--max-restarts=0"], {DRILL_VARIABLE: self.gate.name})
             striking = tasks.spawn(self._strike_all())
             striking.add_done_callback(lambda _: notifier.ring())
@@ -82,15 +85,15 @@ class DrillRun:
 
     def _has_ended(self) -> bool:
         view = self._cluster.view
-        return bool(self._bug or self.failure or (view and view.job.phase.final) or self._departed())
+        return bool(self._bug or self.failure or (view and view.job.phase.final) or self._exited())
 
-    def _departed(self) -> list[str]:
+    def _exited(self) -> list[str]:
         return [name for name, node in self._cluster.nodes.items() if node.code is not None and name not in self._taken]
 
     async def _find_failure(self) -> RunFailure | None:
         nodes, job = self._cluster.nodes, self._cluster.view and self._cluster.view.job
         if job and job.phase.final:
-            await self._notifier.until(lambda: {*self._departed(), *self._taken} == nodes.keys(), _LAST_WORDS)
+            await self._notifier.until(lambda: {*self._exited(), *self._taken} == nodes.keys(), _EXIT_TIMEOUT)
             if job.phase is Phase.SUCCEEDED:
                 return None
             if job.cause and job.cause.fault is records.Fault.ABORT:
@@ -101,7 +104,7 @@ class DrillRun:
                 trace = [line for line in nodes[job.cause.node].tail() if not line.startswith("phalanx[")]
                 del trace[:-_SHOWN_LINES]
             return RunFailure(job.reason if self._faults or not job.cause else str(job.cause), trace)
-        for name in self._departed():
+        for name in self._exited():
             lines = nodes[name].tail()[-_SHOWN_LINES:]
             if nodes[name].code == ExitCode.USAGE and lines:
                 raise UsageError(lines[-1].partition("error: ")[2] or lines[-1])
@@ -121,7 +124,7 @@ class DrillRun:
             rank = self._rank_to_strike(index)
             step = gang[rank].step + gang[rank].stopped
             await self._settle(fault, step)
-            # Of the nodes, it is the one with rank 0, on which scripts rely the most.
+            # The node to strike is the one with rank 0, on which scripts rely the most.
             victim = self._view.job.members[0].node if fault.kind.takes_a_node else f"rank {rank}"
             hit = step == fault.step and (gang[rank].stopped or not fault.stop)
             recovery = DrillRecovery(fault.kind, victim, step, aim=fault.aim if hit else None)
@@ -131,7 +134,7 @@ class DrillRun:
             self._hold(index + 1, after_epoch=gang[0].epoch)
             await self._follow(recovery, gang, struck_at)
             if fault.kind is Kind.FREEZE_NODE:
-                self._cluster.nodes[victim].send(signal.SIGKILL)  # for its memory
+                self._cluster.nodes[victim].send(signal.SIGKILL)  # to free its memory
 
     def _hold(self, index: int, after_epoch: int) -> None:
         fault = self._faults[index] if index < len(self._faults) else None
@@ -139,7 +142,7 @@ class DrillRun:
         self.gate.hold(fault.step if fault else None, after_epoch, stop)
 
     async def _settle(self, fault: PlannedFault, step: int) -> None:
-        """Until the job is as a long one would be, with its last snapshot sealed and its spares warm."""
+        """Wait until the last snapshot is sealed and the spares are warm, as they would be in a long job."""
         cold = any(re.match(r"--no.(warm|python)", flag) for flag in self._plan.run_flags)
         needed = self._cluster.nodes.keys() - self._taken if fault.kind.takes_a_node else ()
 
@@ -149,12 +152,14 @@ class DrillRun:
                 return False
             return all(name in view.live and (cold or view.live[name].warm) for name in needed)
 
-        await self._notifier.until(is_ready, _SETTLING)
+        await self._notifier.until(is_ready, _SPARE_TIMEOUT)
         if due := self._last_snapshot(fault, step):
-            await self._notifier.until(lambda: any(seal.checkpoint.step >= due for seal in self._view.seals), _SEALING)
+            await self._notifier.until(
+                lambda: any(seal.checkpoint.step >= due for seal in self._view.seals), _SEAL_TIMEOUT
+            )
 
     def _last_snapshot(self, fault: PlannedFault, step: int) -> int:
-        """The newest that should have been taken before `step`. None is while gradients are pending."""
+        """The step of the newest snapshot that was due before `step`. None is taken while gradients are pending."""
         commits, every = self.gate.commits, self._view.job.spec.snapshot_every
         # That of a pass's last batch may be taken only after the code that follows the pass.
         end = step - (fault.aim is Aim.AFTER_PASS and fault.snapshot != step - 1)
@@ -166,7 +171,7 @@ class DrillRun:
         return newest
 
     def _rank_to_strike(self, index: int) -> int:
-        """The last of each node in turn, since one node that kept failing would be quarantined."""
+        """The last rank of each node in turn, since one node that kept failing would be quarantined."""
         if self._faults[index].aim is Aim.AFTER_PASS:
             return 0  # which evaluates and saves
         earlier = sum(not fault.kind.takes_a_node for fault in self._faults[:index])
@@ -181,7 +186,7 @@ class DrillRun:
         if kind is not Kind.DRAIN:
             self._cluster.nodes[node].send(number)
             return time.monotonic()
-        # Let go any sooner, a fast script would be at its end before the job had heard.
+        # The workers stay paused until the move has its step, or a fast script would end before the drain began.
         drain = self._cluster.drain(node)
 
         def has_a_step() -> bool:

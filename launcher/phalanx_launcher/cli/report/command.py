@@ -22,6 +22,7 @@ _DEFAULT_OUTPUT = "phalanx-report.html"
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the flags of `phalanx report`."""
     parser.description = "Draw a run's event logs as a timeline, in one HTML file."
     parser.add_argument("files", nargs="+", metavar="FILE", help="an event log, or a folder that holds some")
     parser.add_argument("-o", "--output", metavar="OUT", help=f"the file to write, or - (default: {_DEFAULT_OUTPUT})")

@@ -12,14 +12,15 @@ from phalanx_launcher.observe.events import AnyEvent
 K = TypeVar("K")
 E = TypeVar("E", bound=events.LogEvent)
 
-Turn = tuple[float, int, str, str]  # from this time on, a state with its detail; of two at once, the higher number wins
+# A time, a priority, and the state that begins then with its detail. Of two at one time, the higher priority wins.
+Transition = tuple[float, int, str, str]
 _GONE = ""
 _PHASES = ("stop", "plan", "start", "restore", "first step")
 _LAG = 2.0  # seconds by which a live agent's log may be behind the others'
 
 
 def fold(found: Iterable[AnyEvent]) -> list[RunSummary]:
-    """The newest first."""
+    """A summary of each run in these events, the newest first."""
     logs: defaultdict[tuple[str, str], _Logs] = defaultdict(_Logs)
     early: list[AnyEvent] = []  # from before their agents joined
     for event in found:
@@ -27,28 +28,28 @@ def fold(found: Iterable[AnyEvent]) -> list[RunSummary]:
             logs[event.job, event.launch].add(event)
         else:
             early.append(event)
-    homes = {agent: each for each in logs.values() for agent in each.last}
+    by_agent = {agent: each for each in logs.values() for agent in each.last}
     for event in early:
-        if event.agent in homes:
-            homes[event.agent].add(event)
+        if event.agent in by_agent:
+            by_agent[event.agent].add(event)
     runs = (each.run(*name) for name, each in logs.items())
     return sorted(runs, key=lambda run: (run.start, run.launch), reverse=True)
 
 
 class _Logs:
-    """Of one run. What every agent says of the job is kept once, from the first to say it."""
+    """The events of one run. An event about the job, which every agent logs, is kept from the first to log it."""
 
     def __init__(self) -> None:
-        self.last: dict[str, tuple[float, str]] = {}  # by agent: when it last spoke, and its node
+        self.last: dict[str, tuple[float, str]] = {}  # by agent: the time of its last event, and its node
         self._start = float("inf")
-        self._heard: dict[str, int] = {}  # by agent that has logged a phase: the last revision
+        self._last_revision: dict[str, int] = {}  # by agent that has logged a phase: the last revision
         self._exited: set[str] = set()
         self._starts: dict[str, events.StartEvent] = {}
         self._phases: dict[int, events.PhaseEvent] = {}
         self._epochs: dict[int, events.EpochEvent] = {}
         self._members: dict[int, tuple[str, ...]] = {}
         self._timings: dict[int, events.RecoveryEvent] = {}
-        self._turns: defaultdict[str, set[Turn]] = defaultdict(set)
+        self._transitions: defaultdict[str, set[Transition]] = defaultdict(set)
         self._notes: set[Note] = set()
         self._verdict: events.VerdictEvent | None = None
         self._seal = -1, 0
@@ -62,16 +63,16 @@ class _Logs:
                 _keep_first(self._starts, event.node, event)
             case events.PhaseEvent():
                 _keep_first(self._phases, event.revision, event)
-                self._heard[event.agent] = max(self._heard.get(event.agent, 0), event.revision)
+                self._last_revision[event.agent] = max(self._last_revision.get(event.agent, 0), event.revision)
             case events.EpochEvent():
                 _keep_first(self._epochs, event.epoch, event)
                 if event.members:
                     self._members[event.epoch] = event.members
             case events.RoleEvent():
-                self._turns[event.node].add((event.time, event.epoch, *_role(event)))
+                self._transitions[event.node].add((event.time, event.epoch, *_role(event)))
             case events.RecoveryEvent():
-                rivals = (event, self._timings.get(event.epoch, event))
-                self._timings[event.epoch] = max(rivals, key=lambda one: (one.complete, one.seconds, one.node))
+                candidates = (event, self._timings.get(event.epoch, event))
+                self._timings[event.epoch] = max(candidates, key=lambda one: (one.complete, one.seconds, one.node))
             case events.SealEvent():
                 self._seal = max(self._seal, (event.epoch, event.step))
             case events.EffectiveEvent() if event.elapsed:
@@ -80,11 +81,11 @@ class _Logs:
                 self._verdict = event
             case events.ExitEvent():
                 self._exited.add(event.agent)
-                self._turns[event.node].add((event.time, 2**63, _GONE, ""))
+                self._transitions[event.node].add((event.time, 2**63, _GONE, ""))
             case events.MessageEvent():
                 self._notes.add(Note(event.time, event.node, event.level, event.message))
             case events.MoveEvent():
-                step = f", after step {event.step}" * (event.step is not None)
+                step = "" if event.step is None else f", after step {event.step}"
                 self._notes.add(Note(event.time, event.about, "move", event.detail + step))
             case events.ConcernEvent():
                 self._notes.add(Note(event.time, event.about, event.standing, event.detail))
@@ -95,7 +96,7 @@ class _Logs:
         end, verdict, spent = max(self.last.values())[0], self._verdict, self._effective
         phases = [self._phases[revision] for revision in sorted(self._phases)]
         times = accumulate((phase.time for phase in phases), max)  # clocks differ, and revisions do not
-        turns = ((time, 0, phase.phase, _phase_detail(phase)) for time, phase in zip(times, phases, strict=True))
+        transitions = ((time, 0, phase.phase, _phase_detail(phase)) for time, phase in zip(times, phases, strict=True))
         share = spent.kept / spent.elapsed if spent and spent.kept is not None else None
         return RunSummary(
             job=job,
@@ -109,10 +110,10 @@ class _Logs:
             restarts=max((one.restarts for one in (verdict, *self._epochs.values()) if one), default=0),
             sealed_step=self._seal[1] if self._seal[0] >= 0 else None,
             effective=EffectiveSummary(share, spent.kept, spent.ran, spent.elapsed) if spent else None,
-            phases=_stretches(turns, end),
+            phases=_intervals(transitions, end),
             nodes=tuple(self._nodes(phases, end)),
             recoveries=tuple(self._recoveries(phases)),
-            notes=tuple(_once(self._notes)),
+            notes=tuple(_without_repeats(self._notes)),
         )
 
     def _recoveries(self, phases: list[events.PhaseEvent]) -> Iterator[RecoverySummary]:
@@ -120,48 +121,57 @@ class _Logs:
         for epoch in sorted({*self._epochs, *self._timings}):
             timing, commit = self._timings.get(epoch), self._epochs.get(epoch)
             if timing and timing.cause:
-                measured = timing.node, timing.seconds, _in_order(timing.phases), timing.step, timing.lost
                 start = max(timing.time - timing.seconds, self._start)
-                yield RecoverySummary(epoch, start, timing.cause, timing.complete, *measured)
+                yield RecoverySummary(
+                    epoch,
+                    start,
+                    timing.cause,
+                    timing.complete,
+                    node=timing.node,
+                    seconds=timing.seconds,
+                    phases=_in_order(timing.phases),
+                    step=timing.step,
+                    lost=timing.lost,
+                )
             elif commit and commit.cause:
                 yield RecoverySummary(epoch, detected.get(epoch - 1, commit.time), commit.cause, complete=False)
 
     def _nodes(self, phases: list[events.PhaseEvent], end: float) -> Iterator[NodeSummary]:
-        turns = defaultdict(list, {node: list(own) for node, own in self._turns.items()})
-        for node, turn in (*self._hearsay(), *self._losses(phases), *self._silences(phases, end)):
-            turns[node].append(turn)
+        transitions = defaultdict(list, {node: list(own) for node, own in self._transitions.items()})
+        for node, transition in (*self._unlogged_members(), *self._losses(phases), *self._ended_logs(phases, end)):
+            transitions[node].append(transition)
         places: dict[str, int] = {}
         for epoch in sorted(self._members):
             for node in self._members[epoch]:
                 places.setdefault(node, len(places))
-        for node in sorted(turns, key=lambda node: (places.get(node, len(places)), node)):
+        for node in sorted(transitions, key=lambda node: (places.get(node, len(places)), node)):
             start = self._starts.get(node)
-            roles = _stretches(_lost_but_once(sorted(turns[node])), end)
+            roles = _intervals(_without_unknown_after_lost(sorted(transitions[node])), end)
             yield NodeSummary(node, start.host if start else None, start.path if start else (), roles)
 
-    def _hearsay(self) -> Iterator[tuple[str, Turn]]:
-        """What others say of the members whose own logs are missing."""
+    def _unlogged_members(self) -> Iterator[tuple[str, Transition]]:
+        """The roles of members whose own logs are missing, from the other nodes' lists of members."""
         before: set[str] = set()
         for epoch in sorted(self._members):
-            now, time = set(self._members[epoch]) - self._turns.keys(), self._epochs[epoch].time
+            now, time = set(self._members[epoch]) - self._transitions.keys(), self._epochs[epoch].time
             yield from ((node, (time, epoch, "member", "")) for node in now)
             yield from ((node, (time, epoch, "unknown", "")) for node in before - now)
             before = now
 
-    def _losses(self, phases: list[events.PhaseEvent]) -> Iterator[tuple[str, Turn]]:
-        """A node that dies cannot say so."""
+    def _losses(self, phases: list[events.PhaseEvent]) -> Iterator[tuple[str, Transition]]:
+        """When each node was lost, from the other nodes' logs, since a node that dies logs nothing."""
         detected = _detections(phases)
         told: list[events.PhaseEvent | events.EpochEvent] = [*phases, *self._epochs.values()]
         for event in told:
             if (why := event.cause) and why.fault == "loss":
                 yield why.node, (detected.get(why.epoch, event.time), why.epoch, "lost", why.detail)
 
-    def _silences(self, phases: list[events.PhaseEvent], end: float) -> Iterator[tuple[str, Turn]]:
-        """Nor does a spare's death end an epoch. Its log just stops, while the others' go on."""
+    def _ended_logs(self, phases: list[events.PhaseEvent], end: float) -> Iterator[tuple[str, Transition]]:
+        """Where a node's log stops while the others go on. A spare's death ends no epoch, so nothing else shows it."""
         newest = {node: agent for agent, (_, node) in sorted(self.last.items(), key=lambda item: item[1])}
         for node, agent in newest.items():
-            if agent not in self._exited and agent in self._heard:
-                missed = next((phase for phase in phases if phase.revision > self._heard[agent]), None)
+            if agent not in self._exited and agent in self._last_revision:
+                missed = next((phase for phase in phases if phase.revision > self._last_revision[agent]), None)
                 if missed and (self._verdict or missed.time + _LAG < end):
                     yield node, (max(missed.time, self.last[agent][0]), 2**63, "unknown", "its log ends")
 
@@ -180,12 +190,12 @@ def _role(event: events.RoleEvent) -> tuple[str, str]:
 
 
 def _in_order(phases: dict[str, float]) -> dict[str, float]:
-    """A tool that the log went through may have sorted them."""
+    """A recovery's phases in the order in which they happen, since a tool such as jq may have sorted the keys."""
     return {phase: phases[phase] for phase in _PHASES if phase in phases} | phases
 
 
 def _phase_detail(event: events.PhaseEvent) -> str:
-    return f"RRP epoch {event.epoch}" + f": {event.reason}" * bool(event.reason)
+    return f"RRP epoch {event.epoch}" + (f": {event.reason}" if event.reason else "")
 
 
 def _detections(phases: list[events.PhaseEvent]) -> dict[int, float]:
@@ -193,26 +203,26 @@ def _detections(phases: list[events.PhaseEvent]) -> dict[int, float]:
     return {phase.epoch: phase.time for phase in reversed(phases) if phase.cause}
 
 
-def _lost_but_once(turns: list[Turn]) -> Iterator[Turn]:
-    """That a lost node's log ends is no news."""
+def _without_unknown_after_lost(transitions: list[Transition]) -> Iterator[Transition]:
+    """Drop a change from "lost" to "unknown": a lost node's log is expected to end."""
     state = ""
-    for turn in turns:
-        if (state, turn[2]) != ("lost", "unknown"):
-            state = turn[2]
-            yield turn
+    for transition in transitions:
+        if (state, transition[2]) != ("lost", "unknown"):
+            state = transition[2]
+            yield transition
 
 
-def _stretches(turns: Iterable[Turn], end: float) -> tuple[Interval, ...]:
-    changes = [(next(alike)[0], state) for state, alike in groupby(turns, key=lambda turn: turn[2:])]
+def _intervals(transitions: Iterable[Transition], end: float) -> tuple[Interval, ...]:
+    changes = [(next(alike)[0], state) for state, alike in groupby(transitions, key=lambda transition: transition[2:])]
     spans = pairwise([*changes, (end, (_GONE, ""))])
     return tuple(Interval(start, stop, *state) for (start, state), (stop, _) in spans if state[0] != _GONE)
 
 
-def _once(notes: set[Note]) -> Iterator[Note]:
-    """Every agent tells of a move or a bar, each at its own moment."""
-    said: dict[tuple[str, str, str], float] = {}
+def _without_repeats(notes: set[Note]) -> Iterator[Note]:
+    """The notes in order, without repeats: every agent logs a move or a concern, each at a slightly different time."""
+    last_logged: dict[tuple[str, str, str], float] = {}
     for note in sorted(notes):
-        news = note.node, note.kind, note.text
-        if note.time > said.get(news, 0) + _LAG:
+        key = note.node, note.kind, note.text
+        if note.time > last_logged.get(key, 0) + _LAG:
             yield note
-        said[news] = note.time
+        last_logged[key] = note.time

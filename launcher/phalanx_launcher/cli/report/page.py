@@ -22,7 +22,7 @@ _HEAD = (
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
 
-_GRAIN = 400  # the parts of a lane; nothing is drawn finer
+_PARTS = 400  # the parts of a lane; nothing is drawn finer
 _OWN_LANES = 24  # with more nodes than this, those with the same history share a lane
 _OPEN_LANES = _OWN_LANES
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
@@ -87,7 +87,7 @@ def _run(run: RunSummary, anchor: str) -> Markup:
     return _tag(
         "section",
         _tag("h1", _name(run)),
-        _tag("p", _tag("span", kind=f"key {colour}"), _tag("b", verdict), f": {run.reason}" * bool(run.reason)),
+        _tag("p", _tag("span", kind=f"key {colour}"), _tag("b", verdict), f": {run.reason}" if run.reason else ""),
         _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in _facts(run))),
         _tag("h2", "Timeline"),
         _timeline(run, anchor),
@@ -109,7 +109,7 @@ def _facts(run: RunSummary) -> Iterator[tuple[str, str]]:
     spread = f"; median {duration(statistics.median(times))}, longest {duration(max(times))}" if times[1:] else ""
     yield "Recoveries", f"{len(run.recoveries):,}{spread}"
     if known := [recovery.lost for recovery in complete if recovery.lost is not None]:
-        yield "Steps lost", "at least " * (len(known) < len(complete)) + f"{sum(known):,}"
+        yield "Steps lost", f"at least {sum(known):,}" if len(known) < len(complete) else f"{sum(known):,}"
     if spent := run.effective:
         yield "Effective training time", effective_time(spent.elapsed, spent.kept, spent.ran)
 
@@ -128,7 +128,7 @@ def _recoveries(run: RunSummary, anchor: str) -> Iterator[Markup]:
 def _recovery(recovery: RecoverySummary, origin: float, scale: float, anchor: str) -> Markup:
     outcome = "not seen to its end"
     if recovery.seconds is not None:
-        outcome = "cut short after " * (not recovery.complete) + duration(recovery.seconds)
+        outcome = ("" if recovery.complete else "cut short after ") + duration(recovery.seconds)
     if recovery.step is not None:
         lost = "an unknown number of steps" if recovery.lost is None else some(recovery.lost, "step")
         outcome += f", from {f'step {recovery.step:,}' if recovery.step else 'the start'}, {lost} lost"
@@ -156,7 +156,9 @@ def _recovery(recovery: RecoverySummary, origin: float, scale: float, anchor: st
 
 def _notes(run: RunSummary) -> Iterator[Markup]:
     def row(note: Note) -> Markup:
-        said = _tag("p", _tag("span", note.kind, kind="kind"), _tag("b", note.node), f": {note.text}" * bool(note.text))
+        said = _tag(
+            "p", _tag("span", note.kind, kind="kind"), _tag("b", note.node), f": {note.text}" if note.text else ""
+        )
         return _tag("div", _tag("div", _clock(note.time - run.start), kind="when"), said, kind="row")
 
     if run.notes:
@@ -187,11 +189,12 @@ def _clock(seconds: float) -> str:
 
 
 def _timeline(run: RunSummary, anchor: str) -> Markup:
+    """The chart of a run: a lane for the job's phases, one for its recoveries, and one for each kind of node."""
     span = max(run.end - run.start, 0.1)
     alike: defaultdict[object, list[tuple[NodeSummary, list[Bar]]]] = defaultdict(list)
     for node in run.nodes:
         bars = _bars(node.roles, run.start, span, least=1)
-        history = tuple((start, stop, stretch.state) for start, stop, stretch in bars)
+        history = tuple((start, stop, interval.state) for start, stop, interval in bars)
         alike[history if len(run.nodes) > _OWN_LANES else node.node].append((node, bars))
     groups = list(alike.values())
     if len(run.nodes) > _OWN_LANES:  # the uneventful first, and then in the order of their first changes
@@ -208,38 +211,42 @@ def _timeline(run: RunSummary, anchor: str) -> Markup:
         *lanes[:_OPEN_LANES],
         more if len(lanes) > _OPEN_LANES else "",
         _state_legend("Job", run.phases),
-        _state_legend("Nodes", (stretch for node in run.nodes for stretch in node.roles)),
+        _state_legend("Nodes", (interval for node in run.nodes for interval in node.roles)),
         kind="timeline",
     )
 
 
-def _bars(stretches: Sequence[Interval], origin: float, span: float, least: int) -> list[Bar]:
-    """Each stretch takes at least `least` parts, so that a short one can be seen; but none from a weightier one."""
+def _bars(intervals: Sequence[Interval], origin: float, span: float, least: int) -> list[Bar]:
+    """A lane's intervals as bars, each at least `least` parts wide so that a short one can be seen.
+
+    Where two overlap, the state that comes later in `_STATES` keeps the parts.
+    """
     bars: list[Bar] = []
-    for stretch in stretches:
-        start = min(round((stretch.start - origin) / span * _GRAIN), _GRAIN - least)
-        stop = max(round((stretch.end - origin) / span * _GRAIN), start + least)
+    for interval in intervals:
+        start = min(round((interval.start - origin) / span * _PARTS), _PARTS - least)
+        stop = max(round((interval.end - origin) / span * _PARTS), start + least)
         if bars and start < bars[-1][1]:
             last_start, last_stop, last = bars.pop()
-            if _WEIGHT.get(stretch.state, 0) > _WEIGHT.get(last.state, 0):
-                bars += [(last_start, start, last)] * (last_start < start)
+            if _WEIGHT.get(interval.state, 0) > _WEIGHT.get(last.state, 0):
+                if last_start < start:
+                    bars.append((last_start, start, last))
             else:
                 bars.append((last_start, last_stop, last))
                 start = last_stop
         if start < stop:
-            bars.append((start, stop, stretch))
+            bars.append((start, stop, interval))
     return bars
 
 
 def _draw(bar: Bar, origin: float, detailed: bool) -> Markup:
-    start, stop, stretch = bar
-    colour, name = _STATES.get(stretch.state, ("unknown", stretch.state))
-    detail = stretch.detail * detailed
-    when = f"from {_clock(stretch.start - origin)} for {duration(stretch.end - stretch.start)}"
-    label = (detail if stretch.state in ("Run", "member", "ailing", "set aside") else "") or name
+    start, stop, interval = bar
+    colour, name = _STATES.get(interval.state, ("unknown", interval.state))
+    detail = interval.detail if detailed else ""
+    when = f"from {_clock(interval.start - origin)} for {duration(interval.end - interval.start)}"
+    label = (detail if interval.state in ("Run", "member", "ailing", "set aside") else "") or name
     return _tag(
         "span",
-        _tag("i", label) if stop - start >= _GRAIN / 16 else "",
+        _tag("i", label) if stop - start >= _PARTS / 16 else "",
         kind=f"bar {colour}",
         style=_place(start, stop),
         title=", ".join(filter(None, (name, when, detail))),
@@ -261,20 +268,21 @@ def _lane(name: str, children: Iterable[Markup], kind: str = "", about: str = ""
 
 
 def _marks(run: RunSummary, span: float, anchor: str) -> Iterator[Markup]:
-    """Where recoveries are too close to tell apart, a mark's height shows how many it stands for."""
-    crowds = defaultdict(list)
+    """A mark for each recovery. Where several are too close to tell apart, one mark's height shows how many."""
+    by_part = defaultdict(list)
     for recovery in run.recoveries:
-        crowds[min(int((recovery.start - run.start) / span * _GRAIN), _GRAIN - 1)].append(recovery)
-    most = max(map(len, crowds.values()))
-    for start, (first, *others) in sorted(crowds.items()):
-        stop = min(start + max(round((first.seconds or 0) / span * _GRAIN), 1), _GRAIN)
+        by_part[min(int((recovery.start - run.start) / span * _PARTS), _PARTS - 1)].append(recovery)
+    most = max(map(len, by_part.values()))
+    for start, (first, *others) in sorted(by_part.items()):
+        stop = min(start + max(round((first.seconds or 0) / span * _PARTS), 1), _PARTS)
         is_planned = all(recovery.cause.fault == "move" for recovery in (first, *others))
         yield _tag(
             "a",
             kind="bar plan" if is_planned else "bar lost",
             style=f"{_place(start, stop)};height:{max(100 * (1 + len(others)) // most, 15)}%",
             href=f"#{anchor}-{first.epoch}",
-            title=f"into RRP epoch {first.epoch}, after {first.cause}" + f"; and {len(others)} more" * bool(others),
+            title=f"into RRP epoch {first.epoch}, after {first.cause}"
+            + (f"; and {len(others)} more" if others else ""),
         )
 
 
@@ -285,8 +293,8 @@ def _axis(span: float) -> Iterator[Markup]:
         yield _tag("span", f"{count * step / size:g} {unit}", style=f"left:{100 * count * step / span:.2f}%")
 
 
-def _state_legend(name: str, stretches: Iterable[Interval]) -> Markup:
-    present = {stretch.state for stretch in stretches}
+def _state_legend(name: str, intervals: Iterable[Interval]) -> Markup:
+    present = {interval.state for interval in intervals}
     return _legend(name, [look for state, look in _STATES.items() if state in present])
 
 
@@ -296,4 +304,4 @@ def _legend(name: str, looks: Iterable[tuple[str, str]]) -> Markup:
 
 
 def _place(start: int, stop: int) -> str:
-    return f"left:{100 * start / _GRAIN:g}%;width:{100 * (stop - start) / _GRAIN:g}%"
+    return f"left:{100 * start / _PARTS:g}%;width:{100 * (stop - start) / _PARTS:g}%"

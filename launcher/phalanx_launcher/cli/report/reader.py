@@ -1,4 +1,4 @@
-"""Reads event logs as they are found: torn, re-encoded, concatenated, or mixed with other output."""
+"""Reads event logs, which may be truncated, re-encoded, concatenated, or mixed with other output."""
 
 import contextlib
 import io
@@ -31,12 +31,15 @@ class _Header(msgspec.Struct):
 
 
 class Reader:
+    """Reads event logs, and keeps the files' `paths` and the `notices` about lines that it skipped."""
+
     def __init__(self) -> None:
         self.notices: list[str] = []
         self.paths: list[Path] = []
         self._count = 0
 
     def events(self, names: Iterable[str]) -> Iterator[AnyEvent]:
+        """The events in these files and folders, in the order of their lines."""
         self.paths = list(dict.fromkeys(path for name in names for path in _files(Path(name))))
         for path in self.paths:
             try:

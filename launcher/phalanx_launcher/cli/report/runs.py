@@ -1,4 +1,4 @@
-"""What the logs say of each run. It is what `phalanx report --json` prints."""
+"""The summary of each run in the logs, as `phalanx report --json` prints it."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from phalanx_launcher.observe.events import EndReason
 
 
 class Interval(Struct, frozen=True):
-    """Of the job in one phase, or of a node in one role."""
+    """A stretch of time that the job spent in one phase, or a node in one role."""
 
     start: float
     end: float
@@ -15,6 +15,8 @@ class Interval(Struct, frozen=True):
 
 
 class NodeSummary(Struct, frozen=True):
+    """A node of a run, and its roles over time."""
+
     node: str
     host: str | None  # None if its own log is missing
     path: tuple[str, ...]
@@ -22,7 +24,7 @@ class NodeSummary(Struct, frozen=True):
 
 
 class RecoverySummary(Struct, frozen=True):
-    """The way into one epoch, as its slowest member timed it."""
+    """The recovery that led to one RRP epoch, as its slowest member timed it."""
 
     epoch: int
     start: float
@@ -36,6 +38,8 @@ class RecoverySummary(Struct, frozen=True):
 
 
 class Note(Struct, frozen=True, order=True):
+    """A warning, a move or a concern about a node."""
+
     time: float
     node: str
     kind: str
@@ -43,6 +47,8 @@ class Note(Struct, frozen=True, order=True):
 
 
 class EffectiveSummary(Struct, frozen=True):
+    """A run's effective training time. `share` is `kept` over `elapsed`; the other fields are seconds."""
+
     share: float | None
     kept: float | None
     ran: float | None
@@ -50,6 +56,8 @@ class EffectiveSummary(Struct, frozen=True):
 
 
 class RunSummary(Struct, frozen=True):
+    """One launch of a job, from its first event to its last."""
+
     job: str
     launch: str
     start: float

@@ -25,6 +25,7 @@ _SECONDS, _HOURS = _between(float, 0, 86_400), _between(float, 0.001, 10**9)
 
 
 def register(parser: ArgumentParser) -> None:
+    """Add the subcommands and flags of `phalanx sim`."""
     parser.description = "Simulate failures and repairs with the production planner. No figure comes from a real job."
     parser.set_defaults(run=_run)
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="simulation")

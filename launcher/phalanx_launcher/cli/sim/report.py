@@ -1,4 +1,4 @@
-"""What a simulation has to show. Only this and `plots` put figures before the user, and both label them."""
+"""Prints a simulation's tables and draws its charts. All figures pass through here, and are labelled as simulated."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,9 @@ from phalanx_train.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Sheet:
+class ResultTable:
+    """A table of formatted cells. `origin` says, before its title, where the figures come from."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -21,6 +23,8 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Bars:
+    """A bar chart, with each bar's height by its name."""
+
     title: str
     y_label: str
     heights: Mapping[str, float]
@@ -28,6 +32,8 @@ class Bars:
 
 @dataclass(frozen=True)
 class Curves:
+    """A line chart, with each line's points by its name."""
+
     title: str
     x_label: str
     y_label: str
@@ -37,26 +43,29 @@ class Curves:
 
 @dataclass(frozen=True)
 class SimReport:
+    """All that one simulation shows: a summary, tables, and the charts for --plot."""
+
     summary: str
-    sheets: Sequence[Sheet]
+    result_tables: Sequence[ResultTable]
     charts: Sequence[Bars | Curves]
 
 
 def show(report: SimReport) -> None:
+    """Print the summary and the tables."""
     console = Console(highlight=False, markup=False)
     console.print(f"Simulated: {report.summary}")
-    for sheet in report.sheets:
+    for result in report.result_tables:
         table = Table(box=None, pad_edge=False)
-        for index, column in enumerate(sheet.columns):
+        for index, column in enumerate(result.columns):
             table.add_column(column, justify="right" if index else "left", overflow="fold")
-        for row in sheet.rows:
+        for row in result.rows:
             table.add_row(*row)
-        console.print(f"\n{sheet.origin}: {sheet.title}", style="bold")
+        console.print(f"\n{result.origin}: {result.title}", style="bold")
         console.print(table)
 
 
 def check_plot(path: Path) -> None:
-    """Fail before the simulation rather than after it."""
+    """Raise `UsageError` if --plot could not be written, before the simulation has taken any time."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot {path}: the name must end in .png, .svg or .pdf")
     if not path.parent.is_dir():
@@ -68,6 +77,7 @@ def check_plot(path: Path) -> None:
 
 
 def save_plot(charts: Sequence[Bars | Curves], path: Path) -> None:
+    """Draw the charts side by side into one file, with matplotlib, which is an optional dependency."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5 * len(charts), 4), layout="constrained")

@@ -1,4 +1,4 @@
-"""From flags to a simulation, and from its result to the screen."""
+"""Runs the simulation that the flags ask for. It is imported late, because it needs numpy."""
 
 import json
 from argparse import Namespace
@@ -15,7 +15,7 @@ from phalanx_launcher.cli.topology import read_topology
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.sim import Track
 from phalanx_train.sim.ettr import GPU_MTBF, HOUR, Regime
-from phalanx_train.sim.experiments import draw, residue, run_experiments
+from phalanx_train.sim.experiments import draw, occupancy, run_experiments
 from phalanx_train.sim.fleet import Fleet, node_wide_tp, populate, reference_tree
 from phalanx_train.sim.policies import RepairPolicy
 from phalanx_train.sim.replay import locate, replay
@@ -31,6 +31,7 @@ _GPUS_PER_NODE = 8
 
 
 def simulate(flags: Namespace) -> ExitCode:
+    """Run one simulation with a progress bar, and print its result."""
     if flags.plot:
         check_plot(flags.plot)
     simulation = {"size": _size, "replay": _replay, "placement": _placement, "ettr": _ettr}[flags.simulation]
@@ -69,7 +70,7 @@ def _replay(flags: Namespace, track: Track) -> _Result:
     except UsageError as error:
         raise UsageError(f"{flags.trace}: {error}; give a larger --nodes or --topology") from None
     results = {str(policy): replay(fleet, trace, policy, regime, flags.seed, track) for policy in RepairPolicy}
-    cluster = residue(fleet)
+    cluster = occupancy(fleet)
     return {
         "trace": {
             "outages": len(trace.outages),

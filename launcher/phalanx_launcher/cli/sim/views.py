@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from phalanx_launcher.cli.sim.report import Bars, Curves, Sheet, SimReport
+from phalanx_launcher.cli.sim.report import Bars, Curves, ResultTable, SimReport
 from phalanx_train.sim.ettr import DAY, HOUR
-from phalanx_train.sim.experiments import Experiments, Residue
+from phalanx_train.sim.experiments import Experiments, Occupancy
 from phalanx_train.sim.policies import Score
 from phalanx_train.sim.replay import Replayed
 from phalanx_train.sim.sizing import Advice, Option, Site
@@ -14,6 +14,7 @@ from phalanx_train.sim.trace import Trace
 
 
 def of_advice(site: Site, advice: Advice) -> SimReport:
+    """The report of `phalanx sim size`."""
     best, replayed = advice.best, advice.replayed
     summary = (
         f"of {advice.nodes:,} nodes ({advice.gpus:,} GPUs), keep {best.spares:,} spare and snapshot every "
@@ -22,7 +23,7 @@ def of_advice(site: Site, advice: Advice) -> SimReport:
         f"{site.repair / HOUR:g} h, that recovery takes {site.recovery:g} s, and that a snapshot blocks for "
         f"{site.snapshot_cost:g} s and is sealed {site.seal_lag:g} s later."
     )
-    sheets = [
+    result_tables = [
         _options("by spares", advice.by_spares, best),
         _options("by snapshot interval", advice.by_interval, best),
         _time_shares("that choice, replayed through the planner on drawn faults", {"phalanx": replayed}),
@@ -36,10 +37,11 @@ def of_advice(site: Site, advice: Advice) -> SimReport:
         Curves("ETTR by spares", "spare nodes", "share of time", by_spares),
         Curves("ETTR by snapshot interval", "seconds", "ETTR", by_interval, log_x=True),
     ]
-    return SimReport(summary, sheets, charts)
+    return SimReport(summary, result_tables, charts)
 
 
-def of_replay(trace: Trace, unplaced: int, cluster: Residue, results: Mapping[str, Replayed]) -> SimReport:
+def of_replay(trace: Trace, unplaced: int, cluster: Occupancy, results: Mapping[str, Replayed]) -> SimReport:
+    """The report of `phalanx sim replay`. `unplaced` counts the trace's nodes that were placed at random."""
     summary = (
         f"{len(trace.outages):,} outages of {len(trace.nodes):,} nodes in {trace.duration / DAY:,.1f} days, on "
         f"{_describe(cluster)}. Levels and inflation are relative to each gang's first placement."
@@ -48,18 +50,19 @@ def of_replay(trace: Trace, unplaced: int, cluster: Residue, results: Mapping[st
         summary += f" The cluster does not name {unplaced:,} of the trace's nodes, so they were given places at random."
     scores = {name: result.score for name, result in results.items()}
     means = Bars("mean inflation", "of communication time", {name: r.mean_inflation for name, r in results.items()})
-    sheets = [_scores("repairs", scores), _time_shares("over the whole trace", results)]
-    return SimReport(summary, sheets, [*_score_charts(scores), means])
+    result_tables = [_scores("repairs", scores), _time_shares("over the whole trace", results)]
+    return SimReport(summary, result_tables, [*_score_charts(scores), means])
 
 
 def of_experiments(experiments: Experiments, timings: Mapping[str, Latency]) -> SimReport:
+    """The report of `phalanx sim placement`."""
     cluster = experiments.cluster
     summary = (
         f"{_describe(cluster)}. {cluster.pods_with_their_spares} of {cluster.pods} pods have their spares, and the "
         f"largest wholly free domain has {cluster.largest_free_domain_gpus:,} GPUs. Victims are drawn by "
         f"{'node' if experiments.by_node else 'gang'}."
     )
-    sheets = [
+    result_tables = [
         _scores("all gangs (the paper's 8.3)", experiments.all_gangs),
         _scores("gangs of 64 ranks or more (the paper's 8.4)", experiments.gangs_of_64_ranks_up),
     ]
@@ -69,11 +72,14 @@ def of_experiments(experiments: Experiments, timings: Mapping[str, Latency]) -> 
             for name, each in timings.items()
         ]
         title = "microseconds of planning for the simulated cluster"
-        sheets.append(Sheet(title, ("call", "calls", "median", "p99", "worst"), rows, "Measured on this machine"))
-    return SimReport(summary, sheets, _score_charts(experiments.all_gangs))
+        result_tables.append(
+            ResultTable(title, ("call", "calls", "median", "p99", "worst"), rows, "Measured on this machine")
+        )
+    return SimReport(summary, result_tables, _score_charts(experiments.all_gangs))
 
 
 def of_tables(tables: Tables) -> SimReport:
+    """The report of `phalanx sim ettr`."""
     summary = (
         f"effective training time (ETTR) over {tables.runs:,} runs of 54 days. "
         f"{'A failure restarts a' if tables.fails_in_recovery else 'No failure strikes during'} recovery, and seals "
@@ -83,17 +89,17 @@ def of_tables(tables: Tables) -> SimReport:
     lines: dict[str, dict[float, float]] = {}
     for row in tables.table_4:
         lines.setdefault(f"{row.gpus:,} GPUs", {})[row.recovery_seconds] = row.ettr
-    sheets = [_rows("by design (Table 3)", tables.table_3), _rows("by recovery time (Table 4)", tables.table_4)]
-    return SimReport(summary, sheets, [Curves("ETTR by recovery time", "seconds", "ETTR", lines, log_x=True)])
+    result_tables = [_rows("by design (Table 3)", tables.table_3), _rows("by recovery time (Table 4)", tables.table_4)]
+    return SimReport(summary, result_tables, [Curves("ETTR by recovery time", "seconds", "ETTR", lines, log_x=True)])
 
 
-def _describe(cluster: Residue) -> str:
+def _describe(cluster: Occupancy) -> str:
     return (
         f"{cluster.gpus:,} GPUs, {cluster.fill:.1%} full with {cluster.gangs:,} gangs, {cluster.spare_share:.2%} spares"
     )
 
 
-def _options(title: str, options: Sequence[Option], best: Option) -> Sheet:
+def _options(title: str, options: Sequence[Option], best: Option) -> ResultTable:
     """The best option and its neighbours, at doubling distances."""
     middle = options.index(best)
     rows = [
@@ -105,15 +111,15 @@ def _options(title: str, options: Sequence[Option], best: Option) -> Sheet:
         for index, each in enumerate(options)
         if index == 0 or abs(index - middle).bit_count() <= 1
     ]
-    return Sheet(title, ("spares", "interval", "waiting", "ETTR", "with spares counted"), rows)
+    return ResultTable(title, ("spares", "interval", "waiting", "ETTR", "with spares counted"), rows)
 
 
-def _time_shares(title: str, results: Mapping[str, Replayed]) -> Sheet:
+def _time_shares(title: str, results: Mapping[str, Replayed]) -> ResultTable:
     rows = [(name, f"{r.waiting:.2%}", f"{r.ettr:.2%}", f"{r.mean_inflation:.2f}") for name, r in results.items()]
-    return Sheet(title, ("policy", "waiting", "ETTR", "mean inflation"), rows)
+    return ResultTable(title, ("policy", "waiting", "ETTR", "mean inflation"), rows)
 
 
-def _scores(title: str, scores: Mapping[str, Score]) -> Sheet:
+def _scores(title: str, scores: Mapping[str, Score]) -> ResultTable:
     columns = {
         "repairs": ("repairs", ","),
         "level\nkept": ("level_kept", ".1%"),
@@ -126,7 +132,7 @@ def _scores(title: str, scores: Mapping[str, Score]) -> Sheet:
         (name, *("-" if (v := getattr(score, key)) is None else format(v, style) for key, style in columns.values()))
         for name, score in scores.items()
     ]
-    return Sheet(title, ("policy", *columns), rows)
+    return ResultTable(title, ("policy", *columns), rows)
 
 
 def _score_charts(scores: Mapping[str, Score]) -> list[Bars]:
@@ -135,7 +141,7 @@ def _score_charts(scores: Mapping[str, Score]) -> list[Bars]:
     return [Bars("level kept", "% of repairs", kept), Bars("p95 inflation", "of communication time", p95)]
 
 
-def _rows(title: str, rows: Sequence[Row]) -> Sheet:
+def _rows(title: str, rows: Sequence[Row]) -> ResultTable:
     cells = [
         (
             row.design,
@@ -147,4 +153,4 @@ def _rows(title: str, rows: Sequence[Row]) -> Sheet:
         )
         for row in rows
     ]
-    return Sheet(title, ("design", "GPUs", "interval", "recovery", "Eq. 3", "paper", "ETTR", "+/-"), cells)
+    return ResultTable(title, ("design", "GPUs", "interval", "recovery", "Eq. 3", "paper", "ETTR", "+/-"), cells)
