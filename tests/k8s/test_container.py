@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from phalanx_launcher.config.pod_identity import identify
-from phalanx_launcher.k8s import termination
+from phalanx_launcher.k8s.container import termination_message
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, free_port, tool
 
@@ -101,7 +101,7 @@ def test_before_it_joins_a_pod_is_alive_and_is_ready_if_names_depend_on_that(job
     "trace", ["  File é\n" * 2000 + "Error: it\n", "🙂" * 4000 + "Error: it"], ids=["lines", "line"]
 )
 def test_the_termination_log_keeps_the_cause_and_the_tracebacks_end(trace):
-    message = termination.message("the job failed: " + "é" * 3000, trace)
+    message = termination_message("the job failed: " + "é" * 3000, trace)
     assert 4000 < len(message) <= 4096
     assert message.decode().startswith("the job failed: é") and message.endswith(b"Error: it\n")
 

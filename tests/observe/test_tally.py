@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 from msgspec.structs import replace
 
-from phalanx_launcher.observe.tally import MAX_MARKS, EffectiveTime, Stint, Tally, effective, extend, thin
+from phalanx_launcher.observe.tally import MAX_MARKS, EffectiveTime, EpochTime, Tally, effective, extend, thin
 from phalanx_train.protocol.records import Job, Phase, Spec, encode
 
 JOB = Job(run=1, key="", spec=Spec("", 1, 1), epoch=1, phase=Phase.RUN)
@@ -25,7 +25,7 @@ def test_the_tally_follows_uneven_steps_through_rollbacks_at_a_constant_size(eve
                 marks = thin((*marks, (step, seconds)))
         kept += times
         job = replace(JOB, epoch=epoch)
-        tally = extend(tally, Stint(now, sum(times), marks), job, now + sum(times))
+        tally = extend(tally, EpochTime(now, sum(times), marks), job, now + sum(times))
         spent = effective(tally, job, 0, 0)
         assert spent.elapsed == pytest.approx(now + sum(times))
         assert spent.share == pytest.approx(sum(kept) / spent.elapsed, abs=0.005)
@@ -41,11 +41,11 @@ def test_between_epochs_time_runs_on_and_only_sealed_steps_count():
 
 
 def test_steps_sealed_after_a_dead_writers_last_tally_count_at_its_pace():
-    tally = extend(TALLY, Stint(1110, 5, ((63, 0), (68, 5))), replace(JOB, epoch=2), 1115)
+    tally = extend(TALLY, EpochTime(1110, 5, ((63, 0), (68, 5))), replace(JOB, epoch=2), 1115)
     assert tally.marks[-1] == (68, pytest.approx(107, abs=1.5))
 
 
 def test_without_a_state_only_the_time_that_workers_ran_is_known():
-    tally = extend(extend(None, Stint(0, 50, ()), JOB, 50), Stint(70, 30, ()), JOB, 100)
+    tally = extend(extend(None, EpochTime(0, 50, ()), JOB, 50), EpochTime(70, 30, ()), JOB, 100)
     spent = effective(tally, JOB, 0, 100)
     assert (spent.share, spent.ran, spent.elapsed) == (None, 80, 100)

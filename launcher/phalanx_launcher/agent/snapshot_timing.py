@@ -20,17 +20,17 @@ _MAX_LEAD = 4  # steps. These may all turn out to be slow ones
 
 
 def pause_after(cost: float) -> float:
-    """The seconds of training to leave between snapshots that each cost this many."""
+    """The seconds of training to leave between snapshots that each cost `cost` seconds."""
     return max(cost / BUDGET, _LEAST_PAUSE)
 
 
 def lead_at(steps_a_second: float) -> int:
-    """How many steps ahead to bid."""
+    """How many steps ahead of the current one to bid, so that the vote is over before the workers get there."""
     return min(math.floor(steps_a_second * _VOTE_SECONDS) + 1, _MAX_LEAD)
 
 
 class SnapshotTimer:
-    """One member's part, for one epoch.
+    """Votes with the other members on the step of each snapshot, for one epoch. The highest bid wins.
 
     A resumed job waits a whole `pause` first, or a script that always fails at one step would always seal something.
     """
@@ -46,14 +46,16 @@ class SnapshotTimer:
         self._training = False
 
     def begin(self) -> None:
-        """A worker has committed its first step."""
+        """Start the clock, once a worker has committed its first step."""
         self._training = True
         self._notifier.ring()
 
     async def chosen(self) -> None:
+        """Wait until no vote is under way."""
         await self._notifier.until(lambda: self._page.bid == OPEN)
 
     async def run(self) -> None:
+        """Choose one snapshot after another, until the epoch ends."""
         await self._notifier.until(lambda: self._training)
         with contextlib.suppress(StaleEpochError):
             while True:

@@ -1,4 +1,4 @@
-"""The Unix socket at which the agent serves its workers' `State`s."""
+"""The Unix socket on which the agent answers the requests of its workers' `State` objects."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 @dataclass
 class EpochContext:
-    """Whom the desk serves in one epoch, and whom it tells what they do."""
+    """What the `WorkerServer` needs for one epoch: its ranks, its checkpointer, and callbacks into the agent."""
 
     epoch: int
     ranks: range
@@ -66,6 +66,8 @@ class EpochContext:
 
 
 class WorkerServer:
+    """Serves the workers of the epoch in `context`, and refuses those of any other."""
+
     def __init__(self, name: str, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
         self.context: EpochContext | None = None
         self._page = page
@@ -77,6 +79,7 @@ class WorkerServer:
         self._listener.setblocking(False)
 
     async def run(self, tasks: Tasks) -> None:
+        """Accept connections until cancelled, and serve each in one of `tasks`."""
         with self._listener:
             while True:
                 connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
@@ -87,11 +90,11 @@ class WorkerServer:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             if _CREDENTIALS.unpack(credentials)[1] == os.getuid():  # the abstract namespace has no permissions
                 try:
-                    await self._converse(connection)
+                    await self._dispatch(connection)
                 except StaleEpochError as error:
                     _send(connection, Refused(str(error)))
 
-    async def _converse(self, connection: socket.socket) -> None:
+    async def _dispatch(self, connection: socket.socket) -> None:
         request, context = await _receive(connection), self.context
         if isinstance(request, Hello | WatchHello):
             if context is None or context.epoch != request.epoch or request.rank not in context.ranks:
@@ -100,7 +103,7 @@ class WorkerServer:
                 _send(connection, Welcome(context.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
                 return
             await self._welcome(connection, context, request.rank)
-            await self._attend(connection, context, request.rank)
+            await self._serve_state(connection, context, request.rank)
         elif isinstance(request, Fatal) and context:
             context.fatal(request.message)
         elif isinstance(request, Failed) and context:
@@ -115,13 +118,19 @@ class WorkerServer:
         context.first_step, saved_ranks = (
             (restore_cache.origin.step, restore_cache.origin.ranks) if restore_cache else (0, 0)
         )
-        launch_id = hashlib.sha256(f"run {context.job.key}".encode()).hexdigest()[:16]
-        resizable = context.job.spec.min_nodes < context.job.spec.max_nodes
-        about = launch_id, resizable, context.job.spec.cold_every is not None
-        welcome = Welcome(context.ranks.index(rank), self._snapshot_every, self._fence, saved_ranks, *about)
+        spec = context.job.spec
+        welcome = Welcome(
+            local_rank=context.ranks.index(rank),
+            snapshot_every=self._snapshot_every,
+            fence=self._fence,
+            saved_ranks=saved_ranks,
+            launch_id=hashlib.sha256(f"run {context.job.key}".encode()).hexdigest()[:16],
+            resizable=spec.min_nodes < spec.max_nodes,
+            has_cold_tier=spec.cold_every is not None,
+        )
         _send(connection, welcome, [self._page.fd])
 
-    async def _attend(self, connection: socket.socket, context: EpochContext, rank: int) -> None:
+    async def _serve_state(self, connection: socket.socket, context: EpochContext, rank: int) -> None:
         slot: Slot | None = None
         restore_cache = await context.checkpoints.restore_cache()
         while True:

@@ -1,4 +1,4 @@
-"""Follows the pod's Node, and says when Kubernetes wants it cleared."""
+"""Watches the pod's Node, and reports when Kubernetes wants it cleared."""
 
 import asyncio
 import contextlib
@@ -40,16 +40,18 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
 
 
 class NodeWatch:
-    def __init__(self, me: PodIdentity, tell: Callable[[str], None], warned: bool) -> None:
-        self.looked = asyncio.Event()  # the Node has been seen, or could not be
+    """Calls `report` at each change of the pod's Node, with why the pod should leave it, or ""."""
+
+    def __init__(self, me: PodIdentity, report: Callable[[str], None], warned: bool) -> None:
+        self.checked = asyncio.Event()  # the Node has been seen, or could not be
         self._me = me
-        self._tell = tell
+        self._report = report
         self._warned = warned
         self._tolerations: list[Object] | None = None
         self._delay = _FIRST_RETRY
 
     async def run(self) -> None:
-        """Each watch begins with the Node's present state, so nothing is missed between two."""
+        """Watch until cancelled. Each watch begins with the Node's present state, so no change is missed."""
         while True:
             try:
                 with contextlib.suppress(TimeoutError):
@@ -59,7 +61,7 @@ class NodeWatch:
                 if not self._warned and (error.lasting or self._delay == _LAST_RETRY):
                     self._warned = True
                     log.warning("cannot watch this pod's Node (%s); it may not hear of a cordon", error)
-                self.looked.set()
+                self.checked.set()
                 await asyncio.sleep((_REFUSED_RETRY if error.lasting else self._delay) * random.uniform(0.5, 1))
                 self._delay = min(2 * self._delay, _LAST_RETRY)
 
@@ -68,9 +70,9 @@ class NodeWatch:
         async for node in api.watch(self._me.node):
             if self._tolerations is None:  # the scheduler has let the pod past these
                 self._tolerations = _taints(node or {})
-            self._tell(objection(node, self._tolerations))
+            self._report(objection(node, self._tolerations))
             self._delay = _FIRST_RETRY
-            self.looked.set()
+            self.checked.set()
 
     async def _read_tolerations(self) -> None:
         try:

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 
 from phalanx_launcher.config.pod import AgentPod
-from phalanx_launcher.k8s import probes, termination
+from phalanx_launcher.k8s import probes
+from phalanx_launcher.k8s.container import write_termination_message
 from phalanx_launcher.k8s.cordon import NodeWatch
 from phalanx_launcher.observe.recovery_log import headline
 from phalanx_launcher.observe.web import serve
@@ -35,7 +36,7 @@ class PodHooks:
         """Wait until a cordon would be known."""
         if self._pod.here:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._watch.looked.wait(), _FIRST_LOOK)
+                await asyncio.wait_for(self._watch.checked.wait(), _FIRST_LOOK)
 
     def close(self, exit_code: ExitCode, error: str, signalled: bool) -> ExitCode:
         """Returns the pod's exit code. 1 and 2 fail the whole Job, which a pod that is only deleted must not do."""
@@ -43,11 +44,11 @@ class PodHooks:
         view = self._client.view()
         job = view.job if view and view.job.phase.final else None
         if job is None or exit_code is not job.exit_code:
-            termination.write(error or "the agent has failed")
+            write_termination_message(error or "the agent has failed")
             return ExitCode.INFRASTRUCTURE if signalled else exit_code
         if exit_code is ExitCode.SUCCESS:
-            termination.write(headline(job))
+            write_termination_message(headline(job))
             return exit_code
         failure = job.cause.failure if job.cause else None
-        termination.write(headline(job), failure.trace if failure else "")
+        write_termination_message(headline(job), failure.trace if failure else "")
         return ExitCode.INFRASTRUCTURE if job.stop == "SIGTERM" else exit_code

@@ -11,7 +11,7 @@ from phalanx_train.protocol.records import Job
 
 
 def emit(options: Options, job: Job, state: str, rank: int | None = None, exit_code: int | None = None) -> None:
-    """Of a worker if there is a `rank`, and otherwise of the agent."""
+    """Record the state of the worker `rank`, or without one of the agent."""
     metadata: dict[str, EventMetadataValue] = {
         "run_id": options.settings.job_id,
         "global_rank": rank,

@@ -34,6 +34,8 @@ class EndReason(Struct, frozen=True):
 
 
 class StartEvent(LogEvent, frozen=True, kw_only=True, tag="start"):
+    """The agent has started."""
+
     host: str
     pid: int
     version: str
@@ -42,6 +44,8 @@ class StartEvent(LogEvent, frozen=True, kw_only=True, tag="start"):
 
 
 class PhaseEvent(LogEvent, frozen=True, kw_only=True, tag="phase"):
+    """The job has entered a phase, or its reason for being there has changed."""
+
     phase: str
     epoch: Count
     revision: Count  # of the job's record: it orders the phases of all agents, whatever their clocks say
@@ -50,6 +54,8 @@ class PhaseEvent(LogEvent, frozen=True, kw_only=True, tag="phase"):
 
 
 class EpochEvent(LogEvent, frozen=True, kw_only=True, tag="epoch"):
+    """An epoch has been planned, with its members."""
+
     epoch: Count
     nodes: Count
     world_size: Count
@@ -60,6 +66,8 @@ class EpochEvent(LogEvent, frozen=True, kw_only=True, tag="epoch"):
 
 
 class RoleEvent(LogEvent, frozen=True, kw_only=True, tag="role"):
+    """This node's role, ranks or standing have changed."""
+
     role: str  # waiting, member or spare
     epoch: Count
     ranks: tuple[Count, Count] | None = None  # the first and the last
@@ -67,12 +75,16 @@ class RoleEvent(LogEvent, frozen=True, kw_only=True, tag="role"):
 
 
 class MoveEvent(LogEvent, frozen=True, kw_only=True, tag="move"):
+    """The job is to end its epoch after an agreed step, because of the node `about`."""
+
     about: str
     detail: str
     step: Count | None = None
 
 
 class ConcernEvent(LogEvent, frozen=True, kw_only=True, tag="concern"):
+    """The node `about` has a standing, such as suspect or drained, or its detail has changed."""
+
     about: str
     standing: str
     detail: str = ""
@@ -80,12 +92,16 @@ class ConcernEvent(LogEvent, frozen=True, kw_only=True, tag="concern"):
 
 
 class ClearedEvent(LogEvent, frozen=True, kw_only=True, tag="cleared"):
+    """The node `about` no longer has this standing."""
+
     about: str
     standing: str
     barred: bool = False
 
 
 class RecoveryEvent(LogEvent, frozen=True, kw_only=True, tag="recovery"):
+    """One recovery as this node timed it. It is not `complete` if the epoch ended first."""
+
     epoch: Count
     complete: bool
     seconds: Time
@@ -96,22 +112,30 @@ class RecoveryEvent(LogEvent, frozen=True, kw_only=True, tag="recovery"):
 
 
 class SealEvent(LogEvent, frozen=True, kw_only=True, tag="seal"):
+    """The newest sealed checkpoint. Not every seal is logged."""
+
     epoch: Count
     step: Count
 
 
 class EffectiveEvent(LogEvent, frozen=True, kw_only=True, tag="effective"):
+    """The run's effective training time so far."""
+
     elapsed: Time
     kept: Time | None = None
     ran: Time | None = None
 
 
 class MessageEvent(LogEvent, frozen=True, kw_only=True, tag="log"):
+    """A warning or an error from the agent's log."""
+
     level: str
     message: str
 
 
 class VerdictEvent(LogEvent, frozen=True, kw_only=True, tag="verdict"):
+    """The job has ended."""
+
     phase: str
     epoch: Count
     exit_code: int
@@ -120,6 +144,8 @@ class VerdictEvent(LogEvent, frozen=True, kw_only=True, tag="verdict"):
 
 
 class ExitEvent(LogEvent, frozen=True, kw_only=True, tag="exit"):
+    """The agent is about to exit."""
+
     exit_code: int
 
 

@@ -21,6 +21,8 @@ _CLOSE_TIMEOUT = 2.0
 
 
 class EventLogWriter:
+    """Appends lines to a file that other agents may share."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -34,10 +36,12 @@ class EventLogWriter:
         self._thread.start()
 
     def append(self, line: bytes) -> None:
+        """Queue a line, or drop it if the backlog is full. This never blocks."""
         if self._lines.qsize() < _BACKLOG:
             self._lines.put(line)
 
     def close(self) -> None:
+        """Write what is queued, waiting only briefly for it."""
         self._lines.put(None)
         self._thread.join(_CLOSE_TIMEOUT)
 
@@ -46,7 +50,7 @@ class EventLogWriter:
         while (line := self._lines.get()) is not None:
             try:
                 with self._locked():
-                    rest = b"\n" * (not whole and self._is_torn()) + line + b"\n"
+                    rest = (b"\n" if not whole and self._is_torn() else b"") + line + b"\n"
                     while rest:
                         rest = rest[os.write(self._fd, rest) :]
                 whole = True
@@ -60,7 +64,7 @@ class EventLogWriter:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """O_APPEND is enough on a local disk, but not on NFS. Where there are no locks, it has to do."""
+        """Lock the file if that can be done soon. O_APPEND alone is enough on a local disk, but not on NFS."""
         deadline = time.monotonic() + _LOCK_TIMEOUT
         with contextlib.suppress(OSError):
             while not self._try_lock() and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Effective training time: the share of a run's time that went into steps that were kept. Pure."""
+"""Effective training time: the share of a run's time that went into steps that were kept. No I/O."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,18 +15,18 @@ Marks = tuple[Mark, ...]
 
 
 class Tally(Record, frozen=True, kw_only=True):
-    """What the first member has counted. Its marks say how much of that a rollback to any step keeps."""
+    """The run's training time, as the first member stores it. `marks` tell how much a rollback to a step keeps."""
 
     run: int
     epoch: int
-    began: float  # on the wall clock, as is the next
+    began: float  # on the wall clock, as is `at`
     at: float
     ran: float = 0.0  # seconds in which workers ran; all that is known of a script without a State
     marks: Marks = ()
 
 
 @dataclass(frozen=True)
-class Stint:
+class EpochTime:
     """One epoch's part of a tally."""
 
     began: float  # when its State was restored or, without one, when its workers were started
@@ -36,17 +36,20 @@ class Stint:
 
 @dataclass(frozen=True)
 class EffectiveTime:
+    """The seconds since training began, and how many of them were of use."""
+
     elapsed: float
     kept: float | None  # None without a State
     ran: float | None  # None with one
 
     @property
     def share(self) -> float | None:
+        """The part of the elapsed time that went into kept steps; None without a State."""
         return None if self.kept is None else self.kept / self.elapsed
 
 
 def tally_in(entries: Iterable[Entry], run: int) -> Tally | None:
-    """One of another run or version is as good as none."""
+    """The tally among the store's entries; None if there is none, or it is of another run or version."""
     for entry in entries:
         try:
             tally = decode(entry.key, entry.value, Tally)
@@ -56,16 +59,16 @@ def tally_in(entries: Iterable[Entry], run: int) -> Tally | None:
     return None
 
 
-def extend(before: Tally | None, stint: Stint, job: Job, now: float) -> Tally:
+def extend(before: Tally | None, epoch_time: EpochTime, job: Job, now: float) -> Tally:
     """Add an epoch to the tally of those before it, less the steps that it rolled back."""
-    if not stint.marks:
-        began, ran = (before.began, before.ran) if before else (stint.began, 0.0)
-        return Tally(run=job.run, epoch=job.epoch, began=began, at=now, ran=ran + stint.ran)
+    if not epoch_time.marks:
+        began, ran = (before.began, before.ran) if before else (epoch_time.began, 0.0)
+        return Tally(run=job.run, epoch=job.epoch, began=began, at=now, ran=ran + epoch_time.ran)
     if not before or not before.marks:
-        return Tally(run=job.run, epoch=job.epoch, began=stint.began, at=now, marks=stint.marks)
-    step = stint.marks[0][0]
-    kept = seconds_to(before, step, stint.began)
-    marks = (*(mark for mark in before.marks if mark[0] < step), *((s, kept + took) for s, took in stint.marks))
+        return Tally(run=job.run, epoch=job.epoch, began=epoch_time.began, at=now, marks=epoch_time.marks)
+    step = epoch_time.marks[0][0]
+    kept = seconds_to(before, step, epoch_time.began)
+    marks = (*(mark for mark in before.marks if mark[0] < step), *((s, kept + took) for s, took in epoch_time.marks))
     return Tally(run=job.run, epoch=job.epoch, began=before.began, at=now, marks=thin(marks))
 
 
@@ -97,7 +100,7 @@ def thin(marks: Marks) -> Marks:
 
 
 def effective(tally: Tally, job: Job, sealed: int, now: float) -> EffectiveTime | None:
-    """As of the tally while its epoch runs; after that, as of `now`, and without the steps that were not sealed."""
+    """The effective time: as of the tally while its epoch runs, and then as of `now`, counting only sealed steps."""
     current = tally.epoch == job.epoch and (job.phase.active or job.phase is Phase.SUCCEEDED)
     elapsed = (tally.at if current or job.phase.final else max(now, tally.at)) - tally.began
     if elapsed <= 0:

@@ -5,7 +5,17 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from phalanx_launcher.observe.tally import PERIOD, EffectiveTime, Marks, Stint, Tally, effective, extend, tally_in, thin
+from phalanx_launcher.observe.tally import (
+    PERIOD,
+    EffectiveTime,
+    EpochTime,
+    Marks,
+    Tally,
+    effective,
+    extend,
+    tally_in,
+    thin,
+)
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, Seal, decode, encode
@@ -41,7 +51,7 @@ class _Watch:
     def tally(self, now: float) -> Tally | None:
         if not self.knows_before or (not self.marks and self.before and self.before.marks):
             return self.before
-        return extend(self.before, Stint(self.began, self._seen - self._started, self.marks), self.job, now)
+        return extend(self.before, EpochTime(self.began, self._seen - self._started, self.marks), self.job, now)
 
 
 class Timekeeper:

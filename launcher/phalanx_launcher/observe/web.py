@@ -32,7 +32,7 @@ def bind(flag: str, text: str, default_host: str) -> socket.socket:
 
 
 async def serve(listener: socket.socket, routes: Iterable[web.RouteDef]) -> None:
-    """Until cancelled."""
+    """Serve the routes on a listening socket, until cancelled."""
     application = web.Application()
     application.add_routes(routes)
     # Without a logger of its own, a malformed request would put a traceback among the job's lines.

@@ -18,8 +18,9 @@ _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def environment(options: Options, epoch: Epoch, local_rank: int) -> dict[str, str]:
+    """The variables that give one worker its ranks and its group."""
     job, config, rank = epoch.job, options.torchrun, epoch.ranks[local_rank]
-    in_role = [member.workers * (member.role == config.role) for member in job.members]
+    in_role = [member.workers if member.role == config.role else 0 for member in job.members]
     variables = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
@@ -47,10 +48,11 @@ def environment(options: Options, epoch: Epoch, local_rank: int) -> dict[str, st
 
 
 def nccl_error_handling(may_save: bool) -> dict[str, str]:
-    """With torchrun's 1, a watchdog aborts a collective, and the GPU goes on with partial sums until the worker dies.
+    """Set TORCH_NCCL_ASYNC_ERROR_HANDLING, unless the user has: to 3 for a script that may save, and otherwise to 1.
 
-    With 3 it only kills. torch reads this before there is a State, so until the job is known to save, its
-    source decides. On a torch that hides aborts a State refuses 1, so there no script is left to a wrong guess.
+    With torchrun's 1, the watchdog aborts a collective, and the GPU goes on with partial sums until the worker dies.
+    With 3 it only kills. torch reads this before there is a State, so until the job is known to save, the script's
+    source decides. On a torch that hides aborts a State refuses 1, so there every script gets 3.
     """
     if ERROR_HANDLING in os.environ:
         return {ERROR_HANDLING: os.environ[ERROR_HANDLING]}
@@ -58,7 +60,7 @@ def nccl_error_handling(may_save: bool) -> dict[str, str]:
 
 
 def gloo_interface(job: Job, me: Peer) -> dict[str, str]:
-    """Gloo listens where the host's name resolves to. If that is no use to the other nodes, tell it where else."""
+    """Set GLOO_SOCKET_IFNAME if the host's name, which Gloo listens at, resolves to no address of use to others."""
     others = [member for member in job.members if member.host != me.host and not is_loopback(member.host)]
     if _GLOO_INTERFACE in os.environ or not others:
         return {}

@@ -23,6 +23,8 @@ _TAIL_INTERVAL = 0.02
 
 
 class Logs:
+    """One epoch's log files, and the threads that copy from them."""
+
     def __init__(self, config: Config, envs: dict[int, dict[str, str]], attempt: int) -> None:
         """Adds to `envs` what the logs spec adds. `attempt` names the folder, which torch empties first."""
         self._tails: list[TailLog] = []
@@ -44,6 +46,7 @@ class Logs:
             env[RESTART_COUNT] = restart_count
 
     async def close(self) -> None:
+        """Copy what is left, and stop."""
         await asyncio.gather(*(asyncio.to_thread(tail.stop) for tail in self._tails))
         with contextlib.suppress(OSError):  # a full disk
             self._files.close()
@@ -71,7 +74,7 @@ class Logs:
 
 
 def _check_room(paths: LogsDest) -> None:
-    """A full disk may still take a folder, and a worker's first `print` would then fail."""
+    """Raise OSError if the disk is full. It may still take a folder, and a worker's first `print` would fail."""
     files = (*paths.stdouts.values(), *paths.stderrs.values(), *paths.error_files.values())
     if file := next((each for each in files if each not in ("", os.devnull)), None):
         with tempfile.TemporaryFile(dir=os.path.dirname(file)) as probe:

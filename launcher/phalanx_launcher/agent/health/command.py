@@ -1,7 +1,7 @@
-"""The user's own check: a shell command that must exit 0.
+"""The probe for `--health-check`: a shell command that must exit 0.
 
-It has a session of its own and no worker's variables, so the zygote's sweeps pass it by. The agent adopts its orphans,
-so they are reaped here, and by their own numbers alone.
+It has a session of its own and no worker's variables, so it is not killed with the workers. The agent adopts its
+orphans, so they are reaped here, each by its own pid.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from phalanx_train.errors import UsageError
 from phalanx_train.util.aio import in_background
 
 TIME_LIMIT = 30.0
-_GRACE = 1.0  # for the killed to die. One that is stuck in a driver never does
+_GRACE = 1.0  # seconds for killed processes to die. One that is stuck in a driver never does
 _TAIL = 4096
 _CHUNK = 1 << 20  # all that a pipe can hold
 _SHELL = "/bin/sh"
@@ -27,9 +27,11 @@ _GUARDED = f'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&
 
 
 class CommandProbe:
+    """Runs the user's command, and kills all that it has started when it ends or runs out of time."""
+
     def __init__(self, text: str) -> None:
-        if obstacle := _obstacle(text):
-            raise UsageError(f"cannot run --health-check: {obstacle}")
+        if problem := _why_unrunnable(text):
+            raise UsageError(f"cannot run --health-check: {problem}")
         self.timeout = TIME_LIMIT + 2 * _GRACE
         self._text = text
         self._run: _Run | None = None
@@ -37,6 +39,7 @@ class CommandProbe:
         self._stopped = False
 
     async def run(self) -> str:
+        """Run the command once, and return what is wrong, or ""."""
         if self._stopped:
             return self._found
         if self._run and not self._run.reaped:  # stuck, as in a driver, and others would pile up behind it
@@ -47,11 +50,12 @@ class CommandProbe:
             return f"the health check could not start: {error.strerror}"
         code = await run.finish()
         if not self._stopped:
-            said = f": {run.last_line}" if run.last_line else ""
-            self._found = "" if code == 0 else f"the health check {_ending(code)}{said}"
+            output = f": {run.last_line}" if run.last_line else ""
+            self._found = "" if code == 0 else f"the health check {_ending(code)}{output}"
         return self._found
 
     def stop(self) -> None:
+        """Kill the command if it is running, and never run it again."""
         self._stopped = True
         if self._run:
             self._run.kill()
@@ -72,7 +76,7 @@ class _Run:
             start_new_session=True,
         )
         assert self._shell.stdin and self._shell.stdout
-        self._lifeline, self._output = self._shell.stdin, self._shell.stdout
+        self._guard_input, self._output = self._shell.stdin, self._shell.stdout
         os.set_blocking(self._output.fileno(), False)
 
     @property
@@ -90,7 +94,7 @@ class _Run:
         finally:
             loop.remove_reader(self._output)
             self.kill()
-            self._lifeline.close()
+            self._guard_input.close()
             with contextlib.closing(self._output):
                 self._read()
             with contextlib.suppress(TimeoutError):
@@ -111,17 +115,17 @@ class _Run:
         return chunk != b""
 
     def _wait(self) -> int:
-        """Left unreaped, the shell keeps the number of its group and session from being used again."""
+        """Wait for the shell's exit code without reaping it, so that its group's and session's id is not reused."""
         end = os.waitid(os.P_PID, self._shell.pid, os.WEXITED | os.WNOWAIT)
         assert end
         return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
 
     def _reap(self) -> None:
-        """The whole session, since some programs, as `timeout` does, make a group of their own."""
+        """Kill and reap the whole session, since some programs, such as `timeout`, make a group of their own."""
         try:
             self._wait()
             for _ in range(10):
-                if not (strays := _followers(self._shell.pid)):
+                if not (strays := _others_in_session(self._shell.pid)):
                     break
                 for pid in strays:
                     with contextlib.suppress(OSError):
@@ -134,8 +138,8 @@ class _Run:
             self.reaped = True
 
 
-def _followers(leader: int) -> list[int]:
-    """The rest of its session. Asking each process is much quicker than reading the tree of descendants."""
+def _others_in_session(leader: int) -> list[int]:
+    """The other pids in a session. Asking each process is much quicker than reading the process tree."""
     found = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
@@ -150,8 +154,8 @@ def _ending(code: int | None) -> str:
     return f"exited {code}" if code > 0 else f"was killed by signal {-code}"
 
 
-def _obstacle(text: str) -> str | None:
-    """What can be known without running it."""
+def _why_unrunnable(text: str) -> str | None:
+    """Why the command cannot run, as far as can be told without running it; or None."""
     if not text.strip():
         return "it is empty"
     try:

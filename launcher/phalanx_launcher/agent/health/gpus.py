@@ -1,4 +1,4 @@
-"""What NVML says of the GPUs. Any error but one that names a fault means only that it cannot tell."""
+"""The GPU probes, through NVML. An NVML error that names no fault means only that it cannot tell."""
 
 import contextlib
 import ctypes
@@ -8,18 +8,30 @@ from typing import Any
 
 import pynvml
 
-from phalanx_launcher.agent.health import recovery
 from phalanx_launcher.agent.health.visible import VisibleGpu, visible_gpus
 
 _POLL = 0.25
-_MAX_EVENTS = 1000  # in one look: a faulty script can raise XIDs without end
+_MAX_EVENTS = 1000  # in one check: a faulty script can raise XIDs without end
 _LINK_ASLEEP = 2  # NVML_NVLINK_STATE_SLEEP, which older bindings lack
 _LOST = "has fallen off the bus"
 _FAULTS = {pynvml.NVML_ERROR_GPU_IS_LOST: _LOST, pynvml.NVML_ERROR_RESET_REQUIRED: "needs a reset"}
+# The driver knows best which errors call for another node, and from release 570 on it gives a recovery action.
+_NO_ACTION = 0
+_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION. Older bindings lack it, and these values of it
+_LASTING_ACTIONS = {
+    1: "needs a reset",
+    2: "needs its node rebooted",
+    4: "needs to be drained and reset",
+    6: "needs its PCIe bus reset",
+    7: "needs its system rebooted",
+}
+_PASSING_ACTIONS = {3: "needs its peer-to-peer traffic drained", 5: "needs its IMEX domain recovered"}
+# The XIDs after which NVIDIA's catalogue has the GPU reset or the machine restarted.
+_FATAL_XIDS = frozenset({46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158})
 
 
 class _Session:
-    """NVML counts its starts and shutdowns, so each sensor has its own, and one that hangs does not hold the other."""
+    """One use of NVML. NVML counts its starts, so each sensor has its own, and one that hangs holds up no other."""
 
     def __init__(self) -> None:
         self.gpus: list[VisibleGpu] = []
@@ -36,7 +48,7 @@ class _Session:
 
 
 class Xids:
-    """The first XID that leaves a GPU of no use. It stands for good."""
+    """The sensor for XID events. The first XID that makes a GPU unusable remains its finding."""
 
     def __init__(self) -> None:
         self._found = ""
@@ -46,7 +58,8 @@ class Xids:
         self._events: Any = None
         self._numbers: dict[int, int] = {}  # of the GPUs that report events, by the address of their handles
 
-    def look(self) -> str:
+    def check(self) -> str:
+        """Read the events that have come, and return the first fatal XID so far, or ""."""
         with self._lock:
             if not self._closed.is_set():
                 if not self._session:
@@ -57,16 +70,21 @@ class Xids:
             return self._found
 
     def wait(self) -> bool:
-        """Block until there is one, or none can come. A wait inside NVML could take the event that `look` is after."""
-        while not self.look():
+        """Block until there is a fatal XID (True), or none can come.
+
+        It polls, since a wait inside NVML could take the event that `check` is after.
+        """
+        while not self.check():
             if not self._numbers or self._closed.wait(_POLL):
                 return False
         return True
 
     def stop(self) -> None:
+        """Make `wait` return, and read no more events."""
         self._closed.set()
 
     def close(self) -> None:
+        """Release NVML."""
         with self._lock:
             if self._events:
                 with contextlib.suppress(pynvml.NVMLError):
@@ -78,7 +96,7 @@ class Xids:
         with contextlib.suppress(pynvml.NVMLError):  # a timeout, once the queue is empty
             for _ in range(_MAX_EVENTS):
                 event = pynvml.nvmlEventSetWait_v2(self._events, 0)
-                if event.eventType == pynvml.nvmlEventTypeXidCriticalError and recovery.is_fatal(
+                if event.eventType == pynvml.nvmlEventTypeXidCriticalError and _is_fatal(
                     event.eventData, _recovery_action(event.device)
                 ):
                     number = self._numbers.get(_address(event.device))
@@ -95,20 +113,22 @@ class Xids:
 
 
 class Gpus:
-    """The faults that have to be asked for."""
+    """The sensor for faults that must be polled: a lost GPU, ECC errors, failed remaps and NVLinks that are down."""
 
     def __init__(self) -> None:
         self._session: _Session | None = None
-        self._patients: list[_WatchedGpu] = []
+        self._gpus: list[_WatchedGpu] = []
 
-    def look(self) -> str:
+    def check(self) -> str:
+        """The first fault of any visible GPU, or ""."""
         if not self._session:
             self._session = _Session()
-            self._patients = [_WatchedGpu(gpu) for gpu in self._session.gpus]
-        findings = [f"GPU {each.gpu.number} {finding}" for each in self._patients if (finding := each.look())]
+            self._gpus = [_WatchedGpu(gpu) for gpu in self._session.gpus]
+        findings = [f"GPU {each.gpu.number} {finding}" for each in self._gpus if (finding := each.check())]
         return findings[0] if findings else ""
 
     def close(self) -> None:
+        """Release NVML."""
         if self._session:
             self._session.close()
 
@@ -116,29 +136,30 @@ class Gpus:
 class _WatchedGpu:
     def __init__(self, gpu: VisibleGpu) -> None:
         self.gpu = gpu
-        self._damage = _LOST if gpu.lost else ""  # it stands for good
+        self._damage = _LOST if gpu.lost else ""  # once set, it stays
         self._ecc_errors: int | None = None
-        self._grades_errors = (
-            False  # it tells of an ECC error that it could not contain, by an XID or a recovery action
-        )
+        # Whether the GPU itself reports an ECC error that it could not contain, by an XID or a recovery action.
+        self._reports_uncontained = False
         self._links: dict[int, bool] = dict.fromkeys(range(pynvml.NVML_NVLINK_MAX_LINKS), False)  # whether ever up
 
-    def look(self) -> str:
+    def check(self) -> str:
         if self._damage or not self.gpu.handle:
             return self._damage
         self._ask(pynvml.nvmlDeviceGetMemoryInfo)  # it shows the loss of a GPU that has no ECC
         action = _recovery_action(self.gpu.handle)
-        self._grades_errors |= action is not None
-        self._look_at_memory()
+        self._reports_uncontained |= action is not None
+        self._check_memory()
         down = [link for link in list(self._links) if self._has_gone_down(link)]
-        return self._damage or recovery.need(action) or (f"has lost NVLink {', '.join(map(str, down))}" if down else "")
+        return (
+            self._damage or _describe_action(action) or (f"has lost NVLink {', '.join(map(str, down))}" if down else "")
+        )
 
-    def _look_at_memory(self) -> None:
+    def _check_memory(self) -> None:
         rows = self._ask(pynvml.nvmlDeviceGetRemappedRows)
-        self._grades_errors |= rows is not None  # from Ampere on
+        self._reports_uncontained |= rows is not None  # from Ampere on
         uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         if (errors := self._ask(pynvml.nvmlDeviceGetTotalEccErrors, *uncorrected)) is not None:
-            if self._ecc_errors is not None and errors > self._ecc_errors and not self._grades_errors:
+            if self._ecc_errors is not None and errors > self._ecc_errors and not self._reports_uncontained:
                 self._damage = "has had an uncorrected ECC error"
             self._ecc_errors = errors
         *_, failed = rows or (False,)
@@ -169,8 +190,20 @@ class _WatchedGpu:
             return None
 
 
+def _describe_action(action: int | None) -> str:
+    """What the driver's recovery action says is wrong. None is a driver that does not say."""
+    if action is None or action == _NO_ACTION:
+        return ""
+    return (_LASTING_ACTIONS | _PASSING_ACTIONS).get(action, f"needs recovery action {action}")
+
+
+def _is_fatal(xid: int, action: int | None) -> bool:
+    """Whether the GPU is of no use until it is reset, given the recovery action that followed the XID."""
+    return xid in _FATAL_XIDS if action is None else action in _LASTING_ACTIONS
+
+
 def _recovery_action(handle: Any) -> int | None:
-    return _field(handle, recovery.FIELD) if handle else None
+    return _field(handle, _ACTION_FIELD) if handle else None
 
 
 def _field(handle: Any, field: int, scope: int = 0) -> int | None:

@@ -1,4 +1,4 @@
-"""The node's own memory: new errors that ECC could not correct, and a shortage that lasts."""
+"""The probe of the node's own memory."""
 
 import contextlib
 import re
@@ -15,13 +15,16 @@ _LEAST_SHARE, _LEAST_BYTES = 0.02, 256 << 20  # memory is short when what is lef
 
 
 class Memory:
+    """The sensor for new errors that ECC could not correct, and for a shortage of memory that lasts."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._counts: dict[str, int] = {}  # by what a rise would mean
-        self._damage = ""  # it stands for good
+        self._damage = ""  # once set, it stays
         self._short_since: float | None = None
 
-    def look(self) -> str:
+    def check(self) -> str:
+        """What is wrong with the node's memory, or ""."""
         for meaning, count in self._error_counts():
             if count > self._counts.get(meaning, count):
                 self._damage = self._damage or meaning

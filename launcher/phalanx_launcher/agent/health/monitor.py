@@ -1,4 +1,12 @@
-"""All of a node's probes, and their one verdict."""
+"""The list of a node's health probes, and the one verdict that they give together.
+
+To add a probe:
+
+1. Write a class with `check(self) -> str`, which returns what is wrong or "" (`Sensor` in probe.py). It runs in a
+   thread, so it may block. network.py is the shortest example.
+2. Add `Probe.of(name, sensor)` to `_probes` in `HealthMonitor.__init__`, below.
+3. Describe it in docs/operating.md, and test it in tests/health.
+"""
 
 import asyncio
 import contextlib
@@ -18,6 +26,8 @@ MAX_VERDICT = 200  # characters: it goes into the store
 
 
 class HealthMonitor:
+    """Runs the probes, every `interval` seconds and on demand. An interval of 0 turns them off."""
+
     def __init__(self, command: str | None, interval: float, root: Path = Path("/")) -> None:
         if command is not None and not interval:
             raise UsageError("--health-check would never run, since --health-interval is 0")
@@ -25,7 +35,7 @@ class HealthMonitor:
         self._command = None if command is None else CommandProbe(command)
         self._xids, self._gpus = Xids(), Gpus()
         self._xid_probe, self._gpu_probe = Probe.of("NVML", self._xids), Probe.of("NVML", self._gpus)
-        self._probes = [  # the weightiest first
+        self._probes = [  # the most serious first: the verdict is the first finding
             self._xid_probe,
             self._gpu_probe,
             Probe.of("the kernel's memory report", Memory(root)),
@@ -47,34 +57,34 @@ class HealthMonitor:
             await asyncio.gather(*(probe.refresh() for probe in probes))
         return next((finding for probe in probes if (finding := probe.finding)), "")
 
-    async def watch(self, tell: Callable[[str], None]) -> None:
-        """Tell the verdict after each interval, and when an XID comes. Once this is cancelled, no probe runs again."""
+    async def watch(self, report: Callable[[str], None]) -> None:
+        """Report the verdict after each interval, and when an XID comes. Once cancelled, no probe runs again."""
         if not self._interval:
             await asyncio.Event().wait()
-        pod_hooks = [asyncio.create_task(duty(tell)) for duty in (self._repeat, self._listen)]
+        tasks = [asyncio.create_task(loop(report)) for loop in (self._check_periodically, self._wait_for_xid)]
         try:
-            await asyncio.gather(*pod_hooks)
+            await asyncio.gather(*tasks)
         finally:
-            for duty in pod_hooks:
-                duty.cancel()
+            for task in tasks:
+                task.cancel()
             await self._close()
 
     def _verdict(self) -> str:
         line = printable(next((finding for probe in self._probes if (finding := probe.finding)), ""))
         return line if len(line) <= MAX_VERDICT else line[: MAX_VERDICT - 3] + "..."
 
-    async def _repeat(self, tell: Callable[[str], None]) -> None:
+    async def _check_periodically(self, report: Callable[[str], None]) -> None:
         while True:
             await asyncio.sleep(self._interval)
-            tell(await self.check())
+            report(await self.check())
 
-    async def _listen(self, tell: Callable[[str], None]) -> None:
+    async def _wait_for_xid(self, report: Callable[[str], None]) -> None:
         came = False
-        with contextlib.suppress(Exception):  # the periodic look meets it too, and reports it
+        with contextlib.suppress(Exception):  # the periodic check meets the error too, and reports it
             came = await in_background(self._xids.wait)
         if came:
             await self._xid_probe.refresh()
-            tell(self._verdict())
+            report(self._verdict())
 
     async def _close(self) -> None:
         self._xids.stop()

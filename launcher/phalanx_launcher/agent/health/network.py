@@ -1,4 +1,4 @@
-"""The Ethernet and InfiniBand ports that were up, and have gone down."""
+"""The probe of the node's network links."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,11 +6,14 @@ from pathlib import Path
 
 
 class Ports:
+    """The sensor for Ethernet and InfiniBand ports that were up and have gone down."""
+
     def __init__(self, root: Path) -> None:
         self._classes = root / "sys/class"
         self._were_up: set[str] = set()
 
-    def look(self) -> str:
+    def check(self) -> str:
+        """The ports that have gone down, or ""."""
         ports = dict(sorted([*self._interfaces(), *self._infiniband()]))
         # One that has vanished is forgotten: it was renamed, or given to a container.
         self._were_up = {name for name, up in ports.items() if up or name in self._were_up}
@@ -18,14 +21,17 @@ class Ports:
         return f"the link is down on {', '.join(down)}" if down else ""
 
     def _interfaces(self) -> Iterator[tuple[str, bool]]:
-        """A virtual interface has no device."""
+        """Each physical interface, and whether it is up. A virtual one has no `device`."""
         for folder in (device.parent for device in self._classes.glob("net/*/device")):
             bonded = (folder / "master/bonding").is_dir()  # then the bond's other ports can stand in
             if state := _read((folder / "master" if bonded else folder) / "operstate"):
                 yield folder.name, state not in ("down", "lowerlayerdown", "notpresent")
 
     def _infiniband(self) -> Iterator[tuple[str, bool]]:
-        """This folder shows other containers' virtual functions too. A RoCE port is among the interfaces."""
+        """Each physical InfiniBand port, and whether it is up.
+
+        This folder shows other containers' virtual functions too. A RoCE port is among the interfaces.
+        """
         for port in self._classes.glob("infiniband/*/ports/*"):
             adapter = port.parent.parent
             physical = (adapter / "device").exists() and not (adapter / "device/physfn").exists()

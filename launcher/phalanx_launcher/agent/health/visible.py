@@ -9,6 +9,8 @@ import pynvml
 
 
 class VisibleGpu(NamedTuple):
+    """A GPU that this node's workers can use."""
+
     number: int  # as nvidia-smi shows it
     handle: Any  # None, if NVML cannot reach it
     uuid: str = ""
@@ -16,7 +18,7 @@ class VisibleGpu(NamedTuple):
 
 
 def visible_gpus() -> list[VisibleGpu]:
-    """NVML must have been started. As in CUDA, the list ends at the first entry that names no GPU."""
+    """The visible GPUs. NVML must be started. As in CUDA, the list ends at the first entry that names no GPU."""
     present = [gpu for number in range(pynvml.nvmlDeviceGetCount()) if (gpu := _gpu(number))]
     if (entries := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present

@@ -31,7 +31,7 @@ def check_nvml() -> Reports:
         return
     yield Fact("gpus in NVML", len(gpus))
     yield Fact("busy gpus", sum(map(_is_busy, gpus)))
-    if fault := Xids().look() or Gpus().look():
+    if fault := Xids().check() or Gpus().check():
         fix = "reset or replace that GPU, or leave it out of CUDA_VISIBLE_DEVICES"
         yield Finding("nvml", CheckStatus.FAILED, f"{fault}, so this node would be given no ranks", fix)
         return
