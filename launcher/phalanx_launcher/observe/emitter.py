@@ -16,6 +16,7 @@ from phalanx_launcher.observe import events
 from phalanx_launcher.observe.log_writer import EventLogWriter
 from phalanx_launcher.observe.recovery_log import HAS_EVENT, Timing
 from phalanx_launcher.observe.tally import EffectiveTime
+from phalanx_launcher.util.text import SURROGATE, printable
 from phalanx_train import __version__
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.settings import Settings
@@ -110,7 +111,7 @@ class EventEmitter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not hasattr(record, HAS_EVENT):
-            message = record.getMessage()[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
+            message = SURROGATE.sub(lambda match: printable(match[0]), record.getMessage()[:_MAX_MESSAGE])
             self._tell(events.MessageEvent(level=record.levelname.lower(), message=message))
 
     def end(self, exit_code: int, view: JobView | None) -> None:

@@ -1,5 +1,10 @@
 """Formatting of names, counts and times for the user."""
 
+import re
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+"""How Python holds a byte of an argument or a file name that is not UTF-8. It cannot be encoded or stored."""
+
 
 def printable(text: str) -> str:
     """`text` with each character that is not printable escaped, as in a Python literal.

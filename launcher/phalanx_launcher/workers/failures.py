@@ -1,29 +1,21 @@
-"""Why a worker failed, from what it left behind; and the job's root cause, for whoever started this agent."""
+"""Why a worker failed, from what it left behind, and the report of a job's root cause."""
 
 import contextlib
 import json
 import logging
 import os
-import re
 import signal
 from pathlib import Path
 
+from phalanx_launcher.util.text import SURROGATE
 from phalanx_launcher.zygote.messages import MAX_MESSAGE, MAX_TRACE, Raised
+from phalanx_train.compat.collective_errors import mentions_lost_peer, mentions_timeout
+from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol.records import Failure
 
 log = logging.getLogger(__name__)
 
 _MAX_ERROR_FILE_BYTES = 16 << 20
-# How Gloo, NCCL, the worker store and our fence say that another rank has gone.
-_ECHO = re.compile(
-    r"Connection (closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|Read error \["
-    r"|Socket unexpectedly closed|remote process exited|ncclRemoteError|DistNetworkError|StaleEpochError"
-)
-# How they say that they have waited too long. Any error of NCCL's may follow its watchdog's abort.
-_TIMEOUT = re.compile(
-    r"Timed out waiting|Application timeout|Operation timed out!|[Ww]ait timeout|monitoredBarrier"
-    r"|NCCL|DistBackendError|DistStoreError"
-)
 
 
 def recorded(path: str) -> Raised | None:
@@ -40,16 +32,20 @@ def recorded(path: str) -> Raised | None:
 
 
 def failure_of(rank: int, raised: Raised) -> Failure:
-    message, trace = (text.encode(errors="replace").decode() for text in (raised.message, raised.trace))
-    return Failure(rank, raised.code, raised.at, bool(_ECHO.search(message)), message, trace)
+    """A worker's error as the job's record holds it."""
+    message, trace = SURROGATE.sub("?", raised.message), SURROGATE.sub("?", raised.trace)
+    # The message begins with the error's type, which is all that `@record` keeps of it.
+    echo = mentions_lost_peer(message) or StaleEpochError.__name__ in message
+    return Failure(rank=rank, code=raised.code, at=raised.at, echo=echo, message=message, trace=trace)
 
 
 def may_be_timeout(failure: Failure) -> bool:
-    """As far as its words tell. A script may wrap the error, or catch it and exit with none."""
-    return not failure.trace or bool(_TIMEOUT.search(failure.message + failure.trace))
+    """Whether the error allows for a collective's timeout. A script may wrap one, or catch it and just exit."""
+    return not failure.trace or mentions_timeout(failure.message + failure.trace)
 
 
 def describe(failure: Failure) -> str:
+    """How a worker ended, in one line."""
     name = next((each.name for each in signal.Signals if each == -failure.code), f"signal {-failure.code}")
     how = f"was killed by {name}" if failure.code < 0 else f"exited with code {failure.code}"
     return f"rank {failure.rank} {how}" + (f" ({failure.message})" if failure.message else "")

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import PurePosixPath
 from phalanx_launcher.config import pod_identity
 from phalanx_launcher.config.flags import parse_flags
 from phalanx_launcher.config.options import MAX_NODES
+from phalanx_launcher.util.text import SURROGATE
 from phalanx_train.engine.settings import parse_conf, split_conf
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Layout
@@ -24,7 +24,6 @@ SHARED_MEMORY = "/dev/shm"
 ETCD_USER = "PHALANX_ETCD_USER"
 
 _MAX_NAME = 63
-_SURROGATE = re.compile("[\ud800-\udfff]")  # how Python holds an argument's bytes that are not UTF-8
 _JOIN_TIMEOUT = 1800  # the Job controller waits up to ten minutes to replace a pod, and then an image is pulled
 _TORCHRUN_SHUTDOWN_TIMEOUT = 30
 _FORBIDDEN_FLAGS = {
@@ -90,7 +89,7 @@ def request_of(flags: Namespace) -> RenderRequest:
     if not command:
         raise UsageError("name the script after `--`, behind any flags for phalanx-run")
     for text in (*command, *flags.env, *flags.volume, flags.cold_dir or ""):
-        if _SURROGATE.search(text):
+        if SURROGATE.search(text):
             raise UsageError(f"{text[:80]!r} is not UTF-8, as all text in a manifest must be")
     least, _, most = flags.nodes.partition(":")
     if not 0 < int(least) <= int(most or least) <= MAX_NODES:
