@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from phalanx_launcher.agent.silence import Silence
+from phalanx_launcher.agent.watchdog import Silence
 from phalanx_launcher.zygote.source import makes_state
 from tests.conftest import STEPS
 from tests.harness.job import SCRIPTS

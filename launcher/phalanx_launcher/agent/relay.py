@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 
 
 class FindCaller(Struct, tag=True):
-    """Whether a worker of the agent has the TCP connection between these ports. Answered by `CallerFound`."""
+    """Asks whether one of the agent's workers has the TCP connection between these ports."""
 
     local_port: int
     remote_port: int
 
 
 class CallerFound(Struct, tag=True):
+    """The answer to `FindCaller`."""
+
     store: Address | None  # of that worker's epoch; None if there is no such worker
 
 
@@ -35,9 +37,10 @@ _FOUND = msgspec.msgpack.Decoder(CallerFound)
 
 
 class Relay:
-    """The port is the same in every epoch, so a caller is connected only if a member says that it is its worker.
+    """Forwards TCPStore clients from the embedded store's port to their epoch's worker store.
 
-    Otherwise a worker that the job has gone on without could join its successors' group.
+    The port is the same in every epoch, so a caller is connected only if a member says that it is its worker. Otherwise
+    a worker of an earlier epoch could join the new group.
     """
 
     def __init__(self, view: JobView, server: EmbeddedServer | None, tasks: Tasks, zygote: Zygote) -> None:
@@ -48,6 +51,7 @@ class Relay:
         self._warned = False
 
     def serve(self, peers: PeerServer) -> None:
+        """Answer `FindCaller`, and take the embedded store's TCPStore clients if this agent hosts it."""
         peers.route(FindCaller, self._answer)
         if self._server:
             self._server.on_torch_client = self._accept

@@ -1,4 +1,4 @@
-"""Finds the ranks that are slow: members tell the first how long each of theirs spends outside collectives."""
+"""Finds slow ranks: each member tells the first how long its ranks spend outside collectives in a step."""
 
 import asyncio
 import contextlib
@@ -27,14 +27,16 @@ ROUNDS = 3  # in a row, for a node to be called slow, or well again
 _REPORTS_A_SECOND = 100  # that the first member gets at most
 
 
-class Pace(Struct, tag=True):
-    """Answered by `Usual`."""
+class StepTimes(Struct, tag=True):
+    """The seconds a step that each of a member's ranks spends outside collectives. Answered by `PeerTimes`."""
 
     epoch: int
     outside: dict[Rank, float]
 
 
-class Usual(Struct, tag=True):
+class PeerTimes(Struct, tag=True):
+    """The first member's answer to `StepTimes`."""
+
     outside: dict[Rank, float]  # for each of the caller's ranks that straggles: what its peers take
 
 
@@ -43,7 +45,7 @@ class _Verdict(NamedTuple):
     usual: dict[int, float]
 
 
-_USUAL = msgspec.msgpack.Decoder(Usual)
+_PEER_TIMES = msgspec.msgpack.Decoder(PeerTimes)
 
 
 def stragglers(outside: Mapping[int, float], world_size: int, stages: int) -> dict[int, float]:
@@ -58,6 +60,8 @@ def stragglers(outside: Mapping[int, float], world_size: int, stages: int) -> di
 
 
 class Stragglers:
+    """Reports this node as slow while one of its ranks straggles. On the first member, it compares all ranks."""
+
     def __init__(self, view: JobView, reporter: Reporter, page: ControlPage) -> None:
         self._view = view
         self._reporter = reporter
@@ -67,10 +71,11 @@ class Stragglers:
         self._verdict = _Verdict(0.0, {})
 
     def serve(self, peers: PeerServer) -> None:
-        peers.route(Pace, self._answer)
+        """Answer the members' `StepTimes`."""
+        peers.route(StepTimes, self._answer)
 
     async def run(self, job: Job) -> None:
-        """For one epoch."""
+        """Send this node's times and act on the answers, for one epoch."""
         ranks = job.ranks(self._view.me)
         self._job, self._outside, self._verdict, rounds = job, {}, _Verdict(0.0, {}), 0
         with contextlib.closing(Pool(self._view.key)) as pool:
@@ -78,39 +83,39 @@ class Stragglers:
                 await asyncio.sleep(_interval(job))
                 outside = {rank: self._page.counters(index).outside for index, rank in enumerate(ranks)}
                 if all(outside.values()) and (usual := await self._ask(pool, job, outside)) is not None:
-                    rounds = (rounds + 1) * (bool(usual) != bool(self._view.record.slow))
+                    rounds = rounds + 1 if bool(usual) != bool(self._view.record.slow) else 0
                     if rounds >= ROUNDS:
-                        self._tell(outside, usual)
+                        self._report(outside, usual)
                         rounds = 0
 
-    def _tell(self, outside: dict[int, float], usual: dict[int, float]) -> None:
-        news = ""
+    def _report(self, outside: dict[int, float], usual: dict[int, float]) -> None:
+        detail = ""
         if slowest := sorted(usual.keys() & outside.keys(), key=outside.__getitem__)[-1:]:
             (rank,) = slowest
-            news = (
+            detail = (
                 f"rank {rank} takes {outside[rank]:.3g} s a step outside collectives, and its peers {usual[rank]:.3g} s"
             )
-        log.warning("%s", f"straggler: {news}" if news else "this node keeps pace again")
-        self._reporter.slow(news)
+        log.warning("%s", f"straggler: {detail}" if detail else "this node keeps pace again")
+        self._reporter.slow(detail)
 
     async def _ask(self, pool: Pool, job: Job, outside: dict[int, float]) -> dict[int, float] | None:
         first = job.members[0]
         with contextlib.suppress(OSError):
             async with pool.connection(Address(first.host, first.port), first.incarnation) as connection:
-                await connection.send(Pace(job.epoch, outside))
-                return (await connection.receive(_USUAL)).outside
+                await connection.send(StepTimes(job.epoch, outside))
+                return (await connection.receive(_PEER_TIMES)).outside
         return None
 
-    async def _answer(self, connection: Connection, pace: Pace) -> None:
+    async def _answer(self, connection: Connection, times: StepTimes) -> None:
         usual: dict[int, float] = {}
-        if (job := self._job) and job.epoch == pace.epoch:
-            self._outside |= pace.outside
+        if (job := self._job) and job.epoch == times.epoch:
+            self._outside |= times.outside
             if (now := time.monotonic()) >= self._verdict.until:
                 self._verdict = _Verdict(
                     now + _interval(job) / 2, stragglers(self._outside, job.world_size, job.spec.pp)
                 )
             usual = self._verdict.usual
-        await connection.send(Usual({rank: usual[rank] for rank in pace.outside if rank in usual}))
+        await connection.send(PeerTimes({rank: usual[rank] for rank in times.outside if rank in usual}))
 
 
 def _interval(job: Job) -> float:

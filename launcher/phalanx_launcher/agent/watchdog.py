@@ -7,12 +7,12 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
 
 import phalanx_launcher.zygote
-from phalanx_launcher.agent.silence import Silence
 from phalanx_launcher.util.processes import is_stopped
 from phalanx_launcher.workers.failures import may_be_timeout
 from phalanx_launcher.zygote.client import Zygote
@@ -27,13 +27,38 @@ from phalanx_train.util.aio import Tasks
 log = logging.getLogger(__name__)
 
 START_ALLOWANCE = 10  # hang timeouts, until training has begun, and for the interpreter's exit
-_LOOKS_A_TTL, _LOOKS_STOPPED = 6, 3
+_POLLS_PER_TTL, _POLLS_STOPPED = 6, 3
 _STACK_TIMEOUT, _STACK_POLL = 1.0, 0.01
 _ZYGOTE = os.path.dirname(phalanx_launcher.zygote.__file__)
+# A timeout runs from when its collective was issued, and the worker may have gone on to issue others.
+_OVERDUE_SHARE = 0.5
+# Aborting a communicator lets a host that was waiting go on for a moment, before the watchdog ends the process.
+_LAST_MOVES = 2
+
+
+class Silence(NamedTuple):
+    """How long a worker has made no progress, and so whether a collective may have timed out."""
+
+    progress: object = None
+    seconds: float = 0.0  # for which that has not changed
+    moves: int | None = None  # the polls that have seen it change, since it last stood still for a whole timeout
+
+    def after(self, pause: float, progress: object, timeout: float) -> "Silence":
+        """The silence after one more poll, `pause` seconds after the last."""
+        if progress != self.progress:
+            return Silence(progress, 0.0, None if self.moves is None else self.moves + 1)
+        return Silence(progress, self.seconds + pause, 0 if 0 < timeout <= self.seconds + pause else self.moves)
+
+    def is_overdue(self, timeout: float) -> bool:
+        """Whether a collective with this timeout may have timed out by now. 0 is no timeout."""
+        return 0 < timeout * _OVERDUE_SHARE <= self.seconds or (self.moves is not None and self.moves <= _LAST_MOVES)
 
 
 class HangWatchdog:
-    """It counts its own looks and not the clock, so time in which the whole node was suspended is no stall."""
+    """Reports workers that are stopped or make no progress.
+
+    It counts its own polls and not the clock, so time in which the whole node was suspended is no stall.
+    """
 
     def __init__(
         self,
@@ -57,34 +82,36 @@ class HangWatchdog:
         self._ranks = job.ranks(view.me)
         self._counters = [page.counters(index) for index in range(len(self._ranks))]
         self._silences = [Silence() for _ in self._ranks]
-        self._chosen = job.spec.hang_timeout is not None
+        self._has_explicit_timeout = job.spec.hang_timeout is not None
         self._timeout = DEFAULT_TIMEOUT if job.spec.hang_timeout is None else job.spec.hang_timeout
-        self._told_of_blindness = False
+        self._warned_of_no_progress = False
 
     async def run(self) -> None:
-        interval = self._job.spec.lease_ttl / _LOOKS_A_TTL
+        """Poll the workers until cancelled."""
+        interval = self._job.spec.lease_ttl / _POLLS_PER_TTL
         pause = min(interval, max(self._timeout / 4, 0.05)) if self._timeout else interval
         await asyncio.gather(self._find_stopped(interval), self._find_stall(pause), self._time_silences(interval))
 
     @property
     def marks(self) -> Stall:
+        """How far each worker has come: its step, and its count of collectives since."""
         alone = self._job.world_size == 1
         return Stall(
             self._job.epoch, tuple(counters.mark if alone else counters.arrived for counters in self._counters)
         )
 
     def mark_overdue(self, failure: Failure) -> Failure:
-        """Add whether it may be a collective's timeout, by its error and by how long the worker had stood still."""
+        """Set `overdue` if the failure may be a collective's timeout, by its error and its worker's silence."""
         return replace(failure, overdue=may_be_timeout(failure) and self._is_overdue(self._ranks.index(failure.rank)))
 
     async def report_hang(self) -> None:
-        """If the epoch has ended in a hang on this node, log the rank's stack and kill it: it heeds no signal."""
+        """If the epoch has ended in a hang on this node, log the rank's stack, and kill it with SIGKILL."""
         view = self._view
         causes = (view.record.cause, view.job.cause)
         ours = (Fault.HANG, self._job.epoch, view.me.node)
         if not (cause := next((c for c in causes if c and (c.fault, c.epoch, c.node) == ours), None)):
             if any(c and (c.fault, c.epoch) == (Fault.CRASH, self._job.epoch) for c in causes):
-                await self._keep_hindmost_stack()
+                await self._keep_laggard_stack()
             return
         rank = cause.failure.rank if cause.failure else self._ranks[0]
         log.warning("%s", cause.detail)
@@ -97,8 +124,11 @@ class HangWatchdog:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
-    async def _keep_hindmost_stack(self) -> None:
-        """The crash may be a timeout. Whom it waited for is known only once every node's workers are dead."""
+    async def _keep_laggard_stack(self) -> None:
+        """Take the stack of the worker that is furthest behind, in case the crash was a timeout.
+
+        Which rank it waited for is known only once every node's workers are dead.
+        """
         marks = self.marks.marks
         index = marks.index(min(marks))
         if self._is_overdue(index) and (stacks := await self._stacks(index, self._processes(index))):
@@ -125,11 +155,11 @@ class HangWatchdog:
             ]
 
     async def _find_stopped(self, pause: float) -> None:
-        looks = [0] * len(self._ranks)
-        while max(looks) < _LOOKS_STOPPED:
+        polls = [0] * len(self._ranks)
+        while max(polls) < _POLLS_STOPPED:
             await asyncio.sleep(pause)
-            looks = [(count + 1) * any(map(is_stopped, self._pids(index))) for index, count in enumerate(looks)]
-        rank = self._ranks[looks.index(max(looks))]
+            polls = [(count + 1) * any(map(is_stopped, self._pids(index))) for index, count in enumerate(polls)]
+        rank = self._ranks[polls.index(max(polls))]
         detail = f"rank {rank} is stopped, as by SIGSTOP"
         self._reporter.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
 
@@ -146,22 +176,22 @@ class HangWatchdog:
                 self._reporter.stall(stall)
 
     def _is_hang(self, idle: float) -> bool:
-        if self._zygote.exits and not self._chosen:  # the last ranks may be saving
+        if self._zygote.exits and not self._has_explicit_timeout:  # the last ranks may be saving
             return False
         if all(counters.is_exiting for counters in self._counters):
-            return self._chosen and idle >= START_ALLOWANCE * self._timeout
+            return self._has_explicit_timeout and idle >= START_ALLOWANCE * self._timeout
         if self._page.reached:
             return True
         if self._has_state() or self._job.stateful:
-            return (self._chosen or self._job.stateful) and idle >= START_ALLOWANCE * self._timeout
-        if not self._chosen:
+            return (self._has_explicit_timeout or self._job.stateful) and idle >= START_ALLOWANCE * self._timeout
+        if not self._has_explicit_timeout:
             return False
         if not self._expects_state and any(counters.has_reduced for counters in self._counters):
             return True
         if idle < START_ALLOWANCE * self._timeout:
             return False
-        if not (seen := any(any(counters.progress) for counters in self._counters)) and not self._told_of_blindness:
-            self._told_of_blindness = True
+        if not (seen := any(any(counters.progress) for counters in self._counters)) and not self._warned_of_no_progress:
+            self._warned_of_no_progress = True
             log.warning(
                 "--hang-timeout has nothing to go by so far: it needs commit(), or fenced collectives in a Python "
                 "that has Phalanx installed"
@@ -178,6 +208,7 @@ class HangWatchdog:
         return [process for process in self._zygote.worker_processes() if process.pid in self._pids(index)]
 
     async def _stacks(self, index: int, processes: list[psutil.Process]) -> str:
+        """Have a worker write its threads' stacks, and read them; "" if it does not in time."""
         stacks, deadline = "", time.monotonic() + _STACK_TIMEOUT
         for process in processes:
             if process.pid == self._counters[index].pid:

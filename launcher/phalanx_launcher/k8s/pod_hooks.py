@@ -1,45 +1,58 @@
-"""What an agent does for Kubernetes: it heeds a cordon, answers probes, and says why it has ended."""
+"""What an agent does for Kubernetes: it leaves a cordoned Node, answers probes, and says why it has ended."""
 
 import asyncio
 import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+from aiohttp import web
 
 from phalanx_launcher.config.pod import AgentPod
-from phalanx_launcher.k8s import probes
+from phalanx_launcher.config.pod_identity import LIVE, POD_IP, PROBE_PORT, READY
 from phalanx_launcher.k8s.container import write_termination_message
 from phalanx_launcher.k8s.cordon import NodeWatch
 from phalanx_launcher.observe.recovery_log import headline
-from phalanx_launcher.observe.web import serve
+from phalanx_launcher.observe.web import bind, serve
 from phalanx_train.engine.client import JobClient
+from phalanx_train.engine.job_view import JobView
+from phalanx_train.engine.settings import Settings
 from phalanx_train.errors import ExitCode
 from phalanx_train.util.aio import Tasks
 
-_FIRST_LOOK = 3.0  # seconds
+_NODE_TIMEOUT = 3.0  # seconds
 
 
 class PodHooks:
+    """The agent's hooks into Kubernetes, which it has only in a JobSet's pod."""
+
     def __init__(self, pod: AgentPod, client: JobClient) -> None:
         self._pod = pod
         self._client = client
-        self._listener = probes.listener()
+        self._listener = _probe_listener()
         self._watch = NodeWatch(pod.identity, client.cordon, warned=bool(pod.warning))
-        self._lasting = Tasks(
-            client.runtime.fail
-        )  # these go on while the agent leaves, as the store's host may for long
+        # These go on while the agent leaves, which can take long on the store's host.
+        self._lasting = Tasks(client.runtime.fail)
 
     async def run(self) -> None:
+        """Serve the kubelet's probes, and watch the Node."""
         if self._listener:
-            self._lasting.spawn(serve(self._listener, probes.routes(self._client.settings, self._client.view)))
+            self._lasting.spawn(serve(self._listener, _probe_routes(self._client.settings, self._client.view)))
         if self._pod.identity.node:
             await self._watch.run()
 
     async def wait_for_node(self) -> None:
-        """Wait until a cordon would be known."""
+        """Wait briefly for the Node's state, so that a cordon is known before the agent joins."""
         if self._pod.here:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._watch.checked.wait(), _FIRST_LOOK)
+                await asyncio.wait_for(self._watch.checked.wait(), _NODE_TIMEOUT)
 
     def close(self, exit_code: ExitCode, error: str, signalled: bool) -> ExitCode:
-        """Returns the pod's exit code. 1 and 2 fail the whole Job, which a pod that is only deleted must not do."""
+        """Write the termination message, and return the pod's exit code.
+
+        1 and 2 fail the whole Job, which a pod that is only deleted must not do.
+        """
         self._lasting.cancel()
         view = self._client.view()
         job = view.job if view and view.job.phase.final else None
@@ -51,4 +64,25 @@ class PodHooks:
             return exit_code
         failure = job.cause.failure if job.cause else None
         write_termination_message(headline(job), failure.trace if failure else "")
-        return ExitCode.INFRASTRUCTURE if job.stop == "SIGTERM" else exit_code
+        return ExitCode.INFRASTRUCTURE if job.stop == signal.SIGTERM.name else exit_code
+
+
+def _probe_listener() -> socket.socket | None:
+    port = os.environ.get(PROBE_PORT)
+    return bind(PROBE_PORT, port, os.environ.get(POD_IP, "")) if port else None
+
+
+def _probe_routes(settings: Settings, joined: Callable[[], JobView | None]) -> list[web.RouteDef]:
+    """Liveness and readiness. Neither depends on the store: killing pods in an outage would wipe their checkpoints."""
+    # A headless Service may publish a pod's name only once it is ready, and then this agent could never join.
+    needs_names = settings.endpoint.embedded or bool(settings.local_addr)
+
+    async def live(_: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def ready(_: web.Request) -> web.Response:
+        if view := joined():
+            return web.Response(text="member\n" if view.is_member else "spare\n")
+        return web.Response(status=200 if needs_names else 503, text="joining\n")
+
+    return [web.get(LIVE, live), web.get(READY, ready)]

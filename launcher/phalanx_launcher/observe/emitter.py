@@ -30,23 +30,25 @@ STALLED = "stalled"
 
 
 def troubles(record: AgentRecord) -> dict[str, str]:
-    """What an agent says against itself, the weightiest first."""
-    said = {
+    """The problems that an agent reports of itself: details by standing, the most serious first."""
+    found = {
         Standing.LEAVING.value: record.leaving,
         Standing.SUSPECT.value: record.suspect,
         Standing.SLOW.value: record.slow,
         STALLED: "its workers make no progress" if record.stall and record.stall.epoch > record.stopped else "",
     }
-    return {standing: detail for standing, detail in said.items() if detail}
+    return {standing: detail for standing, detail in found.items() if detail}
 
 
 def standings(job: Job, record: AgentRecord) -> list[str]:
-    """Of this node, whoever says so; the weightiest first."""
+    """This node's standings, from its own record and from the job's; the most serious first."""
     found = {*troubles(record), *(concern.standing for concern in job.barred if concern.node == record.peer.node)}
     return [str(standing) for standing in (*Standing, STALLED) if standing in found]
 
 
 class EventEmitter(logging.Handler):
+    """Writes an agent's event log. As a logging handler, it also copies warnings and errors there."""
+
     def __init__(self, settings: Settings, log_writer: EventLogWriter) -> None:
         super().__init__(logging.WARNING)
         self._settings = settings
@@ -57,33 +59,36 @@ class EventEmitter(logging.Handler):
         self._role: events.RoleEvent | None = None
         self._concerns: dict[tuple[str, str, bool], str] = {}  # details, by node, standing and whether it is barred
         self._sealed: Checkpoint | None = None
-        self._progress = (0, False), time.monotonic()  # the stage that was last told, and when
+        self._progress = (0, False), time.monotonic()  # the stage that was last logged, and when
         host, pid = socket.gethostname(), os.getpid()
-        self._tell(
+        self._write(
             events.StartEvent(host=host, pid=pid, version=__version__, workers=settings.workers, path=settings.path)
         )
         for name in _LOGGERS:
             logging.getLogger(name).addHandler(self)
 
     async def follow(self, view: JobView) -> None:
+        """Log each change of the job's record and of this agent's, until cancelled."""
         while True:
             self.catch_up(view)
             await view.notifier.until(lambda: view.job is not self._job or view.record is not self._record)
 
     def catch_up(self, view: JobView) -> None:
+        """Log what has changed since the last call."""
         job, record = view.job, view.record
         # Runs on the embedded store all have the same number. The key is theirs alone, but is a secret.
         self._launch = self._launch or hashlib.sha256(f"launch {job.key}".encode()).hexdigest()[:12]
         for event in (
-            *self._job_news(self._job, job, view.seen.revision),
-            *self._concern_news(job, record),
-            *self._role_news(job, record),
+            *self._job_events(self._job, job, view.seen.revision),
+            *self._concern_events(job, record),
+            *self._role_events(job, record),
         ):
-            self._tell(event)
+            self._write(event)
         self._job, self._record = job, record
 
     def recovered(self, timing: Timing) -> None:
-        self._tell(
+        """Log a recovery."""
+        self._write(
             events.RecoveryEvent(
                 epoch=timing.job.epoch,
                 complete=timing.complete,
@@ -96,41 +101,45 @@ class EventEmitter(logging.Handler):
         )
 
     def progressed(self, sealed: Checkpoint | None, effective: EffectiveTime | None, is_last: bool) -> None:
-        """Told once a minute, once there is a State, once each epoch has sealed, and at the end."""
+        """Log the newest seal and the effective time, if they are due.
+
+        They are due once a minute, once there is a State, at each epoch's first seal, and at the end.
+        """
         stage = sealed.epoch if sealed else 0, bool(effective and effective.kept is not None)
         now = time.monotonic()
         is_due = stage != self._progress[0] or now >= self._progress[1] + _PROGRESS_EVERY
         if not (is_due or is_last):
             return
         if sealed and sealed != self._sealed:
-            self._tell(events.SealEvent(epoch=sealed.epoch, step=sealed.step))
+            self._write(events.SealEvent(epoch=sealed.epoch, step=sealed.step))
         if effective:
             kept, ran = (None if seconds is None else round(seconds, 3) for seconds in (effective.kept, effective.ran))
-            self._tell(events.EffectiveEvent(elapsed=round(effective.elapsed, 3), kept=kept, ran=ran))
+            self._write(events.EffectiveEvent(elapsed=round(effective.elapsed, 3), kept=kept, ran=ran))
         self._sealed, self._progress = sealed, (stage, now)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Copy a logging record to the event log, unless it has an event of its own."""
         if not hasattr(record, HAS_EVENT):
             message = SURROGATE.sub(lambda match: printable(match[0]), record.getMessage()[:_MAX_MESSAGE])
-            self._tell(events.MessageEvent(level=record.levelname.lower(), message=message))
+            self._write(events.MessageEvent(level=record.levelname.lower(), message=message))
 
     def end(self, exit_code: int, view: JobView | None) -> None:
+        """Log the last changes and the exit, and close the file. `view` is None if the agent never joined."""
         for name in _LOGGERS:
             logging.getLogger(name).removeHandler(self)
         if view:
             self.catch_up(view)
-        self._tell(events.ExitEvent(exit_code=int(exit_code)))
+        self._write(events.ExitEvent(exit_code=int(exit_code)))
         self._log_writer.close()
 
-    def _tell(self, event: events.LogEvent) -> None:
+    def _write(self, event: events.LogEvent) -> None:
         settings = self._settings
         who = {"job": settings.job_id, "launch": self._launch, "node": settings.node, "agent": self._agent}
         fields = msgspec.to_builtins(replace(event, time=round(time.time(), 6), **who))
-        self._log_writer.append(
-            json.dumps(fields, separators=(",", ":")).encode()
-        )  # ASCII, so any terminal can show it
+        line = json.dumps(fields, separators=(",", ":"))  # ASCII, so any terminal can show it
+        self._log_writer.append(line.encode())
 
-    def _job_news(self, old: Job | None, job: Job, revision: int) -> Iterator[events.LogEvent]:
+    def _job_events(self, old: Job | None, job: Job, revision: int) -> Iterator[events.LogEvent]:
         phase, restarts = job.phase.value, job.restarts.count
         if job.members and (old is None or old.epoch != job.epoch):
             lists = len(job.members) <= _SMALL_GANG or self._settings.node in job.engines
@@ -154,7 +163,7 @@ class EventEmitter(logging.Handler):
         if job.move and (old is None or old.move != job.move):
             yield events.MoveEvent(about=job.move.node, detail=job.move.detail, step=job.move.step)
 
-    def _concern_news(self, job: Job, record: AgentRecord) -> Iterator[events.LogEvent]:
+    def _concern_events(self, job: Job, record: AgentRecord) -> Iterator[events.LogEvent]:
         now = {(concern.node, concern.standing.value, True): concern.detail for concern in job.barred}
         now |= {(record.peer.node, standing, False): detail for standing, detail in troubles(record).items()}
         before, self._concerns = self._concerns, now
@@ -164,7 +173,7 @@ class EventEmitter(logging.Handler):
             if before.get((about, standing, barred)) != detail:
                 yield events.ConcernEvent(about=about, standing=standing, detail=detail, barred=barred)
 
-    def _role_news(self, job: Job, record: AgentRecord) -> Iterator[events.LogEvent]:
+    def _role_events(self, job: Job, record: AgentRecord) -> Iterator[events.LogEvent]:
         ranks = job.ranks(record.peer) if record.peer in job.members else None
         role = events.RoleEvent(
             role="member" if ranks else "spare" if job.members else "waiting",

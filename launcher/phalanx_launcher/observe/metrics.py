@@ -20,6 +20,8 @@ _BUCKETS = (0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # seconds
 
 
 class Metrics(Collector):
+    """The agent's Prometheus collector."""
+
     def __init__(self, view: JobView, page: ControlPage, timekeeper: Timekeeper) -> None:
         self._view = view
         self._page = page
@@ -40,9 +42,11 @@ class Metrics(Collector):
         self._lost = Counter("phalanx_lost_steps", "Steps that the complete ones took again.", registry=registry)
 
     def routes(self) -> list[web.RouteDef]:
+        """The route of `/metrics`."""
         return [web.get("/metrics", self._scrape)]
 
     def recovered(self, timing: Timing) -> None:
+        """Count a recovery."""
         if timing.job.cause:
             self._recoveries.labels(timing.job.cause.fault.value).inc()
         for phase, took in timing.phases.items():
@@ -52,13 +56,14 @@ class Metrics(Collector):
             self._lost.inc(timing.lost or 0)
 
     def collect(self) -> Iterator[Metric]:
+        """The gauges, as of now."""
         view = self._view
         job, record = view.job, view.record
         info = GaugeMetricFamily("phalanx_info", "Which agent this is.", labels=["rdzv_id", "node", "version"])
         info.add_metric([view.settings.job_id, record.peer.node, __version__], 1)
         yield info
-        yield _flags("phase", "1 for the job's phase.", list(Phase), [job.phase])
-        yield _flags("standing", "1 for each concern about this node.", [*Standing, STALLED], standings(job, record))
+        yield _one_hot("phase", "1 for the job's phase.", list(Phase), [job.phase])
+        yield _one_hot("standing", "1 for each concern about this node.", [*Standing, STALLED], standings(job, record))
         is_member = record.peer in job.members
         effective = self._timekeeper.effective
         sealed = self._timekeeper.sealed if effective else None
@@ -67,7 +72,7 @@ class Metrics(Collector):
             ("restarts", "The job's restart count.", job.restarts.count),
             ("members", "Nodes that have ranks.", len(job.members)),
             ("world_size", "The job's ranks.", job.world_size),
-            ("ranks", "This node's ranks; 0 on a spare.", record.peer.workers * is_member),
+            ("ranks", "This node's ranks; 0 on a spare.", record.peer.workers if is_member else 0),
             ("warm", "1 if this node's zygote is ready.", record.warm),
             ("store_reachable", "1 if the store answers.", not view.outage),
             ("step", "The step last committed here in this RRP epoch.", (is_member and self._page.reached) or None),
@@ -85,7 +90,7 @@ class Metrics(Collector):
         return web.Response(body=encode(self._registry), headers={"Content-Type": kind})
 
 
-def _flags(label: str, meaning: str, possible: list[str], present: list[str]) -> Metric:
+def _one_hot(label: str, meaning: str, possible: list[str], present: list[str]) -> Metric:
     family = GaugeMetricFamily(f"phalanx_{label}", meaning, labels=[label])
     for value in possible:
         family.add_metric([str(value)], value in present)

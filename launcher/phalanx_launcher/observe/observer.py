@@ -1,4 +1,4 @@
-"""The agent's one handle on all that shows its job."""
+"""The agent's entry point to the event log, the metrics and the tally."""
 
 import asyncio
 import logging
@@ -80,6 +80,7 @@ class JobObserver:
             self.metrics = Metrics(view, page, self.timekeeper)
 
     def recovery(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> RecoveryTimer:
+        """Begin to time an epoch: its recovery, and then its steps."""
         recovery = RecoveryTimer(job, ranks, learnt_at, stopped_at)
         recovery.on_phase = lambda phase: self.timekeeper.passed(phase, recovery.step)
         recovery.on_report = self._recovered
@@ -87,9 +88,9 @@ class JobObserver:
         return recovery
 
     def _recovered(self, timing: Timing) -> None:
-        for witness in (self._emitter, self.metrics):
-            if witness:
-                witness.recovered(timing)
+        for sink in (self._emitter, self.metrics):
+            if sink:
+                sink.recovered(timing)
 
     def _progressed(self) -> None:
         if self._emitter:

@@ -1,4 +1,4 @@
-"""What an agent tells the user as its job goes along."""
+"""The agent's log lines about its job: recoveries, what it waits for, and the verdict."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from phalanx_train.protocol.records import START, Job, Phase
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 1.0  # seconds of waiting that are not worth a line
-HAS_EVENT = "phalanx_has_event"  # marks a log record whose news the event log has in a form of its own
+HAS_EVENT = "phalanx_has_event"  # marks a log record that the event log must not copy
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,21 @@ class RecoveryTimer:
 
     @property
     def step(self) -> int:
-        """That the epoch restores."""
+        """The step that the epoch restores."""
         return self._job.restore.step or self.first_step()
 
     def spawned(self) -> None:
-        """A script without a State says nothing more, so this is as far as its recovery can be seen."""
+        """Note that the workers are forked.
+
+        That ends the recovery of a script without a State, which reports no more.
+        """
         self.on_phase("spawn")
         if not self._job.stateful:
             self._ends["start"] = time.monotonic()
             self.report(complete=True)
 
     def passed(self, rank: int, phase: str) -> None:
+        """Note that a rank has finished a phase. The phase ends when all of this node's ranks have."""
         self._passed[phase].add(rank)
         if len(self._passed[phase]) == len(self._ranks):
             self._ends[phase] = time.monotonic()
@@ -62,6 +66,7 @@ class RecoveryTimer:
                 self.report(complete=True)
 
     def report(self, *, complete: bool) -> None:
+        """Log the recovery and call `on_report`, once. It is not `complete` if the epoch ended first."""
         if self._reported:
             return
         self._reported = True
@@ -70,16 +75,27 @@ class RecoveryTimer:
         for phase, end in self._ends.items():
             phases[phase], last = end - last, end
         lost = None if job.reached is None or not job.stateful else max(job.reached - step, 0)
-        origin = f"step {step}{' in the cold tier' * (job.restore == START)}" if step else "the start"
+        tier = " in the cold tier" if job.restore == START else ""
+        origin = f"step {step}{tier}" if step else "the start"
         loss = f"{'an unknown number of' if lost is None else lost} step{'' if lost == 1 else 's'} lost"
+        restored = f" from {origin}, {loss}" if job.stateful else ""
         outcome = "recovered in" if complete else "recovery cut short after"
         log.warning(
             "%s %.2f s: RRP epoch %d%s, restart count %d; cause: %s [%s]",
-            *(outcome, seconds, job.epoch, f" from {origin}, {loss}" * job.stateful, job.restarts.count, job.cause),
+            *(outcome, seconds, job.epoch, restored, job.restarts.count, job.cause),
             ", ".join(f"{phase} {took:.3f}" for phase, took in phases.items()),
             extra={HAS_EVENT: True},
         )
-        self.on_report(Timing(job, complete, seconds, phases, step if job.stateful else None, lost))
+        self.on_report(
+            Timing(
+                job=job,
+                complete=complete,
+                seconds=seconds,
+                phases=phases,
+                step=step if job.stateful else None,
+                lost=lost,
+            )
+        )
 
 
 def headline(job: Job, reached: int = 0) -> str:
@@ -93,19 +109,19 @@ def headline(job: Job, reached: int = 0) -> str:
 
 async def log_status(view: JobView) -> None:
     """Say what the job waits for, and when this node is a spare."""
-    said = ""
+    last_line = ""
     while True:
         job = view.job
-        news = ""
+        line = ""
         if job.phase is Phase.WAITING:
             if await view.changed(job, _TIMEOUT):
                 continue
-            news = f"waiting: {job.reason}" + (f" (after {job.cause})" if job.cause else "")
+            line = f"waiting: {job.reason}" + (f" (after {job.cause})" if job.cause else "")
         elif job.phase.active:
-            news = job.placed and f"placed {job.placed}" if view.me in job.members else "standing by as a spare"
+            line = job.placed and f"placed {job.placed}" if view.me in job.members else "standing by as a spare"
         elif job.phase is Phase.PLAN:
-            news = said
-        if news and news != said:
-            log.info("%s", news)
-        said = news
+            line = last_line
+        if line and line != last_line:
+            log.info("%s", line)
+        last_line = line
         await view.changed(job)

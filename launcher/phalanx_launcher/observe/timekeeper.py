@@ -1,4 +1,4 @@
-"""The first member's part in the tally: it times its workers' steps, and writes the sum to the store."""
+"""The first member times its workers' steps, and writes the tally to the store."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,12 @@ from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, 
 from phalanx_train.store.interface import Store
 from phalanx_train.store.types import Put, Span, StoreError, Txn, unchanged
 
-_GLANCE = 0.2  # seconds between two looks at the workers' step
+_POLL_INTERVAL = 0.2  # seconds between reads of the workers' step
 _LAST_WRITE = 1.0  # seconds by which the tally may delay the agent's exit
 
 
-class _Watch:
-    """The stopwatch of one epoch."""
+class _Stopwatch:
+    """Times the steps of one epoch."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -44,8 +44,8 @@ class _Watch:
     def see(self, step: int) -> None:
         looked, self._seen = self._seen - self._started, time.monotonic()
         if self.marks and step > (last := self.marks[-1])[0]:
-            # A long wait belongs to the step that followed it, and not to all that came before this look.
-            wait = ((last[0] + 1, looked),) * (step > last[0] + 1 and looked > last[1])
+            # A long wait belongs to the step that followed it, and not to all that came before this read.
+            wait = ((last[0] + 1, looked),) if step > last[0] + 1 and looked > last[1] else ()
             self.marks = thin((*self.marks, *wait, (step, self._seen - self._started)))
 
     def tally(self, now: float) -> Tally | None:
@@ -55,49 +55,57 @@ class _Watch:
 
 
 class Timekeeper:
-    def __init__(self, view: JobView, store: Store, page: ControlPage, on_news: Callable[[], None]) -> None:
+    """Keeps the tally while this node is the first member, and otherwise does nothing."""
+
+    def __init__(self, view: JobView, store: Store, page: ControlPage, on_write: Callable[[], None]) -> None:
         self.sealed: Checkpoint | None = None
         self._view = view
         self._store = store
         self._page = page
-        self._on_news = on_news
-        self._watch: _Watch | None = None
+        self._on_write = on_write
+        self._stopwatch: _Stopwatch | None = None
         self._tally: Tally | None = None  # the latest that this agent has made, which the store's may lag
 
     @property
     def effective(self) -> EffectiveTime | None:
-        """None but on the first member."""
+        """The run's effective time; None except on the first member."""
         view, tally = self._view, self._tally
         if tally is None or view.job.members[:1] != (view.me,):
             return None
         return effective(tally, view.job, self.sealed.step if self.sealed else 0, time.time())
 
     def enter(self, job: Job) -> None:
-        self._watch = _Watch(job) if job.members[0] == self._view.me else None
+        """Begin an epoch."""
+        self._stopwatch = _Stopwatch(job) if job.members[0] == self._view.me else None
 
     def passed(self, phase: str, step: int) -> None:
-        """`step` is the one that the epoch restores."""
-        if watch := self._watch:
-            if phase == "restore" or (phase == "spawn" and not watch.marks):
-                watch.start(step if phase == "restore" else None)
+        """Note a phase of the epoch's recovery. `step` is the one that the epoch restores."""
+        if stopwatch := self._stopwatch:
+            if phase == "restore" or (phase == "spawn" and not stopwatch.marks):
+                stopwatch.start(step if phase == "restore" else None)
             elif phase == "first step":
-                watch.see(self._page.reached)
+                stopwatch.see(self._page.reached)
             self._view.notifier.ring()
 
     async def time_steps(self) -> None:
-        notifier = self._view.notifier
+        """Poll the workers' step while they run, until cancelled."""
         while True:
-            await notifier.until(self._is_running)
-            watch = self._watch
-            assert watch
-            while not await notifier.until(lambda: self._watch is not watch or not self._is_running(), _GLANCE):  # noqa: B023
-                watch.see(self._page.reached)
-            if self._watch is watch:  # or else the page is another epoch's
-                watch.see(self._page.reached)
-            self._tally = watch.tally(time.time()) or self._tally
+            await self._view.notifier.until(self._is_running)
+            assert self._stopwatch
+            await self._time_epoch(self._stopwatch)
+
+    async def _time_epoch(self, stopwatch: _Stopwatch) -> None:
+        def has_ended() -> bool:
+            return self._stopwatch is not stopwatch or not self._is_running()
+
+        while not await self._view.notifier.until(has_ended, _POLL_INTERVAL):
+            stopwatch.see(self._page.reached)
+        if self._stopwatch is stopwatch:  # or else the page is another epoch's
+            stopwatch.see(self._page.reached)
+        self._tally = stopwatch.tally(time.time()) or self._tally
 
     async def keep_tally(self) -> None:
-        """Only in Run, so that a recovery never shares the store with it."""
+        """Write the tally periodically, and at the job's end. Only in Run, so that it never slows a recovery."""
         view = self._view
         try:
             while True:
@@ -105,34 +113,39 @@ class Timekeeper:
                 await self._write()
                 await view.notifier.until(self._has_first_step, PERIOD)
         finally:
-            if self._watch and self._watch.began and view.job.phase.final:
+            if self._stopwatch and self._stopwatch.began and view.job.phase.final:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._write(), _LAST_WRITE)
 
     def _is_running(self) -> bool:
-        watch, job = self._watch, self._view.job
-        return bool(watch and watch.began and watch.job.epoch == job.epoch and job.phase.active)
+        stopwatch, job = self._stopwatch, self._view.job
+        return bool(stopwatch and stopwatch.began and stopwatch.job.epoch == job.epoch and job.phase.active)
 
     def _has_first_step(self) -> bool:
-        """The run's first is written at once: a successor could not tell when training began."""
-        watch, tally = self._watch, self._tally
-        return bool(watch and watch.knows_before and len(watch.marks) > 1 and tally and len(tally.marks) < 2)
+        """Whether the run's first step is unwritten.
+
+        It is written at once, or a successor could not tell when it was.
+        """
+        stopwatch, tally = self._stopwatch, self._tally
+        return bool(
+            stopwatch and stopwatch.knows_before and len(stopwatch.marks) > 1 and tally and len(tally.marks) < 2
+        )
 
     async def _write(self) -> None:
-        view, watch = self._view, self._watch
+        view, stopwatch = self._view, self._stopwatch
         store, keys, seen = self._store, view.keys, view.seen
-        if watch is None or watch.job.epoch != seen.record.epoch:
+        if stopwatch is None or stopwatch.job.epoch != seen.record.epoch:
             return
         with contextlib.suppress(StoreError, RecordError):
-            if not watch.knows_before:
-                stored = tally_in((await store.read(Span(keys.tally))).entries, watch.job.run)
-                known = (tally for tally in (self._tally, stored) if tally and tally.epoch < watch.job.epoch)
-                watch.before, watch.knows_before = max(known, key=lambda tally: tally.epoch, default=None), True
+            if not stopwatch.knows_before:
+                stored = tally_in((await store.read(Span(keys.tally))).entries, stopwatch.job.run)
+                known = (tally for tally in (self._tally, stored) if tally and tally.epoch < stopwatch.job.epoch)
+                stopwatch.before, stopwatch.knows_before = max(known, key=lambda tally: tally.epoch, default=None), True
             # What a script does after its last step is neither training nor a loss.
-            ended = seen.record.phase is Phase.SUCCEEDED and watch.marks
-            self._tally = tally = watch.tally(watch.began + watch.marks[-1][1] if ended else time.time())
+            ended = seen.record.phase is Phase.SUCCEEDED and stopwatch.marks
+            self._tally = tally = stopwatch.tally(stopwatch.began + stopwatch.marks[-1][1] if ended else time.time())
             if tally and not view.outage:
                 await store.transact(Txn((unchanged(keys.job, seen.revision),), (Put(keys.tally, encode(tally)),)))
                 seals = (await store.read(keys.seals)).entries
                 self.sealed = decode(seals[-1].key, seals[-1].value, Seal).checkpoint if seals else None
-                self._on_news()
+                self._on_write()
