@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from phalanx_train.checkpoint import memory
 from phalanx_train.checkpoint.cold.writer import ColdWriter
 from phalanx_train.checkpoint.fetch import (
     RETRY_INTERVAL,
@@ -18,16 +17,15 @@ from phalanx_train.checkpoint.fetch import (
     replicated_ranks,
 )
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Finish, Vote
-from phalanx_train.checkpoint.pacer import Pacer
-from phalanx_train.checkpoint.restore_cache import RestoreCache
-from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, FromVaults, RestoreSource
+from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, FromVaults, RestoreCache, RestoreSource
 from phalanx_train.checkpoint.sealer import Sealer
 from phalanx_train.checkpoint.transfer import ShardClient, allowance, verified
-from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault
+from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault, memory_room
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.net.peers import Pool
+from phalanx_train.net.streams import Pacer
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer
 from phalanx_train.protocol.sealing import why_unsaveable
 from phalanx_train.store.interface import Store
@@ -42,7 +40,7 @@ _WAIT_RATIO = 10  # after a wait in vain for another rank, none is made for this
 
 
 class EpochCheckpointer:
-    """What lasts for one epoch in which the node has ranks."""
+    """Restores, replicates and acknowledges a node's shards, for one epoch in which it has ranks."""
 
     def __init__(
         self,
@@ -88,16 +86,16 @@ class EpochCheckpointer:
             self._tasks.spawn(self._stock())
 
     async def restore_cache(self) -> RestoreCache | None:
-        """Of the checkpoint to restore; None at the start."""
+        """The shards of the checkpoint to restore, once that is chosen; None at the start."""
         await self._view.notifier.until(lambda: self._settled_on_origin or self._is_over())
         self._vault.check(self._job.epoch)
         return self._restore_cache
 
     def weigh(self, size: int) -> None:
-        """Refuse shards of a size that would end in the kernel's killing something."""
+        """Raise `StateError` if shards of this size would run the node out of memory."""
         if size > self._weighed:
             shards = len(self._ranks) + len(replicated_ranks(self._job, self._view.me))
-            if (need := SLOTS_PER_RANK * shards * size) > (room := memory.room(self._vault.resident)):
+            if (need := SLOTS_PER_RANK * shards * size) > (room := memory_room(self._vault.resident)):
                 raise StateError(
                     f"the state does not fit this node's memory: {SLOTS_PER_RANK} checkpoints of {shards} shards of "
                     f"{size >> 20} MiB take {need >> 20} MiB, and there is room for {max(room, 0) >> 20} MiB"
@@ -147,7 +145,7 @@ class EpochCheckpointer:
         return ""
 
     def hurry(self) -> None:
-        """The epoch is to end at the next seal, so replication is no longer paced."""
+        """Stop pacing replication, since the epoch is to end at the next seal."""
         self._ending = True
         self._view.notifier.ring()
 
@@ -186,7 +184,7 @@ class EpochCheckpointer:
                 await self._settle_or_abandon(taken, lambda: self._is_settled(taken))
 
     def written(self, slot: Slot, final: bool = False) -> None:
-        """The worker has finished with its slot. One that dies first leaves it unfilled, and it is never sealed."""
+        """Take a slot that its worker has filled. One whose worker dies first is never sealed."""
         self._reserved.discard(slot.rank)
         self._view.notifier.ring()
         if self._closed:
@@ -201,7 +199,7 @@ class EpochCheckpointer:
         self._tasks.spawn(self._store(slot))
 
     def dropped(self, slot: Slot) -> None:
-        """The worker could not fill its slot. No rank is kept waiting for that snapshot."""
+        """Give up a slot that its worker could not fill. No rank is kept waiting for that snapshot."""
         self._reserved.discard(slot.rank)
         self._vault.discard(slot)
         self._view.notifier.ring()
@@ -209,6 +207,7 @@ class EpochCheckpointer:
             self._tasks.spawn(self._abandon(slot.checkpoint))
 
     async def close(self) -> None:
+        """Stop the epoch's tasks, and close its connections."""
         self._closed = True
         self._view.notifier.ring()
         await self._tasks.close()
@@ -228,7 +227,10 @@ class EpochCheckpointer:
         return self._vault.keep.as_of.step >= step or self._closed or self._is_over()
 
     async def _settle_or_abandon(self, step: int, is_settled: Callable[[], bool]) -> None:
-        """A rank that has finished, or idles, never takes the snapshot, and training must not wait for it for ever."""
+        """Wait for a snapshot to be settled, and abandon it if that takes too long.
+
+        A rank that has finished, or idles, never takes the snapshot, and training must not wait for it for ever.
+        """
         notifier, job = self._view.notifier, self._job
         timeout = allowance(self._weighed * len(self._ranks), 2 * job.spec.lease_ttl)
         waits = self._no_waiting[0] != self._vault.keep.sealed or time.monotonic() >= self._no_waiting[1]
@@ -296,7 +298,7 @@ class EpochCheckpointer:
         return FromColdTier(job, await reader.open(cold_store, self.chosen)) if self.chosen else None
 
     async def _copy(self, slot: Slot) -> str:
-        """Returns the shard's checksum, once its holders have it."""
+        """Checksum a shard and replicate it. Returns the checksum, once its holders have it."""
         await slot.buffer.trim()
         checksum = await slot.buffer.checksum()
         self._vault.fill(self._job.epoch, slot, checksum)
@@ -349,7 +351,7 @@ class EpochCheckpointer:
             await copy_to(peer)
 
     async def _ask_sealer(self, ask: Callable[[Peer], Awaitable[T]]) -> T:
-        """A request that fails ends the epoch, and so this."""
+        """Make a request of the sealer. If it fails the epoch ends, so this raises `StaleEpochError`."""
         sealer, answers = self._job.members[0], []
 
         async def run() -> None:
@@ -363,8 +365,10 @@ class EpochCheckpointer:
         return answers[0]
 
     async def _retry(self, peer: Peer, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Try until it works. A dead peer ends the epoch, and this with it. So does a link that stays broken,
-        if the job can do without one of its ends; otherwise that ends the job.
+        """Try until it works, or the epoch ends, as it does for a dead peer.
+
+        A link that stays broken ends the epoch too, if the job can do without one of its ends; otherwise it ends the
+        job. This does not use tenacity, whose state is a cycle that would keep a cancelled transfer's shard in memory.
         """
         started, warned, spec = time.monotonic(), False, self._job.spec
         while True:

@@ -19,7 +19,10 @@ RETRY_INTERVAL = 0.05
 
 
 class CheckpointError(Exception):
-    """The checkpoint plane cannot go on in this epoch."""
+    """Checkpointing cannot go on in this epoch. `fault` is what the agent then proposes.
+
+    `spoilt` names a cold checkpoint that has turned out to be damaged.
+    """
 
     def __init__(self, fault: Fault, detail: str, spoilt: str = "") -> None:
         super().__init__(detail)
@@ -43,7 +46,7 @@ def replicated_ranks(job: Job, holder: Peer) -> list[int]:
 def inherited_ranks(job: Job, holder: Peer) -> list[int]:
     """The shards of the checkpoint to restore that `holder` is to have, its own first.
 
-    At another world size they are dealt round the new ranks, and copied as those ranks' own will be.
+    At another world size they go to the new ranks in turn, and copied as those ranks' own will be.
     """
     ranks = [*(job.ranks(holder) if holder in job.members else ()), *replicated_ranks(job, holder)]
     saved, world_size = job.saved_ranks, job.world_size
@@ -51,9 +54,10 @@ def inherited_ranks(job: Job, holder: Peer) -> list[int]:
 
 
 def lenders_of(job: Job, me: Peer, rank: int) -> list[Peer]:
-    """Who had a saved rank's shard at Commit; and then its heir, since a node that has handed over may have gone.
+    """The peers to ask for a saved rank's shard, with unreachable nodes last.
 
-    Unreachable nodes come last.
+    They are those that had it at Commit, and then the member that inherits it, since a node that has handed over may
+    have gone.
     """
     peers = [source.peer for source in job.sources if rank in source.ranks]
     if job.saved_ranks != job.world_size:

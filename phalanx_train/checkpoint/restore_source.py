@@ -12,16 +12,17 @@ from phalanx_train.checkpoint.cold.store import ColdCheckpoint, ColdStore, Damag
 from phalanx_train.checkpoint.fetch import CheckpointError, lenders_of, obtain
 from phalanx_train.checkpoint.transfer import ShardClient
 from phalanx_train.checkpoint.vault import Vault
-from phalanx_train.errors import PhalanxError
+from phalanx_train.errors import PhalanxError, StaleEpochError
 from phalanx_train.protocol.records import Fault, Job, Peer
 from phalanx_train.shards.buffer import Buffer
-from phalanx_train.util.aio import in_background
+from phalanx_train.util.aio import Notifier, Tasks, in_background
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _PAUSES = 0.1, 0.3, 0.7, 1.5, 3.1, 5.0  # seconds between tries at the cold tier. The last repeats
+_MAX_HELD = 64  # fetches in the cache. Each takes descriptors
 
 
 class RestoreSource(Protocol):
@@ -147,3 +148,36 @@ class ColdReader(NamedTuple):
         except OSError as error:
             raise CheckpointError(Fault.CUT_OFF, f"cannot read the cold tier: {error}") from None
         return result
+
+
+class RestoreCache:
+    """Gives an epoch's workers the shards of its `RestoreSource`, and fetches each once for all of them."""
+
+    def __init__(self, origin: RestoreSource, tasks: Tasks, notifier: Notifier, is_over: Callable[[], bool]) -> None:
+        self.origin = origin
+        self._tasks = tasks
+        self._notifier = notifier
+        self._is_over = is_over
+        self._fetches: dict[tuple[int, bool], asyncio.Task[Buffer]] = {}
+
+    async def lend(self, rank: int, header_only: bool = False) -> Buffer:
+        """A rank's shard, or its header. A fetch that fails ends the epoch, so this raises `StaleEpochError`."""
+        key = rank, header_only and self.origin.has_headers
+        if (fetch := self._fetches.get(key)) is None and not self._is_over():
+            if len(self._fetches) >= _MAX_HELD:
+                del self._fetches[next(iter(self._fetches))]
+            fetch = self._tasks.spawn(self.origin.header(rank) if key[1] else self.origin.shard(rank))
+            fetch.add_done_callback(lambda _: self._notifier.ring())
+            self._fetches[key] = fetch
+        await self._notifier.until(lambda: self._is_over() or _has_result(fetch))
+        if fetch is None or self._is_over():
+            raise StaleEpochError("the RRP epoch ended before its checkpoint was restored")
+        return fetch.result()
+
+    def forget(self) -> None:
+        """Drop the cached buffers."""
+        self._fetches.clear()
+
+
+def _has_result(task: asyncio.Task[Buffer] | None) -> bool:
+    return task is not None and task.done() and not task.cancelled() and task.exception() is None

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from phalanx_train.checkpoint import memory
 from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.cold.writer import ColdWriter
 from phalanx_train.checkpoint.epoch import EpochCheckpointer
@@ -27,7 +26,7 @@ from phalanx_train.checkpoint.messages import (
     Vote,
 )
 from phalanx_train.checkpoint.transfer import ShardClient, VaultService, fenced
-from phalanx_train.checkpoint.vault import Vault
+from phalanx_train.checkpoint.vault import Vault, memory_room
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import PhalanxError, StaleEpochError
@@ -162,7 +161,7 @@ class CheckpointService:
     async def _prime(self, job: Job, size: int) -> None:
         """Touch the memory for a restore in advance: the kernel gives pages more slowly than the network fills them."""
         vault, count = self._vault, self._view.me.workers * min(job.spec.replicas, len(job.members))
-        if size and not vault.nbytes and 2 * count * size < memory.room(0):
+        if size and not vault.nbytes and 2 * count * size < memory_room(0):
             while len(vault.primed) < count and self._view.job is job:
                 vault.primed.append(await in_background(Buffer, size, True))
             log.debug("has the memory for %d shards at hand", len(vault.primed))

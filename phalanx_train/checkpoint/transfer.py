@@ -52,8 +52,8 @@ T = TypeVar("T")
 M = TypeVar("M", bound=msgspec.Struct)
 Handler = Callable[[Connection, M], Awaitable[None]]
 
-_TIMEOUT = 30.0  # seconds that any transfer gets, and more for its size at
-_SLOWEST_RATE = 10e6  # bytes a second
+_TIMEOUT = 30.0  # seconds that any transfer gets
+_SLOWEST_RATE = 10e6  # bytes a second, at which a transfer gets more time for its size
 
 
 class _CorruptError(ConnectionError):
@@ -61,11 +61,14 @@ class _CorruptError(ConnectionError):
 
 
 class Route(NamedTuple):
+    """The address at which to reach a peer, and the local address to dial from."""
+
     address: Address
     source: str | None = None  # this node's end; None leaves it to the kernel
 
 
 def allowance(size: int, least: float = _TIMEOUT) -> float:
+    """The seconds that a transfer of `size` bytes may take."""
     return least + size / _SLOWEST_RATE
 
 
@@ -74,7 +77,7 @@ def _time_limit(size: int) -> asyncio.Timeout:
 
 
 def fenced(handler: Handler[M]) -> Handler[M]:
-    """Make a handler's `StaleEpochError` the caller's."""
+    """Wrap a handler, so that its `StaleEpochError` is sent to the caller as `Stale`."""
 
     async def answer(connection: Connection, request: M) -> None:
         try:
@@ -86,6 +89,7 @@ def fenced(handler: Handler[M]) -> Handler[M]:
 
 
 async def is_intact(slot: Slot) -> bool:
+    """Whether a slot still matches its checksum. A warning is logged if not."""
     if not (intact := await slot.buffer.checksum() == slot.checksum):
         log.warning("this node's copy of rank %d's shard of step %d is corrupt", slot.rank, slot.checkpoint.step)
     return intact
@@ -128,6 +132,7 @@ class VaultService:
         self._transfers: dict[int, list[Connection | None]] = {}  # by ticket: its streams, as they are attached
 
     async def put(self, connection: Connection, request: PutShard) -> None:
+        """Take a shard from a peer, unless the vault has it already."""
         vault, token = self._vault, request.checkpoint.epoch
         if not await self._notifier.until(lambda: max(vault.epoch, vault.over) >= token, _TIMEOUT):
             raise TimeoutError  # the sender heard of its epoch first, and we have still not
@@ -141,7 +146,7 @@ class VaultService:
         await connection.send(Stored())
 
     async def fetch(self, connection: Connection, request: FetchShard) -> None:
-        """The caller tests the checksum as the bytes come, so as a rule it is not tested here too."""
+        """Send a shard. The caller tests the checksum as the bytes come, so it is tested here only on request."""
         self._vault.check(request.token)
         slot = self._vault.find(request.rank, request.checkpoint)
         if request.verify:
@@ -159,7 +164,7 @@ class VaultService:
             self._notifier.ring()
 
     async def attach(self, connection: Connection, request: Attach) -> None:
-        """Keeps the connection open, and unread, for as long as its transfer lasts."""
+        """Add a connection to a transfer, and keep it open, and unread here, until that ends."""
         attached = self._transfers.get(request.ticket, [])
         if 0 < request.stream < len(attached) and attached[request.stream] is None:
             attached[request.stream] = connection
@@ -168,6 +173,7 @@ class VaultService:
         raise ConnectionAbortedError
 
     async def fetch_header(self, connection: Connection, request: FetchHeader) -> None:
+        """Send a shard's header."""
         self._vault.check(request.token)
         if (slot := self._vault.find(request.rank, request.checkpoint)) is None:
             await connection.send(ShardMissing())
@@ -220,9 +226,10 @@ class ShardClient:
         self._vault = vault
         self._pool = pool
         self._network = network
-        self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # to fetch a rank's shard
+        self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by rank
 
     async def put(self, peer: Peer, slot: Slot, pace: streams.Pace | None = None) -> None:
+        """Copy a shard into a peer's vault."""
         assert slot.checksum
         buffer = slot.buffer
         request = PutShard(slot.checkpoint, slot.rank, buffer.size, slot.checksum, self._vault.keep)
@@ -237,7 +244,7 @@ class ShardClient:
                         async with asyncio.timeout(_TIMEOUT):  # only what the sockets hold is still on its way
                             await _reply(connection, peer, Stored)
 
-        await self._carry(peer, attempt)
+        await self._by_best_route(peer, attempt)
 
     async def fetch(self, peer: Peer, token: int, rank: int, checkpoint: Checkpoint) -> Slot | None:
         """Copy a shard into our vault; None if the peer has no good copy."""
@@ -259,9 +266,10 @@ class ShardClient:
                 return await ask(route, verify=False)
             return await ask(route, verify=True)
 
-        return await self._carry(peer, attempt)
+        return await self._by_best_route(peer, attempt)
 
     async def fetch_header(self, peer: Peer, token: int, rank: int, checkpoint: Checkpoint) -> Buffer | None:
+        """A shard's header; None if the peer does not have the shard."""
         request = FetchHeader(token, checkpoint, rank)
 
         async def attempt(route: Route) -> Buffer | None:
@@ -274,25 +282,29 @@ class ShardClient:
                 await streams.receive([connection], header.view, lambda _: None)
                 return header
 
-        return await self._carry(peer, attempt)
+        return await self._by_best_route(peer, attempt)
 
     async def acknowledge(self, sealer: Peer, request: Acknowledge | Abandon) -> Retention:
+        """Report a snapshot to the sealer, and return its answer once the snapshot is settled."""
         async with self._asking(sealer, request) as connection:
             return (await _reply(connection, sealer, Settled)).keep
 
     async def vote(self, first: Peer, request: Vote) -> int:
+        """Vote, and return the round's greatest value."""
         async with self._asking(first, request) as connection:
             return (await _reply(connection, first, Greatest)).value
 
     async def finish(self, first: Peer, request: Finish) -> str:
+        """Report that the node's workers have succeeded. Returns why the last step cannot be sealed, or ""."""
         async with self._asking(first, request) as connection:
             return (await _reply(connection, first, Finished)).problem
 
     async def ask_origin(self, first: Peer, token: int) -> str:
+        """The cold checkpoint that the first member has chosen to restore; "" for the start."""
         async with self._asking(first, AskRestoreSource(token)) as connection:
             return (await _reply(connection, first, Chosen)).folder
 
-    async def _carry(self, peer: Peer, attempt: Callable[[Route], Awaitable[T]]) -> T:
+    async def _by_best_route(self, peer: Peer, attempt: Callable[[Route], Awaitable[T]]) -> T:
         """Move a shard by the replica network, and failing that by the agents' own, so that seals go on."""
         network, problem = self._network, ""
         with self._reporting(peer):
@@ -316,7 +328,7 @@ class ShardClient:
     async def _streams(
         self, route: Route, peer: Peer, first: Connection, wanted: Streams
     ) -> AsyncIterator[list[Connection]]:
-        """The added connections are not kept: a handshake costs little beside a shard that needs them."""
+        """Open a transfer's other connections. They are not pooled: a handshake costs little beside a shard."""
         with contextlib.ExitStack() as stack:
 
             async def attach(stream: int) -> Connection:

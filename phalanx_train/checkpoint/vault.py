@@ -2,13 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
 
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol.records import START, Checkpoint, Holding
 from phalanx_train.protocol.sealing import Retention
-from phalanx_train.shards.buffer import Buffer
+from phalanx_train.shards.buffer import Buffer, unfreed
+from phalanx_train.util.cgroups import memory_limits
 
 SLOTS_PER_RANK = 3
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 class VaultFullError(OSError):
@@ -17,6 +22,8 @@ class VaultFullError(OSError):
 
 @dataclass(eq=False)
 class Slot:
+    """The memory for one rank's shard of one checkpoint."""
+
     rank: int
     checkpoint: Checkpoint
     buffer: Buffer
@@ -25,26 +32,32 @@ class Slot:
 
 
 class Vault:
-    """Three slots for each rank: the newest sealed checkpoint, the one being written, and the one before."""
+    """A node's shards in RAM, with three slots for each rank: the newest sealed, the one being written, and one more.
+
+    A call's `token` is its caller's epoch. Once that epoch is fenced, the call raises `StaleEpochError`.
+    """
 
     def __init__(self) -> None:
         self.over = 0  # tokens up to this epoch are stale
         self.epoch = 0
         self.keep = Retention(START, START)
-        self.primed: list[Buffer] = []  # that a spare has touched in advance
+        self.primed: list[Buffer] = []  # whose pages a spare has touched in advance
         self.serving = 0  # how many shards peers are fetching now
         self._slots: defaultdict[int, list[Slot]] = defaultdict(list)
 
     @property
     def nbytes(self) -> int:
+        """The size of all its slots."""
         return sum(slot.buffer.size for slot in self._all())
 
     @property
     def resident(self) -> int:
+        """The bytes of RAM that its buffers take now."""
         buffers = (*self.primed, *(slot.buffer for slot in self._all()))
         return sum(buffer.resident for buffer in buffers)
 
     def check(self, token: int) -> None:
+        """Raise `StaleEpochError` if the epoch `token` is over."""
         if token <= self.over:
             raise StaleEpochError(f"RRP epoch {token} is over")
 
@@ -64,7 +77,7 @@ class Vault:
                     slot.checkpoint = START  # its memory is the first to be reused
 
     def settle(self, keep: Retention) -> None:
-        """Heed the sealer. The first seal of an epoch frees the ranks that this node no longer holds."""
+        """Apply the sealer's answer. The first seal of an epoch frees the ranks that this node no longer holds."""
         if keep.as_of > self.keep.as_of:
             self.keep = keep
             if keep.sealed.epoch == self.epoch:
@@ -89,23 +102,27 @@ class Vault:
         return slots[-1]
 
     def fill(self, token: int, slot: Slot, checksum: str) -> None:
+        """Mark a reserved slot as holding a whole shard."""
         self.check(token)
         if slot not in self._slots[slot.rank]:
             raise VaultFullError(f"the slot of rank {slot.rank} has gone to a later transfer")
         slot.checksum = checksum
 
     def find(self, rank: int, checkpoint: Checkpoint) -> Slot | None:
+        """The slot that holds this shard whole, if one does."""
         slots = self._slots.get(rank, ())
         return next((slot for slot in slots if slot.checkpoint == checkpoint and slot.checksum), None)
 
     def discard(self, slot: Slot) -> None:
+        """Free a slot."""
         self._drop([slot])
 
     def drop_before(self, checkpoint: Checkpoint) -> None:
+        """Free the slots of older checkpoints."""
         self._drop([slot for slot in self._all() if slot.checkpoint < checkpoint])
 
     def shards(self) -> dict[Checkpoint, list[Slot]]:
-        """Those that are whole, oldest first."""
+        """The filled slots by checkpoint, oldest first."""
         slots: defaultdict[Checkpoint, list[Slot]] = defaultdict(list)
         for slot in sorted(self._all(), key=lambda slot: slot.checkpoint):
             if slot.checksum and slot.checkpoint != START:
@@ -113,6 +130,7 @@ class Vault:
         return slots
 
     def holdings(self) -> tuple[Holding, ...]:
+        """The checksums of its shards, as the agent reports them."""
         held = self.shards().items()
         return tuple(Holding(name, {slot.rank: slot.checksum or "" for slot in slots}) for name, slots in held)
 
@@ -127,3 +145,9 @@ class Vault:
         for slot in list(doomed):
             if slot in self._slots[slot.rank]:
                 self._slots[slot.rank].remove(slot)
+
+
+def memory_room(held: int) -> int:
+    """The bytes that a vault could grow to, if it has touched `held` of them, and nothing else grew."""
+    under_limits = (limit.size - limit.private for limit in memory_limits(_CGROUPS))
+    return min([unfreed() + psutil.virtual_memory().available + held, *under_limits])

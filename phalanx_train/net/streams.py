@@ -1,6 +1,6 @@
 """Moves a large buffer over several connections at once, in threads.
 
-The buffer is cut into parts, which are dealt round the connections. So they arrive nearly in order, and the receiver
+The buffer is cut into parts, which take the connections in turn. So they arrive nearly in order, and the receiver
 can checksum each while it is still in the cache.
 
 The threads are few and shared. One takes a turn at a connection that is ready, and it is the event loop that waits for
@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from phalanx_train.net.frames import Connection
+from phalanx_train.util.aio import Notifier
 
 T = TypeVar("T")
 Pace = Callable[[int], Awaitable[None]]  # is told the size of each part that has been sent, and may wait
@@ -30,9 +31,40 @@ PART = 4 << 20  # what is no larger takes one connection and no thread
 MAX_STREAMS = 4
 MAX_THREADS = 16
 STALL_TIMEOUT = 30.0  # seconds in which a connection moves nothing. Pacing holds one up for ten at most
+MAX_PACED_SECONDS = 10.0  # over which one snapshot is spread
+BURST_BYTES = 32 << 20  # of each snapshot go at once: about one of DDP's buckets, and 3 ms of a 100 Gb/s link
+_PACED_SHARE = 0.25  # of the time between snapshots. More would delay the seal, and a fault would cost more steps
 _BYTES_A_STREAM = 16 << 20  # less is not worth a handshake
 _BATCH = 2 << 20  # bytes that a receiving thread waits for. Waking for each packet costs both ends CPU time
 _TURN, _LINGER = 0.05, 0.005  # seconds: that a thread gives one connection, and that it waits for it
+
+
+class Pacer:
+    """Spreads a node's replication over time, so that it leaves the network to the collectives."""
+
+    def __init__(self, notifier: Notifier, hurry: Callable[[], object]) -> None:
+        """There is no pacing while `hurry` is true, as when a worker waits for the seal."""
+        self._notifier = notifier
+        self._hurry = hurry
+        self._began: float | None = None
+        self._seconds_a_byte = 0.0
+        self._sent = self._paced_bytes = 0
+
+    def begin(self, size: int) -> None:
+        """Start a snapshot of which the node is to send `size` bytes. An epoch's first is not paced."""
+        now = time.monotonic()
+        self._paced_bytes = max(size - BURST_BYTES, 0)
+        self._seconds_a_byte = min(_PACED_SHARE * (now - (self._began or now)), MAX_PACED_SECONDS) / max(
+            self._paced_bytes, 1
+        )
+        self._began, self._sent = now, 0
+
+    async def sent(self, size: int) -> None:
+        """Count `size` bytes as sent, and wait if that is ahead of the schedule."""
+        self._sent += size
+        due = (self._began or 0.0) + min(self._sent - BURST_BYTES, self._paced_bytes) * self._seconds_a_byte
+        if (early := due - time.monotonic()) > 0:
+            await self._notifier.until(self._hurry, early)
 
 
 def count_for(size: int) -> int:
@@ -59,7 +91,7 @@ async def send(connections: Sequence[Connection], view: memoryview, fd: int, pac
                 await pace(PART)
             await stream.move([part])
 
-    await together(map(run, connections, _dealt(len(view), len(connections))))
+    await together(map(run, connections, _round_robin(len(view), len(connections))))
 
 
 async def receive(connections: Sequence[Connection], view: memoryview, consume: Callable[[memoryview], None]) -> None:
@@ -74,7 +106,7 @@ async def receive(connections: Sequence[Connection], view: memoryview, consume: 
 
     arrivals = _Arrivals(view, consume)
     streams = (_Stream(connection.socket, select.POLLIN, read, arrivals.add) for connection in connections)
-    await together(map(_Stream.move, streams, _dealt(len(view), len(connections))))
+    await together(map(_Stream.move, streams, _round_robin(len(view), len(connections))))
 
 
 async def together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -84,12 +116,12 @@ async def together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         try:
-            await _outlast([task for task in tasks if task.cancel()])
+            await _wait_uncancelled([task for task in tasks if task.cancel()])
         finally:
             tasks.clear()  # or an error's traceback would be a cycle, which kept the buffer until a full collection
 
 
-async def _outlast(futures: Collection["asyncio.Future[Any]"]) -> None:
+async def _wait_uncancelled(futures: Collection["asyncio.Future[Any]"]) -> None:
     """Wait for them to end, and be cancelled only then."""
     is_cancelled = False
     while not all(future.done() for future in futures):
@@ -101,7 +133,7 @@ async def _outlast(futures: Collection["asyncio.Future[Any]"]) -> None:
         raise asyncio.CancelledError
 
 
-def _dealt(size: int, count: int) -> list[list[range]]:
+def _round_robin(size: int, count: int) -> list[list[range]]:
     parts = [range(start, min(start + PART, size)) for start in range(0, size, PART)]
     return [parts[first::count] for first in range(count)]
 
@@ -167,7 +199,7 @@ class _Stream:
         left, loop = deque(parts), asyncio.get_running_loop()
         if self._socket.fileno() < 0:
             raise ConnectionAbortedError("the connection was closed")
-        # While this is open, closing the socket does not free its number for another file, under a thread's hands.
+        # While this is open, closing the socket does not free its number for another file, while a thread uses it.
         with self._socket.makefile("rb", buffering=0):
             while left:
                 await self._ready(loop)
@@ -176,7 +208,7 @@ class _Stream:
                     problem = await asyncio.shield(turn)
                 except asyncio.CancelledError:
                     self._is_stopped = True
-                    await _outlast([turn])
+                    await _wait_uncancelled([turn])
                     raise
                 if problem:
                     raise OSError(problem, os.strerror(problem))

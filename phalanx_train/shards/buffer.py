@@ -1,4 +1,4 @@
-"""Memory that an agent owns and lends to its workers by descriptor.
+"""Memory for shards, which an agent owns and shares with its workers by descriptor.
 
 Touching or freeing a GiB takes longer than the event loop may wait, and a thread alone is no cure. `mmap.mmap` and
 `mmap.madvise` hold the GIL, so pages are handled through libc. The kernel holds a lock on the process's mappings
@@ -30,7 +30,7 @@ _unfreed: dict[int, int] = {}  # by serial: the bytes that the freeing thread ha
 
 
 class _Mapping(mmap.mmap):
-    """Every view refers to it, so it is here, and not in `Buffer`, that the last reference is lost."""
+    """A buffer's mapping. Every view refers to it, so it is freed when this, and not `Buffer`, is collected."""
 
     serial: int
     address: int
@@ -49,7 +49,7 @@ class _Mapping(mmap.mmap):
         return os.fstat(self.fd).st_blocks * 512
 
     def free(self) -> None:
-        """What the file holds is left alone, since a worker may still be reading it."""
+        """Unmap it. The file's contents are left alone, since a worker may still be reading them."""
         with contextlib.suppress(OSError):  # as for locked memory, which `close` unmaps all the same
             for start in range(0, len(self), _PIECE):
                 linux.madvise(self.address + start, min(_PIECE, len(self) - start), mmap.MADV_DONTNEED)
@@ -84,10 +84,10 @@ def unfreed() -> int:
 
 
 class Buffer:
-    """A memfd, so that the size of /dev/shm does not matter. It is freed once it and all views of it have gone."""
+    """One shard's memory, freed once it and its views have gone. It is a memfd, so /dev/shm's size does not matter."""
 
     def __init__(self, size: int, touched: bool = False) -> None:
-        """It takes no time unless it is to be `touched`, which is work for a thread."""
+        """It is made at once, unless its pages are to be `touched`; do that in a thread."""
         self.serial = next(_serials)
         self.size = size
         self.fd = linux.memfd_create("phalanx-shard")
@@ -106,19 +106,21 @@ class Buffer:
 
     @property
     def resident(self) -> int:
+        """The bytes of RAM that it takes now."""
         return self._mapping.resident()
 
     def shrunk(self, size: int) -> "Buffer":
-        """Its file keeps the old size until `trim`."""
+        """Make this buffer smaller, and return it. Its file keeps the old size until `trim`."""
         self.size, self.view = size, self.view[:size]
         return self
 
     async def trim(self) -> None:
-        """Cut the file to the buffer's size. A worker that borrows it takes all of the file to be the shard."""
+        """Cut the file to the buffer's size. A worker that maps it takes all of the file to be the shard."""
         if os.fstat(self.fd).st_size > self.size:
             await asyncio.to_thread(self._truncate)
 
     async def checksum(self) -> str:
+        """Its XXH3 in hex, computed in a thread."""
         digest = xxhash.xxh3_64()
         for start in range(0, self.size, _CHECKSUM_CHUNK):
             await asyncio.to_thread(digest.update, self.view[start : start + _CHECKSUM_CHUNK])

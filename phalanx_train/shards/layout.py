@@ -61,6 +61,7 @@ class TensorMetadata(Struct, frozen=True, omit_defaults=True, gc=False):
     def of(
         cls, path: str, tensor: torch.Tensor, group: int | None = None, team: tuple[int, int] | None = None
     ) -> "TensorMetadata":
+        """Describe a tensor. Raises `StateError`, which names `path`, if it cannot be saved."""
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.dtype not in _NAMES:
             kind = "nested" if tensor.is_nested else f"{tensor.layout}, {tensor.dtype}, on {tensor.device}"
             raise StateError(f"State cannot save the tensor {path} ({kind}): safetensors has no form for it")
@@ -83,23 +84,29 @@ class TensorMetadata(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def torch_dtype(self) -> torch.dtype:
+        """Its dtype as torch has it; `dtype` is safetensors' name."""
         return _DTYPES[self.dtype]
 
     @property
     def nbytes(self) -> int:
+        """The size of the whole tensor."""
         return math.prod(self.shape) * self.torch_dtype.itemsize
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
+        """An uninitialized tensor with this shape, dtype and order in memory."""
         order = self.order or tuple(range(len(self.shape)))
         return torch.empty_permuted(self.shape, order, dtype=self.torch_dtype, device=device)
 
 
 class ChunkMetadata(Struct, frozen=True, gc=False):
+    """A piece of a tensor: a block, by its offset and shape. `a & b` is the overlap of two, or None."""
+
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
     @classmethod
     def of(cls, whole: TensorMetadata, rows: range | None = None) -> "ChunkMetadata":
+        """All of a tensor, or some of its rows."""
         if rows is None:
             return cls((0,) * len(whole.shape), whole.shape)
         return cls((rows.start,) + (0,) * len(whole.shape[1:]), (len(rows), *whole.shape[1:]))
@@ -113,6 +120,7 @@ class ChunkMetadata(Struct, frozen=True, gc=False):
 
     @property
     def end(self) -> tuple[int, ...]:
+        """The index just past it, in each dimension."""
         return tuple(start + size for start, size in zip(self.offset, self.shape, strict=True))
 
     def __and__(self, other: "ChunkMetadata") -> "ChunkMetadata | None":
@@ -123,11 +131,13 @@ class ChunkMetadata(Struct, frozen=True, gc=False):
         return ChunkMetadata(offset, shape) if all(size > 0 for size in shape) else None
 
     def relative_to(self, outer: "ChunkMetadata") -> "ChunkMetadata":
+        """The same block, with its offset counted from `outer`'s."""
         return ChunkMetadata(
             tuple(start - origin for start, origin in zip(self.offset, outer.offset, strict=True)), self.shape
         )
 
     def within(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This block of `tensor`, as a view."""
         if tensor.shape == self.shape:
             return tensor
         return tensor[tuple(map(slice, self.offset, self.end))]
@@ -183,6 +193,7 @@ class ShardLayout:
 
     @classmethod
     def read(cls, shard: memoryview) -> "ShardLayout":
+        """The layout of a whole shard. Raises `StateError` if its header or its size is wrong."""
         layout = cls.describe(shard)
         if layout.size != len(shard):
             raise StateError(f"the shard has {len(shard)} bytes, and its header describes {layout.size}")
@@ -191,7 +202,7 @@ class ShardLayout:
     @classmethod
     @uncollected()
     def describe(cls, shard: memoryview) -> "ShardLayout":
-        """From the header alone."""
+        """The layout, from the header alone. Raises `StateError` if that is not valid."""
         try:
             (length,) = _LENGTH.unpack_from(shard)
             if length > min(MAX_HEADER_BYTES, len(shard) - _LENGTH.size):
@@ -231,6 +242,7 @@ class ShardLayout:
         shard[self._spans[_TREE]] = _LENGTH.pack(len(tree)) + tree.ljust(self.tree_room, b"\0")
 
     def tree(self, shard: memoryview) -> memoryview:
+        """The shard's encoded non-tensor state."""
         room = shard[self._spans[_TREE]]
         return room[_LENGTH.size :][: _LENGTH.unpack_from(room)[0]]
 
@@ -256,18 +268,18 @@ def view_as(memory: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) ->
     return memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def deal(tensors: Mapping[str, TensorMetadata], hands: int) -> list[dict[str, ChunkMetadata]]:
-    """Split tensors that `hands` ranks all have into even shares of whole rows, widest elements first."""
-    shares: list[dict[str, ChunkMetadata]] = [{} for _ in range(hands)]
+def deal(tensors: Mapping[str, TensorMetadata], ranks: int) -> list[dict[str, ChunkMetadata]]:
+    """Split tensors that `ranks` ranks all have into even shares of whole rows, widest elements first."""
+    shares: list[dict[str, ChunkMetadata]] = [{} for _ in range(ranks)]
     total, before = sum(whole.nbytes for whole in tensors.values()), 0
     for path in sorted(tensors, key=lambda path: (-tensors[path].torch_dtype.itemsize, path)):
         whole = tensors[path]
         row_bytes, row = whole.nbytes // whole.shape[0], 0
         while row < whole.shape[0]:
-            hand = (before + row * row_bytes) * hands // total  # a row goes to the share in which it starts
-            share_end = -(-(hand + 1) * total // hands)
+            rank = (before + row * row_bytes) * ranks // total  # a row goes to the share in which it starts
+            share_end = -(-(rank + 1) * total // ranks)
             stop = min(whole.shape[0], -(-(share_end - before) // row_bytes))
-            shares[hand][path] = ChunkMetadata.of(whole, range(row, stop))
+            shares[rank][path] = ChunkMetadata.of(whole, range(row, stop))
             row = stop
         before += whole.nbytes
     return shares

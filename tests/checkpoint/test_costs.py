@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from phalanx_train.checkpoint import memory, pacer
-from phalanx_train.checkpoint.vault import Vault
+from phalanx_train.checkpoint.vault import Vault, memory_room
+from phalanx_train.net import streams
 from phalanx_train.protocol.records import Checkpoint
 from phalanx_train.protocol.sealing import Retention
 from phalanx_train.shards.buffer import Buffer
@@ -26,21 +26,21 @@ async def test_replication_is_spread_over_a_quarter_of_the_time_between_snapshot
             await paced.sent(size // 10)
         return now[0] - began
 
-    monkeypatch.setattr(pacer, "time", type("Time", (), {"monotonic": lambda: now[0]}))
-    paced = pacer.Pacer(Clock(), lambda: now[0] > 5000)
-    assert [await seconds_to_send(after) for after in (0, 8, 600)] == pytest.approx([0, 2, pacer.MAX_SECONDS])
-    assert await seconds_to_send(8, pacer.BURST_BYTES) == 0
+    monkeypatch.setattr(streams, "time", type("Time", (), {"monotonic": lambda: now[0]}))
+    paced = streams.Pacer(Clock(), lambda: now[0] > 5000)
+    assert [await seconds_to_send(after) for after in (0, 8, 600)] == pytest.approx([0, 2, streams.MAX_PACED_SECONDS])
+    assert await seconds_to_send(8, streams.BURST_BYTES) == 0
     assert await seconds_to_send(6000) == 0
 
 
 def test_a_control_groups_limit_bounds_the_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_ROOT", tmp_path)
-    assert memory.room(0) > 700
+    monkeypatch.setattr("phalanx_train.checkpoint.vault._CGROUPS", tmp_path)
+    assert memory_room(0) > 700
     (tmp_path / "memory").mkdir()
     for folder, limit in ((tmp_path, "memory.max"), (tmp_path / "memory", "memory.limit_in_bytes")):
         (folder / limit).write_text("1000\n")
         (folder / "memory.stat").write_text("anon 300\ntotal_rss 300\nfile 500\n")
-    assert memory.room(0) == 700
+    assert memory_room(0) == 700
 
 
 def test_a_buffer_that_the_cold_tier_reads_is_not_written_again():

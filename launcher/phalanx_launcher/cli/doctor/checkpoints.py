@@ -9,10 +9,9 @@ import psutil
 from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Finding, Reports, require
 from phalanx_launcher.cli.doctor.redaction import url_password
 from phalanx_launcher.util.text import some
-from phalanx_train.checkpoint import memory
 from phalanx_train.checkpoint.cold.backend import Folder, StorageBackend
 from phalanx_train.checkpoint.cold.store import ColdStore, open_cold_dir
-from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
+from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, memory_room
 from phalanx_train.shards.buffer import Buffer
 
 _LITTLE = 1 << 30
@@ -24,7 +23,7 @@ def check_memory(replicas: int, state_bytes: int | None) -> Reports:
         "memory", "making a buffer of the vault", "let this container call memfd_create, and lift `ulimit -f`"
     )
     Buffer(1 << 20, touched=True)
-    room, copies = max(memory.room(0), 0), SLOTS_PER_RANK * replicas
+    room, copies = max(memory_room(0), 0), SLOTS_PER_RANK * replicas
     limited = " under its cgroup's limit" if room < 0.9 * psutil.virtual_memory().available else ""
     detail = (
         f"the vault has room for {room / 2**30:,.1f} GiB{limited}: {SLOTS_PER_RANK} checkpoints with --replicas "
