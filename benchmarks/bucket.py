@@ -19,7 +19,7 @@ import obstore.store
 import xxhash
 
 from benchmarks.common import spread, verdict
-from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.checkpoint.cold.backend import open_backend
 from phalanx_train.shards.buffer import Buffer
 from tests.harness.s3 import MinIO, inherited_settings
 
@@ -41,12 +41,12 @@ def fill(shard: memoryview) -> None:
 
 
 def our_write(url: str, shard: memoryview) -> Transfer:
-    place = open_place(url)
+    place = open_backend(url)
     return lambda: place.write("folder", "shard", shard)
 
 
 def our_read(url: str, shard: memoryview) -> Transfer:
-    place = open_place(url)
+    place = open_backend(url)
     return lambda: place.read("folder", "shard", shard)
 
 

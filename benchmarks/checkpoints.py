@@ -140,7 +140,7 @@ def fetch() -> tuple[float, int]:
 async def fetch_alone(size: int) -> float:
     """The seconds of the same fetch with no job around it, from the first connection to the tested checksum."""
     ours, theirs, step, listener = Vault(), Vault(), Checkpoint(1, 1), listen("127.0.0.1", 0)
-    ours.primed, theirs.primed = [Buffer(size, touched=True)], [Buffer(size, touched=True)]
+    ours.prefaulted, theirs.prefaulted = [Buffer(size, touched=True)], [Buffer(size, touched=True)]
     slot = theirs.reserve(1, 0, step, size)
     theirs.fill(1, slot, await slot.buffer.checksum())
     tasks, service = Tasks(print), VaultService(theirs, Notifier())

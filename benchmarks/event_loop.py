@@ -57,7 +57,7 @@ async def _vaults() -> list[bool]:
 
     async def prime(size: int) -> None:
         for _ in range(SHARDS):
-            ours.primed.append(await in_background(Buffer, size, True))
+            ours.prefaulted.append(await in_background(Buffer, size, True))
 
     errors: list[BaseException] = []
     tasks, listener, service = Tasks(errors.append), listen("127.0.0.1", 0), VaultService(theirs, Notifier())

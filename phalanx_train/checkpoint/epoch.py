@@ -19,7 +19,7 @@ from phalanx_train.checkpoint.fetch import (
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Finish, Vote
 from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, FromVaults, RestoreCache, RestoreSource
 from phalanx_train.checkpoint.sealer import Sealer
-from phalanx_train.checkpoint.transfer import ShardClient, allowance, verified
+from phalanx_train.checkpoint.transfer import ShardClient, transfer_timeout, verified
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK, Slot, Vault, memory_room
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
@@ -68,7 +68,7 @@ class EpochCheckpointer:
         self._stored: dict[Checkpoint, dict[int, str]] = {}
         self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
         self._began = START, 0.0  # the latest snapshot, and this process's CPU time when it came
-        self._weighed = 0
+        self._largest_shard = 0
         self._final: dict[int, Slot] = {}  # by rank: written, and to be sealed only if the workers succeed
         self._reserved: set[int] = set()  # the ranks that are writing a snapshot
         self._copying: set[Slot] = set()
@@ -77,30 +77,30 @@ class EpochCheckpointer:
         self._no_waiting = START, 0.0  # for as long as this is the newest seal, and until this time
         self._restore_cache: RestoreCache | None = None
         self._closed = self._awaited = self._ending = False
-        self.stocked = self._settled_on_origin = job.restore == START and not cold_writer
+        self.has_shards = self._has_source = job.restore == START and not cold_writer
         self.chosen: str | None = None  # the cold checkpoint that the epoch restores; "" for none
         self.sealer = None
         if self._index == 0:
             self.sealer = Sealer(view, store, vault, job, self._tasks, lambda: bool(cold_writer and cold_writer.is_due))
-        if not self.stocked:
-            self._tasks.spawn(self._stock())
+        if not self.has_shards:
+            self._tasks.spawn(self._restore())
 
     async def restore_cache(self) -> RestoreCache | None:
         """The shards of the checkpoint to restore, once that is chosen; None at the start."""
-        await self._view.notifier.until(lambda: self._settled_on_origin or self._is_over())
+        await self._view.notifier.until(lambda: self._has_source or self._is_over())
         self._vault.check(self._job.epoch)
         return self._restore_cache
 
-    def weigh(self, size: int) -> None:
+    def check_room(self, size: int) -> None:
         """Raise `StateError` if shards of this size would run the node out of memory."""
-        if size > self._weighed:
+        if size > self._largest_shard:
             shards = len(self._ranks) + len(replicated_ranks(self._job, self._view.me))
             if (need := SLOTS_PER_RANK * shards * size) > (room := memory_room(self._vault.resident)):
                 raise StateError(
                     f"the state does not fit this node's memory: {SLOTS_PER_RANK} checkpoints of {shards} shards of "
                     f"{size >> 20} MiB take {need >> 20} MiB, and there is room for {max(room, 0) >> 20} MiB"
                 )
-            self._weighed = size
+            self._largest_shard = size
 
     async def drain(self, steps: Sequence[int]) -> str:
         """The node's workers have succeeded, at these steps. Returns why the cold tier cannot have the last step.
@@ -163,7 +163,7 @@ class EpochCheckpointer:
         self._vault.check(self._job.epoch)
         if self._closed:
             return None
-        self.weigh(size)
+        self.check_room(size)
         self._last_step[rank] = step
         self._reserved.add(rank)
         return self._vault.reserve(self._job.epoch, rank, Checkpoint(self._job.epoch, step), size)
@@ -232,7 +232,7 @@ class EpochCheckpointer:
         A rank that has finished, or idles, never takes the snapshot, and training must not wait for it for ever.
         """
         notifier, job = self._view.notifier, self._job
-        timeout = allowance(self._weighed * len(self._ranks), 2 * job.spec.lease_ttl)
+        timeout = transfer_timeout(self._largest_shard * len(self._ranks), 2 * job.spec.lease_ttl)
         waits = self._no_waiting[0] != self._vault.keep.sealed or time.monotonic() >= self._no_waiting[1]
         if await notifier.until(is_settled, timeout if waits else 0):
             return
@@ -272,19 +272,19 @@ class EpochCheckpointer:
         else:
             self._reporter.fail(error)
 
-    async def _stock(self) -> None:
-        notifier, origin = self._view.notifier, await self._find_origin()
+    async def _restore(self) -> None:
+        notifier, source = self._view.notifier, await self._find_source()
         self._restore_cache = (
-            RestoreCache(origin, self._tasks, notifier, lambda: self._closed or self._is_over()) if origin else None
+            RestoreCache(source, self._tasks, notifier, lambda: self._closed or self._is_over()) if source else None
         )
-        self._settled_on_origin = True
+        self._has_source = True
         notifier.ring()
         if self._restore_cache and self._job.restore != START:
-            await get_shards(self._vault, notifier, self._job, self._view.me, self._restore_cache.lend)
-        self.stocked = True
+            await get_shards(self._vault, notifier, self._job, self._view.me, self._restore_cache.get)
+        self.has_shards = True
         notifier.ring()
 
-    async def _find_origin(self) -> RestoreSource | None:
+    async def _find_source(self) -> RestoreSource | None:
         job, first = self._job, self._job.members[0]
         if job.restore != START or not self._cold_writer:
             return FromVaults(self._vault, self._shard_client, job, self._view.me)
@@ -294,7 +294,7 @@ class EpochCheckpointer:
             self.chosen = await reader.choose(cold_store)
             self._view.notifier.ring()
         else:
-            self.chosen = await self._retry(first, lambda: self._shard_client.ask_origin(first, job.epoch))
+            self.chosen = await self._retry(first, lambda: self._shard_client.ask_restore_source(first, job.epoch))
         return FromColdTier(job, await reader.open(cold_store, self.chosen)) if self.chosen else None
 
     async def _copy(self, slot: Slot) -> str:
@@ -316,7 +316,7 @@ class EpochCheckpointer:
             request = Acknowledge(
                 slot.checkpoint,
                 self._stored.pop(slot.checkpoint),
-                self._weighed,
+                self._largest_shard,
                 bool(cold_writer and cold_writer.busy),
             )
             keep = await self._retry(sealer, lambda: self._shard_client.acknowledge(sealer, request))

@@ -14,7 +14,7 @@ import torch
 
 from phalanx_train.checkpoint.cold.store import ColdCheckpoint
 from phalanx_train.errors import StateError, UsageError
-from phalanx_train.shards.gather import ChunkRequest, SavedTensor, Shard, dispute, gather, same
+from phalanx_train.shards.gather import ChunkRequest, SavedTensor, Shard, find_mismatch, gather, same
 from phalanx_train.shards.kinds import TENSOR_KINDS, Parts
 from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata, arrange, view_as
 
@@ -25,16 +25,16 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 class Exporter:
     """Joins one module's tensors from the shards of some ranks."""
 
-    def __init__(self, volume: ColdCheckpoint, ranks: Sequence[int], name: str | None) -> None:
+    def __init__(self, checkpoint: ColdCheckpoint, ranks: Sequence[int], name: str | None) -> None:
         """`name` is the module's in `State`, and may be left out if there is only one."""
-        self._volume = volume
+        self._checkpoint = checkpoint
         self._latest: dict[int, Shard] = {}
         self.layout = functools.cache(self._layout)
         about = self.shard(ranks[0]).own["modules"]
         modules = list(about)
         if (name := name or (modules[0] if len(modules) == 1 else None)) not in modules:
             raise UsageError(
-                f"--module must name one of the modules in {volume}: {', '.join(modules) or 'it has none'}"
+                f"--module must name one of the modules in {checkpoint}: {', '.join(modules) or 'it has none'}"
             )
         self._name = str(name)
         self._config: str | None = about[name]["config"]
@@ -42,14 +42,14 @@ class Exporter:
         for rank in ranks:
             layout = self.layout(rank)
             paths = frozenset(path for path in layout.tensors if path.startswith(f"{name}/"))
-            stages[rank * layout.grid.pp // len(volume.manifest.shards), paths].append(rank)
+            stages[rank * layout.grid.pp // len(checkpoint.manifest.shards), paths].append(rank)
         self._stages = list(stages.values())
 
     def shard(self, rank: int) -> Shard:
         """One rank's shard. The latest is cached, since each step of an export begins with a stage's first."""
         if rank not in self._latest:
             self._latest.clear()  # before the next one takes its memory
-            buffer = self._volume.shard(rank)
+            buffer = self._checkpoint.shard(rank)
             self._latest[rank] = Shard(buffer.fd)
         return self._latest[rank]
 
@@ -97,7 +97,7 @@ class Exporter:
         home = self.shard(ranks[0])
         buffers = {self._plain(home, key) for key in self._about(home)["buffers"]}
         weights = [saved.path for key, saved in keys.items() if key not in buffers]
-        if found := dispute(weights, home, ranks[:0:-1], self, len(ranks)):
+        if found := find_mismatch(weights, home, ranks[:0:-1], self, len(ranks)):
             raise StateError(f"{found[0]} differs between ranks {ranks[0]} and {found[1]}; choose one with --ranks")
         wants: dict[str, ChunkRequest] = {}
         for key, (path, whole) in keys.items():
@@ -126,7 +126,7 @@ class Exporter:
 
     def _layout(self, rank: int) -> ShardLayout:
         try:
-            return ShardLayout.describe(memoryview(self._volume.header(rank)))
+            return ShardLayout.describe(memoryview(self._checkpoint.header(rank)))
         except StateError:
             return self.shard(rank).layout
 

@@ -53,7 +53,7 @@ def inherited_ranks(job: Job, holder: Peer) -> list[int]:
     return [shard for rank in ranks for shard in range(rank, saved, world_size)]
 
 
-def lenders_of(job: Job, me: Peer, rank: int) -> list[Peer]:
+def peers_to_ask(job: Job, me: Peer, rank: int) -> list[Peer]:
     """The peers to ask for a saved rank's shard, with unreachable nodes last.
 
     They are those that had it at Commit, and then the member that inherits it, since a node that has handed over may
@@ -91,7 +91,7 @@ async def get_shards(
 
 async def obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:
     """A good copy of one shard: ours, or else that of the first peer that has one."""
-    async with shard_client.turns[rank]:  # a second fetch would take the first one's slot
+    async with shard_client.fetch_locks[rank]:  # a second fetch would take the first one's slot
         return await _obtain(vault, shard_client, job, me, rank)
 
 
@@ -99,7 +99,7 @@ async def _obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, r
     if slot := await verified(vault, rank, job.restore):
         return slot
     shard = f"rank {rank}'s shard of step {job.restore.step}"
-    peers = lenders_of(job, me, rank)
+    peers = peers_to_ask(job, me, rank)
     # A holder that has died is found by planning again. If that did not help, it is the link that is broken.
     replanned = job.cause is not None and job.cause.fault is Fault.RETRY
     deadline = time.monotonic() + (job.spec.join_timeout if replanned else job.spec.lease_ttl)

@@ -1,5 +1,6 @@
 """Where an epoch's workers get the shards that they restore from: the vaults, or the cold tier."""
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -9,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_delay, wait_chain, wait_fixed
 
 from phalanx_train.checkpoint.cold.store import ColdCheckpoint, ColdStore, DamagedError
-from phalanx_train.checkpoint.fetch import CheckpointError, lenders_of, obtain
+from phalanx_train.checkpoint.fetch import CheckpointError, obtain, peers_to_ask
 from phalanx_train.checkpoint.transfer import ShardClient
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.errors import PhalanxError, StaleEpochError
@@ -60,7 +61,7 @@ class FromVaults:
         job = self._job
         if slot := self._vault.find(rank, job.restore):
             return slot.buffer
-        for peer in lenders_of(job, self._me, rank):
+        for peer in peers_to_ask(job, self._me, rank):
             with contextlib.suppress(OSError):
                 if header := await self._shard_client.fetch_header(peer, job.epoch, rank, job.restore):
                     return header
@@ -72,18 +73,18 @@ class FromColdTier:
 
     has_headers = True
 
-    def __init__(self, job: Job, volume: ColdCheckpoint) -> None:
-        self.step, self.ranks = volume.manifest.step, len(volume.manifest.shards)
-        self._volume = volume
+    def __init__(self, job: Job, checkpoint: ColdCheckpoint) -> None:
+        self.step, self.ranks = checkpoint.manifest.step, len(checkpoint.manifest.shards)
+        self._checkpoint = checkpoint
         self._reader = ColdReader(job)
 
     async def shard(self, rank: int) -> Buffer:
         """Read a shard, and check its checksum."""
-        return await self._reader.read(self._volume.folder, lambda: self._volume.shard(rank))
+        return await self._reader.read(self._checkpoint.folder, lambda: self._checkpoint.shard(rank))
 
     async def header(self, rank: int) -> Buffer:
         """Read a shard's header alone."""
-        header = await self._reader.read(self._volume.folder, lambda: self._volume.header(rank))
+        header = await self._reader.read(self._checkpoint.folder, lambda: self._checkpoint.header(rank))
         return await in_background(_buffer_of, header)
 
 
@@ -106,17 +107,17 @@ class ColdReader(NamedTuple):
     async def choose(self, cold_store: ColdStore) -> str:
         """The folder to restore, or "" for the start. One member chooses for all."""
         warn = functools.partial(log.warning, "%s")
-        if volume := await self.read("", lambda: cold_store.newest(warn, self.job.spoilt)):
-            log.info("resuming from step %d, at %s", volume.manifest.step, volume)
-            return volume.folder
+        if checkpoint := await self.read("", lambda: cold_store.newest(warn, self.job.spoilt)):
+            log.info("resuming from step %d, at %s", checkpoint.manifest.step, checkpoint)
+            return checkpoint.folder
         if self.job.progressed:
-            raise CheckpointError(Fault.CUT_OFF, f"the checkpoint is lost from RAM, and {cold_store.place} has none")
-        log.info("%s has no checkpoint, so the job runs from the start", cold_store.place)
+            raise CheckpointError(Fault.CUT_OFF, f"the checkpoint is lost from RAM, and {cold_store.backend} has none")
+        log.info("%s has no checkpoint, so the job runs from the start", cold_store.backend)
         return ""
 
     def open(self, cold_store: ColdStore, folder: str) -> Awaitable[ColdCheckpoint]:
         """Open the checkpoint in `folder`."""
-        return self.read("", lambda: ColdCheckpoint(cold_store.place, folder))
+        return self.read("", lambda: ColdCheckpoint(cold_store.backend, folder))
 
     async def read(self, folder: str, attempt: Callable[[], T]) -> T:
         """Call `attempt` in a thread, and retry through an outage for up to the join timeout.
@@ -153,20 +154,20 @@ class ColdReader(NamedTuple):
 class RestoreCache:
     """Gives an epoch's workers the shards of its `RestoreSource`, and fetches each once for all of them."""
 
-    def __init__(self, origin: RestoreSource, tasks: Tasks, notifier: Notifier, is_over: Callable[[], bool]) -> None:
-        self.origin = origin
+    def __init__(self, source: RestoreSource, tasks: Tasks, notifier: Notifier, is_over: Callable[[], bool]) -> None:
+        self.source = source
         self._tasks = tasks
         self._notifier = notifier
         self._is_over = is_over
         self._fetches: dict[tuple[int, bool], asyncio.Task[Buffer]] = {}
 
-    async def lend(self, rank: int, header_only: bool = False) -> Buffer:
+    async def get(self, rank: int, header_only: bool = False) -> Buffer:
         """A rank's shard, or its header. A fetch that fails ends the epoch, so this raises `StaleEpochError`."""
-        key = rank, header_only and self.origin.has_headers
+        key = rank, header_only and self.source.has_headers
         if (fetch := self._fetches.get(key)) is None and not self._is_over():
             if len(self._fetches) >= _MAX_HELD:
                 del self._fetches[next(iter(self._fetches))]
-            fetch = self._tasks.spawn(self.origin.header(rank) if key[1] else self.origin.shard(rank))
+            fetch = self._tasks.spawn(self.source.header(rank) if key[1] else self.source.shard(rank))
             fetch.add_done_callback(lambda _: self._notifier.ring())
             self._fetches[key] = fetch
         await self._notifier.until(lambda: self._is_over() or _has_result(fetch))

@@ -75,7 +75,7 @@ class CheckpointService:
         peers.route(Abandon, fenced(self._acknowledge))
         peers.route(Vote, fenced(self._vote))
         peers.route(Finish, fenced(self._finish))
-        peers.route(AskRestoreSource, fenced(self._tell_origin))
+        peers.route(AskRestoreSource, fenced(self._tell_source))
 
     def enter(self, job: Job, on_settled: Callable[[float], None]) -> EpochCheckpointer:
         """Start an epoch in which this node has ranks. `on_settled` is `EpochCheckpointer`'s."""
@@ -108,7 +108,7 @@ class CheckpointService:
         checkpoints = await self._reached(request.token, lambda checkpoints: checkpoints.sealer)
         await connection.send(Finished(await checkpoints.finished(request)))
 
-    async def _tell_origin(self, connection: Connection, request: AskRestoreSource) -> None:
+    async def _tell_source(self, connection: Connection, request: AskRestoreSource) -> None:
         checkpoints = await self._reached(request.token, lambda checkpoints: checkpoints.chosen is not None)
         await connection.send(Chosen(checkpoints.chosen or ""))
 
@@ -135,9 +135,9 @@ class CheckpointService:
                 with contextlib.suppress(StoreUnavailableError):
                     if view.me in job.keepers:
                         await view.notifier.unless(lambda: self._vault.over >= job.epoch, self._catch_up(job))  # noqa: B023
-                    elif (self._vault.nbytes or not self._vault.primed) and (seals := await self._seals()):
+                    elif (self._vault.nbytes or not self._vault.prefaulted) and (seals := await self._seals()):
                         self._vault.drop_before(seals[0].checkpoint)
-                        await self._prime(job, seals[-1].largest)
+                        await self._prefault(job, seals[-1].largest)
             await view.changed(job, job.spec.lease_ttl)
 
     async def _catch_up(self, job: Job) -> None:
@@ -158,13 +158,13 @@ class CheckpointService:
                 if not self._vault.find(rank, job.restore):
                     await obtain(self._vault, shard_client, job, me, rank)
 
-    async def _prime(self, job: Job, size: int) -> None:
+    async def _prefault(self, job: Job, size: int) -> None:
         """Touch the memory for a restore in advance: the kernel gives pages more slowly than the network fills them."""
         vault, count = self._vault, self._view.me.workers * min(job.spec.replicas, len(job.members))
         if size and not vault.nbytes and 2 * count * size < memory_room(0):
-            while len(vault.primed) < count and self._view.job is job:
-                vault.primed.append(await in_background(Buffer, size, True))
-            log.debug("has the memory for %d shards at hand", len(vault.primed))
+            while len(vault.prefaulted) < count and self._view.job is job:
+                vault.prefaulted.append(await in_background(Buffer, size, True))
+            log.debug("has the memory for %d shards at hand", len(vault.prefaulted))
 
     async def _seals(self) -> list[Seal]:
         """The job's seals, oldest first."""

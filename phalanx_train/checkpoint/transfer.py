@@ -67,13 +67,13 @@ class Route(NamedTuple):
     source: str | None = None  # this node's end; None leaves it to the kernel
 
 
-def allowance(size: int, least: float = _TIMEOUT) -> float:
+def transfer_timeout(size: int, least: float = _TIMEOUT) -> float:
     """The seconds that a transfer of `size` bytes may take."""
     return least + size / _SLOWEST_RATE
 
 
 def _time_limit(size: int) -> asyncio.Timeout:
-    return asyncio.timeout(allowance(size))
+    return asyncio.timeout(transfer_timeout(size))
 
 
 def fenced(handler: Handler[M]) -> Handler[M]:
@@ -226,7 +226,7 @@ class ShardClient:
         self._vault = vault
         self._pool = pool
         self._network = network
-        self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by rank
+        self.fetch_locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)  # by rank
 
     async def put(self, peer: Peer, slot: Slot, pace: streams.Pace | None = None) -> None:
         """Copy a shard into a peer's vault."""
@@ -299,7 +299,7 @@ class ShardClient:
         async with self._asking(first, request) as connection:
             return (await _reply(connection, first, Finished)).problem
 
-    async def ask_origin(self, first: Peer, token: int) -> str:
+    async def ask_restore_source(self, first: Peer, token: int) -> str:
         """The cold checkpoint that the first member has chosen to restore; "" for the start."""
         async with self._asking(first, AskRestoreSource(token)) as connection:
             return (await _reply(connection, first, Chosen)).folder

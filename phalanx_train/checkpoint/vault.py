@@ -41,7 +41,7 @@ class Vault:
         self.over = 0  # tokens up to this epoch are stale
         self.epoch = 0
         self.keep = Retention(START, START)
-        self.primed: list[Buffer] = []  # whose pages a spare has touched in advance
+        self.prefaulted: list[Buffer] = []  # whose pages a spare has touched in advance
         self.serving = 0  # how many shards peers are fetching now
         self._slots: defaultdict[int, list[Slot]] = defaultdict(list)
 
@@ -53,7 +53,7 @@ class Vault:
     @property
     def resident(self) -> int:
         """The bytes of RAM that its buffers take now."""
-        buffers = (*self.primed, *(slot.buffer for slot in self._all()))
+        buffers = (*self.prefaulted, *(slot.buffer for slot in self._all()))
         return sum(buffer.resident for buffer in buffers)
 
     def check(self, token: int) -> None:
@@ -135,8 +135,8 @@ class Vault:
         return tuple(Holding(name, {slot.rank: slot.checksum or "" for slot in slots}) for name, slots in held)
 
     def _fresh(self, size: int) -> Buffer:
-        primed = self.primed.pop() if self.primed else None
-        return primed.shrunk(size) if primed and primed.size >= size else Buffer(size)
+        prefaulted = self.prefaulted.pop() if self.prefaulted else None
+        return prefaulted.shrunk(size) if prefaulted and prefaulted.size >= size else Buffer(size)
 
     def _all(self) -> list[Slot]:
         return [slot for slots in self._slots.values() for slot in slots]

@@ -103,7 +103,7 @@ class JobClient:
         try:
             await self._held.aclose()
             if self.link.server:
-                await self.link.server.deserted(linger)
+                await self.link.server.until_no_leases(linger)
         finally:
             await self.link.close()
 

@@ -46,18 +46,18 @@ class Welcome(Struct, tag=True):
     has_cold_tier: bool = False
 
 
-class Borrow(Struct, tag=True):
-    """Asks for a shard of the checkpoint to restore. Answered by `Lent`."""
+class GetShard(Struct, tag=True):
+    """Asks for a shard of the checkpoint to restore. Answered by `ShardReady`."""
 
     rank: Rank
     header_only: bool
 
 
-class Lent(Struct, tag=True):
+class ShardReady(Struct, tag=True):
     """The shard's descriptor comes with this."""
 
 
-class Weigh(Struct, tag=True):
+class CheckRoom(Struct, tag=True):
     """Asks whether the vault has room for shards of this size. Answered by `Granted`, without a buffer."""
 
     size: Size
@@ -129,8 +129,8 @@ class Refused(Struct, tag=True):
     stale: bool = True  # or else it is the state that is at fault
 
 
-_OfSnapshots = Weigh | Reserve | Written | Dropped | Diverged | AwaitDue
-Request = Hello | WatchHello | Borrow | _OfSnapshots | Admit | Passed | Fatal | Failed
+_OfSnapshots = CheckRoom | Reserve | Written | Dropped | Diverged | AwaitDue
+Request = Hello | WatchHello | GetShard | _OfSnapshots | Admit | Passed | Fatal | Failed
 
 
 def socket_address(name: str) -> str:
@@ -143,7 +143,7 @@ class AgentLink:
 
     def __init__(self, name: str, epoch: int) -> None:
         self._epoch = epoch
-        self._replies = msgspec.msgpack.Decoder(Welcome | Lent | Granted | Refused)
+        self._replies = msgspec.msgpack.Decoder(Welcome | ShardReady | Granted | Refused)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)  # whatever default the script has set
         try:

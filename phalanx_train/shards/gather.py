@@ -114,7 +114,7 @@ def gather(wants: Mapping[str, ChunkRequest], home: Shard, others: Collection[in
         raise StateError(f"the checkpoint's shards do not cover {min(filled)}")
 
 
-def dispute(
+def find_mismatch(
     paths: Iterable[str], home: Shard, others: Iterable[int], shards: Shards, ranks: int
 ) -> tuple[str, int] | None:
     """The path of a tensor, and a rank that has other values under it than `home` has; None if all agree.

@@ -268,7 +268,7 @@ def view_as(memory: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) ->
     return memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def deal(tensors: Mapping[str, TensorMetadata], ranks: int) -> list[dict[str, ChunkMetadata]]:
+def split_rows(tensors: Mapping[str, TensorMetadata], ranks: int) -> list[dict[str, ChunkMetadata]]:
     """Split tensors that `ranks` ranks all have into even shares of whole rows, widest elements first."""
     shares: list[dict[str, ChunkMetadata]] = [{} for _ in range(ranks)]
     total, before = sum(whole.nbytes for whole in tensors.values()), 0

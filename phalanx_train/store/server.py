@@ -97,7 +97,7 @@ class EmbeddedServer:
             lambda: _ConnectionRouter(http, self.on_torch_client), sock=listener, backlog=4096
         )
 
-    async def deserted(self, timeout: float | None) -> None:
+    async def until_no_leases(self, timeout: float | None) -> None:
         """Wait until no lease is left, which is when the last agent has gone."""
         await self._changed.until(lambda: not self._leases, timeout)
 

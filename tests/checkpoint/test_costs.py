@@ -55,7 +55,7 @@ def test_a_buffer_that_the_cold_tier_reads_is_not_written_again():
 
 async def test_a_spare_restores_into_the_memory_that_it_has_touched():
     vault = Vault()
-    vault.primed = [small := Buffer(4096, touched=True), large := Buffer(1 << 20, touched=True)]
+    vault.prefaulted = [small := Buffer(4096, touched=True), large := Buffer(1 << 20, touched=True)]
     assert vault.resident == 4096 + (1 << 20)
     first, second = (vault.reserve(1, rank, Checkpoint(1, 1), 9000).buffer for rank in (0, 1))
     await first.trim()

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from phalanx_train import StateError
-from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata, deal
+from phalanx_train.shards.layout import ChunkMetadata, ShardLayout, TensorMetadata, split_rows
 from phalanx_train.shards.tree import flatten, unflatten
 
 keys = st.none() | st.integers() | st.text(max_size=3) | st.tuples(st.integers(0, 1), st.booleans())
@@ -177,11 +177,11 @@ def test_a_state_that_contains_itself_is_refused():
     ),
     st.integers(1, 9),
 )
-def test_shares_cover_each_row_once_and_are_even_to_within_a_row(specs, hands):
+def test_shares_cover_each_row_once_and_are_even_to_within_a_row(specs, ranks):
     tensors = {str(index): TensorMetadata(dtype, tuple(shape)) for index, (dtype, shape) in enumerate(specs)}
     covered = {path: torch.zeros(whole.shape, dtype=whole.torch_dtype) for path, whole in tensors.items()}
     widest_row = max(whole.nbytes // whole.shape[0] for whole in tensors.values())
-    for share in deal(tensors, hands):
+    for share in split_rows(tensors, ranks):
         size = sum(piece.within(covered[path]).add_(1).nbytes for path, piece in share.items())
-        assert size <= sum(whole.nbytes for whole in tensors.values()) / hands + widest_row
+        assert size <= sum(whole.nbytes for whole in tensors.values()) / ranks + widest_row
     assert all((counts == 1).all() for counts in covered.values())

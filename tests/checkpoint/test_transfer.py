@@ -44,7 +44,7 @@ def small_parts(monkeypatch):
 
 @pytest.fixture
 async def pair():
-    """Our vault and its courier, and a peer's vault behind its port."""
+    """Our vault and its client, and a peer's vault behind its port."""
     errors, listener, ours, theirs, notifier = [], listen("127.0.0.1", 0), Vault(), Vault(), Notifier()
     tasks, service, attached = Tasks(errors.append), VaultService(theirs, notifier), []
 
@@ -75,7 +75,7 @@ def store(vault, size=SIZE, rank=0):
 
 
 async def until(condition):
-    """For what rings no bell."""
+    """For a change that notifies nobody."""
     async with asyncio.timeout(PATIENCE):
         while not condition():
             await asyncio.sleep(0.005)
@@ -84,7 +84,7 @@ async def until(condition):
 @pytest.mark.parametrize(("size", "count"), [(1, 1), (PART, 1), (PART + 1, 1), (8 * PART, 2), (SIZE, 4)])
 async def test_a_shard_goes_and_comes_whole_over_as_many_connections_as_its_size_is_worth(pair, size, count):
     sent, held = store(pair.ours, size), store(pair.theirs, size, rank=1)
-    pair.ours.primed.append(Buffer(2 * size))
+    pair.ours.prefaulted.append(Buffer(2 * size))
     await pair.shard_client.put(pair.peer, sent)
     fetched = await pair.shard_client.fetch(pair.peer, 1, 1, STEP)
     assert pair.theirs.find(0, STEP).buffer.view == sent.buffer.view

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cold.test_jobs import FLAGS, restored, shelved
+from tests.cold.test_jobs import FLAGS, restored, wait_for_cold_step
 from tests.harness.s3 import Proxy, Refusal, use
 
 
@@ -43,7 +43,7 @@ def test_three_nodes_save_to_a_real_server_that_throttles_and_resume(make_job, m
         first.sealed(3)
         a.kill()
         assert [node.exit_code() for node in others] == [75, 75]
-        assert len(shelved(proxy.url, 3).manifest.shards) == 3
+        assert len(wait_for_cold_step(proxy.url, 3).manifest.shards) == 3
 
         assert [node.exit_code() for node in second.gang("abc")] == [0, 0, 0] and restored(second) == {3}
-        shelved(proxy.url, 6)
+        wait_for_cold_step(proxy.url, 6)

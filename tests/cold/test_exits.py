@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from phalanx_launcher.cli.main import run_operator
-from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.checkpoint.cold.backend import open_backend
 from phalanx_train.checkpoint.cold.store import ColdStore
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, free_port, tool
@@ -22,8 +22,8 @@ campaign = pytest.mark.campaign
 
 def saved(cold):
     """The step of the newest whole checkpoint."""
-    volume = ColdStore(open_place(str(cold))).newest(lambda _: None)
-    return volume and volume.manifest.step
+    checkpoint = ColdStore(open_backend(str(cold))).newest(lambda _: None)
+    return checkpoint and checkpoint.manifest.step
 
 
 def exit_codes(*nodes):

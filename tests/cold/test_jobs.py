@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.checkpoint.cold.backend import open_backend
 from phalanx_train.checkpoint.cold.store import ColdStore
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, tool
@@ -19,10 +19,10 @@ def verbose(monkeypatch):
     monkeypatch.setenv("LOGLEVEL", "DEBUG")
 
 
-def shelved(cold, step):
+def wait_for_cold_step(cold, step):
     def probe():
-        volume = ColdStore(open_place(str(cold))).newest(lambda _: None)
-        return volume and volume.manifest.step == step and volume
+        checkpoint = ColdStore(open_backend(str(cold))).newest(lambda _: None)
+        return checkpoint and checkpoint.manifest.step == step and checkpoint
 
     return eventually(probe, f"step {step} in the cold tier")
 
@@ -73,11 +73,11 @@ def test_an_s3_outage_does_not_stop_training_and_a_relaunch_resumes_from_s3(make
     holds[2].reached()
     s3.start()
     holds[2].release()
-    shelved(s3.url, 3)
+    wait_for_cold_step(s3.url, 3)
     node.kill()
 
     assert second.start("a").exit_code() == 0 and restored(second) == {3}
-    shelved(s3.url, 6)
+    wait_for_cold_step(s3.url, 6)
 
 
 def test_the_survivor_writes_every_shard_when_the_stores_host_is_lost(job, tmp_path):
@@ -88,7 +88,7 @@ def test_the_survivor_writes_every_shard_when_the_stores_host_is_lost(job, tmp_p
     job.sealed(3)
     a.kill()
     assert b.exit_code() == 75 and b.lines("step 3 is in the cold tier")
-    assert len(shelved(tmp_path / "cold", 3).manifest.shards) == 2
+    assert len(wait_for_cold_step(tmp_path / "cold", 3).manifest.shards) == 2
 
 
 def test_a_signal_and_used_up_restarts_each_leave_the_newest_seal(make_job, tmp_path):

@@ -13,14 +13,14 @@ import pytest
 
 from phalanx_launcher.config.options import parse_options
 from phalanx_train.checkpoint.cold import registry
-from phalanx_train.checkpoint.cold.backend import Folder, open_place
+from phalanx_train.checkpoint.cold.backend import Folder, open_backend
 from phalanx_train.checkpoint.cold.launch import Request, step_of
 from phalanx_train.checkpoint.cold.registry import OwnerStatus
 from phalanx_train.checkpoint.cold.store import ColdStore, DamagedError
 from phalanx_train.checkpoint.cold.takeover import take
 from phalanx_train.errors import PhalanxError, SupersededError, UsageError
 from phalanx_train.util.command import describe, masked
-from tests.cold.writer import SALT, command, end, newest, own, relaunch, shelve
+from tests.cold.writer import SALT, command, end, newest, own, relaunch, save
 from tests.harness.machine import PATIENCE, ROOT
 
 HERE = Path(__file__).parent
@@ -31,7 +31,7 @@ import itertools, os, shutil, signal, sys
 from pathlib import Path
 from phalanx_train.checkpoint.cold.backend import Folder
 from phalanx_train.checkpoint.cold.store import ColdStore
-from tests.cold.writer import command, end, own, shelve
+from tests.cold.writer import command, end, own, save
 root, resume = Path(sys.argv[1]), eval(sys.argv[2])
 command("train.py")
 for moment in itertools.count():
@@ -43,10 +43,10 @@ for moment in itertools.count():
             if event == "c_return" and function.__name__ in changes and next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
         sys.setprofile(die)
-        shelf = own(ColdStore(Folder(root / str(moment))), resume=resume)
-        shelve(shelf, 5)
-        shelve(shelf, 6)
-        end(shelf)
+        cold_store = own(ColdStore(Folder(root / str(moment))), resume=resume)
+        save(cold_store, 5)
+        save(cold_store, 6)
+        end(cold_store)
         os._exit(0)
     if not os.WIFSIGNALED(status := os.wait()[1]):
         sys.exit(os.waitstatus_to_exitcode(status))
@@ -58,7 +58,7 @@ def cold_store(tmp_path):
     """A live launch of `train.py`, with steps 3 and 4."""
     cold_store = own(ColdStore(Folder(tmp_path / "before")))
     for step in (3, 4):
-        shelve(cold_store, step)
+        save(cold_store, step)
     return cold_store
 
 
@@ -67,19 +67,19 @@ def steps(cold_store):
 
 
 def files(cold_store):
-    return {path: path.read_bytes() for path in cold_store.place.root.rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in cold_store.backend.root.rglob("*") if path.is_file()}
 
 
-def usurp(place, **request):
+def usurp(backend, **request):
     """Take the folder, as a launch does that has had no answer from the owner."""
-    cold_store = ColdStore(place)
+    cold_store = ColdStore(backend)
     number = cold_store.registry.owner()[0] + 1
     cold_store.launch = take(cold_store, f"{number:016}", number, Request(**request), [command("train.py")], SALT)
     return cold_store
 
 
 def as_release_0_2_left_it(cold_store):
-    shutil.rmtree(cold_store.place.root / "launches")
+    shutil.rmtree(cold_store.backend.root / "launches")
 
 
 @contextlib.contextmanager
@@ -117,22 +117,22 @@ def test_a_kill_at_any_moment_of_a_takeover_a_write_or_a_prune_leaves_a_folder_t
         found.append(newest(own(after)))
         assert found[-1] == exported
         for step in (8, 9):
-            shelve(after, step)
+            save(after, step)
         assert steps(after) == ([8, 9] if resume and found[-1] == 4 else left)  # 4: killed before it went back
     assert len(found) > 60 and [step for step, _ in itertools.groupby(found)] == resumed
 
 
 class Interrupted:
-    """A place that runs `interruption` just before one of the calls to it."""
+    """A backend that runs `interruption` just before one of the calls to it."""
 
-    def __init__(self, place, moment, interruption):
-        self._place, self._left, self._interruption = place, moment, interruption
+    def __init__(self, backend, moment, interruption):
+        self._backend, self._left, self._interruption = backend, moment, interruption
 
     def __getattr__(self, name):
         self._left -= 1
         if self._left == -1:
             self._interruption()
-        return getattr(self._place, name)
+        return getattr(self._backend, name)
 
 
 @pytest.mark.parametrize("keep", [1, 2])
@@ -140,40 +140,40 @@ def test_a_takeover_at_any_moment_of_the_old_owners_work_keeps_what_it_resumes_f
     tmp_path, keep
 ):
     for moment in itertools.count():
-        place, seen = Folder(tmp_path / str(moment)), {}
-        first = own(ColdStore(place), keep=keep)
-        shelve(first, 4)
+        backend, seen = Folder(tmp_path / str(moment)), {}
+        first = own(ColdStore(backend), keep=keep)
+        save(first, 4)
 
-        def interruption(place=place, seen=seen):
-            seen["new"] = usurp(place, keep=2)
+        def interruption(backend=backend, seen=seen):
+            seen["new"] = usurp(backend, keep=2)
             seen["step"] = newest(seen["new"])
-            seen["folder"] = shelve(seen["new"], seen["step"] + 1)
+            seen["folder"] = save(seen["new"], seen["step"] + 1)
 
-        old, saved = ColdStore(Interrupted(place, moment, interruption)), 4
+        old, saved = ColdStore(Interrupted(backend, moment, interruption)), 4
         old.launch = first.launch
         with contextlib.suppress(SupersededError):
             for step in (7, 10):
-                shelve(old, step)
+                save(old, step)
                 saved = step
         if not seen:
             break
         assert seen["step"] >= saved and seen["step"] in steps(first)
-        assert seen["new"].newest(print).folder == ColdStore(place).newest(print).folder == seen["folder"]
+        assert seen["new"].newest(print).folder == ColdStore(backend).newest(print).folder == seen["folder"]
     assert moment > 40
 
 
 @pytest.mark.parametrize("where", ["folder", "bucket"])
 def test_an_owner_that_was_superseded_can_neither_write_nor_prune(where, tmp_path, request):
-    place = open_place(request.getfixturevalue("s3").url if where == "bucket" else str(tmp_path))
-    old = own(ColdStore(place))
-    folder = shelve(old, 1)
-    new = usurp(place)
-    for attempt in (lambda: shelve(old, 2), lambda: old.finish(folder, 1, 3), lambda: old.discard(folder)):
+    backend = open_backend(request.getfixturevalue("s3").url if where == "bucket" else str(tmp_path))
+    old = own(ColdStore(backend))
+    folder = save(old, 1)
+    new = usurp(backend)
+    for attempt in (lambda: save(old, 2), lambda: old.finish(folder, 1, 3), lambda: old.discard(folder)):
         with pytest.raises(SupersededError, match="has taken over"):
             attempt()
     assert steps(new) == [1] and newest(new) == 1
     for step in (2, 3):
-        shelve(new, step)
+        save(new, step)
     assert steps(relaunch(new)) == [2, 3]
 
 
@@ -203,15 +203,15 @@ def test_an_owner_that_answers_keeps_its_folder(cold_store, elsewhere):
         answering(cold_store, lambda: OwnerStatus.RUNNING),
         pytest.raises(UsageError, match=r"in use by .*`train\.py`"),
     ):
-        own(ColdStore(cold_store.place), resume="latest")
+        own(ColdStore(cold_store.backend), resume="latest")
     assert {path: data for path, data in files(cold_store).items() if "pings" not in path.parts} == before
 
 
 def test_a_silent_owner_keeps_its_folder_only_if_its_process_is_seen_to_run(cold_store, elsewhere):
     with pytest.raises(UsageError, match="in use by"):
-        own(ColdStore(cold_store.place), silence=0)
+        own(ColdStore(cold_store.backend), silence=0)
     elsewhere()
-    assert newest(own(ColdStore(cold_store.place), silence=0)) == 4
+    assert newest(own(ColdStore(cold_store.backend), silence=0)) == 4
 
 
 def test_a_launch_waits_for_the_last_checkpoint_of_a_job_that_is_ending(cold_store, caplog):
@@ -219,12 +219,12 @@ def test_a_launch_waits_for_the_last_checkpoint_of_a_job_that_is_ending(cold_sto
 
     def status():
         if "waiting for the job" in caplog.text and 5 not in steps(cold_store):
-            shelve(cold_store, 5)
+            save(cold_store, 5)
             end(cold_store)
         return OwnerStatus.ENDING
 
     with answering(cold_store, status):
-        assert newest(own(ColdStore(cold_store.place))) == 5
+        assert newest(own(ColdStore(cold_store.backend))) == 5
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,7 @@ def test_a_launch_waits_for_the_last_checkpoint_of_a_job_that_is_ending(cold_sto
 )
 def test_only_the_same_command_resumes_unasked(tmp_path, recorded, launched, resumes):
     cold_store = own(ColdStore(Folder(tmp_path)), *recorded)
-    shelve(cold_store, 1)
+    save(cold_store, 1)
     end(cold_store)
     if not resumes:
         before = files(cold_store)
@@ -263,16 +263,16 @@ def test_a_folder_with_no_checkpoint_takes_any_command(tmp_path):
 
 
 def test_after_a_resume_from_a_step_later_checkpoints_are_kept_and_named_but_not_used(cold_store):
-    shelve(cold_store, 9)
+    save(cold_store, 9)
     cold_store, warnings = relaunch(cold_store, resume=4), []
     assert newest(cold_store, warnings) == 4 and "kept but not used; --cold-resume 9" in warnings[0]
     cold_store = relaunch(cold_store)
     assert newest(cold_store) == 4
-    shelve(cold_store, 5)
-    assert newest(cold_store) == newest(ColdStore(cold_store.place)) == 5
+    save(cold_store, 5)
+    assert newest(cold_store) == newest(ColdStore(cold_store.backend)) == 5
     cold_store = relaunch(cold_store, resume="latest")
     assert newest(cold_store) == 5
-    ours = [shelve(cold_store, step) for step in (9, 10, 11)]
+    ours = [save(cold_store, step) for step in (9, 10, 11)]
     assert steps(cold_store) == [4, 9, 10, 11] and ours[0] not in cold_store.folders()
     assert newest(relaunch(cold_store, resume=9)) == 9
 
@@ -283,7 +283,7 @@ def test_a_step_that_is_missing_or_corrupt_is_not_replaced_by_another(cold_store
     cold_store = relaunch(cold_store, resume=3)
     with pytest.raises(DamagedError, match="no cold checkpoint can be loaded"):
         cold_store.newest(print, spoilt=cold_store.launch.inherited)
-    shutil.rmtree(cold_store.place.root / cold_store.launch.inherited[0])
+    shutil.rmtree(cold_store.backend.root / cold_store.launch.inherited[0])
     with pytest.raises(DamagedError, match="has gone"):
         cold_store.newest(print)
     with pytest.raises(UsageError, match="--cold-resume STEP takes one of steps 4"):
@@ -294,7 +294,7 @@ def test_a_step_that_is_missing_or_corrupt_is_not_replaced_by_another(cold_store
     ("submission", "requeued", "step"), [("71", True, 5), ("71", False, 3), ("72", True, 3), ("", False, 3)]
 )
 def test_a_requeued_job_does_not_go_back_to_its_step_again(cold_store, submission, requeued, step):
-    shelve(cold_store := relaunch(cold_store, resume=3, submission="71"), 5)
+    save(cold_store := relaunch(cold_store, resume=3, submission="71"), 5)
     assert newest(relaunch(cold_store, resume=3, submission=submission, requeued=requeued)) == step
 
 
@@ -325,7 +325,7 @@ def test_flags_that_cannot_work_are_refused(flags, says):
 def test_a_run_keeps_as_many_checkpoints_as_it_was_last_told_to(cold_store, keep):
     cold_store = relaunch(relaunch(cold_store, keep=keep))
     for step in range(5, 10):
-        shelve(cold_store, step)
+        save(cold_store, step)
     assert steps(cold_store) == list(range(10 - keep, 10))
     cold_store.prune(10)  # to make room on a full disk
     assert newest(cold_store) == 9
@@ -333,24 +333,24 @@ def test_a_run_keeps_as_many_checkpoints_as_it_was_last_told_to(cold_store, keep
 
 def test_a_checkpoint_that_was_copied_in_is_never_deleted_and_is_used_only_if_asked_for(cold_store, tmp_path):
     other = ColdStore(Folder(tmp_path / "other"))
-    for folder in (shelve(other, 1), shelve(other, 6)):
-        shutil.copytree(other.place.root / folder, cold_store.place.root / folder)
+    for folder in (save(other, 1), save(other, 6)):
+        shutil.copytree(other.backend.root / folder, cold_store.backend.root / folder)
     cold_store = relaunch(cold_store)
     assert newest(cold_store) == 4
     for step in (7, 8):
-        shelve(cold_store, step)
+        save(cold_store, step)
     assert steps(cold_store) == [1, 6, 7, 8] and newest(relaunch(cold_store, resume=6)) == 6
 
 
 def test_a_folder_of_release_0_2_resumes_under_any_command_and_falls_back_as_before(cold_store):
     as_release_0_2_left_it(cold_store)
-    cold_store = own(ColdStore(cold_store.place), "other.py")
+    cold_store = own(ColdStore(cold_store.backend), "other.py")
     assert newest(cold_store) == 4 and cold_store.newest(print, spoilt=cold_store.folders()[:1]).manifest.step == 3
 
 
 def test_a_job_goes_on_saving_to_a_folder_that_was_emptied_and_still_owns_it(cold_store):
-    shutil.rmtree(cold_store.place.root)
-    shelve(cold_store, 5)
+    shutil.rmtree(cold_store.backend.root)
+    save(cold_store, 5)
     with pytest.raises(UsageError, match="belongs to the run"):
         relaunch(cold_store, "other.py")
     assert newest(relaunch(cold_store)) == 5
@@ -362,7 +362,7 @@ def test_a_job_goes_on_saving_to_a_folder_that_was_emptied_and_still_owns_it(col
 )
 @pytest.mark.parametrize("file", ["000001-claim.json", "000001-launch.json"])
 def test_a_record_that_cannot_be_read_is_named(cold_store, file, text, says):
-    (cold_store.place.root / "launches" / file).write_bytes(text)
+    (cold_store.backend.root / "launches" / file).write_bytes(text)
     with pytest.raises(PhalanxError, match=f"{file} .*{says}"):
         relaunch(cold_store)
 
@@ -374,7 +374,7 @@ def test_the_launch_records_of_format_1_open(tmp_path):
         own(cold_store, "train.py --lr 0.01 --token hunter3")
     assert own(cold_store, "train.py --lr 0.01 --token hunter2").newest(print).manifest.step == 5
     for step in (10, 11):
-        shelve(cold_store, step)
+        save(cold_store, step)
     assert steps(cold_store) == [3, 9, 10, 11]
 
 

@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phalanx_launcher.cli.main import run_operator
-from phalanx_train.checkpoint.cold.backend import Folder, open_place
+from phalanx_train.checkpoint.cold.backend import Folder, open_backend
 from phalanx_train.checkpoint.cold.launch import step_of
 from phalanx_train.checkpoint.cold.store import ColdCheckpoint, ColdStore, DamagedError
 from phalanx_train.errors import PhalanxError, UsageError
-from tests.cold.writer import content, newest, shelve
+from tests.cold.writer import content, newest, save
 from tests.harness.machine import PATIENCE, ROOT
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -30,7 +30,7 @@ import itertools, os, shutil, signal, sys
 from pathlib import Path
 from phalanx_train.checkpoint.cold.backend import Folder
 from phalanx_train.checkpoint.cold.store import ColdStore
-from tests.cold.writer import shelve
+from tests.cold.writer import save
 root = Path(sys.argv[1])
 for moment in itertools.count():
     shutil.copytree(root / "before", root / str(moment))
@@ -40,10 +40,10 @@ for moment in itertools.count():
             changes = ("open", "mkdir", "write", "flush", "fsync", "replace", "link", "unlink", "rmdir")
             if event == "c_return" and function.__name__ in changes and next(calls) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
-        shelf = ColdStore(Folder(root / str(moment)))
-        shelf.launch = shelf.registry.last_launch()
+        cold_store = ColdStore(Folder(root / str(moment)))
+        cold_store.launch = cold_store.registry.last_launch()
         sys.setprofile(die)
-        shelve(shelf, 3)
+        save(cold_store, 3)
         os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):
         break
@@ -54,12 +54,12 @@ for moment in itertools.count():
 def cold_store(tmp_path):
     cold_store = ColdStore(Folder(tmp_path / "before"))
     for step in (1, 2):
-        shelve(cold_store, step)
+        save(cold_store, step)
     return cold_store
 
 
 def manifest_of(cold_store):
-    return cold_store.place.root / cold_store.folders()[0] / "manifest.json"
+    return cold_store.backend.root / cold_store.folders()[0] / "manifest.json"
 
 
 def test_a_kill_at_any_moment_of_a_write_leaves_a_good_checkpoint(cold_store, tmp_path):
@@ -69,25 +69,25 @@ def test_a_kill_at_any_moment_of_a_write_leaves_a_good_checkpoint(cold_store, tm
 
 
 def test_a_bucket_keeps_two_checkpoints_and_one_manifest_wins(s3):
-    cold_store = ColdStore(open_place(s3.url))
-    folders = [shelve(cold_store, step) for step in (1, 2, 3)]
+    cold_store = ColdStore(open_backend(s3.url))
+    folders = [save(cold_store, step) for step in (1, 2, 3)]
     assert newest(cold_store) == 3 and cold_store.folders() == folders[:0:-1]
     assert not cold_store.finish(folders[-1], 3, 3)
-    shelve(cold_store, 4, size=40 << 20, ranks=1)  # in several parts
+    save(cold_store, 4, size=40 << 20, ranks=1)  # in several parts
     assert cold_store.newest(print).shard(0).view == content(4, 0, 40 << 20)
 
 
 def test_pruning_keeps_the_good_checkpoint_and_not_a_newer_damaged_one(cold_store):
     next(manifest_of(cold_store).parent.glob("rank-00001*")).write_bytes(b"cut")
-    shelve(cold_store, 3)
+    save(cold_store, 3)
     assert list(map(step_of, cold_store.folders())) == [3, 1]
 
 
 def test_pruning_leaves_other_files_and_later_steps_alone(cold_store):
     for name in ("notes", "step-1", "step-000000000009-ffffffff"):
-        (cold_store.place.root / name).mkdir()
-    shelve(cold_store, 3)
-    left = sorted(path.name[:17] for path in cold_store.place.root.iterdir())
+        (cold_store.backend.root / name).mkdir()
+    save(cold_store, 3)
+    left = sorted(path.name[:17] for path in cold_store.backend.root.iterdir())
     assert left == ["launches", "notes", "step-000000000002", "step-000000000003", "step-000000000009", "step-1"]
 
 
@@ -134,7 +134,7 @@ def test_any_manifest_gives_a_true_checkpoint_or_a_clear_error(cold_store):
 @pytest.mark.parametrize("location", ["", "ftp://host/x", "s3://", "s3://key:secret@bucket/x"])
 def test_a_location_that_cannot_work_is_refused_without_its_secrets(location):
     with pytest.raises(UsageError) as refusal:
-        open_place(location)
+        open_backend(location)
     assert "secret" not in str(refusal.value)
 
 
@@ -148,7 +148,7 @@ def test_a_checkpoint_of_version_1_exports(tmp_path, capsys):
 
 def test_export_reads_each_shard_of_a_stage_once(tmp_path, monkeypatch):
     ranks, read = [], ColdCheckpoint.shard
-    monkeypatch.setattr(ColdCheckpoint, "shard", lambda volume, rank: ranks.append(rank) or read(volume, rank))
+    monkeypatch.setattr(ColdCheckpoint, "shard", lambda checkpoint, rank: ranks.append(rank) or read(checkpoint, rank))
     kept = ROOT / "tests/cold/version-1"
     assert run_operator(["export", str(kept), str(tmp_path / "w.safetensors"), "--module=sharded"]) == 0
     assert ranks == [0, 1]

@@ -65,8 +65,8 @@ class Node:
 
     @property
     def saved(self):
-        volume = self.cold_store.newest(lambda _: None)
-        return volume and volume.manifest.step
+        checkpoint = self.cold_store.newest(lambda _: None)
+        return checkpoint and checkpoint.manifest.step
 
 
 def last_write(root, before, timeout=0.0):

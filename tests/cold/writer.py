@@ -21,7 +21,7 @@ def command(text):
 
 
 def own(cold_store, *commands, silence=60, **request):
-    """Make `shelf` that of a new launch, whose agent is this process."""
+    """Make `cold_store` that of a new launch, whose agent is this process."""
     launch_id = secrets.token_hex(8)
     number = asyncio.run(await_vacancy(cold_store, launch_id, silence, timeout=60))
     commands = list(map(command, commands or ["train.py"]))
@@ -36,10 +36,10 @@ def end(cold_store):
 
 def relaunch(cold_store, *commands, **request):
     end(cold_store)
-    return own(ColdStore(cold_store.place), *commands, **request)
+    return own(ColdStore(cold_store.backend), *commands, **request)
 
 
-def shelve(cold_store, step, size=5000, ranks=3):
+def save(cold_store, step, size=5000, ranks=3):
     folder = (cold_store if cold_store.launch else own(cold_store)).folder_of(1, step)
     for rank in range(ranks):
         buffer = Buffer(size)
@@ -57,7 +57,7 @@ def content(step, rank, size=5000):
 
 def newest(cold_store, warnings=None):
     """The step that loads, once all of its shards have been checked."""
-    volume = cold_store.newest((warnings if warnings is not None else []).append)
-    step = volume.manifest.step
-    assert [bytes(volume.shard(rank).view) for rank in range(3)] == [content(step, rank) for rank in range(3)]
+    checkpoint = cold_store.newest((warnings if warnings is not None else []).append)
+    step = checkpoint.manifest.step
+    assert [bytes(checkpoint.shard(rank).view) for rank in range(3)] == [content(step, rank) for rank in range(3)]
     return step

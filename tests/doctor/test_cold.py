@@ -2,7 +2,7 @@
 
 import pytest
 
-from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.checkpoint.cold.backend import open_backend
 from tests.harness.s3 import S3, Proxy, Refusal, use
 
 campaign = pytest.mark.campaign
@@ -51,7 +51,7 @@ def test_a_bucket_is_written_to_and_left_empty_even_if_a_write_is_refused(doctor
         env = proxy.env | {"AWS_ACCESS_KEY_ID": "hidden-key"}
         result = doctor("cold", f"--cold-dir={s3.url}", **env)
     assert result.says("cold", "failed", "403", "***", "check the credentials") and "hidden" not in result.printed
-    assert open_place(s3.url).folders() == []
+    assert open_backend(s3.url).folders() == []
 
 
 @campaign
@@ -64,5 +64,5 @@ def test_a_bucket_that_refuses_deletions_names_what_is_left(doctor, s3):
     with Proxy(s3) as proxy:
         proxy.refuse = lambda request: request.method in ("DELETE", "POST") and Refusal(403, "AccessDenied")
         result = doctor("cold", f"--cold-dir={s3.url}", **proxy.env)
-    (left,) = open_place(s3.url).folders()
+    (left,) = open_backend(s3.url).folders()
     assert result.says("cold", "failed", "AccessDenied", left)

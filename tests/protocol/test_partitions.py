@@ -2,7 +2,7 @@
 
 import pytest
 
-from phalanx_train.checkpoint.fetch import lenders_of
+from phalanx_train.checkpoint.fetch import peers_to_ask
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.records import BrokenLink, Fault, Phase, Standing
 from tests.protocol.stage import running
@@ -66,7 +66,7 @@ def test_the_cause_names_the_links_and_the_cut_off_node_is_asked_for_shards_last
     job = stage.job
     assert (job.cause.fault, str(job.cause)) == (Fault.LOSS, "a: the node is unreachable (no link to b, c)")
     assert job.restore.step == 3
-    assert [peer.node for peer in lenders_of(job, stage.agents["c"].peer, 0)] == ["b", "a"]
+    assert [peer.node for peer in peers_to_ask(job, stage.agents["c"].peer, 0)] == ["b", "a"]
 
 
 def test_a_newly_broken_link_is_not_acted_on_but_helps_to_say_who_is_cut_off():

@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from phalanx_train.checkpoint.fetch import holders_of, inherited_ranks, lenders_of
+from phalanx_train.checkpoint.fetch import holders_of, inherited_ranks, peers_to_ask
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol import sealing
@@ -157,7 +157,7 @@ class Shards:
         job = self.job
         if self.vault.find(rank, job.restore):
             return True
-        for peer in lenders_of(job, self._agent.peer, rank):
+        for peer in peers_to_ask(job, self._agent.peer, rank):
             if holder := self._reach(peer):
                 holder.vault.check(job.epoch)
                 if holder.vault.find(rank, job.restore):

@@ -50,7 +50,7 @@ def guarded(tmp_path_factory):
 
 @contextlib.asynccontextmanager
 async def opened(endpoint, conf):
-    """As an agent does it: with a long patience for a store that does not answer."""
+    """As an agent does it: with a long timeout for a store that does not answer."""
     link = StoreLink(Endpoint.parse(endpoint, {name: value for name, value in conf.items() if value}))
     try:
         yield await asyncio.wait_for(link.open(None, PATIENCE, 10 * PATIENCE), PATIENCE / 4)

@@ -368,7 +368,7 @@ class JobRunner:
         await workers.start(next(self._attempts))
         watching = tasks.spawn(watchdog.run())
         recovery.spawned()
-        await self._notifier.until(lambda: checkpoints.stocked)
+        await self._notifier.until(lambda: checkpoints.has_shards)
         self._reporter.ready(shift.epoch)
         if not self._told_of_replicas:
             await self._notifier.until(lambda: shift.present or workers.succeeded)

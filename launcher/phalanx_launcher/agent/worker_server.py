@@ -20,20 +20,20 @@ from phalanx_train.ipc.link import (
     MAX_PACKET_BYTES,
     Admit,
     AwaitDue,
-    Borrow,
+    CheckRoom,
     Diverged,
     Dropped,
     Failed,
     Fatal,
+    GetShard,
     Granted,
     Hello,
-    Lent,
     Passed,
     Refused,
     Request,
     Reserve,
+    ShardReady,
     WatchHello,
-    Weigh,
     Welcome,
     Written,
     socket_address,
@@ -116,7 +116,7 @@ class WorkerServer:
         context.passed(rank, "start")
         restore_cache = await context.checkpoints.restore_cache()
         context.first_step, saved_ranks = (
-            (restore_cache.origin.step, restore_cache.origin.ranks) if restore_cache else (0, 0)
+            (restore_cache.source.step, restore_cache.source.ranks) if restore_cache else (0, 0)
         )
         spec = context.job.spec
         welcome = Welcome(
@@ -136,10 +136,10 @@ class WorkerServer:
         while True:
             try:
                 match await _receive(connection):
-                    case Borrow(saved_rank, header_only) if restore_cache and saved_rank < restore_cache.origin.ranks:
-                        await _lend(connection, restore_cache.lend(saved_rank, header_only))
-                    case Weigh(size):
-                        context.checkpoints.weigh(size)
+                    case GetShard(saved_rank, header_only) if restore_cache and saved_rank < restore_cache.source.ranks:
+                        await _lend(connection, restore_cache.get(saved_rank, header_only))
+                    case CheckRoom(size):
+                        context.checkpoints.check_room(size)
                         _send(connection, Granted(0))
                     case Reserve(step, size):
                         slot = await context.checkpoints.reserve(rank, step, size)
@@ -181,7 +181,7 @@ async def _follow_failed(connection: socket.socket, context: EpochContext, faile
 
 async def _lend(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:
     buffer = await fetching
-    _send(connection, Lent(), [buffer.fd])
+    _send(connection, ShardReady(), [buffer.fd])
 
 
 async def _receive(connection: socket.socket) -> Request:

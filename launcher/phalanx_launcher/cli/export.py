@@ -6,7 +6,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from phalanx_train.checkpoint.cold.backend import open_place
+from phalanx_train.checkpoint.cold.backend import open_backend
 from phalanx_train.checkpoint.cold.launch import step_of
 from phalanx_train.checkpoint.cold.store import MANIFEST, ColdCheckpoint, ColdStore
 from phalanx_train.errors import ExitCode, PhalanxError, UsageError
@@ -57,8 +57,8 @@ def _find(source: str) -> ColdCheckpoint:
     is_copy = "://" not in source and Path(source, MANIFEST).is_file()
     parent, separator, folder = (str(Path(source).resolve()) if is_copy else source.rstrip("/")).rpartition("/")
     if is_copy or step_of(folder) is not None:
-        return ColdCheckpoint(open_place(parent + separator or "."), folder)
-    if volume := ColdStore(open_place(source)).newest(lambda problem: log.warning("%s", problem)):
+        return ColdCheckpoint(open_backend(parent + separator or "."), folder)
+    if volume := ColdStore(open_backend(source)).newest(lambda problem: log.warning("%s", problem)):
         return volume
     raise UsageError(f"{source} has no Phalanx checkpoint")
 

@@ -36,7 +36,7 @@ class StorageBackend(Protocol):
         """Delete a folder, beginning with the file `first`."""
 
 
-def open_place(location: str) -> StorageBackend:
+def open_backend(location: str) -> StorageBackend:
     """The backend for a path, a `file://` URL or a bucket's URL."""
     scheme, separator, rest = location.partition("://")
     if not separator or scheme == "file":

@@ -141,7 +141,7 @@ class Ownership:
 
     async def _enter(self) -> Launch:
         """Claim or verify the folder. Outages are waited out; up to the join timeout, if workers wait for this."""
-        view, place = self._view, self._cold_store.place
+        view, backend = self._view, self._cold_store.backend
         failing_since, pause = 0.0, 0.0
         while True:
             await view.notifier.until(lambda: view.job.phase.active)
@@ -152,7 +152,7 @@ class Ownership:
             except OSError as error:
                 is_full = error.errno in _FULL and self._is_needed()
                 if isinstance(error, PermissionError) or error.errno in _PERMANENT or is_full:
-                    raise UsageError(f"--cold-dir {place} cannot be written to ({error})") from None
+                    raise UsageError(f"--cold-dir {backend} cannot be written to ({error})") from None
                 if not failing_since:
                     failing_since = time.monotonic()
                     log.warning("cannot reach the cold tier (%s); trying again", error)
@@ -197,7 +197,7 @@ class Ownership:
         while not (last := await in_background(self._cold_store.registry.last_launch)) or last.id != self._id:
             if time.monotonic() > deadline:
                 raise UsageError(
-                    f"--cold-dir {self._cold_store.place} is not shared: {self._view.me.node} cannot see "
+                    f"--cold-dir {self._cold_store.backend} is not shared: {self._view.me.node} cannot see "
                     f"there what {witness}. Give a folder on a file system that all nodes mount, or a bucket"
                 )
             await asyncio.sleep(0.2)
@@ -248,7 +248,7 @@ class Ownership:
 
     async def _tell_claim(self, connection: Connection, request: AwaitClaim) -> None:
         await self._view.notifier.until(lambda: self._cold_store.launch)
-        await connection.send(Claimed(str(self._cold_store.place)))
+        await connection.send(Claimed(str(self._cold_store.backend)))
 
     async def _watch(self) -> None:
         """Answer pings. Raises `SupersededError` if another job takes the folder over while this one runs."""

@@ -43,8 +43,8 @@ class OwnerStatus(StrEnum):
 class Registry:
     """Reads and writes the claims, launch records, agent files and pings of one cold folder."""
 
-    def __init__(self, place: StorageBackend) -> None:
-        self._place = place
+    def __init__(self, backend: StorageBackend) -> None:
+        self._backend = backend
 
     def owner(self) -> tuple[int, FolderClaim] | None:
         """The newest claim, and its number."""
@@ -67,21 +67,21 @@ class Registry:
         """Raise `SupersededError` if another job owns the folder. Returns False if no job does."""
         if (owner := self.owner()) and owner[1].id != launch_id:
             raise SupersededError(
-                f"another job, on {owner[1].host}, has taken over {self._place}, so this one can save nothing there"
+                f"another job, on {owner[1].host}, has taken over {self._backend}, so this one can save nothing there"
             )
         return owner is not None
 
     def register(self, launch_id: str) -> None:
         """List this process as an agent of the launch."""
-        self._place.write(_AGENTS, _agent_file(launch_id), memoryview(b"\n"))
+        self._backend.write(_AGENTS, _agent_file(launch_id), memoryview(b"\n"))
 
     def unregister(self, launch_id: str) -> None:
         """Take this process off the launch's agents."""
-        self._place.delete(_AGENTS, _agent_file(launch_id))
+        self._backend.delete(_AGENTS, _agent_file(launch_id))
 
     def status(self, launch_id: str) -> OwnerStatus:
         """Whether a launch's agents are alive, as far as this machine's processes tell."""
-        agents = (match for file in self._place.sizes(_AGENTS) if (match := _AGENT.fullmatch(file)))
+        agents = (match for file in self._backend.sizes(_AGENTS) if (match := _AGENT.fullmatch(file)))
         found = {
             _process_status(int(agent[3]), agent[4]) if agent[2] == _machine() else OwnerStatus.UNKNOWN
             for agent in agents
@@ -93,18 +93,18 @@ class Registry:
 
     def ping(self, name: str) -> None:
         """Ask the owner's agents to say that they are alive. `name` is the caller's own for this ping."""
-        self._place.write(_PINGS, f"{name}.ping", memoryview(b"\n"))
+        self._backend.write(_PINGS, f"{name}.ping", memoryview(b"\n"))
 
     def answer_pings(self, status: OwnerStatus) -> None:
         """Answer every ping that lacks this answer."""
-        files = self._place.sizes(_PINGS)
+        files = self._backend.sizes(_PINGS)
         for name in (file.removesuffix(".ping") for file in files if file.endswith(".ping")):
             if f"{name}.{status}" not in files:
-                self._place.write(_PINGS, f"{name}.{status}", memoryview(b"\n"))
+                self._backend.write(_PINGS, f"{name}.{status}", memoryview(b"\n"))
 
     def answer_to(self, name: str) -> OwnerStatus | None:
         """The owner's answer to a ping; None if there is none yet."""
-        files = self._place.sizes(_PINGS)
+        files = self._backend.sizes(_PINGS)
         return next(
             (status for status in (OwnerStatus.ENDING, OwnerStatus.RUNNING) if f"{name}.{status}" in files), None
         )
@@ -112,29 +112,29 @@ class Registry:
     def withdraw_ping(self, name: str) -> None:
         """Delete a ping and its answers."""
         for suffix in ("ping", OwnerStatus.RUNNING, OwnerStatus.ENDING):
-            self._place.delete(_PINGS, f"{name}.{suffix}")
+            self._backend.delete(_PINGS, f"{name}.{suffix}")
 
     def tidy(self, launch: Launch) -> None:
         """Delete what dead launches have left here. The previous record stays, since `phalanx export` may be at it."""
         records = {
-            file: int(match[1]) for file in self._place.sizes(LAUNCHES) if (match := _RECORD.fullmatch(file))
+            file: int(match[1]) for file in self._backend.sizes(LAUNCHES) if (match := _RECORD.fullmatch(file))
         }.items()
         claims = [file for file, number in records if number < launch.number and file.endswith("claim.json")]
         dead = {self._read(file, FolderClaim).id for file in claims} - {launch.id}
-        for file in self._place.sizes(_AGENTS):
+        for file in self._backend.sizes(_AGENTS):
             if file.partition("-")[0] in dead:
-                self._place.delete(_AGENTS, file)
+                self._backend.delete(_AGENTS, file)
         for file, number in records:
             if number < launch.number - 1:
-                self._place.delete(LAUNCHES, file)
+                self._backend.delete(LAUNCHES, file)
 
     def _create(self, number: int, kind: str, record: Versioned) -> None:
-        self._place.create(
+        self._backend.create(
             LAUNCHES, f"{number:06}-{kind}.json", msgspec.json.format(msgspec.json.encode(record)) + b"\n"
         )
 
     def _newest(self, kind: str, record: type[R]) -> tuple[int, R] | None:
-        sizes = self._place.sizes(LAUNCHES)
+        sizes = self._backend.sizes(LAUNCHES)
         files = [(int(match[1]), file) for file in sizes if (match := _RECORD.fullmatch(file)) and match[2] == kind]
         if not files:
             return None
@@ -142,16 +142,16 @@ class Registry:
         return number, self._read(file, record, sizes[file])
 
     def _read(self, file: str, record: type[R], size: int | None = None) -> R:
-        path = f"{self._place}/{LAUNCHES}/{file}"
-        text = bytearray(min(size or self._place.sizes(LAUNCHES).get(file, 0), _MAX_RECORD_BYTES))
-        self._place.read(LAUNCHES, file, memoryview(text))
+        path = f"{self._backend}/{LAUNCHES}/{file}"
+        text = bytearray(min(size or self._backend.sizes(LAUNCHES).get(file, 0), _MAX_RECORD_BYTES))
+        self._backend.read(LAUNCHES, file, memoryview(text))
         try:
             if (found := msgspec.json.decode(text, type=Versioned).phalanx_format) > FORMAT:
                 raise PhalanxError(f"{path} has format {found}, and this Phalanx reads up to {FORMAT}; upgrade it")
             return msgspec.json.decode(text, type=record)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise PhalanxError(
-                f"{path} is damaged ({error}). When no job uses the folder, delete {self._place}/{LAUNCHES}, and "
+                f"{path} is damaged ({error}). When no job uses the folder, delete {self._backend}/{LAUNCHES}, and "
                 "name the checkpoint to go on from with --cold-resume STEP"
             ) from None
 

@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
-from phalanx_train.checkpoint.cold.backend import Folder, StorageBackend, open_place
+from phalanx_train.checkpoint.cold.backend import Folder, StorageBackend, open_backend
 from phalanx_train.checkpoint.cold.launch import Launch, Listing, folder_name, history, prefix_of, step_of
 from phalanx_train.checkpoint.cold.registry import Registry
 from phalanx_train.errors import PhalanxError, UsageError
@@ -46,11 +46,13 @@ class Manifest(_Version, frozen=True):
 
 def open_cold_dir(location: str) -> StorageBackend:
     """The backend for `--cold-dir`. Refuses the folder of a single checkpoint."""
-    place = open_place(location)
-    is_copy = isinstance(place, Folder) and any(place.root.glob("rank-*.safetensors"))
-    if is_copy or step_of(str(place).rpartition("/")[2]) is not None:
-        raise UsageError(f"--cold-dir {place} is one checkpoint; give a folder that holds it, under its step-... name")
-    return place
+    backend = open_backend(location)
+    is_copy = isinstance(backend, Folder) and any(backend.root.glob("rank-*.safetensors"))
+    if is_copy or step_of(str(backend).rpartition("/")[2]) is not None:
+        raise UsageError(
+            f"--cold-dir {backend} is one checkpoint; give a folder that holds it, under its step-... name"
+        )
+    return backend
 
 
 def _file_name(rank: int, checksum: str) -> str:
@@ -60,10 +62,10 @@ def _file_name(rank: int, checksum: str) -> str:
 class ColdCheckpoint:
     """One checkpoint that has a manifest, and every file that it lists."""
 
-    def __init__(self, place: StorageBackend, folder: str) -> None:
+    def __init__(self, backend: StorageBackend, folder: str) -> None:
         self.folder = folder
-        self._place = place
-        sizes = place.sizes(folder)
+        self._backend = backend
+        sizes = backend.sizes(folder)
         self.manifest = self._read_manifest(sizes.get(MANIFEST))
         if step_of(folder) not in (None, self.manifest.step):
             raise DamagedError(f"{self}/{MANIFEST} is that of step {self.manifest.step}")
@@ -73,13 +75,13 @@ class ColdCheckpoint:
                 raise DamagedError(f"{self}/{self._file(rank)} {problem}")
 
     def __str__(self) -> str:
-        return f"{self._place}/{self.folder}"
+        return f"{self._backend}/{self.folder}"
 
     def shard(self, rank: int) -> Buffer:
         """Read one rank's shard. Raises `DamagedError` if it does not match its checksum."""
         entry = self.manifest.shards[rank]
         buffer = Buffer(entry.size)
-        self._place.read(self.folder, self._file(rank), buffer.view)
+        self._backend.read(self.folder, self._file(rank), buffer.view)
         digest = xxhash.xxh3_64()
         digest.update(buffer.view)  # in xxhash 3, only this call releases the GIL
         if digest.hexdigest() != entry.xxh3:
@@ -96,7 +98,7 @@ class ColdCheckpoint:
 
     def _beginning(self, file: str, size: int) -> bytes:
         data = bytearray(size)
-        self._place.read(self.folder, file, memoryview(data))
+        self._backend.read(self.folder, file, memoryview(data))
         return bytes(data)
 
     def _read_manifest(self, size: int | None) -> Manifest:
@@ -127,9 +129,9 @@ class ColdStore:
     job has taken the folder over, which is final.
     """
 
-    def __init__(self, place: StorageBackend) -> None:
-        self.place = place
-        self.registry = Registry(place)
+    def __init__(self, backend: StorageBackend) -> None:
+        self.backend = backend
+        self.registry = Registry(backend)
         self.launch: Launch | None = None  # this job's, once it owns the folder
 
     def folder_of(self, epoch: int, step: int) -> str:
@@ -145,7 +147,7 @@ class ColdStore:
 
     def folders(self) -> list[str]:
         """The checkpoints' folders, newest first. Folders of other names are not ours, and are never touched."""
-        ours = [(step, folder) for folder in self.place.folders() if (step := step_of(folder)) is not None]
+        ours = [(step, folder) for folder in self.backend.folders() if (step := step_of(folder)) is not None]
         return [folder for _, folder in sorted(ours, reverse=True)]
 
     def newest(self, warn: Callable[[str], None], spoilt: Collection[str] = ()) -> ColdCheckpoint | None:
@@ -162,50 +164,50 @@ class ColdStore:
         for folder in folders:
             try:
                 if folder in spoilt:
-                    raise DamagedError(f"{self.place}/{folder} is corrupt")
+                    raise DamagedError(f"{self.backend}/{folder} is corrupt")
                 if folder in own:
-                    return ColdCheckpoint(self.place, folder)
+                    return ColdCheckpoint(self.backend, folder)
                 if not self.is_finished(folder):
-                    raise HalfWrittenError(f"{self.place}/{folder} is half written: it has no {MANIFEST}")
-                warn(f"{self.place}/{folder} is kept but not used; --cold-resume {step_of(folder)} goes on from it")
+                    raise HalfWrittenError(f"{self.backend}/{folder} is half written: it has no {MANIFEST}")
+                warn(f"{self.backend}/{folder} is kept but not used; --cold-resume {step_of(folder)} goes on from it")
             except DamagedError as error:
                 warn(f"{error}; passing over it")
                 damage = damage or (None if isinstance(error, HalfWrittenError) else error)
         if damage:
             raise DamagedError(f"no cold checkpoint can be loaded: {damage}")
         if self.launch and self.launch.inherited:
-            raise DamagedError(f"no cold checkpoint can be loaded: {self.place}/{self.launch.inherited[0]} has gone")
+            raise DamagedError(f"no cold checkpoint can be loaded: {self.backend}/{self.launch.inherited[0]} has gone")
         return None
 
-    def shelved(self, folder: str) -> dict[int, ShardEntry]:
+    def shards_in(self, folder: str) -> dict[int, ShardEntry]:
         """The shards that a folder has so far, by rank."""
-        matches = ((_SHARD.fullmatch(file), size) for file, size in self.place.sizes(folder).items())
+        matches = ((_SHARD.fullmatch(file), size) for file, size in self.backend.sizes(folder).items())
         return {int(match[1]): ShardEntry(size, match[2]) for match, size in matches if match}
 
     def is_finished(self, folder: str) -> bool:
         """Whether the folder has its manifest."""
-        return MANIFEST in self.place.sizes(folder)
+        return MANIFEST in self.backend.sizes(folder)
 
     def put(self, folder: str, rank: int, checksum: str, buffer: Buffer) -> None:
         """Write one shard."""
         self._fence()
-        self.place.write(folder, _file_name(rank, checksum), buffer.view)
+        self.backend.write(folder, _file_name(rank, checksum), buffer.view)
 
     def finish(self, folder: str, step: int, ranks: int) -> bool:
         """Write the manifest if every shard is there, and say whether this call was the one that did."""
-        shelved = self.shelved(folder)
-        if shelved.keys() != set(range(ranks)):
+        written = self.shards_in(folder)
+        if written.keys() != set(range(ranks)):
             return False
-        manifest = Manifest(FORMAT, step, tuple(shelved[rank] for rank in range(ranks)))
+        manifest = Manifest(FORMAT, step, tuple(written[rank] for rank in range(ranks)))
         self._fence()
-        created = self.place.create(folder, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        created = self.backend.create(folder, MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         self._fence()  # a job that took over meanwhile has not seen it, so it does not count as saved
         return created
 
     def discard(self, folder: str) -> None:
         """Delete a checkpoint of this launch that will never be finished."""
         self._fence()
-        self.place.remove(folder, first=MANIFEST)
+        self.backend.remove(folder, first=MANIFEST)
 
     def prune(self, step: int, spoilt: Collection[str] = ()) -> None:
         """Leave the run `--cold-keep` good checkpoints, counting that of `step`, which need not be finished yet."""
@@ -234,7 +236,7 @@ class ColdStore:
 
     def _opens(self, folder: str) -> bool:
         try:
-            ColdCheckpoint(self.place, folder)
+            ColdCheckpoint(self.backend, folder)
         except PhalanxError as error:
             return not isinstance(error, DamagedError)  # a newer format is not ours to judge
         return True

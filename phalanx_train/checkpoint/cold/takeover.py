@@ -37,10 +37,10 @@ async def await_vacancy(cold_store: ColdStore, launch_id: str, silence: float, t
         if status is OwnerStatus.RUNNING:
             raise await in_background(_in_use, cold_store, claim)
         if time.monotonic() - began > timeout:
-            raise InfrastructureError(f"the job on {claim.host} has not finished writing to {cold_store.place}")
+            raise InfrastructureError(f"the job on {claim.host} has not finished writing to {cold_store.backend}")
         if not told:
             told = True
-            log.info("waiting for the job on %s to finish writing to %s", claim.host, cold_store.place)
+            log.info("waiting for the job on %s to finish writing to %s", claim.host, cold_store.backend)
 
 
 async def _ask(cold_store: ColdStore, claim: FolderClaim, silence: float) -> OwnerStatus:
@@ -81,7 +81,7 @@ def take(
             names = {"launch_id": launch_id, "prefix": prefix, "salt": salt}
             return last, plan(last, listing, request, commands, number=number, **names)
         except UsageError as error:
-            raise UsageError(f"{cold_store.place} {error}") from None
+            raise UsageError(f"{cold_store.backend} {error}") from None
 
     decide()
     registry.claim(number, launch_id)
@@ -99,10 +99,10 @@ def _check(cold_store: ColdStore, launch_id: str) -> None:
     try:
         cold_store.registry.check(launch_id)
     except SupersededError:
-        raise UsageError(f"{cold_store.place} is in use by another job, launched just now; {_ADVICE}") from None
+        raise UsageError(f"{cold_store.backend} is in use by another job, launched just now; {_ADVICE}") from None
 
 
 def _in_use(cold_store: ColdStore, claim: FolderClaim) -> UsageError:
     last = cold_store.registry.last_launch()
     command = f", `{last.commands[0]}`" if last and last.id == claim.id else ""
-    return UsageError(f"{cold_store.place} is in use by a job that is running on {claim.host}{command}; {_ADVICE}")
+    return UsageError(f"{cold_store.backend} is in use by a job that is running on {claim.host}{command}; {_ADVICE}")

@@ -114,7 +114,7 @@ class ColdWriter:
             writers = FinalWrite(self._view, self._reporter, self._store, time.monotonic() - began)
             problem = await writers.wait(is_saved, problem)
         if problem:
-            raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.cold_store.place}: {problem}")
+            raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.cold_store.backend}: {problem}")
 
     def _without_a_store(self, held: Collection[Checkpoint]) -> list[Checkpoint]:
         """The checkpoints to write, of which any one will do. The first is known to be sealed."""
@@ -124,7 +124,7 @@ class ColdWriter:
             return wanted
         if not wanted:
             raise UnsavedError(
-                f"the store is gone, so it is not known whether {self.cold_store.place} has the last step"
+                f"the store is gone, so it is not known whether {self.cold_store.backend} has the last step"
             )
         return wanted[-1:]
 
@@ -141,7 +141,7 @@ class ColdWriter:
             await self._discard_if_unfinished(previous)
         if problem := await self._retry(checkpoint, slots, min(_ROUTINE_RETRIES, self._timeout), makes_room=True):
             log.warning(
-                "cannot write step %d to %s (%s); training goes on", checkpoint.step, self.cold_store.place, problem
+                "cannot write step %d to %s (%s); training goes on", checkpoint.step, self.cold_store.backend, problem
             )
         else:
             log.debug("has written its shards of step %d", checkpoint.step)
@@ -151,10 +151,10 @@ class ColdWriter:
         try:
             folder = self._folder(checkpoint)
             if not await in_background(self.cold_store.is_finished, folder):
-                log.warning(_UNFINISHED, self.cold_store.place, folder)
+                log.warning(_UNFINISHED, self.cold_store.backend, folder)
                 await in_background(self.cold_store.discard, folder)
         except OSError as error:
-            log.debug("cannot look at %s: %s", self.cold_store.place, error)  # the write will say so
+            log.debug("cannot look at %s: %s", self.cold_store.backend, error)  # the write will say so
 
     async def _retry(self, checkpoint: Checkpoint, slots: Sequence[Slot], timeout: float, makes_room: bool) -> str:
         """Write, and try again for `timeout` seconds. Returns the last error; "" if it worked."""
@@ -171,7 +171,7 @@ class ColdWriter:
                 if (pause := retry_pause(failures, time.monotonic() - first_failure, timeout)) is None:
                     return str(error) or repr(error)
                 if failures == 2 and timeout > _ROUTINE_RETRIES:
-                    what = f"step {checkpoint.step} to {self.cold_store.place}"
+                    what = f"step {checkpoint.step} to {self.cold_store.backend}"
                     log.warning("writing %s fails (%s); trying again for %g s", what, error, timeout)
             await asyncio.sleep(pause)
 
@@ -187,14 +187,14 @@ class ColdWriter:
                 if slot.rank not in await in_background(there) and slot.checksum and await is_intact(slot):
                     await in_background(cold_store.put, folder, slot.rank, slot.checksum, slot.buffer)
 
-        before = await in_background(cold_store.shelved, folder)
-        for is_own, there in ((True, lambda: before), (False, lambda: cold_store.shelved(folder))):
+        before = await in_background(cold_store.shards_in, folder)
+        for is_own, there in ((True, lambda: before), (False, lambda: cold_store.shards_in(folder))):
             puts = (put(slot, there) for slot in slots if (slot.rank in own) == is_own)
             # Each ends before an error is raised, so that the next try does not write a shard that is in flight.
             for error in filter(None, await asyncio.gather(*puts, return_exceptions=True)):
                 raise error
         if await in_background(cold_store.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
-            log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, cold_store.place, folder)
+            log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, cold_store.backend, folder)
             await in_background(cold_store.prune, checkpoint.step, self._view.job.spoilt)
 
     def _note_sizes(self) -> None:

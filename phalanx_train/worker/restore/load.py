@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import map_leaves
-from phalanx_train.shards.gather import ChunkRequest, dispute, gather
+from phalanx_train.shards.gather import ChunkRequest, find_mismatch, gather
 from phalanx_train.shards.layout import OWN, ChunkMetadata
 from phalanx_train.shards.tree import flatten
 from phalanx_train.util.garbage import uncollected
@@ -108,7 +108,7 @@ def _check_replicas(targets: Targets, saved: CheckpointReader) -> None:
 
     Of weights that the script has split by hand, one part would be loaded as if it were all.
     """
-    if found := dispute(targets.parameters, saved.home, saved.peers[::-1], saved, saved.stage_size):
+    if found := find_mismatch(targets.parameters, saved.home, saved.peers[::-1], saved, saved.stage_size):
         raise mismatch(
             f"{found[0]} differs between data-parallel ranks, so it loads only at the world size that "
             "saved it. If the ranks are pipeline stages or TP groups, give --pp or --tp"

@@ -9,7 +9,7 @@ from functools import cached_property
 from msgspec.structs import astuple
 
 from phalanx_train.errors import StateError
-from phalanx_train.ipc.link import AgentLink, Borrow, Lent
+from phalanx_train.ipc.link import AgentLink, GetShard, ShardReady
 from phalanx_train.shards.gather import Shard
 from phalanx_train.shards.layout import ShardLayout
 from phalanx_train.worker.snapshot.snapshotter import current_grid
@@ -59,7 +59,7 @@ class CheckpointReader:
 
     @contextlib.contextmanager
     def _borrow(self, rank: int, header_only: bool) -> Iterator[int]:
-        _, (fd,) = self._link.ask(Borrow(rank, header_only), Lent)
+        _, (fd,) = self._link.ask(GetShard(rank, header_only), ShardReady)
         try:
             yield fd
         finally:

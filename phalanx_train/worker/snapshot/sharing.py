@@ -11,7 +11,7 @@ import xxhash
 from phalanx_train.compat.ddp import Wrapper
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
-from phalanx_train.shards.layout import ChunkMetadata, TensorMetadata, deal, view_as
+from phalanx_train.shards.layout import ChunkMetadata, TensorMetadata, split_rows, view_as
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.snapshot import checksums
 
@@ -90,7 +90,7 @@ def digest(tensors: Mapping[str, torch.Tensor]) -> int:
 
 def shares(wrapper: Wrapper, group: int, tensors: Mapping[str, TensorMetadata]) -> list[dict[str, ChunkMetadata]]:
     """Each rank's pieces of the tensors that are stored once for `group`."""
-    return deal({path: whole for path, whole in tensors.items() if whole.group == group}, wrapper.group.size())
+    return split_rows({path: whole for path, whole in tensors.items() if whole.group == group}, wrapper.group.size())
 
 
 def assemble(

@@ -20,11 +20,11 @@ from phalanx_train.ipc.link import (
     PP_VARIABLE,
     TP_VARIABLE,
     AgentLink,
+    CheckRoom,
     Diverged,
     Dropped,
     Granted,
     Reserve,
-    Weigh,
     Written,
 )
 from phalanx_train.shards.layout import ChunkMetadata, Grid, ShardLayout, TensorMetadata
@@ -124,7 +124,7 @@ class Snapshotter:
         captured = self.capture(step)
         kinds = ((group, kind) for group in self._comparisons for kind in self._candidates(group, captured.tensors))
         self._fit(captured, {path: group for group, kind in kinds for path in kind})
-        self._link.ask(Weigh(self._layout.size), Granted)
+        self._link.ask(CheckRoom(self._layout.size), Granted)
 
     @uncollected()
     @torch.no_grad()
