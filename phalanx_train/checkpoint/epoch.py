@@ -147,7 +147,7 @@ class EpochCheckpointer:
     def hurry(self) -> None:
         """Stop pacing replication, since the epoch is to end at the next seal."""
         self._ending = True
-        self._view.notifier.ring()
+        self._view.notifier.notify()
 
     async def reserve(self, rank: int, step: int, size: int) -> Slot | None:
         """A slot for a snapshot, once the rank's last one is settled. None if the job is stopping."""
@@ -186,7 +186,7 @@ class EpochCheckpointer:
     def written(self, slot: Slot, final: bool = False) -> None:
         """Take a slot that its worker has filled. One whose worker dies first is never sealed."""
         self._reserved.discard(slot.rank)
-        self._view.notifier.ring()
+        self._view.notifier.notify()
         if self._closed:
             return
         if final:
@@ -202,14 +202,14 @@ class EpochCheckpointer:
         """Give up a slot that its worker could not fill. No rank is kept waiting for that snapshot."""
         self._reserved.discard(slot.rank)
         self._vault.discard(slot)
-        self._view.notifier.ring()
+        self._view.notifier.notify()
         if not self._closed:
             self._tasks.spawn(self._abandon(slot.checkpoint))
 
     async def close(self) -> None:
         """Stop the epoch's tasks, and close its connections."""
         self._closed = True
-        self._view.notifier.ring()
+        self._view.notifier.notify()
         await self._tasks.close()
         self._pool.close()
         if self._restore_cache:
@@ -220,7 +220,7 @@ class EpochCheckpointer:
         settled = self._is_settled(step)
         if not settled and not self._awaited:
             self._awaited = True
-            self._view.notifier.ring()
+            self._view.notifier.notify()
         return settled
 
     def _is_settled(self, step: int) -> bool:
@@ -243,7 +243,7 @@ class EpochCheckpointer:
             self._vault.settle(answer)
         keep = self._vault.keep  # the answer to this node's acknowledgement may have come first
         self._stored = {checkpoint: stored for checkpoint, stored in self._stored.items() if checkpoint > keep.as_of}
-        notifier.ring()
+        notifier.notify()
         if waits and keep.as_of >= request.checkpoint > keep.sealed and not keep.doubtful:
             self._no_waiting = keep.sealed, time.monotonic() + _WAIT_RATIO * timeout
             late = [f"rank {rank}'s" for rank in self._ranks if self._last_step.get(rank, 0) < step]
@@ -258,7 +258,7 @@ class EpochCheckpointer:
             await self._retry(sealer, lambda: self._shard_client.acknowledge(sealer, Abandon(checkpoint)))
         )
         self._stored.pop(checkpoint, None)
-        self._view.notifier.ring()
+        self._view.notifier.notify()
 
     def _is_over(self) -> bool:
         return self._vault.over >= self._job.epoch
@@ -266,7 +266,7 @@ class EpochCheckpointer:
     def _failed(self, error: BaseException) -> None:
         if isinstance(error, StaleEpochError):
             self._vault.fence(self._job.epoch)
-            self._view.notifier.ring()
+            self._view.notifier.notify()
         elif isinstance(error, CheckpointError):
             self._reporter.propose(error.fault, str(error), error.spoilt)
         else:
@@ -278,11 +278,11 @@ class EpochCheckpointer:
             RestoreCache(source, self._tasks, notifier, lambda: self._closed or self._is_over()) if source else None
         )
         self._has_source = True
-        notifier.ring()
+        notifier.notify()
         if self._restore_cache and self._job.restore != START:
             await get_shards(self._vault, notifier, self._job, self._view.me, self._restore_cache.get)
         self.has_shards = True
-        notifier.ring()
+        notifier.notify()
 
     async def _find_source(self) -> RestoreSource | None:
         job, first = self._job, self._job.members[0]
@@ -292,7 +292,7 @@ class EpochCheckpointer:
         if self._index == 0:
             await self._view.notifier.until(lambda: cold_store.launch)
             self.chosen = await reader.choose(cold_store)
-            self._view.notifier.ring()
+            self._view.notifier.notify()
         else:
             self.chosen = await self._retry(first, lambda: self._shard_client.ask_restore_source(first, job.epoch))
         return FromColdTier(job, await reader.open(cold_store, self.chosen)) if self.chosen else None
@@ -304,7 +304,7 @@ class EpochCheckpointer:
         self._vault.fill(self._job.epoch, slot, checksum)
         await self._replicate(slot)
         self._copying.discard(slot)
-        self._view.notifier.ring()
+        self._view.notifier.notify()
         return checksum
 
     async def _store(self, slot: Slot) -> None:
@@ -324,7 +324,7 @@ class EpochCheckpointer:
             if cold_writer and keep.cold:
                 cold_writer.begin(keep.sealed, self._ranks)
             self._on_settled(time.process_time() - self._began[1])
-            self._view.notifier.ring()
+            self._view.notifier.notify()
 
     async def _replicate(self, slot: Slot) -> None:
         """Copy a shard to its holders. Keepers come and go within an epoch, so they are looked up afresh."""
@@ -356,7 +356,7 @@ class EpochCheckpointer:
 
         async def run() -> None:
             answers.append(await self._retry(sealer, lambda: ask(sealer)))
-            self._view.notifier.ring()
+            self._view.notifier.notify()
 
         if not self._closed:
             self._tasks.spawn(run())

@@ -168,7 +168,7 @@ class RestoreCache:
             if len(self._fetches) >= _MAX_HELD:
                 del self._fetches[next(iter(self._fetches))]
             fetch = self._tasks.spawn(self.source.header(rank) if key[1] else self.source.shard(rank))
-            fetch.add_done_callback(lambda _: self._notifier.ring())
+            fetch.add_done_callback(lambda _: self._notifier.notify())
             self._fetches[key] = fetch
         await self._notifier.until(lambda: self._is_over() or _has_result(fetch))
         if fetch is None or self._is_over():

@@ -54,7 +54,7 @@ class Sealer:
         votes[request.member] = request.value
         self._votes.pop(request.round - 2, None)  # every member has had its answer
         if len(votes) == members:
-            self._notifier.ring()
+            self._notifier.notify()
         await self._until(lambda: len(votes) == members)
         return max(votes.values())
 
@@ -80,7 +80,7 @@ class Sealer:
 
     def _update(self, state: SealerState) -> None:
         self._state = state
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         await self._notifier.until(lambda: condition() or self._vault.over >= self._job.epoch)

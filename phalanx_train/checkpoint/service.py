@@ -83,7 +83,7 @@ class CheckpointService:
         self._current = EpochCheckpointer(
             self._view, self._reporter, self._store, self._vault, self._cold_writer, job, on_settled
         )
-        self._view.notifier.ring()
+        self._view.notifier.notify()
         return self._current
 
     async def archive(self, job_goes_on: bool) -> None:

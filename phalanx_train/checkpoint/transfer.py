@@ -161,14 +161,14 @@ class VaultService:
                 await streams.send(connections, buffer.view, buffer.fd)
         finally:
             self._vault.serving -= 1
-            self._notifier.ring()
+            self._notifier.notify()
 
     async def attach(self, connection: Connection, request: Attach) -> None:
         """Add a connection to a transfer, and keep it open, and unread here, until that ends."""
         attached = self._transfers.get(request.ticket, [])
         if 0 < request.stream < len(attached) and attached[request.stream] is None:
             attached[request.stream] = connection
-            self._notifier.ring()
+            self._notifier.notify()
             await self._notifier.until(lambda: request.ticket not in self._transfers)
         raise ConnectionAbortedError
 
@@ -209,7 +209,7 @@ class VaultService:
             yield [connection for connection in attached if connection]
         finally:
             del self._transfers[ticket]
-            self._notifier.ring()
+            self._notifier.notify()
 
 
 class ShardClient:

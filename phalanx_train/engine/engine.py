@@ -49,7 +49,7 @@ class Engine:
     def _apply(self, changes: list[Change]) -> None:
         self._record_cache.apply(changes, time.monotonic())
         self._changes += 1
-        self._notifier.ring()
+        self._notifier.notify()
 
     def _view(self) -> View | None:
         view = self._record_cache.view(time.monotonic(), self._lease.reachable_since, self._deserted)
@@ -106,7 +106,7 @@ class Engine:
                     found = [job for keys in _rivals(view) if (job := await self._if_deserted(keys))]
             self._deserted = tuple(job for job in found if job.keys.job_id in suspects)
             suspects = {job.keys.job_id for job in found}
-            self._notifier.ring()
+            self._notifier.notify()
             await asyncio.sleep(max([ttl, *(job.job.record.spec.lease_ttl for job in found if job.job)]))
 
     async def _if_deserted(self, keys: Keys) -> Deserted | None:

@@ -64,7 +64,7 @@ class JobFollower:
                     self._check_command(job, (self._settings.position or 0) >= len(job.members))
                 except UnfitError as error:
                     self._runtime.fail(error)
-        self._runtime.notifier.ring()
+        self._runtime.notifier.notify()
 
     async def _fetch_key(self) -> None:
         """If the first gang is formed without this guest, the store refuses its next request."""
@@ -80,7 +80,7 @@ class JobFollower:
 
 
 class JobView:
-    """A live, read-only view of the job and of this agent's place in it. `notifier` rings at each change."""
+    """A live, read-only view of the job and of this agent's place in it. `notifier` is told of each change."""
 
     def __init__(
         self,

@@ -44,7 +44,7 @@ class JobWatcher:
                 self._record_cache.adopt(job, change.revision, now)
             else:
                 self._missed = change.revision
-                self._notifier.ring()
+                self._notifier.notify()
         if self._read_at:
             self._on_change()
 

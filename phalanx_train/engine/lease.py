@@ -42,7 +42,7 @@ class AgentLease:
                 self.outage = error
             else:
                 self.outage = None
-            self._notifier.ring()
+            self._notifier.notify()
             await asyncio.sleep(RETRY_INTERVAL if self.outage else self._ttl / 4)
 
     async def _renew(self) -> None:

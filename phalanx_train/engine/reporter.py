@@ -139,7 +139,7 @@ class Reporter:
 
     def _update(self, **changes: Any) -> None:
         self.record = replace(self.record, **changes)
-        self._runtime.notifier.ring()
+        self._runtime.notifier.notify()
 
     def _propose(self, cause: Cause) -> None:
         earlier = self.record.cause

@@ -16,7 +16,7 @@ class Runtime:
     def fail(self, error: BaseException) -> None:
         """Make the agent exit with `error`, unless an earlier one has."""
         self.error = self.error or error
-        self.notifier.ring()
+        self.notifier.notify()
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for `condition`, or raise what has made this agent unable to go on."""

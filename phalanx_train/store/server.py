@@ -233,7 +233,7 @@ class EmbeddedServer:
         answer = gateway.TxnResponse(self._header(), succeeded)
         if succeeded and self._guests and self._guests.observe(txn):
             self._settle_guests(self._guests)
-        self._changed.ring()
+        self._changed.notify()
         return answer
 
     def _compact(self, request: gateway.Compaction) -> gateway.Response:
@@ -262,7 +262,7 @@ class EmbeddedServer:
         self._leases.pop(request.id)[1].cancel()
         self._guest_leases.pop(request.id, None)
         self._store.revoke(request.id)
-        self._changed.ring()
+        self._changed.notify()
         return gateway.Response(self._header())
 
     async def _watch(self, request: web.Request, watch: gateway.WatchCreate, guest: Guest | None) -> web.StreamResponse:

@@ -18,12 +18,12 @@ class Notifier:
 
     def __init__(self) -> None:
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
-        self._ringing = False
+        self._is_scheduled = False
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         """Have the waiters' conditions tested, once the caller has yielded. So it may be called in mid-change."""
-        if self._waiters and not self._ringing:
-            self._ringing = True
+        if self._waiters and not self._is_scheduled:
+            self._is_scheduled = True
             next(iter(self._waiters)).get_loop().call_soon(self._wake)
 
     async def wait(self, timeout: float | None = None) -> None:
@@ -43,7 +43,7 @@ class Notifier:
     async def unless(self, condition: Callable[[], object], work: Coroutine[Any, Any, T]) -> T | None:
         """Do `work`, but cancel it and return None if `condition` comes to hold first."""
         task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self.ring())
+        task.add_done_callback(lambda _: self.notify())
         try:
             await self.until(lambda: task.done() or condition())  # noqa: F821
             return task.result() if task.done() else None
@@ -61,7 +61,7 @@ class Notifier:
 
     def _wake(self) -> None:
         """Wake the waiters whose condition holds. A test here costs far less than waking a task to make it."""
-        self._ringing = False
+        self._is_scheduled = False
         for woken, condition in list(self._waiters.items()):
             try:
                 if not woken.done() and condition():

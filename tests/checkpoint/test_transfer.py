@@ -153,7 +153,7 @@ async def test_a_transfer_that_ends_halfway_stores_nothing_and_frees_its_buffer_
     try:
         if end == "fence":
             pair.theirs.fence(1)
-            pair.notifier.ring()
+            pair.notifier.notify()
         elif end == "cancel":
             putting.cancel()
         await until(lambda: mapping() is None)
@@ -183,7 +183,7 @@ async def test_a_failed_transfer_does_not_keep_the_senders_buffer(pair):
 
     async def fence(_):
         pair.theirs.fence(1)
-        pair.notifier.ring()
+        pair.notifier.notify()
         await asyncio.sleep(0.005)
 
     gc.disable()

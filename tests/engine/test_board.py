@@ -24,7 +24,7 @@ class Bench:
         self.watching = self.answering = True
         self.whole_reads = self.audits = self.outages = 0
         self.shown, self.errors, self.notifier = [], [], Notifier()
-        self.tasks = Tasks(lambda error: (self.errors.append(error), self.notifier.ring()))
+        self.tasks = Tasks(lambda error: (self.errors.append(error), self.notifier.notify()))
 
     async def start(self, audit_every=NEVER):
         JobWatcher(self, self.record_cache, audit_every, self._on_change).start(self.tasks)
@@ -34,7 +34,7 @@ class Bench:
         snapshot = self.stage.store.read(span)
         if span.holds(self.keys.job):
             self.whole_reads += 1
-            self.notifier.ring()
+            self.notifier.notify()
             await asyncio.sleep(0)
             if self.outages:
                 self.outages -= 1
@@ -44,7 +44,7 @@ class Bench:
 
     async def transact(self, txn):
         self.audits += 1
-        self.notifier.ring()
+        self.notifier.notify()
         return self.stage.store.transact(txn)
 
     async def watch(self, span, after):
@@ -56,7 +56,7 @@ class Bench:
 
     def write(self, *writes):
         assert self.stage.store.transact(Txn((), writes))
-        self.notifier.ring()
+        self.notifier.notify()
 
     def rewrite(self, reason):
         self.write(*publish(self.keys, self.stage.watcher, replace(self.stage.job, reason=reason)))
@@ -69,14 +69,14 @@ class Bench:
         assert await self.notifier.until(lambda: self.errors or condition(), PATIENCE) and not self.errors
 
     async def agrees(self):
-        self.notifier.ring()
+        self.notifier.notify()
         watcher = self.stage.watcher
         await self.until(lambda: self.shown[-1:] == [(watcher.record, watcher.revision)])
 
     def _on_change(self):
         seen = self.record_cache.job
         self.shown.append(seen and (seen.record, seen.revision))
-        self.notifier.ring()
+        self.notifier.notify()
         if seen is None:
             raise asyncio.CancelledError  # an agent ends here
 

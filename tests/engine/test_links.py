@@ -44,7 +44,7 @@ class Gang:
 
     def _report(self, links):
         self.reports.append(links)
-        self._notifier.ring()
+        self._notifier.notify()
 
 
 @pytest.fixture

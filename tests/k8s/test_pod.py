@@ -129,7 +129,7 @@ class Watching:
 
     def tell(self, objection):
         self.told.append(objection)
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def hears(self, objection):
         """The first that is told from now on."""

@@ -71,7 +71,7 @@ class Follower:
     def _apply(self, changes):
         self.values |= {change.key.removeprefix(self._root): change.value for change in changes}
         self.values = {key: value for key, value in self.values.items() if value is not None}
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def shows(self, **values):
         assert await self._notifier.until(lambda: self.values == values, PATIENCE), self.values

@@ -79,7 +79,7 @@ class Handover:
             await self._notifier.until(self._named_step)
             page.gate = step = self._named_step()
             self._checkpoints.hurry()
-            self._notifier.ring()
+            self._notifier.notify()
             if not (sealer := self._checkpoints.sealer):
                 return
             sealer.halt_after(step)
@@ -89,7 +89,7 @@ class Handover:
     def _open(self) -> None:
         if self._view.epoch == self._epoch:
             self._page.gate = OPEN
-            self._notifier.ring()
+            self._notifier.notify()
 
     def _named_step(self) -> int:
         job = self._view.job

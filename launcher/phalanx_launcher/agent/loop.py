@@ -171,7 +171,7 @@ class Agent:
         """The embedded store's host serves the others until they have gone; if signalled, not for long."""
         notifier = self._runtime.notifier
         leaving = asyncio.create_task(self._client.leave(linger=None))
-        leaving.add_done_callback(lambda _: notifier.ring())
+        leaving.add_done_callback(lambda _: notifier.notify())
         await notifier.until(lambda: leaving.done() or self._signals or self._runtime.error)
         await notifier.until(lambda: leaving.done() or len(self._signals) > 1, self._time_to_leave())
         leaving.cancel()

@@ -51,7 +51,7 @@ class ShutdownHandler:
     def follow(self, view: JobView, reporter: Reporter, serves_store: bool) -> None:
         """The agent has joined its job."""
         self._view, self._reporter, self._serves_store = view, reporter, serves_store
-        self._notifier.ring()
+        self._notifier.notify()
 
     def on_signal(self, number: signal.Signals) -> None:
         if not self.signals:
@@ -61,11 +61,11 @@ class ShutdownHandler:
         elif self.signals == [number] and time.monotonic() < self._signalled_at + _REPEAT_WINDOW:
             return
         self.signals.append(number)
-        self._notifier.ring()
+        self._notifier.notify()
 
     def stop_now(self) -> None:
         self.stopping = True
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def run(self) -> None:
         await self._notifier.until(lambda: self.signals or self._job_stops())
@@ -112,7 +112,7 @@ class ShutdownHandler:
             log.warning("the store does not answer, so the current step cannot be saved")
             return
         self._answered = True
-        notifier.ring()
+        notifier.notify()
         if not await notifier.until(is_over, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
             log.warning(
                 "no step was sealed within %g s, so the job stops at its last snapshot; a longer --shutdown-timeout "
@@ -125,7 +125,7 @@ class ShutdownHandler:
         """Workers that have had most of the timeout for a step do not get all of it again to exit."""
         await self._notifier.until(lambda: False, deadline - time.monotonic())
         self._overdue = True
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def _leave(self, view: JobView, reporter: Reporter, began: float) -> None:
         name, notifier = self.signals[0].name, self._notifier
@@ -148,7 +148,7 @@ class ShutdownHandler:
         if not await notifier.until(is_answered, timeout) and view.outage:
             raise HandedOverError(f"leaving after {name}: the store does not answer, so there is no handover")
         self._answered = True
-        notifier.ring()
+        notifier.notify()
         if not await notifier.until(may_go, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
             if not view.is_over:
                 reporter.hand_over(view.me.node, f"the node is leaving ({name}), and cannot wait for a step")

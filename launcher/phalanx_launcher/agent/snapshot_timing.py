@@ -48,7 +48,7 @@ class SnapshotTimer:
     def begin(self) -> None:
         """Start the clock, once a worker has committed its first step."""
         self._training = True
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def chosen(self) -> None:
         """Wait until no vote is under way."""
@@ -74,5 +74,5 @@ class SnapshotTimer:
             page.due = await self._checkpoints.greatest(page.bid)
         finally:
             page.bid = OPEN
-            self._notifier.ring()
+            self._notifier.notify()
         return page.due

@@ -169,11 +169,11 @@ class _JobFollower:
 
     def _apply(self, changes: list[Change]) -> None:
         self._record_cache.apply(changes, 0)
-        self._notifier.ring()
+        self._notifier.notify()
 
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def _ping_store(self) -> None:
         """Raise once the store has gone, which a watch cannot tell from a store with no changes."""

@@ -85,7 +85,7 @@ class Timekeeper:
                 stopwatch.start(step if phase == "restore" else None)
             elif phase == "first step":
                 stopwatch.see(self._page.reached)
-            self._view.notifier.ring()
+            self._view.notifier.notify()
 
     async def time_steps(self) -> None:
         """Poll the workers' step while they run, until cancelled."""

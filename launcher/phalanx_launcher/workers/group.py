@@ -88,7 +88,7 @@ class Workers:
             self._cold_errors.pop(index, None)
         else:
             self._cold_errors[index] = Raised(time.time(), 1, message, "")
-        self._notifier.ring()
+        self._notifier.notify()
 
     async def watch_exits(self, is_stateful: Callable[[], bool]) -> None:
         """Count a worker as failed if its script has failed, and a thread or an exit handler keeps it from ending."""
@@ -101,7 +101,7 @@ class Workers:
                 rank = self._epoch.ranks[index]
                 log.warning("rank %d has not ended %g s after its script failed, and counts as failed", rank, timeout)
                 self._stuck[index] = raised
-                self._notifier.ring()
+                self._notifier.notify()
 
     def _exiting(self) -> dict[int, Raised]:
         errors = self._cold_errors | self._zygote.raised

@@ -158,7 +158,7 @@ class Zygote:
             self.import_trace |= dict.fromkeys(
                 entry for entry in entries if len(entry.name) <= _MAX_NAME and entry.name.isprintable()
             )
-            self._notifier.ring()
+            self._notifier.notify()
 
     async def preload(self) -> Preloaded:
         """Have the zygote preload what it can of the import trace, and return the result."""
@@ -189,7 +189,7 @@ class Zygote:
                         self._expected, self._swept_by = 0, None
                     case Preloaded():
                         self.preloaded = event
-                self._notifier.ring()
+                self._notifier.notify()
 
     def _take_reports(self, local_rank: int, reports: list[messages.Report]) -> None:
         for report in reports:
@@ -222,7 +222,7 @@ class Zygote:
         for local_rank in range(self._expected):
             self.exits.setdefault(local_rank, Exited(local_rank, -signal.SIGKILL, time.time()))
         self._expected, self._swept_by = 0, None
-        self._notifier.ring()
+        self._notifier.notify()
 
     def _ours(self) -> list[psutil.Process]:
         def is_ours(process: psutil.Process) -> bool:

@@ -128,7 +128,7 @@ class Ownership:
             self._reporter.propose(Fault.CUT_OFF if isinstance(error, InfrastructureError) else Fault.ABORT, str(error))
             return
         self._cold_store.launch = launch
-        view.notifier.ring()
+        view.notifier.notify()
         if view.job.members[0] == view.me:
             with contextlib.suppress(OSError, PhalanxError):
                 await in_background(self._cold_store.registry.tidy, launch)

@@ -64,7 +64,7 @@ class Child:
         asyncio.get_running_loop().remove_reader(self._pidfd)
         os.close(self._pidfd)
         self._popen.wait()
-        notifier.ring()
+        notifier.notify()
 
 
 def signal_descendant(pid: int, number: signal.Signals) -> None:

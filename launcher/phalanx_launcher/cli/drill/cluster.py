@@ -78,7 +78,7 @@ class LocalCluster:
     def _on_change(self, changes: list[Change]) -> None:
         self._record_cache.apply(changes, time.monotonic())
         self.view = self._record_cache.view(time.monotonic())
-        self._notifier.ring()
+        self._notifier.notify()
 
 
 def find_gpus() -> list[str]:

@@ -56,7 +56,7 @@ class Gate:
         `stop` names a rank, and the place before that step's commit at which it is to pause.
         """
         self._hold, self._stop = (after_epoch, step or math.inf), stop
-        self._notifier.ring()
+        self._notifier.notify()
 
     def gangs(self) -> list[list[Worker]]:
         """The workers by rank, for each RRP epoch in which every rank has made its State, in order."""
@@ -94,18 +94,18 @@ class Gate:
             trail = self._folder / f"epoch-{opened.epoch}-rank-{opened.rank}.digests"
             trail.touch()
             self.epochs[opened.epoch][opened.rank] = worker = Worker(opened.epoch, pid, trail, opened.step)
-            self._notifier.ring()
+            self._notifier.notify()
             writer.write(bytes(trail).hex().encode() + b"\n")
             async for line in reader:
                 committed = msgspec.json.decode(line, type=Committed | Reached)
                 if isinstance(committed, Reached):
                     worker.stopped = True
-                    self._notifier.ring()
+                    self._notifier.notify()
                     continue
                 if opened.rank == 0:
                     self.commits[committed.step] = committed
                 worker.first, worker.step, worker.waiting = worker.first or committed, committed.step, True
-                self._notifier.ring()
+                self._notifier.notify()
                 await self._notifier.until(lambda: not self._holds(worker))
                 worker.waiting = False
                 order = DrillOrder(worker.step in self.snapshots)

@@ -64,7 +64,7 @@ class DrillRun:
             # In the clean run a failure is the script's own, so a restart would only repeat it.
             self._cluster.start(spares, [] if self._faults else ["--max-restarts=0"], {DRILL_VARIABLE: self.gate.name})
             striking = tasks.spawn(self._strike_all())
-            striking.add_done_callback(lambda _: notifier.ring())
+            striking.add_done_callback(lambda _: notifier.notify())
             self.timed_out = not await notifier.until(
                 lambda: self._has_ended() or (striking.done() and self.gate.held()), self._plan.timeout
             )
@@ -81,7 +81,7 @@ class DrillRun:
 
     def _on_bug(self, error: BaseException) -> None:
         self._bug = error
-        self._notifier.ring()
+        self._notifier.notify()
 
     def _has_ended(self) -> bool:
         view = self._cluster.view
@@ -198,7 +198,7 @@ class DrillRun:
             self.failure = RunFailure(
                 f"phalanx drain {node} ended with code {drain.code}", drain.tail()[-_SHOWN_LINES:]
             )
-            self._notifier.ring()
+            self._notifier.notify()
         return time.monotonic()
 
     async def _follow(self, recovery: DrillRecovery, struck: list[Worker], struck_at: float) -> None:

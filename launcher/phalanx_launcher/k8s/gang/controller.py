@@ -97,7 +97,7 @@ class Controller:
 
     def _wake(self) -> None:
         self._has_changes = True
-        self._notifier.ring()
+        self._notifier.notify()
 
     def _apply(self, changes: list[Change]) -> None:
         for change in changes:
