@@ -18,7 +18,8 @@ from phalanx_train.compat import dataloaders
 from phalanx_train.errors import StateError
 from phalanx_train.shards import tree
 from phalanx_train.worker.contents import random_state
-from phalanx_train.worker.loaders.iterators import Iterators, exempt
+from phalanx_train.worker.loaders.iterators import Iterators
+from phalanx_train.worker.loaders.registry import exempt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STEPS = 12

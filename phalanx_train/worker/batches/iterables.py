@@ -57,7 +57,7 @@ class Pass:
         if self._may_be_cycled and torch.is_grad_enabled() and cycles.is_cycled(self):
             raise StateError(
                 f"itertools.cycle stores the batches of one pass over {progress.label}, which a resume would lose. "
-                f"In its place write {cycles.FOR_EVER}"
+                f"In its place write {cycles.ENDLESS_LOOP}"
             )
         self._position.enter(source)
         if progress.finished or (progress.resized and progress.done == progress.length):

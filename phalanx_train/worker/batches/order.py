@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batches.draws import RandomStream, mix, number_of, origin_of, own_generator
+from phalanx_train.worker.batches.seeding import RandomStream, derive_seed, handle_of, hash_index, seed_of
 from phalanx_train.worker.contents.holdings import GENERATORS
-from phalanx_train.worker.loaders.draws import is_own
 from phalanx_train.worker.loaders.kinds import length as length_of
+from phalanx_train.worker.loaders.rng import is_own
 
 _CHUNK = 64  # batches whose indices are worked out at a time
 
@@ -40,7 +40,7 @@ class PassProgress:
     state: dict[str, Any] | None = None  # an iterable's own, and how many batches it had yielded by then
 
 
-def cannot_deal(progress: PassProgress, why: str) -> StateError:
+def resize_error(progress: PassProgress, why: str) -> StateError:
     return StateError(
         f"the job was resized after {progress.done} batches of a pass over {progress.label}, and the rest cannot be "
         f"dealt out anew, since {why}. Resume at the size that saved the checkpoint. To resize in mid-pass, use "
@@ -76,11 +76,11 @@ def stream_for(holders: list[Any], progress: PassProgress, others: Sequence[Any]
     found = (each for each in (*held, *others) if isinstance(each, GENERATORS) and is_own(each))
     own = list({id(each): each for each in found}.values())
     progress.order = progress.order or {}
-    seeds = progress.order.setdefault("seeds", [mix(origin_of(each), progress.turn) for each in own])
-    return RandomStream(progress.seed, list(zip(map(own_generator, own), seeds, strict=False)))
+    seeds = progress.order.setdefault("seeds", [derive_seed(seed_of(each), progress.turn) for each in own])
+    return RandomStream(progress.seed, list(zip(map(handle_of, own), seeds, strict=False)))
 
 
-def order_of(loader: Any, progress: PassProgress) -> "Dealt | Sampled":
+def order_of(loader: Any, progress: PassProgress) -> "PermutationOrder | SamplerOrder":
     """For a DataLoader of a map-style data set. It changes nothing but `progress`, until it is iterated."""
     batcher, shard = loader.batch_sampler, None
     if is_a(batcher, "accelerate", "BatchSamplerShard"):
@@ -88,8 +88,8 @@ def order_of(loader: Any, progress: PassProgress) -> "Dealt | Sampled":
     if batcher is None or type(batcher) is BatchSampler or is_a(batcher, "torchdata", "BatchSampler"):
         sampler = loader.sampler if batcher is None else batcher.sampler
         if type(sampler) is SequentialSampler or _shuffles(sampler) or (_distributes(sampler) and shard is None):
-            return Dealt(loader, sampler, batcher, shard, progress)
-    return Sampled(loader, progress)
+            return PermutationOrder(loader, sampler, batcher, shard, progress)
+    return SamplerOrder(loader, progress)
 
 
 def _shuffles(sampler: Any) -> bool:
@@ -103,10 +103,10 @@ def _distributes(sampler: Any) -> bool:
     return type(sampler) is DistributedSampler or is_a(sampler, "torchdata", "StatefulDistributedSampler")
 
 
-class Dealt:
+class PermutationOrder:
     """A pass that goes once through a permutation, of which the ranks together have always seen a prefix."""
 
-    recurs = False
+    may_repeat_samples = False
 
     def __init__(self, loader: Any, sampler: Any, batcher: Any, shard: Any, progress: PassProgress) -> None:
         self._progress, self._batched, self._shard = progress, batcher is not None, shard
@@ -120,7 +120,7 @@ class Dealt:
             seed = _shuffle_seed(loader, sampler, shard, progress)
             progress.order = {"count": count, "seed": seed, "seen": 0, "batches": 0, "stride": stride}
         elif "stride" not in progress.order:
-            raise cannot_deal(progress, "it was begun with another kind of sampler")
+            raise resize_error(progress, "it was begun with another kind of sampler")
         order = progress.order
         if order["stride"] != stride or progress.resized:
             seen = min(order["count"], order["seen"] + (progress.done - order["batches"]) * order["stride"])
@@ -170,14 +170,14 @@ def _shuffle_seed(loader: Any, sampler: Any, shard: Any, progress: PassProgress)
         return int(sampler.initial_seed + progress.number)
     made_up = is_a(sampler, "torchdata", "RandomSampler") and loader.generator is None and shard is None
     if sampler.generator is None or made_up:
-        return mix(progress.seed)
-    return mix(sampler.generator.initial_seed(), progress.turn)
+        return derive_seed(progress.seed)
+    return derive_seed(sampler.generator.initial_seed(), progress.turn)
 
 
-class Sampled:
+class SamplerOrder:
     """A pass in the order of any other sampler, which is run again from its beginning, with the same draws."""
 
-    recurs = True
+    may_repeat_samples = True
 
     def __init__(self, loader: Any, progress: PassProgress) -> None:
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -194,11 +194,11 @@ class Sampled:
 
         chunk = stream.run(take)
         assert progress.order is not None
-        check = [self.length, number_of(chunk)]
+        check = [self.length, hash_index(chunk)]
         if progress.done and progress.order.get("check") != check:
             name = type(getattr(self._sampler, "sampler", self._sampler)).__name__
             if progress.resized:
-                raise cannot_deal(progress, f"only {name} knows how it shares the samples out")
+                raise resize_error(progress, f"only {name} knows how it shares the samples out")
             raise StateError(
                 f"{name} gives {progress.label} another order than it did before the checkpoint. Have its order "
                 "follow from a seed and from the number that its set_epoch(epoch) is given"

@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batches.draws import mix
 from phalanx_train.worker.batches.order import PassProgress
+from phalanx_train.worker.batches.seeding import derive_seed
 from phalanx_train.worker.batches.sources import BatchSource, describe, source_of
 from phalanx_train.worker.contents import random_state
-from phalanx_train.worker.loaders.leftovers import Leftovers, SamplerAttributes
+from phalanx_train.worker.loaders.sampler_state import AttributeChanges, SamplerAttributes
 from phalanx_train.worker.restore.phases import Phases
 
-_APART = -1  # the slot of a pass that is run again after a resume, and is not saved
+_UNSAVED_SLOT = -1  # the slot of a pass that is run again after a resume, and is not saved
 
 
 class Position:
@@ -45,17 +45,15 @@ class Position:
         self._loop = self._loops_begun = 0  # a script may have several loops over `epochs()`
         self._epoch_was_set = self._only_step_was_set = False
         self._seed: int | None = None
-        self._top: dict[str, Any] | None = None  # the global generators as the epoch began
+        self._epoch_rng: dict[str, Any] | None = None  # the global generators as the epoch began
         self._passes: dict[int, PassProgress] = {}  # by slot
         self._owners: dict[int, Callable[[], object]] = {}  # by slot: the loader, while it lives
-        self._leftovers: dict[str, Leftovers] = {}  # by kind of loader
+        self._sampler_changes: dict[str, AttributeChanges] = {}  # by kind of loader
         self._open: list[BatchSource] = []
-        self._left: dict[
-            str, BatchSource
-        ] = {}  # by label: a pass that was left early, over an iterator that cannot go back
-        self._committed: list[
-            tuple[BatchSource, int]
-        ] = []  # the passes open at the last commit, and their batches done
+        # By label: a pass that was left early, over an iterator that cannot go back.
+        self._left_early: dict[str, BatchSource] = {}
+        # The passes that were open at the last commit, each with the batches that it had yielded.
+        self._committed: list[tuple[BatchSource, int]] = []
         self._committed_before: list[tuple[BatchSource, int]] = []  # the same, of the commit before that
         self._committed_epoch = 0
         self._has_epoch_step = False  # there has been a commit since this epoch began
@@ -65,7 +63,7 @@ class Position:
         # What a resume has yet to get back to:
         self._resumed: dict[str, Any] | None = None
         self._earlier: list[PassProgress] = []  # the passes that come before, and are met again on the way
-        self._awaited: list[PassProgress] = []
+        self._pending: list[PassProgress] = []
         self._prelude_left: list[str] = []
         self._in_epochs = False  # the script had begun a loop over `epochs()`
         self._undo: Callable[[], None] | None = None
@@ -86,7 +84,7 @@ class Position:
         self._epoch_was_set = True
         if epoch != self._epoch:
             self._epoch = self._first = epoch
-            self._keep(self._is_open)
+            self._keep_passes(self._is_open)
 
     @property
     def in_pass(self) -> bool:
@@ -122,7 +120,7 @@ class Position:
         self._has_epoch_step = True
         if self._fresh or self._resumed is not None:
             self._first_commit()
-        if self._open or self.in_epoch or self._top is None:  # else the script has left `epochs()` by a break
+        if self._open or self.in_epoch or self._epoch_rng is None:  # else the script has left `epochs()` by a break
             committed: list[tuple[BatchSource, int]] = []
             for source in self._open:
                 progress = source.progress
@@ -141,9 +139,9 @@ class Position:
         """
         in_epoch, passes, drawn = self.in_epoch, self._passes, random_state.capture()
         self.in_epoch = False
-        if self._top is not None and not self._has_epoch_step:
+        if self._epoch_rng is not None and not self._has_epoch_step:
             self._passes = {slot: each for slot, each in passes.items() if not each.in_epoch}
-            random_state.reinstate(self._top)
+            random_state.reinstate(self._epoch_rng)
         try:
             yield
         finally:
@@ -159,7 +157,7 @@ class Position:
                 passes[source.progress.slot] = _saved(source, source.progress.done)
         for source, done in self._committed:
             progress = source.progress
-            if progress.slot != _APART:
+            if progress.slot != _UNSAVED_SLOT:
                 left = self.in_epoch and progress.finished and progress.done == done  # as by a break
                 passes[progress.slot] = _saved(source, done) | {"finished": left}
         return {
@@ -169,9 +167,9 @@ class Position:
             "in_epochs": self._loops_begun > 0,
             "phases": self.phases.capture(),
             "seed": self._seed,
-            "top": self._top,
+            "top": self._epoch_rng,
             "prelude": list(self._prelude),
-            "leftovers": dict(self._leftovers),
+            "leftovers": dict(self._sampler_changes),
             "passes": copy.deepcopy(list(passes.values())),
             "open": [source.progress.slot for source, _ in self._committed],
         }
@@ -182,13 +180,13 @@ class Position:
             each["resized"] |= resized
         self._resumed, self._fresh = saved, False
         self._epoch, self._first, self._loop = saved["epoch"], saved["first"], saved["loop"]
-        self._seed, self._top, self._in_epochs = saved["seed"], saved["top"], saved["in_epochs"]
+        self._seed, self._epoch_rng, self._in_epochs = saved["seed"], saved["top"], saved["in_epochs"]
         self._prelude, self._prelude_left = saved["prelude"], list(saved["prelude"])
-        self._leftovers = dict(saved["leftovers"])
+        self._sampler_changes = dict(saved["leftovers"])
         self.phases.reinstate(saved.get("phases", ([], [], False)))
         self._passes = {each["slot"]: PassProgress(**copy.deepcopy(each)) for each in saved["passes"]}
         under_way = [each for each in self._passes.values() if each.slot in saved["open"]]
-        self._awaited = [each for each in under_way if each.in_epoch] or under_way
+        self._pending = [each for each in under_way if each.in_epoch] or under_way
         self._earlier = [each for each in self._passes.values() if each.slot not in saved["open"] and not each.nested]
 
     # Epochs
@@ -210,16 +208,16 @@ class Position:
         if self._resumed is None:
             self._end_prelude()
             self._committed = []
-            self._keep(lambda each: not each.in_epoch and (each.trained or self._is_open(each)))
-        elif not any(each.in_epoch for each in self._passes.values()) and not self._awaited:
-            self._arrive()
+            self._keep_passes(lambda each: not each.in_epoch and (each.trained or self._is_open(each)))
+        elif not any(each.in_epoch for each in self._passes.values()) and not self._pending:
+            self._finish_resume()
         try:
             while self._epoch < count:
-                if any(each.in_epoch for each in self._awaited) and self._top is not None:
+                if any(each.in_epoch for each in self._pending) and self._epoch_rng is not None:
                     self._undo = self._rewind()
-                    random_state.reinstate(self._top)
+                    random_state.reinstate(self._epoch_rng)
                 else:
-                    self._top = random_state.capture()
+                    self._epoch_rng = random_state.capture()
                 self.in_epoch, self._has_epoch_step = True, False
                 yield self._epoch
                 self._end_epoch()
@@ -227,18 +225,18 @@ class Position:
         finally:
             self.in_epoch = False
             if self._undo:  # the script has left the loop from the top of the body
-                self._arrive()
+                self._finish_resume()
 
     def _end_epoch(self) -> None:
-        self._arrive()
-        self.in_epoch, self._top, self._committed = False, None, []
+        self._finish_resume()
+        self.in_epoch, self._epoch_rng, self._committed = False, None, []
         self._epoch += 1
         # A script may still hold the iterator of a pass that it has left.
         for source in [each for each in self._open if each.progress.in_epoch]:
             self.close(source, exhausted=False)
-        self._keep(lambda each: not each.in_epoch)
+        self._keep_passes(lambda each: not each.in_epoch)
 
-    def _keep(self, wanted: Callable[[PassProgress], bool]) -> None:
+    def _keep_passes(self, wanted: Callable[[PassProgress], bool]) -> None:
         self._passes = {slot: each for slot, each in self._passes.items() if wanted(each)}
         self._owners = {slot: each for slot, each in self._owners.items() if slot in self._passes}
 
@@ -260,10 +258,12 @@ class Position:
         label, detail = describe(loader)
         nested = any(each.has_yielded and (each.progress.in_epoch or not self.in_epoch) for each in self._open)
         in_epoch = self.in_epoch and not nested and not outside
-        progress = self._met_again(label, detail, in_epoch) if self._resumed is not None else None
+        progress = self._saved_pass(label, detail, in_epoch) if self._resumed is not None else None
         if progress is None:
-            progress = self._of_epoch(label, detail) if in_epoch else self._of_loader(loader, label, detail, nested)
-        if progress.slot != _APART:
+            progress = (
+                self._pass_of_epoch(label, detail) if in_epoch else self._pass_of_loader(loader, label, detail, nested)
+            )
+        if progress.slot != _UNSAVED_SLOT:
             self._passes[progress.slot], self._owners[progress.slot] = progress, _reference(loader)
         source = self._source(loader, progress)
         self._open.append(source)
@@ -272,7 +272,7 @@ class Position:
         return source
 
     def _source(self, loader: Any, progress: PassProgress) -> BatchSource:
-        left = self._left.get(progress.label)
+        left = self._left_early.get(progress.label)
         if left and left.loader is loader:
             if left.progress is progress:
                 return left
@@ -286,36 +286,36 @@ class Position:
 
     def _new(self, label: str, detail: str, number: int, turn: int, lane: int, **fields: Any) -> PassProgress:
         fields.setdefault("slot", max(self._passes, default=-1) + 1)
-        return PassProgress(label, detail, number, mix(self._seed, label, turn, lane), turn, **fields)
+        return PassProgress(label, detail, number, derive_seed(self._seed, label, turn, lane), turn, **fields)
 
-    def _of_epoch(self, label: str, detail: str) -> PassProgress:
+    def _pass_of_epoch(self, label: str, detail: str) -> PassProgress:
         alike = [each for each in self._passes.values() if each.in_epoch and each.label == label]
-        turn = mix(self._loop, self._epoch, sum(each.finished for each in alike))
-        apart = {"slot": _APART} if self._undo else {}
-        return self._new(label, detail, self._epoch, turn, len(alike), in_epoch=True, **apart)
+        turn = derive_seed(self._loop, self._epoch, sum(each.finished for each in alike))
+        unsaved = {"slot": _UNSAVED_SLOT} if self._undo else {}
+        return self._new(label, detail, self._epoch, turn, len(alike), in_epoch=True, **unsaved)
 
-    def _of_loader(self, loader: Any, label: str, detail: str, nested: bool) -> PassProgress:
-        alike = [each for each in self._passes.values() if not each.in_epoch and _fits(each, label, detail)]
+    def _pass_of_loader(self, loader: Any, label: str, detail: str, nested: bool) -> PassProgress:
+        alike = [each for each in self._passes.values() if not each.in_epoch and _matches(each, label, detail)]
         owners = {each.slot: self._owners.get(each.slot, lambda: None)() for each in alike if not self._is_open(each)}
         slots = [slot for slot, owner in owners.items() if owner is loader]
         slots += [slot for slot, owner in owners.items() if owner is None]
         if not slots:
-            return self._new(label, detail, self._first, mix(self._first), len(alike), nested=nested)
+            return self._new(label, detail, self._first, derive_seed(self._first), len(alike), nested=nested)
         last = self._passes[slots[0]]
         if not last.finished:
             return last
         number = last.number + 1
-        return self._new(label, detail, number, mix(number), alike.index(last), nested=nested, slot=last.slot)
+        return self._new(label, detail, number, derive_seed(number), alike.index(last), nested=nested, slot=last.slot)
 
     def enter(self, source: BatchSource) -> None:
         """The script asks for the pass's first batch."""
         progress = source.progress
-        if any(each is progress for each in self._awaited):
-            self._arrive()
-        if progress.slot != _APART and not progress.finished and source.attributes is None:
+        if any(each is progress for each in self._pending):
+            self._finish_resume()
+        if progress.slot != _UNSAVED_SLOT and not progress.finished and source.attributes is None:
             if progress.inherited is None:
-                progress.inherited = self._leftovers.get(progress.label + progress.detail, {})
-            source.follows_another = progress.label + progress.detail in self._leftovers and not progress.done
+                progress.inherited = self._sampler_changes.get(progress.label + progress.detail, {})
+            source.follows_another = progress.label + progress.detail in self._sampler_changes and not progress.done
             source.attributes = SamplerAttributes(source.holders(), progress.inherited)
 
     def close(self, source: BatchSource, exhausted: bool) -> None:
@@ -324,18 +324,22 @@ class Position:
             return
         self._open.remove(source)
         if isinstance(source.loader, Iterator) and not exhausted:
-            self._left[progress.label] = source
+            self._left_early[progress.label] = source
         else:
             source.loader = None  # once it is freed, a loader that is built anew takes its place
         if source.attributes:
-            self._leftovers[progress.label + progress.detail] = source.attributes.leftovers()
+            self._sampler_changes[progress.label + progress.detail] = source.attributes.changes()
         if exhausted or progress.in_epoch or (self.in_epoch and not progress.trained):
             progress.finished = True
         elif progress.done:
             progress.state = source.state() or progress.state
         if exhausted and not self.in_epoch:  # a snapshot that has waited until now is past the code after the pass
             self._committed = [each for each in self._committed if each[0] is not source]
-        if exhausted and progress.trained and not (progress.nested or self._loops_begun or progress.slot == _APART):
+        if (
+            exhausted
+            and progress.trained
+            and not (progress.nested or self._loops_begun or progress.slot == _UNSAVED_SLOT)
+        ):
             self._epoch = max(self._epoch, progress.number + 1)
 
     def length(self, loader: Any) -> int | None:
@@ -343,38 +347,38 @@ class Position:
             if source.loader is loader:
                 return source.length()
         label, detail = describe(loader)
-        under_way = self._awaited if self.in_epoch else [p for p in self._passes.values() if not p.in_epoch]
-        progress = next((each for each in under_way if _fits(each, label, detail) and not each.finished), None)
+        under_way = self._pending if self.in_epoch else [p for p in self._passes.values() if not p.in_epoch]
+        progress = next((each for each in under_way if _matches(each, label, detail) and not each.finished), None)
         return source_of(loader, progress or self._new(label, detail, 0, 0, 0)).length()
 
     # Resuming
 
-    def _met_again(self, label: str, detail: str, in_epoch: bool) -> PassProgress | None:
+    def _saved_pass(self, label: str, detail: str, in_epoch: bool) -> PassProgress | None:
         """The pass that the script begins on its way back to the checkpoint, if it had begun it before."""
         if label in self._prelude_left:
             self._prelude_left.remove(label)
-            return self._new(label, detail, self._first, mix(self._first), 0, slot=_APART)
-        earlier = [each for each in self._earlier if each.in_epoch == in_epoch and _fits(each, label, detail)]
-        awaited = [each for each in self._awaited if _fits(each, label, detail) and not self._is_open(each)]
-        awaited = [each for each in awaited if each.in_epoch == in_epoch or (in_epoch and not each.in_epoch)]
+            return self._new(label, detail, self._first, derive_seed(self._first), 0, slot=_UNSAVED_SLOT)
+        earlier = [each for each in self._earlier if each.in_epoch == in_epoch and _matches(each, label, detail)]
+        pending = [each for each in self._pending if _matches(each, label, detail) and not self._is_open(each)]
+        pending = [each for each in pending if each.in_epoch == in_epoch or (in_epoch and not each.in_epoch)]
         if not in_epoch:
-            on_the_way = self._awaited or self._in_epochs
-            earlier = [each for each in earlier if each.trained and each.finished and on_the_way and not awaited]
-        if earlier and not (awaited and awaited[0].slot < earlier[0].slot):
+            on_the_way = self._pending or self._in_epochs
+            earlier = [each for each in earlier if each.trained and each.finished and on_the_way and not pending]
+        if earlier and not (pending and pending[0].slot < earlier[0].slot):
             self._earlier.remove(earlier[0])
             if earlier[0].trained:
-                return dataclasses.replace(earlier[0], slot=_APART, finished=True)
-            return dataclasses.replace(earlier[0], slot=_APART, finished=False, done=0, state=None)
-        return awaited[0] if awaited else None
+                return dataclasses.replace(earlier[0], slot=_UNSAVED_SLOT, finished=True)
+            return dataclasses.replace(earlier[0], slot=_UNSAVED_SLOT, finished=False, done=0, state=None)
+        return pending[0] if pending else None
 
     def _end_prelude(self) -> None:
         self._prelude += [source.progress.label for source in self._early if source not in self._open]
         self._early = []
 
-    def _arrive(self) -> None:
+    def _finish_resume(self) -> None:
         """The script is where the checkpoint was made."""
         undo, self._undo = self._undo, None
-        self._resumed, self._earlier, self._awaited, self._prelude_left = None, [], [], []
+        self._resumed, self._earlier, self._pending, self._prelude_left = None, [], [], []
         if undo:
             undo()
 
@@ -385,8 +389,8 @@ class Position:
             self._early = []
             self._fresh = self._only_step_was_set = False
             return
-        missed = [each for each in self._awaited if each.done and not self._is_open(each)]
-        replayed = any(source.progress.slot == _APART and not source.progress.finished for source in self._open)
+        missed = [each for each in self._pending if each.done and not self._is_open(each)]
+        replayed = any(source.progress.slot == _UNSAVED_SLOT and not source.progress.finished for source in self._open)
         if missed and (missed[0].in_epoch or missed[0].resized or replayed):
             why = "Give state.batches the same loaders, in the same order, whether or not the script has resumed"
             if missed[0].resized:
@@ -395,10 +399,10 @@ class Position:
                 f"the checkpoint was made after {missed[0].done} batches of a pass over {missed[0].label}, but the "
                 f"script has taken a step without going back to that pass. {why}"
             )
-        self._arrive()
+        self._finish_resume()
 
 
-def _fits(progress: PassProgress, label: str, detail: str) -> bool:
+def _matches(progress: PassProgress, label: str, detail: str) -> bool:
     return progress.label == label and (progress.resized or progress.detail == detail)
 
 

@@ -13,29 +13,31 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, Subset, get_worker_info
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.batches.draws import RandomStream, SampleDraws
 from phalanx_train.worker.batches.order import (
     PassProgress,
-    cannot_deal,
     is_a,
     order_of,
+    resize_error,
     samplers_of,
     set_epoch,
     stream_for,
 )
+from phalanx_train.worker.batches.seeding import RandomStream, SampleSeeder
 from phalanx_train.worker.contents.holdings import is_stateful
-from phalanx_train.worker.loaders import draws, streams
-from phalanx_train.worker.loaders.iterators import exempt
+from phalanx_train.worker.loaders import rng, streams
 from phalanx_train.worker.loaders.kinds import length as length_of
-from phalanx_train.worker.loaders.leftovers import SamplerAttributes
+from phalanx_train.worker.loaders.registry import exempt
+from phalanx_train.worker.loaders.sampler_state import SamplerAttributes
 
 Feed = Generator[Any, None, None]
 Task = tuple[Any, int, int | None]  # a batch's indices, its pass's seed, and its place if samples may recur
 
 _END = object()
 _SETTINGS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
-_idle: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()  # with persistent workers
-_draws: "weakref.WeakKeyDictionary[Any, SampleDraws]" = weakref.WeakKeyDictionary()  # of loaders with no workers
+_idle_loaders: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = (
+    weakref.WeakKeyDictionary()
+)  # with persistent workers
+_seeders: "weakref.WeakKeyDictionary[Any, SampleSeeder]" = weakref.WeakKeyDictionary()  # of loaders with no workers
 
 
 def describe(loader: Any) -> tuple[str, str]:
@@ -91,7 +93,7 @@ def _has_state(candidate: Any) -> bool:
     return is_stateful(candidate) and streams.has_whole_state(candidate)
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
@@ -129,7 +131,7 @@ class _Sequence(BatchSource):
         if isinstance(items, list | tuple | range | torch.Tensor | np.ndarray):
             yield from map(items.__getitem__, places)
         else:
-            fetcher = _Fetcher(items, _same, batched=False)
+            fetcher = _Fetcher(items, _identity, batched=False)
             yield from (fetcher[place, self.progress.seed, None] for place in places)
 
 
@@ -143,17 +145,17 @@ class _Fetcher(Dataset[Any]):
             inner = inner.dataset
         self._at_once = batched and bool(getattr(inner, "__getitems__", None))
         self._by_sample = batched and not self._at_once
-        self.draws: SampleDraws | None = None  # made in the process that loads
+        self.seeder: SampleSeeder | None = None  # made in the process that loads
 
     def __getitem__(self, task: Task) -> Any:
         indices, seed, place = task
-        if self.draws is None:
-            self.draws = SampleDraws(self.dataset, self._collate)
+        if self.seeder is None:
+            self.seeder = SampleSeeder(self.dataset, self._collate)
         if self._by_sample:
             indices = indices if type(indices) is list else list(indices)
-            return self.draws.load(self.dataset.__getitem__, self._collate, indices, seed, place)
+            return self.seeder.load(self.dataset.__getitem__, self._collate, indices, seed, place)
         get = self.dataset.__getitems__ if self._at_once else self.dataset.__getitem__
-        return self.draws.load(get, lambda items: self._collate(items[0]), [indices], seed, place)
+        return self.seeder.load(get, lambda items: self._collate(items[0]), [indices], seed, place)
 
 
 def _start_worker(initialize: Callable[[int], None] | None, worker: int) -> None:
@@ -164,7 +166,7 @@ def _start_worker(initialize: Callable[[int], None] | None, worker: int) -> None
         initialize(worker)
 
 
-class _Tasks:
+class _TaskSampler:
     """A sampler that is given each pass in turn."""
 
     tasks: Iterator[Task]
@@ -188,23 +190,23 @@ class _Indexed(BatchSource):
         order = order_of(loader, progress)
         batches, seed = iter(order), progress.seed
         places = zip(batches, count(progress.done))
-        tasks = ((indices, seed, place if order.recurs else None) for indices, place in places)
+        tasks = ((indices, seed, place if order.may_repeat_samples else None) for indices, place in places)
         fetcher = _Fetcher(loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
         if not loader.num_workers:
-            if loader not in _draws:
-                _draws[loader] = SampleDraws(loader.dataset, loader.collate_fn)
-            fetcher.draws = _draws[loader]
-            fetcher.draws.refresh(loader.dataset, loader.collate_fn)
+            if loader not in _seeders:
+                _seeders[loader] = SampleSeeder(loader.dataset, loader.collate_fn)
+            fetcher.seeder = _seeders[loader]
+            fetcher.seeder.refresh(loader.dataset, loader.collate_fn)
         if not loader.num_workers and not loader.pin_memory:
             yield from map(fetcher.__getitem__, tasks)
             return
-        ours: Any = _idle.pop(loader, None)
+        ours: Any = _idle_loaders.pop(loader, None)
         if ours is None:
             ours = DataLoader(
                 fetcher,
                 batch_size=None,
-                sampler=_Tasks(),
-                collate_fn=_same,
+                sampler=_TaskSampler(),
+                collate_fn=_identity,
                 worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
                 **{name: getattr(loader, name) for name in _SETTINGS},
             )
@@ -215,7 +217,7 @@ class _Indexed(BatchSource):
         finally:
             if loader.persistent_workers:
                 ours.sampler.tasks = iter(())  # they refer to the loader, which is to be freed with its workers
-                _idle[loader] = ours
+                _idle_loaders[loader] = ours
 
 
 class _Prepared(_Indexed):
@@ -263,7 +265,7 @@ class _Resumable(IterableDataset[Any]):
         self._ended = True
 
     def state_dict(self) -> dict[str, Any]:
-        shared, *own = draws.capture(draws.generators_in(self.dataset, self._collate))
+        shared, *own = rng.capture(rng.generators_in(self.dataset, self._collate))
         shared.pop("cuda", None)
         # In a list, since torchdata takes dicts apart.
         return {"dataset": self.dataset.state_dict(), "ended": self._ended, "draws": [shared, *own]}
@@ -274,9 +276,9 @@ class _Resumable(IterableDataset[Any]):
         self._set_generators()
 
     def _set_generators(self) -> None:
-        own = draws.generators_in(self.dataset, self._collate)
+        own = rng.generators_in(self.dataset, self._collate)
         # If some are only made as it is iterated, it cannot be told which is which.
-        draws.reinstate(own if len(own) == len(self._draws) - 1 else [], self._draws)
+        rng.reinstate(own if len(own) == len(self._draws) - 1 else [], self._draws)
 
 
 def _collated(dataset: Any, size: int | None, drop_last: bool, collate: Callable[[Any], Any]) -> Iterator[Any]:
@@ -294,7 +296,7 @@ def _collated(dataset: Any, size: int | None, drop_last: bool, collate: Callable
 class _Iterated(BatchSource):
     """Anything that can only be iterated. It is resumed by its own state if it has one, and else by skipping."""
 
-    _keeper: Any = None  # what has that state
+    _stateful: Any = None  # what has that state
     _stream: RandomStream
     seeks = False
 
@@ -307,7 +309,7 @@ class _Iterated(BatchSource):
     def feed(self) -> Feed:
         progress, data = self.progress, getattr(self.loader, "dataset", self.loader)
         if progress.resized and progress.done:
-            raise cannot_deal(progress, "it can only be iterated")
+            raise resize_error(progress, "it can only be iterated")
         progress.order = progress.order or {}
         starts = progress.order.setdefault("starts", streams.starts(data))
         streams.set_starts(data, starts)
@@ -320,16 +322,16 @@ class _Iterated(BatchSource):
         loader, progress = self.loader, self.progress
         holders = samplers_of(loader)
         set_epoch([each for each in holders if isinstance(each, DataLoader)] + self.holders(), progress.number)
-        iterable, keeper, in_workers = self._iterable()
+        iterable, stateful, in_workers = self._iterable()
         loaders = [each for each in holders if isinstance(each, DataLoader)]
         data = [part for each in loaders for part in (each.dataset, each.collate_fn)] or [loader]
-        stream = self._stream = stream_for(holders, progress, draws.generators_in(*data))
+        stream = self._stream = stream_for(holders, progress, rng.generators_in(*data))
         skipped = progress.done
-        if keeper is not None and progress.state is not None:
+        if stateful is not None and progress.state is not None:
             skipped -= progress.state["done"]
-            stream.run(keeper.load_state_dict, copy.deepcopy(progress.state["own"]))
+            stream.run(stateful.load_state_dict, copy.deepcopy(progress.state["own"]))
         batches = stream.run(iter, iterable)
-        self._keeper = keeper
+        self._stateful = stateful
         take = functools.partial(next, batches, _END)
         if not in_workers:
             take = functools.partial(stream.run, take)
@@ -345,15 +347,15 @@ class _Iterated(BatchSource):
         """What to iterate, what has its state, and whether other processes do the loading."""
         loader = self.loader
         if not isinstance(loader, DataLoader) and _has_state(loader):
-            keeper: Any = _Resumable(loader)
-            return keeper, keeper, False
+            stateful: Any = _Resumable(loader)
+            return stateful, stateful, False
         if not isinstance(loader, DataLoader) or not _is_plain(loader):
             return loader, None, False
         kept = _has_state(loader.dataset) and (not loader.num_workers or _is_stateful_loader(loader))
         dataset = _Resumable(loader.dataset, loader.collate_fn) if kept else loader.dataset
-        keeper = dataset if kept else None
+        stateful = dataset if kept else None
         if not loader.num_workers and not loader.pin_memory and not isinstance(dataset, IterDataPipe):
-            return _collated(dataset, loader.batch_size, loader.drop_last, loader.collate_fn), keeper, False
+            return _collated(dataset, loader.batch_size, loader.drop_last, loader.collate_fn), stateful, False
         names = (*_SETTINGS, "batch_size", "drop_last", "collate_fn", "generator", "worker_init_fn")
         # Workers are not kept, since their draws would depend on the passes before.
         settings = {name: getattr(loader, name) for name in names}
@@ -361,13 +363,13 @@ class _Iterated(BatchSource):
         if kept and loader.num_workers:
             settings["worker_init_fn"] = functools.partial(_start_worker, loader.worker_init_fn)
             settings["snapshot_every_n_steps"] = vars(loader)["snapshot_every_n_steps"]
-            ours = keeper = type(loader)(dataset, **settings)
+            ours = stateful = type(loader)(dataset, **settings)
         else:
             ours = DataLoader(dataset, **settings)
         exempt(ours)
-        return ours, keeper, loader.num_workers > 0
+        return ours, stateful, loader.num_workers > 0
 
     def state(self) -> dict[str, Any] | None:
-        if self._keeper is None:
+        if self._stateful is None:
             return None
-        return {"done": self.progress.done, "own": copy.deepcopy(self._stream.run(self._keeper.state_dict))}
+        return {"done": self.progress.done, "own": copy.deepcopy(self._stream.run(self._stateful.state_dict))}

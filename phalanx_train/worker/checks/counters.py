@@ -23,7 +23,7 @@ from phalanx_train.worker.checks.updates import (
     trigger_of,
     updated_by,
 )
-from phalanx_train.worker.checks.uses import Owner, Uses, is_phase
+from phalanx_train.worker.checks.uses import Owner, Uses, is_accumulation_test
 from phalanx_train.worker.contents.holdings import SCALARS
 from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.contents.variables import Variables
@@ -33,7 +33,7 @@ _SAMPLED_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Namespace:
     """An object's attributes, or a module's globals."""
 
     owner: Owner | None
@@ -65,37 +65,37 @@ class Counters:
         """`makers` are the script's frames as it makes the State."""
         self._source, self._variables = source, variables
         self._made_at = {(each.f_code.co_filename, each.f_code.co_name): each.f_lineno for each in makers}
-        self._marks: dict[tuple[int, str], object] = {}  # by the place's id and the name
-        self._judged: set[tuple[str, ast.AST, bool]] = set()
+        self._fingerprints: dict[tuple[int, str], object] = {}  # by the place's id and the name
+        self._checked: set[tuple[str, ast.AST, bool]] = set()
 
     def check(self, frames: list[FrameType], loops: list[Loop]) -> bool:
         """Returns whether one of them counts batches modulo something."""
-        source, in_phase = self._source, False
+        source, counts_microbatches = self._source, False
         at = _Commit(frames, loops, source.reached_from(loops[-1].node.body), self._certain(loops[0]))
         updates = [(target, node) for node in source.nodes() for target in self._targets(node, node in at.reached)]
-        for place in self._places(at):
+        for namespace in self._namespaces(at):
             for target, update in updates:
-                if self._is_unsaved(target, place) and _is_data(place.values[_name(target)]):
-                    in_phase |= self._judge(target, update, place, at)
-        return in_phase
+                if self._is_unsaved(target, namespace) and _is_data(namespace.values[_name(target)]):
+                    counts_microbatches |= self._check_update(target, update, namespace, at)
+        return counts_microbatches
 
-    def _judge(self, target: ast.expr, update: ast.AST, place: _Place, at: _Commit) -> bool:
+    def _check_update(self, target: ast.expr, update: ast.AST, namespace: _Namespace, at: _Commit) -> bool:
         name = _name(target)
-        mark = _mark(place.values[name])
+        fingerprint = _fingerprint(namespace.values[name])
         is_best = isinstance(update, ast.Assign) and any(updated_by(update, self._source))
         is_best &= update in at.reached or not self._is_in_set_up(update, at)
-        is_early = self._marks.setdefault((id(place.values), name), mark) != mark or is_best
-        if (case := (place.variable(name), update, is_early)) in self._judged:
+        is_early = self._fingerprints.setdefault((id(namespace.values), name), fingerprint) != fingerprint or is_best
+        if (case := (namespace.variable(name), update, is_early)) in self._checked:
             return False
-        self._judged.add(case)
-        if not (is_early or update in at.reached) or self._is_set_anew(target, place, at):
+        self._checked.add(case)
+        if not (is_early or update in at.reached) or self._is_set_anew(target, namespace, at):
             return False
-        uses = self._uses(target, place, at)
-        if all(is_phase(use, self._source) for use in uses):
+        uses = self._uses(target, namespace, at)
+        if all(is_accumulation_test(use, self._source) for use in uses):
             return is_early and bool(uses)
         if is_early:
-            raise StateError(_problem(name, place))
-        self._keep(target, update, place, at)
+            raise StateError(_refusal_text(name, namespace))
+        self._keep(target, update, namespace, at)
         return False
 
     def _is_in_set_up(self, node: ast.AST, at: _Commit) -> bool:
@@ -110,23 +110,23 @@ class Counters:
             if isinstance(node, ast.Assign) and trigger_of(node, self._source):
                 yield node.targets[0]
 
-    def _uses(self, target: ast.expr, place: _Place, at: _Commit) -> list[ast.expr]:
-        return Uses(self._source, at.frames[0], at.loops[-1].node, place.owner).of(key_of(target) or "", None)
+    def _uses(self, target: ast.expr, namespace: _Namespace, at: _Commit) -> list[ast.expr]:
+        return Uses(self._source, at.frames[0], at.loops[-1].node, namespace.owner).of(key_of(target) or "", None)
 
-    def _keep(self, target: ast.expr, update: ast.AST, place: _Place, at: _Commit) -> None:
+    def _keep(self, target: ast.expr, update: ast.AST, namespace: _Namespace, at: _Commit) -> None:
         """Have it saved, with the attributes that are worked out from it; or refuse it, if that cannot be done."""
         function = self._source.enclosing(update, ast.FunctionDef)
         stores = (each for each in walk([function] if function else []) if isinstance(each, ast.Assign))
         derived = [each.targets[0] for each in stores if mentions(each.value, target)]
-        for each in (each for each in (target, *derived) if self._is_unsaved(each, place)):
-            is_data = _is_data(place.values[name := _name(each)])
+        for each in (each for each in (target, *derived) if self._is_unsaved(each, namespace)):
+            is_data = _is_data(namespace.values[name := _name(each)])
             is_assigned = any(isinstance(node, ast.Assign) and _stored(node, each) for node in at.reached)
             can_keep = is_data and not self._is_set_after_state(each, at)
-            if can_keep and self._variables.keep(place.values, name, in_place=not is_assigned):
+            if can_keep and self._variables.keep(namespace.values, name, in_place=not is_assigned):
                 continue
-            is_renewed = place.owner is not None and _is_renewed(place.owner, at.reached, self._source)
-            if not is_renewed and self._uses(each, place, at):
-                raise StateError(_problem(name, place, is_late=is_data))
+            is_renewed = namespace.owner is not None and _is_renewed(namespace.owner, at.reached, self._source)
+            if not is_renewed and self._uses(each, namespace, at):
+                raise StateError(_refusal_text(name, namespace, is_late=is_data))
 
     def _is_set_after_state(self, target: ast.expr, at: _Commit) -> bool:
         """Whether the script gives it its first value between the State and the loop, over what has been restored."""
@@ -145,11 +145,11 @@ class Counters:
         helpers = (each for each in source.nodes() if isinstance(each, ast.FunctionDef) and each.name in names)
         return step | {node for each in helpers for node in _unconditional(each.body)}
 
-    def _places(self, at: _Commit) -> Iterator[_Place]:
+    def _namespaces(self, at: _Commit) -> Iterator[_Namespace]:
         source = self._source
         owners: dict[int, Owner] = {}
         for frame in at.frames:
-            yield _Place(None, frame.f_globals)
+            yield _Namespace(None, frame.f_globals)
             for name, value in source.variables([frame]):
                 if source.is_own_object(value) and hasattr(value, "__dict__"):
                     owner = owners.setdefault(id(value), Owner(value, name))
@@ -160,13 +160,13 @@ class Counters:
             is_new = _is_renewed(owner, remade | set(filter(_is_reset, at.certain)), source)
             is_new = is_new or _is_reset_before_each_use(owner, at.reached, source)
             if not (is_new or source.is_saved(owner.value) or source.is_saved(vars(owner.value))):
-                yield _Place(owner, vars(owner.value))
+                yield _Namespace(owner, vars(owner.value))
 
-    def _is_unsaved(self, target: ast.expr, place: _Place) -> bool:
+    def _is_unsaved(self, target: ast.expr, namespace: _Namespace) -> bool:
         """Whether it is a variable of that place, and State does not hold its value."""
-        if _name(target) not in place.values or not self._is_in(target, place.owner):
+        if _name(target) not in namespace.values or not self._is_in(target, namespace.owner):
             return False
-        value = place.values[_name(target)]
+        value = namespace.values[_name(target)]
         return not (self._source.is_saved(value) or self._source.is_saved_memory(value))
 
     def _is_in(self, target: ast.expr, owner: Owner | None) -> bool:
@@ -176,16 +176,16 @@ class Counters:
         declared = (each.names for each in walk([function] if function else []) if isinstance(each, ast.Global))
         return owner is None and any(key_of(target) in names for names in declared)
 
-    def _is_set_anew(self, target: ast.expr, place: _Place, at: _Commit) -> bool:
+    def _is_set_anew(self, target: ast.expr, namespace: _Namespace, at: _Commit) -> bool:
         """Whether the script sets it from the checkpoint, at each step, or in the function that adds to it."""
         source = self._source
         function = source.enclosing(target, ast.FunctionDef)
         filled = (each for each in map(overwritten_by, at.certain) if each and key_of(each) == key_of(target))
-        if any(self._is_in(each, place.owner) for each in filled):
+        if any(self._is_in(each, namespace.owner) for each in filled):
             return True
         for node in source.nodes():
             if isinstance(node, ast.Assign) and (stored := _stored(node, target)):
-                is_certain = node in at.certain and self._is_in(stored, place.owner)
+                is_certain = node in at.certain and self._is_in(stored, namespace.owner)
                 is_beside = source.enclosing(node, ast.FunctionDef) is function
                 is_anew = is_certain or (is_beside and not isinstance(source.parent(node), ast.If))
                 if (is_anew or source.follows_step(node.value)) and not any(self._targets(node, True)):
@@ -214,7 +214,7 @@ def _is_data(value: object) -> bool:
     return isinstance(value, _DATA) and not (isinstance(value, torch.Tensor) and value.requires_grad)
 
 
-def _mark(value: object) -> object:
+def _fingerprint(value: object) -> object:
     """What differs once it has changed, as far as is quick to tell."""
     if isinstance(value, torch.Tensor):
         return id(value), version(value)
@@ -249,17 +249,17 @@ def _is_reset_before_each_use(owner: Owner, reached: set[ast.AST], source: Scrip
     )
 
 
-def _problem(name: str, place: _Place, is_late: bool = False) -> str:
-    variable, owner = place.variable(name), place.owner
-    mend = (
+def _refusal_text(name: str, namespace: _Namespace, is_late: bool = False) -> str:
+    variable, owner = namespace.variable(name), namespace.owner
+    advice = (
         f'Set it from state.step, or keep it in a dict: `progress = {{"{name}": ...}}` and '
         "phalanx.State(..., progress=progress)"
     )
     if is_late:
-        mend = "Give it its first value before the State is made, which then saves it"
+        advice = "Give it its first value before the State is made, which then saves it"
     elif owner and all(map(_is_data, vars(owner.value).values())):
-        mend = f"Write phalanx.State(..., {owner.name.rpartition('.')[2]}=vars({owner.name}))"
+        advice = f"Write phalanx.State(..., {owner.name.rpartition('.')[2]}=vars({owner.name}))"
     return (
-        f"`{variable}` is carried from one step to the next, and a resume would lose it. {mend}. If it may be lost, "
+        f"`{variable}` is carried from one step to the next, and a resume would lose it. {advice}. If it may be lost, "
         f"begin it with `{variable} = phalanx.untracked(...)`"
     )

@@ -19,7 +19,7 @@ from phalanx_train.worker.checks.source import (
 )
 from phalanx_train.worker.checks.uses import Uses
 
-HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
+LOOP_HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
 _ENDLESS = 10**8  # a range this long stands for `while True`
 
 
@@ -35,7 +35,7 @@ class Loop:
     frame: FrameType
     node: ast.For | ast.While
     rest: list[tuple[ast.stmt, FrameType]]
-    beside: list[ast.stmt]
+    block_of_call: list[ast.stmt]
 
     @property
     def header(self) -> ast.expr:
@@ -56,15 +56,15 @@ def loops_around(frame: FrameType, source: ScriptAnalysis, outside: set[ast.AST]
     """Innermost first. `outside` are the loops in which the State was made, which are no part of its run."""
     loops: list[Loop] = []
     rest: list[tuple[ast.stmt, FrameType]] = []
-    beside: list[ast.stmt] = []
+    block_of_call: list[ast.stmt] = []
     for each in filter(source.is_script, stack(frame)):
         for owner, block, index in reversed(list(_blocks_at(source.tree(each), each.f_lineno))):
             rest += [(statement, each) for statement in block[index + 1 :]]
-            beside = beside or block
+            block_of_call = block_of_call or block
             if isinstance(owner, ast.Try) and block is not owner.finalbody:
                 rest += [(statement, each) for statement in owner.orelse + owner.finalbody]
             if isinstance(owner, ast.For | ast.While) and block is owner.body and owner not in outside:
-                loops.append(Loop(each, owner, rest, beside))
+                loops.append(Loop(each, owner, rest, block_of_call))
                 rest = []
     return loops
 
@@ -89,15 +89,15 @@ def _blocks_at(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.stm
 def check(loops: list[Loop], source: ScriptAnalysis) -> None:
     """Refuse a loop that a resume would begin again."""
     for loop in reversed(loops):
-        if not _goes_on(loop, loops, source):
-            mend = f"Write {HEADERS}; or count steps, with `for step in range(state.step, N):`"
+        if not _continues_on_resume(loop, loops, source):
+            advice = f"Write {LOOP_HEADERS}; or count steps, with `for step in range(state.step, N):`"
             if source.origin(loop.header) & ValueOrigin.BATCHES:
-                mend = "Loop over `state.batches(loader).enumerate()`, and break when the index has reached the limit"
+                advice = "Loop over `state.batches(loader).enumerate()`, and break when the index has reached the limit"
             elif loop is not loops[-1] and not source.origin(loop.header) & ValueOrigin.LOADER:
-                mend = "Loop over `state.batches(...)` of it, or call commit() after this loop and not inside it"
+                advice = "Loop over `state.batches(...)` of it, or call commit() after this loop and not inside it"
             raise StateError(
                 f"the loop {loop} would begin again after a resume, over weights that have already had those steps. "
-                f"{mend}. If that does no harm, put what it loops over in phalanx.untracked(...)"
+                f"{advice}. If that does no harm, put what it loops over in phalanx.untracked(...)"
             )
     if loops:
         _check_early_end(loops, source)
@@ -109,7 +109,7 @@ def _check_early_end(loops: list[Loop], source: ScriptAnalysis) -> None:
     guards = (each.test for each in source.ancestors(loop.node) if isinstance(each, ast.If))
     if ValueOrigin.EPOCHS in source.origin(loop.header) or any(map(source.follows_step, guards)):
         return
-    for branch in (each for each in _own(loop.node) if isinstance(each, ast.If)):
+    for branch in (each for each in _own_nodes(loop.node) if isinstance(each, ast.If)):
         ends = any(isinstance(each, ast.Break | ast.Return) for each in branch.body)
         is_tested_first = branch.lineno < loop.frame.f_lineno or isinstance(loop.node, ast.While)
         if ends and not (is_tested_first and source.follows_step(branch.test)) and has_next_phase(loops, source):
@@ -120,9 +120,9 @@ def _check_early_end(loops: list[Loop], source: ScriptAnalysis) -> None:
             )
 
 
-def _goes_on(loop: Loop, loops: list[Loop], source: ScriptAnalysis) -> bool:
+def _continues_on_resume(loop: Loop, loops: list[Loop], source: ScriptAnalysis) -> bool:
     node = loop.node
-    exits = [each.test for each in _own(node) if isinstance(each, ast.If) and leaves(each)]
+    exits = [each.test for each in _own_nodes(node) if isinstance(each, ast.If) and leaves(each)]
     if isinstance(node, ast.While):
         tests = [node.test, *exits]
         counted = {key_of(each) for each in walk(tests)} & _counters(node)
@@ -144,7 +144,7 @@ def _goes_on(loop: Loop, loops: list[Loop], source: ScriptAnalysis) -> bool:
             if source.is_skip(guard) or (holds_the_step and _is_lower_bound(guard.test, targets)):
                 return True
     # Otherwise it must be a `while` in all but name: its values mean nothing, and the step says when it is over.
-    if _draws_for_ever(node.iter, loop.frame, source):
+    if _is_endless_generator(node.iter, loop.frame, source):
         return True
     if called(node.iter) not in ("range", "count", "repeat") or loop is not loops[-1]:
         return False
@@ -163,7 +163,7 @@ def _trains_in_first(node: ast.For, innermost: Loop, source: ScriptAnalysis) -> 
     if not isinstance(node.iter, ast.List | ast.Tuple) or not node.iter.elts:
         return False
     first = f"{ast.unparse(node.target)} == {ast.unparse(node.iter.elts[0])}"
-    path = [innermost.beside[0], *source.ancestors(innermost.beside[0])]
+    path = [innermost.block_of_call[0], *source.ancestors(innermost.block_of_call[0])]
     return any(
         isinstance(outer, ast.If) and ast.unparse(outer.test) == first and inner in outer.body
         for inner, outer in itertools.pairwise(path)
@@ -183,7 +183,7 @@ def _restarts(part: ast.AST, source: ScriptAnalysis) -> bool:
     return bool(lost - {"range"}) and not source.skips()
 
 
-def _draws_for_ever(iterable: ast.expr, frame: FrameType, source: ScriptAnalysis) -> bool:
+def _is_endless_generator(iterable: ast.expr, frame: FrameType, source: ScriptAnalysis) -> bool:
     """Whether it is a generator of the script's, or a loader of one, that keeps no place: `while True: yield ...`."""
     name, kind = called(iterable), type(getattr(value_of(iterable, frame), "dataset", None)).__name__
     for function in ast.walk(source.tree(frame)):
@@ -206,7 +206,7 @@ def _counters(node: ast.AST) -> set[str]:
     }
 
 
-def _own(loop: ast.For | ast.While) -> Iterator[ast.AST]:
+def _own_nodes(loop: ast.For | ast.While) -> Iterator[ast.AST]:
     """All that is in its body, but for what is in an inner loop."""
     pending: list[ast.AST] = list(loop.body)
     while pending:
@@ -229,7 +229,7 @@ def has_next_phase(loops: list[Loop], source: ScriptAnalysis) -> bool:
 
 
 def has_break(loop: Loop) -> bool:
-    return any(isinstance(each, ast.Break) for each in _own(loop.node))
+    return any(isinstance(each, ast.Break) for each in _own_nodes(loop.node))
 
 
 def leaves(branch: ast.If) -> bool:

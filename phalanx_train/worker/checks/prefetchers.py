@@ -16,13 +16,13 @@ def check(loops: list[Loop], source: ScriptAnalysis) -> None:
     for node in source.nodes():
         if called(node) == "batches" and source.origin(node) & ValueOrigin.BATCHES and _precedes(node, loops, source):
             for function, _ in (each for argument in _passed_as(node, source) for each in source.receivers(argument)):
-                taker = source.parent(function) if function.name == "__init__" else function
-                is_ahead = _yields_the_one_before(taker) or _returns_the_one_before(taker)
-                if is_ahead and isinstance(taker, ast.ClassDef | ast.FunctionDef):
+                wrapper = source.parent(function) if function.name == "__init__" else function
+                is_ahead = _yields_the_one_before(wrapper) or _returns_the_one_before(wrapper)
+                if is_ahead and isinstance(wrapper, ast.ClassDef | ast.FunctionDef):
                     raise StateError(
-                        f"`{taker.name}` takes from state.batches one batch ahead of training, and a resume would "
+                        f"`{wrapper.name}` takes from state.batches one batch ahead of training, and a resume would "
                         f"leave that batch out. Wrap the loader, and not its batches: "
-                        f"`for batch in state.batches({taker.name}(loader)):`, and keep any call of set_epoch"
+                        f"`for batch in state.batches({wrapper.name}(loader)):`, and keep any call of set_epoch"
                     )
 
 
@@ -51,9 +51,9 @@ def _passed_as(node: ast.AST, source: ScriptAnalysis) -> list[ast.AST]:
     return [each for each in reads if source.enclosing(each, ast.FunctionDef) is function]
 
 
-def _yields_the_one_before(taker: ast.AST | None) -> bool:
+def _yields_the_one_before(wrapper: ast.AST | None) -> bool:
     """As in `for ahead in batches: yield held; held = ahead`."""
-    for loop in (each for each in walk([taker] if taker else []) if isinstance(each, ast.For)):
+    for loop in (each for each in walk([wrapper] if wrapper else []) if isinstance(each, ast.For)):
         fetched = set(targets_in(loop.target))
         stores = [each for each in walk(loop.body) if isinstance(each, ast.Assign)]
         for given in (each for each in walk(loop.body) if isinstance(each, ast.Yield)):
@@ -64,9 +64,9 @@ def _yields_the_one_before(taker: ast.AST | None) -> bool:
     return False
 
 
-def _returns_the_one_before(taker: ast.AST | None) -> bool:
+def _returns_the_one_before(wrapper: ast.AST | None) -> bool:
     """As in `batch = self.ahead; self.preload(); return batch`, where `preload` sets `self.ahead = next(...)`."""
-    methods = [each for each in getattr(taker, "body", []) if isinstance(each, ast.FunctionDef)]
+    methods = [each for each in getattr(wrapper, "body", []) if isinstance(each, ast.FunctionDef)]
     for preload in methods:
         fetches = (each for each in ast.walk(preload) if isinstance(each, ast.Assign) and called(each.value) == "next")
         held = {key for each in fetches for key in targets_in(each.targets[0]) if key.startswith(".")}

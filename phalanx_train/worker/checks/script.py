@@ -6,7 +6,7 @@ from types import FrameType
 
 from phalanx_train.errors import StateError
 from phalanx_train.util.garbage import uncollected
-from phalanx_train.worker.checks import carried, loops, prefetchers, unset
+from phalanx_train.worker.checks import loop_variables, loops, prefetchers, unset
 from phalanx_train.worker.checks.counters import Counters
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
@@ -16,7 +16,7 @@ from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.variables import Variables
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
-_SHARE = 0.002  # of the time may go to looking for objects at later snapshots
+_TIME_SHARE = 0.002  # of the time may go to looking for objects at later snapshots
 
 
 class Checks:
@@ -28,7 +28,7 @@ class Checks:
 
     def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, maker: FrameType, own_loop: bool) -> None:
         """`maker` is the frame that makes the State. Without `own_loop`, a framework resumes its loop itself."""
-        self.in_phase = False
+        self.counts_microbatches = False
         self.copies = ModuleCopies(source.variables(stack(maker)), tracked.held)
         self.left_out = LeftOut(tracked, source, self.copies)
         frames = list(filter(source.is_script, stack(maker)))
@@ -52,14 +52,14 @@ class Checks:
         began = time.monotonic()
         if count in EARLY or count >= self._next_count or began >= self._next_time:
             self.left_out.check(frames, step)
-            self._next_count, self._next_time = 2 * count, began + (time.monotonic() - began) / _SHARE
+            self._next_count, self._next_time = 2 * count, began + (time.monotonic() - began) / _TIME_SHARE
         if is_new:
             prefetchers.check(around, self._source)
             loops.check(around, self._source)
-            self.in_phase |= carried.check(around, self._source)
+            self.counts_microbatches |= loop_variables.check(around, self._source)
             unset.check(around, self._source)
         if around and count in EARLY:
-            self.in_phase |= self._counters.check(frames, around)
+            self.counts_microbatches |= self._counters.check(frames, around)
         return around
 
     def loops_around(self, caller: FrameType) -> list[Loop]:
@@ -70,5 +70,5 @@ class Checks:
         if self._own_loop and self._source.is_script(caller) and not self._source.tree(caller).body:
             raise StateError(
                 "the script never reads state.step, so its loop would begin again after a resume. Write "
-                f"`for step in range(state.step, N):`, or {loops.HEADERS}"
+                f"`for step in range(state.step, N):`, or {loops.LOOP_HEADERS}"
             )

@@ -36,9 +36,9 @@ _EFFECTS = re.compile(r"\w*save\w*|dump|open|write_(text|bytes)|backward|\w*seed
 _SEEKS = re.compile(
     r"(?i).*(skip|seek|start|resume|offset|advance|consume|forward|subset|select|sampler|dataset|loader).*"
 )
-_CALLED_FOR_ONE = re.compile(r"forward|__(call|iter|next|getitem)__")  # by Python or torch, and not by name
+_CALLED_IMPLICITLY = re.compile(r"forward|__(call|iter|next|getitem)__")  # by Python or torch, and not by name
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-_BACKWARDS = (ast.Assign, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_EVALUATED_BACKWARDS = (ast.Assign, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 UNKNOWN = object()
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -103,7 +103,7 @@ def names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]:
         if isinstance(node, ast.Name):
             yield node
         children = list(ast.iter_child_nodes(node))
-        yield from names_in_order(children[::-1] if isinstance(node, _BACKWARDS) else children)
+        yield from names_in_order(children[::-1] if isinstance(node, _EVALUATED_BACKWARDS) else children)
 
 
 def is_logging(node: ast.AST) -> bool:
@@ -227,7 +227,7 @@ class ScriptAnalysis:
         functions = {each for each in self._parents if isinstance(each, ast.FunctionDef) and each.name != "__init__"}
         while True:
             names = {key.lstrip(".") for each in reached if (key := key_of(each))}
-            found = {each for each in functions if each.name in names or _CALLED_FOR_ONE.fullmatch(each.name)}
+            found = {each for each in functions if each.name in names or _CALLED_IMPLICITLY.fullmatch(each.name)}
             if not found:
                 return reached
             functions -= found
@@ -319,9 +319,8 @@ class ScriptAnalysis:
         for node in nodes:
             if isinstance(node, ast.FunctionDef):
                 owner = self._parents[node]
-                functions[
-                    owner.name if node.name == "__init__" and isinstance(owner, ast.ClassDef) else node.name
-                ].append(node)
+                called_as = owner.name if node.name == "__init__" and isinstance(owner, ast.ClassDef) else node.name
+                functions[called_as].append(node)
                 for each in ast.walk(node):
                     if isinstance(each, ast.Return | ast.Yield | ast.YieldFrom) and each.value:
                         yield [f"{node.name}()"], each.value

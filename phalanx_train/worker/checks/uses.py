@@ -61,7 +61,7 @@ class Uses:
         reads = (each for each in nodes if isinstance(each, ast.expr) and self._reads(each, key, not function))
         if item:
             reads = (each for each in reads if _item_of(self._source.parent(each)) in (None, item))
-        return [each for each in reads if self._is_in_training(each) and self._bears(each)]
+        return [each for each in reads if self._is_in_training(each) and self._matters(each)]
 
     def _reads(self, node: ast.expr, key: str, is_global: bool) -> bool:
         if isinstance(node, ast.Call):
@@ -80,7 +80,7 @@ class Uses:
         is_beside = function is self._source.enclosing(self._loop, ast.FunctionDef)
         return not is_beside or self._loop in self._source.ancestors(node)
 
-    def _bears(self, use: ast.expr) -> bool:
+    def _matters(self, use: ast.expr) -> bool:
         *within, statement = path = [use, *_up_to_statement(use, self._source)]
         if any(map(is_logging, within)) or any(added_to(each) is use for each in within):
             return False
@@ -139,7 +139,7 @@ class Uses:
         return key_of(test) not in map(key_of, stored)
 
 
-def is_phase(use: ast.expr, source: ScriptAnalysis, seen: tuple[ast.expr, ...] = ()) -> bool:
+def is_accumulation_test(use: ast.expr, source: ScriptAnalysis, seen: tuple[ast.expr, ...] = ()) -> bool:
     """As in `if (i + 1) % 4 == 0: optim.step()`, which comes out the same when a resume is at an optimizer's step."""
     *within, statement = _up_to_statement(use, source)
     if any(map(is_logging, within)):
@@ -151,7 +151,7 @@ def is_phase(use: ast.expr, source: ScriptAnalysis, seen: tuple[ast.expr, ...] =
             for each in ast.walk(function)
             if isinstance(each, ast.Name) and each.id == name and isinstance(each.ctx, ast.Load)
         )
-        return all(each not in seen and is_phase(each, source, (*seen, use)) for each in reads)
+        return all(each not in seen and is_accumulation_test(each, source, (*seen, use)) for each in reads)
     remainders = (each for each in within if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod))
     if not any(isinstance(source.parent(each), _TESTS) for each in remainders):
         return False

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from phalanx_train.compat import dataloaders
 
-FOR_EVER = "`while True: yield from state.batches(loader)` in a generator function"
+ENDLESS_LOOP = "`while True: yield from state.batches(loader)` in a generator function"
 
 _DEPTH = 6  # of iterators around iterators
 

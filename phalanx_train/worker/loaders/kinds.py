@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, RandomSampler
 
 from phalanx_train.compat.dataloaders import base, index_sampler
 from phalanx_train.worker.contents.holdings import GENERATORS
-from phalanx_train.worker.loaders import draws, leftovers
+from phalanx_train.worker.loaders import rng, sampler_state
 
 
 def is_stream(loader: Any) -> bool:
@@ -31,7 +31,7 @@ def skipped(loader: Any) -> int:
     return int(vars(loader).get("skip_batches", 0))
 
 
-def lead(loader: Any) -> int:
+def lookahead(loader: Any) -> int:
     """How many of its base's batches the loader fetches ahead of the one that it hands over."""
     if base(loader) is loader:
         return 0
@@ -49,7 +49,8 @@ def samplers(loader: Any) -> list[Any]:
 
 def holders(loader: Any) -> list[Any]:
     """Its samplers and its stream, if they are not a library's. A pass may change them."""
-    return list(filter(leftovers.is_scripts_own, [*samplers(loader), *[loader.dataset] * is_stream(loader)]))
+    stream = [loader.dataset] if is_stream(loader) else []
+    return list(filter(sampler_state.is_scripts_own, [*samplers(loader), *stream]))
 
 
 def generators(loader: Any) -> list[Any]:
@@ -60,7 +61,7 @@ def generators(loader: Any) -> list[Any]:
 def data_generators(loader: Any) -> list[Any]:
     """Those of its data set and collator."""
     ordering = set(map(id, generators(loader)))
-    found = draws.generators_in(loader.dataset, getattr(loader, "collate_fn", None))
+    found = rng.generators_in(loader.dataset, getattr(loader, "collate_fn", None))
     return [each for each in found if id(each) not in ordering]
 
 
@@ -87,12 +88,12 @@ def in_epoch(loader: Any, number: int | None) -> Iterator[None]:
 
 def iteration(loader: Any) -> int:
     """accelerate's count of its passes."""
-    return int(loader.iteration) if lead(loader) else 0
+    return int(loader.iteration) if lookahead(loader) else 0
 
 
 def set_progress(loader: Any, passes: int, state: dict[str, Any] | None = None) -> None:
     """Tell accelerate's loader what its `load_state_dict` does not."""
-    if lead(loader):
+    if lookahead(loader):
         loader.iteration = passes
         if state:
             loader.dl_state_dict = state
@@ -131,7 +132,7 @@ def last_draw(loader: Any) -> tuple[int, torch.Tensor] | None:
     for each in samplers(loader):
         if type(each) is RandomSampler and each.generator and not (each.replacement or loader.num_workers):
             size = len(each.data_source)
-            if len(each) == size and size % batch_size(loader) == 0 and not lead(loader):
+            if len(each) == size and size % batch_size(loader) == 0 and not lookahead(loader):
                 return size, each.generator.get_state()
     return None
 

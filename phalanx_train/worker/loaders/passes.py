@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ import torch
 
 from phalanx_train.compat import dataloaders
 from phalanx_train.worker.contents.holdings import is_stateful
-from phalanx_train.worker.loaders import draws, kinds, leftovers
+from phalanx_train.worker.loaders import kinds, rng, sampler_state
 
 # Who brings a resumed pass to its place: the loader, its data set or sampler; the script; or Phalanx.
 Seeker = Literal["loader", "data", "script", "phalanx"]
@@ -62,7 +62,7 @@ class PassPosition:
 
 
 @dataclass
-class Use:
+class PassUsage:
     """How the script has used a pass. It outlives the pass."""
 
     key: str  # its loader's
@@ -93,7 +93,7 @@ class LoaderPass:
         self.ended = False
         self.seeks = False  # it was resumed without fetching its earlier batches again
         self.replay: Replay | None = None
-        self.lead = kinds.lead(loader)
+        self.lookahead = kinds.lookahead(loader)
         self._data = kinds.data_generators(loader)
         self._ahead: list[Any] | None = None
         self._draws = False
@@ -140,9 +140,9 @@ class LoaderPass:
         self.position += 1
         self._on_batch(self)
         if self.position == 1 and self.origin.first is None and kinds.is_stream(self.loader):
-            self.origin.first = draws.fingerprint(batch)
+            self.origin.first = rng.fingerprint(batch)
         if self._ahead and not self._draws:
-            self._draws = draws.fingerprint(self._ahead) != draws.fingerprint(draws.capture(self._data))
+            self._draws = rng.fingerprint(self._ahead) != rng.fingerprint(rng.capture(self._data))
             self._ahead = self._ahead if self._draws else None
         return batch
 
@@ -156,18 +156,18 @@ class LoaderPass:
         with contextlib.ExitStack() as stack:
             if dataloaders.is_primed(self.loader) and self.loader.num_workers:
                 # accelerate's stateful loader drew this order as it was made, from generators just seeded.
-                stack.enter_context(draws.kept(generators))
+                stack.enter_context(rng.kept(generators))
                 self.origin.seedless = False
                 self.origin.early = not (kinds.generators(self.loader) or kinds.is_stream(self.loader))
                 for each in generators:
                     if isinstance(each, torch.Generator):
                         each.manual_seed(each.initial_seed())
-            self.origin.made = draws.capture(generators)
+            self.origin.made = rng.capture(generators)
         if not hasattr(dataloaders.base(self.loader), "state_dict"):
             return make()
 
         def note() -> None:
-            self.origin.sampled = draws.capture(generators)
+            self.origin.sampled = rng.capture(generators)
             self.origin.samplings += 1
 
         with kinds.around_sampling(self.loader, note):
@@ -178,22 +178,32 @@ class LoaderPass:
         if self.replay:
             indices = self.replay.index(self, draw)
         elif self.origin.ordered is None and self.position == 0:
-            self.origin.ordered = draws.capture(self.generators)
+            self.origin.ordered = rng.capture(self.generators)
             indices = draw()
             if not kinds.is_stream(self.loader):
-                self.origin.first = draws.fingerprint(indices)
+                self.origin.first = rng.fingerprint(indices)
         else:
             indices = draw()
-        if self.lead and not self.loader.num_workers:
-            if self._indices % self.lead == 0 and (self._draws or self._indices < draws.WATCHED_BATCHES * self.lead):
-                self._ahead = draws.capture(self._data)
+        if self.lookahead and not self.loader.num_workers:
+            if self._indices % self.lookahead == 0 and (
+                self._draws or self._indices < rng.WATCHED_BATCHES * self.lookahead
+            ):
+                self._ahead = rng.capture(self._data)
             self._indices += 1
         return indices
 
     def place(self, seeker: Seeker, workers_drew: bool) -> PassPosition:
-        ordering, data = draws.states(kinds.generators(self.loader)), draws.states(self._data)
+        ordering, data = rng.states(kinds.generators(self.loader)), rng.states(self._data)
         workers_draw = workers_drew or self.position < 2 * self.loader.num_workers
         return PassPosition(self.origin, self.position, self.left, seeker, ordering, data, self._ahead, workers_draw)
+
+
+def is_beside_another(use: PassUsage, passes: Mapping[LoaderPass, PassUsage]) -> bool:
+    """Whether a pass that was made with this cycled one, as in `zip(long, cycle(short))`, has batches left."""
+    return any(
+        other.made == use.made and other.fed is not None and not (other.cycled or each.ended or each.left == 0)
+        for each, other in passes.items()
+    )
 
 
 def _call_all(calls: list[Callable[[bool], None]], whole: bool) -> None:
@@ -204,16 +214,16 @@ def _call_all(calls: list[Callable[[bool], None]], whole: bool) -> None:
 class Replay:
     """Takes a pass of the resumed script to where the original's was, and then calls `arrive`."""
 
-    def __init__(self, place: PassPosition, arrive: Callable[[], None]) -> None:
-        self.place, self._arrive = place, arrive
+    def __init__(self, place: PassPosition, on_resumed: Callable[[], None]) -> None:
+        self.place, self._on_resumed = place, on_resumed
         self.repeats: int | None = None if place.seeker in ("script", "phalanx") else 0  # the batches to fetch again
         self.fetched = 0
         self._indices = 0
         self._opening = False
-        self._hides = place.seeker == "phalanx"  # the batches that are fetched again, from the script
+        self._hides_repeats = place.seeker == "phalanx"  # the batches that are fetched again, from the script
         self._skipping = contextlib.ExitStack()
-        self._stream: list[Any] | None = place.origin.ordered  # the global generators, between repeated batches
-        self._aside: list[Any] | None = None  # the script's, while they are not in place
+        self._replay_rng: list[Any] | None = place.origin.ordered  # the global generators, between repeated batches
+        self._script_rng: list[Any] | None = None  # the script's, while they are not in place
         self._after_first: list[Any] | None = None  # `_stream` after the first batch
 
     def attach(self, resumed: LoaderPass) -> None:
@@ -223,29 +233,29 @@ class Replay:
             kinds.set_progress(resumed.loader, place.origin.epoch)
         skipper = kinds.skipper(resumed.loader)
         if self.repeats == 0:
-            self._arrive()  # now, since it puts back a sampler or a data set that is in State
-        elif place.workers_draw and skipper is not None and resumed.length == place.left and resumed.lead <= 1:
+            self._on_resumed()  # now, since it puts back a sampler or a data set that is in State
+        elif place.workers_draw and skipper is not None and resumed.length == place.left and resumed.lookahead <= 1:
             # A worker's draws follow from all that it has fetched.
             self._skipping.enter_context(kinds.replaced(skipper, "skip_batches", skipper.skip_batches - place.position))
-            self.repeats, self._hides = place.position, True
+            self.repeats, self._hides_repeats = place.position, True
         elif resumed.length is not None and place.left is not None and resumed.length != place.position + place.left:
             self.repeats = max(resumed.length - place.left, 0)
-        elif kinds.is_stream(resumed.loader) or resumed.lead > 1:  # only a dispatcher's first rank has indices
+        elif kinds.is_stream(resumed.loader) or resumed.lookahead > 1:  # only a dispatcher's first rank has indices
             self.repeats = max(place.position - kinds.skipped(resumed.loader), 0)
 
     def open(self, resumed: LoaderPass, make: Callable[[], Any]) -> Any:
         place, loader = self.place, dataloaders.base(resumed.loader)
         ordering = kinds.generators(loader)
         with contextlib.ExitStack() as stack:
-            if self._aside is None:
-                stack.enter_context(draws.kept([]))
+            if self._script_rng is None:
+                stack.enter_context(rng.kept([]))
             if place.origin.seedless and place.seeker != "loader" and loader.persistent_workers:
                 self._indices = -1  # that iterator's are not this pass's
-                with leftovers.unchanged(kinds.holders(loader)):
+                with sampler_state.unchanged(kinds.holders(loader)):
                     dataloaders.make_unread_iterator(loader, keep=True)
                 self._indices = 0
             if place.origin.made:
-                draws.reinstate(resumed.generators, place.origin.made)
+                rng.reinstate(resumed.generators, place.origin.made)
             if place.origin.seedless and not dataloaders.has_iterator(loader):
                 stack.enter_context(kinds.replaced(loader, "generator", torch.Generator()))
             if place.left == 0 and (state := kinds.loaded(loader)):
@@ -256,9 +266,9 @@ class Replay:
             iterator = make()
             self._opening = False
             if place.seeker == "loader":
-                self._stream = draws.capture([])
+                self._replay_rng = rng.capture([])
         if not place.origin.made or (place.seeker == "loader" and not dataloaders.skips_by_counting(iterator)):
-            draws.set_states(ordering, place.ordering)
+            rng.set_states(ordering, place.ordering)
         return iterator
 
     def index(self, resumed: LoaderPass, draw: Callable[[], Any]) -> Any:
@@ -266,42 +276,42 @@ class Replay:
         if self._indices < 0 or (self._opening and place.seeker == "loader"):
             return draw()
         if self._indices == 0 and place.seeker != "loader" and place.origin.ordered:
-            draws.reinstate(resumed.generators, place.origin.ordered)
+            rng.reinstate(resumed.generators, place.origin.ordered)
         indices = draw()
         if self.repeats is None:
-            self.repeats = place.position if stream or draws.fingerprint(indices) == place.origin.first else 0
-        if self._aside and not resumed.loader.num_workers:
-            repeated = (self.repeats + kinds.skipped(resumed.loader)) * max(resumed.lead, 1)
-            if self._indices == repeated + resumed.lead:
-                self._go_on(resumed)
+            self.repeats = place.position if stream or rng.fingerprint(indices) == place.origin.first else 0
+        if self._script_rng and not resumed.loader.num_workers:
+            repeated = (self.repeats + kinds.skipped(resumed.loader)) * max(resumed.lookahead, 1)
+            if self._indices == repeated + resumed.lookahead:
+                self._restore_generators(resumed)
             elif self._indices == repeated and place.ahead:
-                draws.reinstate(kinds.data_generators(resumed.loader), place.ahead)
+                rng.reinstate(kinds.data_generators(resumed.loader), place.ahead)
         self._indices += 1
         return indices
 
     def fetch(self, resumed: LoaderPass) -> Any:
         while True:
             batch = self._fetch(resumed)
-            if not (self._hides and resumed.replay):
+            if not (self._hides_repeats and resumed.replay):
                 return batch
 
     def _fetch(self, resumed: LoaderPass) -> Any:
         place = self.place
         if self.fetched and self.fetched == self.repeats:
-            self._go_on(resumed)
-            draws.set_states(kinds.generators(resumed.loader), place.ordering)
-            self._leave(resumed)
-            with draws.kept(resumed.generators) if place.ended else contextlib.nullcontext():
+            self._restore_generators(resumed)
+            rng.set_states(kinds.generators(resumed.loader), place.ordering)
+            self._detach(resumed)
+            with rng.kept(resumed.generators) if place.ended else contextlib.nullcontext():
                 return resumed.fetch()
-        self._aside = draws.capture([])
-        if self._stream:
-            draws.reinstate([], self._stream)
+        self._script_rng = rng.capture([])
+        if self._replay_rng:
+            rng.reinstate([], self._replay_rng)
         try:
             batch = resumed.fetch()
             if self.repeats is None:  # the sampler was asked before there was a State
                 self.repeats = place.position
             is_first = self.fetched == 0 and kinds.is_stream(resumed.loader) and not kinds.skipped(resumed.loader)
-            if is_first and self.repeats and draws.fingerprint(batch) != place.origin.first:
+            if is_first and self.repeats and rng.fingerprint(batch) != place.origin.first:
                 self.repeats = 0  # the stream has skipped by itself
             return batch
         except StopIteration:
@@ -311,28 +321,28 @@ class Replay:
         finally:
             self.fetched += 1
             if self.repeats == 0:
-                if self._aside:
-                    self._go_on(resumed)
-                self._leave(resumed)
-            elif self._aside:
-                self._stream = draws.capture([])
-                self._after_first = self._after_first or self._stream
-                draws.reinstate([], self._aside)
-                self._aside = None
+                if self._script_rng:
+                    self._restore_generators(resumed)
+                self._detach(resumed)
+            elif self._script_rng:
+                self._replay_rng = rng.capture([])
+                self._after_first = self._after_first or self._replay_rng
+                rng.reinstate([], self._script_rng)
+                self._script_rng = None
                 if self.fetched == self.repeats and (place.cycled or kinds.is_stream(resumed.loader)):
-                    resumed.draws_differ = _interleaved(self._after_first[0], self._stream[0], draws.capture([])[0])
+                    resumed.draws_differ = _interleaved(self._after_first[0], self._replay_rng[0], rng.capture([])[0])
 
-    def _go_on(self, resumed: LoaderPass) -> None:
-        if self._aside:
-            draws.reinstate([], self._aside)
-            self._aside = None
+    def _restore_generators(self, resumed: LoaderPass) -> None:
+        if self._script_rng:
+            rng.reinstate([], self._script_rng)
+            self._script_rng = None
         ordering = kinds.generators(resumed.loader)
-        states = draws.states(ordering)
-        self._arrive()
-        draws.set_states(ordering, states)  # which may be in State too, and are where the sampler needs them
-        draws.set_states(kinds.data_generators(resumed.loader), self.place.data)
+        states = rng.states(ordering)
+        self._on_resumed()
+        rng.set_states(ordering, states)  # which may be in State too, and are where the sampler needs them
+        rng.set_states(kinds.data_generators(resumed.loader), self.place.data)
 
-    def _leave(self, resumed: LoaderPass) -> None:
+    def _detach(self, resumed: LoaderPass) -> None:
         self._skipping.close()
         resumed.seeks = (self.repeats or 0) + kinds.skipped(resumed.loader) < self.place.position
         resumed.replay, resumed.position = None, self.place.position
@@ -341,21 +351,21 @@ class Replay:
 
 def _resampler(resumed: LoaderPass, origin: PassStart) -> Callable[[], None]:
     """What to call before each `iter(sampler)`. Loading a state makes more such calls than beginning a pass does."""
-    noted: list[leftovers.SamplerAttributes] = []
+    noted: list[sampler_state.SamplerAttributes] = []
     calls = itertools.count(1)
 
     def before() -> None:
-        draws.reinstate(resumed.generators, origin.sampled or [])
+        rng.reinstate(resumed.generators, origin.sampled or [])
         if noted:
             noted[0].undo()
         elif next(calls) == origin.samplings:
             holders = [each for each in kinds.holders(resumed.loader) if not is_stateful(each)]
-            noted.append(leftovers.SamplerAttributes(holders, {}, undoable=True))
+            noted.append(sampler_state.SamplerAttributes(holders, {}, undoable=True))
 
     return before
 
 
 def _interleaved(first: dict[str, Any], last: dict[str, Any], saved: dict[str, Any]) -> bool:
     """Whether the repeated batches drew on a global generator that the steps between them drew on too."""
-    marks = ([draws.fingerprint(each.get(name)) for each in (first, last, saved)] for name in last)
+    marks = ([rng.fingerprint(each.get(name)) for each in (first, last, saved)] for name in last)
     return any(before != after != now for before, after, now in marks)

@@ -11,14 +11,14 @@ import torch
 
 from phalanx_train.compat import dataloaders
 from phalanx_train.errors import StateError
-from phalanx_train.worker.checks.loops import HEADERS
-from phalanx_train.worker.loaders import draws, kinds, leftovers
-from phalanx_train.worker.loaders.passes import LoaderPass, PassPosition, Replay, Use, running
-from phalanx_train.worker.loaders.roster import Roster, may_be_lost
+from phalanx_train.worker.checks.loops import LOOP_HEADERS
+from phalanx_train.worker.loaders import kinds, rng, sampler_state
+from phalanx_train.worker.loaders.passes import LoaderPass, PassPosition, PassUsage, Replay, running
+from phalanx_train.worker.loaders.registry import LoaderRegistry, may_be_lost
 
 
 @dataclass
-class Rest:
+class LoaderState:
     """What a loader carries from one pass to the next."""
 
     key: str
@@ -29,14 +29,14 @@ class Rest:
 
 
 @dataclass(eq=False)
-class Awaited:
+class PendingPass:
     """A pass that was under way in the checkpoint, and that the resumed script has yet to go on with."""
 
     key: str
     place: PassPosition
     trains: bool
     lasts: bool
-    taker: Callable[[], LoaderPass | None] = lambda: None
+    resumed_as: Callable[[], LoaderPass | None] = lambda: None
     replay: Replay | None = None
     epoch: int | None = None  # the one that the resumed script has set for it
     is_tried: bool = False  # it has been found to have more batches
@@ -45,42 +45,43 @@ class Awaited:
 class Resumption:
     """It is made before the restore, and is idle if there is none."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self.awaited: list[Awaited] = []
+    def __init__(self, registry: LoaderRegistry) -> None:
+        self._registry = registry
+        self.pending: list[PendingPass] = []
         self.has_workers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # until its next pass
-        # The rest serves until the first commit.
-        self._primed = {each: dataloaders.primed_iterator(each) for each in roster.loaders()}  # a restore drops them
-        self._training: list[Awaited] = []
-        self._rests: list[tuple[Any, Rest, Any]] = []  # each with its loader, and the state loaded into that
+        # The fields below are used only until the first commit.
+        self._primed = {each: dataloaders.primed_iterator(each) for each in registry.loaders()}  # a restore drops them
+        self._training: list[PendingPass] = []
+        # Each with its loader, and the state dict that the restore has loaded into that loader.
+        self._loader_states: list[tuple[Any, LoaderState, Any]] = []
         self._strides: dict[str, int] = {}
-        self._begun: dict[str, tuple[weakref.ref[LoaderPass], Use]] = {}  # by key, the last
+        self._begun: dict[str, tuple[weakref.ref[LoaderPass], PassUsage]] = {}  # by key, the last
         self._generators: list[Any] = []
         self._seed = 0
         self._undo: Callable[[], None] | None = None
 
-    def expect(self, awaited: list[Awaited], rests: list[Rest], strides: dict[str, int]) -> None:
+    def expect(self, pending: list[PendingPass], loader_states: list[LoaderState], strides: dict[str, int]) -> None:
         """`strides` has, for each training loader, the most batches that a step has taken."""
-        self.awaited, self._training, self._strides = awaited, [each for each in awaited if each.trains], strides
-        loaders = self._roster.loaders()
-        for rest in rests:
+        self.pending, self._training, self._strides = pending, [each for each in pending if each.trains], strides
+        loaders = self._registry.loaders()
+        for saved in loader_states:
             for loader in loaders:
-                if self._roster.key(loader, exact=True) == rest.key:
+                if self._registry.key(loader, exact=True) == saved.key:
                     loaders.remove(loader)
-                    self._rests.append((loader, rest, kinds.loaded(loader)))
+                    self._loader_states.append((loader, saved, kinds.loaded(loader)))
                     break
 
     def begin(self, rewind: Callable[[], Callable[[], None]] | None) -> None:
         early = {each.key for each in self._training if each.place.origin.early}
-        for loader, rest, state in self._rests:
-            self._set_back(loader, rest, state)
-            if self._roster.key(loader) in early:
+        for loader, saved, state in self._loader_states:
+            self._restore_loader(loader, saved, state)
+            if self._registry.key(loader) in early:
                 dataloaders.prime(loader, self._primed[loader])
-        self._generators, self._seed = draws.capture([]), torch.initial_seed()
+        self._generators, self._seed = rng.capture([]), torch.initial_seed()
         if rewind and self._training:
             self._undo = rewind()
 
-    def follows_false_start(self, begun: LoaderPass, use: Use) -> bool:
+    def follows_false_start(self, begun: LoaderPass, use: PassUsage) -> bool:
         """Whether the loader's last pass did not count, and has now been taken back."""
         if use.key not in self._strides or not torch.is_grad_enabled():
             return False
@@ -88,63 +89,70 @@ class Resumption:
         self._begun[use.key] = weakref.ref(begun), use
         return forgotten
 
-    def offer(self, begun: LoaderPass, use: Use) -> None:
+    def offer(self, begun: LoaderPass, use: PassUsage) -> None:
         """If the checkpoint has a pass of this loader under way, this is that pass."""
-        for awaited in self.awaited:
-            if awaited.key == use.key and awaited.taker() is None and (torch.is_grad_enabled() or not awaited.trains):
-                epoch, saved = kinds.epoch(begun.loader), awaited.place.origin.epoch
+        for pending in self.pending:
+            if (
+                pending.key == use.key
+                and pending.resumed_as() is None
+                and (torch.is_grad_enabled() or not pending.trains)
+            ):
+                epoch, saved = kinds.epoch(begun.loader), pending.place.origin.epoch
                 if epoch is not None and saved is not None and epoch > saved:  # the script has done with that pass
-                    self.awaited.remove(awaited)
+                    self.pending.remove(pending)
                     return
-                if awaited.trains and epoch is None and use.made >= 0 and not awaited.is_tried:
-                    awaited.is_tried = True
-                    if _was_over(begun, awaited.place):
-                        self.awaited.remove(awaited)
-                        self._training.remove(awaited)
+                if pending.trains and epoch is None and use.made >= 0 and not pending.is_tried:
+                    pending.is_tried = True
+                    if _was_over(begun, pending.place):
+                        self.pending.remove(pending)
+                        self._training.remove(pending)
                         return
-                awaited.taker, use.lasts = weakref.ref(begun), awaited.lasts
-                use.cycled = awaited.place.cycled or None
-                awaited.epoch = None if begun.lead else epoch  # accelerate counts its passes, and is told the count
-                awaited.replay = Replay(awaited.place, functools.partial(self._arrive, awaited))
-                awaited.replay.attach(begun)
+                pending.resumed_as, use.lasts = weakref.ref(begun), pending.lasts
+                use.cycled = pending.place.cycled or None
+                # accelerate counts its own passes, and the replay sets that count.
+                pending.epoch = None if begun.lookahead else epoch
+                pending.replay = Replay(pending.place, functools.partial(self._on_resumed, pending))
+                pending.replay.attach(begun)
                 return
 
     def check(self) -> None:
         """At the first commit: stop a script that has not gone on from where it was."""
-        for awaited in self._training:
-            if (taker := awaited.taker()) is None or may_be_lost(taker.loader):
+        for pending in self._training:
+            if (resumed := pending.resumed_as()) is None or may_be_lost(resumed.loader):
                 continue
-            if awaited.epoch is not None and awaited.epoch < (awaited.place.origin.epoch or 0):
-                was, now = f"in epoch {awaited.place.origin.epoch}", f"set epoch {awaited.epoch}"
-            elif taker.replay and taker.replay.fetched:
-                was = f"{awaited.place.position} batches into its pass"
-                now = f"trained on batch {taker.replay.fetched} again"
+            if pending.epoch is not None and pending.epoch < (pending.place.origin.epoch or 0):
+                was, now = f"in epoch {pending.place.origin.epoch}", f"set epoch {pending.epoch}"
+            elif resumed.replay and resumed.replay.fetched:
+                was = f"{pending.place.position} batches into its pass"
+                now = f"trained on batch {resumed.replay.fetched} again"
             else:
                 continue
             raise StateError(
-                f"{self._roster.describe(taker.loader)} was {was} at the checkpoint, but the resumed script has {now}. "
-                f"The checkpoint is kept. Write the loops as {HEADERS}"
+                f"{self._registry.describe(resumed.loader)} was {was} at the checkpoint, but the resumed script has "
+                f"{now}. The checkpoint is kept. Write the loops as {LOOP_HEADERS}"
             )
 
     def end(self) -> None:
         """At the first commit. An iterator that is used now and then may be made later."""
-        self.awaited = [each for each in self.awaited if each.taker() is not None or (each.lasts and not each.trains)]
-        self._training, self._rests, self._strides, self._begun, self._primed = [], [], {}, {}, {}
+        self.pending = [
+            each for each in self.pending if each.resumed_as() is not None or (each.lasts and not each.trains)
+        ]
+        self._training, self._loader_states, self._strides, self._begun, self._primed = [], [], {}, {}, {}
         self._undo = None
 
-    def _set_back(self, loader: Any, rest: Rest, state: Any) -> None:
+    def _restore_loader(self, loader: Any, saved: LoaderState, state: Any) -> None:
         """Make the loader what it was in the checkpoint."""
         data, ordering = kinds.data_generators(loader), kinds.generators(loader)
-        draws.set_states([*data, *ordering], rest.states)
-        if rest.spent and ordering and not kinds.is_stream(loader):
+        rng.set_states([*data, *ordering], saved.states)
+        if saved.spent and ordering and not kinds.is_stream(loader):
             # A sampler draws at its end, which the original went on to.
-            with draws.kept(data), leftovers.unchanged(kinds.holders(loader)):
-                draws.reinstate([*data, *ordering], rest.spent)
+            with rng.kept(data), sampler_state.unchanged(kinds.holders(loader)):
+                rng.reinstate([*data, *ordering], saved.spent)
                 dataloaders.exhaust_sampler(loader)
-        self.has_workers[dataloaders.base(loader)] = rest.has_workers
+        self.has_workers[dataloaders.base(loader)] = saved.has_workers
         if state and not kinds.loaded(loader):
             loader.load_state_dict(state)
-        kinds.set_progress(loader, rest.iteration, state)
+        kinds.set_progress(loader, saved.iteration, state)
 
     def _forget_false_start(self, key: str) -> bool:
         """If the script has only looked at a batch of the loader, or has skipped a whole pass, take that back."""
@@ -153,26 +161,26 @@ class Resumption:
         reference, use = self._begun[key]
         if (last := reference()) is not None and not last.ended:
             return False
-        awaited = next((each for each in self._training if each.key == key), None)
-        repeats = (awaited.replay.repeats or 0) if awaited and awaited.replay else 0
+        pending = next((each for each in self._training if each.key == key), None)
+        repeats = (pending.replay.repeats or 0) if pending and pending.replay else 0
         if use.given - repeats < self._strides[key] and not use.given == 1 <= repeats:
             return False  # its batches were too few for a step, which goes on in this pass
-        if awaited or torch.initial_seed() == self._seed:  # or else the script has seeded this pass
-            draws.reinstate([], self._generators)
-        for loader, rest, state in self._rests:
-            if self._roster.key(loader) == key:
-                self._set_back(loader, rest, state)
-        if awaited:
-            awaited.taker, awaited.replay = lambda: None, None
-            self.awaited = [awaited, *(each for each in self.awaited if each is not awaited)]
+        if pending or torch.initial_seed() == self._seed:  # or else the script has seeded this pass
+            rng.reinstate([], self._generators)
+        for loader, saved, state in self._loader_states:
+            if self._registry.key(loader) == key:
+                self._restore_loader(loader, saved, state)
+        if pending:
+            pending.resumed_as, pending.replay = lambda: None, None
+            self.pending = [pending, *(each for each in self.pending if each is not pending)]
         return True
 
-    def _arrive(self, awaited: Awaited) -> None:
-        if awaited.trains and self._undo:
+    def _on_resumed(self, pending: PendingPass) -> None:
+        if pending.trains and self._undo:
             undo, self._undo = self._undo, None
             undo()
-        if running.current is not None and awaited in self.awaited:  # it is being asked for a batch
-            self.awaited.remove(awaited)
+        if running.current is not None and pending in self.pending:  # it is being asked for a batch
+            self.pending.remove(pending)
 
 
 def _was_over(begun: LoaderPass, place: PassPosition) -> bool:
@@ -180,13 +188,13 @@ def _was_over(begun: LoaderPass, place: PassPosition) -> bool:
     loader, origin = begun.loader, place.origin
     if place.seeker != "script" or place.left is not None or place.cycled or not kinds.is_stream(loader):
         return False
-    if begun.lead or place.usual not in (None, place.position) or not (origin.made and origin.ordered):
+    if begun.lookahead or place.usual not in (None, place.position) or not (origin.made and origin.ordered):
         return False
     own = begun.generators
-    with draws.kept(own), leftovers.unchanged(kinds.holders(loader)):
-        draws.reinstate(own, origin.made)
+    with rng.kept(own), sampler_state.unchanged(kinds.holders(loader)):
+        rng.reinstate(own, origin.made)
         batches = dataloaders.fresh_iterator(loader)
-        draws.reinstate(own, origin.ordered)
-        if draws.fingerprint(next(batches, None)) != origin.first:  # it has skipped by itself
+        rng.reinstate(own, origin.ordered)
+        if rng.fingerprint(next(batches, None)) != origin.first:  # it has skipped by itself
             return False
         return 1 + sum(1 for _ in itertools.islice(batches, place.position)) == place.position

@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from phalanx_train.worker.loaders import draws
+from phalanx_train.worker.loaders import rng
 
 # The stages of a Hugging Face stream that hold no rows or draws back between two of its examples.
 _WHOLE_STAGES = {
@@ -28,24 +28,24 @@ def randomness(dataset: Any, size: int, generators: list[Any]) -> Literal["endle
 
     Two copies of it are read, one from its beginning and one from further on.
     """
-    samples, memories = [], []
-    with draws.kept(generators):
-        before = draws.capture(generators)
+    samples, fingerprints = [], []
+    with rng.kept(generators):
+        before = rng.capture(generators)
         for taken in (size, 0):
-            twin = copy.copy(dataset)
-            items = iter(twin)
+            clone = copy.copy(dataset)
+            items = iter(clone)
             list(itertools.islice(items, taken))
-            draws.reinstate(generators, before)
-            samples.append(draws.fingerprint([list(itertools.islice(items, size)), draws.capture(generators)]))
+            rng.reinstate(generators, before)
+            samples.append(rng.fingerprint([list(itertools.islice(items, size)), rng.capture(generators)]))
             if samples[0] != samples[-1]:
                 return None
-            memory = list(_memory(items))
-            counts = any(isinstance(each, Iterator) for each in memory)
-            memories.append(None if counts else draws.fingerprint([*memory, twin]))
-    return "endless" if memories[0] and memories[0] == memories[1] else "counted"
+            variables = list(_variables_of(items))
+            counts = any(isinstance(each, Iterator) for each in variables)
+            fingerprints.append(None if counts else rng.fingerprint([*variables, clone]))
+    return "endless" if fingerprints[0] and fingerprints[0] == fingerprints[1] else "counted"
 
 
-def _memory(items: Any) -> Iterator[Any]:
+def _variables_of(items: Any) -> Iterator[Any]:
     """The variables of an iterator, and the iterators of the `for` loops that it is in."""
     is_generator = inspect.isgenerator(items)
     if not is_generator and not hasattr(items, "__dict__"):
@@ -54,7 +54,7 @@ def _memory(items: Any) -> Iterator[Any]:
     for each in gc.get_referents(items) if is_generator else vars(items).values():
         value = each.cell_contents if isinstance(each, types.CellType) and gc.get_referents(each) else each
         if inspect.isgenerator(value):
-            yield from _memory(value)
+            yield from _variables_of(value)
         elif value is not items:
             yield value
 
@@ -62,7 +62,7 @@ def _memory(items: Any) -> Iterator[Any]:
 def hugging_face(dataset: Any) -> list[Any]:
     """The Hugging Face streams that the data set is, or holds."""
     kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    return draws.held(kind, dataset) if isinstance(kind, type) else []
+    return rng.held(kind, dataset) if isinstance(kind, type) else []
 
 
 def loses_samples(dataset: Any) -> bool:

@@ -167,4 +167,5 @@ class Schedule:
             return True  # the next step may be refused, and the mended script must not find a checkpoint that lacks it
         if not (self._own_loop and self._gradients.accumulating):
             return False
-        return self._hides_gradients or self._checks.in_phase or not (forced or self._owed > _LONGEST_ACCUMULATION)
+        must_wait = self._hides_gradients or self._checks.counts_microbatches
+        return must_wait or not (forced or self._owed > _LONGEST_ACCUMULATION)

@@ -16,11 +16,11 @@ import torch
 
 from phalanx_train.compat import dataloaders
 from phalanx_train.worker.contents.holdings import GENERATORS, is_stateful
-from phalanx_train.worker.loaders import draws, kinds
+from phalanx_train.worker.loaders import kinds, rng
 from phalanx_train.worker.loaders.frames import Path, ScriptFrames, variables_at_start
-from phalanx_train.worker.loaders.leftovers import Leftovers, SamplerAttributes
-from phalanx_train.worker.loaders.passes import LoaderPass, Use, running
-from phalanx_train.worker.loaders.roster import Roster
+from phalanx_train.worker.loaders.passes import LoaderPass, PassUsage, running
+from phalanx_train.worker.loaders.registry import LoaderRegistry
+from phalanx_train.worker.loaders.sampler_state import AttributeChanges, SamplerAttributes
 
 _SEARCHES = 16  # of the script's variables, for the loaders of one key. A loop may make a loader at each step
 
@@ -43,43 +43,43 @@ class _Part:
     role: str
     paths: list[Path]
     outlives: bool
-    use: Use  # of its last pass
+    use: PassUsage  # of its last pass
     first: Any = None
     ignored: list[str] = field(default_factory=list)
-    inherited: Leftovers = field(default_factory=dict)  # as that pass began
-    left: Leftovers = field(default_factory=dict)  # and as it ended
+    inherited: AttributeChanges = field(default_factory=dict)  # as that pass began
+    left: AttributeChanges = field(default_factory=dict)  # and as it ended
     attributes: SamplerAttributes | None = None  # until it ends
-    inert: bool = False  # it has been through a whole pass and is unchanged
+    is_stateless: bool = False  # it has been through a whole pass and is unchanged
 
     def end(self) -> None:
         if self.attributes:
-            self.left, self.attributes = self.attributes.leftovers(), None
+            self.left, self.attributes = self.attributes.changes(), None
 
 
-class Carried:
-    def __init__(self, roster: Roster, script: ScriptFrames) -> None:
-        self._roster, self._script = roster, script
-        self._early = weakref.WeakSet(roster.loaders())  # `Resumption` puts back the generators of these
+class CarriedState:
+    def __init__(self, registry: LoaderRegistry, script: ScriptFrames) -> None:
+        self._registry, self._script = registry, script
+        self._early = weakref.WeakSet(registry.loaders())  # `Resumption` puts back the generators of these
         self._parts: list[_Part] = []
         self._saved: list[SavedPart] = []  # those that the resumed script has yet to use
         self._searches: Counter[str] = Counter()
         self._undo: dict[str, list[Callable[[], object]]] | None = None  # by key, until a resumed script's first commit
 
-    def capture(self, unfinished: list[tuple[LoaderPass, Use]]) -> list[dict[str, Any]]:
+    def capture(self, unfinished: list[tuple[LoaderPass, PassUsage]]) -> list[dict[str, Any]]:
         """A resumed script makes the `unfinished` passes again, or takes them to be over."""
         found = list(self._saved)
         for part in self._parts:
             if (live := part.find()) is None or not part.outlives:
                 continue
-            last = next((_last(each) for each, use in unfinished if use is part.use), None)
+            last = next((_describe_unfinished(each) for each, use in unfinished if use is part.use), None)
             if isinstance(live, GENERATORS):
-                state = draws.states([live])[0]
+                state = rng.states([live])[0]
             elif last:
                 state = part.inherited
             else:
-                state = part.attributes.leftovers() if part.attributes else part.left
+                state = part.attributes.changes() if part.attributes else part.left
             found.append(
-                SavedPart(part.role, part.paths, state, part.first, part.ignored, None if part.inert else last)
+                SavedPart(part.role, part.paths, state, part.first, part.ignored, None if part.is_stateless else last)
             )
         return [dict(vars(each)) for each in found]
 
@@ -88,10 +88,12 @@ class Carried:
 
     def restored(self) -> None:
         """A generator that the restore has put back makes its sampler's last draw now, before the script's next."""
-        owing = [each for each in self._saved if each.last and each.last["last_draw"] and torch.is_tensor(each.state)]
-        variables = dict(variables_at_start()) if owing else {}
+        unfinished = [
+            each for each in self._saved if each.last and each.last["last_draw"] and torch.is_tensor(each.state)
+        ]
+        variables = dict(variables_at_start()) if unfinished else {}
         early = {id(each) for loader in self._early for each in kinds.generators(loader)}
-        for saved in owing:
+        for saved in unfinished:
             live = next((variables[path] for path in saved.paths if path in variables), None)
             if not isinstance(live, torch.Generator) or id(live) in early or not saved.last:
                 continue
@@ -103,17 +105,17 @@ class Carried:
     def commit(self) -> None:
         self._undo = None
 
-    def set_back(self, key: str) -> None:
+    def undo_passes(self, key: str) -> None:
         """Take back the passes of these loaders that the resumed script has made."""
         for step in reversed((self._undo or {}).pop(key, [])):
             step()
 
-    def begin(self, begun: LoaderPass, use: Use, offer: Callable[[], None]) -> None:
+    def begin(self, begun: LoaderPass, use: PassUsage, offer: Callable[[], None]) -> None:
         """Give the loader's parts what they carry. `offer` then settles whether this pass was under way."""
         parts, new = self._parts_of(begun, use)
         holders = [part for part in parts if not isinstance(part.find(), GENERATORS)]
         undo = None if self._undo is None else self._undo.setdefault(use.key, [])
-        given = {part: saved for part in new if (saved := self._take(part))}
+        given = {part: saved for part in new if (saved := self._take_saved(part))}
         if undo is not None:
             undo.append(lambda: self._forget(new, list(given.values())))
         generators = []
@@ -121,14 +123,14 @@ class Carried:
             part.outlives, part.ignored = True, saved.ignored
             if part in holders:
                 part.left = saved.state
-            elif self._put(part, saved, begun.loader, undo):
+            elif self._restore_generator(part, saved, begun.loader, undo):
                 generators.append(part)
         for part in holders:
             self._open(part, given.get(part), undo)
         offer()
-        owing = (given[part].last for part in (*holders, *generators) if part in given)
-        if not begun.replay and (last := next(filter(None, owing), None)):
-            _finish(begun, last, [part.find() for part in generators if given[part].last])
+        unfinished = (given[part].last for part in (*holders, *generators) if part in given)
+        if not begun.replay and (last := next(filter(None, unfinished), None)):
+            _finish_previous_pass(begun, last, [part.find() for part in generators if given[part].last])
             for part in holders:
                 part.end()
                 self._open(part, None, undo)
@@ -136,15 +138,15 @@ class Carried:
             part.use = use
         begun.at_end(lambda whole: _end([part for part in holders if part.use is use], whole))
 
-    def check(self, use: Use) -> None:
+    def check(self, use: PassUsage) -> None:
         for part in self._parts:
             if part.use is use and part.attributes:
                 part.attributes.check()
 
-    def _parts_of(self, begun: LoaderPass, use: Use) -> tuple[list[_Part], list[_Part]]:
+    def _parts_of(self, begun: LoaderPass, use: PassUsage) -> tuple[list[_Part], list[_Part]]:
         """All of them, and those that are met for the first time."""
-        loader, key = begun.loader, self._roster.key(begun.loader, exact=True)
-        is_kept = bool(self._roster.keepers(loader))
+        loader, key = begun.loader, self._registry.key(begun.loader, exact=True)
+        is_kept = bool(self._registry.state_owners(loader))
         holders = [each for each in kinds.holders(loader) if not (is_kept and is_stateful(each))]
         self._parts = [each for each in self._parts if each.find() is not None]
         known = {id(each.find()): each for each in self._parts}
@@ -161,7 +163,7 @@ class Carried:
                 role = f"{key}/{number}/{type(live).__name__}"
                 part = _Part(_reference(live), role, paths, outlives, use)
                 if isinstance(live, GENERATORS) and not self._script.seeds(paths):
-                    part.first = draws.fingerprint(draws.states([live]))
+                    part.first = rng.fingerprint(rng.states([live]))
                 new.append(part)
             parts.append(part)
         # Some generators can only be held strongly, so one that has been replaced is dropped here.
@@ -175,7 +177,7 @@ class Carried:
         ]
         return parts, new
 
-    def _take(self, part: _Part) -> SavedPart | None:
+    def _take_saved(self, part: _Part) -> SavedPart | None:
         def likeness(saved: SavedPart) -> tuple[int, bool]:
             return len(set(saved.paths) & set(part.paths)), saved.role == part.role
 
@@ -190,17 +192,19 @@ class Carried:
         self._parts = [each for each in self._parts if each not in parts]
         self._saved += saved
 
-    def _put(self, part: _Part, saved: SavedPart, loader: Any, undo: list[Callable[[], object]] | None) -> bool:
+    def _restore_generator(
+        self, part: _Part, saved: SavedPart, loader: Any, undo: list[Callable[[], object]] | None
+    ) -> bool:
         """Give a generator its state, unless the script has given it another."""
         generator, part.first = part.find(), saved.first
-        found = draws.fingerprint(draws.states([generator]))
+        found = rng.fingerprint(rng.states([generator]))
         if loader in self._early:
             return False
         if undo is not None:
-            before = draws.states([generator])
-            undo.append(lambda: draws.set_states([generator], before))
-        if is_ours := found in (saved.first, draws.fingerprint([saved.state])):
-            draws.set_states([generator], [saved.state])
+            before = rng.states([generator])
+            undo.append(lambda: rng.set_states([generator], before))
+        if is_ours := found in (saved.first, rng.fingerprint([saved.state])):
+            rng.set_states([generator], [saved.state])
         return is_ours
 
     def _open(self, part: _Part, saved: SavedPart | None, undo: list[Callable[[], object]] | None) -> None:
@@ -218,7 +222,7 @@ class Carried:
 def _end(parts: list[_Part], whole: bool) -> None:
     for part in parts:
         part.end()
-        part.inert = whole and not part.left
+        part.is_stateless = whole and not part.left
 
 
 def _reference(part: Any) -> Callable[[], Any]:
@@ -228,7 +232,7 @@ def _reference(part: Any) -> Callable[[], Any]:
         return lambda: part
 
 
-def _last(unfinished: LoaderPass) -> dict[str, Any]:
+def _describe_unfinished(unfinished: LoaderPass) -> dict[str, Any]:
     origin, is_over = unfinished.origin, unfinished.left == 0
     return {
         "generators": origin.ordered,
@@ -239,7 +243,7 @@ def _last(unfinished: LoaderPass) -> dict[str, Any]:
     }
 
 
-def _finish(begun: LoaderPass, last: dict[str, Any], generators: list[Any]) -> None:
+def _finish_previous_pass(begun: LoaderPass, last: dict[str, Any], generators: list[Any]) -> None:
     """Run the sampler or the stream through the pass before this one, which the original went on to the end of.
 
     Of the loader's own generators, only `generators` have yet to make the draws of that end.
@@ -249,14 +253,14 @@ def _finish(begun: LoaderPass, last: dict[str, Any], generators: list[Any]) -> N
         return
     ahead = loader.num_workers * (loader.prefetch_factor or 0)
     with kinds.replaced(running, "current", None), kinds.in_epoch(loader, last["epoch"]):
-        with draws.kept(own):
-            draws.reinstate(own, last["generators"])
+        with rng.kept(own):
+            rng.reinstate(own, last["generators"])
             batches = kinds.unloaded(loader)
             for _ in itertools.islice(batches, last["batches"] + ahead):
                 pass
         if last["may_be_over"] and not ahead:
             others = [each for each in own if not any(each is one for one in generators)]
-            before, states = draws.capture(own), draws.states(others)
+            before, states = rng.capture(own), rng.states(others)
             if next(batches, None) is not None:  # the script had left it early
-                draws.reinstate(own, before)
-            draws.set_states(others, states)
+                rng.reinstate(own, before)
+            rng.set_states(others, states)

@@ -22,7 +22,7 @@ from phalanx_train.worker.contents.holdings import is_stateful
 from phalanx_train.worker.exemptions import is_untracked
 
 # By attribute: the digests of its value as the script made it and as the last pass left it, and the latter value.
-Leftovers = dict[str, tuple[bytes, bytes, Any]]
+AttributeChanges = dict[str, tuple[bytes, bytes, Any]]
 
 _MAX_ARRAY_BYTES = 64 << 20  # a larger one is the data, which would take long to read
 _LIBRARIES = ("torch.", "torchdata.", "accelerate.", "datasets.")  # their samplers and streams follow from the epoch
@@ -35,12 +35,12 @@ class SamplerAttributes:
     Making it gives `left` to those that are still as the script made them, as after a resume.
     """
 
-    def __init__(self, holders: list[Any], left: Leftovers, undoable: bool = False) -> None:
+    def __init__(self, holders: list[Any], left: AttributeChanges, undoable: bool = False) -> None:
         own = list(filter(is_scripts_own, holders))
         self._holders = own + [inner for each in own for inner in _helpers(each)]
         self.origins: dict[str, bytes] = {}
         self._copies: dict[str, tuple[bytes, Any]] = {}
-        self._latest: dict[str, bytes] | None = None  # the digests when `leftovers` was last called
+        self._latest: dict[str, bytes] | None = None  # the digests when `changes` was last called
         samplers = (each for each in own if not isinstance(each, IterableDataset | DataLoader | Iterator))
         self._iterators = [
             (each, name, value)
@@ -69,8 +69,8 @@ class SamplerAttributes:
                 )
         self._iterators = []
 
-    def leftovers(self) -> Leftovers:
-        left: Leftovers = {}
+    def changes(self) -> AttributeChanges:
+        left: AttributeChanges = {}
         self._latest = {}
         for key, holder, name, digest in self._digests():
             self._latest[key] = digest

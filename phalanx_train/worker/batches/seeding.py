@@ -13,19 +13,19 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from phalanx_train.worker.loaders.draws import generators_in
+from phalanx_train.worker.loaders.rng import generators_in
 
 T = TypeVar("T")
 
 _MT19937_BYTES = 625 * 4  # its words, and its place among them
 
 
-def mix(*values: object) -> int:
+def derive_seed(*values: object) -> int:
     """A seed of 63 bits that follows from plain values, in every process."""
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest()) >> 1
 
 
-def number_of(index: Any) -> int:
+def hash_index(index: Any) -> int:
     """A number for whatever a sampler yields, which is the same in every process."""
     try:
         return operator.index(index)
@@ -33,11 +33,11 @@ def number_of(index: Any) -> int:
         if isinstance(index, torch.Tensor | np.ndarray):
             index = index.tolist()
         if isinstance(index, list | tuple):
-            return hash(tuple(map(number_of, index)))
-        return mix(index) if isinstance(index, str | bytes | float | slice) else 0
+            return hash(tuple(map(hash_index, index)))
+        return derive_seed(index) if isinstance(index, str | bytes | float | slice) else 0
 
 
-class Generator(NamedTuple):
+class GeneratorHandle(NamedTuple):
     """A random generator of any library. Equal states are saved as equal values."""
 
     save: Callable[[], Any]
@@ -45,7 +45,7 @@ class Generator(NamedTuple):
     seed: Callable[[int], object]
 
 
-def global_generators() -> list[Generator]:
+def global_generators() -> list[GeneratorHandle]:
     """Torch's for the CPU, Python's and NumPy's.
 
     The last two are copied as memory: their own getters and setters take longer than a batch of cheap items does.
@@ -63,45 +63,45 @@ def _fields(instance: object, kind: type) -> memoryview:
     return _memory(id(instance) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__)
 
 
-def _torch(generator: torch.Generator) -> Generator:
-    return Generator(
+def _torch(generator: torch.Generator) -> GeneratorHandle:
+    return GeneratorHandle(
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         generator.manual_seed,
     )
 
 
-def _python(instance: Any) -> Generator:
+def _python(instance: Any) -> GeneratorHandle:
     words = _fields(instance, _random.Random)
 
     def load(state: Any) -> None:
         words[:], instance.gauss_next = state
 
-    return Generator(lambda: (words.tobytes(), instance.gauss_next), load, instance.seed)
+    return GeneratorHandle(lambda: (words.tobytes(), instance.gauss_next), load, instance.seed)
 
 
-def _numpy() -> Generator:
+def _numpy() -> GeneratorHandle:
     instance = np.random.normal.__self__  # type: ignore[attr-defined]
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
-        return Generator(lambda: instance.get_state(legacy=False), instance.set_state, np.random.seed)
+        return GeneratorHandle(lambda: instance.get_state(legacy=False), instance.set_state, np.random.seed)
     words = _memory(bits.ctypes.state_address, _MT19937_BYTES)
     fields = _fields(instance, np.random.RandomState)  # among them the second of a pair of normal draws
 
     def load(state: Any) -> None:
         words[:], fields[:], _ = state
 
-    return Generator(lambda: (words.tobytes(), fields.tobytes(), bits), load, instance.seed)
+    return GeneratorHandle(lambda: (words.tobytes(), fields.tobytes(), bits), load, instance.seed)
 
 
-def own_generator(generator: Any) -> Generator:
+def handle_of(generator: Any) -> GeneratorHandle:
     """One that a sampler or a data set holds."""
     if isinstance(generator, torch.Generator):
         return _torch(generator)
     if isinstance(generator, random.Random):
         return _python(generator)
     if isinstance(generator, np.random.RandomState):  # pickled, since its state has arrays, which `==` cannot take
-        return Generator(
+        return GeneratorHandle(
             lambda: pickle.dumps(generator.get_state(legacy=False)),
             lambda state: generator.set_state(pickle.loads(state)),
             generator.seed,
@@ -111,28 +111,28 @@ def own_generator(generator: Any) -> Generator:
     def load(state: Any) -> None:
         bits.state = state
 
-    return Generator(
+    return GeneratorHandle(
         lambda: pickle.dumps(bits.state),
         lambda state: load(pickle.loads(state)),
         lambda seed: load(type(bits)(seed).state),
     )
 
 
-def origin_of(generator: Any) -> int:
+def seed_of(generator: Any) -> int:
     """A number that stands for the seed that the script gave it."""
     if isinstance(generator, torch.Generator):
         return generator.initial_seed()
     if isinstance(generator, random.Random):
         return copy.copy(generator).getrandbits(63)
-    return mix(copy.deepcopy(generator).bytes(8))
+    return derive_seed(copy.deepcopy(generator).bytes(8))
 
 
-def _spread(seed: int, key: int) -> int:
+def _seed32(seed: int, key: int) -> int:
     """32 bits, which is all that torch and NumPy take. Python's hash of integers is the same in every process."""
     return hash((seed, key)) >> 16 & 0xFFFFFFFF
 
 
-class SampleDraws:
+class SampleSeeder:
     """Seeds the global generators, and those that `owners` hold, for each sample and for the collator.
 
     Seeding costs more than a cheap item does. So after the first batch only the generators that have been drawn
@@ -144,7 +144,7 @@ class SampleDraws:
         self._find(generators_in(*owners))
 
     def _find(self, own: list[Any]) -> None:
-        self._own, self._generators = own, global_generators() + list(map(own_generator, own))
+        self._own, self._generators = own, global_generators() + list(map(handle_of, own))
         self._saves = [each.save for each in self._generators]
         self._for_samples: set[int] = set()
         self._for_batch: set[int] = set()
@@ -180,26 +180,26 @@ class SampleDraws:
         try:
             if self._known:
                 if self._for_batch or self._for_samples:
-                    batch = self._seeded(get, collate, indices, seed, place)
+                    batch = self._load_seeded(get, collate, indices, seed, place)
                 else:
                     batch = collate([get(index) for index in indices])
                 after = [save() for save in self._saves]
                 if after == before:
                     return batch
                 seeded = self._for_batch | self._for_samples
-                if not self._strayed and all(n in seeded or after[n] == before[n] for n in range(len(after))):
+                if not self._unexpected_draw and all(n in seeded or after[n] == before[n] for n in range(len(after))):
                     return batch
                 after = None
-            return self._watched(get, collate, indices, seed, place)
+            return self._load_and_observe(get, collate, indices, seed, place)
         finally:
             if after != before:
                 for number, generator in enumerate(self._generators):
                     if after is None or after[number] != before[number]:
                         generator.load(before[number])
 
-    _strayed = False  # a sample drew on a generator that only the collator was known to use
+    _unexpected_draw = False  # a sample drew on a generator that only the collator was known to use
 
-    def _seeded(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
+    def _load_seeded(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
         keys = _keys(indices, place)
         others = [self._generators[number].save for number in self._for_batch - self._for_samples]
         before = [save() for save in others]
@@ -207,20 +207,20 @@ class SampleDraws:
         samples = []
         for index, key in zip(indices, keys, strict=True):
             for seed_with, base in seeders:
-                seed_with(_spread(base, key))
+                seed_with(_seed32(base, key))
             samples.append(get(index))
-        self._strayed = before != [save() for save in others]
+        self._unexpected_draw = before != [save() for save in others]
         key = hash(tuple(keys))
         for number in self._for_batch | self._for_samples:
-            self._generators[number].seed(_spread(seed - 1 - number, key))
+            self._generators[number].seed(_seed32(seed - 1 - number, key))
         return collate(samples)
 
-    def _watched(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
+    def _load_and_observe(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
         """Seed every generator, and note which are drawn on."""
 
         def call(function: Any, argument: Any, bases: range, key: int, drawn: set[int]) -> Any:
             for generator, base in zip(self._generators, bases, strict=True):
-                generator.seed(_spread(base, key))
+                generator.seed(_seed32(base, key))
             seeded = [generator.save() for generator in self._generators]
             result = function(argument)
             drawn.update(n for n, generator in enumerate(self._generators) if generator.save() != seeded[n])
@@ -229,20 +229,20 @@ class SampleDraws:
         count = len(self._generators)
         keys, bases = _keys(indices, place), range(seed, seed + count)
         samples = [call(get, index, bases, key, self._for_samples) for index, key in zip(indices, keys, strict=True)]
-        self._known, self._strayed = True, False
+        self._known, self._unexpected_draw = True, False
         return call(collate, samples, range(seed - 1, seed - 1 - count, -1), hash(tuple(keys)), self._for_batch)
 
 
 def _keys(indices: Sequence[Any], place: int | None) -> list[int]:
-    keys = [index if type(index) is int else number_of(index) for index in indices]
+    keys = [index if type(index) is int else hash_index(index) for index in indices]
     return keys if place is None else [hash((key, place, column)) for column, key in enumerate(keys)]
 
 
 class RandomStream:
     """States of the global generators, and of some others, that are in place only while a function runs."""
 
-    def __init__(self, seed: int, own: Sequence[tuple[Generator, int]] = ()) -> None:
-        seeds = [(generator, mix(seed, n)) for n, generator in enumerate(global_generators())] + list(own)
+    def __init__(self, seed: int, own: Sequence[tuple[GeneratorHandle, int]] = ()) -> None:
+        seeds = [(generator, derive_seed(seed, n)) for n, generator in enumerate(global_generators())] + list(own)
         self._generators = [generator for generator, _ in seeds]
         outer = self._save()
         for generator, each in seeds:

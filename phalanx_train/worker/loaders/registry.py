@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +16,29 @@ from phalanx_train.worker.loaders import kinds
 exempted: weakref.WeakSet[Any] = weakref.WeakSet()  # those under `state.batches`
 
 
-class Roster:
+def exempt(loader: object) -> None:
+    """Leave the loader alone from now on: `state.batches` keeps its position."""
+    if isinstance(loader, DataLoader):
+        exempted.update((loader, dataloaders.base(loader)))
+
+
+@dataclass
+class LoaderUsage:
+    """What has been seen of a loader's use, in this process and in those before the checkpoint."""
+
+    name: str
+    lasts: bool = False  # a pass has given batches in more steps than one
+    runs_on: bool = False  # and in two steps running, with gradients on
+    trains: bool = False  # and one was under way at a commit, and was not refused
+    endless: bool = False  # it is a stream whose batches follow from the generators
+    counted: bool = False  # and it may end, so a resume reads it again up to its place
+    usual: int | None = None  # the batches in its last whole pass
+    stride: int = 0  # the most batches that a step has taken
+    mark: str = ""  # a fingerprint of its keepers' state, a step ago
+    loses_draws: bool = False  # its workers would not repeat their draws after a resume
+
+
+class LoaderRegistry:
     def __init__(self, objects: Mapping[str, object], loaders: list[Any]) -> None:
         self._saved = {
             label(keys): each
@@ -50,7 +73,7 @@ class Roster:
             "" if size is None else f" of {size} samples"
         )
 
-    def keepers(self, loader: Any) -> list[Any]:
+    def state_owners(self, loader: Any) -> list[Any]:
         """The State's objects that are, or hold, the loader, its data set or a sampler of it."""
         parts = {id(loader), id(dataloaders.base(loader)), *_sources(loader)}
 
@@ -69,7 +92,7 @@ class Roster:
         """Whether it is a stateful loader that is in the State, or that something in the State holds."""
         sources = _sources(loader)
         return hasattr(dataloaders.base(loader), "state_dict") and any(
-            id(each) not in sources for each in self.keepers(loader)
+            id(each) not in sources for each in self.state_owners(loader)
         )
 
 

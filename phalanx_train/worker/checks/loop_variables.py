@@ -26,26 +26,26 @@ from phalanx_train.worker.checks.updates import (
     trigger_of,
     updated_by,
 )
-from phalanx_train.worker.checks.uses import Uses, is_phase, keeps_weights
+from phalanx_train.worker.checks.uses import Uses, is_accumulation_test, keeps_weights
 from phalanx_train.worker.contents.holdings import SCALARS
 
 
 def check(loops: list[Loop], source: ScriptAnalysis) -> bool:
     """Returns whether the script counts batches modulo something, so that it can resume only at an optimizer's step."""
-    in_phase = False
+    counts_microbatches = False
     for loop in loops:
         variables = [
             (*each, None) for each in (*_indices(loop, source), *_carried(loop, source), *_changed(loop, source))
         ]
         for variable, problem, item in (*variables, *_carried_items(loop, source)):
             uses = Uses(source, loop.frame, loops[-1].node).of(variable, loop.node, item)
-            in_phase |= bool(uses)
-            if not all(is_phase(use, source) for use in uses):
+            counts_microbatches |= bool(uses)
+            if not all(is_accumulation_test(use, source) for use in uses):
                 raise StateError(problem)
         _check_triggers(loop, loops[-1], source)
     if loops:
         _check_kept_weights(loops[-1], source)
-    return in_phase
+    return counts_microbatches
 
 
 def _indices(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
@@ -82,15 +82,15 @@ def _carried(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
         is_data = isinstance(value, kinds) and not isinstance(value, bool | torch.nn.Parameter)
         mine = [each for each in stores if variable in assigned(each)]
         is_data |= value is None and any(any(updated_by(each, source)) for each in mine)  # no best score yet
-        is_reset = bool({f"{variable}.clear()", f"del {variable}[:]"} & set(map(ast.unparse, loop.beside))) or any(
-            each in loop.beside and isinstance(each, ast.Assign) and _is_fresh(each) for each in mine
-        )
+        is_reset = bool(
+            {f"{variable}.clear()", f"del {variable}[:]"} & set(map(ast.unparse, loop.block_of_call))
+        ) or any(each in loop.block_of_call and isinstance(each, ast.Assign) and _is_fresh(each) for each in mine)
         is_time = any(called(each.value) in ("time", "monotonic", "perf_counter") for each in mine)
         if is_read and is_data and not (is_reset or is_time or source.is_saved(value) or _resumes(name, loop, source)):
-            yield variable, _problem(variable, loop)
+            yield variable, _refusal_text(variable, loop)
 
 
-def _problem(variable: str, loop: Loop) -> str:
+def _refusal_text(variable: str, loop: Loop) -> str:
     return (
         f"`{variable}` is carried from one iteration of {loop} to the next, and a resume would lose it. Use "
         f'state.step, or keep it in a dict: `progress = {{"{variable}": ...}}` and phalanx.State(..., '
@@ -103,7 +103,7 @@ def _changed(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
     nodes = list(walk(loop.node.body))
     stored = (each for each in ast.walk(loop.node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
     remade = {each.id for each in stored}
-    remade |= {each.id for each in map(overwritten_by, loop.beside) if isinstance(each, ast.Name)}
+    remade |= {each.id for each in map(overwritten_by, loop.block_of_call) if isinstance(each, ast.Name)}
     for node in nodes:
         if isinstance(name := changed_in_place(node, source), ast.Name) and name.id not in remade:
             value = value_of(name, loop.frame)
@@ -138,7 +138,7 @@ def _check_triggers(loop: Loop, outermost: Loop, source: ScriptAnalysis) -> None
                 tests = [each.test for each in source.ancestors(use) if isinstance(each, ast.If | ast.IfExp)]
                 is_stale = ast.unparse(trigger) not in map(ast.unparse, walk(tests))
                 if is_stale and loop.node in source.ancestors(use) and not _ends_the_loop(use, source):
-                    raise StateError(_problem(variable, loop))
+                    raise StateError(_refusal_text(variable, loop))
 
 
 def _ends_the_loop(use: ast.expr, source: ScriptAnalysis) -> bool:
@@ -161,9 +161,8 @@ def _carried_items(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, st
                         f"would lose it. Write phalanx.State(..., {variable}={variable}); or, if it may be lost, "
                         f"phalanx.untracked({variable})"
                     )
-                    if variable not in targets_in(getattr(loop.node, "target", name.ctx)) and not _resumes(
-                        name, loop, source
-                    ):
+                    is_loop_target = variable in targets_in(getattr(loop.node, "target", name.ctx))
+                    if not is_loop_target and not _resumes(name, loop, source):
                         yield variable, problem, ast.unparse(item)
 
 
