@@ -1,4 +1,4 @@
-"""What `state.epochs` and `state.batches` return."""
+"""The iterables that `state.epochs` and `state.batches` return."""
 
 import operator
 from collections.abc import Iterator
@@ -78,7 +78,7 @@ class Pass:
 
 
 class Batches:
-    """A loader's batches, from where its pass stands. Like a loader, it can be iterated again for the next pass."""
+    """A loader's batches, from where its pass has got to. Like a loader, it can be iterated again for the next pass."""
 
     def __init__(self, position: Position, loader: Any) -> None:
         adopt(loader)
@@ -97,7 +97,7 @@ class Batches:
         return next(self._held)
 
     def __len__(self) -> int:
-        """The batches of the whole pass, with those from before a resume: one more than the last index."""
+        """The number of batches in the whole pass, including those from before a resume."""
         length = self._position.length(self._loader)
         if length is None:
             raise TypeError(f"{describe(self._loader)[0]} has no len()")
@@ -107,6 +107,6 @@ class Batches:
         return True
 
     def enumerate(self, start: int = 0) -> Iterator[tuple[int, Any]]:
-        """Each batch with its index in the pass, which a resume does not set back."""
+        """Each batch with its index in the pass. The index continues across a resume."""
         batches = iter(self)
         return ((start + batches.progress.done - 1, batch) for batch in batches)

@@ -1,4 +1,4 @@
-"""Works out the indices of a pass's batches from any point on, and deals the rest of a pass out anew after a resize."""
+"""The sample indices of a pass's batches from any batch on, and the new split of the rest of a pass after a resize."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -20,27 +20,28 @@ _CHUNK = 64  # batches whose indices are worked out at a time
 
 @dataclass
 class PassProgress:
-    """How far one pass over one loader has got. A checkpoint holds these fields."""
+    """The progress of one pass over one loader. A checkpoint stores these fields by name."""
 
-    label: str  # the loader, as far as a resize leaves it the same
-    detail: str  # what else tells it from other loaders
+    label: str  # identifies the loader, by what a resize does not change
+    detail: str  # identifies it further, at one world size
     number: int  # the sampler's epoch
-    seed: int  # follows from the script's
-    turn: int  # tells this pass from the loader's others, with no regard to the script's seed
-    slot: int = 0
-    in_epoch: bool = False  # it ends with its epoch; any other goes on at the next call
+    seed: int  # derived from the script's seed
+    turn: int  # differs between the loader's passes, and does not depend on the script's seed
+    slot: int = 0  # its key among the position's passes
+    in_epoch: bool = False  # it ends with its epoch; else the loader's next pass continues it
     nested: bool = False  # it began in the loop of another
     trained: bool = False  # a commit fell inside it
     finished: bool = False
     done: int = 0  # batches yielded
     length: int | None = None
-    resized: bool = False  # since its last batch
-    order: dict[str, Any] | None = None  # what gives the same order again
-    inherited: dict[str, Any] | None = None  # what earlier passes had left in its sampler when it began
-    state: dict[str, Any] | None = None  # an iterable's own, and how many batches it had yielded by then
+    resized: bool = False  # the world size has changed since its last batch
+    order: dict[str, Any] | None = None  # the seeds and counts that reproduce its order
+    inherited: dict[str, Any] | None = None  # its samplers' `AttributeChanges` when it began
+    state: dict[str, Any] | None = None  # an iterable's state dict, and the batches yielded by then
 
 
 def resize_error(progress: PassProgress, why: str) -> StateError:
+    """The error for a pass whose remaining samples cannot be split among another number of ranks."""
     return StateError(
         f"the job was resized after {progress.done} batches of a pass over {progress.label}, and the rest cannot be "
         f"dealt out anew, since {why}. Resume at the size that saved the checkpoint. To resize in mid-pass, use "
@@ -49,7 +50,7 @@ def resize_error(progress: PassProgress, why: str) -> StateError:
 
 
 def is_a(candidate: object, package: str, *names: str) -> bool:
-    """Whether its very class is one of these, of a package that need not be installed."""
+    """Whether the object's exact class is one of `names` in `package`, which need not be installed."""
     return type(candidate).__name__ in names and type(candidate).__module__.startswith(f"{package}.")
 
 
@@ -65,13 +66,18 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def set_epoch(holders: list[Any], number: int) -> None:
+    """Call `set_epoch(number)` on each of the objects that has it."""
     for each in holders:
         if callable(getattr(each, "set_epoch", None)):
             each.set_epoch(number)
 
 
 def stream_for(holders: list[Any], progress: PassProgress, others: Sequence[Any] = ()) -> RandomStream:
-    """The draws of a pass. The holders' own generators keep to their own seeds, which ranks may rely on sharing."""
+    """The random stream of a pass: the global generators, those that `holders` have, and `others`.
+
+    The seed of a holder's own generator is derived from the seed that the script gave it, since ranks may rely on
+    sharing that seed.
+    """
     held = (value for each in holders for value in getattr(each, "__dict__", {}).values())
     found = (each for each in (*held, *others) if isinstance(each, GENERATORS) and is_own(each))
     own = list({id(each): each for each in found}.values())
@@ -81,7 +87,7 @@ def stream_for(holders: list[Any], progress: PassProgress, others: Sequence[Any]
 
 
 def order_of(loader: Any, progress: PassProgress) -> "PermutationOrder | SamplerOrder":
-    """For a DataLoader of a map-style data set. It changes nothing but `progress`, until it is iterated."""
+    """The batch indices of a map-style DataLoader. Until it is iterated, it changes nothing but `progress`."""
     batcher, shard = loader.batch_sampler, None
     if is_a(batcher, "accelerate", "BatchSamplerShard"):
         shard, batcher = batcher, batcher.batch_sampler
@@ -104,7 +110,10 @@ def _distributes(sampler: Any) -> bool:
 
 
 class PermutationOrder:
-    """A pass that goes once through a permutation, of which the ranks together have always seen a prefix."""
+    """The order of a pass that goes once through a known permutation of the data set.
+
+    The ranks together have always seen a prefix of the permutation, so a resize splits the rest among the new ranks.
+    """
 
     may_repeat_samples = False
 
@@ -153,7 +162,7 @@ class PermutationOrder:
         if self._shard is not None:
             yield from islice(self._batcher(rest.tolist()), skipped, None)
             return
-        # What runs over the end begins again, which is how DistributedSampler pads.
+        # Indices past the end wrap around, which is how DistributedSampler pads.
         places = torch.arange(self._share, device="cpu").numpy() * self._replicas + self._rank
         mine = rest.take(places[: (self.length - order["batches"]) * size], mode="wrap")
         for start in range(skipped * size, len(mine), _CHUNK * size):
@@ -175,7 +184,7 @@ def _shuffle_seed(loader: Any, sampler: Any, shard: Any, progress: PassProgress)
 
 
 class SamplerOrder:
-    """A pass in the order of any other sampler, which is run again from its beginning, with the same draws."""
+    """The order of any other sampler. A resume runs the sampler again from its start, with the same random draws."""
 
     may_repeat_samples = True
 

@@ -1,8 +1,8 @@
-"""`state.epochs` and `state.batches`: where a script is in its data, and how it gets back there.
+"""The script's position in its data, under `state.epochs` and `state.batches`, and the return to it after a resume.
 
-A pass is of one of two kinds. One that the body of an epoch begins ends with that epoch, and after a resume it is
-known by its loader and its place among the epoch's passes. Any other, begun outside `epochs` or in the loop of
-another pass, belongs to its loader, whose next pass goes on from it.
+A pass is one iteration over a loader, and is of one of two kinds. A pass that the body of an epoch begins ends with
+that epoch; after a resume it is identified by its loader and its place among the epoch's passes. Any other pass (begun
+outside `epochs`, or in the loop of another pass) belongs to its loader, whose next pass continues it.
 """
 
 import contextlib
@@ -23,25 +23,26 @@ from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.loaders.sampler_state import AttributeChanges, SamplerAttributes
 from phalanx_train.worker.restore.phases import Phases
 
-_UNSAVED_SLOT = -1  # the slot of a pass that is run again after a resume, and is not saved
+_UNSAVED_SLOT = -1  # of a pass that is run again after a resume, and is not saved
 
 
 class Position:
-    """The script's epoch, and its passes over its loaders.
+    """The script's epoch, and the progress of its passes over its loaders.
 
     Args:
-        on_epoch_end: told whether the epoch was the last. `capture()` then means the next epoch from its beginning.
-        rewind: called before the top of an epoch's body is run again. It returns what undoes that code's effects.
+        on_epoch_end: called with whether the epoch was the last. A `capture()` in it means the start of the next epoch.
+        rewind: called before a resumed script repeats the top of an epoch's body. It returns a function that undoes the
+            effects of that code.
 
     Attributes:
-        in_epoch: whether the script is inside an iteration of `epochs()`.
+        in_epoch: whether the script is inside an iteration of `state.epochs`.
     """
 
     def __init__(self, on_epoch_end: Callable[[bool], None], rewind: Callable[[], Callable[[], None]]) -> None:
         self._on_epoch_end, self._rewind = on_epoch_end, rewind
         self.phases = Phases(rewind)
         self.in_epoch = False
-        self._epoch = self._first = 0  # the first is the number of each loader's first pass
+        self._epoch = self._first = 0  # `_first` is the number of each loader's first pass
         self._loop = self._loops_begun = 0  # a script may have several loops over `epochs()`
         self._epoch_was_set = self._only_step_was_set = False
         self._seed: int | None = None
@@ -57,19 +58,20 @@ class Position:
         self._committed_before: list[tuple[BatchSource, int]] = []  # the same, of the commit before that
         self._committed_epoch = 0
         self._has_epoch_step = False  # there has been a commit since this epoch began
-        self._early: list[BatchSource] = []  # the passes begun so far, until the script's main loop is
-        self._prelude: list[str] = []  # those of them that were over by then, which a resumed script runs again
+        self._early: list[BatchSource] = []  # the passes that began before the script's main loop
+        self._prelude: list[str] = []  # the labels of those that ended before it; a resume runs them again
         self._fresh = True  # there has been no commit, in this process or before it
-        # What a resume has yet to get back to:
-        self._resumed: dict[str, Any] | None = None
-        self._earlier: list[PassProgress] = []  # the passes that come before, and are met again on the way
-        self._pending: list[PassProgress] = []
+        # Used until a resumed script reaches the point of the checkpoint:
+        self._resumed: dict[str, Any] | None = None  # the restored position
+        self._earlier: list[PassProgress] = []  # the passes before that point, which the script begins again
+        self._pending: list[PassProgress] = []  # the passes that were open at that point
         self._prelude_left: list[str] = []
         self._in_epochs = False  # the script had begun a loop over `epochs()`
         self._undo: Callable[[], None] | None = None
 
     @property
     def epoch(self) -> int:
+        """The epoch under way, or the next. A restored epoch overrides one that the script sets."""
         return self._epoch
 
     @epoch.setter
@@ -77,7 +79,7 @@ class Position:
         epoch = operator.index(epoch)
         if epoch < 0:
             raise StateError(f"state.epoch cannot be {epoch}: epochs count from 0")
-        if self._resumed is not None:  # the checkpoint is later than whatever the script has found
+        if self._resumed is not None:  # the checkpoint is newer than any file that the script has loaded
             return
         if self.in_epoch and epoch != self._epoch:
             raise StateError("state.epoch cannot be set inside state.epochs(); set it before the loop")
@@ -88,19 +90,22 @@ class Position:
 
     @property
     def in_pass(self) -> bool:
+        """Whether an open pass has yielded a batch."""
         return any(each.has_yielded for each in self._open)
 
     @property
     def ends_pass(self) -> bool:
+        """Whether an open pass has just yielded its last batch."""
         return any(each.has_yielded and each.progress.done == each.progress.length for each in self._open)
 
     @property
     def is_in_stream(self) -> bool:
+        """Whether a pass of unknown length is under way."""
         return any(each.has_yielded and each.progress.length is None for each in self._open)
 
     @property
     def leaves_remainder(self) -> bool:
-        """Whether a pass has batches left, but fewer than the last step took. Not so at its first step."""
+        """Whether a pass has batches left, but fewer than the last step took. False at the pass's first step."""
         return any(
             source in self._open
             and 0 < (source.progress.length or 0) - source.progress.done < source.progress.done - before
@@ -108,15 +113,20 @@ class Position:
         )
 
     def step_was_set(self, step: int) -> None:
+        """Record that the script has set `state.step`. If that is past 0, it must set `state.epoch` too."""
         self._only_step_was_set = step > 0
 
     def relaunched(self, step: int) -> None:
-        """If the checkpoint has no position, it may be of other loops, and the script must say which epoch it is in."""
+        """Record that a new launch has restored a cold checkpoint of `step`.
+
+        A checkpoint with no position may come from a script with other loops, so the script must then set its epoch.
+        """
         if self._resumed is None or not (self._in_epochs or self._passes):
             self._resumed, self._fresh = None, True
             self.step_was_set(step)
 
     def commit(self) -> None:
+        """Record the position at the end of a step. A later `capture()` saves this position."""
         self._has_epoch_step = True
         if self._fresh or self._resumed is not None:
             self._first_commit()
@@ -133,9 +143,9 @@ class Position:
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
-        """For the capture of a script that is leaving its loops, such that a longer run goes on from its last step.
+        """A context for `capture()` as the script leaves its loops, so that a longer run continues from the last step.
 
-        A pass that it has broken off is not over. An epoch in which it has committed nothing has not begun.
+        Inside it, a pass that the script has broken off is not finished, and an epoch with no commit has not begun.
         """
         in_epoch, passes, drawn = self.in_epoch, self._passes, random_state.capture()
         self.in_epoch = False
@@ -149,6 +159,7 @@ class Position:
             random_state.reinstate(drawn)
 
     def capture(self) -> dict[str, Any]:
+        """The position as a checkpoint stores it. Until a resume is complete, that is the restored position."""
         if self._resumed is not None:
             return self._resumed
         passes = {slot: vars(each) for slot, each in self._passes.items()}
@@ -175,7 +186,8 @@ class Position:
         }
 
     def reinstate(self, saved: dict[str, Any], resized: bool) -> None:
-        saved = copy.deepcopy(saved)  # its tensors may be views of memory that is given back
+        """Take up a position from `capture()`. `resized` says that the world size has changed since."""
+        saved = copy.deepcopy(saved)  # its tensors may be views of a buffer that is freed after the restore
         for each in saved["passes"]:
             each["resized"] |= resized
         self._resumed, self._fresh = saved, False
@@ -192,12 +204,13 @@ class Position:
     # Epochs
 
     def next_epoch(self, count: int) -> int:
-        """Where a loop over `epochs(count)` would begin."""
+        """The epoch at which a loop over `state.epochs(count)` would begin."""
         if self._loops_begun < self._loop:
             return count
         return self._epoch if self._loops_begun == self._loop or self._epoch_was_set else 0
 
     def run_epochs(self, count: int) -> Iterator[int]:
+        """Yield the epochs that are still to run, of `count` in all."""
         start, loop = self.next_epoch(count), self._loops_begun
         self._loops_begun += 1
         if loop < self._loop:
@@ -246,7 +259,7 @@ class Position:
         return any(source.progress is progress for source in self._open)
 
     def begin(self, loader: Any, outside: bool) -> BatchSource:
-        """`outside` says that the pass is not the epoch's, though it may be begun in one."""
+        """Open a pass over `loader`. With `outside`, it does not belong to the epoch in which it may be begun."""
         if self._only_step_was_set and self.in_epoch and self._epoch == 0:
             raise StateError(
                 "state.step is past 0, but nothing says which epoch that is in, so the script would go through its "
@@ -272,6 +285,7 @@ class Position:
         return source
 
     def _source(self, loader: Any, progress: PassProgress) -> BatchSource:
+        """A source for the pass; or, for an iterator that was left early, the source that it had."""
         left = self._left_early.get(progress.label)
         if left and left.loader is loader:
             if left.progress is progress:
@@ -289,12 +303,14 @@ class Position:
         return PassProgress(label, detail, number, derive_seed(self._seed, label, turn, lane), turn, **fields)
 
     def _pass_of_epoch(self, label: str, detail: str) -> PassProgress:
+        """A new pass that ends with this epoch."""
         alike = [each for each in self._passes.values() if each.in_epoch and each.label == label]
         turn = derive_seed(self._loop, self._epoch, sum(each.finished for each in alike))
         unsaved = {"slot": _UNSAVED_SLOT} if self._undo else {}
         return self._new(label, detail, self._epoch, turn, len(alike), in_epoch=True, **unsaved)
 
     def _pass_of_loader(self, loader: Any, label: str, detail: str, nested: bool) -> PassProgress:
+        """The loader's unfinished pass, or else its next one."""
         alike = [each for each in self._passes.values() if not each.in_epoch and _matches(each, label, detail)]
         owners = {each.slot: self._owners.get(each.slot, lambda: None)() for each in alike if not self._is_open(each)}
         slots = [slot for slot, owner in owners.items() if owner is loader]
@@ -308,7 +324,7 @@ class Position:
         return self._new(label, detail, number, derive_seed(number), alike.index(last), nested=nested, slot=last.slot)
 
     def enter(self, source: BatchSource) -> None:
-        """The script asks for the pass's first batch."""
+        """Prepare for the pass's first batch: complete a resume that waits for it, and restore its samplers' state."""
         progress = source.progress
         if any(each is progress for each in self._pending):
             self._finish_resume()
@@ -319,6 +335,7 @@ class Position:
             source.attributes = SamplerAttributes(source.holders(), progress.inherited)
 
     def close(self, source: BatchSource, exhausted: bool) -> None:
+        """Close a pass, which has run out of batches if `exhausted`, and else was dropped by the script."""
         progress = source.progress
         if source not in self._open:
             return
@@ -333,7 +350,7 @@ class Position:
             progress.finished = True
         elif progress.done:
             progress.state = source.state() or progress.state
-        if exhausted and not self.in_epoch:  # a snapshot that has waited until now is past the code after the pass
+        if exhausted and not self.in_epoch:  # a deferred snapshot now follows the code after the pass
             self._committed = [each for each in self._committed if each[0] is not source]
         if (
             exhausted
@@ -343,6 +360,7 @@ class Position:
             self._epoch = max(self._epoch, progress.number + 1)
 
     def length(self, loader: Any) -> int | None:
+        """The number of batches in the loader's open or next pass, if that is known."""
         for source in self._open:
             if source.loader is loader:
                 return source.length()
@@ -354,7 +372,7 @@ class Position:
     # Resuming
 
     def _saved_pass(self, label: str, detail: str, in_epoch: bool) -> PassProgress | None:
-        """The pass that the script begins on its way back to the checkpoint, if it had begun it before."""
+        """The checkpoint's record of the pass that a resumed script is beginning, if it has one."""
         if label in self._prelude_left:
             self._prelude_left.remove(label)
             return self._new(label, detail, self._first, derive_seed(self._first), 0, slot=_UNSAVED_SLOT)
@@ -376,15 +394,16 @@ class Position:
         self._early = []
 
     def _finish_resume(self) -> None:
-        """The script is where the checkpoint was made."""
+        """The script has reached the point of the checkpoint: undo the effects of the code that it has repeated."""
         undo, self._undo = self._undo, None
         self._resumed, self._earlier, self._pending, self._prelude_left = None, [], [], []
         if undo:
             undo()
 
     def _first_commit(self) -> None:
+        """End the prelude of a new run; or end a resume, and refuse a script that has not returned to its pass."""
         if self._fresh:
-            if self._open:  # else the script takes its steps' batches by calls that are over at once
+            if self._open:  # else each step opens and drops its own pass, and none is a prelude
                 self._end_prelude()
             self._early = []
             self._fresh = self._only_step_was_set = False
@@ -407,7 +426,7 @@ def _matches(progress: PassProgress, label: str, detail: str) -> bool:
 
 
 def _reference(loader: Any) -> Callable[[], object]:
-    """One that cannot be referred to weakly, as a list, or that may be held in any case, is known by its label."""
+    """A weak reference to the loader. A list or an iterator gets a dead one, and is matched by its label."""
     with contextlib.suppress(TypeError):
         if not isinstance(loader, Iterator):
             return weakref.ref(loader)

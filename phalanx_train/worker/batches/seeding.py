@@ -1,4 +1,4 @@
-"""Gives the code that loads data random draws of its own, and leaves the training process's generators as they were."""
+"""Seeds the random generators for the code that loads data, and then restores them for the training code."""
 
 import _random
 import copy
@@ -17,16 +17,16 @@ from phalanx_train.worker.loaders.rng import generators_in
 
 T = TypeVar("T")
 
-_MT19937_BYTES = 625 * 4  # its words, and its place among them
+_MT19937_BYTES = 625 * 4  # the state's 624 words, and the index of the next
 
 
 def derive_seed(*values: object) -> int:
-    """A seed of 63 bits that follows from plain values, in every process."""
+    """A 63-bit seed that is derived from plain values, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest()) >> 1
 
 
 def hash_index(index: Any) -> int:
-    """A number for whatever a sampler yields, which is the same in every process."""
+    """An integer for any index that a sampler may yield, which is the same in every process."""
     try:
         return operator.index(index)
     except TypeError:
@@ -38,7 +38,7 @@ def hash_index(index: Any) -> int:
 
 
 class GeneratorHandle(NamedTuple):
-    """A random generator of any library. Equal states are saved as equal values."""
+    """One interface to any library's random generator. `save` gives equal values for equal states."""
 
     save: Callable[[], Any]
     load: Callable[[Any], object]
@@ -46,9 +46,9 @@ class GeneratorHandle(NamedTuple):
 
 
 def global_generators() -> list[GeneratorHandle]:
-    """Torch's for the CPU, Python's and NumPy's.
+    """The global generators of torch (for the CPU), Python and NumPy.
 
-    The last two are copied as memory: their own getters and setters take longer than a batch of cheap items does.
+    The last two are copied as raw memory, since their getters and setters take longer than a batch of cheap items does.
     """
     python = random.seed.__self__  # type: ignore[attr-defined]
     return [_torch(torch.default_generator), _python(python), _numpy()]
@@ -95,7 +95,7 @@ def _numpy() -> GeneratorHandle:
 
 
 def handle_of(generator: Any) -> GeneratorHandle:
-    """One that a sampler or a data set holds."""
+    """The handle of a generator that a sampler or a data set holds."""
     if isinstance(generator, torch.Generator):
         return _torch(generator)
     if isinstance(generator, random.Random):
@@ -119,7 +119,7 @@ def handle_of(generator: Any) -> GeneratorHandle:
 
 
 def seed_of(generator: Any) -> int:
-    """A number that stands for the seed that the script gave it."""
+    """A number that stands for the seed that the script gave the generator. The generator is not advanced."""
     if isinstance(generator, torch.Generator):
         return generator.initial_seed()
     if isinstance(generator, random.Random):
@@ -128,15 +128,15 @@ def seed_of(generator: Any) -> int:
 
 
 def _seed32(seed: int, key: int) -> int:
-    """32 bits, which is all that torch and NumPy take. Python's hash of integers is the same in every process."""
+    """A seed of 32 bits, which is all that torch and NumPy take. The hash of integers is the same in every process."""
     return hash((seed, key)) >> 16 & 0xFFFFFFFF
 
 
 class SampleSeeder:
     """Seeds the global generators, and those that `owners` hold, for each sample and for the collator.
 
-    Seeding costs more than a cheap item does. So after the first batch only the generators that have been drawn
-    on are seeded, and a batch that turns out to draw on another is loaded again.
+    Seeding costs more than a cheap item does. So after the first batch it seeds only the generators that have been
+    used, and a batch that turns out to use another is loaded again.
     """
 
     def __init__(self, *owners: object) -> None:
@@ -151,7 +151,7 @@ class SampleSeeder:
         self._known = False
 
     def refresh(self, *owners: object) -> bool:
-        """Look for the owners' generators again, and say whether they are other ones."""
+        """Search for the owners' generators again, and return whether they have changed."""
         self._owners = owners
         own = generators_in(*self._owners)
         if changed := list(map(id, own)) != list(map(id, self._own)):
@@ -166,7 +166,10 @@ class SampleSeeder:
         seed: int,
         place: int | None,
     ) -> Any:
-        """`place` is that of the batch in its pass, where a sample may recur and should then get other draws."""
+        """Load the batch `collate([get(index) for index in indices])`, with each call seeded.
+
+        `place` is the batch's index in its pass. It is given if a sample may repeat, so that it then gets other draws.
+        """
         if self._is_new:
             batch = self._load(get, collate, indices, seed, place)
             self._is_new = False
@@ -200,6 +203,7 @@ class SampleSeeder:
     _unexpected_draw = False  # a sample drew on a generator that only the collator was known to use
 
     def _load_seeded(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
+        """Load a batch, and seed only the generators that are known to be used."""
         keys = _keys(indices, place)
         others = [self._generators[number].save for number in self._for_batch - self._for_samples]
         before = [save() for save in others]
@@ -216,7 +220,7 @@ class SampleSeeder:
         return collate(samples)
 
     def _load_and_observe(self, get: Any, collate: Any, indices: Sequence[Any], seed: int, place: int | None) -> Any:
-        """Seed every generator, and note which are drawn on."""
+        """Load a batch, seed every generator, and record which are used."""
 
         def call(function: Any, argument: Any, bases: range, key: int, drawn: set[int]) -> Any:
             for generator, base in zip(self._generators, bases, strict=True):
@@ -239,7 +243,7 @@ def _keys(indices: Sequence[Any], place: int | None) -> list[int]:
 
 
 class RandomStream:
-    """States of the global generators, and of some others, that are in place only while a function runs."""
+    """Separate states for the global generators and some others, which are in place only while a function runs."""
 
     def __init__(self, seed: int, own: Sequence[tuple[GeneratorHandle, int]] = ()) -> None:
         seeds = [(generator, derive_seed(seed, n)) for n, generator in enumerate(global_generators())] + list(own)
@@ -250,6 +254,7 @@ class RandomStream:
         self._states = self._swap(outer)
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call the function with this stream's states in place, and then restore the caller's."""
         outer = self._swap(self._states)
         try:
             return function(*arguments)

@@ -1,4 +1,4 @@
-"""Loads the batches of one pass, from where its `PassProgress` stands."""
+"""Loads the batches of one pass, from the batch that its `PassProgress` has reached."""
 
 import contextlib
 import copy
@@ -41,7 +41,7 @@ _seeders: "weakref.WeakKeyDictionary[Any, SampleSeeder]" = weakref.WeakKeyDictio
 
 
 def describe(loader: Any) -> tuple[str, str]:
-    """A `PassProgress`'s label and detail."""
+    """The `label` and `detail` that identify the loader in a `PassProgress`."""
     if not isinstance(loader, DataLoader):
         size = length_of(loader) if _is_sequence(loader) else None
         return type(loader).__name__ + ("" if size is None else f" of {size}"), ""
@@ -54,7 +54,7 @@ def describe(loader: Any) -> tuple[str, str]:
 
 
 def adopt(loader: Any) -> None:
-    """From now on the loader's position is kept here and nowhere else."""
+    """Put the loader under `state.batches`: from now on, nothing else tracks or saves its position."""
     if not isinstance(loader, Iterable) and not _is_sequence(loader):
         raise StateError(f"state.batches takes a DataLoader or another iterable, not a {type(loader).__name__}")
     for each in samplers_of(loader):
@@ -66,6 +66,7 @@ def adopt(loader: Any) -> None:
 
 
 def source_of(loader: Any, progress: PassProgress) -> "BatchSource":
+    """The kind of source that can load and resume a pass over this loader."""
     if _is_sequence(loader):
         return _Sequence(loader, progress)
     base = loader.base_dataloader if is_a(loader, "accelerate", "DataLoaderShard") else loader
@@ -85,7 +86,7 @@ def _is_stateful_loader(loader: Any) -> bool:
 
 
 def _is_plain(loader: Any) -> bool:
-    """Whether a DataLoader of our own, with its settings, gives the same batches."""
+    """Whether a new DataLoader with the same settings would give the same batches."""
     return getattr(type(loader), "__iter__", None) is DataLoader.__iter__ or _is_stateful_loader(loader)
 
 
@@ -98,19 +99,19 @@ def _identity(value: Any) -> Any:
 
 
 class BatchSource:
-    """One pass over one loader."""
+    """One pass over one loader. There is a subclass for each kind of loader."""
 
-    seeks = True  # it can go on from any batch without loading those before
+    seeks = True  # it can start at any batch without loading those before
 
     def __init__(self, loader: Any, progress: PassProgress) -> None:
         self.loader, self.progress = loader, progress
         self.has_yielded = False
         self.follows_another = False  # an earlier pass over such a loader has ended
         self.running: Feed | None = None
-        self.attributes: SamplerAttributes | None = None  # those of its holders, once it has begun
+        self.attributes: SamplerAttributes | None = None  # of its `holders()`, once it has begun
 
     def length(self) -> int | None:
-        """Of the whole pass, with the batches that were yielded before a resume."""
+        """The number of batches in the whole pass, including those from before a resume."""
         return length_of(self.loader)
 
     def holders(self) -> list[Any]:
@@ -118,14 +119,17 @@ class BatchSource:
         return []
 
     def feed(self) -> Feed:
+        """Yield the pass's batches, beginning after `progress.done` of them."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Any] | None:
-        """What spares a resume from skipping the batches that have been yielded."""
+        """The loader's own state, if it has one with which a resume need not skip the batches already yielded."""
         return None
 
 
 class _Sequence(BatchSource):
+    """A list, tensor, array or map-style data set, whose items are the batches."""
+
     def feed(self) -> Feed:
         items, places = self.loader, range(self.progress.done, len(self.loader))
         if isinstance(items, list | tuple | range | torch.Tensor | np.ndarray):
@@ -159,7 +163,7 @@ class _Fetcher(Dataset[Any]):
 
 
 def _start_worker(initialize: Callable[[int], None] | None, worker: int) -> None:
-    """The script's code expects to find its own data set in the worker's info."""
+    """Put the script's data set in the worker's info, in place of its wrapper, and call its `worker_init_fn`."""
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if initialize:
@@ -167,7 +171,7 @@ def _start_worker(initialize: Callable[[int], None] | None, worker: int) -> None
 
 
 class _TaskSampler:
-    """A sampler that is given each pass in turn."""
+    """A sampler that is given the tasks of each pass in turn."""
 
     tasks: Iterator[Task]
 
@@ -221,7 +225,7 @@ class _Indexed(BatchSource):
 
 
 class _Prepared(_Indexed):
-    """One that Accelerate has prepared. This does what its `__iter__` does around the DataLoader's."""
+    """A map-style DataLoader that Accelerate has prepared. `feed` repeats what its `__iter__` adds."""
 
     def feed(self) -> Feed:
         from accelerate.utils import send_to_device, synchronize_rng_states
@@ -247,9 +251,9 @@ class _Prepared(_Indexed):
 
 
 class _Resumable(IterableDataset[Any]):
-    """Adds what an iterable's own state leaves out: the random generators, and whether it has ended.
+    """Wraps a stateful iterable, and adds to its state the random generators and whether it has ended.
 
-    One that ends in mid-batch may have made itself ready for the next pass by the time that batch is trained on.
+    An iterable that ends in mid-batch may have reset itself for the next pass by the time that batch is trained on.
     """
 
     def __init__(self, dataset: Any, collate: object = None) -> None:
@@ -282,7 +286,7 @@ class _Resumable(IterableDataset[Any]):
 
 
 def _collated(dataset: Any, size: int | None, drop_last: bool, collate: Callable[[Any], Any]) -> Iterator[Any]:
-    """What a DataLoader with no workers yields. Its own iterator costs as much as swapping the generators does."""
+    """The batches of a DataLoader with no workers. Its own iterator would cost as much as swapping the generators."""
     items = iter(dataset)
     if size is None:
         yield from map(collate, items)
@@ -294,9 +298,9 @@ def _collated(dataset: Any, size: int | None, drop_last: bool, collate: Callable
 
 
 class _Iterated(BatchSource):
-    """Anything that can only be iterated. It is resumed by its own state if it has one, and else by skipping."""
+    """Anything that can only be iterated. It is resumed from its own state if it has one, and else by skipping."""
 
-    _stateful: Any = None  # what has that state
+    _stateful: Any = None  # the object that has that state
     _stream: RandomStream
     seeks = False
 

@@ -1,1 +1,1 @@
-"""What refuses a script that would not resume exactly."""
+"""The checks that refuse a script that would not resume exactly. Begin with `script.py`."""

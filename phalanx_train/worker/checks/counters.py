@@ -1,6 +1,6 @@
-"""What the script carries from step to step in an attribute or a global, such as a counter, a best score or a list.
+"""Checks what the script carries between steps in an attribute or a global, such as a counter, a best score or a list.
 
-If training depends on it, it is refused when it changes in the first steps, and otherwise saved.
+If training depends on such a value, it is refused when it changes in the first steps, and is otherwise saved.
 """
 
 import ast
@@ -45,7 +45,7 @@ class _Namespace:
 
 @dataclass(frozen=True)
 class _Commit:
-    """Where the script is.
+    """Where in the script a commit is made.
 
     Attributes:
         reached: the nodes that its outermost loop may run.
@@ -59,7 +59,10 @@ class _Commit:
 
 
 class Counters:
-    """A counter or a list must be seen to change to be refused, since one that only an evaluation uses does not."""
+    """Checks the script's attributes and globals at its first commits.
+
+    A counter or a list is refused only once it is seen to change, since one that only an evaluation uses does not.
+    """
 
     def __init__(self, source: ScriptAnalysis, variables: Variables, makers: list[FrameType]) -> None:
         """`makers` are the script's frames as it makes the State."""
@@ -69,7 +72,7 @@ class Counters:
         self._checked: set[tuple[str, ast.AST, bool]] = set()
 
     def check(self, frames: list[FrameType], loops: list[Loop]) -> bool:
-        """Returns whether one of them counts batches modulo something."""
+        """Refuse or save each that training depends on. Return whether one only counts micro-batches."""
         source, counts_microbatches = self._source, False
         at = _Commit(frames, loops, source.reached_from(loops[-1].node.body), self._certain(loops[0]))
         updates = [(target, node) for node in source.nodes() for target in self._targets(node, node in at.reached)]
@@ -99,7 +102,7 @@ class Counters:
         return False
 
     def _is_in_set_up(self, node: ast.AST, at: _Commit) -> bool:
-        """Whether it is in a constructor, or beside a loop or a call that is under way, and so runs once."""
+        """Whether the node runs only once: it is in a constructor, or in a function that is on the stack."""
         function = getattr(self._source.enclosing(node, ast.FunctionDef), "name", "<module>")
         return function in ("__init__", "__post_init__", *(each.f_code.co_name for each in at.frames))
 
@@ -114,7 +117,7 @@ class Counters:
         return Uses(self._source, at.frames[0], at.loops[-1].node, namespace.owner).of(key_of(target) or "", None)
 
     def _keep(self, target: ast.expr, update: ast.AST, namespace: _Namespace, at: _Commit) -> None:
-        """Have it saved, with the attributes that are worked out from it; or refuse it, if that cannot be done."""
+        """Save the value, with the attributes that are computed from it; or refuse it, if it cannot be saved."""
         function = self._source.enclosing(update, ast.FunctionDef)
         stores = (each for each in walk([function] if function else []) if isinstance(each, ast.Assign))
         derived = [each.targets[0] for each in stores if mentions(each.value, target)]
@@ -163,7 +166,7 @@ class Counters:
                 yield _Namespace(owner, vars(owner.value))
 
     def _is_unsaved(self, target: ast.expr, namespace: _Namespace) -> bool:
-        """Whether it is a variable of that place, and State does not hold its value."""
+        """Whether the target is a variable of that namespace, and State does not hold its value."""
         if _name(target) not in namespace.values or not self._is_in(target, namespace.owner):
             return False
         value = namespace.values[_name(target)]
@@ -198,7 +201,7 @@ def _name(target: ast.expr) -> str:
 
 
 def _stored(node: ast.Assign, target: ast.expr) -> ast.expr | None:
-    """The variable or attribute of that name which it sets."""
+    """The variable or attribute with the name of `target` that this assignment sets."""
     named = (each for each in walk(node.targets) if isinstance(each, ast.Name | ast.Attribute))
     return next((each for each in named if isinstance(each.ctx, ast.Store) and key_of(each) == key_of(target)), None)
 
@@ -210,12 +213,12 @@ def _unconditional(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def _is_data(value: object) -> bool:
-    """A tensor that has a gradient is a weight, or is computed again at each step."""
+    """Whether it is plain data. A tensor that needs a gradient is a weight, or is computed again at each step."""
     return isinstance(value, _DATA) and not (isinstance(value, torch.Tensor) and value.requires_grad)
 
 
 def _fingerprint(value: object) -> object:
-    """What differs once it has changed, as far as is quick to tell."""
+    """A cheap value that differs once this one has changed. Of an array it covers only the first elements."""
     if isinstance(value, torch.Tensor):
         return id(value), version(value)
     if isinstance(value, np.ndarray):

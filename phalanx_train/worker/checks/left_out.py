@@ -1,4 +1,4 @@
-"""Finds the objects that a resume would lose, and refuses the script for the first of them."""
+"""Refuses a script that has left an object out of its State, such as an optimizer, a scheduler or an EMA."""
 
 import gc
 import time
@@ -20,13 +20,16 @@ from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.exemptions import all_untracked, is_untracked
 
-_SEARCH_SHARE = 0.001  # of the time may go to searching the heap, once the number of steps no longer doubles quickly
+_SEARCH_SHARE = 0.001  # the share of the time for heap searches, besides one whenever the steps have quadrupled
 _SECOND_STEP = 2  # a module that has changed in both is refused; one that changes later is saved by its name
 _KINDS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 
 class LeftOut:
-    """Optimizers are heard of as they step. All else is found by searching the heap, now and then."""
+    """Finds the objects that a resume would lose.
+
+    A hook reports optimizers as they step. All others are found by a search of the heap, now and then.
+    """
 
     def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, copies: ModuleCopies) -> None:
         self._copies = copies
@@ -42,10 +45,11 @@ class LeftOut:
         register_optimizer_step_post_hook(self._on_step)
 
     def commit(self) -> None:
+        """Count a step."""
         self._step += 1
 
     def check(self, frames: list[FrameType], step: int) -> None:
-        """`frames` are the script's, whose variables give the objects their names."""
+        """Refuse the first object that would be lost. The variables of the script's `frames` give it its name."""
         if self._step >= self._next_step or time.monotonic() >= self._next_time:
             self._search()
         self._frames = frames
@@ -56,7 +60,7 @@ class LeftOut:
             unsaved = UnsavedWeights(held)
             self._check_engines([*held, *others])
             self._check_optimizers(known, unsaved.saved, others)
-            self._check_the_rest(others, unsaved.saved)
+            self._check_known_kinds(others, unsaved.saved)
             self._check_changes(others, known, unsaved, step)
         finally:
             self._frames = []
@@ -83,7 +87,7 @@ class LeftOut:
                 )
 
     def _check_optimizers(self, known: set[int], saved: set[Any], others: list[Any]) -> None:
-        """One that is made and dropped within a step, as for a probe in an evaluation, has nothing to lose."""
+        """Refuse unsaved optimizers and trained tensors. An optimizer that lasts only one step has nothing to lose."""
         for optimizer in [each for each in self._stepping if not is_untracked(each)]:
             is_saved, lasts = id(optimizer) in known, optimizer in self._lasting
             trained = (each for each in parameters_of(optimizer) if each.requires_grad and id(each) not in known)
@@ -101,7 +105,7 @@ class LeftOut:
             if not is_saved and has_state and (lasts or not unsaved):
                 raise self._refusal(optimizer, "has state", "optim")
 
-    def _check_the_rest(self, others: list[Any], saved: set[Any]) -> None:
+    def _check_known_kinds(self, others: list[Any], saved: set[Any]) -> None:
         def trains(optimizer: object) -> bool:
             return isinstance(optimizer, torch.optim.Optimizer) and any(
                 address(p) in saved for p in parameters_of(optimizer)
@@ -145,7 +149,7 @@ class LeftOut:
         )
 
     def _check_changes(self, others: list[Any], known: set[int], unsaved: UnsavedWeights, step: int) -> None:
-        """A copy of the weights that never changes, as a teacher or a reference model, is made again at each start."""
+        """Refuse unsaved weights that change. Those that never do, as a teacher's, are made again at each start."""
         owners = [*_roots(others), *(each for each in others if not isinstance(each, _KINDS))]
         owners += (value for _, value in self._source.variables(self._frames) if isinstance(value, dict | list))
         samples: dict[int, tuple[object, Sample]] = {}
@@ -211,7 +215,7 @@ def _inner_schedulers(obj: object) -> list[object]:
 
 
 def _outermost(objects: list[Any]) -> list[Any]:
-    """Without the schedulers that another of them drives, since the script is to save that one."""
+    """The objects without the schedulers that another of them drives, since the script is to save that one."""
     inner = {id(item) for each in objects if _is_scheduler(each) for item in _inner_schedulers(each)}
     return [each for each in objects if id(each) not in inner]
 

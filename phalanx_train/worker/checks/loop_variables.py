@@ -1,4 +1,4 @@
-"""Refuses a variable that one iteration of a loop leaves for the next, if it matters and nothing saves it."""
+"""Refuses a variable that one iteration of a loop leaves for the next, if training uses it and nothing saves it."""
 
 import ast
 from collections import deque
@@ -31,7 +31,7 @@ from phalanx_train.worker.contents.holdings import SCALARS
 
 
 def check(loops: list[Loop], source: ScriptAnalysis) -> bool:
-    """Returns whether the script counts batches modulo something, so that it can resume only at an optimizer's step."""
+    """Refuse such variables. Return whether one only counts micro-batches, as in `if i % 4 == 0: optim.step()`."""
     counts_microbatches = False
     for loop in loops:
         variables = [
@@ -49,7 +49,7 @@ def check(loops: list[Loop], source: ScriptAnalysis) -> bool:
 
 
 def _indices(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
-    """The index of Python's own `enumerate` begins at 0 in a resumed pass."""
+    """The index of Python's own `enumerate`, which begins at 0 again in a resumed pass; with its refusal's text."""
     node = loop.node
     if isinstance(node, ast.For) and isinstance(node.target, ast.Tuple):
         for each in ast.walk(node.iter):
@@ -99,7 +99,7 @@ def _refusal_text(variable: str, loop: Loop) -> str:
 
 
 def _changed(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
-    """The tensors, arrays and dicts of counts that are changed in place, as a queue or a running centre is."""
+    """The unsaved tensors, arrays and dicts of counts that are changed in place, as a queue or a running mean is."""
     nodes = list(walk(loop.node.body))
     stored = (each for each in ast.walk(loop.node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
     remade = {each.id for each in stored}
@@ -119,7 +119,7 @@ def _changed(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
 
 
 def _check_triggers(loop: Loop, outermost: Loop, source: ScriptAnalysis) -> None:
-    """A value that is set at some steps or epochs only, as by `if step == 100:`, and used at others."""
+    """Refuse a value that is set at some steps or epochs only, as by `if step == 100:`, and used at others."""
     stores = [each for each in walk(loop.node.body) if isinstance(each, ast.Assign | ast.AnnAssign)]
     looped = {key for each in ast.walk(loop.node) if isinstance(each, ast.For) for key in targets_in(each.target)}
     for store in stores:
@@ -142,13 +142,13 @@ def _check_triggers(loop: Loop, outermost: Loop, source: ScriptAnalysis) -> None
 
 
 def _ends_the_loop(use: ast.expr, source: ScriptAnalysis) -> bool:
-    """As in `if done: break`. A loop that is resumed had not ended, which is what the first value says too."""
+    """Whether the use is like `if done: break`. A resumed loop had not ended, so the first value is right."""
     statement = source.enclosing(use, ast.stmt)
     return isinstance(statement, ast.While) or (isinstance(statement, ast.If) and leaves(statement))
 
 
 def _carried_items(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str, str]]:
-    """The same, in a dict that was not given to State."""
+    """The items that one iteration leaves for the next in a dict that is not in State."""
     nodes = list(walk(loop.node.body))
     remade = {key for each in nodes for key in assigned(each)}
     for target in (target for each in nodes for target in updated_by(each, source)):
@@ -167,7 +167,7 @@ def _carried_items(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, st
 
 
 def _check_kept_weights(loop: Loop, source: ScriptAnalysis) -> None:
-    """The best weights so far, which the script takes up after its loop."""
+    """Refuse an unsaved copy of the best weights so far, which the script uses after its loop."""
     scope = loop.scope(source)
     names = (each for each in ast.walk(scope) if isinstance(each, ast.Name))
     later = {each.id for each in names if each.lineno > (loop.node.end_lineno or 0)}
@@ -183,7 +183,7 @@ def _check_kept_weights(loop: Loop, source: ScriptAnalysis) -> None:
 
 
 def _resumes(name: ast.Name, loop: Loop, source: ScriptAnalysis) -> bool:
-    """Whether its value on entering the loop follows the checkpoint. Within a pass, the epoch is too little."""
+    """Whether its value on entering the loop depends on the checkpoint. Within a pass, the epoch is not enough."""
     enough = (
         ValueOrigin.STEP | ValueOrigin.SAVED
         if source.origin(loop.header) & ValueOrigin.BATCHES

@@ -1,4 +1,4 @@
-"""The script's loops around a `commit()`, and the refusal of those that a resumed script would not go on with."""
+"""Finds the script's loops around a `commit()`, and refuses those that a resume would begin again."""
 
 import ast
 import itertools
@@ -25,11 +25,11 @@ _ENDLESS = 10**8  # a range this long stands for `while True`
 
 @dataclass(frozen=True)
 class Loop:
-    """A loop whose iteration is under way.
+    """A loop of the script's, with an iteration under way.
 
     Attributes:
-        rest: what the iteration may still run, once the `commit()` or the inner loop has returned.
-        beside: the statements of the block that makes that call.
+        rest: the statements that the iteration may still run, once the `commit()` or the inner loop has returned.
+        block_of_call: the statements of the innermost block around the `commit()`.
     """
 
     frame: FrameType
@@ -39,9 +39,11 @@ class Loop:
 
     @property
     def header(self) -> ast.expr:
+        """The iterable of a `for`, or the condition of a `while`."""
         return self.node.iter if isinstance(self.node, ast.For) else self.node.test
 
     def scope(self, source: ScriptAnalysis) -> ast.FunctionDef | ast.Module:
+        """The function or module that contains the loop."""
         return source.enclosing(self.node, ast.FunctionDef) or source.tree(self.frame)
 
     def __str__(self) -> str:
@@ -53,7 +55,7 @@ class Loop:
 
 
 def loops_around(frame: FrameType, source: ScriptAnalysis, outside: set[ast.AST]) -> list[Loop]:
-    """Innermost first. `outside` are the loops in which the State was made, which are no part of its run."""
+    """The loops around the frame, innermost first. It omits `outside`, the loops in which the State was made."""
     loops: list[Loop] = []
     rest: list[tuple[ast.stmt, FrameType]] = []
     block_of_call: list[ast.stmt] = []
@@ -104,7 +106,7 @@ def check(loops: list[Loop], source: ScriptAnalysis) -> None:
 
 
 def _check_early_end(loops: list[Loop], source: ScriptAnalysis) -> None:
-    """A loop that has ended before its limit is entered again by a script that resumes in a later loop."""
+    """Refuse a loop that may end early, since a script that resumes in a later loop would enter it again."""
     loop = loops[-1]
     guards = (each.test for each in source.ancestors(loop.node) if isinstance(each, ast.If))
     if ValueOrigin.EPOCHS in source.origin(loop.header) or any(map(source.follows_step, guards)):
@@ -121,6 +123,7 @@ def _check_early_end(loops: list[Loop], source: ScriptAnalysis) -> None:
 
 
 def _continues_on_resume(loop: Loop, loops: list[Loop], source: ScriptAnalysis) -> bool:
+    """Whether a resumed script would continue this loop, and not begin it again."""
     node = loop.node
     exits = [each.test for each in _own_nodes(node) if isinstance(each, ast.If) and leaves(each)]
     if isinstance(node, ast.While):
@@ -171,7 +174,7 @@ def _trains_in_first(node: ast.For, innermost: Loop, source: ScriptAnalysis) -> 
 
 
 def _restarts(part: ast.AST, source: ScriptAnalysis) -> bool:
-    """Whether this joins something that goes on with something that does not, as `zip(range(100), batches)` does."""
+    """Whether this joins an iterable that resumes with one that does not, as `zip(range(100), batches)` does."""
     if not isinstance(part, ast.Call) or not part.args:
         return False
     if called(part) == "islice":  # it would take as many again
@@ -184,7 +187,7 @@ def _restarts(part: ast.AST, source: ScriptAnalysis) -> bool:
 
 
 def _is_endless_generator(iterable: ast.expr, frame: FrameType, source: ScriptAnalysis) -> bool:
-    """Whether it is a generator of the script's, or a loader of one, that keeps no place: `while True: yield ...`."""
+    """Whether it is a generator of the script's, or a loader of one, with no position: `while True: yield ...`."""
     name, kind = called(iterable), type(getattr(value_of(iterable, frame), "dataset", None)).__name__
     for function in ast.walk(source.tree(frame)):
         owner = getattr(source.parent(function), "name", None)
@@ -207,7 +210,7 @@ def _counters(node: ast.AST) -> set[str]:
 
 
 def _own_nodes(loop: ast.For | ast.While) -> Iterator[ast.AST]:
-    """All that is in its body, but for what is in an inner loop."""
+    """The nodes of the loop's body, without those inside an inner loop."""
     pending: list[ast.AST] = list(loop.body)
     while pending:
         yield (node := pending.pop())
@@ -215,7 +218,7 @@ def _own_nodes(loop: ast.For | ast.While) -> Iterator[ast.AST]:
 
 
 def has_next_phase(loops: list[Loop], source: ScriptAnalysis) -> bool:
-    """Whether the outermost is followed by another loop that commits, or by another call of a function that does."""
+    """Whether the outermost loop is followed by another that commits, or by another call of a function that does."""
     frames = list(filter(source.is_script, stack(loops[-1].frame)))
     trainers = {each.f_code for each in (*frames, *(loop.frame for loop in loops))}
     for frame in frames:
@@ -229,10 +232,12 @@ def has_next_phase(loops: list[Loop], source: ScriptAnalysis) -> bool:
 
 
 def has_break(loop: Loop) -> bool:
+    """Whether the loop has a `break` of its own."""
     return any(isinstance(each, ast.Break) for each in _own_nodes(loop.node))
 
 
 def leaves(branch: ast.If) -> bool:
+    """Whether the branch's body has a `break`, a `return` or a call of `exit`."""
     return any(isinstance(each, ast.Break | ast.Return) or called(each) == "exit" for each in walk(branch.body))
 
 

@@ -1,4 +1,4 @@
-"""Refuses a class or a generator of the script's that takes from `state.batches` a step ahead of training.
+"""Refuses a class or a generator of the script's that prefetches from `state.batches`, a step ahead of training.
 
 The batch that it holds at a commit counts as trained on, so a resume would leave it out.
 """
@@ -12,7 +12,7 @@ from phalanx_train.worker.checks.updates import assigned
 
 
 def check(loops: list[Loop], source: ScriptAnalysis) -> None:
-    """Only a pass that is made beside a loop around the commit, and ahead of it, is judged: an evaluation is not."""
+    """Refuse a prefetcher that feeds a loop around the commit. One in an evaluation is allowed."""
     for node in source.nodes():
         if called(node) == "batches" and source.origin(node) & ValueOrigin.BATCHES and _precedes(node, loops, source):
             for function, _ in (each for argument in _passed_as(node, source) for each in source.receivers(argument)):
@@ -52,7 +52,7 @@ def _passed_as(node: ast.AST, source: ScriptAnalysis) -> list[ast.AST]:
 
 
 def _yields_the_one_before(wrapper: ast.AST | None) -> bool:
-    """As in `for ahead in batches: yield held; held = ahead`."""
+    """Whether it has a loop like `for ahead in batches: yield held; held = ahead`."""
     for loop in (each for each in walk([wrapper] if wrapper else []) if isinstance(each, ast.For)):
         fetched = set(targets_in(loop.target))
         stores = [each for each in walk(loop.body) if isinstance(each, ast.Assign)]
@@ -65,7 +65,7 @@ def _yields_the_one_before(wrapper: ast.AST | None) -> bool:
 
 
 def _returns_the_one_before(wrapper: ast.AST | None) -> bool:
-    """As in `batch = self.ahead; self.preload(); return batch`, where `preload` sets `self.ahead = next(...)`."""
+    """Whether it does `batch = self.ahead; self.preload()`, where `preload` sets `self.ahead = next(...)`."""
     methods = [each for each in getattr(wrapper, "body", []) if isinstance(each, ast.FunctionDef)]
     for preload in methods:
         fetches = (each for each in ast.walk(preload) if isinstance(each, ast.Assign) and called(each.value) == "next")

@@ -1,4 +1,4 @@
-"""Refuses, in its first steps, a script that would not resume exactly; and looks again now and then."""
+"""Runs all the checks of a script: at its first steps, and later at its snapshots."""
 
 import ast
 import time
@@ -16,18 +16,19 @@ from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.variables import Variables
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
-_TIME_SHARE = 0.002  # of the time may go to looking for objects at later snapshots
+_TIME_SHARE = 0.002  # the share of the time that later snapshots may spend looking for unsaved objects
 
 
 class Checks:
-    """They cost nothing at a later step that has no snapshot.
+    """The checks of one script. After the first steps, they cost nothing at a step that has no snapshot.
 
     Attributes:
-        in_phase: the script counts batches modulo something, so it resumes rightly only at an optimizer's step.
+        counts_microbatches: the script accumulates gradients by a count that is not saved, as in `i % 4 == 0`, so it
+            resumes exactly only from an optimizer's step.
     """
 
     def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, maker: FrameType, own_loop: bool) -> None:
-        """`maker` is the frame that makes the State. Without `own_loop`, a framework resumes its loop itself."""
+        """`maker` is the frame that makes the State. Without `own_loop`, a framework runs and resumes the loop."""
         self.counts_microbatches = False
         self.copies = ModuleCopies(source.variables(stack(maker)), tracked.held)
         self.left_out = LeftOut(tracked, source, self.copies)
@@ -63,10 +64,11 @@ class Checks:
         return around
 
     def loops_around(self, caller: FrameType) -> list[Loop]:
+        """The script's loops around the caller, innermost first; none under a framework."""
         return loops.loops_around(caller, self._source, self._outside) if self._own_loop else []
 
     def check_unread(self, caller: FrameType) -> None:
-        """Refuse a script that has not asked where it is, if there is no source to read, as under `python -c`."""
+        """Refuse a script that has not read `state.step` and has no source to check, as under `python -c`."""
         if self._own_loop and self._source.is_script(caller) and not self._source.tree(caller).body:
             raise StateError(
                 "the script never reads state.step, so its loop would begin again after a resume. Write "

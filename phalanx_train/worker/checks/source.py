@@ -1,6 +1,6 @@
-"""Reads the training script's source, to learn which of its variables a resume brings back.
+"""Static analysis of the training script's source, to learn which of its variables a resume restores.
 
-It goes by names and ignores control flow, so it errs towards believing that a variable follows the checkpoint.
+It goes by names and ignores control flow, so it errs towards believing that a variable depends on the checkpoint.
 """
 
 import ast
@@ -44,19 +44,19 @@ Node = TypeVar("Node", bound=ast.AST)
 
 
 class ValueOrigin(enum.Flag):
-    """What the value of an expression is worked out from."""
+    """What the value of an expression is computed from."""
 
     NONE = 0
     STEP = enum.auto()  # state.step
     EPOCHS = enum.auto()  # state.epochs, or state.epoch
     BATCHES = enum.auto()  # state.batches
     SAVED = enum.auto()  # a counter, loader or scheduler that is in State; or something that is untracked
-    LOADER = enum.auto()  # a DataLoader that is not
+    LOADER = enum.auto()  # a DataLoader that is not in State
     RESUMED = STEP | EPOCHS | BATCHES | SAVED
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """From this frame up to the script's own top level, below which are the launcher's frames."""
+    """The frames from this one out to the script's top level, without the launcher's frames beyond that."""
     while frame:
         yield frame
         is_top = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
@@ -64,26 +64,27 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def called(node: ast.AST) -> str:
-    """The last word of the function's name, if this is a call."""
+    """The name of the function or method, if the node is a call; else an empty string."""
     function = node.func if isinstance(node, ast.Call) else None
     return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
 
 
 def key_of(node: ast.AST) -> str | None:
-    """`x` for a variable, `.x` for an attribute of anything, and the container's for an item."""
+    """The name by which a value is tracked: `x` for a variable, `.x` for an attribute, its container's for an item."""
     if isinstance(node, ast.Subscript | ast.Starred):
         return key_of(node.value)
     return f".{node.attr}" if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
 
 
 def targets_in(target: ast.AST) -> list[str]:
+    """The keys of what an assignment's or a loop's target sets, through any unpacking."""
     if isinstance(target, ast.Tuple | ast.List):
         return [key for each in target.elts for key in targets_in(each)]
     return [key] if (key := key_of(target)) else []
 
 
 def value_of(node: ast.AST, frame: FrameType) -> object:
-    """Of a variable, or an attribute of one, without running any code."""
+    """The value in the frame of a variable or of its attribute, found without running any code; or `UNKNOWN`."""
     if isinstance(node, ast.Name):
         return frame.f_locals.get(node.id, frame.f_globals.get(node.id, UNKNOWN))
     if isinstance(node, ast.Attribute) and (owner := value_of(node.value, frame)) is not UNKNOWN:
@@ -94,11 +95,12 @@ def value_of(node: ast.AST, frame: FrameType) -> object:
 
 
 def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """`ast.walk` of several nodes."""
     return (each for node in nodes for each in ast.walk(node))
 
 
 def names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]:
-    """As they are evaluated: an assignment's value before its target, a comprehension's `for` before its item."""
+    """The names as they are evaluated: a value before its target, and a comprehension's `for` before its item."""
     for node in nodes:
         if isinstance(node, ast.Name):
             yield node
@@ -107,11 +109,15 @@ def names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]:
 
 
 def is_logging(node: ast.AST) -> bool:
+    """Whether the node is a call that, by its name, only prints or logs."""
     return bool(_LOGS.fullmatch(called(node)))
 
 
 class ScriptAnalysis:
-    """The script's files on the stack, and those of its variables' functions and classes; no other package's."""
+    """The syntax trees of the script's own files, and the origin of each of its variables.
+
+    It reads the files on the stack, and those that define its variables' functions and classes, but no other package's.
+    """
 
     def __init__(self, maker: FrameType, state: object, held: Iterable[object]) -> None:
         """`maker` is the frame that makes the State, and `held` is all that the State saves."""
@@ -127,35 +133,43 @@ class ScriptAnalysis:
         self._read([each for each in stack(maker) if self.is_script(each)])
 
     def is_script(self, frame: FrameType) -> bool:
+        """Whether the frame runs the script's own code, and not a library's or Phalanx's."""
         return self._is_own(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
     def tree(self, frame: FrameType) -> ast.Module:
-        """Empty if the source cannot be had."""
+        """The syntax tree of the frame's file, which is empty if the source cannot be read."""
         return self._trees[frame.f_code.co_filename]
 
     def parent(self, node: ast.AST) -> ast.AST | None:
+        """The node that directly contains this one."""
         return self._parents.get(node)
 
     def nodes(self) -> Iterable[ast.AST]:
+        """Every node of the files that have been read, but for the modules themselves."""
         return self._parents.keys()
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The nodes that contain this one, innermost first."""
         while node in self._parents:
             yield (node := self._parents[node])
 
     def enclosing(self, node: ast.AST, kind: type[Node]) -> Node | None:
+        """The innermost node of a kind that contains this one."""
         return next((each for each in self.ancestors(node) if isinstance(each, kind)), None)
 
     def is_saved(self, value: object) -> bool:
-        """Or untracked. Equal numbers may be one object, so the source must say it of those."""
+        """Whether the State holds this very object, or it is untracked.
+
+        It is false for a scalar: equal numbers may be one object, so only the source can say that one is saved.
+        """
         return type(value) not in SCALARS and (id(value) in self._held or is_untracked(value))
 
     def is_saved_memory(self, value: object) -> bool:
-        """Whether it is a view of a saved tensor, as `weight.data` is."""
+        """Whether the value is a view of a saved tensor, as `weight.data` is."""
         return _storage(value) != 0 and _storage(value) in map(_storage, tensors_in(self._objects))
 
     def variables(self, frames: Iterable[FrameType]) -> Iterator[tuple[str, object]]:
-        """Those of the script's frames, and the attributes of objects of its own classes, as `name.attribute`."""
+        """The variables of the script's frames, and the attributes of its own objects as `name.attribute`."""
         for frame in filter(self.is_script, frames):
             for name, value in (frame.f_globals | dict(frame.f_locals)).items():
                 yield name, value
@@ -163,7 +177,7 @@ class ScriptAnalysis:
                     yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
 
     def learn(self, frames: list[FrameType]) -> None:
-        """Take in these frames' files and variables."""
+        """Read these frames' files and variables, and propagate origins through assignments and calls."""
         self._read(frames)
         held = self._held
         for name, value in self.variables(frames):
@@ -172,7 +186,7 @@ class ScriptAnalysis:
             if value is self._state:
                 self._states.add(key)
             elif issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
-                continue  # all that is computed would follow from these
+                continue  # or everything that is computed would count as saved
             elif self.is_saved(value):
                 self._origins[key] |= ValueOrigin.SAVED
             elif isinstance(value, DataLoader):
@@ -189,10 +203,11 @@ class ScriptAnalysis:
                         self._origins[key] |= origin
 
     def origin(self, node: ast.AST) -> ValueOrigin:
+        """What the value of the expression is computed from."""
         origin = ValueOrigin.NONE
         if called(node) == "State" or isinstance(node, ast.Lambda):
             return origin
-        if called(node) == "len":  # which says nothing of a position
+        if called(node) == "len":  # a length says nothing about a position
             return origin
         if called(node) == "untracked":
             return ValueOrigin.SAVED
@@ -215,14 +230,15 @@ class ScriptAnalysis:
         return functools.reduce(ValueOrigin.__or__, map(self.origin, ast.iter_child_nodes(node)), origin)
 
     def follows_step(self, node: ast.AST) -> bool:
+        """Whether the expression depends on `state.step` or on something that is saved."""
         return bool(self.origin(node) & (ValueOrigin.STEP | ValueOrigin.SAVED))
 
     def receivers(self, argument: ast.AST) -> set[tuple[ast.FunctionDef, str]]:
-        """The script's own functions that it may be given to, each with its parameter."""
+        """The script's own functions that this argument may be passed to, each with its parameter's name."""
         return self._receivers.get(argument, set())
 
     def reached_from(self, block: Iterable[ast.AST]) -> set[ast.AST]:
-        """Its nodes, and those of the script's functions that it may come to call."""
+        """The block's nodes, and those of the script's functions that it may call, directly or not."""
         reached = set(walk(block))
         functions = {each for each in self._parents if isinstance(each, ast.FunctionDef) and each.name != "__init__"}
         while True:
@@ -234,14 +250,16 @@ class ScriptAnalysis:
             reached |= set(walk(found))
 
     def mentions(self, word: str) -> bool:
+        """Whether the script calls a function or method of this name."""
         return any(called(node) == word for node in self._parents)
 
     def passes_step_as(self, keyword: str) -> bool:
+        """Whether some call has this keyword argument, with a value that depends on the checkpoint."""
         given = (node for node in walk(self._trees.values()) if isinstance(node, ast.keyword) and node.arg == keyword)
         return any(self.origin(node) & ValueOrigin.RESUMED for node in given)
 
     def skips(self) -> bool:
-        """Whether the script finds its own place in its data."""
+        """Whether the script skips to its position in its data by itself."""
         return any(self._seeks(node) or self.is_skip(node) for node in walk(self._trees.values()))
 
     def is_skip(self, node: ast.AST) -> bool:
@@ -345,6 +363,7 @@ class ScriptAnalysis:
                         yield [name], argument
 
     def is_own_object(self, value: object) -> bool:
+        """Whether the value is an instance of one of the script's own classes."""
         if value is self._state:
             return False
         kind = type(value)
@@ -371,7 +390,10 @@ def _assignments(target: ast.AST, value: ast.AST) -> Iterator[tuple[list[str], a
 
 
 def release(frames: Iterable[FrameType]) -> None:
-    """Before Python 3.13, `f_locals` is a copy that the frame keeps, and it would keep a step's tensors alive."""
+    """Clear the copies of their variables that reading `f_locals` has left in these frames.
+
+    Before Python 3.13, a frame keeps that copy, which would keep a step's tensors alive.
+    """
     for frame in frames:
         is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict
         if is_copy and not frame.f_trace and sys.getrefcount(frame.f_locals) <= 2:  # else the script has `locals()`

@@ -19,7 +19,7 @@ from phalanx_train.worker.checks.updates import assigned, trigger_of
 
 
 def check(loops: list[Loop], source: ScriptAnalysis) -> None:
-    """Refuse those for which no place of a snapshot is right."""
+    """Refuse a variable that would be unset after a resume, wherever the snapshot were taken."""
     for loop in loops:
         _check_unset(loop, source)
     if loops:
@@ -34,7 +34,7 @@ def is_read_after(loop: Loop, source: ScriptAnalysis) -> bool:
 
 @functools.cache
 def _read_after(loop: ast.For | ast.While, scope: ast.AST) -> frozenset[str]:
-    """By the scope's own lines, or by a function of that scope that they name."""
+    """The variables that the loop sets and that later code reads, itself or in a function of the scope."""
     made, end = set(_stored_in(loop)), loop.end_lineno or 0
     for node in ast.walk(loop):
         match node:
@@ -59,7 +59,7 @@ def _read_after(loop: ast.For | ast.While, scope: ast.AST) -> frozenset[str]:
 
 
 def _stored_in(node: ast.AST) -> list[str]:
-    """Each variable as often as it is given a value."""
+    """The variables that the node sets, once for each time that it does."""
     names = [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
     return names + [each.arg for each in ast.walk(node) if isinstance(each, ast.arg)]
 
@@ -81,7 +81,7 @@ def _is_unset_before(variable: str, loop: Loop, source: ScriptAnalysis) -> bool:
 
 
 def _check_next_phase(loops: list[Loop], source: ScriptAnalysis) -> None:
-    """A script that resumes in a later loop makes no iteration of this one, and then comes to the code after it."""
+    """Refuse a variable that only this loop sets, and that a script which resumes in a later loop would read."""
     loop = loops[-1]
     read = _read_after(loop.node, loop.scope(source)).intersection(_stored_in(loop.node))
     unset = sorted(each for each in read if _is_unset_before(each, loop, source))
@@ -93,7 +93,7 @@ def _check_next_phase(loops: list[Loop], source: ScriptAnalysis) -> None:
 
 
 def _check_unset(loop: Loop, source: ScriptAnalysis) -> None:
-    """A variable that is first set by `if step % 100 == 0:`, and read at other steps, if only for a log."""
+    """Refuse a variable that is first set by `if step % 100 == 0:`, and read at other steps, if only for a log."""
     stored = _stored_in(loop.node)
     triggers: dict[str, list[ast.Compare]] = {}
     for store in walk(loop.node.body):
@@ -117,7 +117,7 @@ def _check_unset(loop: Loop, source: ScriptAnalysis) -> None:
 
 
 def _holds_under(trigger: ast.Compare, guards: list[ast.AST], loop: Loop) -> bool:
-    """As `step % 5 == 0` does under `step % 10 == 0`. A period that cannot be read is taken to be 1."""
+    """Whether the guards imply the trigger, as `step % 10 == 0` does `step % 5 == 0`. An unknown period counts as 1."""
 
     def period(node: ast.AST) -> int:
         if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)):

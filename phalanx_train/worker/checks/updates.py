@@ -1,4 +1,4 @@
-"""The kinds of statement that make a variable depend on earlier steps."""
+"""Recognises the statements that make a variable depend on earlier steps."""
 
 import ast
 import builtins
@@ -14,7 +14,7 @@ _ONLY_SHAPE = re.compile(r"shape|size|numel|len|dtype|device|\w+_like|new_\w+")
 
 
 def assigned(statement: ast.AST) -> list[str]:
-    """The plain variables that it sets."""
+    """The plain variables that the statement sets."""
     if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
         return []
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
@@ -101,7 +101,10 @@ def overwritten_by(node: ast.AST) -> ast.expr | None:
 
 
 def trigger_of(node: ast.AST, source: ScriptAnalysis) -> ast.Compare | None:
-    """The test of `if step == 100: x = y`, which a script that resumes later never passes, unless `x` is set anyway."""
+    """The test of `if step == 100: x = y`, given the assignment; None if the `else` sets `x` too.
+
+    A script that resumes at a later step never passes that test.
+    """
     branch = source.parent(node)
     if not isinstance(node, ast.Assign) or not isinstance(branch, ast.If) or node not in branch.body:
         return None
@@ -120,6 +123,7 @@ def trigger_of(node: ast.AST, source: ScriptAnalysis) -> ast.Compare | None:
 
 
 def mentions(node: ast.AST, variable: ast.expr) -> bool:
+    """Whether the variable or attribute occurs in the node."""
     text = ast.unparse(variable)
     return any(type(each) is type(variable) and ast.unparse(each) == text for each in ast.walk(node))
 

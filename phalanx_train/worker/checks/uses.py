@@ -27,6 +27,7 @@ class Owner:
     functions: set[str] = field(default_factory=set)
 
     def is_meant_by(self, node: ast.AST, source: ScriptAnalysis) -> bool:
+        """Whether the expression refers to this object, as far as its name tells."""
         if not isinstance(node, ast.Name | ast.Attribute):
             return False
         if key_of(node) == "self":
@@ -41,17 +42,18 @@ class Owner:
 
 
 class Uses:
-    """One search. It goes through assignments, arguments and results, and visits each variable once."""
+    """One search for the uses of a value, through assignments, arguments and results. It visits a variable once."""
 
     def __init__(self, source: ScriptAnalysis, frame: FrameType, loop: ast.AST, owner: Owner | None = None) -> None:
-        """`loop` is the script's outermost: what follows it is not training. `owner` has the attributes."""
+        """`loop` is the script's outermost; the code after it is not training. `owner` has the attributes."""
         self._source, self._frame, self._loop, self._owner = source, frame, loop, owner
         self._seen: set[tuple[str, ast.AST | None]] = set()
 
     def of(self, key: str, place: ast.AST | None, item: str | None = None) -> list[ast.expr]:
-        """Where a variable of the function at `place`, an `.attribute` or a `result()` bears on more than a log.
+        """The reads of `key` that affect more than a log.
 
-        With `item`, the source of a subscript, it is only that item of the variable.
+        `key` is a variable of the function at `place`, an `.attribute` or a `result()`. With `item`, the source of a
+        subscript, only that item of the variable counts.
         """
         function = self._source.enclosing(place, ast.FunctionDef) if place and key.isidentifier() else None
         if (key, function) in self._seen:
@@ -140,7 +142,10 @@ class Uses:
 
 
 def is_accumulation_test(use: ast.expr, source: ScriptAnalysis, seen: tuple[ast.expr, ...] = ()) -> bool:
-    """As in `if (i + 1) % 4 == 0: optim.step()`, which comes out the same when a resume is at an optimizer's step."""
+    """Whether the use is like `if (i + 1) % 4 == 0: optim.step()`, or only for a log.
+
+    Such a test comes out the same after a resume from an optimizer's step, even if `i` begins at 0 again.
+    """
     *within, statement = _up_to_statement(use, source)
     if any(map(is_logging, within)):
         return True
@@ -162,7 +167,7 @@ def is_accumulation_test(use: ast.expr, source: ScriptAnalysis, seen: tuple[ast.
 
 
 def keeps_weights(statement: ast.Assign) -> bool:
-    """As in `best_weights = copy.deepcopy(model.state_dict())`."""
+    """Whether the assignment is like `best_weights = copy.deepcopy(model.state_dict())`."""
     calls = set(map(called, ast.walk(statement.value)))
     return "state_dict" in calls and bool(calls & {"deepcopy", "clone"})
 

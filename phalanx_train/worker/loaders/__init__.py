@@ -1,1 +1,1 @@
-"""Loaders that a script iterates by itself, without `state.batches`."""
+"""Exact resume for DataLoaders that a script iterates without `state.batches`. Begin with `iterators.py`."""

@@ -1,7 +1,8 @@
-"""What one pass leaves for the next in a sampler, an iterable data set or a generator, whenever its loader is made.
+"""Saves the state that one pass leaves for the next in a loader's parts, whenever the script makes the loader.
 
-A checkpoint knows each of these parts by the script's variables that lead to it. A resumed script's part is given its
-state at its first pass. One that the loop makes anew for each pass has nothing to carry.
+A part is a sampler, an iterable data set or a random generator. A checkpoint identifies each part by the script's
+variables that lead to it, and a resumed script's part gets its state at its first pass. A part that the loop makes anew
+for each pass has nothing to carry.
 """
 
 import copy
@@ -27,11 +28,11 @@ _SEARCHES = 16  # of the script's variables, for the loaders of one key. A loop 
 
 @dataclass
 class SavedPart:
-    """A part in a checkpoint."""
+    """A part in a checkpoint, which stores these fields by name."""
 
     role: str  # its loader's key, and its place among that loader's parts
     paths: list[Path]
-    state: Any  # a generator's, or another part's `Leftovers`
+    state: Any  # a generator's state, or another part's `AttributeChanges`
     first: Any  # as it is made: its attributes' digests, or a generator's fingerprint unless the loop seeds it
     ignored: list[str] = field(default_factory=list)  # the attributes that the script sets by its step
     last: dict[str, Any] | None = None  # how its pass began and how far it got, if `state` lacks that pass's effects
@@ -39,6 +40,8 @@ class SavedPart:
 
 @dataclass(eq=False)
 class _Part:
+    """A live part. `find` returns it, or None once it is freed."""
+
     find: Callable[[], Any]
     role: str
     paths: list[Path]
@@ -47,7 +50,7 @@ class _Part:
     first: Any = None
     ignored: list[str] = field(default_factory=list)
     inherited: AttributeChanges = field(default_factory=dict)  # as that pass began
-    left: AttributeChanges = field(default_factory=dict)  # and as it ended
+    left: AttributeChanges = field(default_factory=dict)  # as that pass ended
     attributes: SamplerAttributes | None = None  # until it ends
     is_stateless: bool = False  # it has been through a whole pass and is unchanged
 
@@ -57,6 +60,8 @@ class _Part:
 
 
 class CarriedState:
+    """Tracks the parts of the script's loaders from pass to pass, and saves and restores their state."""
+
     def __init__(self, registry: LoaderRegistry, script: ScriptFrames) -> None:
         self._registry, self._script = registry, script
         self._early = weakref.WeakSet(registry.loaders())  # `Resumption` puts back the generators of these
@@ -66,7 +71,7 @@ class CarriedState:
         self._undo: dict[str, list[Callable[[], object]]] | None = None  # by key, until a resumed script's first commit
 
     def capture(self, unfinished: list[tuple[LoaderPass, PassUsage]]) -> list[dict[str, Any]]:
-        """A resumed script makes the `unfinished` passes again, or takes them to be over."""
+        """The parts, for a checkpoint. A resumed script repeats the `unfinished` passes, or takes them as over."""
         found = list(self._saved)
         for part in self._parts:
             if (live := part.find()) is None or not part.outlives:
@@ -84,10 +89,11 @@ class CarriedState:
         return [dict(vars(each)) for each in found]
 
     def reinstate(self, saved: list[dict[str, Any]]) -> None:
+        """Take up what `capture` saved. Each part gets its state in `begin`."""
         self._saved, self._undo = [SavedPart(**each) for each in copy.deepcopy(saved)], {}
 
     def restored(self) -> None:
-        """A generator that the restore has put back makes its sampler's last draw now, before the script's next."""
+        """Make each sampler's final draw on a generator that the State has restored, before the script uses it."""
         unfinished = [
             each for each in self._saved if each.last and each.last["last_draw"] and torch.is_tensor(each.state)
         ]
@@ -103,15 +109,16 @@ class CarriedState:
                 saved.state, saved.last = live.get_state(), None
 
     def commit(self) -> None:
+        """At the first commit: the resumed script's passes can no longer be undone."""
         self._undo = None
 
     def undo_passes(self, key: str) -> None:
-        """Take back the passes of these loaders that the resumed script has made."""
+        """Undo the effects on their parts of the passes that the resumed script has made over loaders of this key."""
         for step in reversed((self._undo or {}).pop(key, [])):
             step()
 
     def begin(self, begun: LoaderPass, use: PassUsage, offer: Callable[[], None]) -> None:
-        """Give the loader's parts what they carry. `offer` then settles whether this pass was under way."""
+        """Restore the parts of a new pass's loader. `offer` is then called to resume the pass, if it was under way."""
         parts, new = self._parts_of(begun, use)
         holders = [part for part in parts if not isinstance(part.find(), GENERATORS)]
         undo = None if self._undo is None else self._undo.setdefault(use.key, [])
@@ -139,12 +146,13 @@ class CarriedState:
         begun.at_end(lambda whole: _end([part for part in holders if part.use is use], whole))
 
     def check(self, use: PassUsage) -> None:
+        """Refuse a sampler of this pass that continues an iterator from an earlier pass."""
         for part in self._parts:
             if part.use is use and part.attributes:
                 part.attributes.check()
 
     def _parts_of(self, begun: LoaderPass, use: PassUsage) -> tuple[list[_Part], list[_Part]]:
-        """All of them, and those that are met for the first time."""
+        """All the loader's parts, and those among them that are seen for the first time."""
         loader, key = begun.loader, self._registry.key(begun.loader, exact=True)
         is_kept = bool(self._registry.state_owners(loader))
         holders = [each for each in kinds.holders(loader) if not (is_kept and is_stateful(each))]
@@ -178,6 +186,8 @@ class CarriedState:
         return parts, new
 
     def _take_saved(self, part: _Part) -> SavedPart | None:
+        """Remove and return the saved part that best matches this one, if any does."""
+
         def likeness(saved: SavedPart) -> tuple[int, bool]:
             return len(set(saved.paths) & set(part.paths)), saved.role == part.role
 
@@ -195,7 +205,7 @@ class CarriedState:
     def _restore_generator(
         self, part: _Part, saved: SavedPart, loader: Any, undo: list[Callable[[], object]] | None
     ) -> bool:
-        """Give a generator its state, unless the script has given it another."""
+        """Give a generator its saved state, unless the script has given it another. Return whether it was given."""
         generator, part.first = part.find(), saved.first
         found = rng.fingerprint(rng.states([generator]))
         if loader in self._early:
@@ -244,9 +254,9 @@ def _describe_unfinished(unfinished: LoaderPass) -> dict[str, Any]:
 
 
 def _finish_previous_pass(begun: LoaderPass, last: dict[str, Any], generators: list[Any]) -> None:
-    """Run the sampler or the stream through the pass before this one, which the original went on to the end of.
+    """Run the sampler or the stream through the previous pass, which the original run finished after the snapshot.
 
-    Of the loader's own generators, only `generators` have yet to make the draws of that end.
+    Of the loader's own generators, only `generators` have yet to make the draws of that pass's end.
     """
     loader, own = dataloaders.base(begun.loader), begun.generators
     if not last["generators"] or (kinds.is_stream(loader) and loader.num_workers):

@@ -1,4 +1,4 @@
-"""`itertools.cycle`, which stores the batches of one pass and yields those again."""
+"""Detects `itertools.cycle`, which stores the batches of one pass where a checkpoint cannot save them."""
 
 import gc
 import itertools
@@ -12,7 +12,7 @@ _DEPTH = 6  # of iterators around iterators
 
 
 def is_cycled(batches: object) -> bool:
-    """Whether an `itertools.cycle` reads from this iterator. It looks at every object of the process."""
+    """Whether an `itertools.cycle` reads from this iterator. It is slow, since it searches the whole heap."""
     found: list[object] = [each for each in gc.get_objects() if type(each) is itertools.cycle]
     for _ in range(_DEPTH):
         inner = gc.get_referents(*found)

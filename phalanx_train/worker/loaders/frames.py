@@ -29,7 +29,10 @@ def callers() -> list[FrameType]:
 
 
 def variables_at_start() -> list[tuple[Path, Any]]:
-    """As the State is made: what the variables of its maker, of that one's caller and of the script lead to."""
+    """The objects that the script can reach as it makes the State, each with its path.
+
+    The search starts from the frame that makes the State, its caller, and the frames of that module and of the script.
+    """
     frames = callers()
     modules = id(frames[0].f_globals), id(frames[-1].f_globals)
     return _reachable([each for n, each in enumerate(frames) if n < 2 or id(each.f_globals) in modules])
@@ -40,7 +43,10 @@ def _is_ours(module: object) -> bool:
 
 
 class ScriptFrames:
-    """It is made with the State. A loop that is running then is not run again by a resume, and does not count."""
+    """The script's stack, compared with how it was when the State was made.
+
+    A loop that was running then does not count as a loop, since a resume does not run it again.
+    """
 
     def __init__(self) -> None:
         frames = callers()
@@ -48,19 +54,21 @@ class ScriptFrames:
         self._first = {path: id(each) for path, each in variables_at_start()}
 
     def frames(self) -> list[FrameType]:
-        """From the caller out to the frame that has made the State, or has had it made."""
+        """The frames from the caller out to the first that was on the stack when the State was made."""
         frames = callers()
         known = (n for n, each in enumerate(frames) if (id(each), each.f_code) in self._offsets)
         return frames[: next(known, len(frames)) + 1]
 
     def in_loop(self) -> bool:
+        """Whether the script is in a loop that it has entered since it made the State."""
         return any(map(self._loop, self.frames()))
 
     def variables(self) -> list[tuple[Path, Any]]:
+        """The objects that those frames' variables lead to, each with its path."""
         return _reachable(self.frames())
 
     def outlives_loop(self, path: Path, found: object) -> bool:
-        """Whether the outermost loop will find the same object there at its next iteration."""
+        """Whether `path` will still lead to `found` at the outermost loop's next iteration."""
         frames = self.frames()
         loops = [(each, loop) for each in frames if (loop := self._loop(each))]
         if not loops:
@@ -80,7 +88,7 @@ class ScriptFrames:
         return len(path) == 1 or path[:1] not in self._first or self._first.get(path) == id(found)
 
     def seeds(self, paths: list[Path]) -> bool:
-        """Whether a loop that is running seeds the generator at these paths anew."""
+        """Whether a running loop seeds the generator at one of these paths."""
         names = {path[-1].rpartition(":")[2] for path in paths}
         return any(names & _changed_in(each.f_code, loop)[1] for each in self.frames() if (loop := self._loop(each)))
 
@@ -145,7 +153,7 @@ def _within(holder: Any) -> Iterable[tuple[Any, Any]]:
     if type(holder) is types.FunctionType:
         return list(_closure(holder))
     try:
-        return list(object.__getattribute__(holder, "__dict__").items())  # a lazy proxy is not to be asked
+        return list(object.__getattribute__(holder, "__dict__").items())  # `getattr` would load a lazy proxy
     except (AttributeError, TypeError):
         return ()
 

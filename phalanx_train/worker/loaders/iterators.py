@@ -1,4 +1,4 @@
-"""Loaders that are not under `state.batches`: a script resumes their passes exactly, or is refused."""
+"""Watches the passes over loaders that are not under `state.batches`, and saves and restores their positions."""
 
 import contextlib
 import functools
@@ -27,17 +27,20 @@ from phalanx_train.worker.loaders.refusals import LoaderChecks
 from phalanx_train.worker.loaders.registry import LoaderRegistry, LoaderUsage, exempt, exempted, may_be_lost
 from phalanx_train.worker.loaders.resumption import LoaderState, PendingPass, Resumption
 
-_BATCHES = "phalanx_train.worker.batches."
+_BATCHES = "phalanx_train.worker.batches."  # a frame of these modules on the stack means `state.batches` is reading
 
 
 class Iterators:
-    """Watches every pass that the script makes, and is the part of a checkpoint that says where each stood.
+    """Intercepts `iter(loader)` to watch every pass, and is the part of a checkpoint that has their positions.
+
+    `Resumption` matches a resumed script's passes with the saved ones, and `LoaderChecks` refuses those that cannot be
+    resumed exactly.
 
     Args:
         objects: what the State holds.
         skips: whether the script skips into its data by `state.step`.
-        rewind: notes the State's objects and the global generators, and returns what puts them back.
-        checks: false under a framework that resumes its own loader; nothing is then refused or noticed.
+        rewind: copies the State's objects and the global generators, and returns a function that restores them.
+        checks: false under a framework that resumes its own loader; there is then no refusal or warning.
     """
 
     def __init__(
@@ -53,7 +56,7 @@ class Iterators:
         self._resumption = Resumption(self._registry)
         self._script = frames.ScriptFrames()
         self._carried = CarriedState(self._registry, self._script)
-        self._cycled: dict[object, LoaderPass] = {}  # by site; kept past their ends, as their batches are
+        self._cycled: dict[object, LoaderPass] = {}  # by site; kept after they end, as `cycle` keeps their batches
         self._sites: dict[object, bool] = {}  # whether the passes that are made there are cycled
         self._new_passes: list[weakref.ref[LoaderPass]] = []  # the passes that gave their first batch in this step
         self._step = 0  # counted from this process's start
@@ -81,6 +84,7 @@ class Iterators:
         self._checks.resizable = True
 
     def commit(self) -> None:
+        """End a step: check the passes that gave it batches, and at the first step check the resume."""
         if self._step == 0:
             if self._is_checked:
                 self._resumption.check()
@@ -102,6 +106,7 @@ class Iterators:
         self._step += 1
 
     def capture(self) -> dict[str, Any]:
+        """The positions of the passes under way, and the loaders' states, as a checkpoint stores them."""
         passes, spent, unfinished = list(self._resumption.pending), {}, []
         for each, use in list(self._passes.items()):
             if each.loader in exempted or (use.made < 0 and use.fetched is None):
@@ -148,6 +153,7 @@ class Iterators:
         }
 
     def reinstate(self, saved: Any, resized: bool) -> None:
+        """Take up what `capture()` saved. If `resized`, the positions are dropped, or the resume is refused."""
         if isinstance(saved, list):
             pending, loader_states = self._read_old_format(saved)
         else:
@@ -166,14 +172,14 @@ class Iterators:
             self._checks.check_resize({each.key for each in pending if each.trains})
 
     def restored(self) -> None:
-        """Called once the whole restore is done."""
+        """Restore the loaders' generators and states. It is called after all the State's objects are restored."""
         self._carried.restored()
         self._resumption.begin(self._rewind)
 
     def _read_old_format(
         self, notes: list[tuple[str, torch.Tensor | None, bool]]
     ) -> tuple[list[PendingPass], list[LoaderState]]:
-        """What version 0.2.0 saved: for each loader a label, its generator, and whether a pass was under way."""
+        """Read what version 0.2.0 saved: for each loader a label, its generator, and whether a pass was under way."""
         registry, pending, loader_states = self._registry, [], []
         labelled = {
             registry.name(each) or f"{type(each.dataset).__qualname__}/{each.batch_size}/{each.num_workers}": each
@@ -192,13 +198,14 @@ class Iterators:
                 loader_states.append(
                     LoaderState(registry.key(loader, True), rng.states(kinds.data_generators(loader)) + states, True)
                 )
-        if self._skips():  # it noted no pass that was at its end
+        if self._skips():  # that version saved no pass that was at its end
             self._usages |= {
                 registry.key(each): LoaderUsage(registry.describe(each), trains=True) for each in labelled.values()
             }
         return pending, loader_states
 
     def _on_iter(self, loader: Any, make: Callable[[], Any]) -> Any:
+        """The hook for `iter(loader)`: wrap the iterator in a `LoaderPass`."""
         if (current := running.current) is not None:  # accelerate's inner loader, or one that a data set reads
             return self._open(current, make) if dataloaders.base(current.loader) is loader else make()
         if _is_exempt(loader):
@@ -225,7 +232,7 @@ class Iterators:
             loader.load_state_dict(unused)
         had_workers = self._resumption.has_workers.pop(loader, None)
         if had_workers is not None and not begun.replay and (had_workers or kinds.loaded(loader)):
-            # The original began this pass with a loader that had been used.
+            # The original run began this pass with a loader that had been used.
             with (
                 rng.kept(begun.generators),
                 kinds.replaced(running, "current", None),
@@ -238,6 +245,7 @@ class Iterators:
         return iterator
 
     def _on_make(self, loader: Any, make: Callable[[], Any]) -> Any:
+        """The hook for the making of a loader's iterator, which starts its workers."""
         if loader in exempted:
             return make()
         with contextlib.ExitStack() as stack:
@@ -253,6 +261,7 @@ class Iterators:
             return make()
 
     def _adopt(self, loader: Any, fetch: Callable[[], Any], taken: int) -> LoaderPass:
+        """Watch an iterator that was made before the State, and has yielded `taken` batches."""
         adopted = self._watch(loader, -1, taken)
         adopted.fetch, adopted.on_first = fetch, self._offer
         return adopted
@@ -278,6 +287,7 @@ class Iterators:
                 self._cycled[use.site] = ended
 
     def _offer(self, begun: LoaderPass) -> None:
+        """Restore the state of a new pass's samplers and generators, and resume it if the checkpoint has it."""
         use = self._passes[begun]
         if self._resumption.follows_false_start(begun, use):
             self._carried.undo_passes(use.key)
@@ -329,6 +339,7 @@ class Iterators:
         return (use.made <= 0 or use.lasts) and not any(usage.runs_on for usage in self._usages.values())
 
     def _seeker(self, under_way: LoaderPass, use: PassUsage) -> Seeker:
+        """What will bring this pass to its position after a resume."""
         loader = under_way.loader
         if self._registry.saves(loader):
             return "phalanx" if under_way.origin.early else "loader"
@@ -344,6 +355,7 @@ class Iterators:
 
 
 def _on_index(iterator: Any, draw: Callable[[], Any]) -> Any:
+    """The hook for an iterator's call of its sampler."""
     current = running.current
     if current is not None and dataloaders.data_of(iterator) is current.loader.dataset:
         return current.index(draw)
@@ -357,7 +369,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _is_exempt(loader: Any) -> bool:
-    """`state.batches` may be reading it through an iterable of the script's own."""
+    """Whether the loader is under `state.batches`, which may be reading it through an iterable of the script's own."""
     if loader not in exempted and any(str(each.f_globals.get("__name__")).startswith(_BATCHES) for each in _frames()):
         exempt(loader)
     return loader in exempted

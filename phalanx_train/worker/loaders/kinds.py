@@ -1,4 +1,4 @@
-"""What Phalanx knows of torch's, torchdata's and accelerate's loaders."""
+"""Reads the parts and settings of torch's, torchdata's and accelerate's loaders, and hides their differences."""
 
 import contextlib
 import inspect
@@ -16,10 +16,12 @@ from phalanx_train.worker.loaders import rng, sampler_state
 
 
 def is_stream(loader: Any) -> bool:
+    """Whether the loader's data set is an `IterableDataset`."""
     return isinstance(loader.dataset, IterableDataset)
 
 
 def length(sized: Any) -> int | None:
+    """Its `len()`, or None if it has none."""
     try:
         return len(sized)
     except (TypeError, NotImplementedError):
@@ -27,12 +29,12 @@ def length(sized: Any) -> int | None:
 
 
 def skipped(loader: Any) -> int:
-    """The batches that accelerate's loader fetches and drops at the start of a stream."""
+    """The number of batches that accelerate's loader fetches and drops at the start of a stream."""
     return int(vars(loader).get("skip_batches", 0))
 
 
 def lookahead(loader: Any) -> int:
-    """How many of its base's batches the loader fetches ahead of the one that it hands over."""
+    """How many batches accelerate's loader fetches ahead of the one that it yields; 0 for any other loader."""
     if base(loader) is loader:
         return 0
     dispatches = "split_batches" in vars(loader) and not loader.split_batches
@@ -40,6 +42,7 @@ def lookahead(loader: Any) -> int:
 
 
 def samplers(loader: Any) -> list[Any]:
+    """The loader's batch samplers and samplers at any depth, the outermost first."""
     found = [base(loader)]
     for each in found:
         inner = (getattr(each, "__dict__", {}).get(name) for name in ("batch_sampler", "sampler"))
@@ -48,18 +51,18 @@ def samplers(loader: Any) -> list[Any]:
 
 
 def holders(loader: Any) -> list[Any]:
-    """Its samplers and its stream, if they are not a library's. A pass may change them."""
+    """The loader's samplers and stream that are the script's own, whose attributes a pass may change."""
     stream = [loader.dataset] if is_stream(loader) else []
     return list(filter(sampler_state.is_scripts_own, [*samplers(loader), *stream]))
 
 
 def generators(loader: Any) -> list[Any]:
-    """The random generators that the loader and its samplers have of their own."""
+    """The random generators that the loader and its samplers hold."""
     return _generators_of(*reversed(samplers(loader)), base(loader))
 
 
 def data_generators(loader: Any) -> list[Any]:
-    """Those of its data set and collator."""
+    """The other random generators, which its data set and collator hold."""
     ordering = set(map(id, generators(loader)))
     found = rng.generators_in(loader.dataset, getattr(loader, "collate_fn", None))
     return [each for each in found if id(each) not in ordering]
@@ -72,13 +75,14 @@ def _generators_of(*owners: object) -> list[Any]:
 
 
 def epoch(loader: Any) -> int | None:
-    """What `set_epoch` last told it, its sampler or its data set."""
+    """The number that `set_epoch` last gave the loader, its sampler or its data set."""
     told = (getattr(each, "epoch", None) for each in (*samplers(loader), loader.dataset))
     return next((each for each in (vars(loader).get("iteration"), *told) if isinstance(each, int)), None)
 
 
 @contextlib.contextmanager
 def in_epoch(loader: Any, number: int | None) -> Iterator[None]:
+    """A context in which the `epoch` of the loader's samplers and data set is `number`, unless that is None."""
     with contextlib.ExitStack() as stack:
         for each in (*samplers(loader), loader.dataset) if number is not None else ():
             if isinstance(getattr(each, "__dict__", {}).get("epoch"), int) and each.epoch != number:
@@ -87,12 +91,12 @@ def in_epoch(loader: Any, number: int | None) -> Iterator[None]:
 
 
 def iteration(loader: Any) -> int:
-    """accelerate's count of its passes."""
+    """accelerate's count of the loader's passes; 0 for any other loader."""
     return int(loader.iteration) if lookahead(loader) else 0
 
 
 def set_progress(loader: Any, passes: int, state: dict[str, Any] | None = None) -> None:
-    """Tell accelerate's loader what its `load_state_dict` does not."""
+    """Set what `load_state_dict` leaves out of accelerate's loader: its count of passes, and its cached state."""
     if lookahead(loader):
         loader.iteration = passes
         if state:
@@ -105,7 +109,7 @@ def skipper(loader: Any) -> Any:
 
 
 def counts_requests(sampler: Any) -> bool:
-    """Whether, like torchdata's, it counts the samples asked for, and not those trained on."""
+    """Whether the sampler, like torchdata's, counts the samples prefetched and not those trained on."""
     return hasattr(sampler, "yielded")
 
 
@@ -115,11 +119,12 @@ def loaded(loader: Any) -> dict[str, Any] | None:
 
 
 def batch_size(loader: Any) -> int:
+    """The loader's batch size, or 1 if it has none."""
     return getattr(loader.batch_sampler, "batch_size", None) or 1
 
 
 def unloaded(loader: Any) -> Iterator[Any]:
-    """A pass in this process: the indices of its batches, or a stream's samples in lists."""
+    """A pass in this process, with no collation: each batch's indices, or a stream's samples in lists."""
     if not is_stream(loader):
         indices: Iterator[Any] = iter(index_sampler(loader))
         return indices
@@ -128,7 +133,7 @@ def unloaded(loader: Any) -> Iterator[Any]:
 
 
 def last_draw(loader: Any) -> tuple[int, torch.Tensor] | None:
-    """After the last batch, a `RandomSampler` draws another permutation: its size, and the generator's state now."""
+    """The size of the permutation that a `RandomSampler` draws after its last batch, and its generator's state now."""
     for each in samplers(loader):
         if type(each) is RandomSampler and each.generator and not (each.replacement or loader.num_workers):
             size = len(each.data_source)
@@ -138,7 +143,7 @@ def last_draw(loader: Any) -> tuple[int, torch.Tensor] | None:
 
 
 def around_sampling(loader: Any, before: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """Call `before` ahead of each `iter(sampler)`, if the sampler draws its order there and then."""
+    """A context that calls `before` ahead of each `iter(sampler)`, if that call itself draws the order."""
     sampler = next((each for each in samplers(loader) if not samplers(each)), None)
     kind = next((each for each in type(sampler).__mro__ if "__iter__" in vars(each)), object)
     begin = vars(kind).get("__iter__")
@@ -155,6 +160,7 @@ def around_sampling(loader: Any, before: Callable[[], None]) -> contextlib.Abstr
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    """A context in which an attribute has another value."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:

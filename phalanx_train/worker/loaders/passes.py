@@ -1,8 +1,9 @@
-"""One pass of a loader that is not under `state.batches`, as the script sees it, and how a resumed script repeats it.
+"""One pass over a loader that is not under `state.batches`, and its replay in a resumed script.
 
-A pass draws as it begins: a seed for its workers, and its order. The original did that before the snapshot, so the
-resumed script does it again, and fetches the batches that it skips, with the generators as they were then. The
-script's own are set aside meanwhile, and are back in place for the first batch that has not been trained on.
+A pass draws random numbers as it begins, for its workers' seed and for its order. The original run did that before the
+snapshot. So the resumed script does it again, and fetches the batches that it skips, with the generators as they were
+then. The script's own generator states are set aside meanwhile, and are restored for the first batch that has not been
+trained on.
 """
 
 import contextlib
@@ -19,12 +20,12 @@ from phalanx_train.compat import dataloaders
 from phalanx_train.worker.contents.holdings import is_stateful
 from phalanx_train.worker.loaders import kinds, rng, sampler_state
 
-# Who brings a resumed pass to its place: the loader, its data set or sampler; the script; or Phalanx.
+# What brings a resumed pass to its position: a stateful loader; its data set or sampler; the script; or Phalanx.
 Seeker = Literal["loader", "data", "script", "phalanx"]
 
 
 class _Running(threading.local):
-    current: "LoaderPass | None" = None  # the pass whose loader is at work in this thread
+    current: "LoaderPass | None" = None  # the pass whose loader's code is running in this thread
 
 
 running = _Running()
@@ -32,21 +33,24 @@ running = _Running()
 
 @dataclass
 class PassStart:
-    """How a pass began. Generators are the global ones, the data set's, and those that order it."""
+    """How a pass began. A checkpoint stores these fields by name.
+
+    "The generators" are the states of the global ones, the data set's, and the loader's and samplers', in that order.
+    """
 
     made: list[Any] | None = None  # the generators as its iterator was made
     sampled: list[Any] | None = None  # as a stateful loader's sampler was last iterated, if that draws its order
-    samplings: int = 0  # how often that was
-    ordered: list[Any] | None = None  # and as its sampler was first asked
+    samplings: int = 0  # how often that sampler was iterated
+    ordered: list[Any] | None = None  # as its sampler was first asked for indices
     first: str | None = None  # a fingerprint of its first indices, or of a stream's first batch
-    seedless: bool = False  # its loader had an iterator already
+    seedless: bool = False  # its loader had an iterator already, and drew no seed for one
     epoch: int | None = None
     early: bool = False  # its workers were given their order before there was a State, from the global generators
 
 
 @dataclass
 class PassPosition:
-    """Where a checkpoint found a pass."""
+    """The position of a pass in a checkpoint, which stores these fields by name."""
 
     origin: PassStart = field(default_factory=PassStart)
     position: int = 0
@@ -55,7 +59,7 @@ class PassPosition:
     ordering: list[Any] = field(default_factory=list)  # the states of the generators that order it
     data: list[Any] = field(default_factory=list)  # and of the data set's
     ahead: list[Any] | None = None  # the generators as the batch that accelerate holds was fetched
-    workers_draw: bool = False  # or it is too early to tell
+    workers_draw: bool = False  # its workers draw random numbers, or it is too early to tell
     usual: int | None = None  # the batches in the last whole pass
     cycled: bool = False  # an `itertools.cycle` has stored its batches
     ended: bool = False
@@ -63,22 +67,22 @@ class PassPosition:
 
 @dataclass
 class PassUsage:
-    """How the script has used a pass. It outlives the pass."""
+    """How the script has used one pass. It outlives the pass."""
 
     key: str  # its loader's
     made: int  # the step in which it was made; -1 if before the State
-    lasts: bool  # it is known to be used in more steps than one
+    lasts: bool  # it is known to be used in more than one step
     site: object = None  # where in the script it was made
     in_loop: bool = False
     cycled: bool | None = None  # whether an `itertools.cycle` reads it, once that is known
     fetched: int | None = None  # the last step in which it gave a batch
     fed: int | None = None  # the last in which it did so with gradients on
     given: int = 0  # batches, with those that the script has skipped
-    judged: bool = False
+    judged: bool = False  # `LoaderChecks` has finished with it
 
 
 class LoaderPass:
-    """The iterator that the script is given in place of its loader's."""
+    """The iterator that the script gets in place of its loader's. It counts the batches and records how it began."""
 
     inner: Any = None
 
@@ -103,14 +107,16 @@ class LoaderPass:
 
     @property
     def left(self) -> int | None:
+        """The number of batches still to come, if the loader has a length."""
         return None if self.length is None else max(self.length - self.position, 0)
 
     @property
     def generators(self) -> list[Any]:
+        """The data set's random generators, and then the loader's and its samplers'."""
         return [*self._data, *kinds.generators(self.loader)]
 
     def at_end(self, call: Callable[[bool], None]) -> None:
-        """It is called once: with True if the pass is gone through to its end, and with False if it is dropped."""
+        """Have `call` called once: with True if the pass is exhausted, or with False if it is dropped."""
         if not self._at_end:
             weakref.finalize(self, _call_all, self._at_end, False).atexit = False
         self._at_end.append(call)
@@ -147,7 +153,7 @@ class LoaderPass:
         return batch
 
     def open(self, make: Callable[[], Any]) -> Any:
-        """Make the iterator of the innermost loader."""
+        """Make the iterator of the innermost loader, and record the generators as it is made."""
         if self.replay:
             return self.replay.open(self, make)
         self.origin.epoch = kinds.epoch(self.loader)
@@ -174,7 +180,7 @@ class LoaderPass:
             return make()
 
     def index(self, draw: Callable[[], Any]) -> Any:
-        """Ask the sampler which samples the next batch has."""
+        """Get the next batch's indices from the sampler by calling `draw`, and record how the first were drawn."""
         if self.replay:
             indices = self.replay.index(self, draw)
         elif self.origin.ordered is None and self.position == 0:
@@ -193,6 +199,7 @@ class LoaderPass:
         return indices
 
     def place(self, seeker: Seeker, workers_drew: bool) -> PassPosition:
+        """The pass's position, for a checkpoint."""
         ordering, data = rng.states(kinds.generators(self.loader)), rng.states(self._data)
         workers_draw = workers_drew or self.position < 2 * self.loader.num_workers
         return PassPosition(self.origin, self.position, self.left, seeker, ordering, data, self._ahead, workers_draw)
@@ -212,7 +219,7 @@ def _call_all(calls: list[Callable[[bool], None]], whole: bool) -> None:
 
 
 class Replay:
-    """Takes a pass of the resumed script to where the original's was, and then calls `arrive`."""
+    """Brings a pass of the resumed script to the position of the saved pass, and then calls `on_resumed`."""
 
     def __init__(self, place: PassPosition, on_resumed: Callable[[], None]) -> None:
         self.place, self._on_resumed = place, on_resumed
@@ -220,13 +227,14 @@ class Replay:
         self.fetched = 0
         self._indices = 0
         self._opening = False
-        self._hides_repeats = place.seeker == "phalanx"  # the batches that are fetched again, from the script
+        self._hides_repeats = place.seeker == "phalanx"  # the script does not see the repeated batches
         self._skipping = contextlib.ExitStack()
         self._replay_rng: list[Any] | None = place.origin.ordered  # the global generators, between repeated batches
-        self._script_rng: list[Any] | None = None  # the script's, while they are not in place
-        self._after_first: list[Any] | None = None  # `_stream` after the first batch
+        self._script_rng: list[Any] | None = None  # the script's global generators, while they are set aside
+        self._after_first: list[Any] | None = None  # `_replay_rng` after the first batch
 
     def attach(self, resumed: LoaderPass) -> None:
+        """Take control of the pass, and work out how many batches must be fetched again, if that can be told yet."""
         place = self.place
         resumed.replay, resumed.origin = self, place.origin
         if place.origin.epoch is not None:
@@ -235,7 +243,7 @@ class Replay:
         if self.repeats == 0:
             self._on_resumed()  # now, since it puts back a sampler or a data set that is in State
         elif place.workers_draw and skipper is not None and resumed.length == place.left and resumed.lookahead <= 1:
-            # A worker's draws follow from all that it has fetched.
+            # A worker's draws depend on all that it has fetched, so the skipped batches are fetched too.
             self._skipping.enter_context(kinds.replaced(skipper, "skip_batches", skipper.skip_batches - place.position))
             self.repeats, self._hides_repeats = place.position, True
         elif resumed.length is not None and place.left is not None and resumed.length != place.position + place.left:
@@ -244,6 +252,7 @@ class Replay:
             self.repeats = max(place.position - kinds.skipped(resumed.loader), 0)
 
     def open(self, resumed: LoaderPass, make: Callable[[], Any]) -> Any:
+        """Make the loader's iterator, with the generators as they were when the original run made it."""
         place, loader = self.place, dataloaders.base(resumed.loader)
         ordering = kinds.generators(loader)
         with contextlib.ExitStack() as stack:
@@ -272,6 +281,7 @@ class Replay:
         return iterator
 
     def index(self, resumed: LoaderPass, draw: Callable[[], Any]) -> Any:
+        """Get a batch's indices from the sampler, with the generators as the original run had them at that batch."""
         place, stream = self.place, kinds.is_stream(resumed.loader)
         if self._indices < 0 or (self._opening and place.seeker == "loader"):
             return draw()
@@ -290,6 +300,7 @@ class Replay:
         return indices
 
     def fetch(self, resumed: LoaderPass) -> Any:
+        """The next batch for the script. Repeated batches are dropped here, unless the script skips them itself."""
         while True:
             batch = self._fetch(resumed)
             if not (self._hides_repeats and resumed.replay):
@@ -333,16 +344,18 @@ class Replay:
                     resumed.draws_differ = _interleaved(self._after_first[0], self._replay_rng[0], rng.capture([])[0])
 
     def _restore_generators(self, resumed: LoaderPass) -> None:
+        """Complete the resume, and give the script's and the data set's generators their saved states."""
         if self._script_rng:
             rng.reinstate([], self._script_rng)
             self._script_rng = None
         ordering = kinds.generators(resumed.loader)
         states = rng.states(ordering)
         self._on_resumed()
-        rng.set_states(ordering, states)  # which may be in State too, and are where the sampler needs them
+        rng.set_states(ordering, states)  # the call above resets any that are in State, but the sampler needs these
         rng.set_states(kinds.data_generators(resumed.loader), self.place.data)
 
     def _detach(self, resumed: LoaderPass) -> None:
+        """Leave the pass to run by itself from the saved position."""
         self._skipping.close()
         resumed.seeks = (self.repeats or 0) + kinds.skipped(resumed.loader) < self.place.position
         resumed.replay, resumed.position = None, self.place.position

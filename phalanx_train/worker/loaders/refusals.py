@@ -41,7 +41,7 @@ class LoaderChecks:
         self.resizable = self.has_warned = False
 
     def check_pass(self, fed: LoaderPass, use: PassUsage) -> None:
-        """Refuse a pass that a resumed script would not go on with."""
+        """At a commit, refuse a pass that fed the step if a resumed script would not continue it."""
         loader, usage = fed.loader, self._usages[use.key]
         if not usage.trains and (not usage.runs_on or (not use.cycled and (fed.ended or fed.left == 0))):
             usage.mark = self._owners_fingerprint(loader)
@@ -88,12 +88,13 @@ class LoaderChecks:
         return rng.fingerprint([each.state_dict() for each in owners])
 
     def _is_kept(self, fed: LoaderPass, usage: LoaderUsage) -> bool:
-        """Whether something in the State has followed the pass through this step, and has not run ahead of it."""
+        """Whether an object in the State has tracked the pass through this step, without prefetching ahead of it."""
         owners = self._registry.state_owners(fed.loader)
         runs_ahead = (fed.lookahead or fed.loader.num_workers) and any(map(kinds.counts_requests, owners))
         return bool(owners) and not runs_ahead and usage.mark != self._owners_fingerprint(fed.loader)
 
     def check_resize(self, under_way: set[str]) -> None:
+        """Refuse a resume at another world size if a position would be lost. `under_way` has loader keys."""
         untracked = {self._registry.key(each) for each in self._registry.loaders() if may_be_lost(each)}
         for key, usage in self._usages.items():
             if (key in under_way or (usage.trains and self._skips())) and not usage.endless and key not in untracked:
@@ -104,11 +105,13 @@ class LoaderChecks:
                 )
 
     def warn_of_worker_draws(self, collators: Mapping[str, rng.WatchedCollator]) -> None:
+        """Warn if a training loader's workers draw random numbers that a resume would not repeat."""
         for key, collator in collators.items():
             if collator.drew.value and (usage := self._usages.get(key)) and usage.loses_draws and usage.trains:
                 self.warn_once(f"the workers of {usage.name} draw random numbers, which differ after a resume")
 
     def warn_once(self, difference: str) -> None:
+        """Log on rank 0 how a resume differs, unless a warning has been given already."""
         if not self.has_warned and os.environ.get("RANK", "0") == "0":
             log.warning("phalanx: %s; under state.batches(loader) they are the same", difference)
         self.has_warned = True

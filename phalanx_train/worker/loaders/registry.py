@@ -1,4 +1,4 @@
-"""The script's loaders: what each is called, and which of the State's objects keep its place."""
+"""The script's loaders: their names, how they have been used, and which of the State's objects save their positions."""
 
 import weakref
 from collections.abc import Mapping
@@ -17,28 +17,30 @@ exempted: weakref.WeakSet[Any] = weakref.WeakSet()  # those under `state.batches
 
 
 def exempt(loader: object) -> None:
-    """Leave the loader alone from now on: `state.batches` keeps its position."""
+    """Stop watching the loader, because `state.batches` keeps its position."""
     if isinstance(loader, DataLoader):
         exempted.update((loader, dataloaders.base(loader)))
 
 
 @dataclass
 class LoaderUsage:
-    """What has been seen of a loader's use, in this process and in those before the checkpoint."""
+    """How a loader has been used, in this process and before the checkpoint, which stores these fields by name."""
 
     name: str
-    lasts: bool = False  # a pass has given batches in more steps than one
-    runs_on: bool = False  # and in two steps running, with gradients on
-    trains: bool = False  # and one was under way at a commit, and was not refused
-    endless: bool = False  # it is a stream whose batches follow from the generators
-    counted: bool = False  # and it may end, so a resume reads it again up to its place
+    lasts: bool = False  # a pass has yielded batches in more than one step
+    runs_on: bool = False  # a pass has yielded in two consecutive steps, with gradients on
+    trains: bool = False  # such a pass was under way at a commit, and was not refused
+    endless: bool = False  # it is a stream whose batches depend only on the random generators
+    counted: bool = False  # that stream may end, so a resume reads it again up to its position
     usual: int | None = None  # the batches in its last whole pass
     stride: int = 0  # the most batches that a step has taken
-    mark: str = ""  # a fingerprint of its keepers' state, a step ago
+    mark: str = ""  # a fingerprint of its owners in the State, a step ago
     loses_draws: bool = False  # its workers would not repeat their draws after a resume
 
 
 class LoaderRegistry:
+    """The script's live loaders, and their relation to the State's `objects`."""
+
     def __init__(self, objects: Mapping[str, object], loaders: list[Any]) -> None:
         self._saved = {
             label(keys): each
@@ -48,24 +50,30 @@ class LoaderRegistry:
         self._loaders = weakref.WeakKeyDictionary(dict.fromkeys(loaders))  # a set that keeps its order
 
     def add(self, loader: Any) -> None:
+        """Register a loader. It is held weakly."""
         self._loaders[loader] = None
 
     def loaders(self) -> list[Any]:
+        """The live loaders that are not under `state.batches`, in the order of their registration."""
         return [each for each in list(self._loaders) if each not in exempted]
 
     def name(self, loader: Any) -> str | None:
-        """Its name in the State."""
+        """The loader's name in the State, if it is in it."""
         saved = ((name, each) for name, each in self._saved.items() if isinstance(each, DataLoader))
         return next((name for name, each in saved if dataloaders.base(each) is dataloaders.base(loader)), None)
 
     def key(self, loader: Any, exact: bool = False) -> str:
-        """What tells the loader from others in a resumed script. Unless `exact`, a copy that skips has the same."""
+        """A string that identifies the loader in a resumed script.
+
+        Unless `exact`, it ignores the samplers, so that a copy of the loader that skips batches has the same key.
+        """
         parts = [type(loader.dataset).__qualname__, kinds.length(loader.dataset), loader.num_workers]
         if exact:
             parts += [type(each).__qualname__ for each in kinds.samplers(loader)]
         return self.name(loader) or "/".join(map(str, parts))
 
     def describe(self, loader: Any) -> str:
+        """The loader as a message names it."""
         if name := self.name(loader):
             return f"the DataLoader {name!r}"
         size = kinds.length(loader.dataset)
@@ -85,11 +93,11 @@ class LoaderRegistry:
         return list(filter(keeps, self._saved.values()))
 
     def saves_source(self, loader: Any) -> bool:
-        """Whether its data set or a sampler of it is in the State."""
+        """Whether the loader's data set, or one of its samplers, is in the State."""
         return not _sources(loader).isdisjoint(map(id, self._saved.values()))
 
     def saves(self, loader: Any) -> bool:
-        """Whether it is a stateful loader that is in the State, or that something in the State holds."""
+        """Whether the loader is stateful, and is in the State or is held by something in the State."""
         sources = _sources(loader)
         return hasattr(dataloaders.base(loader), "state_dict") and any(
             id(each) not in sources for each in self.state_owners(loader)
@@ -97,6 +105,7 @@ class LoaderRegistry:
 
 
 def may_be_lost(loader: Any) -> bool:
+    """Whether the script has given the loader, or its data set, to `phalanx.untracked`."""
     return is_untracked(loader) or is_untracked(loader.dataset)
 
 

@@ -19,18 +19,18 @@ from phalanx_train.worker.loaders.registry import LoaderRegistry, may_be_lost
 
 @dataclass
 class LoaderState:
-    """What a loader carries from one pass to the next."""
+    """What a loader carries from one pass to the next. A checkpoint stores these fields by name."""
 
     key: str
     states: list[Any]  # of its data set's generators, and of those that order it
     has_workers: bool
     iteration: int = 0  # accelerate's count of passes
-    spent: list[Any] | None = None  # the generators that ordered a pass which lacked only its end
+    spent: list[Any] | None = None  # the generators that ordered a pass which had yielded its last batch
 
 
 @dataclass(eq=False)
 class PendingPass:
-    """A pass that was under way in the checkpoint, and that the resumed script has yet to go on with."""
+    """A pass that was under way in the checkpoint, and that the resumed script has yet to continue."""
 
     key: str
     place: PassPosition
@@ -39,11 +39,11 @@ class PendingPass:
     resumed_as: Callable[[], LoaderPass | None] = lambda: None
     replay: Replay | None = None
     epoch: int | None = None  # the one that the resumed script has set for it
-    is_tried: bool = False  # it has been found to have more batches
+    is_tried: bool = False  # `_was_over` has been asked, and it has more batches
 
 
 class Resumption:
-    """It is made before the restore, and is idle if there is none."""
+    """The pending passes and loader states of a restore. It is made before the restore, and is idle without one."""
 
     def __init__(self, registry: LoaderRegistry) -> None:
         self._registry = registry
@@ -61,7 +61,7 @@ class Resumption:
         self._undo: Callable[[], None] | None = None
 
     def expect(self, pending: list[PendingPass], loader_states: list[LoaderState], strides: dict[str, int]) -> None:
-        """`strides` has, for each training loader, the most batches that a step has taken."""
+        """Take the checkpoint's passes and loaders. `strides` has each training loader's most batches in a step."""
         self.pending, self._training, self._strides = pending, [each for each in pending if each.trains], strides
         loaders = self._registry.loaders()
         for saved in loader_states:
@@ -72,6 +72,7 @@ class Resumption:
                     break
 
     def begin(self, rewind: Callable[[], Callable[[], None]] | None) -> None:
+        """Once the State is restored: restore the loaders, and record the generators and objects as they now are."""
         early = {each.key for each in self._training if each.place.origin.early}
         for loader, saved, state in self._loader_states:
             self._restore_loader(loader, saved, state)
@@ -82,7 +83,10 @@ class Resumption:
             self._undo = rewind()
 
     def follows_false_start(self, begun: LoaderPass, use: PassUsage) -> bool:
-        """Whether the loader's last pass did not count, and has now been taken back."""
+        """Undo the loader's previous pass if it was a false start, and return whether it was.
+
+        A false start is a pass that a resumed script makes before its first step, to look at a batch or to skip.
+        """
         if use.key not in self._strides or not torch.is_grad_enabled():
             return False
         forgotten = self._forget_false_start(use.key)
@@ -90,7 +94,7 @@ class Resumption:
         return forgotten
 
     def offer(self, begun: LoaderPass, use: PassUsage) -> None:
-        """If the checkpoint has a pass of this loader under way, this is that pass."""
+        """If the checkpoint has a pass of this loader under way, attach a `Replay` that makes `begun` continue it."""
         for pending in self.pending:
             if (
                 pending.key == use.key
@@ -116,7 +120,7 @@ class Resumption:
                 return
 
     def check(self) -> None:
-        """At the first commit: stop a script that has not gone on from where it was."""
+        """At the first commit: refuse a script that has not continued from its saved position."""
         for pending in self._training:
             if (resumed := pending.resumed_as()) is None or may_be_lost(resumed.loader):
                 continue
@@ -133,7 +137,7 @@ class Resumption:
             )
 
     def end(self) -> None:
-        """At the first commit. An iterator that is used now and then may be made later."""
+        """At the first commit: drop the restore, but for the passes of iterators that are used only now and then."""
         self.pending = [
             each for each in self.pending if each.resumed_as() is not None or (each.lasts and not each.trains)
         ]
@@ -141,11 +145,11 @@ class Resumption:
         self._undo = None
 
     def _restore_loader(self, loader: Any, saved: LoaderState, state: Any) -> None:
-        """Make the loader what it was in the checkpoint."""
+        """Give the loader the generator states, state dict and count of passes that it had in the checkpoint."""
         data, ordering = kinds.data_generators(loader), kinds.generators(loader)
         rng.set_states([*data, *ordering], saved.states)
         if saved.spent and ordering and not kinds.is_stream(loader):
-            # A sampler draws at its end, which the original went on to.
+            # A sampler may draw as it is exhausted, which the original run did after the snapshot.
             with rng.kept(data), sampler_state.unchanged(kinds.holders(loader)):
                 rng.reinstate([*data, *ordering], saved.spent)
                 dataloaders.exhaust_sampler(loader)
@@ -155,7 +159,7 @@ class Resumption:
         kinds.set_progress(loader, saved.iteration, state)
 
     def _forget_false_start(self, key: str) -> bool:
-        """If the script has only looked at a batch of the loader, or has skipped a whole pass, take that back."""
+        """Undo the loader's last pass, if the script only looked at a batch of it or skipped all of it."""
         if key not in self._begun:
             return False
         reference, use = self._begun[key]
@@ -184,7 +188,7 @@ class Resumption:
 
 
 def _was_over(begun: LoaderPass, place: PassPosition) -> bool:
-    """Whether a stream with no length, into which the script skips, had yielded its last batch. It is read to see."""
+    """Whether a stream with no length, into which the script skips, had yielded its last batch. This reads it."""
     loader, origin = begun.loader, place.origin
     if place.seeker != "script" or place.left is not None or place.cycled or not kinds.is_stream(loader):
         return False

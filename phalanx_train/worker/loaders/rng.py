@@ -1,4 +1,4 @@
-"""The random draws of a loader: its generators' states, and whether its workers draw."""
+"""Finds, saves and restores a loader's random generators, and detects whether its workers draw random numbers."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, logging.Logger)
 
 
 def held(kind: type | tuple[type, ...], *owners: object) -> list[Any]:
-    """The objects of a kind that these are or hold, as a `Subset` holds a data set and that a list of transforms."""
+    """The objects of a kind among `owners` and all that they hold, such as a `Subset`'s data set and its transforms."""
     seen: set[int] = set()
     found, level = [], list(owners)
     for _ in range(_DEPTH):
@@ -60,17 +60,18 @@ def _within(holder: Any) -> list[Any]:
 
 
 def generators_in(*owners: object) -> list[Any]:
-    """The random generators that they hold, other than the global ones."""
+    """The random generators that `owners` hold, other than the global ones."""
     return list(filter(is_own, held(GENERATORS, *owners)))
 
 
 def is_own(generator: object) -> bool:
-    """Whether it has a state, and is none of the global ones."""
+    """Whether the generator has a state and is not one of the global ones."""
     shared = (torch.default_generator, random.seed.__self__, np.random.normal.__self__)  # type: ignore[attr-defined]
     return not isinstance(generator, random.SystemRandom) and not any(generator is each for each in shared)
 
 
 def states(generators: Sequence[Any]) -> list[Any]:
+    """The state of each generator, whatever its library."""
     return [_state(each) for each in generators]
 
 
@@ -83,6 +84,7 @@ def _state(generator: Any) -> Any:
 
 
 def set_states(generators: Sequence[Any], saved: Sequence[Any]) -> None:
+    """Give each generator its state from `states`."""
     for generator, state in zip(generators, saved, strict=False):  # a sampler may make its own at its first pass
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
@@ -93,17 +95,19 @@ def set_states(generators: Sequence[Any], saved: Sequence[Any]) -> None:
 
 
 def capture(generators: Sequence[Any]) -> list[Any]:
-    """The state of the global generators, and of these."""
+    """The state of the global generators, followed by the state of each of these."""
     return [random_state.capture(), *states(generators)]
 
 
 def reinstate(generators: Sequence[Any], saved: list[Any]) -> None:
+    """Restore the global generators, and these, from `capture`."""
     random_state.reinstate(saved[0])
     set_states(generators, saved[1:])
 
 
 @contextlib.contextmanager
 def kept(generators: Sequence[Any]) -> Iterator[None]:
+    """A context that restores the global generators, and these, when it ends."""
     before = capture(generators)
     try:
         yield
@@ -133,7 +137,7 @@ def fingerprint(value: object) -> str:
 
 
 class WatchedCollator:
-    """Stands in for a `collate_fn` in a loader's workers, and tells the script's process if they draw."""
+    """Wraps `collate_fn` in a loader's workers, and sets the shared flag `drew` if they draw random numbers."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self.collate = collate
@@ -141,6 +145,7 @@ class WatchedCollator:
         self._seen: list[str] = []
 
     def __call__(self, samples: Any) -> Any:
+        """Collate, and for a worker's first batches compare its generators' states with the first."""
         batch = self.collate(samples)
         if len(self._seen) < WATCHED_BATCHES and (worker := torch.utils.data.get_worker_info()):
             own = states(generators_in(worker.dataset, self.collate))

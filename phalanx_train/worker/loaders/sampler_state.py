@@ -1,4 +1,4 @@
-"""Saves what a pass leaves in a sampler or an iterable for the next: a list shuffled in place, a count of passes."""
+"""Saves the attributes that a pass changes in a sampler or an iterable, such as a shuffled list or a pass count."""
 
 import contextlib
 import copy
@@ -25,14 +25,18 @@ from phalanx_train.worker.exemptions import is_untracked
 AttributeChanges = dict[str, tuple[bytes, bytes, Any]]
 
 _MAX_ARRAY_BYTES = 64 << 20  # a larger one is the data, which would take long to read
-_LIBRARIES = ("torch.", "torchdata.", "accelerate.", "datasets.")  # their samplers and streams follow from the epoch
+_LIBRARIES = ("torch.", "torchdata.", "accelerate.", "datasets.")  # their order depends only on the epoch
 _PLAIN = (int, float, str, list, tuple, set, deque, dict, np.ndarray, np.generic)
 
 
 class SamplerAttributes:
-    """The plain attributes of some objects, from the beginning of a pass to its end.
+    """Tracks the plain attributes of some objects, from the beginning of a pass to its end.
 
-    Making it gives `left` to those that are still as the script made them, as after a resume.
+    Args:
+        holders: the objects. Those of torch and the other libraries are ignored.
+        left: earlier passes' changes. They are applied to the attributes that are still as the script made them, as
+            they are after a resume.
+        undoable: copy the attributes, for `undo`.
     """
 
     def __init__(self, holders: list[Any], left: AttributeChanges, undoable: bool = False) -> None:
@@ -55,11 +59,11 @@ class SamplerAttributes:
                 self._copies[key] = digest, copy.deepcopy(getattr(holder, name))
             if digest == origin != latest:
                 tensors, encoded = copy.deepcopy(value)
-                # The last argument has paths, named tuples and dataclasses built. What has a digest holds no function.
+                # The last argument lets it build paths, named tuples and dataclasses. No such value holds a function.
                 vars(holder)[name] = tree.unflatten(encoded, tensors.__getitem__, lambda path, name: None)[key]
 
     def check(self) -> None:
-        """Once the pass has begun: refuse a sampler that goes on with an iterator from before it."""
+        """Once the pass has begun: refuse a sampler that continues an iterator from an earlier pass."""
         for holder, name, iterator in self._iterators:
             if vars(holder).get(name) is iterator and not is_untracked(holder):
                 raise StateError(
@@ -70,6 +74,7 @@ class SamplerAttributes:
         self._iterators = []
 
     def changes(self) -> AttributeChanges:
+        """The attributes that now differ from how the script made them, with their values."""
         left: AttributeChanges = {}
         self._latest = {}
         for key, holder, name, digest in self._digests():
@@ -81,7 +86,7 @@ class SamplerAttributes:
         return left
 
     def undo(self) -> None:
-        """If `undoable`: put back what the pass has changed, but not what the script has changed since its end."""
+        """If `undoable`: undo what the pass has changed, but not what the script has changed since its end."""
         for key, holder, name, digest in self._digests():
             before, value = self._copies.get(key, (digest, None))
             if digest != before and (self._latest is None or self._latest.get(key) == digest):
@@ -90,7 +95,7 @@ class SamplerAttributes:
     def _digests(self) -> list[tuple[str, Any, str, bytes]]:
         found = []
         for number, holder in enumerate(self._holders):
-            # An attribute of the class is where the instance's begins.
+            # A class attribute is the first value of the instance's.
             inherited = (item for kind in reversed(type(holder).__mro__) for item in vars(kind).items())
             defaults = {name: value for name, value in inherited if not name.startswith("__")}
             for name, value in (defaults | vars(holder)).items():
@@ -101,7 +106,7 @@ class SamplerAttributes:
 
 @contextlib.contextmanager
 def unchanged(holders: list[Any]) -> Iterator[None]:
-    """Around a use of a sampler or a stream that the script would not have made."""
+    """A context that undoes its changes to these samplers or streams, for a use that is Phalanx's alone."""
     attributes = SamplerAttributes([each for each in holders if not is_stateful(each)], {}, undoable=True)
     try:
         yield
@@ -110,11 +115,12 @@ def unchanged(holders: list[Any]) -> Iterator[None]:
 
 
 def is_scripts_own(holder: object) -> bool:
+    """Whether the object has attributes, and its class is not torch's or another known library's."""
     return hasattr(holder, "__dict__") and not type(holder).__module__.startswith(_LIBRARIES)
 
 
 def _helpers(holder: object) -> list[Any]:
-    """The objects in which it may keep some of its state: those of the same package, but for its data."""
+    """The objects in which the holder may keep some state: those of its own package, other than its data."""
     package = type(holder).__module__.partition(".")[0]
     return [
         each

@@ -1,4 +1,4 @@
-"""Iterable data sets: whether one needs its position, and whether its `state_dict` has all of it."""
+"""Inspects iterable data sets: whether one has a position to save, and whether its `state_dict` holds all of it."""
 
 import copy
 import gc
@@ -24,9 +24,10 @@ _WHOLE_STAGES = {
 
 
 def randomness(dataset: Any, size: int, generators: list[Any]) -> Literal["endless", "counted"] | None:
-    """None unless its next `size` samples follow from the generators alone. If "counted", it may yet come to an end.
+    """Whether the stream's next `size` samples depend only on the random generators; None if they do not.
 
-    Two copies of it are read, one from its beginning and one from further on.
+    It is "endless" if it keeps no other state either, and "counted" if it does, and so may end. The test reads two
+    copies of it, one from its beginning and one from further on.
     """
     samples, fingerprints = [], []
     with rng.kept(generators):
@@ -66,12 +67,12 @@ def hugging_face(dataset: Any) -> list[Any]:
 
 
 def loses_samples(dataset: Any) -> bool:
-    """Whether its state is known to leave out samples that it has read and not yielded, as in a shuffle buffer."""
+    """Whether its state is known to omit samples that it has read and not yielded, as in a shuffle buffer."""
     return any("BufferShuffledExamplesIterable" in map(_name, _stages(each)) for each in hugging_face(dataset))
 
 
 def has_whole_state(dataset: Any) -> bool:
-    """Whether, as far as can be told, it goes on from its state just as it would have gone on."""
+    """Whether, as far as can be told, it continues exactly from its state dict."""
     stages = (stage for each in hugging_face(dataset) for stage in _stages(each))
     return all(_name(each) in _WHOLE_STAGES and not getattr(each, "batched", False) for each in stages)
 
@@ -82,6 +83,7 @@ def starts(dataset: Any) -> list[Any]:
 
 
 def set_starts(dataset: Any, states: list[Any]) -> None:
+    """Give its Hugging Face streams the states from `starts`."""
     for each, state in zip(hugging_face(dataset), states, strict=False):
         each._starting_state_dict = state
 
