@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from phalanx_launcher.agent.snapshot_timing import SnapshotTimer
+from phalanx_launcher.observe.recovery_log import Milestone
 from phalanx_train.checkpoint.epoch import EpochCheckpointer
 from phalanx_train.checkpoint.vault import Slot
 from phalanx_train.errors import StaleEpochError, StateError
@@ -53,7 +54,7 @@ class EpochContext:
     epoch: int
     ranks: range
     checkpoints: EpochCheckpointer
-    passed: Callable[[int, str], None]  # a rank has passed a milestone
+    passed: Callable[[int, Milestone], None]  # a rank has passed a milestone
     fatal: Callable[[str], None]
     crashed: Callable[[int, str], None]  # a rank counts as having crashed, though its process lives
     snapshot_timer: SnapshotTimer

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.protocol.records import START, Job, Phase
@@ -13,6 +14,9 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = 1.0  # seconds of waiting that are not worth a line
 HAS_EVENT = "phalanx_has_event"  # marks a log record that the event log must not copy
+
+Milestone = Literal["spawn", "start", "restore", "first step"]
+"""How far a worker has come: it is forked, has begun to make its State, has restored it, or has committed a step."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class RecoveryTimer:
 
     def __init__(self, job: Job, ranks: range, learnt_at: float, stopped_at: float | None) -> None:
         self.first_step: Callable[[], int] = lambda: 0
-        self.on_phase: Callable[[str], None] = lambda _: None  # "spawn", or one that every rank here has passed
+        self.on_phase: Callable[[Milestone], None] = lambda _: None  # once every rank here has passed it
         self.on_report: Callable[[Timing], None] = lambda _: None
         self._job = job
         self._ranks = ranks
@@ -56,7 +60,7 @@ class RecoveryTimer:
             self._ends["start"] = time.monotonic()
             self.report(complete=True)
 
-    def passed(self, rank: int, phase: str) -> None:
+    def passed(self, rank: int, phase: Milestone) -> None:
         """Note that a rank has finished a phase. The phase ends when all of this node's ranks have."""
         self._passed[phase].add(rank)
         if len(self._passed[phase]) == len(self._ranks):

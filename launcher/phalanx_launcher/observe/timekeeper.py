@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from phalanx_launcher.observe.recovery_log import Milestone
 from phalanx_launcher.observe.tally import (
     PERIOD,
     EffectiveTime,
@@ -78,7 +79,7 @@ class Timekeeper:
         """Begin an epoch."""
         self._stopwatch = _Stopwatch(job) if job.members[0] == self._view.me else None
 
-    def passed(self, phase: str, step: int) -> None:
+    def passed(self, phase: Milestone, step: int) -> None:
         """Note a phase of the epoch's recovery. `step` is the one that the epoch restores."""
         if stopwatch := self._stopwatch:
             if phase == "restore" or (phase == "spawn" and not stopwatch.marks):
