@@ -10,7 +10,7 @@ from phalanx_train.engine.admission import Admission
 from phalanx_train.engine.guests import Guests
 from phalanx_train.engine.job_view import JobFollower, JobView
 from phalanx_train.engine.lease import AgentLease
-from phalanx_train.engine.membership import Holder, Membership, WorkerPort
+from phalanx_train.engine.membership import EmptyHolder, Holder, Membership, WorkerPort
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.engine.runtime import Runtime
 from phalanx_train.engine.settings import Settings
@@ -78,7 +78,7 @@ class JobClient:
         self._guest = Guest.new(settings.job_id)  # used if the embedded store does not take this agent's secret
         self.link = StoreLink(settings.endpoint, self._guest, Guests)
         self._keys = Keys(settings.job_id)
-        self._holder = holder
+        self._holder = holder or EmptyHolder()
         self._examine = examine
         self._cooldown = HealthCooldown(STEADY_TTLS * settings.spec.lease_ttl)
         self._suspect = self._cordoned = ""  # as in the agent's record, which may not exist yet

@@ -141,7 +141,7 @@ class JobView:
     def has_accused_member(self) -> bool:
         """Whether some agent says that a member is dead."""
         accused = self._follower.records.accusations
-        return any(self.keys.accusation(member.incarnation) in accused for member in self.job.members)
+        return bool(accused) and any(self.keys.accusation(each.incarnation) in accused for each in self.job.members)
 
     @property
     def accusation(self) -> Seen[Accusation] | None:

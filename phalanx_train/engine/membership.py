@@ -1,4 +1,4 @@
-"""An agent's part in a job that it has joined: it follows the job's record, and answers each change."""
+"""An agent's part in a job that it has joined: it drives `protocol.lifecycle`, and runs the engine when due."""
 
 import contextlib
 import logging
@@ -13,9 +13,12 @@ from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.engine.runtime import Runtime
+from phalanx_train.errors import SupersededError
 from phalanx_train.net.address import listen_in, port_of
 from phalanx_train.net.peers import PeerServer
-from phalanx_train.protocol.records import Accusation, Checkpoint, Fault, Holding, Job
+from phalanx_train.protocol import lifecycle
+from phalanx_train.protocol.lifecycle import Action, AgentError, NodeView, Signals, WorkersView
+from phalanx_train.protocol.records import Accusation, Checkpoint, Holding, Job
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.client import GatewayStore
 from phalanx_train.store.types import Span, StoreUnavailableError
@@ -26,6 +29,9 @@ log = logging.getLogger(__name__)
 class Holder(Protocol):
     """What the protocol needs of the node's vault."""
 
+    epoch: int  # the newest that has begun
+    over: int  # the newest that is fenced
+
     def fence(self, epoch: int) -> None:
         """Refuse every request of this epoch and of earlier ones."""
 
@@ -34,6 +40,25 @@ class Holder(Protocol):
 
     def holdings(self) -> tuple[Holding, ...]:
         """The shards that the vault has."""
+
+
+class EmptyHolder:
+    """The `Holder` of a node that keeps no checkpoints, as under torch's own agent."""
+
+    def __init__(self) -> None:
+        self.epoch = self.over = 0
+
+    def fence(self, epoch: int) -> None:
+        """Note that the epoch is over."""
+        self.over = epoch
+
+    def begin(self, epoch: int, restore: Checkpoint) -> None:
+        """Note that the epoch has begun."""
+        self.epoch = epoch
+
+    def holdings(self) -> tuple[Holding, ...]:
+        """No shards."""
+        return ()
 
 
 class WorkerPort:
@@ -74,43 +99,64 @@ class Membership:
     runtime: Runtime
     peers: PeerServer
     worker_port: WorkerPort
-    holder: Holder | None
+    holder: Holder
     probe: Callable[[], Awaitable[None]]  # runs the health probes, and reports what they find
 
-    def start(self, *services: Callable[[PeerServer], None]) -> None:
-        """Begin to report, and to answer peers, who have waited until now. Each of `services` adds its routes."""
-        for serve in services:
-            serve(self.peers)
+    def start(self) -> None:
+        """Begin to report, and to answer peers, who have waited until now. Add the routes to `peers` first."""
         for work in (self.reporter.publish, self._watch_peers, self._answer_accusations, self._run_engine_when_due):
             self.runtime.tasks.spawn(work())
 
-    async def next_epoch(self) -> Job:
-        """Say that no worker runs here, and return the job once it has ranks for this node, or a verdict."""
-        view = self.view
-        if view.epoch and not view.is_over:
-            self.reporter.propose(Fault.RETRY, "its agent stopped the workers")
-        while True:
-            job = view.job
-            if job.phase.final:
-                return job
-            if (over := max(job.over, view.epoch)) > view.record.stopped:
-                await self.probe()
-                self._stopped(over)
-                continue
-            if job.phase.active and job.epoch > over:
-                if self.holder:
-                    self.holder.begin(job.epoch, job.restore)
-                if view.is_member:
-                    self.reporter.epoch = job.epoch
-                    return job
-            await self.runtime.until(lambda: view.job is not job)  # noqa: B023
+    async def next_action(self, local: Callable[[], tuple[WorkersView | None, Signals]]) -> Action:
+        """Wait until the lifecycle has an action for this node. `local` gives the state of its workers and signals."""
+        while (action := self._decide(*local())) is None:
+            await self.view.notifier.until(lambda: self._decide(*local()))
+        return action
 
-    def _stopped(self, epoch: int) -> None:
-        # The fence comes first: a shard that arrived after the report could be sealed and yet unknown.
-        if self.holder:
-            self.holder.fence(epoch)
-        self.worker_port.renew()
-        self.reporter.stopped(epoch, self.holder.holdings() if self.holder else (), self.worker_port.number)
+    async def perform(self, action: Action) -> None:
+        """Do the vault's and the store's part of an action. The workers' part is the caller's."""
+        match action:
+            case lifecycle.OpenVault(epoch, restore):
+                self.holder.begin(epoch, restore)
+            case lifecycle.StartWorkers(job):
+                self.reporter.epoch = job.epoch
+            case lifecycle.Fence(epoch):
+                self.holder.fence(epoch)
+            case lifecycle.Propose(fault, detail):
+                self.reporter.propose(fault, detail)
+            case lifecycle.ReportStopped(epoch):
+                await self.probe()
+                self.worker_port.renew()
+                self.reporter.stopped(epoch, self.holder.holdings(), self.worker_port.number)
+            case lifecycle.Exit(has_verdict=False):
+                assert self.view.error
+                raise self.view.error
+
+    async def next_epoch(self) -> Job:
+        """Return the job once it has ranks for this node, or a verdict.
+
+        This is the driver for a caller that stops its workers by itself, and has done so.
+        """
+        while True:
+            action = await self.next_action(lambda: (None, Signals()))
+            await self.perform(action)
+            if isinstance(action, lifecycle.StartWorkers | lifecycle.Exit):
+                return self.view.job
+
+    def _decide(self, workers: WorkersView | None, signals: Signals) -> Action | None:
+        view = self.view
+        kind = AgentError.SUPERSEDED if isinstance(view.error, SupersededError) else AgentError.OTHER
+        node = NodeView(
+            job=view.job,
+            record=view.record,
+            epoch=view.epoch,
+            vault_epoch=self.holder.epoch,
+            vault_over=self.holder.over,
+            workers=workers,
+            signals=signals,
+            error=kind if view.error else None,
+        )
+        return lifecycle.next_action(node)
 
     async def _watch_peers(self) -> None:
         await self.view.notifier.until(lambda: self.view.key)

@@ -13,6 +13,7 @@ from phalanx_train.engine.runtime import Runtime
 from phalanx_train.errors import SupersededError
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.lifecycle import can_propose
 from phalanx_train.protocol.records import (
     Accusation,
     AgentRecord,
@@ -142,9 +143,7 @@ class Reporter:
         self._runtime.notifier.notify()
 
     def _propose(self, cause: Cause) -> None:
-        earlier = self.record.cause
-        stands = earlier and earlier.epoch == self.epoch and cause.fault is not Fault.ABORT
-        if not (stands or (earlier and earlier.fault is Fault.ABORT)):
+        if can_propose(self.record.cause, cause.fault, cause.epoch):
             self._update(cause=cause)
 
     def _broken_links(self, links: tuple[BrokenLink, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Agents without workers or shards: the production `Membership`, and what the launcher would tell it."""
+"""Agents without workers or shards: the production `JobClient`, and what the launcher would tell it."""
 
 import re
 import urllib.request
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from phalanx_train.checkpoint.fetch import replicated_ranks
 from phalanx_train.engine.client import JobClient
+from phalanx_train.engine.membership import EmptyHolder
 from phalanx_train.engine.settings import Settings
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.records import Checkpoint, Holding, Phase, Spec
@@ -51,10 +52,11 @@ class Cast:
         )
 
 
-class Extra:
+class Extra(EmptyHolder):
     """It stops and starts at once, and says that it holds the shards that a real vault would."""
 
     def __init__(self, cast, index):
+        super().__init__()
         self.client = JobClient(cast.settings(index), self)
         self.membership = None
         self._placed = None
@@ -87,12 +89,6 @@ class Extra:
         )
         assert await membership.store.transact(txn)
         return checkpoint
-
-    def fence(self, epoch):
-        pass
-
-    def begin(self, epoch, restore):
-        pass
 
     def holdings(self):
         if (job := self._placed) is None:

@@ -1,6 +1,6 @@
 """An agent without its event loop: each method is one thing that it can do next, and says whether it did.
 
-What it decides, sends, mirrors and holds is production code. Only the order of things is written here again.
+What it decides, sends, mirrors and holds is production code, and so is the order of its lifecycle.
 """
 
 import contextlib
@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from phalanx_train.engine.detector import neighbours, watched
 from phalanx_train.protocol import agent as actions
+from phalanx_train.protocol import lifecycle
 from phalanx_train.protocol.decide import decide
 from phalanx_train.protocol.keys import CLAIMS, Keys
+from phalanx_train.protocol.lifecycle import AgentError, NodeView, Signals, WorkersView
 from phalanx_train.protocol.records import (
     Accusation,
     AgentRecord,
@@ -20,22 +22,24 @@ from phalanx_train.protocol.records import (
     Failure,
     Fault,
     Job,
-    Phase,
     Stall,
     decode,
 )
 from phalanx_train.protocol.view import Deserted, RecordCache, Seen
 from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableError
 from tests.simulation.line import Watch
+from tests.simulation.referee import require
 from tests.simulation.shards import Shards
 
 NO_ANSWER = contextlib.suppress(StoreUnavailableError, LeaseLostError)
+_MOST_ACTIONS = 20  # in a row, while nothing else happens
 
 
 class SimulatedAgent:
     def __init__(self, world, job_id, peer):
         self.world, self.keys, self.peer = world, Keys(job_id), peer
         self.up, self.record, self.epoch = True, None, 0
+        self.has_reported, self._fenced, self._stopping = False, 0, False
         self.record_cache, self.shards = RecordCache(self.keys), Shards(self)
         self.needed, self._broken = set(), set()  # the peers to which a request has failed, and a probe
         self._published, self._revision, self._deserted = None, 0, ()
@@ -65,8 +69,7 @@ class SimulatedAgent:
         self.record = replace(self.record, **changes)
 
     def propose(self, fault):
-        earlier = self.record.cause
-        if earlier and (earlier.fault is Fault.ABORT or (earlier.epoch == self.epoch and fault is not Fault.ABORT)):
+        if not lifecycle.can_propose(self.record.cause, fault, self.epoch):
             return False
         failure = Failure(0, 1, self.world.now) if fault is Fault.CRASH else None
         self.update(cause=Cause(fault, self.epoch, self.peer.node, "simulated", failure))
@@ -158,31 +161,57 @@ class SimulatedAgent:
     def hear(self, what, how):
         return self.connected and self._watches[what].deliver(how)
 
-    def react(self):
-        """Stop the workers of an epoch that is over, and start those of the next."""
-        job, before = self.job, (self.record, self.shards.vault.epoch)
-        replaced = job.phase is Phase.RUN and self.peer not in job.members
-        awaits_replacement = job.phase is Phase.WAITING and job.spec.replenished
-        if job.run != self.record.run or job.phase.final or (self.record.leaving and (replaced or awaits_replacement)):
-            self.end()
-            if self.peer.node not in self.world.cut:
-                self._revoke()
-            return True
-        cause = self.record.cause
-        if self.shards.job and max(job.over, self.shards.vault.over, cause.epoch if cause else 0) < self.epoch:
-            return False
-        self.shards.job = None
-        if job.over < self.epoch:
-            self.propose(Fault.RETRY)
-        if (over := max(job.over, self.epoch)) > self.record.stopped:
-            self.shards.vault.fence(over)
-            self.update(stopped=over, holdings=self.shards.vault.holdings())
-        if job.phase.active and job.epoch > over:
-            self.shards.vault.begin(job.epoch, job.restore)
-            if self.peer in job.members:
+    def react(self, how_many="all"):
+        """Perform the lifecycle's actions until it waits; or only `one`, so that anything can come in between."""
+        performed = 0
+        while self.up and not (performed and how_many == "one") and (action := lifecycle.next_action(self._node())):
+            self._perform(action)
+            self.world.referee.check_agent(self)
+            performed += 1
+            require("AgentsComeToRest", performed < _MOST_ACTIONS)
+        return bool(performed)
+
+    def _node(self):
+        record, vault, error = self.record, self.shards.vault, None
+        if self.job.run != record.run:
+            error = AgentError.SUPERSEDED
+        elif record.leaving and lifecycle.is_replaced(self.job, self.peer):
+            error = AgentError.OTHER
+        workers = WorkersView(stateful=True, fenced=self._fenced >= self.epoch)
+        return NodeView(
+            job=self.job,
+            record=record,
+            epoch=self.epoch,
+            vault_epoch=vault.epoch,
+            vault_over=vault.over,
+            workers=workers if self.shards.job else None,
+            signals=Signals(leaving=bool(record.leaving), stopping=self._stopping),
+            error=error,
+        )
+
+    def _perform(self, action):
+        match action:
+            case lifecycle.OpenVault(epoch, restore):
+                self.shards.vault.begin(epoch, restore)
+            case lifecycle.StartWorkers(job):
                 self.epoch = job.epoch
                 self.shards.enter(job)
-        return before != (self.record, self.shards.vault.epoch)
+            case lifecycle.Fence(epoch):
+                self.shards.vault.fence(epoch)
+                self._fenced = epoch
+            case lifecycle.StopWorkers():
+                self.shards.job = None
+            case lifecycle.Propose(fault):
+                self.propose(fault)
+            case lifecycle.BeginExit():
+                self._stopping = True
+            case lifecycle.ReportStopped(epoch):
+                self.update(stopped=epoch, holdings=self.shards.vault.holdings())
+                self.has_reported = True
+            case lifecycle.Exit():
+                self.end()
+                if self.peer.node not in self.world.cut:
+                    self._revoke()
 
     def publish(self, fate):
         if not self.connected or not self.lease or self._published == (self.record, self.lease):

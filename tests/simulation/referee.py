@@ -50,6 +50,13 @@ class Referee:
         for copies in self._kept.values():
             require("SealsAreKept", all(self._has(*copy) for copy in copies))
 
+    def check_agent(self, agent):
+        """The specs stop and start a node in one step each. An agent takes several, and must keep their order."""
+        vault, stopped, running = agent.shards.vault, agent.record.stopped, agent.shards.job
+        require("StoppedMeansFenced", not agent.has_reported or vault.over >= stopped)
+        require("StoppedMeansDead", not running or running.epoch > stopped)
+        require("WorkersHaveTheirVault", not running or vault.epoch == running.epoch)
+
     def is_intact(self, view):
         """Whether the agents that are up hold a whole sealed checkpoint between them, or none is sealed."""
         vaults = [agent.shards.vault for agent in self._world.staff(view)]

@@ -11,7 +11,7 @@ _DRAWS = 6000
 _STOP_RATE = 0.001  # for each event
 
 # Each {} is filled at random. The weights are of duties, which always go on, and of faults, which a seed picks from.
-_POD_HOOKS = {
+_DUTIES = {
     "{job} {node} hear job {how}": 60,
     "{job} {node} hear claims {how}": 6,
     "{job} {node} react": 40,
@@ -78,6 +78,7 @@ def explore(seed):
     try:
         with World() as world:
             events = _with_cuts(_draw(random.Random(seed)), random.Random(f"cuts {seed}"))
+            events = _with_single_actions(events, random.Random(f"actions {seed}"))
             for event in _with_stops(events, random.Random(f"stops {seed}")):
                 played.append(event)
                 if not world.play(event):
@@ -136,6 +137,13 @@ def _with_cuts(events, dice):
                 yield f"sever {words[0]}" + dice.choice(["", f" {dice.choice(nodes)}"])
 
 
+def _with_single_actions(events, dice):
+    """In a third of the seeds, agents often take only one action of their lifecycle before something else happens."""
+    slow = dice.random() < 1 / 3
+    for event in events:
+        yield f"{event} one" if slow and event.endswith(" react") and dice.random() < 0.5 else event
+
+
 def _with_stops(events, dice):
     """In a fifth of the seeds, the jobs have a cold tier and are told to stop now and then."""
     stops = dice.random() < 0.2
@@ -157,7 +165,7 @@ def _draw(dice):
         yield f"job {job} {least} {most} {replicas} {sharing}" + dice.choice(["", "", " replenished"])
     yield from (f"launch {job} {node}" for job in jobs for node in nodes if dice.random() < 0.8)
 
-    weights = _POD_HOOKS | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.4}
+    weights = _DUTIES | {fault: weight for fault, weight in _FAULTS.items() if dice.random() < 0.4}
     unlucky = dice.choice([0, 0.5, 2])
     for template in dice.choices(list(weights), list(weights.values()), k=_DRAWS):
         yield template.format(

@@ -6,10 +6,11 @@ import sys
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.planner import replan
-from phalanx_train.protocol import agent, decide, decision, moves, reform, sealing, stops, succession
+from phalanx_train.protocol import agent, decide, decision, lifecycle, moves, reform, sealing, stops, succession
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Cause, Fault, Standing
 from phalanx_train.protocol.view import View
@@ -32,6 +33,29 @@ def reversed_ranks(repair):
 def hang_at_the_first_stall(view):
     stalled = (node for node, agent in view.live.items() if agent.stall and agent.stall.epoch == view.job.epoch)
     return next((Cause(Fault.HANG, view.job.epoch, node, "planted") for node in stalled), None)
+
+
+def reports_before_the_fence(node, real=lifecycle.next_action):
+    action = real(node)
+    if isinstance(action, lifecycle.Fence) and not node.workers:
+        return lifecycle.ReportStopped(action.epoch)
+    return action
+
+
+def reports_before_the_stop(node, real=lifecycle.next_action):
+    action = real(node)
+    if isinstance(action, lifecycle.StopWorkers) and action.fenced and node.record.stopped < node.epoch:
+        return lifecycle.ReportStopped(node.epoch)
+    return action
+
+
+def starts_before_the_vault_opens(node, real=lifecycle.next_action):
+    return real(structs.replace(node, vault_epoch=node.job.epoch))
+
+
+def never_reports(node, real=lifecycle.next_action):
+    action = real(node)
+    return None if isinstance(action, lifecycle.ReportStopped) else action
 
 
 def own_ranks(job, holder):
@@ -79,6 +103,10 @@ def test_a_seed_gives_the_same_history_in_every_process():
         pytest.param(moves, "_escape", lambda _: None, "Vacates", marks=pytest.mark.campaign),
         pytest.param(moves, "_growth", lambda _: None, "Grows", marks=pytest.mark.campaign),
         (decide, "hang", hang_at_the_first_stall, "EpochsEndForCause"),
+        (lifecycle, "next_action", reports_before_the_fence, "StoppedMeansFenced"),
+        (lifecycle, "next_action", reports_before_the_stop, "StoppedMeansDead"),
+        (lifecycle, "next_action", starts_before_the_vault_opens, "WorkersHaveTheirVault"),
+        (lifecycle, "next_action", never_reports, "Recovers"),
         (stops, "_is_due", lambda _: True, "StopsLoseNoStep"),
         pytest.param(shards, "inherited_ranks", own_ranks, "ShardsCanBeHad", marks=pytest.mark.campaign),
         pytest.param(sealing, "has_settled", lambda *_: True, "MovesLoseNoStep", marks=pytest.mark.campaign),

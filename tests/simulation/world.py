@@ -14,7 +14,7 @@ from tests.simulation.agent import NO_ANSWER, SimulatedAgent
 from tests.simulation.line import Line
 from tests.simulation.referee import EVERYTHING, UNFIT, Referee, require, standing_of
 
-POD_HOOKS = (
+DUTIES = (
     "hear job all",
     "hear claims all",
     "react",
@@ -113,7 +113,7 @@ class World:
             lull = wanting != "Recovers"
             self.tick(_LULL if lull else 0.5 if turn < 2 * self.TTL else 2)
             for job_id, node in list(self.agents):
-                for duty in POD_HOOKS:
+                for duty in DUTIES:
                     self.play(f"{job_id} {node} {duty}")
                 # No step is sealed across a cut, so a leaver runs out of its shutdown timeout.
                 if self.severed and turn >= _SHUTDOWN_ROUND and self.agents[job_id, node].record.leaving:

@@ -17,6 +17,8 @@ _SIGNAL_TIME = 1.0  # seconds for a signal to reach halted workers, before they 
 
 
 class Handover:
+    """Works the control page's gate, at which workers wait in `commit()`, for one epoch."""
+
     def __init__(
         self,
         view: JobView,
@@ -34,6 +36,7 @@ class Handover:
         self._shutdown = shutdown
 
     async def run(self, has_state: Callable[[], bool]) -> None:
+        """Wait for a planned move or a stop, and halt the workers for it."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self._watch_for_stop())
             group.create_task(self._move(has_state))
@@ -46,13 +49,9 @@ class Handover:
         )
         return page.over < self._epoch
 
-    def call_off(self) -> None:
-        """The workers are about to get a signal, and their handlers must be able to run."""
-        view = self._view
+    def release_workers(self) -> None:
+        """Let halted workers go on, since they are about to get a signal and their handlers must be able to run."""
         self._page.sigterm = PASS
-        if view.job.stop or self._shutdown.stopping:
-            self._shutdown.stop_now()
-            self._reporter.hand_over(view.me.node, "its workers are stopping")
         asyncio.get_running_loop().call_later(_SIGNAL_TIME, self._open)  # a relaunch would repeat any step they began
 
     async def _watch_for_stop(self) -> None:

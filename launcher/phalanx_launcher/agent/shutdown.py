@@ -1,4 +1,4 @@
-"""What a signal means for this agent: the job stops, or goes on without it. It also keeps a stop to its time."""
+"""What a signal means for this agent: the job stops, or goes on without it. It also holds the timeouts of both."""
 
 import logging
 import signal
@@ -8,12 +8,12 @@ from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.engine.runtime import Runtime
 from phalanx_train.errors import InfrastructureError, PhalanxError
-from phalanx_train.protocol.records import Phase
+from phalanx_train.protocol.lifecycle import Signals, is_replaced
 from phalanx_train.protocol.view import NOTICE_WINDOW
 
 log = logging.getLogger(__name__)
 
-_FOR_THE_STEP = 0.75  # of the shutdown timeout. The rest is for heirs to fetch this node's shards, or workers to exit
+_STEP_SHARE = 0.75  # of the shutdown timeout. The rest is for its replacement to fetch the shards, or workers to exit
 _REPEAT_WINDOW = 0.1  # seconds. `timeout` and the like signal a process, and then its group
 
 
@@ -22,9 +22,11 @@ class HandedOverError(InfrastructureError):
 
 
 class ShutdownHandler:
+    """Tells the job of the agent's signals, and waits for a handover or a last step up to `--shutdown-timeout`."""
+
     def __init__(self, runtime: Runtime, shutdown_timeout: float) -> None:
         self.signals: list[signal.Signals] = []
-        self.leaving = False  # it is for the engine to say whether the job can do without this node
+        self._leaving = False  # it is for the engine to say whether the job can do without this node
         self.stopping = False  # no step is waited for any more: the workers are to end now, and then this agent
         self._answered = self._overdue = False
         self._signalled_at = 0.0
@@ -36,47 +38,57 @@ class ShutdownHandler:
         self._timeout = max(shutdown_timeout, 2 * NOTICE_WINDOW)
 
     @property
-    def undecided(self) -> bool:
-        """The signal may yet prove to be the whole job's, whose workers must then get it unfenced."""
-        return bool(self.signals) and not (self._answered or self.stopping)
+    def state(self) -> Signals:
+        """What the lifecycle needs to know of the signals."""
+        return Signals(
+            first=self.signals[0] if self.signals else None,
+            leaving=self._leaving,
+            undecided=bool(self.signals) and not (self._answered or self.stopping),
+            stopping=self.stopping,
+        )
 
     @property
     def is_repeated(self) -> bool:
+        """Whether a second signal has come."""
         return len(self.signals) > 1
 
     @property
     def in_a_hurry(self) -> bool:
+        """Whether nothing more is waited for, after a second signal or the shutdown timeout."""
         return self.is_repeated or self._overdue
 
     def follow(self, view: JobView, reporter: Reporter, serves_store: bool) -> None:
-        """The agent has joined its job."""
+        """Note that the agent has joined its job. Until then, a signal just ends it."""
         self._view, self._reporter, self._serves_store = view, reporter, serves_store
         self._notifier.notify()
 
     def on_signal(self, number: signal.Signals) -> None:
+        """Take a signal. One that repeats the first within a moment counts as the same."""
         if not self.signals:
             self._signalled_at = time.monotonic()
             # The embedded store would go with its host.
-            self.leaving = number is signal.SIGTERM and self._is_running_member() and not self._serves_store
+            self._leaving = number is signal.SIGTERM and self._is_running_member() and not self._serves_store
         elif self.signals == [number] and time.monotonic() < self._signalled_at + _REPEAT_WINDOW:
             return
         self.signals.append(number)
         self._notifier.notify()
 
     def stop_now(self) -> None:
+        """Wait for no further step: have the workers end now, and then this agent."""
         self.stopping = True
         self._notifier.notify()
 
     async def run(self) -> None:
+        """Wait for a signal or for the job to stop, and then see the handover or the stop through."""
         await self._notifier.until(lambda: self.signals or self._job_stops())
         began = time.monotonic()
         view, reporter = self._view, self._reporter
         if not (view and reporter):
             self.stop_now()
             raise PhalanxError(f"stopped by {self.signals[0].name}")
-        if self.leaving:
+        if self._leaving:
             await self._leave(view, reporter, began)
-        if self._job_stops() or not self.leaving:
+        if self._job_stops() or not self._leaving:
             await self._stop(view, reporter, began)
 
     async def _stop(self, view: JobView, reporter: Reporter, began: float) -> None:
@@ -107,17 +119,17 @@ class ShutdownHandler:
         def is_over() -> bool:
             return self.stopping or self.in_a_hurry or view.job.phase.final
 
-        timeout = min(view.job.spec.lease_ttl, _FOR_THE_STEP * self._timeout)
+        timeout = min(view.job.spec.lease_ttl, _STEP_SHARE * self._timeout)
         if not await notifier.until(lambda: self._job_stops() or is_over(), timeout):
             log.warning("the store does not answer, so the current step cannot be saved")
             return
         self._answered = True
         notifier.notify()
-        if not await notifier.until(is_over, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
+        if not await notifier.until(is_over, began + _STEP_SHARE * self._timeout - time.monotonic()):
             log.warning(
                 "no step was sealed within %g s, so the job stops at its last snapshot; a longer --shutdown-timeout "
                 "would wait for one",
-                _FOR_THE_STEP * self._timeout,
+                _STEP_SHARE * self._timeout,
             )
             self._runtime.tasks.spawn(self._hurry_at(began + self._timeout))
 
@@ -130,31 +142,28 @@ class ShutdownHandler:
     async def _leave(self, view: JobView, reporter: Reporter, began: float) -> None:
         name, notifier = self.signals[0].name, self._notifier
 
-        def is_replaced() -> bool:
-            job = view.job
-            # An heir that is yet to be started comes only once this agent has gone.
-            return (job.phase is Phase.RUN and not self._is_running_member()) or (
-                job.phase is Phase.WAITING and job.spec.replenished
-            )
-
         def may_go() -> bool:
-            return view.job.phase.final or self._job_stops() or is_replaced() or self.in_a_hurry
+            return view.job.phase.final or self._job_stops() or is_replaced(view.job, view.me) or self.in_a_hurry
 
         def is_answered() -> bool:
             return may_go() or bool(view.job.move) or view.is_over
 
         reporter.leaving(name)
-        timeout = min(NOTICE_WINDOW + view.job.spec.lease_ttl, _FOR_THE_STEP * self._timeout)
+        timeout = min(NOTICE_WINDOW + view.job.spec.lease_ttl, _STEP_SHARE * self._timeout)
         if not await notifier.until(is_answered, timeout) and view.outage:
             raise HandedOverError(f"leaving after {name}: the store does not answer, so there is no handover")
         self._answered = True
         notifier.notify()
-        if not await notifier.until(may_go, began + _FOR_THE_STEP * self._timeout - time.monotonic()):
+        if not await notifier.until(may_go, began + _STEP_SHARE * self._timeout - time.monotonic()):
             if not view.is_over:
                 reporter.hand_over(view.me.node, f"the node is leaving ({name}), and cannot wait for a step")
-            await notifier.until(may_go, (1 - _FOR_THE_STEP) * self._timeout)
+            await notifier.until(may_go, (1 - _STEP_SHARE) * self._timeout)
         if not (view.job.phase.final or self._job_stops()):
-            outcome = "the job goes on without this node" if is_replaced() else "the handover was not finished"
+            outcome = (
+                "the job goes on without this node"
+                if is_replaced(view.job, view.me)
+                else "the handover was not finished"
+            )
             self._runtime.fail(HandedOverError(f"leaving after {name}: {outcome}"))
 
     def _job_stops(self) -> bool:
