@@ -9,6 +9,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
+from tenacity import AsyncRetrying, RetryError, retry_if_result, stop_before_delay, wait_fixed
+
 from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.settings import SMALL_JOB, Settings
 from phalanx_train.errors import InfrastructureError, UnfitError, UsageError
@@ -68,21 +70,30 @@ class Admission:
         self._record_cache = RecordCache(self._keys)
         self._mirror = Mirror(store, self._keys.everything, lambda cs: self._record_cache.apply(cs, time.monotonic()))
         self._started = time.monotonic()
+        self._obstacle = "the agents that it lists neither answer nor expire"
 
     async def join(self) -> Registration:
-        deadline = self._started + self._settings.read_timeout + 3 * self._settings.spec.lease_ttl
-        obstacle = "the agents that it lists neither answer nor expire"
-        while time.monotonic() < deadline:
-            try:
-                if self._settings.spec.max_nodes > SMALL_JOB and (job := await self._attempt_by_engine()):
-                    return job
-                await self._mirror.refresh()
-                if job := await self._attempt():
-                    return job
-            except (StoreUnavailableError, LeaseLostError) as error:
-                obstacle = str(error)
-            await asyncio.sleep(RETRY_INTERVAL)
-        raise InfrastructureError(f"could not join {self._keys.title}: {obstacle}")
+        """Register with the job, trying until the records of killed agents must have expired."""
+        retrying = AsyncRetrying(
+            retry=retry_if_result(lambda registration: registration is None),
+            wait=wait_fixed(RETRY_INTERVAL),
+            stop=stop_before_delay(self._settings.read_timeout + 3 * self._settings.spec.lease_ttl),
+        )
+        try:
+            registration: Registration = await retrying(self._attempt)
+        except RetryError:
+            raise InfrastructureError(f"could not join {self._keys.title}: {self._obstacle}") from None
+        return registration
+
+    async def _attempt(self) -> Registration | None:
+        try:
+            if self._settings.spec.max_nodes > SMALL_JOB and (registration := await self._attempt_by_engine()):
+                return registration
+            await self._mirror.refresh()
+            return await self._attempt_by_all_records()
+        except (StoreUnavailableError, LeaseLostError) as error:
+            self._obstacle = str(error)
+            return None
 
     async def _attempt_by_engine(self) -> Registration | None:
         """The usual case, without reading every agent's record: an engine answers, and this node's name is free."""
@@ -104,34 +115,34 @@ class Admission:
         entries = (await self._store.read(Span(key))).entries
         return decode(key, entries[0].value, kind) if entries else None
 
-    async def _attempt(self) -> Registration | None:
+    async def _attempt_by_all_records(self) -> Registration | None:
         seen = self._record_cache.job
         if not self._record_cache.agents:
             return await self._found(seen)
         if seen is None:
             return None
         job, record = seen.record, self._introduce(seen.record)
-        namesake = self._record_cache.agents.get(self._keys.agent(record.peer.node))
-        if namesake and namesake.record.peer == record.peer:  # an earlier attempt's answer was lost
-            return await self._register(job, record, namesake.revision)
-        if namesake and (lives := await self._lives(job, namesake)) is not False:
+        same_name = self._record_cache.agents.get(self._keys.agent(record.peer.node))
+        if same_name and same_name.record.peer == record.peer:  # an earlier attempt's answer was lost
+            return await self._register(job, record, same_name.revision)
+        if same_name and (lives := await self._lives(job, same_name)) is not False:
             if lives:
                 raise UsageError(f"{self._keys.title} already has a live agent named {record.peer.node}")
             return None
         others = (other for other in self._record_cache.agents.values() if other.record.run == job.run)
-        by_promise = sorted(others, key=lambda other: -other.revision)
-        answers = await asyncio.gather(*(self._lives(job, other) for other in islice(by_promise, _PROBES)))
-        if not any(answers) and not any(self._outlived_a_lease(job, other) for other in by_promise):
+        newest_first = sorted(others, key=lambda other: -other.revision)
+        answers = await asyncio.gather(*(self._lives(job, other) for other in islice(newest_first, _PROBES)))
+        if not any(answers) and not any(self._outlived_a_lease(job, other) for other in newest_first):
             return None
         if difference := self._disagreement(job):
             raise UnfitError(f"cannot join {self._keys.title}: {difference}")
-        holders = commands.holders(job, (other.record for other in by_promise), record.position)
-        holding = [other for other in by_promise if other.record in holders] if self._may_replace(job) else []
+        holders = commands.holders(job, (other.record for other in newest_first), record.position)
+        holding = [other for other in newest_first if other.record in holders] if self._may_replace(job) else []
         alive = await asyncio.gather(*(self._lives(job, other) for other in holding))
         if None in alive:
             return None
         self._check_command(job, not any(alive))
-        return await self._register(job, record, namesake.revision if namesake else 0)
+        return await self._register(job, record, same_name.revision if same_name else 0)
 
     def _disagreement(self, job: Job) -> str | None:
         if self._secret is None or fingerprint(self._secret, job.key) == job.fingerprint:

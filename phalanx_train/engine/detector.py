@@ -38,6 +38,8 @@ def watched(job: Job, me: Peer, in_doubt: Collection[Peer]) -> list[Peer]:
 
 
 class Detector:
+    """Holds a connection to a few peers. It accuses one whose port refuses, and reports links that stay broken."""
+
     def __init__(
         self,
         me: Peer,
@@ -58,6 +60,7 @@ class Detector:
         self._reported: tuple[BrokenLink, ...] = ()
 
     def follow(self, job: Job, key: str) -> None:
+        """Watch the peers that this record of the job calls for."""
         self._job, self._key = job, key
         ring = (job.phase.final, job.members, job.keepers, job.silent, job.sources, job.barred)
         if ring != self._ring:  # an amendment leaves these the same objects, so this takes no walk of the gang

@@ -25,6 +25,8 @@ _WATCH_LAG = 1.0  # seconds for which an engine waits to see its own write
 
 
 class Engine:
+    """Watches all of the job's records, and sends each transaction that `decide` returns."""
+
     def __init__(self, store: Store, view: JobView, lease: AgentLease) -> None:
         keys = view.keys
         self._store = store
@@ -38,6 +40,7 @@ class Engine:
         self._unreadable: set[str] = set()  # other jobs, of which we have warned
 
     async def run(self) -> None:
+        """Decide until cancelled."""
         loops = [mirror.run() for mirror in self._mirrors] + [self._decide(), self._find_deserted()]
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
@@ -59,7 +62,7 @@ class Engine:
         await self._notifier.until(lambda: all(mirror.revision for mirror in self._mirrors))
         due_since: tuple[int, float] | None = None  # the job's revision, and when it first needed a decision
         while True:
-            known = (self._changes, self._lease.reachable_since, self._deserted)
+            known = self._inputs()
             began = time.thread_time()
             view = self._view()
             decision = decide(view) if view else None
@@ -77,10 +80,14 @@ class Engine:
             if (rest := min(rest, pause)) > 0:
                 await asyncio.sleep(rest)
                 pause -= rest
-            await self._notifier.until(
-                lambda: known != (self._changes, self._lease.reachable_since, self._deserted),  # noqa: B023
-                pause,
-            )
+            await self._until_changed(known, pause)
+
+    def _inputs(self) -> object:
+        """A value that changes whenever a view would, but for the time."""
+        return self._changes, self._lease.reachable_since, self._deserted
+
+    async def _until_changed(self, known: object, timeout: float) -> None:
+        await self._notifier.until(lambda: self._inputs() != known, timeout)
 
     async def _send(self, decision: Decision, view: View) -> None:
         with contextlib.suppress(StoreUnavailableError):

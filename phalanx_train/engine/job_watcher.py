@@ -13,7 +13,7 @@ from phalanx_train.util.aio import Notifier, Tasks
 
 
 class JobWatcher:
-    """Keeps `ledger` current. Its job is always a record that the store has held, with that record's revision."""
+    """Keeps a `RecordCache` current. Its job is always a record that the store has held, with that revision."""
 
     def __init__(
         self, store: Store, record_cache: RecordCache, audit_every: float, on_change: Callable[[], None]
@@ -30,6 +30,7 @@ class JobWatcher:
         self._missed = 0  # the revision of the latest amendment that could not be applied
 
     def start(self, tasks: Tasks) -> None:
+        """Begin to watch, until `tasks` are closed."""
         tasks.spawn(self._mirror.run())
         tasks.spawn(self._catch_up())
 
@@ -61,7 +62,7 @@ class JobWatcher:
                 await asyncio.sleep(RETRY_INTERVAL)
 
     async def _audit(self) -> bool:
-        """Whether the copy is current. A writer that makes no amendment, as an earlier release, wakes no watch."""
+        """Whether the copy is current. It is not if the watch has stalled, or if a writer made no amendment."""
         if await self._is_current():
             return True
         await self._mirror.refresh()  # more likely, the amendment is on its way

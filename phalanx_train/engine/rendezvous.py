@@ -42,7 +42,7 @@ class Epoch(RendezvousInfo):
 
     @property
     def store(self) -> Store:
-        """Dialled on first use, since a dial cannot be interrupted if the first member has just died."""
+        """The workers' store. It is dialled on first use, since a dial to a dead member cannot be interrupted."""
         if self._connected is None:
             timeout = timedelta(seconds=self.job.spec.join_timeout)
             self._connected = TCPStore(self.master.master_addr, self.master.master_port, timeout=timeout)
@@ -50,17 +50,21 @@ class Epoch(RendezvousInfo):
 
     @property
     def rank(self) -> int:
+        """The node's place among the members."""
         return self._rank
 
     @property
     def world_size(self) -> int:
+        """The number of members, which are nodes and not workers."""
         return len(self.job.members)
 
     @property
     def bootstrap_store_info(self) -> RendezvousStoreInfo:
+        """The address of the workers' store."""
         return self.master
 
     def close(self) -> None:
+        """Stop serving the workers' store, or disconnect from it."""
         self._connected = None  # a TCPStore stops with its last reference
 
 
@@ -151,7 +155,7 @@ class RRPRendezvousHandler(RendezvousHandler):
 
 
 def create_handler(params: RendezvousParameters) -> RendezvousHandler:
-    """The creator to register with torch's `rendezvous_handler_registry` under the name `rrp`."""
+    """Make the handler. This is registered with torch's `rendezvous_handler_registry` under the name `rrp`."""
     for_spec, for_settings, _ = parse_conf(params.config)
     spec = Spec(__version__, params.min_nodes, params.max_nodes, replicas=1, **for_spec)
     endpoint = Endpoint.parse(params.endpoint or "localhost", params.config)

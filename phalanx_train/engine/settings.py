@@ -26,6 +26,8 @@ def _private_name() -> str:
 
 @dataclass(frozen=True)
 class Settings:
+    """An agent's name, addresses and timeouts, and the `Spec` that it expects of its job."""
+
     endpoint: Endpoint
     job_id: str
     spec: Spec
@@ -51,7 +53,7 @@ class Settings:
 
     @property
     def request_timeout(self) -> float:
-        """Short enough to try a second etcd member before the lease runs out."""
+        """Seconds for one request: short enough to try a second etcd member before the lease runs out."""
         return min(max(self.spec.lease_ttl / 3, 1.0), 5.0)
 
 
@@ -82,13 +84,13 @@ def unquote_conf(text: str) -> str:
 
 
 def split_conf(text: str) -> dict[str, str]:
-    """As torch splits `--rdzv-conf`, but with no error that could repeat part of a password."""
+    """Split `--rdzv-conf` as torch does, but with no error that could repeat part of a password."""
     pairs = (pair.partition("=") for pair in unquote_conf(text).split(","))
     return {key.strip(): value.strip() for key, _, value in pairs if key.strip()}
 
 
 def check_timeout(timeout: object) -> None:
-    """torchrun's own key, which stands for one or both of ours."""
+    """Check torchrun's own key `timeout`, which stands for one or both of ours."""
     try:
         duration(str(timeout))
     except ValueError:

@@ -28,7 +28,10 @@ def new_run(previous: Job | None, spec: Spec, key: str, founder: str, fingerprin
 
 
 def verdict_stands(previous: Job, spec: Spec) -> bool:
-    """In a JobSet the verdict outlives the pods, unless it is one that another try may mend (rule 10)."""
+    """Whether a new agent takes the last run's verdict, and starts no new run (rule 10).
+
+    In a JobSet the verdict outlives the pods, unless it is one that another try may mend.
+    """
     same_launch = bool(spec.launch) and previous.spec.launch == spec.launch
     return same_launch and previous.phase.final and previous.exit_code is not ExitCode.INFRASTRUCTURE
 
@@ -81,12 +84,13 @@ def report(keys: Keys, agent: AgentRecord, revision: int, lease: int) -> Txn:
 
 
 def accuse(keys: Keys, accused: Peer, accusation: Accusation) -> Txn:
-    """Rule 9. The first accusation is the one that counts, so that a second does not restart its clock."""
+    """Say that a peer is dead (rule 9). Only the first accusation counts, so a second does not restart its clock."""
     key = keys.accusation(accused.incarnation)
     return Txn((absent(Span(key)),), (Put(key, encode(accusation)),))
 
 
 def answer(keys: Keys, accused: Peer) -> Txn:
+    """Delete the accusation against an agent, which shows that it is alive (rule 9)."""
     return Txn((), (Delete(Span(keys.accusation(accused.incarnation))),))
 
 

@@ -33,6 +33,8 @@ class Stretch(Struct, frozen=True, omit_defaults=True):
 
 
 class Amendment(Record, frozen=True, kw_only=True):
+    """The difference between one record of the job and the next."""
+
     base: int = 0  # the revision of the record that it changes. With 0 it only says that there is a new one
     digest: str = ""  # of the record that results
     fields: dict[str, Raw] = msgspec.field(default_factory=dict)  # those that have changed, but for the next two
@@ -50,11 +52,12 @@ class Ring:
         self._ranks = [range(firsts[index], firsts[index + 1]) for index in order]
 
     def arrange(self, sources: Iterable[Source]) -> tuple[Source, ...]:
-        """In the order that folds best."""
+        """Sort sources into the order that folds best."""
         places = _places(self._peers)
         return tuple(sorted(sources, key=lambda source: places.get(source.peer, len(places))))
 
     def fold(self, sources: Iterable[Source]) -> Iterator[Stretch | Source]:
+        """Shorten each source that follows the ring's pattern to a `Stretch`."""
         places, size = _places(self._peers), len(self._peers)
         owners = {rank: place for place, ranks in enumerate(self._ranks) for rank in ranks}
         for source in sources:
@@ -66,6 +69,7 @@ class Ring:
             yield source
 
     def unfold(self, stretch: Stretch) -> list[Source]:
+        """The sources that a stretch stands for."""
         return [self._source(place, stretch.offsets) for place in range(stretch.first, stretch.first + stretch.count)]
 
     def _source(self, place: int, offsets: tuple[int, ...]) -> Source:
@@ -84,6 +88,7 @@ def publish(keys: Keys, base: Seen[Job] | None, job: Job) -> tuple[Put, Put]:
 
 
 def diff(base: Seen[Job], job: Job) -> Amendment:
+    """The amendment that makes `job` of `base`."""
     old = base.record
     changed = {name: getattr(job, name) for name in _TYPES if getattr(job, name) != getattr(old, name)}
     return Amendment(

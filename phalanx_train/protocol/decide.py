@@ -21,6 +21,7 @@ _FATAL = {Fault.ABORT: ExitCode.FAILURE, Fault.CUT_OFF: ExitCode.INFRASTRUCTURE}
 
 
 def decide(view: View) -> Decision | None:
+    """The engine's next transaction; None if the job needs nothing now."""
     if view.job.phase.final:
         return None
     advance = supervise if view.job.phase.active else reform
@@ -35,7 +36,7 @@ def _abort(view: View) -> Decision | None:
 
 
 def supervise(view: View) -> Decision | None:
-    """Detect, in Restore as in Run (rule 3); note that the epoch runs, or has finished; or plan its end."""
+    """While an epoch is active: detect a fault (rule 3), note that it runs or has finished, or plan its end."""
     job = view.job
     reports = [view.report(member) for member in job.members]
     if all(report and report.done == job.epoch for report in reports):

@@ -15,6 +15,8 @@ from phalanx_train.store.types import MAX_OPERATIONS, Delete, Guard, Put, Span, 
 
 @dataclass(frozen=True)
 class Decision:
+    """A transaction for the engine to send, and the line that it logs for it."""
+
     says: str
     txn: Txn
     delay: float = 0.0  # seconds for which an engine holds it back, since a later one may take its place

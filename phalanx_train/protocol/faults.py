@@ -16,15 +16,17 @@ def reported(view: View) -> list[Cause]:
 
 
 def is_gone(view: View, member: Peer) -> bool:
+    """Whether a member is lost, or another job has taken its node."""
     # A job that runs owns its members, so a rival's claim on one is old news from the other watch.
     return view.is_lost(member) or (view.job.phase.forming and member.shared and member.node in view.taken)
 
 
 def first_loss(view: View) -> tuple[Peer, Cause] | None:
+    """The first member that is gone, and the cause that says how."""
     member = next((member for member in view.job.members if is_gone(view, member)), None)
     if member is None:
         return None
-    if view.health(member) is Liveness.SILENT:
+    if view.liveness(member) is Liveness.SILENT:
         detail = "the node fell silent and its lease expired"
     elif accusation := view.accusations.get(member.incarnation):
         detail = f"the node died ({accusation.record.evidence})"
@@ -36,9 +38,9 @@ def first_loss(view: View) -> tuple[Peer, Cause] | None:
 
 
 def root_cause(view: View) -> Cause | None:
-    """Sound once every member has answered or is gone: a node's loss explains the crashes around it.
+    """Why the epoch ended. This is sound once every member has answered or is gone.
 
-    Of crashes, it is the earliest that is not an echo of another.
+    A node's loss explains the crashes around it. Of crashes, it is the earliest that is not an echo of another.
     """
     recorded = view.job.cause
     if recorded and recorded.fault is Fault.LOSS:
@@ -62,6 +64,7 @@ def root_cause(view: View) -> Cause | None:
 
 
 def count_restart(view: View) -> Restarts:
+    """The job's restart counts after one more failure."""
     before = view.job.restarts
     sealed = view.seals[0].checkpoint if view.seals else START
     return Restarts(before.count + 1, 0 if sealed > before.sealed else before.futile + 1, sealed)

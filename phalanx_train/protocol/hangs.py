@@ -13,7 +13,7 @@ Marks = dict[int, tuple[int, int]]  # by rank, as in a `Stall`
 
 
 def hang(view: View) -> Cause | None:
-    """While any node makes progress, the others may rightly be waiting for it."""
+    """The cause, if every member has stalled. While any node makes progress, the others may rightly wait for it."""
     job, marks, first = view.job, Marks(), 0
     for member in job.members:
         report = view.report(member) if member.node in view.live else None  # no guard covers what the accused says

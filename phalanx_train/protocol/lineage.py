@@ -18,6 +18,7 @@ def sources_of(seal: Seal, agents: Iterable[AgentRecord]) -> tuple[Source, ...] 
 
 
 def describe_missing(seal: Seal, agents: Iterable[AgentRecord]) -> str:
+    """Say which shards of a sealed checkpoint the agents lack."""
     holdings = (holding for agent in agents for holding in agent.holdings)
     held = {rank for holding in holdings if holding.checkpoint == seal.checkpoint for rank in holding.checksums}
     missing = [rank for rank in range(seal.ranks) if rank not in held]

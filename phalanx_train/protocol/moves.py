@@ -16,6 +16,7 @@ from phalanx_train.protocol.view import View
 
 
 def plan_move(view: View) -> Decision | None:
+    """Ask for a planned move if one is due, or name the step of the one that was asked for."""
     job = view.job
     reports = [view.live.get(member.node) for member in job.members]
     if job.move:
@@ -32,6 +33,7 @@ def plan_move(view: View) -> Decision | None:
 
 
 def barring(job: Job, concern: Concern) -> Job:
+    """The job's record with this concern barring its node, in place of any earlier one."""
     return replace(job, barred=(*(each for each in job.barred if each.node != concern.node), concern))
 
 
@@ -66,7 +68,7 @@ def _growth(view: View) -> Move | None:
 
 
 def _bar_straggler(view: View) -> Decision | None:
-    """Once for each place in the gang: if the heir is slow too, it is the ranks' work and not the node."""
+    """Bar a slow node, once for each place in the gang: if its replacement is slow too, the work is to blame."""
     job = view.job
     tried = {concern.place for concern in job.barred if concern.standing is Standing.SLOW}
     for place, member in enumerate(job.members if job.spec.replace_stragglers else ()):

@@ -20,9 +20,12 @@ class Short:
 
 @dataclass(frozen=True)
 class Lost:
+    """Something is missing that will never come."""
+
     reason: str
 
 
 def names(nodes: Iterable[str]) -> str:
+    """List nodes for a message: the first eight, and how many more there are."""
     listed = sorted(nodes)
     return ", ".join(listed[:8]) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "") or "none"

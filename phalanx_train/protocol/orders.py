@@ -15,7 +15,7 @@ from phalanx_train.protocol.view import View
 
 
 def drain(view: View, node: str) -> Decision | None:
-    """None if the job has nowhere to go."""
+    """Bar a node as drained; None if the job has nowhere else to go."""
     job = barring(view.job, Concern(node, Standing.DRAINED))
     members = {member.node for member in job.members}
     earlier = [each.node for each in view.job.barred if each.standing is Standing.DRAINED and each.node in members]
@@ -26,17 +26,20 @@ def drain(view: View, node: str) -> Decision | None:
 
 
 def pardon(view: View, node: str) -> Decision:
+    """Let the job use a node again, and forget its strikes."""
     barred = tuple(concern for concern in view.job.barred if concern.node != node)
     strikes = tuple(replace(strike, node="") if strike.node == node else strike for strike in view.job.strikes)
     return rewrite(view, replace(view.job, barred=barred, strikes=strikes), f"Pardon: {node}")
 
 
 def stop(view: View) -> Decision:
-    """A job that is stopping already goes on as it was."""
+    """Ask the job to stop. One that is stopping already goes on as it was."""
     return rewrite(view, view.job, "Ask: again") if view.job.stop else stops.ask(view, "", stops.BY_OPERATOR)
 
 
 class Tightening(NamedTuple):
+    """A move to a narrower domain: what it changes, and the decision that asks for it."""
+
     before: Placement
     after: Placement
     ranks: int  # that change their node

@@ -18,7 +18,10 @@ from phalanx_train.protocol.view import View
 
 
 def bar_unreachable(view: View) -> Decision | None:
-    """The choice is made afresh each time, so a wrong first guess is undone as more links are reported."""
+    """Bar one end of each lasting broken link.
+
+    The choice is made afresh each time, so a wrong first guess is undone as more links are reported.
+    """
     job = view.job
     if not job.unreachable and not any(seen.record.broken_links for seen in view.agents.values()):
         return None
@@ -86,7 +89,7 @@ def _is_unreachable(concern: Concern) -> bool:
 
 
 def _is_training(view: View) -> bool:
-    """If it is not, a member's loss or the job's success is about to be decided."""
+    """Whether all members are live and not all are done. If not, a loss or a success is about to be decided."""
     reports = [view.live.get(member.node) for member in view.job.members]
     if not all(report and report.peer == member for report, member in zip(reports, view.job.members, strict=True)):
         return False

@@ -20,6 +20,8 @@ class RecordError(PhalanxError):
 
 
 class Phase(StrEnum):
+    """Where a job stands: between epochs, in one, or ended."""
+
     WAITING = "Waiting"
     PLAN = "Plan"
     RESTORE = "Restore"
@@ -40,6 +42,7 @@ class Phase(StrEnum):
 
     @property
     def final(self) -> bool:
+        """The job has its verdict."""
         return self in (Phase.SUCCEEDED, Phase.FAILED, Phase.STOPPED)
 
 
@@ -74,6 +77,8 @@ class Peer(Struct, frozen=True, array_like=True):
 
 
 class Fault(StrEnum):
+    """The kinds of reason for an epoch to end."""
+
     CRASH = "crash"  # a worker failed
     HANG = "hang"  # a worker is stopped, or the job makes no progress
     MOVE = "move"  # no fault: the job changes its nodes as planned
@@ -101,7 +106,7 @@ class Failure(Struct, frozen=True):
 
     @property
     def order(self) -> tuple[bool, float]:
-        """The least is the root cause."""
+        """A sort key by which the root cause comes first."""
         return self.echo, self.at
 
 
@@ -131,15 +136,18 @@ class Standing(StrEnum):
 
     @property
     def order(self) -> int:
+        """Its place by weight; 0 is the weightiest."""
         return list(Standing).index(self)
 
     @property
     def is_guess(self) -> bool:
-        """The script may be to blame, so the node is still better than none."""
+        """Whether the script may be to blame, so that the node is still better than none."""
         return self in (Standing.QUARANTINED, Standing.SLOW)
 
 
 class Concern(Struct, frozen=True):
+    """A reason for the job to do without one node."""
+
     node: str
     standing: Standing
     detail: str = ""
@@ -150,7 +158,7 @@ class Concern(Struct, frozen=True):
 
     @property
     def account(self) -> str:
-        """As the detail of a cause."""
+        """The concern, worded as the detail of a cause."""
         return f"the node is {self._state}"
 
     @property
@@ -227,12 +235,16 @@ class Spec(Struct, frozen=True):
 
 
 class Restarts(Struct, frozen=True):
+    """The counts by which a job decides whether to restart again."""
+
     count: int = 0
     futile: int = 0  # the latest counted failures in a row that came with nothing new sealed
     sealed: Checkpoint = START  # the newest seal at the last counted failure
 
 
 class Record(Struct, frozen=True, kw_only=True):
+    """A value in the store. Each names its format."""
+
     format: int = FORMAT
 
 
@@ -270,6 +282,7 @@ class Job(Record, frozen=True, kw_only=True):
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the epoch."""
         return sum(member.workers for member in self.members)
 
     @property
@@ -299,6 +312,7 @@ class Job(Record, frozen=True, kw_only=True):
         return 1 + max((rank for source in self.sources for rank in source.ranks), default=-1)
 
     def ranks(self, member: Peer) -> range:
+        """The ranks that a member runs."""
         first = sum(other.workers for other in self.members[: self.members.index(member)])
         return range(first, first + member.workers)
 
@@ -346,6 +360,8 @@ class Seal(Record, frozen=True, kw_only=True):
 
 
 class Accusation(Record, frozen=True, kw_only=True):
+    """One agent's claim that another is dead (rule 9)."""
+
     accuser: str
     evidence: str
 
@@ -357,7 +373,7 @@ class Claim(Record, frozen=True, kw_only=True):
 
 
 def manifest_hash(checksums: Mapping[int, str]) -> str:
-    """A manifest is the list of its shards' checksums, so the holders' reports can rebuild it."""
+    """The digest of a checkpoint's shard checksums, which the holders' reports can rebuild."""
     return hashlib.sha256(msgspec.json.encode(sorted(checksums.items()))).hexdigest()
 
 
@@ -375,6 +391,7 @@ def _inflate(value: bytes) -> bytes:
 
 
 def decode(key: str, value: bytes, kind: type[R]) -> R:
+    """Read what `encode` wrote. Raises `RecordError`, which names `key`, if that cannot be done."""
     try:
         value = _inflate(value)
         found = msgspec.json.decode(value, type=Record).format

@@ -28,7 +28,8 @@ from phalanx_train.protocol.records import (
     Standing,
     encode,
 )
-from phalanx_train.protocol.staffing import Gang, staff
+from phalanx_train.protocol.staffing import staff
+from phalanx_train.protocol.succession import Gang
 from phalanx_train.protocol.upkeep import choose_keepers
 from phalanx_train.protocol.view import Liveness, View
 from phalanx_train.store.types import Delete, Put, Span
@@ -144,11 +145,11 @@ def _choose_checkpoint(
         if sources := sources_of(seal, answered.values()):
             return seal.checkpoint, sources
         unheard = [node for node in view.live if node not in answered]
-        unheard += [peer.node for peer in holders if view.health(peer) is Liveness.IN_DOUBT]
+        unheard += [peer.node for peer in holders if view.liveness(peer) is Liveness.IN_DOUBT]
         if unheard:
             return Pending(f"{unheard[0]} has not said which shards it holds")
     missing = describe_missing(view.seals[0], answered.values())
-    if silent := [peer.node for peer in holders if view.health(peer) is Liveness.SILENT]:
+    if silent := [peer.node for peer in holders if view.liveness(peer) is Liveness.SILENT]:
         return Short(f"{missing}; silent {names(silent)} may return with it")
     if view.job.spec.cold_every is not None:
         return START, ()
@@ -160,4 +161,4 @@ def _still_silent(view: View) -> tuple[Peer, ...]:
     job = view.job
     superseded = view.seals and view.seals[0].checkpoint.epoch == job.epoch
     holders = (*job.members, *job.keepers) if superseded else job.holders
-    return tuple(peer for peer in holders if view.seals and view.health(peer) in (Liveness.SILENT, Liveness.IN_DOUBT))
+    return tuple(peer for peer in holders if view.seals and view.liveness(peer) in (Liveness.SILENT, Liveness.IN_DOUBT))

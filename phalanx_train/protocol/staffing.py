@@ -7,12 +7,11 @@ from phalanx_train.protocol.records import AgentRecord
 from phalanx_train.protocol.succession import Gang, successor, tree_of, unowned
 from phalanx_train.protocol.view import SPARE_WINDOW, View
 
-__all__ = ["Gang", "staff", "tree_of"]
-
 _MAX_NAMED = 3
 
 
 def staff(view: View, answered: dict[str, AgentRecord]) -> Gang | Pending | Short:
+    """The next epoch's gang, from the agents that have `answered`; or why there is none yet."""
     free = unowned(view, answered)
     if view.job.members:
         gang = _repair(view, answered)
@@ -41,7 +40,7 @@ def _place(view: View, free: dict[str, AgentRecord]) -> Gang | Pending | Short:
     pinned = {node: position for node, position in positions.items() if position < most}
     cluster = Cluster(tree, free.keys() - positions.keys())
     if len(pinned) + len(cluster.free) < least:
-        return Short(_roll_call(free, least, most))
+        return Short(_describe_shortfall(free, least, most))
     if view.now < view.quiet_from() and not _is_out_of_time(view):
         return Pending("nodes are still joining")
     if pinned:
@@ -53,13 +52,14 @@ def _place(view: View, free: dict[str, AgentRecord]) -> Gang | Pending | Short:
     return Gang.of(placement, free, "the order of --node-rank" if pinned else "the narrowest domain that had room")
 
 
-def _roll_call(free: dict[str, AgentRecord], least: int, most: int) -> str:
+def _describe_shortfall(free: dict[str, AgentRecord], least: int, most: int) -> str:
     here = {node: agent.position for node, agent in free.items() if (agent.position or 0) < most}
     count = f"{len(here)} of {least} nodes are here ({names(here)})"
     if not here or None in here.values():
         return count
     missing = [str(position) for position in range(most) if position not in here.values()]
-    return f"{count}; missing are those of --node-rank {', '.join(missing[:8])}{', ...' * (len(missing) > 8)}"
+    more = ", ..." if len(missing) > 8 else ""
+    return f"{count}; missing are those of --node-rank {', '.join(missing[:8])}{more}"
 
 
 def _repair(view: View, answered: dict[str, AgentRecord]) -> Gang | Pending | Short:

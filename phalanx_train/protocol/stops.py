@@ -21,6 +21,7 @@ BY_OPERATOR = "phalanx stop"
 
 
 def plan_stop(view: View) -> Decision | None:
+    """Ask for a stop if a member's signal calls for one, or give the verdict of the one that was asked for."""
     job = view.job
     if job.stop:
         return _end(view) if _is_due(view) else None
@@ -32,7 +33,7 @@ def plan_stop(view: View) -> Decision | None:
 
 
 def ask(view: View, node: str, by: str, guards: Iterable[Guard] = ()) -> Decision:
-    """A move that is under way becomes the stop. It keeps its step, at which workers may have halted."""
+    """Ask the job to stop. A move that is under way becomes the stop and keeps its step, where workers may wait."""
     move = replace(view.job.move or Move("", ""), node=node, detail=f"stopped by {by}", stop=by)
     return rewrite(view, replace(view.job, move=move), f"Ask: {move.detail}", guards)
 
@@ -40,7 +41,7 @@ def ask(view: View, node: str, by: str, guards: Iterable[Guard] = ()) -> Decisio
 def _needed_leaver(view: View) -> AgentRecord | None:
     """A signal to a member that the job cannot do without stops the job, as under torchrun.
 
-    Where that member will be replaced, the job waits for its heir instead, unless nobody stays to hold the checkpoint.
+    Where that member will be replaced, the job waits for that instead, unless nobody stays to hold the checkpoint.
     """
     if view.job.spec.replenished and not all(agent.leaving for agent in view.hopefuls.values()):
         return None

@@ -12,33 +12,41 @@ from phalanx_train.topology import Node, Tree
 
 
 class Gang(NamedTuple):
+    """The members of an epoch, in rank order, and why they were chosen."""
+
     members: tuple[Peer, ...]
     placed: str
     moved: bool = False
 
     @classmethod
     def of(cls, placement: Placement, agents: Mapping[str, AgentRecord], why: str, moved: bool = False) -> "Gang":
+        """The gang that a placement makes of these agents."""
         members = tuple(agents[node].peer for node in placement.nodes)
         return cls(members, f"in {placement.span}, by {why}" if any(peer.rack for peer in members) else "", moved)
 
     def has(self, node: str) -> bool:
+        """Whether the node is a member."""
         return any(member.node == node for member in self.members)
 
 
 def tree_of(peers: Iterable[Peer]) -> Tree:
+    """The topology that these agents have reported."""
     return Tree(
         {peer.node: Node(peer.node, peer.workers, path=peer.path, nvlink=peer.nvlink) for peer in peers}.values()
     )
 
 
 def unowned(view: View, agents: Mapping[str, AgentRecord]) -> dict[str, AgentRecord]:
-    """A job that runs owns its members, whatever old news the watch on claims has."""
+    """The agents whose nodes no other job owns. A job that runs owns its members, whatever a late watch says."""
     taken = view.taken - {member.node for member in view.job.members if view.job.phase.active}
     return {node: agent for node, agent in agents.items() if not (agent.peer.shared and node in taken)}
 
 
 def successor(view: View, agents: Mapping[str, AgentRecord]) -> Gang | Short:
-    """Of these `agents`. Survivors keep their ranks, and a spare takes those of the node that it replaces (rule 7)."""
+    """The next gang that these `agents` can make, or why they can make none.
+
+    Survivors keep their ranks, and a spare takes those of the node that it replaces (rule 7).
+    """
     job, free = view.job, unowned(view, agents)
     tightening = job.move is not None and job.move.tighten
     intact = all(m.node in free and free[m.node].peer == m and m.node not in view.concerns for m in job.members)
@@ -68,7 +76,8 @@ class _Succession:
         if repair := self._repair(lost, self._sound):
             repair = self._shed(lost, repair)
         elif not (repair := self._repair(lost, self._sound | doubted)):
-            return Short(f"no spare can replace {names(lost)}" + " within one NVLink domain" * (self._layout.block > 1))
+            where = " within one NVLink domain" if self._layout.block > 1 else ""
+            return Short(f"no spare can replace {names(lost)}{where}")
 
         after, why = repair.placement, str(repair.remedy)
         if len(after.nodes) < len(before.nodes):

@@ -16,6 +16,7 @@ ENGINES = 3
 
 
 def upkeep(view: View) -> Decision | None:
+    """Appoint engines and keepers, free a deserted job's nodes, or delete an old accusation."""
     return _appoint(view) or _free_deserted(view) or _forget_accusation(view)
 
 

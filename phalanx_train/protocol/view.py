@@ -34,12 +34,16 @@ STEADY_TTLS = 2  # for which a node must have stayed, and the job have run, befo
 
 @dataclass(frozen=True)
 class Seen(Generic[R]):
+    """A record as it was read: with its revision, and since when it has been known."""
+
     record: R
     revision: int
     since: float = 0.0  # on the engine's own clock
 
 
 class Liveness(Enum):
+    """What is known of whether an agent is alive."""
+
     LIVE = auto()
     IN_DOUBT = auto()  # accused a moment ago, or expired just after an outage
     SILENT = auto()
@@ -83,12 +87,13 @@ class View:
 
     @cached_property
     def live(self) -> dict[str, AgentRecord]:
+        """The records of the agents that are known to be alive, by node."""
         records = (seen.record for seen in self.agents.values())
-        return {agent.peer.node: agent for agent in records if self.health(agent.peer) is Liveness.LIVE}
+        return {agent.peer.node: agent for agent in records if self.liveness(agent.peer) is Liveness.LIVE}
 
     @cached_property
     def hopefuls(self) -> dict[str, AgentRecord]:
-        """The live, and the accused who may yet answer."""
+        """The live agents, and the accused who may yet answer."""
         return {node: seen.record for node, seen in self.agents.items() if not self.is_lost(seen.record.peer)}
 
     @cached_property
@@ -97,7 +102,8 @@ class View:
         reports = (report for member in self.job.members if (report := self.report(member)) and report.leaving)
         return sorted(reports, key=lambda report: self.agents[report.peer.node].since)
 
-    def health(self, peer: Peer) -> Liveness:
+    def liveness(self, peer: Peer) -> Liveness:
+        """Whether this incarnation of an agent is alive."""
         seen = self.agents.get(peer.node)
         if seen and seen.record.peer != peer:
             return Liveness.DEAD
@@ -110,7 +116,8 @@ class View:
         return Liveness.SILENT if self.now >= self.reachable_since + self.job.spec.lease_ttl else Liveness.IN_DOUBT
 
     def is_lost(self, peer: Peer) -> bool:
-        return self.health(peer) in (Liveness.SILENT, Liveness.DEAD)
+        """Whether the agent is dead, or has been silent for its lease."""
+        return self.liveness(peer) in (Liveness.SILENT, Liveness.DEAD)
 
     def report(self, peer: Peer) -> AgentRecord | None:
         """What this incarnation last said, if its lease still holds."""
@@ -129,18 +136,18 @@ class View:
         return {concern.node: concern for concern in found}
 
     def evidence(self, peer: Peer) -> Guard:
-        """A guard that fails if what `health` said of `peer` is out of date."""
+        """A guard that fails if what `liveness` said of `peer` is out of date."""
         if accusation := self.accusations.get(peer.incarnation):
             return unchanged(self.keys.accusation(peer.incarnation), accusation.revision)
         key = self.keys.agent(peer.node)
         return unchanged(key, seen.revision) if (seen := self.agents.get(peer.node)) else absent(Span(key))
 
     def no_new_claims(self) -> list[Guard]:
-        """What any decision between epochs needs."""
+        """The guards on claims that any decision between epochs needs."""
         return self.claims_are_known() if self.job.phase.forming else []
 
     def claims_are_known(self) -> list[Guard]:
-        """What a decision needs if it can have rested on `taken`, which comes through a watch of its own."""
+        """The guard for a decision that can have rested on `taken`, which comes through a watch of its own."""
         peers = (*self.job.members, *(seen.record.peer for seen in self.agents.values()))
         if not any(peer.shared for peer in peers):
             return []
@@ -203,6 +210,7 @@ class RecordCache:
         self.claims: dict[str, Seen[Claim]] = {}
 
     def apply(self, changes: Iterable[Change], now: float) -> None:
+        """Take the store's changes, which were seen at the time `now`."""
         keys = self.keys
         for change in changes:
             if change.key == keys.job:
@@ -220,11 +228,13 @@ class RecordCache:
                 _update(self.claims, change, Claim, now)
 
     def adopt(self, job: Job, revision: int, now: float) -> None:
+        """Take a new record of the job. Its `since` moves only when an epoch ends."""
         if self.job and (self.job.record.run, self.job.record.over) == (job.run, job.over):
             now = self.job.since
         self.job = Seen(job, revision, now)
 
     def view(self, now: float, reachable_since: float = -math.inf, deserted: tuple[Deserted, ...] = ()) -> View | None:
+        """The view at the time `now`; None if the job has no record."""
         if self.job is None:
             return None
         job = self.job.record

@@ -180,13 +180,13 @@ def test_a_job_shrinks_after_a_seal_and_grows_once_a_node_has_been_steady():
 
 def test_a_node_that_keeps_coming_and_going_waits_twice_as_long_and_is_then_not_grown_onto():
     stage = running("ab", least=1)
-    for patience in (STEADY, 2 * STEADY, 1000):
+    for delay in (STEADY, 2 * STEADY, 1000):
         stage.kill("b")
         stage.run()
         stage.join("b")
-        stage.wait(patience - 1)
+        stage.wait(delay - 1)
         assert stage.run(until="Ask") is None
-        if patience < 1000:
+        if delay < 1000:
             stage.wait(1)
             stage.hand_over()
             assert stage.gang == "ab"

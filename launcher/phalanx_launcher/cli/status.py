@@ -90,7 +90,7 @@ def summarise(view: View, tally: Tally | None = None) -> Summary:
             "node": peer.node,
             "role": "member" if peer in ranks else "spare",
             "ranks": list(ranks.get(peer, ())),
-            "health": "left" if job.phase.final and not view.report(peer) else view.health(peer).name.lower(),
+            "health": "left" if job.phase.final and not view.report(peer) else view.liveness(peer).name.lower(),
             "standings": list(concerns.get(peer.node, ())),
             "warm": bool((report := view.report(peer)) and report.warm),
             "path": list(peer.rack),

@@ -34,6 +34,8 @@ _EXIT_TIMEOUT = 5.0  # seconds for a failed worker that has a State to end, whil
 
 
 class Workers:
+    """The worker processes of one epoch on this node."""
+
     def __init__(
         self,
         options: Options,
@@ -55,6 +57,7 @@ class Workers:
         zygote.forget_workers()
 
     async def start(self, attempt: int) -> None:
+        """Fork the workers, with their environments and log files. `attempt` numbers the log folder."""
         options, epoch = self._options, self._epoch
         extra = await asyncio.to_thread(gloo_interface, epoch.job, epoch.job.members[epoch.rank]) | self._serve_timers()
         extra |= nccl_error_handling(epoch.job.stateful or options.expects_state)
@@ -76,14 +79,19 @@ class Workers:
 
     @property
     def succeeded(self) -> bool:
+        """Whether every worker has exited 0."""
         return len(self._zygote.exits) == len(self._epoch.ranks) and not self.failed
 
     @property
     def failed(self) -> bool:
+        """Whether a worker has exited with an error, or has not ended in time after its script failed."""
         return bool(self._stuck) or any(exited.code for exited in self._zygote.exits.values())
 
     def on_cold_error(self, index: int, message: str | None) -> None:
-        """Once that process has ended, the worker's exit code decides: it may be a shell script that goes on."""
+        """Note an error of a worker that was started cold; or, with None, that its process has ended.
+
+        From then on the worker's exit code decides, since the worker may be a shell script that goes on.
+        """
         if message is None:
             self._cold_errors.pop(index, None)
         else:
@@ -108,7 +116,10 @@ class Workers:
         return {index: raised for index, raised in errors.items() if index not in self._zygote.exits}
 
     def first_failure(self) -> Failure | None:
-        """Of those that came before `stop`. After it, this knows also of workers that were still on their way out."""
+        """The root cause among the failures that came before `stop`.
+
+        After `stop`, this also knows of workers that were still on their way out.
+        """
         found = (self._failure(index) for index in range(len(self._epoch.ranks)))
         return min(filter(None, found), key=lambda failure: failure.order, default=None)
 
@@ -125,13 +136,13 @@ class Workers:
         await self._zygote.sweep(self._gpu_fault)
         if self._logs:
             await self._logs.close()
-            self._tell()
+            self._emit_events()
         if self._timers:
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(self._timers.stop)
 
     async def _wait_for_leftovers(self, hurry: Callable[[], object]) -> None:
-        """Under torchrun they would live on, and one of them may be uploading the result."""
+        """Wait for processes that the workers started. Under torchrun they live on, and may be uploading the result."""
         began, timeout, told = time.monotonic(), self._options.torchrun.shutdown_timeout, False
         while left := self._zygote.worker_processes():
             waited = time.monotonic() - began
@@ -155,7 +166,7 @@ class Workers:
             return None
         return failures.failure_of(self._epoch.ranks[index], raised)
 
-    def _tell(self) -> None:
+    def _emit_events(self) -> None:
         for index, rank in enumerate(self._epoch.ranks):
             code = exited.code if (exited := self._zygote.exits.get(index)) else None
             state = "SUCCEEDED" if code == 0 else "FAILED" if self._failure(index) else "TERMINATED"

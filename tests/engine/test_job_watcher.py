@@ -1,4 +1,4 @@
-"""A `Board` on a store whose watch the test holds, so that each way of falling behind happens for certain."""
+"""A `JobWatcher` on a store whose watch the test holds, so that each way of falling behind happens for certain."""
 
 import asyncio
 
