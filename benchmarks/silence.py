@@ -28,7 +28,7 @@ def measure(endpoint: str, idle_seconds: float, phase: float) -> tuple[float, di
         nodes = job.gang("ab", spares="c")
         hold.reached(RANKS)
         job.warm(*nodes)
-        time.sleep(3)  # for the zygotes' lessons
+        time.sleep(3)  # for the zygotes to preload the script's imports
         before = {node.name: cpu_seconds(node.agent) for node in nodes}
         time.sleep(idle_seconds + phase)
         shares = {node.name: (cpu_seconds(node.agent) - before[node.name]) / (idle_seconds + phase) for node in nodes}
