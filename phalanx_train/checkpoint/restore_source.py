@@ -31,7 +31,6 @@ class RestoreSource(Protocol):
 
     step: int
     ranks: int  # that saved it
-    has_headers: bool  # that are cheaper to get than their shards
 
     async def shard(self, rank: int) -> Buffer:
         """The shard that a rank saved."""
@@ -42,8 +41,6 @@ class RestoreSource(Protocol):
 
 class FromVaults:
     """A checkpoint in RAM, in this node's vault or in its peers'."""
-
-    has_headers = True
 
     def __init__(self, vault: Vault, shard_client: ShardClient, job: Job, me: Peer) -> None:
         self.step, self.ranks = job.restore.step, job.saved_ranks
@@ -70,8 +67,6 @@ class FromVaults:
 
 class FromColdTier:
     """A checkpoint in the cold tier."""
-
-    has_headers = True
 
     def __init__(self, job: Job, checkpoint: ColdCheckpoint) -> None:
         self.step, self.ranks = checkpoint.manifest.step, len(checkpoint.manifest.shards)
@@ -163,11 +158,11 @@ class RestoreCache:
 
     async def get(self, rank: int, header_only: bool = False) -> Buffer:
         """A rank's shard, or its header. A fetch that fails ends the epoch, so this raises `StaleEpochError`."""
-        key = rank, header_only and self.source.has_headers
+        key = rank, header_only
         if (fetch := self._fetches.get(key)) is None and not self._is_over():
             if len(self._fetches) >= _MAX_HELD:
                 del self._fetches[next(iter(self._fetches))]
-            fetch = self._tasks.spawn(self.source.header(rank) if key[1] else self.source.shard(rank))
+            fetch = self._tasks.spawn(self.source.header(rank) if header_only else self.source.shard(rank))
             fetch.add_done_callback(lambda _: self._notifier.notify())
             self._fetches[key] = fetch
         await self._notifier.until(lambda: self._is_over() or _has_result(fetch))
