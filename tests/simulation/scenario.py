@@ -15,7 +15,7 @@ _DUTIES = {
     "{job} {node} hear job {how}": 60,
     "{job} {node} hear claims {how}": 6,
     "{job} {node} react": 40,
-    "{job} {node} stock": 25,
+    "{job} {node} fetch": 25,
     "{job} {node} publish {fate}": 50,
     "{job} {node} decide {fate}": 40,
     "{job} {node} snapshot": 25,

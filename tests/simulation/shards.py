@@ -25,7 +25,7 @@ class Shards:
         self._ranks = job.ranks(self._agent.peer)
         self.sealer = sealing.initial(job)  # only the first member's is told anything
 
-    def stock(self):
+    def fetch(self):
         """Fetch what the epoch restores. Failing that, ask for another epoch."""
         agent, job = self._agent, self.job
         if not job or agent.record.ready == job.epoch or self.vault.over >= job.epoch:

@@ -18,7 +18,7 @@ DUTIES = (
     "hear job all",
     "hear claims all",
     "react",
-    "stock",
+    "fetch",
     "watch",
     "probe lasting",
     "hand_over",
@@ -81,7 +81,7 @@ class World:
         if not agent or not agent.awake:
             return False
         match verb, words:
-            case (("stock" | "snapshot" | "replicate" | "seal" | "hang" | "hand_over"), _):
+            case (("fetch" | "snapshot" | "replicate" | "seal" | "hang" | "hand_over"), _):
                 return getattr(agent.shards, verb)(*words)
             case "rot", [index]:
                 return agent.shards.rot(int(index))
