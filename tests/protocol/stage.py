@@ -45,7 +45,7 @@ class Stage:
         return self.view.job
 
     @property
-    def watcher(self):
+    def seen_job(self):
         assert self.view
         return self._record_cache.job
 
@@ -113,7 +113,7 @@ class Stage:
         for node, agent in self.agents.items():
             held = Holding(name, {rank: checksums[rank] for rank, nodes in enumerate(holders) if node in nodes})
             self.agents[node] = replace(agent, holdings=(*agent.holdings, held))
-        assert self.store.transact(actions.seal(self.keys, self.watcher, name, checksums, previous))
+        assert self.store.transact(actions.seal(self.keys, self.seen_job, name, checksums, previous))
         return name
 
     def decide(self):

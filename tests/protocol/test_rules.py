@@ -68,7 +68,7 @@ def test_2_the_nodes_of_a_job_without_agents_are_freed_and_its_epoch_is_ended():
     replacement = Stage("ab", shared=True, store=gone.store)
     replacement.run()
     assert replacement.job.phase is Phase.WAITING
-    freeing = decide(dataclasses.replace(replacement.view, deserted=(Deserted(gone.keys, gone.watcher),)))
+    freeing = decide(dataclasses.replace(replacement.view, deserted=(Deserted(gone.keys, gone.seen_job),)))
     assert replacement.store.transact(freeing.txn) is None, "its agents are alive after all"
 
     gone.expire("a")
@@ -208,7 +208,7 @@ def test_a_seal_is_made_once_has_a_constant_size_and_deletes_all_but_its_predece
         previous = stage.checkpoint(step, ["a"] * ranks, previous)
     assert [seal.checkpoint.step for seal in stage.view.seals] == [30, 20]
     assert len({len(entry.value) for entry in stage.store.read(stage.keys.seals).entries}) == 1
-    assert stage.store.transact(actions.seal(stage.keys, stage.watcher, Checkpoint(1, 30), {0: "x"}, START)) is None
+    assert stage.store.transact(actions.seal(stage.keys, stage.seen_job, Checkpoint(1, 30), {0: "x"}, START)) is None
 
 
 def test_a_latecomer_is_told_both_values_of_a_setting_that_differs():

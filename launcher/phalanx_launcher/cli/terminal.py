@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
@@ -26,13 +26,13 @@ def branch(label: str, children: Sequence[Tree] = (), hide_root: bool = False) -
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """One line for each row, with the cells aligned in columns."""
-    table = Table.grid(padding=(0, 2, 0, 0))
-    # One cell for each column: rich lays that out many times faster than thousands of rows.
-    table.add_row(*(Text("\n".join(map(printable, column))) for column in zip(*rows, strict=True)))
-    return lines_of(table)
+    # A `rich.table.Table` would take a second for a few thousand nodes.
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]
 
 
-def lines_of(renderable: RenderableType) -> list[str]:
-    """The plain lines that rich draws. A tree's guides are ASCII unless standard output takes Unicode."""
-    lines = Console(width=_WIDTH, height=1).render_lines(renderable, pad=False)
+def lines_of(tree: Tree) -> list[str]:
+    """The plain lines of a tree. Its guides are ASCII unless standard output takes Unicode."""
+    lines = Console(width=_WIDTH, height=1).render_lines(tree, pad=False)
     return ["".join(segment.text for segment in line).rstrip() for line in lines]
