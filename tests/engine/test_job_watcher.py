@@ -59,7 +59,7 @@ class Bench:
         self.notifier.notify()
 
     def rewrite(self, reason):
-        self.write(*publish(self.keys, self.stage.watcher, replace(self.stage.job, reason=reason)))
+        self.write(*publish(self.keys, self.stage.seen_job, replace(self.stage.job, reason=reason)))
 
     def overwrite(self, reason):
         """As a writer that knows of no amendments."""
@@ -70,8 +70,8 @@ class Bench:
 
     async def agrees(self):
         self.notifier.notify()
-        watcher = self.stage.watcher
-        await self.until(lambda: self.shown[-1:] == [(watcher.record, watcher.revision)])
+        job = self.stage.seen_job
+        await self.until(lambda: self.shown[-1:] == [(job.record, job.revision)])
 
     def _on_change(self):
         seen = self.record_cache.job
@@ -105,7 +105,7 @@ async def test_the_record_is_read_when_compaction_has_taken_an_amendment(bench):
     bench.watching = False
     for reason in ("missed", "kept"):
         bench.rewrite(reason)
-    bench.stage.store.compact(bench.stage.watcher.revision)
+    bench.stage.store.compact(bench.stage.seen_job.revision)
     bench.watching = True
     await bench.agrees()
     assert bench.whole_reads == 2
