@@ -91,5 +91,5 @@ def test_the_pages_that_code_and_manifests_name_are_there():
 
 
 def test_the_map_of_the_code_names_what_is_there():
-    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/code.md").read_text())
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/development.md").read_text())
     assert [path for path in paths if not any((base / path).exists() for base in (ROOT, *PACKAGES))] == []
