@@ -1,6 +1,10 @@
+import sys
+from types import SimpleNamespace
+
 import psutil
 import pytest
 
+from phalanx_launcher.observe.observer import Observer
 from tests.harness.machine import free_port
 
 
@@ -17,3 +21,12 @@ def test_metrics_listen_on_the_advertised_address_unless_a_host_is_given(job, ho
     hold.reached()
     hold.release()
     assert node.exit_code() == 0
+
+
+@pytest.mark.parametrize("is_wanted", [False, True])
+def test_the_metrics_are_imported_before_the_agent_joins_and_only_if_wanted(monkeypatch, is_wanted):
+    module = "phalanx_launcher.observe.metrics"
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    observer = Observer(SimpleNamespace(metrics_port=str(free_port()) if is_wanted else None, events_file=None))
+    observer.close(0, None)
+    assert (module in sys.modules) is is_wanted

@@ -30,6 +30,9 @@ class Observer:
         self._listener: socket.socket | None = None
         self._has_default_host = ":" not in (options.metrics_port or "")
         if options.metrics_port:
+            # The import is slow, and once the agent has joined it would hold up the lease and the answers to peers.
+            import phalanx_launcher.observe.metrics  # noqa: F401
+
             # A port that is taken is refused now, though the agent knows its address only once it has joined.
             self._listener = web.bind("--metrics-port", options.metrics_port, "127.0.0.1")
         self._emitter = (
