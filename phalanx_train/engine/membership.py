@@ -13,7 +13,7 @@ from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.engine.runtime import Runtime
-from phalanx_train.errors import SupersededError
+from phalanx_train.errors import SupersededError, UnfitError
 from phalanx_train.net.address import listen_in, port_of
 from phalanx_train.net.peers import PeerServer
 from phalanx_train.protocol import lifecycle
@@ -145,7 +145,6 @@ class Membership:
 
     def _decide(self, workers: WorkersView | None, signals: Signals) -> Action | None:
         view = self.view
-        kind = AgentError.SUPERSEDED if isinstance(view.error, SupersededError) else AgentError.OTHER
         node = NodeView(
             job=view.job,
             record=view.record,
@@ -154,7 +153,7 @@ class Membership:
             vault_over=self.holder.over,
             workers=workers,
             signals=signals,
-            error=kind if view.error else None,
+            error=_kind_of(view.error) if view.error else None,
         )
         return lifecycle.next_action(node)
 
@@ -208,3 +207,9 @@ class Membership:
                     return False
             return True
         return False
+
+
+def _kind_of(error: BaseException) -> AgentError:
+    if isinstance(error, SupersededError):
+        return AgentError.SUPERSEDED
+    return AgentError.UNFIT if isinstance(error, UnfitError) else AgentError.OTHER

@@ -39,6 +39,7 @@ class AgentError(Enum):
     """The kinds of error after which an agent cannot go on."""
 
     SUPERSEDED = auto()  # another launch, or another agent of this name, has taken its place
+    UNFIT = auto()  # it does not belong in this job, as when it was given another command
     OTHER = auto()
 
 
@@ -155,6 +156,8 @@ def _with_workers(node: NodeView, workers: WorkersView) -> Action | None:
 
 def _without_workers(node: NodeView) -> Action | None:
     job, record = node.job, node.record
+    if node.error is AgentError.UNFIT and not node.epoch:
+        return Exit(has_verdict=False)  # the verdict on another command is not this agent's
     if job.phase.final:
         return Exit(has_verdict=True)
     if node.epoch > record.stopped:  # its workers have just been stopped

@@ -16,7 +16,7 @@ from phalanx_train.net.peers import dial
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.commands import mismatch, with_commands
 from phalanx_train.protocol.keys import JOBS, Keys
-from phalanx_train.protocol.records import AgentRecord, Job, Peer, Phase, Spec, encode
+from phalanx_train.protocol.records import AgentRecord, Fault, Job, Peer, Phase, Spec, encode
 from phalanx_train.store import secret
 from phalanx_train.store.access import Guest, SecretError
 from phalanx_train.store.client import GatewayStore
@@ -240,6 +240,17 @@ async def test_of_two_commands_for_one_place_in_the_first_gang_the_other_is_no_s
     with mock.patch.dict(os.environ, HOME=str(agents.folder / "shared"), PHALANX_SECRET=""):
         outcomes = await asyncio.gather(take_part("b"), take_part("c"), return_exceptions=True)
     assert {type(each) for each in outcomes} == {Job, UnfitError}
+
+
+async def test_an_agent_that_learns_of_the_verdict_and_that_it_is_unfit_at_once_leaves_with_its_error(agents):
+    a, b = await agents.join("a"), await agents.join("b")
+    await soon(asyncio.gather(a.next_epoch(), b.next_epoch()))
+    spare = await agents.join("c")
+    a.reporter.propose(Fault.ABORT, "the test is over")
+    assert await spare.view.notifier.until(lambda: spare.view.job.phase.final, PATIENCE)
+    spare.runtime.fail(UnfitError("it runs another command"))
+    with pytest.raises(UnfitError):
+        await soon(spare.next_epoch())
 
 
 async def test_a_token_in_the_arguments_is_in_no_record_and_still_tells_commands_apart(agents):

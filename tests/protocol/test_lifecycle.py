@@ -172,6 +172,12 @@ def test_workers_that_have_no_successors_here_are_stopped_unfenced(node, expecte
         "torch's own agent has stopped the workers": (member(workers=None), [RETRY, Fence(3), ReportStopped(3)]),
         "the job has its verdict": (spare(FAILED), [VERDICT]),
         "a verdict outweighs an error": (spare(FAILED, error=AgentError.OTHER), [VERDICT]),
+        "the verdict is not an unfit agent's": (spare(FAILED, error=AgentError.UNFIT), [ERROR]),
+        "an unfit agent offers itself for no epoch": (spare(OVER, error=AgentError.UNFIT), [ERROR]),
+        "unless it has had ranks, and owes a report": (
+            member(OVER, workers=None, error=AgentError.UNFIT),
+            [Fence(3), ReportStopped(3), ERROR],
+        ),
         "it has an error": (spare(OVER, stopped=3, error=AgentError.OTHER), [ERROR]),
     }
 )
