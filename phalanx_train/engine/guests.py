@@ -15,7 +15,7 @@ from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
 
 
 @dataclass(frozen=True)
-class _Run:
+class _KnownRun:
     job_key: str
     first_gang: frozenset[str]  # incarnations; none until it is committed
     one_node: bool
@@ -27,7 +27,7 @@ class Guests:
 
     def __init__(self, secret: Secret) -> None:
         self._secret = secret
-        self._runs: dict[str, _Run] = {}  # the latest, by job id
+        self._runs: dict[str, _KnownRun] = {}  # the latest, by job id
 
     def observe(self, txn: Txn) -> bool:
         """Note a transaction that the store has applied. Returns whether it changes what any guest may do."""
@@ -40,7 +40,7 @@ class Guests:
                     continue
                 gang = before.first_gang if before and before.job_key == job.key else None
                 gang = gang or frozenset(member.incarnation for member in job.members)
-                self._runs[keys.job_id] = _Run(job.key, gang, job.spec.max_nodes == 1, job.phase.final)
+                self._runs[keys.job_id] = _KnownRun(job.key, gang, job.spec.max_nodes == 1, job.phase.final)
                 changed = changed or self._runs[keys.job_id] != before
         return changed
 

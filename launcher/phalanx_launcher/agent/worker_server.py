@@ -138,7 +138,7 @@ class WorkerServer:
             try:
                 match await _receive(connection):
                     case GetShard(saved_rank, header_only) if restore_cache and saved_rank < restore_cache.source.ranks:
-                        await _lend(connection, restore_cache.get(saved_rank, header_only))
+                        await _send_shard(connection, restore_cache.get(saved_rank, header_only))
                     case CheckRoom(size):
                         context.checkpoints.check_room(size)
                         _send(connection, Granted(0))
@@ -180,7 +180,7 @@ async def _follow_failed(connection: socket.socket, context: EpochContext, faile
         context.raised(context.ranks.index(failed.rank), None)
 
 
-async def _lend(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:
+async def _send_shard(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:
     buffer = await fetching
     _send(connection, ShardReady(), [buffer.fd])
 

@@ -48,17 +48,17 @@ class CheckpointReader:
 
     def shard(self, rank: int) -> Shard:
         """A saved rank's shard, which the agent may have to fetch."""
-        with self._borrow(rank, header_only=False) as fd:
+        with self._open_shard(rank, header_only=False) as fd:
             return Shard(fd)
 
     def layout(self, rank: int) -> ShardLayout:
         """The layout of a saved rank's shard, from its header alone if that is enough."""
-        with self._borrow(rank, header_only=True) as fd, contextlib.suppress(StateError):
+        with self._open_shard(rank, header_only=True) as fd, contextlib.suppress(StateError):
             return ShardLayout.describe(memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ)))
         return self.shard(rank).layout
 
     @contextlib.contextmanager
-    def _borrow(self, rank: int, header_only: bool) -> Iterator[int]:
+    def _open_shard(self, rank: int, header_only: bool) -> Iterator[int]:
         _, (fd,) = self._link.ask(GetShard(rank, header_only), ShardReady)
         try:
             yield fd

@@ -52,7 +52,7 @@ class Captured(NamedTuple):
 
 
 @dataclass
-class _Mapping:
+class _MappedSlot:
     memory: memoryview
     views: dict[str, torch.Tensor]
 
@@ -80,7 +80,7 @@ class Snapshotter:
         self._signature: list[object] = []
         self._layout = ShardLayout({}, {}, 0)
         self._weights: list[str] = []  # the paths of those that must be finite
-        self._mappings: dict[int, _Mapping] = {}
+        self._mappings: dict[int, _MappedSlot] = {}
         self._tester: threading.Thread | None = None
         self._blocked = self._tested = 0.0
         self.exempt_infinities()
@@ -235,14 +235,14 @@ class Snapshotter:
             self._tester = threading.Thread(target=test_and_tell, daemon=False)
             self._tester.start()
 
-    def _map(self, serial: int, fd: int) -> _Mapping:
+    def _map(self, serial: int, fd: int) -> _MappedSlot:
         try:
             if serial not in self._mappings:
                 if len(self._mappings) >= SLOTS_PER_RANK:
                     del self._mappings[next(iter(self._mappings))]
                 mapped = mmap.mmap(fd, self._layout.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
                 mapped.madvise(mmap.MADV_DONTFORK)  # or a loader's worker would keep it alive
-                self._mappings[serial] = _Mapping(memoryview(mapped), self._layout.views(memoryview(mapped)))
+                self._mappings[serial] = _MappedSlot(memoryview(mapped), self._layout.views(memoryview(mapped)))
                 self._copier.prepare(self._mappings[serial], memoryview(mapped))
         finally:
             os.close(fd)

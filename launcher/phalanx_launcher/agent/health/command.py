@@ -34,7 +34,7 @@ class CommandProbe:
             raise UsageError(f"cannot run --health-check: {problem}")
         self.timeout = TIME_LIMIT + 2 * _GRACE
         self._text = text
-        self._run: _Run | None = None
+        self._run: _Process | None = None
         self._found = ""
         self._stopped = False
 
@@ -45,7 +45,7 @@ class CommandProbe:
         if self._run and not self._run.reaped:  # stuck, as in a driver, and others would pile up behind it
             return self._found
         try:
-            run = self._run = _Run(self._text)
+            run = self._run = _Process(self._text)
         except OSError as error:
             return f"the health check could not start: {error.strerror}"
         code = await run.finish()
@@ -61,7 +61,7 @@ class CommandProbe:
             self._run.kill()
 
 
-class _Run:
+class _Process:
     def __init__(self, text: str) -> None:
         self.reaped = False
         self._tail = b""
