@@ -12,7 +12,7 @@ CONSTANTS
     MaxStep,    \* each step is a snapshot. Workers go further only to the step of a move
     Located,    \* whether the nodes know their places, so that a gang may move
     Cold,       \* whether the jobs have a cold tier
-    Replenished, \* whether a job waits for the heir of an agent that leaves
+    Replenished, \* whether a job waits for the replacement of an agent that leaves
     Relaunch    \* whether an agent that has ended may be started again
 Jobs == DOMAIN Size
 
@@ -100,12 +100,12 @@ Serves(a, token, shard) == Current(a, token) /\ shard \in a.shards
 \* At another world size, the shards are dealt round the new ranks: fetch.py.
 Saved(job) == IF job.restore = Start THEN {} ELSE 0..Max({0} \cup {source[2] : source \in job.sources})
 Resized(job) == Cardinality(Saved(job)) # Len(job.members)
-Heir(job, rank) == rank % Len(job.members)
-Inherited(job, p) == {rank \in Saved(job) : p \in {job.members[Heir(job, rank) + 1], Partner(job.members, Heir(job, rank))}}
+NewHolder(job, rank) == rank % Len(job.members)
+Inherited(job, p) == {rank \in Saved(job) : p \in {job.members[NewHolder(job, rank) + 1], Partner(job.members, NewHolder(job, rank))}}
 Lenders(job, rank) == {source[1] : source \in {s \in job.sources : s[2] = rank}}
-                      \cup IF Resized(job) THEN {job.members[Heir(job, rank) + 1]} ELSE {}
+                      \cup IF Resized(job) THEN {job.members[NewHolder(job, rank) + 1]} ELSE {}
 
-\* Start workers, and stock the vault with this node's shards and with its copies of another's (rule 5).
+\* Start workers, and fill the vault with this node's shards and with its copies of another's (rule 5).
 Begin(j, n) ==
     LET job == store[j].job
         a == [agent[j][n] EXCEPT !.epoch = job.epoch, !.gang = job.members, !.step = job.restore[2], !.hung = FALSE,
@@ -156,7 +156,7 @@ Notice(j) == /\ Staffed(j) /\ UNCHANGED nodes
 
 Lapse(j, n) == ~agent[j][n].up /\ Leased(j, n) /\ Expire(j, n) /\ UNCHANGED nodes
 
-\* An heir that is yet to be started comes only once the leaver has gone.
+\* A replacement that is yet to be started comes only once the leaver has gone.
 Replaced(j, n) == \/ store[j].job.phase = "Run" /\ Me(j, n) \notin Members(store[j])
                   \/ store[j].job.phase = "Waiting" /\ Replenished
 

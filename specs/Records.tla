@@ -106,10 +106,10 @@ Mend(v, gang, free) ==
     IF gang = <<>> THEN {<<>>}
     ELSE LET fits == {p \in free : p.workers = Head(gang).workers}
              own == {p \in fits : p.node = Head(gang).node}
-             heirs == IF own # {} THEN own ELSE {p \in fits : \A m \in Members(v) : m.node # p.node}
+             replacements == IF own # {} THEN own ELSE {p \in fits : \A m \in Members(v) : m.node # p.node}
              holes == {m \in Range(gang) : m.workers = Head(gang).workers /\ \A p \in fits : p.node # m.node}
-         IN UNION {{<<p>> \o rest : rest \in Mend(v, Tail(gang), free \ {p})} : p \in heirs}
-            \cup IF own = {} /\ Cardinality(heirs) < Cardinality(holes) THEN Mend(v, Tail(gang), free) ELSE {}
+         IN UNION {{<<p>> \o rest : rest \in Mend(v, Tail(gang), free \ {p})} : p \in replacements}
+            \cup IF own = {} /\ Cardinality(replacements) < Cardinality(holes) THEN Mend(v, Tail(gang), free) ELSE {}
 
 Mended(v, free) == {gang \in Mend(v, v.job.members, free) : Len(gang) >= v.job.spec.min}
 

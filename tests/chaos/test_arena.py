@@ -36,7 +36,7 @@ def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, mak
         assert arena.peaks["agent's connections to etcd"] > 0
 
         with contextlib.ExitStack() as leak, pytest.raises(AssertionError, match=f"{spare}: .*growth in descriptors"):
-            for _ in range(20):  # callers that say nothing, whom its desk waits for
+            for _ in range(20):  # callers that say nothing, whom its worker server waits for
                 leak.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect(
                     socket_address(worker_server[1:])
                 )

@@ -6,9 +6,9 @@ from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually
 
 
-def test_a_zygote_that_dies_during_an_audition_leaves_no_zombie(job):
+def test_a_zygote_that_dies_during_a_trial_import_leaves_no_zombie(job):
     (installed := job.folder / "site-packages").mkdir()
-    # A worker leads its session, and an audition does not.
+    # A worker leads its session, and a trial import does not.
     (installed / "slow.py").write_text("import os, time\nif os.getsid(0) != os.getpid():\n    time.sleep(100)")
     (script := job.folder / "train.py").write_text("import slow, probe\nprobe.point('loaded')")
     hold = job.points.hold("loaded")
@@ -16,10 +16,10 @@ def test_a_zygote_that_dies_during_an_audition_leaves_no_zombie(job):
     node = job.start("a", PYTHONPATH=os.pathsep.join([str(installed), str(SCRIPTS), os.environ.get("PYTHONPATH", "")]))
     job.points.wait("loaded", timeout=180)
     worker, (zygote,) = hold.reached(), node.agent.children()
-    auditions = eventually(lambda: [each for each in zygote.children() if each.pid != worker.pid], "an audition")
+    trials = eventually(lambda: [each for each in zygote.children() if each.pid != worker.pid], "a trial import")
     zygote.kill()
     node.says("the zygote died")
-    assert not [each for each in auditions if each.is_running()]
+    assert not [each for each in trials if each.is_running()]
 
 
 def test_a_member_lets_go_of_the_connections_of_a_spare_that_has_died(job):
@@ -32,6 +32,6 @@ def test_a_member_lets_go_of_the_connections_of_a_spare_that_has_died(job):
         return [each.status for each in member.agent.net_connections("tcp") if each.raddr and each.laddr.port == port]
 
     spare.says("warm")
-    eventually(lambda: len(states()) >= 2, "the spare to watch the member, and to follow its lesson")
+    eventually(lambda: len(states()) >= 2, "the spare to watch the member, and to follow its import trace")
     spare.kill()
     eventually(lambda: not states(), "the connections to be closed", timeout=20)

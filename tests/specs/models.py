@@ -110,7 +110,7 @@ FULL = {
     "two spares for two": Model(3, [ONE, LATE], [{DEATH}]),
     "one spare for two": Model(3, [ONE, Gang(1, 1, (2,))], [{DEATH}, {DEATH}]),
     "relaunch in an outage": Model(2, [ONE], [{DEATH}, {EXPIRY}], steps=1, relaunch=True),
-    "an heir to come": Model(2, [PAIR], [{NOTICE}, {RETURN, NOTICE}], replenished=True),
+    "a replacement to come": Model(2, [PAIR], [{NOTICE}, {RETURN, NOTICE}], replenished=True),
     "a move among steps": Model(3, [PAIR], [{DRAIN}], steps=2),
     "a cut": Model(3, [PAIR], [{CUT}, {ISOLATE}, {HEAL, DEATH}, {ISOLATE}]),
     "guesses": Model(2, [ONE], [{CRASH, STRAGGLE}, {GUESS}, {DEATH}]),

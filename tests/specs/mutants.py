@@ -76,7 +76,7 @@ MOVES = [
     Mutant("the gate", "MovesLoseNoStep", "a move among steps", "RRP", "b.step < Named(j, b)"),
     Mutant("the dealing out of shards", "ShardsCanBeHad", "notices", "RRP",
            r"{rank \in Saved(job) : p", r"{rank \in Saved(job) : rank < Len(job.members) /\ p"),
-    Mutant("a shard's heir among its lenders", "ShardsCanBeHad", "leaving as it grows", "RRP",
+    Mutant("a shard's new holder among the peers to ask", "ShardsCanBeHad", "leaving as it grows", "RRP",
            "IF Resized(job) THEN", "IF FALSE THEN"),
     Mutant("the test that a move has somewhere to go", "EpochsAreFew", "second thoughts", "Records",
            r"Repairs(v, Unowned(v, taken, Live(v))) \ {v.job.members} # {}"),

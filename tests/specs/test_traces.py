@@ -142,7 +142,7 @@ def take_a_suspect_for_a_sound_spare(stage):
     return msgspec.structs.asdict(replace(job, members=(job.members[0], stage.agents["d"].peer)))
 
 
-def stop_for_a_leaver_that_has_an_replacement(stage):
+def stop_for_a_leaver_that_has_a_replacement(stage):
     stage.say("b", leaving="SIGTERM")
     stage.crash("a")
     stage.run()
@@ -161,7 +161,7 @@ def stop_before_the_step_is_sealed(stage):
     [
         halt_before_the_greatest_bid,
         take_a_suspect_for_a_sound_spare,
-        stop_for_a_leaver_that_has_an_replacement,
+        stop_for_a_leaver_that_has_a_replacement,
         stop_before_the_step_is_sealed,
     ],
 )
