@@ -39,7 +39,7 @@ CROWD = 128  # agents that rest at the default TTL, each taking 0.2% of a core f
 LONG_TTL = 3600  # so that a reformation's counts have nothing periodic in them
 SETTLE = 1.0  # seconds for a victim's neighbours to connect to it
 FAULTS, HOSTS, HOUR, TARGET = 3, 2, 3600, 2048
-PATIENCE = 300
+TIMEOUT = 300
 COUNTS = ("requests", "messages_out", "bytes_in", "bytes_out", "writes")
 LOADS = (*COUNTS, "cpu_seconds")
 SLACK = 1.25  # on the cost for each agent: how many engines send a decision varies from run to run
@@ -55,7 +55,7 @@ def serve(cast: Cast, indices: Sequence[int], pipe: Connection) -> None:
         pipe.send("joined")
         while True:
             epoch = await asyncio.to_thread(pipe.recv)
-            await asyncio.gather(*(extra.sees(epoch, timeout=PATIENCE) for extra in extras))
+            await asyncio.gather(*(extra.sees(epoch, timeout=TIMEOUT) for extra in extras))
             pipe.send(epoch)
 
     asyncio.run(run())
@@ -71,7 +71,7 @@ class Host:
         theirs.close()
 
     async def answer(self) -> None:
-        assert await asyncio.to_thread(self._pipe.poll, PATIENCE), "a host of agents does not answer"
+        assert await asyncio.to_thread(self._pipe.poll, TIMEOUT), "a host of agents does not answer"
         self._pipe.recv()
 
     async def sees(self, epoch: int) -> None:
@@ -84,7 +84,7 @@ class Host:
 
     def close(self) -> None:
         self.process.kill()
-        self.process.join(PATIENCE)
+        self.process.join(TIMEOUT)
 
 
 class Trial:
@@ -143,9 +143,9 @@ class Trial:
         before, ours, theirs = await self._meter(), time.process_time(), self._crowd_cpu()
         killed = time.monotonic()
         self._victims[0].process.kill()
-        assert await first.membership.view.notifier.until(lambda: first.membership.view.is_over, PATIENCE)
+        assert await first.membership.view.notifier.until(lambda: first.membership.view.is_over, TIMEOUT)
         detected = time.monotonic()
-        assert await first.membership.view.notifier.until(lambda: first.membership.view.job.epoch > epoch, PATIENCE)
+        assert await first.membership.view.notifier.until(lambda: first.membership.view.job.epoch > epoch, TIMEOUT)
         committed = time.monotonic()
         self._victims.pop(0).close()
         await self._all_see(epoch + 1)
@@ -190,7 +190,7 @@ class Trial:
 
     async def _all_see(self, epoch: int) -> None:
         elsewhere = (host.sees(epoch) for host in (*self._hosts, *self._victims))
-        await asyncio.gather(*elsewhere, *(extra.sees(epoch, timeout=PATIENCE) for extra in self._engines))
+        await asyncio.gather(*elsewhere, *(extra.sees(epoch, timeout=TIMEOUT) for extra in self._engines))
 
     def _crowd_cpu(self) -> float:
         return sum(host.cpu_seconds for host in self._hosts)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from benchmarks.common import WORKLOADS, fresh_job, verdict
 
 FEW, MANY, RANKS, ROUNDS, TARGET = 2_000, 20_000, 2, 3, 12
-PATIENCE = 600  # seconds
+TIMEOUT = 600  # seconds
 
 
 def measure(parameters: int) -> dict[str, float]:
@@ -17,9 +17,9 @@ def measure(parameters: int) -> dict[str, float]:
             hold = job.points.hold("finished", epoch=1)
             job.configure(WORKLOADS / "tensors.py", parameters, nproc_per_node=RANKS, snapshot_every=1)
             node = job.start("a")
-            job.points.wait("finished", RANKS, PATIENCE)
+            job.points.wait("finished", RANKS, TIMEOUT)
             job.kill_worker(hold, sealed=2)
-            assert node.exit_code(PATIENCE) == 0
+            assert node.exit_code(TIMEOUT) == 0
             for point in job.points.seen("timed"):
                 seconds[point.what].append(point.seconds)
     return {what: statistics.median(each) for what, each in seconds.items()}

@@ -19,7 +19,7 @@ from benchmarks.peers.results import UNSTARTED
 from tests.harness.job import Job, Node
 from tests.harness.machine import eventually, send
 
-PATIENCE = 60  # seconds, after which a job has failed to recover
+TIMEOUT = 60  # seconds, after which a job has failed to recover
 WARM_UP = 4  # seconds of training before anything is measured
 _GLANCE = 0.25  # seconds between looks at the job, which take little from it
 
@@ -44,7 +44,7 @@ class Race:
         self.job.points.wait("step", RANKS, world=RANKS)
         if ready := self._contender.standing_by:
             waiting = [self._add_node() for _ in range(spares)]
-            eventually(lambda: all(ready in node.log for node in waiting), "the spares", PATIENCE + 15 * spares)
+            eventually(lambda: all(ready in node.log for node in waiting), "the spares", TIMEOUT + 15 * spares)
             self._spares = spares
         time.sleep(WARM_UP + random.random() * 2)  # so that faults fall anywhere between two checkpoints
 
@@ -98,7 +98,7 @@ def one_fault(contender: Contender, fault: str) -> readings.Recovery:
     with race(contender, spares=int(fault != "dead worker")) as running:
         struck_at = running.strike(fault, *eventually(running.victim, "a worker"))
         time.sleep(1)
-        while time.monotonic() < struck_at + PATIENCE:
+        while time.monotonic() < struck_at + TIMEOUT:
             if found := readings.recovery(running.points(), struck_at):
                 if any(step.time > struck_at for step in running.job.points.seen("step", step=1)):
                     raise NoResult("it began again from the first step")
@@ -106,7 +106,7 @@ def one_fault(contender: Contender, fault: str) -> readings.Recovery:
             if running.has_ended:
                 raise NoResult("the job ended")
             time.sleep(_GLANCE)
-        raise NoResult(f"no recovery in {PATIENCE} s")
+        raise NoResult(f"no recovery in {TIMEOUT} s")
 
 
 def no_fault(contender: Contender, seconds: float) -> float:
@@ -150,6 +150,6 @@ def many_faults(contender: Contender, seconds: float, interval: float) -> Churn:
 def _is_hopeless(running: Race, elapsed: float) -> str | None:
     if running.has_ended:
         return "the job ended"
-    if elapsed >= PATIENCE and time.monotonic() - running.job.points.seen("step", rank=0)[-1].time > PATIENCE:
-        return f"no step in {PATIENCE} s"
+    if elapsed >= TIMEOUT and time.monotonic() - running.job.points.seen("step", rank=0)[-1].time > TIMEOUT:
+        return f"no step in {TIMEOUT} s"
     return None

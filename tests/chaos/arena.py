@@ -16,7 +16,7 @@ from phalanx_train.protocol.records import Phase
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import StoreUnavailableError
 from tests.harness.forked import OWN_SESSION
-from tests.harness.machine import PATIENCE, eventually
+from tests.harness.machine import TIMEOUT, eventually
 
 NAMES, RANKS = "abcde", 3
 LEASE_TTL, HANG_TIMEOUT = 3, 6
@@ -93,17 +93,17 @@ class Arena(contextlib.ExitStack):
 
     def until(self, condition, what, interval=CLOSE_POLL):
         """As `Job.until`, but over one connection, and with more time while a zygote is doing its imports."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
 
         def probe():
             nonlocal deadline
-            assert time.monotonic() < deadline, f"waited {PATIENCE} s for {what}"
+            assert time.monotonic() < deadline, f"waited {TIMEOUT} s for {what}"
             assert any(node.running for node in self.nodes.values()), f"every agent ended before {what}"
             with contextlib.suppress(PhalanxError, StoreUnavailableError):
                 view = self._loop.run(view_of(self._store, self._endpoint, self.job.id))
                 assert not view.job.phase.final, f"the job ended before {what}: {view.job.reason}"
                 if not all(agent.warm for agent in view.live.values()):
-                    deadline = time.monotonic() + PATIENCE
+                    deadline = time.monotonic() + TIMEOUT
                 return view if condition(view) else None
             return None
 

@@ -44,7 +44,7 @@ def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, mak
 
         arena.zygote(spare).kill()
         arena.until(lambda view: not all(agent.warm for agent in view.live.values()), "the zygote's death")
-        monkeypatch.setattr(arenas, "PATIENCE", 1)  # less than the imports take
+        monkeypatch.setattr(arenas, "TIMEOUT", 1)  # less than the imports take
         arena.until(lambda view: all(agent.warm for agent in view.live.values()), "its successor")
         with pytest.raises(AssertionError, match="waited 1 s for another epoch"):
             arena.until(lambda view: False, "another epoch")

@@ -13,7 +13,7 @@ from phalanx_train.compat import linux
 from phalanx_train.protocol.records import Checkpoint
 from phalanx_train.shards import buffer as buffers
 from phalanx_train.shards.buffer import Buffer
-from tests.harness.machine import PATIENCE, eventually
+from tests.harness.machine import TIMEOUT, eventually
 
 SIZE = 5 << 20
 
@@ -41,7 +41,7 @@ def test_whoever_drops_the_last_reference_leaves_the_freeing_to_another_thread(m
     if last == "a cycle":
         views.append(views)
     del buffer
-    monkeypatch.setattr(linux, "madvise", lambda *arguments: may_free.wait(PATIENCE) and madvise(*arguments))
+    monkeypatch.setattr(linux, "madvise", lambda *arguments: may_free.wait(TIMEOUT) and madvise(*arguments))
     try:
         vault.fence(1)
         del views

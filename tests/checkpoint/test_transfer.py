@@ -29,7 +29,7 @@ from phalanx_train.net.replica_network import ReplicaNetwork, best_address
 from phalanx_train.protocol.records import START, Checkpoint, Job, Peer, Source, Spec
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.util.aio import Notifier, Tasks
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 KEY, STEP, PART = "key", Checkpoint(1, 5), 1 << 16
 SIZE = 40 * PART + 7
@@ -76,7 +76,7 @@ def store(vault, size=SIZE, rank=0):
 
 async def until(condition):
     """For a change that notifies nobody."""
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         while not condition():
             await asyncio.sleep(0.005)
 
@@ -203,7 +203,7 @@ async def test_a_cancelled_receiver_ends_only_once_its_thread_has_let_go_of_the_
 
     def consume(_):
         entered.set()
-        may_leave.wait(PATIENCE)
+        may_leave.wait(TIMEOUT)
 
     with (
         listen("127.0.0.1", 0) as listener,
@@ -224,8 +224,8 @@ async def test_a_cancelled_receiver_ends_only_once_its_thread_has_let_go_of_the_
 
 
 async def test_a_receiver_that_has_waited_for_a_batch_hears_of_a_single_byte_afterwards(monkeypatch):
-    monkeypatch.setattr(streams, "_LINGER", PATIENCE)
-    monkeypatch.setattr(streams, "_TURN", PATIENCE)
+    monkeypatch.setattr(streams, "_LINGER", TIMEOUT)
+    monkeypatch.setattr(streams, "_TURN", TIMEOUT)
     with (
         listen("127.0.0.1", 0) as listener,
         contextlib.closing(Connection(socket.create_connection(listener.getsockname()))) as sender,
@@ -247,14 +247,14 @@ async def test_a_receiver_that_has_waited_for_a_batch_hears_of_a_single_byte_aft
 async def test_a_holder_checks_its_own_shard_at_once_and_its_replica_after_the_fetch_that_it_serves(pair, fetcher):
     store(pair.theirs), store(pair.theirs, rank=1)
     members, checked = (pair.peer, Peer("spare", "spare", "127.0.0.1", 0, 1)), []
-    spec = Spec("0", 2, 2, lease_ttl=1 if fetcher == "freezes" else 2 * PATIENCE)
+    spec = Spec("0", 2, 2, lease_ttl=1 if fetcher == "freezes" else 2 * TIMEOUT)
     job = Job(run=1, key=KEY, spec=spec, epoch=2, members=members, restore=STEP, sources=(Source(pair.peer, (0, 1)),))
 
     async def check(rank):
         checked.append((rank, pair.theirs.serving))
 
     address = Address(pair.peer.host, pair.peer.port)
-    async with asyncio.timeout(PATIENCE), pair.pool.connection(address, "life") as first:
+    async with asyncio.timeout(TIMEOUT), pair.pool.connection(address, "life") as first:
         await first.send(FetchShard(1, STEP, 1))
         wanted = (await first.receive(REPLY)).streams
         getting = asyncio.create_task(get_shards(pair.theirs, pair.notifier, job, pair.peer, check))
@@ -271,7 +271,7 @@ async def test_a_holder_checks_its_own_shard_at_once_and_its_replica_after_the_f
 async def test_a_connection_that_belongs_to_no_transfer_is_closed(pair, ticket, stream):
     store(pair.theirs)
     address = Address(pair.peer.host, pair.peer.port)
-    async with asyncio.timeout(PATIENCE), pair.pool.connection(address, "life") as first:
+    async with asyncio.timeout(TIMEOUT), pair.pool.connection(address, "life") as first:
         await first.send(FetchShard(1, STEP, 0))
         assert (await first.receive(REPLY)).streams.ticket == 1
         with contextlib.closing(await pair.pool.dial(address, "life")) as stray:

@@ -15,7 +15,7 @@ from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.errors import UsageError
 from tests.cold.writer import content, save
 from tests.harness.certificates import Authority
-from tests.harness.machine import PATIENCE, free_port
+from tests.harness.machine import TIMEOUT, free_port
 from tests.harness.s3 import MinIO, Proxy, Refusal, environment, use
 
 LARGE = random.Random(0).randbytes(2 * PART_BYTES + 12345)
@@ -79,7 +79,7 @@ def test_a_file_that_is_missing_or_too_short_is_an_error(either_s3):
 
 
 def test_the_parts_of_a_file_are_written_and_read_at_the_same_time(proxy):
-    backend, all_parts = open_backend(proxy.url), threading.Barrier(3, timeout=PATIENCE / 3)
+    backend, all_parts = open_backend(proxy.url), threading.Barrier(3, timeout=TIMEOUT / 3)
 
     def wait_for_the_others(request):
         if "partNumber" in request.path or "Range" in request.headers:
@@ -277,7 +277,7 @@ def test_a_server_that_ignores_the_condition_keeps_the_first_file(s3, monkeypatc
 @pytest.mark.campaign
 @pytest.mark.parametrize("texts", [[b"same"] * 8, [b"rival %d" % n for n in range(8)]], ids=["same", "different"])
 def test_of_rivals_who_create_a_file_on_a_real_server_one_wins(minio, texts):
-    start = threading.Barrier(len(texts), timeout=PATIENCE)
+    start = threading.Barrier(len(texts), timeout=TIMEOUT)
 
     def create(text):
         backend = open_backend(minio.url)

@@ -21,7 +21,7 @@ from phalanx_train.checkpoint.cold.takeover import take
 from phalanx_train.errors import PhalanxError, SupersededError, UsageError
 from phalanx_train.util.command import describe, masked
 from tests.cold.writer import SALT, command, end, newest, own, relaunch, save
-from tests.harness.machine import PATIENCE, ROOT
+from tests.harness.machine import ROOT, TIMEOUT
 
 HERE = Path(__file__).parent
 
@@ -108,7 +108,7 @@ def test_a_kill_at_any_moment_of_a_takeover_a_write_or_a_prune_leaves_a_folder_t
     cold_store, tmp_path, resume, old_release, resumed, left
 ):
     as_release_0_2_left_it(cold_store) if old_release else end(cold_store)
-    subprocess.run([sys.executable, "-c", KILLER, tmp_path, repr(resume)], cwd=ROOT, check=True, timeout=3 * PATIENCE)
+    subprocess.run([sys.executable, "-c", KILLER, tmp_path, repr(resume)], cwd=ROOT, check=True, timeout=3 * TIMEOUT)
     found = []
     for moment in range(len(list(tmp_path.iterdir())) - 1):
         after = ColdStore(Folder(tmp_path / str(moment)))
@@ -181,7 +181,7 @@ def test_of_launches_that_race_for_a_folder_one_wins(tmp_path):
     start = threading.Barrier(8)
 
     def race(index):
-        start.wait(PATIENCE)
+        start.wait(TIMEOUT)
         with contextlib.suppress(UsageError):
             return take(ColdStore(Folder(tmp_path)), f"{index:016}", 1, Request(), [command("train.py")], SALT)
 

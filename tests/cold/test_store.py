@@ -20,7 +20,7 @@ from phalanx_train.checkpoint.cold.launch import step_of
 from phalanx_train.checkpoint.cold.store import ColdCheckpoint, ColdStore, DamagedError
 from phalanx_train.errors import PhalanxError, UsageError
 from tests.cold.writer import content, newest, save
-from tests.harness.machine import PATIENCE, ROOT
+from tests.harness.machine import ROOT, TIMEOUT
 
 VERSION_1 = Path(__file__).parent / "version-1"
 
@@ -63,7 +63,7 @@ def manifest_of(cold_store):
 
 
 def test_a_kill_at_any_moment_of_a_write_leaves_a_good_checkpoint(cold_store, tmp_path):
-    subprocess.run([sys.executable, "-c", KILLER, tmp_path], cwd=ROOT, check=True, timeout=PATIENCE)
+    subprocess.run([sys.executable, "-c", KILLER, tmp_path], cwd=ROOT, check=True, timeout=TIMEOUT)
     steps = [newest(ColdStore(Folder(tmp_path / str(moment)))) for moment in range(len(list(tmp_path.iterdir())) - 1)]
     assert len(steps) > 40 and [step for step, _ in itertools.groupby(steps)] == [2, 3]
 

@@ -17,7 +17,7 @@ from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.protocol.records import Checkpoint, Job, Peer, Phase, Seal, Spec
 from phalanx_train.util.aio import Tasks
 from tests.cold.writer import SALT, command
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 RANKS = 2 * SHARDS_AT_ONCE
 
@@ -60,7 +60,7 @@ class Node:
 
     async def finish(self):
         self._view.job = replace(self._view.job, phase=Phase.SUCCEEDED)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             await self.cold_writer.finish(Seal(checkpoint=Checkpoint(1, 2), ranks=RANKS, manifest=""), False)
 
     @property
@@ -83,7 +83,7 @@ def test_shards_are_written_together_and_only_so_many_at_once(tmp_path):
 
     def before(step, rank):
         assert turns.acquire(blocking=False)
-        together.wait(PATIENCE)
+        together.wait(TIMEOUT)
         turns.release()
 
     assert last_write(tmp_path, before) == 2
@@ -97,7 +97,7 @@ def test_only_the_shard_that_failed_is_written_again(tmp_path):
         if rank == 3 and tried.count(3) < 3:
             raise OSError("503 Slow Down")
 
-    assert last_write(tmp_path, before, timeout=PATIENCE) == 2
+    assert last_write(tmp_path, before, timeout=TIMEOUT) == 2
     assert sorted(tried) == sorted([*range(RANKS), 3, 3])
 
 
@@ -122,7 +122,7 @@ def test_the_last_write_does_not_wait_for_a_routine_one(tmp_path):
     async def run():
         async with Node(tmp_path, before) as node:
             node.cold_writer.begin(Checkpoint(1, 1), range(RANKS))
-            assert await asyncio.to_thread(began.wait, PATIENCE)
+            assert await asyncio.to_thread(began.wait, TIMEOUT)
             await node.finish()
             return node.saved
 

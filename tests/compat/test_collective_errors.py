@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from phalanx_train.compat.collective_errors import mentions_lost_peer, mentions_timeout
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 
 @pytest.fixture
@@ -16,10 +16,10 @@ def ranks(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = dist.HashStore()
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda rank: dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=PATIENCE)), (0, 1)))
+        return list(pool.map(lambda rank: dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=TIMEOUT)), (0, 1)))
 
 
-def error_of(group, tensors, seconds=PATIENCE):
+def error_of(group, tensors, seconds=TIMEOUT):
     options = dist.AllreduceOptions()
     options.timeout = timedelta(seconds=seconds)
     with pytest.raises(RuntimeError) as raised:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.harness.machine import PATIENCE, eventually, marked, tool
+from tests.harness.machine import TIMEOUT, eventually, marked, tool
 from tests.harness.s3 import inherited_settings
 
 
@@ -55,7 +55,7 @@ class Doctor:
 
     def finish(self, process):
         try:
-            out, err = process.communicate(timeout=4 * PATIENCE)
+            out, err = process.communicate(timeout=4 * TIMEOUT)
         finally:
             process.kill()
         assert "Traceback" not in err, err

@@ -11,7 +11,7 @@ from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckSt
 from phalanx_train.compat import abort
 from phalanx_train.worker.snapshot.copier import CudaCopier
 from tests.gpu.device import needs_cuda
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 from tests.harness.nvml import FakeNvml
 from tests.scripts.gpus import ThreadedGpu
 
@@ -126,7 +126,7 @@ def abort_on_gloo(function, timeout):
 @campaign
 def test_an_abort_that_leaves_the_collective_stuck_is_a_warning():
     """Gloo's does."""
-    finding = abort_on_gloo("phalanx_launcher.cli.doctor.collectives:check_abort", timeout=PATIENCE / 2)
+    finding = abort_on_gloo("phalanx_launcher.cli.doctor.collectives:check_abort", timeout=TIMEOUT / 2)
     assert finding.status == "warning"
     assert finding.detail.startswith("aborting a collective that waits for a rank: no end")
 
@@ -152,7 +152,7 @@ abort.abort_groups = close_sockets
 def test_an_abort_that_frees_the_collective_passes(tmp_path, monkeypatch):
     (tmp_path / "closing_sockets.py").write_text(CLOSING_SOCKETS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    finding = abort_on_gloo("closing_sockets:check_abort", timeout=2 * PATIENCE)
+    finding = abort_on_gloo("closing_sockets:check_abort", timeout=2 * TIMEOUT)
     assert finding.status == "ok", finding
 
 

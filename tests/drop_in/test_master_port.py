@@ -3,7 +3,7 @@
 import socket
 
 from tests.harness.job import SCRIPTS
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 # A store of its own making, which no hook in init_process_group would see.
 SCRIPT = """
@@ -33,7 +33,7 @@ def test_the_master_port_leads_workers_to_a_new_store_in_each_restart_and_nobody
     nodes = job.gang("ab")
     hold.reached(2)
 
-    with socket.create_connection((host, int(port)), PATIENCE) as outsider:
+    with socket.create_connection((host, int(port)), TIMEOUT) as outsider:
         outsider.sendall(GREETING_AND_PING)
         assert outsider.recv(4) == b""
     nodes[0].says("refused a TCPStore client at 127.0.0.1 that is no current worker")

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.harness.machine import PATIENCE, free_port, tool
+from tests.harness.machine import TIMEOUT, free_port, tool
 
 LATE_NAME = """
 import os, socket
@@ -62,7 +62,7 @@ class Host:
         self.enter.append("--preserve-credentials")
 
     def run(self, command):
-        subprocess.run([*self.enter, "sh", "-ec", command], check=True, timeout=PATIENCE)
+        subprocess.run([*self.enter, "sh", "-ec", command], check=True, timeout=TIMEOUT)
 
 
 def test_two_hosts_whose_own_names_are_of_no_use_to_each_other(job):

@@ -27,7 +27,7 @@ child = subprocess.Popen(["sleep", "600"], start_new_session=True)
 point("training", preloaded=slow.pid != os.getpid(), world=int(os.environ["WORLD_SIZE"]), child=child.pid)
 child.kill()
 """
-IMPATIENT = """
+SHORT_SPAWN_TIMEOUT = """
 import sys
 if sys.argv[0].endswith("phalanx-run"):
     from phalanx_launcher.zygote import client
@@ -76,7 +76,7 @@ def test_a_job_shrinks_when_a_node_dies_during_the_survivors_import(job):
 def test_a_restart_does_without_an_import_that_never_ends(job):
     hold = job.points.hold("training", epoch=1)
     (job.folder / "site-packages").mkdir()
-    (job.folder / "site-packages/sitecustomize.py").write_text(IMPATIENT)
+    (job.folder / "site-packages/sitecustomize.py").write_text(SHORT_SPAWN_TIMEOUT)
     (node,) = start(job, "a", max_restarts=1)
     job.kill_worker(hold)
     assert node.exit_code() == 0 and node.lines("succeeded in RRP epoch 2, restart count 1")

@@ -12,16 +12,16 @@ from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.records import Checkpoint, Holding, Phase, Spec
 from phalanx_train.protocol.upkeep import ENGINES
 from phalanx_train.store.endpoint import Endpoint
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 WORKERS, PER_RACK, PER_BLOCK = 8, 16, 256
 LAST_STEP = 10**6  # of every epoch, so that an agent knows what to say it holds
 
 
-class Patient(Settings):
+class LongTimeoutSettings(Settings):
     """Agents that share a core wait for each other, and a request that timed out would be counted twice."""
 
-    request_timeout = PATIENCE
+    request_timeout = TIMEOUT
 
 
 def checksums(checkpoint, ranks):
@@ -40,7 +40,7 @@ class Cast:
     def settings(self, index):
         spec = Spec("0", self.size, self.size, lease_ttl=self.lease_ttl)
         block = f"own{index}" if index < ENGINES else index // PER_BLOCK
-        return Patient(
+        return LongTimeoutSettings(
             Endpoint.parse(self.endpoint),
             self.job_id,
             spec,
@@ -67,7 +67,7 @@ class Extra(EmptyHolder):
         self.membership.runtime.tasks.spawn(self._take_part())
         return self
 
-    async def sees(self, epoch, timeout=PATIENCE):
+    async def sees(self, epoch, timeout=TIMEOUT):
         membership = self.membership
 
         def has_come():
@@ -107,7 +107,7 @@ class Extra(EmptyHolder):
 def meter(etcd):
     """What the first member has counted. Bytes are gRPC's, before the JSON gateway."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{etcd.ports[0]}/metrics", timeout=PATIENCE) as response:
+    with direct.open(f"http://127.0.0.1:{etcd.ports[0]}/metrics", timeout=TIMEOUT) as response:
         text = response.read().decode()
 
     def total(name):

@@ -11,10 +11,10 @@ from phalanx_train.protocol.records import encode
 from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.types import Delete, Put, Span, StoreUnavailableError, Txn
 from phalanx_train.util.aio import Notifier, Tasks
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 from tests.protocol.stage import running
 
-NEVER, OFTEN = 10 * PATIENCE, 0.001  # between audits
+NEVER, OFTEN = 10 * TIMEOUT, 0.001  # between audits
 
 
 class Bench:
@@ -66,7 +66,7 @@ class Bench:
         self.write(Put(self.keys.job, encode(replace(self.stage.job, reason=reason))))
 
     async def until(self, condition):
-        assert await self.notifier.until(lambda: self.errors or condition(), PATIENCE) and not self.errors
+        assert await self.notifier.until(lambda: self.errors or condition(), TIMEOUT) and not self.errors
 
     async def agrees(self):
         self.notifier.notify()

@@ -23,22 +23,24 @@ from phalanx_train.store.client import GatewayStore
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Delete, LeaseLostError, Put, StoreUnavailableError, Txn
 from phalanx_train.util.command import describe
-from tests.engine.crowd import Patient
-from tests.harness.machine import PATIENCE, free_port
+from tests.engine.crowd import LongTimeoutSettings
+from tests.harness.machine import TIMEOUT, free_port
 
 
 class Agents(contextlib.AsyncExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.endpoint, self.id = folder, f"127.0.0.1:{free_port()}", secrets.token_hex(4)
-        self.keys, self.spec = Keys(self.id), Spec("0", 2, 2, lease_ttl=PATIENCE)
+        self.keys, self.spec = Keys(self.id), Spec("0", 2, 2, lease_ttl=TIMEOUT)
         self.clients = {}
 
     async def join(self, node, home="shared", variable="", job_id=None, **settings):
         endpoint, job_id = Endpoint.parse(self.endpoint), job_id or self.id
         (self.folder / home).mkdir(exist_ok=True)
         with mock.patch.dict(os.environ, HOME=str(self.folder / home), PHALANX_SECRET=variable):
-            client = self.clients[node] = JobClient(Patient(endpoint, job_id, self.spec, node=node, **settings))
+            client = self.clients[node] = JobClient(
+                LongTimeoutSettings(endpoint, job_id, self.spec, node=node, **settings)
+            )
             self.push_async_callback(client.leave, 0)
             agent = await soon(client.join())
         agent.start()
@@ -47,7 +49,7 @@ class Agents(contextlib.AsyncExitStack):
     def guest(self, job_id=None):
         """A bare client that has no secret."""
         guest = Guest.new(job_id or self.id)
-        store = GatewayStore(Endpoint.parse(self.endpoint).members, PATIENCE, "", guest=guest)
+        store = GatewayStore(Endpoint.parse(self.endpoint).members, TIMEOUT, "", guest=guest)
         self.push_async_callback(store.close)
         return store, AgentRecord(run=1, peer=Peer("g", guest.incarnation, "127.0.0.1", 1, 1), position=9, guest=True)
 
@@ -62,7 +64,7 @@ async def agents(tmp_path):
 
 
 def soon(work):
-    return asyncio.wait_for(work, PATIENCE)
+    return asyncio.wait_for(work, TIMEOUT)
 
 
 async def lose(agent):
@@ -124,7 +126,7 @@ async def test_a_job_of_one_node_takes_nobody_without_the_secret(agents):
 
 
 async def test_an_agent_without_the_secret_hears_that_the_first_gang_never_came(agents):
-    agents.spec = replace(agents.spec, min_nodes=3, max_nodes=3, join_timeout=PATIENCE)
+    agents.spec = replace(agents.spec, min_nodes=3, max_nodes=3, join_timeout=TIMEOUT)
     a, b = await agents.join("a"), await agents.join("b", home="b")
     failed = replace(a.view.job, phase=Phase.FAILED, exit_code=ExitCode.INFRASTRUCTURE)
     await a.store.transact(Txn((), actions.publish(agents.keys, None, failed)))
@@ -136,7 +138,7 @@ async def test_an_agent_without_the_secret_hears_that_the_first_gang_never_came(
 async def test_while_the_first_gang_forms_a_guest_can_do_nothing_but_apply(agents):
     a, other = await agents.join("a"), await agents.join("o", job_id="other")
     (store, record), keys = agents.guest(), agents.keys
-    lease = await store.grant(PATIENCE)
+    lease = await store.grant(TIMEOUT)
     assert await store.transact(actions.report(keys, record, 0, lease))
     watch = store.watch(keys.everything, (await store.read(keys.everything)).revision)
     await anext(watch)
@@ -166,7 +168,7 @@ async def test_while_the_first_gang_forms_a_guest_can_do_nothing_but_apply(agent
 
     await formed(a, await agents.join("b"))
     with pytest.raises(StoreUnavailableError, match="ended the watch"):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             async for changes in watch:
                 assert b'"phase":"Restore"' not in b"".join(change.value or b"" for change in changes)
     for call in (store.vault_key(), store.read(keys.everything), store.grant(5)):
@@ -247,7 +249,7 @@ async def test_an_agent_that_learns_of_the_verdict_and_that_it_is_unfit_at_once_
     await soon(asyncio.gather(a.next_epoch(), b.next_epoch()))
     spare = await agents.join("c")
     a.reporter.propose(Fault.ABORT, "the test is over")
-    assert await spare.view.notifier.until(lambda: spare.view.job.phase.final, PATIENCE)
+    assert await spare.view.notifier.until(lambda: spare.view.job.phase.final, TIMEOUT)
     spare.runtime.fail(UnfitError("it runs another command"))
     with pytest.raises(UnfitError):
         await soon(spare.next_epoch())

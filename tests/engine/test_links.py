@@ -13,7 +13,7 @@ from phalanx_train.net.address import port_of
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import BrokenLink, Checkpoint, Job, Peer, Phase, Spec
 from phalanx_train.util.aio import Notifier, Tasks
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 KEY = "key"
 
@@ -40,7 +40,7 @@ class Gang:
         PeerServer(self._sockets[index], str(index), self._tasks).set_key(KEY)
 
     async def reports_become(self, *links):
-        assert await self._notifier.until(lambda: set(self.reports[-1]) == set(links), PATIENCE), self.reports
+        assert await self._notifier.until(lambda: set(self.reports[-1]) == set(links), TIMEOUT), self.reports
 
     def _report(self, links):
         self.reports.append(links)

@@ -10,7 +10,7 @@ from phalanx_train.errors import UnfitError, UsageError
 from phalanx_train.protocol.records import Fault
 from phalanx_train.store.client import GatewayStore
 from tests.engine.crowd import LAST_STEP, Cast, Extra, meter
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 FEW, MANY = 8, 40
 
@@ -21,7 +21,7 @@ async def enter():
 
     async def join(cast, index):
         extras.append(Extra(cast, index))
-        return await asyncio.wait_for(extras[-1].join(), PATIENCE)
+        return await asyncio.wait_for(extras[-1].join(), TIMEOUT)
 
     yield join
     await asyncio.gather(*(extra.client.runtime.tasks.close() for extra in extras))
@@ -92,6 +92,6 @@ async def test_nobody_joins_a_large_job_on_the_word_of_a_dead_engine(etcd, enter
 
     with mock.patch.object(GatewayStore, "read", spy):
         joining = asyncio.create_task(enter(cast, 1))
-        await asyncio.wait_for(looked.wait(), PATIENCE)
+        await asyncio.wait_for(looked.wait(), TIMEOUT)
     joining.cancel()
     assert len((await dead.store.read(dead.view.keys.agents)).entries) == 1

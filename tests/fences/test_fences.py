@@ -14,7 +14,7 @@ from phalanx_train.protocol.view import Seen
 from phalanx_train.store.endpoint import Endpoint
 from tests.conftest import checked_job
 from tests.harness.history import changes_of
-from tests.harness.machine import PATIENCE, free_ports
+from tests.harness.machine import TIMEOUT, free_ports
 from tests.specs.trace import History
 
 
@@ -103,7 +103,7 @@ async def test_a_vault_serves_nobody_without_the_jobs_key(second_epoch):
 async def test_the_store_takes_no_seal_with_an_old_token(second_epoch):
     job, old = second_epoch
     seal = actions.seal(old.keys, Seen(old.job, old.revision), Checkpoint(1, 3), {0: "x", 1: "y"}, START)
-    store = Endpoint.parse(job.endpoint).client(PATIENCE)
+    store = Endpoint.parse(job.endpoint).client(TIMEOUT)
     try:
         before = await store.read(old.keys.seals)
         assert await store.transact(seal) is None

@@ -13,7 +13,7 @@ from tests.conftest import checked_job
 from tests.generated.recipes import FIRST_STEPS, OPTIMIZERS, RANKS, SCHEDULERS
 from tests.generated.writer import write
 from tests.harness.job import SCRIPTS
-from tests.harness.machine import PATIENCE, eventually, free_port, tool
+from tests.harness.machine import TIMEOUT, eventually, free_port, tool
 
 HERE = Path(__file__).parent
 
@@ -62,7 +62,7 @@ def take_references(recipes, folder):
         torchrun = job.launch(
             "torchrun", [tool("torchrun"), *flags, shutil.copy(HERE / "driver.py", folder), *arguments]
         )
-        assert torchrun.exit_code(PATIENCE + 10 * len(scripts)) == 0, torchrun.log
+        assert torchrun.exit_code(TIMEOUT + 10 * len(scripts)) == 0, torchrun.log
         return [_reference(job, script) for script in scripts]
 
 
@@ -88,8 +88,8 @@ def run(recipe, reference, folder):
         node = job.start("a")
         eventually(lambda: job.points.seen("fault", **hold.fields) or not node.running, f"step {step}")
         if killed := node.running:
-            _await_seal(job, step - step % every, patience=0.5)  # that snapshot may have been put off
-            _await_seal(job, 1, patience=5)
+            _await_seal(job, step - step % every, timeout=0.5)  # that snapshot may have been put off
+            _await_seal(job, 1, timeout=5)
             os.kill(hold.reached().pid, signal.SIGKILL)
         exit_code = node.exit_code()
         repeated = [point.step for point in job.points.seen("step", epoch=2)]
@@ -104,13 +104,13 @@ def run(recipe, reference, folder):
         )
 
 
-def _await_seal(job, step, patience):
+def _await_seal(job, step, timeout):
     def sealed():
         view = job.view()
         return view and view.seals and view.seals[0].checkpoint.step >= step
 
     with contextlib.suppress(AssertionError):
-        eventually(sealed, "a seal", patience, interval=0.05)
+        eventually(sealed, "a seal", timeout, interval=0.05)
 
 
 def judge(recipe, reference, outcome):

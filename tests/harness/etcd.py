@@ -10,7 +10,7 @@ import subprocess
 import urllib.request
 
 from phalanx_train.store.types import Span
-from tests.harness.machine import PATIENCE, eventually, free_port, tool
+from tests.harness.machine import TIMEOUT, eventually, free_port, tool
 
 
 class Etcd:
@@ -80,7 +80,7 @@ class Etcd:
     def kill(self, member):
         process = self._processes.pop(member)
         process.kill()
-        process.wait(PATIENCE)
+        process.wait(TIMEOUT)
 
     def freeze(self, *members):
         for member in members:
@@ -129,10 +129,10 @@ class Etcd:
             return self._post(member, "maintenance/status", {}, self._token(member, timeout=10), timeout=2)
         return {}
 
-    def _token(self, member, timeout=PATIENCE):
+    def _token(self, member, timeout=TIMEOUT):
         return self._post(member, "auth/authenticate", self._root, timeout=timeout)["token"] if self._root else ""
 
-    def _post(self, member, path, body, token="", timeout=PATIENCE):
+    def _post(self, member, path, body, token="", timeout=TIMEOUT):
         url = f"{self._scheme}://127.0.0.1:{self.ports[member]}/v3/{path}"
         request = urllib.request.Request(url, json.dumps(body).encode(), {"Authorization": token} if token else {})
         with self._direct.open(request, timeout=timeout) as response:

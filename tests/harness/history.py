@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from phalanx_train.protocol.keys import CLAIMS, JOBS, Keys
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
-from tests.harness.machine import PATIENCE, eventually
+from tests.harness.machine import TIMEOUT, eventually
 
 
 def revision_of(endpoint):
@@ -39,10 +39,10 @@ def changes_of(jobs):
 
 def _ask(endpoint, question):
     async def ask():
-        store = Endpoint.parse(endpoint).client(PATIENCE)
+        store = Endpoint.parse(endpoint).client(TIMEOUT)
         try:
             with contextlib.suppress(StoreUnavailableError):
-                return await asyncio.wait_for(question(store), PATIENCE)
+                return await asyncio.wait_for(question(store), TIMEOUT)
         finally:
             await store.close()
 

@@ -17,7 +17,7 @@ from phalanx_train.store import secret
 from phalanx_train.store.endpoint import Endpoint
 from tests.harness import forked
 from tests.harness.history import revision_of
-from tests.harness.machine import PATIENCE, ROOT, eventually, free_port, freeze_tree, marked, send, tool
+from tests.harness.machine import ROOT, TIMEOUT, eventually, free_port, freeze_tree, marked, send, tool
 from tests.harness.points import Points
 
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -60,13 +60,13 @@ class Node:
         assert self.lines(text), f"{self.name} ended without saying {text!r}"
         return self.lines(text)[0]
 
-    def exit_code(self, timeout=PATIENCE):
+    def exit_code(self, timeout=TIMEOUT):
         return self._popen.wait(timeout)
 
     def kill(self):
         """All at once, as when the machine fails."""
         send(freeze_tree(self.agent), signal.SIGKILL)
-        self._popen.wait(PATIENCE)
+        self._popen.wait(TIMEOUT)
 
     def freeze(self, whole=True):
         self.agent.suspend()
@@ -143,7 +143,7 @@ class Job:
     def operate(self, *arguments):
         """Run `phalanx` on this job."""
         command = [tool("phalanx"), *arguments, f"--rdzv-endpoint={self.endpoint}", f"--rdzv-id={self.id}"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
 
     def view(self):
         with contextlib.suppress(PhalanxError):

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.harness.etcd import Etcd
-from tests.harness.machine import PATIENCE, ROOT, eventually, free_port
+from tests.harness.machine import ROOT, TIMEOUT, eventually, free_port
 
 BIN = ROOT / ".tools" / "k8s" / "bin"
 
@@ -74,7 +74,7 @@ class Kube:
     def kill(self, name):
         process = self._processes.pop(name)
         process.kill()
-        process.wait(PATIENCE)
+        process.wait(TIMEOUT)
 
     def kubeconfig(self, name, token, namespace="default"):
         cluster = {"server": f"https://127.0.0.1:{self.port}", "certificate-authority": str(self.ca)}
@@ -91,7 +91,7 @@ class Kube:
 
     def kubectl(self, *arguments, input=None, check=True):
         command = [BIN / "kubectl", f"--kubeconfig={self.admin}", f"--cache-dir={self.folder / 'cache'}", *arguments]
-        done = subprocess.run(command, input=input, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(command, input=input, capture_output=True, text=True, timeout=TIMEOUT)
         assert done.returncode == 0 or not check, done.stderr
         return done.stdout
 
@@ -103,7 +103,7 @@ class Kube:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {token or self.token}", "Content-Type": kind}
         context = ssl.create_default_context(cafile=self.ca)
-        line = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=PATIENCE, context=context)
+        line = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=TIMEOUT, context=context)
         with contextlib.closing(line):
             line.request(method, path, None if body is None else json.dumps(body), headers)
             response = line.getresponse()

@@ -15,7 +15,7 @@ import time
 
 from phalanx_train.net.address import Address, is_loopback
 from tests.harness.kube import RefusedError
-from tests.harness.machine import PATIENCE, eventually, send, tool
+from tests.harness.machine import TIMEOUT, eventually, send, tool
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _children = threading.RLock()  # of two threads that ask at once how a forked process has ended, one is told 255
@@ -123,7 +123,7 @@ class Container(Sandbox):
         code = self.process.exit_code()
         return code if code >= 0 else 128 - code
 
-    def probe(self, kind, timeout=PATIENCE):
+    def probe(self, kind, timeout=TIMEOUT):
         """The status with which it answers one of the pod's probes, if it does."""
         action = self.spec[f"{kind}Probe"]["httpGet"]
         port = next(port["containerPort"] for port in self.spec["ports"] if port["name"] == action["port"])
@@ -145,7 +145,7 @@ class Kubelet:
 
     def close(self):
         self._closing.set()
-        self._thread.join(PATIENCE)
+        self._thread.join(TIMEOUT)
         assert not self._error, repr(self._error)
 
     def started(self, count):

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 60  # seconds: the bound on every wait, generous enough for a loaded machine
+TIMEOUT = 60  # seconds: the bound on every wait, generous enough for a loaded machine
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes a port between its choice and its use.
 _ports = iter([20000 + (os.getpid() * 97 + n) % 9000 for n in range(9000)])
@@ -64,7 +64,7 @@ def tool(name):
     return found
 
 
-def eventually(probe, what, timeout=PATIENCE, interval=0.02):
+def eventually(probe, what, timeout=TIMEOUT, interval=0.02):
     """The first true result of `probe`, for what gives no event to wait on."""
     deadline = time.monotonic() + timeout
     while not (result := probe()):

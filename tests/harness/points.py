@@ -7,7 +7,7 @@ import socketserver
 import threading
 from types import SimpleNamespace
 
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 
 class Hold:
@@ -51,7 +51,7 @@ class Points:
         with self._news:
             return [SimpleNamespace(**point) for point in self._passed if _matches(point, name, fields)]
 
-    def wait(self, name, count=1, timeout=PATIENCE, **fields):
+    def wait(self, name, count=1, timeout=TIMEOUT, **fields):
         with self._news:
             for _ in range(timeout):
                 if self._news.wait_for(lambda: len(self.seen(name, **fields)) >= count, 1):

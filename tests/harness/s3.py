@@ -14,7 +14,7 @@ import urllib.request
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from tests.harness.machine import PATIENCE, ROOT, eventually, free_port
+from tests.harness.machine import ROOT, TIMEOUT, eventually, free_port
 
 MINIO = ROOT / ".tools" / "minio" / "bin" / "minio"
 
@@ -45,7 +45,7 @@ def use(server, monkeypatch):
 def _call(server, method, path, context=None):
     request = urllib.request.Request(f"{server.env['AWS_ENDPOINT']}/{path}", method=method)
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-    urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE).close()
+    urllib.request.build_opener(*handlers).open(request, timeout=TIMEOUT).close()
 
 
 class S3:
@@ -118,7 +118,7 @@ class MinIO:
 
     def stop(self):
         self.process.kill()
-        self.process.wait(PATIENCE)
+        self.process.wait(TIMEOUT)
 
     def __enter__(self):
         (self._data / "bucket").mkdir(parents=True)  # on a single drive, a folder is a bucket
@@ -188,7 +188,7 @@ class Proxy:
         self.requests.append(request)
         refusal = self.refuse(request)
         if not refusal or refusal.after_effect:
-            with contextlib.closing(http.client.HTTPConnection(self._target, timeout=PATIENCE)) as connection:
+            with contextlib.closing(http.client.HTTPConnection(self._target, timeout=TIMEOUT)) as connection:
                 connection.request(request.method, request.path, body, dict(request.headers))
                 response = connection.getresponse()
                 headers = {name.lower(): value for name, value in response.getheaders()}

@@ -4,7 +4,7 @@ import contextlib
 import psutil
 import pytest
 
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 from tests.harness.nvml import FakeNvml
 
 
@@ -55,7 +55,7 @@ def watching():
         told = asyncio.Queue()
         task = asyncio.create_task(health.watch(told.put_nowait))
         await asyncio.sleep(0)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             yield told
             assert not task.done()
             task.cancel()

@@ -10,7 +10,7 @@ import pytest
 from phalanx_launcher.agent.health import command
 from phalanx_launcher.agent.health.monitor import MAX_VERDICT, HealthMonitor
 from phalanx_train.errors import UsageError
-from tests.harness.machine import PATIENCE, eventually, marked
+from tests.harness.machine import TIMEOUT, eventually, marked
 
 # As in an agent, orphans become its children. It has one child of its own, whose exit code must keep.
 SUBREAPER = """
@@ -81,7 +81,7 @@ async def test_a_command_that_does_not_end_is_killed_with_all_that_it_started(mo
 
 def test_a_subreaper_is_left_with_no_orphan_or_zombie_and_keeps_its_other_children():
     text = "mkfifo up; sleep 100 & timeout 100 sh -c 'echo >up; sleep 100' >/dev/null 2>&1 & cat up; false"
-    output = subprocess.check_output([sys.executable, "-c", SUBREAPER, text], text=True, timeout=PATIENCE)
+    output = subprocess.check_output([sys.executable, "-c", SUBREAPER, text], text=True, timeout=TIMEOUT)
     assert output == "the health check exited 1 7 []\n"
 
 

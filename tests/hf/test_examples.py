@@ -10,15 +10,15 @@ from tests.hf import gang
 EXAMPLES = ROOT / "examples"
 
 
-def outputs_with_a_node_lost(job, example, *arguments, after, patience=60):
+def outputs_with_a_node_lost(job, example, *arguments, after, timeout=60):
     """What rank 0 printed when undisturbed, and when the second node was lost after a step."""
     job.configure("example.py", EXAMPLES / example, "--cpu", *arguments, nnodes=2, snapshot_every=after)
     hold = job.points.hold("step", epoch=1, step=after + 1)
     a, b, spare = gang.start(job)
-    job.points.wait("step", gang.RANKS, timeout=patience, **hold.fields)
+    job.points.wait("step", gang.RANKS, timeout=timeout, **hold.fields)
     job.sealed(after)
     b.kill()
-    assert (a.exit_code(patience), spare.exit_code()) == (0, 0)
+    assert (a.exit_code(timeout), spare.exit_code()) == (0, 0)
     assert job.points.seen("step", epoch=2)[0].step == after + 1
     return [job.points.seen(name, rank=0)[0].output for name in ("undisturbed", "finished")]
 
@@ -38,7 +38,7 @@ def test_the_accelerate_example_resumes_exactly_in_mid_epoch(job):
 @pytest.mark.timeout(1200)
 def test_the_trainer_example_fine_tunes_distilgpt2_through_a_failure(job):
     arguments = "--steps=6", "--log-every=1", "--batch=1"
-    undisturbed, resumed = outputs_with_a_node_lost(job, "train_trainer.py", *arguments, after=3, patience=600)
+    undisturbed, resumed = outputs_with_a_node_lost(job, "train_trainer.py", *arguments, after=3, timeout=600)
     assert weights(resumed) == weights(undisturbed)
     before, after = (re.findall(r"'loss': '?([0-9.]+)", output) for output in (undisturbed, resumed))
     assert after == before[3:] and float(after[-1]) < float(before[0])

@@ -10,7 +10,7 @@ import pytest
 
 from phalanx_train.ipc.link import SOCKET_VARIABLE, socket_address
 from tests.conftest import STEPS
-from tests.harness.machine import PATIENCE, free_port
+from tests.harness.machine import TIMEOUT, free_port
 
 
 def only_error(node, exit_code):
@@ -47,7 +47,7 @@ def test_a_port_that_another_program_has(make_job, talks):
         job.configure("count.py", rdzv_conf="read_timeout=2")
         node = job.start("a")
         if talks:
-            squatter.timeout = PATIENCE
+            squatter.timeout = TIMEOUT
             threading.Thread(target=squatter.handle_request, daemon=True).start()
         assert f"{job.endpoint} is in use by a program that is not a Phalanx store" in only_error(node, 75)
 
@@ -97,7 +97,7 @@ def test_garbage_at_every_port_and_unfit_latecomers_cost_a_job_nothing(job):
     for family, kind, address in doors:
         for data in (*garbage, dice.randbytes(50_000)):
             with socket.socket(family, kind) as intruder, contextlib.suppress(ConnectionError):
-                intruder.settimeout(PATIENCE)
+                intruder.settimeout(TIMEOUT)
                 intruder.connect(address)
                 intruder.sendall(data)
 

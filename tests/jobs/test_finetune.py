@@ -42,12 +42,12 @@ def held_out_losses(log):
     return [tuple(map(float, pair)) for pair in re.findall(r"held-out loss: ([\d.]+) before, ([\d.]+) after", log)]
 
 
-def drill(job, phalanx, example, *arguments, flags=(), patience):
+def drill(job, phalanx, example, *arguments, flags=(), timeout):
     """Lose a worker and a node, and return the held-out losses, which both runs must have printed alike."""
     logs = job.folder / "logs"
-    faults = ["--fault=kill-worker", "--fault=kill-node", f"--log-dir={logs}", f"--timeout={patience}", "--json"]
+    faults = ["--fault=kill-worker", "--fault=kill-node", f"--log-dir={logs}", f"--timeout={timeout}", "--json"]
     node = job.launch("drill", [phalanx, "drill", *faults, *flags, example, *arguments])
-    assert node.exit_code(2 * patience) == 0
+    assert node.exit_code(2 * timeout) == 0
     report = json.loads(node.log[re.search(r"^\{", node.log, re.MULTILINE).start() :])
     assert report["verdict"] == "identical"
     assert [each["fault"] for each in report["recoveries"]] == ["kill-worker", "kill-node"]
@@ -75,7 +75,7 @@ def test_a_tiny_model_learns_the_users_text_and_is_saved(job, tiny_model, tmp_pa
 def test_a_tiny_model_learns_through_the_loss_of_a_worker_and_a_node(job, tiny_model):
     arguments = f"--model={tiny_model}", "--tokens=768", *TINY
     flags = "--nnodes=3", "--nproc-per-node=1", "--snapshot-every=1"
-    before, after = drill(job, tool("phalanx"), EXAMPLE, *arguments, flags=flags, patience=400)
+    before, after = drill(job, tool("phalanx"), EXAMPLE, *arguments, flags=flags, timeout=400)
     assert after < before - 0.2
 
 
@@ -89,7 +89,7 @@ def test_from_a_wheel_distilgpt2_learns_through_the_loss_of_a_worker_and_a_node(
     shutil.rmtree(source)
 
     job.env["PYTHONPATH"] = None
-    before, after = drill(job, commands / "phalanx", example, flags=["--snapshot-every=3"], patience=1000)
+    before, after = drill(job, commands / "phalanx", example, flags=["--snapshot-every=3"], timeout=1000)
     assert after < before - 0.1
     assert (job.folder / "tuned" / "model.safetensors").exists()
 

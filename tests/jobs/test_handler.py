@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.harness.job import SCRIPTS
-from tests.harness.machine import PATIENCE, free_port, tool
+from tests.harness.machine import TIMEOUT, free_port, tool
 
 
 def test_stock_torchrun_meets_through_rrp_and_a_spare_takes_a_dead_nodes_rank(etcd, make_job):
@@ -49,5 +49,5 @@ def test_the_entry_point_loads_next_to_nothing_until_it_is_used():
         "import sys, torch.distributed.elastic.rendezvous\n"
         "print(sorted(name for name in sys.modules if name.startswith(('phalanx', 'aiohttp', 'msgspec'))))"
     )
-    loaded = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE)
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=TIMEOUT)
     assert loaded.strip() == "['phalanx_train', 'phalanx_train.errors', 'phalanx_train.plugin']"

@@ -12,7 +12,7 @@ from tests.harness.certificates import Authority
 from tests.harness.etcd import Etcd
 from tests.harness.job import SCRIPTS
 from tests.harness.kubelet import Kubelet
-from tests.harness.machine import PATIENCE, eventually, free_port, tool
+from tests.harness.machine import TIMEOUT, eventually, free_port, tool
 
 RACK = "cloud.google.com/gce-topology-block"
 GPU_TAINT = {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}
@@ -146,7 +146,7 @@ def test_a_spare_can_be_drained_by_name_and_deleted_and_no_probe_minds_an_outage
 
     def run_in_pod(*arguments):
         done = subprocess.run(
-            [tool("phalanx"), *arguments], env=os.environ | member.env, capture_output=True, timeout=PATIENCE
+            [tool("phalanx"), *arguments], env=os.environ | member.env, capture_output=True, timeout=TIMEOUT
         )
         return done.stdout.decode() + done.stderr.decode()
 

@@ -12,7 +12,7 @@ from tests.harness.history import revision_of
 from tests.harness.jobsets import job_of
 from tests.harness.kube import RefusedError
 from tests.harness.kubelet import Sandbox, expand
-from tests.harness.machine import PATIENCE, ROOT, eventually, free_port, tool
+from tests.harness.machine import ROOT, TIMEOUT, eventually, free_port, tool
 
 EVERYTHING = [
     *("--nodes=2:4", "--spares=2", "--gpus=8", "--cpu=500m", "--memory=64Gi", "--resource=example.com/nic=4"),
@@ -117,7 +117,7 @@ def test_the_stateful_sets_commands_make_the_etcd_that_render_names(kube, tmp_pa
             line = expand(json.dumps(container["args"]), env).replace("0.0.0.0", f"{name}.{domain}")
             arguments = json.loads(on_loopback(line).replace("/var/lib/etcd", str(tmp_path / name)))
             process = subprocess.Popen([tool(*container["command"]), *arguments], stderr=subprocess.DEVNULL)
-            stack.callback(process.wait, PATIENCE)
+            stack.callback(process.wait, TIMEOUT)
             stack.callback(process.kill)
         for member in on_loopback(ETCD).removeprefix("etcd://").split(","):
             eventually(lambda: revision_of(f"etcd://{member}"), "a quorum")  # noqa: B023

@@ -18,7 +18,7 @@ from phalanx_train.net.address import Address
 from phalanx_train.util.aio import Notifier
 from tests.harness.jobsets import OWNER, job_of
 from tests.harness.kubelet import Sandbox
-from tests.harness.machine import PATIENCE, free_port
+from tests.harness.machine import TIMEOUT, free_port
 from tests.harness.relay import Relay
 
 LABELS = {
@@ -104,7 +104,7 @@ def test_a_bare_pod_finds_its_job_its_name_and_its_place_and_flags_win(cluster, 
 @pytest.mark.parametrize("trouble", ["forbidden", "down", "silent"])
 def test_a_pod_that_learns_nothing_warns_once_and_runs_flat(enter, said, monkeypatch, trouble):
     _, jobset = enter(account="default" if trouble == "forbidden" else None)
-    monkeypatch.setattr(pod_discovery, "_TIMEOUT", 0.5 if trouble == "silent" else PATIENCE)
+    monkeypatch.setattr(pod_discovery, "_TIMEOUT", 0.5 if trouble == "silent" else TIMEOUT)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         if trouble != "forbidden":
             port = silent.getsockname()[1] if trouble == "silent" else free_port()
@@ -134,11 +134,11 @@ class Watching:
     async def hears(self, objection):
         """The first that is told from now on."""
         before = len(self.told)
-        assert await self._notifier.until(lambda: len(self.told) > before, PATIENCE)
+        assert await self._notifier.until(lambda: len(self.told) > before, TIMEOUT)
         assert self.told[before] == objection
 
     async def comes_to(self, objection):
-        assert await self._notifier.until(lambda: self.told[-1:] == [objection], PATIENCE), self.told
+        assert await self._notifier.until(lambda: self.told[-1:] == [objection], TIMEOUT), self.told
 
 
 @contextlib.asynccontextmanager

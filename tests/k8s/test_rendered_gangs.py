@@ -11,7 +11,7 @@ import pytest
 from tests.conftest import STEPS
 from tests.harness.job import SCRIPTS
 from tests.harness.kubelet import Kubelet
-from tests.harness.machine import PATIENCE, eventually, tool
+from tests.harness.machine import TIMEOUT, eventually, tool
 from tests.k8s.gang.ground import install
 from tests.k8s.test_jobsets import agent_of, resumed, submit
 
@@ -50,7 +50,7 @@ def controller(cluster, etcd, tmp_path):
     process = subprocess.Popen([tool("phalanx"), "k8s", "controller", "--progress-every=0.2"], env=env)
     yield process
     process.kill()
-    process.wait(PATIENCE)
+    process.wait(TIMEOUT)
     cluster.kube.call("DELETE", f"{OURS}/namespaces/{cluster.namespace}/gangclaims")
 
 

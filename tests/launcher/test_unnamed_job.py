@@ -3,7 +3,7 @@
 import subprocess
 
 from phalanx_train.protocol.keys import title_of
-from tests.harness.machine import PATIENCE, tool
+from tests.harness.machine import TIMEOUT, tool
 
 
 def test_a_job_is_called_by_its_id_only_if_it_was_given_one():
@@ -13,7 +13,7 @@ def test_a_job_is_called_by_its_id_only_if_it_was_given_one():
 def test_no_message_calls_a_job_none(job):
     def operate(*arguments):
         command = [tool("phalanx"), *arguments, f"--rdzv-endpoint={job.endpoint}"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
         return done.stdout + done.stderr
 
     hold = job.points.hold("formed")
@@ -30,5 +30,5 @@ def test_no_message_calls_a_job_none(job):
     assert node.exit_code() == 0
 
     report = [tool("phalanx"), "report", job.folder / "events.jsonl", "--output=-"]
-    page = subprocess.run(report, capture_output=True, text=True, timeout=PATIENCE, check=True).stdout
+    page = subprocess.run(report, capture_output=True, text=True, timeout=TIMEOUT, check=True).stdout
     assert "<h1>Unnamed job</h1>" in page and "<title>Phalanx: Unnamed job</title>" in page

@@ -8,14 +8,14 @@ from html.parser import HTMLParser
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness.machine import PATIENCE, tool
+from tests.harness.machine import TIMEOUT, tool
 
 HOSTILE = "<img src=x>\"'&[bold]é"
 
 
 def phalanx(*arguments, **env):
     command = [tool("phalanx"), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=os.environ | env)
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, env=os.environ | env)
 
 
 def status(job, *flags, **env):
@@ -34,7 +34,7 @@ def json_lines(text):
 def scrape(port):
     """Values by name and labels."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=PATIENCE) as response:
+    with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=TIMEOUT) as response:
         families = text_string_to_metric_families(response.read().decode())
     return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 

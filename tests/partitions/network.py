@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.harness import forked
-from tests.harness.machine import PATIENCE, tool
+from tests.harness.machine import TIMEOUT, tool
 
 STORE = "store"  # the bridge's own host
 _CLONE_NEWNET = 0x40000000
@@ -92,7 +92,7 @@ class Host:
 
     def _run(self, name, flag, text):
         command = [tool(name), flag, "-"]
-        self._inside(lambda: subprocess.run(command, input=text + "\n", text=True, check=True, timeout=PATIENCE))
+        self._inside(lambda: subprocess.run(command, input=text + "\n", text=True, check=True, timeout=TIMEOUT))
 
     def _inside(self, work, *arguments):
         return self._thread.submit(work, *arguments).result()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 from tests.partitions.conftest import LEASE_TTL, seals_of, stays_in_epoch, succeeds
 from tests.partitions.network import STORE
 
@@ -97,7 +97,7 @@ def test_hangs_from_a_cut_that_never_heals_do_not_make_epochs_for_ever(job, netw
     network.cut("b", "a")
     hold.release()
 
-    (verdict,) = {node.exit_code(4 * PATIENCE) for node in job.nodes}
+    (verdict,) = {node.exit_code(4 * TIMEOUT) for node in job.nodes}
     view = job.view()
     assert view.job.exit_code == verdict and view.job.phase.final and view.job.epoch <= 5
     assert seals_of(job)

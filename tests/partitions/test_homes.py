@@ -12,7 +12,7 @@ from phalanx_train.checkpoint.transfer import ShardClient
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.net.peers import Pool
 from phalanx_train.store import secret
-from tests.harness.machine import PATIENCE, tool
+from tests.harness.machine import TIMEOUT, tool
 from tests.partitions.network import Network
 
 
@@ -56,7 +56,7 @@ def test_a_job_forms_and_recovers_across_homes_and_another_home_gets_nothing(job
     assert "needs its secret: copy ~/.phalanx/secret from the store's host" in x.says("error")
     for command in (["drain", job.named("b")], ["status"]):
         command = [tool("phalanx"), *command, f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}"]
-        options = {"env": os.environ | {"HOME": stranger}, "capture_output": True, "text": True, "timeout": PATIENCE}
+        options = {"env": os.environ | {"HOME": stranger}, "capture_output": True, "text": True, "timeout": TIMEOUT}
         refused = network.call("x", functools.partial(subprocess.run, command, **options))
         assert (refused.returncode, refused.stdout) == (2, "") and "or set PHALANX_SECRET" in refused.stderr
     own = (job.folder / "x/.phalanx/secret").read_text().strip()

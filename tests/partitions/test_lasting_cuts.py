@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 from tests.partitions.conftest import succeeds
 from tests.partitions.test_cuts import standing_at_step_4
 
@@ -18,7 +18,7 @@ def test_the_spare_takes_the_place_of_a_member_that_stays_cut_off(network, etcd,
     hold = standing_at_step_4(job, network, max_restarts=0)
     network.cut(victim, *others)
     hold.release()
-    restored = job.points.wait("restored", 2, timeout=2 * PATIENCE, epoch=2)
+    restored = job.points.wait("restored", 2, timeout=2 * TIMEOUT, epoch=2)
     assert {(point.node, point.step) for point in restored} == {(name, 3) for name in set("abc") - {victim}}
     resumed.reached(2)
     record = job.view().job

@@ -22,7 +22,7 @@ from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import MAX_OPERATIONS, Delete, Put, Span, Txn
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 from tests.protocol.stage import Stage, running
 
 
@@ -98,7 +98,7 @@ async def test_commits_for_16384_gpus_go_through_a_stock_etcd(etcd):
                 return record_cache.job.record
 
     store, record_cache, peers = (
-        Endpoint.parse(etcd.endpoint).client(PATIENCE),
+        Endpoint.parse(etcd.endpoint).client(TIMEOUT),
         RecordCache(keys),
         list(map(peer, range(size + 1))),
     )

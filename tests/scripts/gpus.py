@@ -9,7 +9,7 @@ import torch
 from phalanx_train.worker.snapshot.gpu import CudaGpu
 
 _CYCLES = 2_000_000_000  # in a second, on a fast GPU
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 class _Event:
@@ -21,7 +21,7 @@ class _Event:
         self._reached.set()
 
     def synchronize(self):
-        if not self._reached.wait(_PATIENCE):
+        if not self._reached.wait(_TIMEOUT):
             raise RuntimeError("the stream never came to this event")
 
     def elapsed_time(self, end_event):
@@ -93,7 +93,7 @@ class ThreadedGpu:
         self.side = _Held(_ThreadStream(self))
         self._released = threading.Event()
 
-    def hold(self, seconds=_PATIENCE):
+    def hold(self, seconds=_TIMEOUT):
         """The side stream's next copy begins at `release`, or after that long."""
         self._released = released = threading.Event()
         self.side.delay = lambda: released.wait(seconds)

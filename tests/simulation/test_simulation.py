@@ -15,7 +15,7 @@ from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Cause, Fault, Standing
 from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Span, absent, unchanged
-from tests.harness.machine import PATIENCE, ROOT
+from tests.harness.machine import ROOT, TIMEOUT
 from tests.simulation import scenario, shards
 
 IS_REACHABLE = property(lambda standing: standing is not Standing.UNREACHABLE)
@@ -81,7 +81,7 @@ def test_a_scenario_reads_the_same_as_an_editor_may_save_it(tmp_path):
 def test_a_seed_gives_the_same_history_in_every_process():
     program = "from tests.simulation.scenario import explore; print([explore(seed) for seed in range(3)])"
     command = [sys.executable, "-c", program]
-    runs = {subprocess.check_output(command, cwd=ROOT, env={"PYTHONHASHSEED": n}, timeout=PATIENCE) for n in "12"}
+    runs = {subprocess.check_output(command, cwd=ROOT, env={"PYTHONHASHSEED": n}, timeout=TIMEOUT) for n in "12"}
     assert len(runs) == 1
 
 

@@ -15,13 +15,13 @@ import time
 from pathlib import Path
 
 from tests.harness.job import Node
-from tests.harness.machine import PATIENCE, ROOT, eventually, freeze_tree, marked, send
+from tests.harness.machine import ROOT, TIMEOUT, eventually, freeze_tree, marked, send
 
 PACKAGES = ROOT / ".tools" / "slurm"
 NODES = ("node1", "node2", "node3")
 ADDRESSES = {name: f"10.0.0.{number}" for number, name in enumerate((*NODES, "head"), start=1)}
 MEMORY_MB = 2000
-RUN_PATIENCE = 3 * PATIENCE  # for what spans whole runs of the example
+RUN_TIMEOUT = 3 * TIMEOUT  # for what spans whole runs of the example
 UNSHARE = ("unshare", "--pid", "--uts", "--mount-proc", "--kill-child")
 
 HEAD = """
@@ -71,7 +71,7 @@ class Batch:
         return self._output.read_text(errors="replace")
 
     def says(self, pattern):
-        return eventually(lambda: re.search(pattern, self.log), f"the job to say {pattern!r}", RUN_PATIENCE)
+        return eventually(lambda: re.search(pattern, self.log), f"the job to say {pattern!r}", RUN_TIMEOUT)
 
     def record(self):
         return dict(re.findall(r"(\w+)=(\S*)", self._cluster.run("scontrol", "show", "job", self.number)))
@@ -83,7 +83,7 @@ class Batch:
             time.sleep(0.5)  # each probe starts a process, on cores that the job needs
             return not self._cluster.run("squeue", "--noheader")
 
-        eventually(has_left, "the job to end", RUN_PATIENCE)
+        eventually(has_left, "the job to end", RUN_TIMEOUT)
         record = self.record()
         return record["JobState"], int(record["ExitCode"].split(":")[0]), int(record["Restarts"])
 
@@ -128,7 +128,7 @@ class Cluster:
     def run(self, *command, **env):
         """Run a command on the head, in the repository's root."""
         done = subprocess.run(
-            [*self._enter, *map(str, command)], env=self._env | env, capture_output=True, text=True, timeout=PATIENCE
+            [*self._enter, *map(str, command)], env=self._env | env, capture_output=True, text=True, timeout=TIMEOUT
         )
         assert done.returncode == 0, f"{command}: {done.stderr}"
         return done.stdout.strip()

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.harness.machine import ROOT, eventually
-from tests.slurm.cluster import MEMORY_MB, NODES, PACKAGES, RUN_PATIENCE, Cluster
+from tests.slurm.cluster import MEMORY_MB, NODES, PACKAGES, RUN_TIMEOUT, Cluster
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.timeout(600)
 def running_cluster(folder, gpus=False):
     assert os.geteuid() == 0, "these tests need root, for their namespaces and for slurmd"
     if not PACKAGES.exists():
-        subprocess.run([ROOT / "scripts" / "fetch-slurm", PACKAGES.parent], check=True, timeout=RUN_PATIENCE)
+        subprocess.run([ROOT / "scripts" / "fetch-slurm", PACKAGES.parent], check=True, timeout=RUN_TIMEOUT)
     cluster = Cluster(folder, gpus)
     try:
         cluster.start()

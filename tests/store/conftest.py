@@ -11,7 +11,7 @@ from phalanx_train.store.secret import Secret
 from phalanx_train.store.server import EmbeddedServer
 from phalanx_train.store.types import Span
 from phalanx_train.util.aio import Notifier
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 SECRET = "of the tests"
 _embedded = set()  # while one is served, clients offer a secret
@@ -42,7 +42,7 @@ async def address(request, etcd):
 async def connect():
     async with contextlib.AsyncExitStack() as stack:
 
-        def make(*members, timeout=PATIENCE, secret=SECRET, guest=None):
+        def make(*members, timeout=TIMEOUT, secret=SECRET, guest=None):
             store = GatewayStore(members, timeout, secret if _embedded else None, guest=guest)
             stack.push_async_callback(store.close)
             return store
@@ -74,7 +74,7 @@ class Follower:
         self._notifier.notify()
 
     async def shows(self, **values):
-        assert await self._notifier.until(lambda: self.values == values, PATIENCE), self.values
+        assert await self._notifier.until(lambda: self.values == values, TIMEOUT), self.values
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from phalanx_train.net.address import Address
 from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 
 def members(cluster, first):
@@ -16,7 +16,7 @@ def members(cluster, first):
 
 
 async def retry(store, key, value):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         while True:
             with contextlib.suppress(StoreUnavailableError):
                 return await store.transact(Txn((), (Put(key, value),)))
@@ -46,7 +46,7 @@ async def test_a_watch_hears_that_the_quorum_is_lost_and_a_mirror_waits_for_it(e
     etcd_of_three.kill(1)
     etcd_of_three.kill(2)
     with pytest.raises(StoreUnavailableError):
-        await asyncio.wait_for(anext(watch), PATIENCE)
+        await asyncio.wait_for(anext(watch), TIMEOUT)
     etcd_of_three.start(1)
     await retry(store, root + "a", b"2")
     await follower.shows(a=b"2")
@@ -63,12 +63,12 @@ async def test_a_watch_is_not_left_on_a_member_that_was_given_up_as_it_was_made(
             await go_on.wait()
         return response
 
-    store._post, store._timeout = late, PATIENCE
+    store._post, store._timeout = late, TIMEOUT
     first = asyncio.ensure_future(anext(store.watch(Span(root), await retry(store, root + "a", b"1"))))
-    await asyncio.wait_for(answered.wait(), PATIENCE)
+    await asyncio.wait_for(answered.wait(), TIMEOUT)
     store._timeout = 2
     etcd_of_three.freeze(follower)
     await retry(store, root + "a", b"2")
     go_on.set()
     with pytest.raises(StoreUnavailableError, match="was given up"):
-        await asyncio.wait_for(first, PATIENCE)
+        await asyncio.wait_for(first, TIMEOUT)

@@ -17,7 +17,7 @@ from phalanx_train.net.peers import PeerGoneError, PeerServer, Pool, dial
 from phalanx_train.protocol.records import START, Checkpoint, Peer
 from phalanx_train.store.types import Delete, Put, Span, StoreError, Txn
 from phalanx_train.util.aio import Notifier, Tasks
-from tests.harness.machine import PATIENCE, free_port
+from tests.harness.machine import TIMEOUT, free_port
 from tests.store.conftest import embedded
 
 KEY = "the job's key"
@@ -85,7 +85,7 @@ async def served():
 async def raw(address):
     """A connection on which nothing has been proved."""
     with contextlib.closing(Connection(socket.create_connection(address))) as connection:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             yield connection
 
 
@@ -134,7 +134,7 @@ async def stand_in(converse):
         listener.setblocking(False)
         task = asyncio.create_task(accept())
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 yield Address("127.0.0.1", port_of(listener)), task
         finally:
             task.cancel()

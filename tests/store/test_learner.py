@@ -9,7 +9,7 @@ from aiohttp import web
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
 from tests.harness.etcd import Etcd
-from tests.harness.machine import PATIENCE, free_port
+from tests.harness.machine import TIMEOUT, free_port
 
 REFUSAL = "etcdserver: rpc not supported for learner"
 
@@ -34,7 +34,7 @@ async def refusing(code, message):
 
 @contextlib.asynccontextmanager
 async def client(*ports):
-    store = Endpoint.parse("etcd://" + ",".join(f"127.0.0.1:{port}" for port in ports)).client(PATIENCE)
+    store = Endpoint.parse("etcd://" + ",".join(f"127.0.0.1:{port}" for port in ports)).client(TIMEOUT)
     try:
         yield store
     finally:
@@ -52,8 +52,8 @@ async def check_that_each_call_moves_on(learner, voter, root):
         await store.renew(lease)
     async with client(learner, voter) as store:
         with pytest.raises(StoreUnavailableError, match="not supported for learner"):
-            await asyncio.wait_for(anext(store.watch(Span(root), 0)), PATIENCE)
-        assert await asyncio.wait_for(anext(store.watch(Span(root), 0)), PATIENCE) == []
+            await asyncio.wait_for(anext(store.watch(Span(root), 0)), TIMEOUT)
+        assert await asyncio.wait_for(anext(store.watch(Span(root), 0)), TIMEOUT) == []
 
 
 @pytest.mark.parametrize("code", [14, 9])

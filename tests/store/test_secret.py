@@ -15,7 +15,7 @@ from phalanx_train.store.access import SecretError
 from phalanx_train.store.endpoint import Endpoint, StoreLink
 from phalanx_train.store.failures import NotAStoreError
 from phalanx_train.store.types import Span, StoreError
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 from tests.harness.relay import Relay
 from tests.store.conftest import embedded
 
@@ -27,7 +27,7 @@ def file(tmp_path, monkeypatch):
 
 
 def test_agents_that_share_a_new_home_all_get_the_one_private_file(file):
-    together = threading.Barrier(16, timeout=PATIENCE)
+    together = threading.Barrier(16, timeout=TIMEOUT)
 
     def find(_):
         together.wait()
@@ -87,8 +87,8 @@ async def test_a_host_without_a_home_serves_a_closed_store(tmp_path, monkeypatch
     monkeypatch.setenv("HOME", str(tmp_path / "missing"))
     link = StoreLink(Endpoint.parse("127.0.0.1:0"))
     try:
-        assert await (await link.open(None, PATIENCE, PATIENCE)).grant(5)
-        command = link.endpoint.client(PATIENCE)
+        assert await (await link.open(None, TIMEOUT, TIMEOUT)).grant(5)
+        command = link.endpoint.client(TIMEOUT)
         with pytest.raises(SecretError, match="launch the job again with PHALANX_SECRET"):
             await command.read(Span("/"))
         await command.close()

@@ -19,7 +19,7 @@ from phalanx_train.store.types import Put, Span, StoreUnavailableError, Txn
 from tests.harness.certificates import Authority
 from tests.harness.etcd import Etcd
 from tests.harness.job import read_view
-from tests.harness.machine import PATIENCE, free_port, tool
+from tests.harness.machine import TIMEOUT, free_port, tool
 from tests.store.test_failover import retry
 
 PASSWORD = "öpen sesame"
@@ -53,7 +53,7 @@ async def opened(endpoint, conf):
     """As an agent does it: with a long timeout for a store that does not answer."""
     link = StoreLink(Endpoint.parse(endpoint, {name: value for name, value in conf.items() if value}))
     try:
-        yield await asyncio.wait_for(link.open(None, PATIENCE, 10 * PATIENCE), PATIENCE / 4)
+        yield await asyncio.wait_for(link.open(None, TIMEOUT, 10 * TIMEOUT), TIMEOUT / 4)
     finally:
         await link.close()
 
@@ -215,7 +215,7 @@ async def test_certificates_that_are_renewed_under_a_job_are_read_again(tmp_path
 
 def status(job, *flags):
     command = [tool("phalanx"), "status", "--json", f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}", *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
 
 
 def test_a_job_recovers_with_the_least_privilege_and_an_operator_reads_it(guarded, make_job):
@@ -229,7 +229,7 @@ def test_a_job_recovers_with_the_least_privilege_and_an_operator_reads_it(guarde
     hold.reached(2)
     assert json.loads(status(job, reader).stdout)["epoch"] == 1
     refused, unknown = job.start("c", reader), status(job)
-    assert refused.exit_code(PATIENCE / 2) == 2 and "denies user reader" in refused.says("error")
+    assert refused.exit_code(TIMEOUT / 2) == 2 and "denies user reader" in refused.says("error")
     assert unknown.returncode == 2 and "is not trusted" in unknown.stderr
     job.kill_worker(hold)
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 SCRIPT = """
 import multiprocessing, os, signal, sys, torch
@@ -43,7 +43,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.campaign)])
 def test_a_loader_worker_dies_of_sigterm_unless_it_is_held_and_does_not_keep_the_script_from_exiting(tmp_path, method):
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, script, method], capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run([sys.executable, script, method], capture_output=True, text=True, timeout=TIMEOUT)
     assert (done.returncode, done.stdout.split()) == (0, ["9", "-15"]), done.stderr
     assert "Traceback" not in done.stderr
 
@@ -65,5 +65,5 @@ signal.raise_signal(signal.SIGTERM)
 
 
 def test_a_handler_that_calls_the_one_it_replaced_waits_for_the_agent_once():
-    done = subprocess.run([sys.executable, "-c", CHAINED], capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run([sys.executable, "-c", CHAINED], capture_output=True, text=True, timeout=TIMEOUT)
     assert (done.returncode, done.stdout.split()) == (0, ["wait", "second", "first"]), done.stderr

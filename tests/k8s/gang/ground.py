@@ -17,7 +17,7 @@ from phalanx_launcher.k8s.gang.allocation import read_claim
 from phalanx_train.protocol.keys import CLAIMS
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Delete, Span, Txn
-from tests.harness.machine import PATIENCE, ROOT, eventually, tool
+from tests.harness.machine import ROOT, TIMEOUT, eventually, tool
 from tests.k8s.gang.relay import ApiRelay
 
 GPU, SITE, BLOCK, RACK = "nvidia.com/gpu", "test/site", "test/block", "test/rack"
@@ -62,7 +62,7 @@ class Controller:
 
     def kill(self):
         self.process.kill()
-        self.process.wait(PATIENCE)
+        self.process.wait(TIMEOUT)
 
 
 class Site:
@@ -75,7 +75,7 @@ class Site:
             base_url=f"https://127.0.0.1:{kube.port}",
             verify=ssl.create_default_context(cafile=kube.ca),
             headers={"Authorization": f"Bearer {kube.token}"},
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             trust_env=False,
         )
         self.ask("POST", "/api/v1/namespaces", {"metadata": {"name": self.name}})
@@ -217,7 +217,7 @@ class Site:
 
     def on_store(self, question):
         async def ask():
-            store = Endpoint.parse(self.endpoint).client(PATIENCE)
+            store = Endpoint.parse(self.endpoint).client(TIMEOUT)
             try:
                 return await question(store)
             finally:

@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from tests.harness.machine import PATIENCE
+from tests.harness.machine import TIMEOUT
 
 
 class Call(NamedTuple):
@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             relay.calls.append(call)
             if held := relay.holds(call):
                 relay.held.append(call)
-        if held and (not relay.released.wait(2 * PATIENCE) or relay.drops):
+        if held and (not relay.released.wait(2 * TIMEOUT) or relay.drops):
             return
         headers = {name: self.headers[name] for name in ("Authorization", "Content-Type") if name in self.headers}
         connection = http.client.HTTPSConnection("127.0.0.1", relay.upstream, context=relay.tls)

@@ -14,7 +14,7 @@ from phalanx_train.protocol.records import Checkpoint, Claim, Job, Phase, Seal, 
 from phalanx_train.store.types import Put, Span, Txn
 from tests.conftest import checked_job
 from tests.harness.kube import RefusedError
-from tests.harness.machine import PATIENCE, ROOT, eventually
+from tests.harness.machine import ROOT, TIMEOUT, eventually
 from tests.k8s.gang.ground import BLOCK, GPU, RACK, SITE
 
 
@@ -52,7 +52,7 @@ def test_a_gang_waits_for_its_last_spare_and_then_takes_the_rack_that_holds_it(s
     eventually(lambda: site.status("job")["job"]["sealedStep"] == 90, "the progress of the job that the claim names")
 
     controller.process.send_signal(signal.SIGTERM)
-    assert controller.process.wait(PATIENCE) == 0
+    assert controller.process.wait(TIMEOUT) == 0
 
 
 def test_two_gangs_never_hold_half_each_though_the_controller_is_killed_in_an_admission(site):
