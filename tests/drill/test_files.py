@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from phalanx_launcher.cli.drill import files, formats
+from phalanx_launcher.cli.drill import files
 from phalanx_launcher.cli.drill.report import FileDifference
 from tests.harness.releases import RELEASE
 
@@ -63,14 +63,14 @@ def test_one_bit_of_one_entry_is_found_and_no_code_in_a_file_is_run(write, entry
     for index, zero in enumerate((0.0, 0.0, -0.0)):
         write(torch.tensor([1.0, zero]), f"file{index}")
         (path,) = tmp_path.glob(f"file{index}*")
-        found.append(formats.read(str(path)))
+        found.append(files.digests_of(str(path)))
     if entry == "a/0" and RELEASE >= (2, 16):  # which loads that format only by running what is in it
         assert found == [None] * 3
         return
     assert found[0] == found[1] and [key for key in found[0] if found[0][key] != found[2][key]] == [entry]
     assert not (tmp_path / "sprung").exists()
     path.write_bytes(path.read_bytes()[:12])
-    assert formats.read(str(path)) != found[2]
+    assert files.digests_of(str(path)) != found[2]
 
 
 def test_a_plain_value_is_named_with_both_runs_values_and_so_is_a_file_that_one_run_wrote(run, tmp_path):

@@ -12,7 +12,7 @@ from lightkube import AsyncClient
 from phalanx_launcher.config import pod_discovery
 from phalanx_launcher.config.options import parse_options
 from phalanx_launcher.config.pod_identity import identify
-from phalanx_launcher.k8s import cordon
+from phalanx_launcher.k8s.pod_hooks import NodeWatch
 from phalanx_train.errors import InfrastructureError, UsageError
 from phalanx_train.net.address import Address
 from phalanx_train.util.aio import Notifier
@@ -144,7 +144,7 @@ class Watching:
 @contextlib.asynccontextmanager
 async def watching():
     witness = Watching()
-    task = asyncio.create_task(cordon.NodeWatch(identify(), witness.tell, warned=False).run())
+    task = asyncio.create_task(NodeWatch(identify(), witness.tell, warned=False).run())
     try:
         await witness.hears("")
         yield witness

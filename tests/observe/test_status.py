@@ -2,8 +2,7 @@
 
 import json
 
-from phalanx_launcher.cli.screen import draw
-from phalanx_launcher.cli.status import summarise
+from phalanx_launcher.cli.status import draw, summarise
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import AgentRecord, Concern, Job, Move, Peer, Phase, Spec, Stall, Standing
 from phalanx_train.protocol.view import Seen, View

@@ -1,14 +1,17 @@
-"""The GPU probes, through NVML. An NVML error that names no fault means only that it cannot tell."""
+"""The GPUs that this node's workers can see, and their probes, through NVML.
+
+An NVML error that names no fault means only that it cannot tell.
+"""
 
 import contextlib
 import ctypes
+import os
+import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
-
-from phalanx_launcher.agent.health.visible import VisibleGpu, visible_gpus
 
 _POLL = 0.25
 _MAX_EVENTS = 1000  # in one check: a faulty script can raise XIDs without end
@@ -28,6 +31,59 @@ _LASTING_ACTIONS = {
 _PASSING_ACTIONS = {3: "needs its peer-to-peer traffic drained", 5: "needs its IMEX domain recovered"}
 # The XIDs after which NVIDIA's catalogue has the GPU reset or the machine restarted.
 _FATAL_XIDS = frozenset({46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158})
+
+
+class VisibleGpu(NamedTuple):
+    """A GPU that this node's workers can use."""
+
+    number: int  # as nvidia-smi shows it
+    handle: Any  # None, if NVML cannot reach it
+    uuid: str = ""
+    lost: bool = False
+
+
+def visible_gpus() -> list[VisibleGpu]:
+    """The GPUs in CUDA_VISIBLE_DEVICES, up to its first entry that names none, as in CUDA. NVML must be started."""
+    present = [gpu for number in range(pynvml.nvmlDeviceGetCount()) if (gpu := _gpu(number))]
+    if (entries := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    chosen = {}
+    for entry in entries.split(","):
+        if not (gpu := _named(entry.strip(), present)):
+            break
+        chosen[gpu.number] = gpu
+    return list(chosen.values())
+
+
+def _gpu(number: int) -> VisibleGpu | None:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(number)
+        return VisibleGpu(number, handle, pynvml.nvmlDeviceGetUUID(handle))
+    except pynvml.NVMLError_NoPermission:  # another job's, and CUDA does not count it
+        return None
+    except pynvml.NVMLError as error:
+        return VisibleGpu(number, None, lost=error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
+
+
+def _named(entry: str, present: list[VisibleGpu]) -> VisibleGpu | None:
+    if re.fullmatch(r"[0-9]{1,9}", entry):
+        return present[int(entry)] if int(entry) < len(present) else None
+    if not (uuid := _uuid_in(entry)):
+        return None
+    # A lost GPU cannot tell its UUID.
+    matches = [gpu for gpu in present if gpu.uuid.startswith(uuid)] or [gpu for gpu in present if gpu.lost]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _uuid_in(entry: str) -> str:
+    """A GPU's UUID, or the start of one. A MIG device stands for the GPU that it is part of."""
+    if match := re.fullmatch(r"(?:MIG-)?(GPU-[^/]+)(?:/[0-9]+/[0-9]+)?", entry):
+        return match[1]
+    if entry.startswith("MIG-") and entry.isascii():
+        with contextlib.suppress(pynvml.NVMLError):
+            whole = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(pynvml.nvmlDeviceGetHandleByUUID(entry))
+            return str(pynvml.nvmlDeviceGetUUID(whole))
+    return ""
 
 
 class _Session:

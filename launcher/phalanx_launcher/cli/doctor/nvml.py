@@ -4,8 +4,7 @@ import contextlib
 
 import pynvml
 
-from phalanx_launcher.agent.health.gpus import Gpus, Xids
-from phalanx_launcher.agent.health.visible import VisibleGpu, visible_gpus
+from phalanx_launcher.agent.health.gpus import Gpus, VisibleGpu, Xids, visible_gpus
 from phalanx_launcher.cli.doctor.findings import CheckStage, CheckStatus, Fact, Finding, Reports
 from phalanx_launcher.util.text import some
 from phalanx_train.topology.nvml import clique

@@ -1,13 +1,17 @@
-"""Folds events into runs. Neither their order nor their repetition makes a difference."""
+"""Folds events into a summary of each run, as `phalanx report --json` prints it.
+
+Neither the events' order nor their repetition makes a difference.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby, pairwise
 from typing import TypeVar
 
-from phalanx_launcher.cli.report.runs import EffectiveSummary, Interval, NodeSummary, Note, RecoverySummary, RunSummary
+from msgspec import Struct
+
 from phalanx_launcher.observe import events
-from phalanx_launcher.observe.events import AnyEvent
+from phalanx_launcher.observe.events import AnyEvent, EndReason
 
 K = TypeVar("K")
 E = TypeVar("E", bound=events.LogEvent)
@@ -17,6 +21,76 @@ Transition = tuple[float, int, str, str]
 _GONE = ""
 _PHASES = ("stop", "plan", "start", "restore", "first step")
 _LAG = 2.0  # seconds by which a live agent's log may be behind the others'
+
+
+class Interval(Struct, frozen=True):
+    """A stretch of time that the job spent in one phase, or a node in one role."""
+
+    start: float
+    end: float
+    state: str
+    detail: str = ""
+
+
+class NodeSummary(Struct, frozen=True):
+    """A node of a run, and its roles over time."""
+
+    node: str
+    host: str | None  # None if its own log is missing
+    path: tuple[str, ...]
+    roles: tuple[Interval, ...]
+
+
+class RecoverySummary(Struct, frozen=True):
+    """The recovery that led to one RRP epoch, as its slowest member timed it."""
+
+    epoch: int
+    start: float
+    cause: EndReason
+    complete: bool
+    node: str | None = None  # that timed it; None if no log has its end
+    seconds: float | None = None
+    phases: dict[str, float] = {}
+    step: int | None = None
+    lost: int | None = None
+
+
+class Note(Struct, frozen=True, order=True):
+    """A warning, a move or a concern about a node."""
+
+    time: float
+    node: str
+    kind: str
+    text: str
+
+
+class EffectiveSummary(Struct, frozen=True):
+    """A run's effective training time. `share` is `kept` over `elapsed`; the other fields are seconds."""
+
+    share: float | None
+    kept: float | None
+    ran: float | None
+    elapsed: float
+
+
+class RunSummary(Struct, frozen=True):
+    """One launch of a job, from its first event to its last."""
+
+    job: str
+    launch: str
+    start: float
+    end: float
+    verdict: str | None  # None if the logs end first
+    reason: str
+    exit_code: int | None
+    epoch: int
+    restarts: int
+    sealed_step: int | None
+    effective: EffectiveSummary | None
+    phases: tuple[Interval, ...]
+    nodes: tuple[NodeSummary, ...]
+    recoveries: tuple[RecoverySummary, ...]
+    notes: tuple[Note, ...]
 
 
 def fold(found: Iterable[AnyEvent]) -> list[RunSummary]:

@@ -8,7 +8,7 @@ from importlib import resources
 
 from markupsafe import Markup
 
-from phalanx_launcher.cli.report.runs import Interval, NodeSummary, Note, RecoverySummary, RunSummary
+from phalanx_launcher.cli.report.fold import Interval, NodeSummary, Note, RecoverySummary, RunSummary
 from phalanx_launcher.util.text import duration, effective_time, printable, some
 from phalanx_train.protocol.keys import UNNAMED
 from phalanx_train.topology import hostlist

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import Progress
 
-from phalanx_launcher.cli.sim import MAX_NODES, views
-from phalanx_launcher.cli.sim.report import SimReport, check_plot, save_plot, show
+from phalanx_launcher.cli.sim import MAX_NODES, report
 from phalanx_launcher.cli.topology import read_topology
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.sim import Track
@@ -26,14 +25,14 @@ from phalanx_train.sim.trace import read_trace
 from phalanx_train.topology import Tree
 
 T = TypeVar("T")
-_Result = tuple[dict[str, Any], SimReport]
+_Result = tuple[dict[str, Any], report.SimReport]
 _GPUS_PER_NODE = 8
 
 
 def simulate(flags: Namespace) -> ExitCode:
     """Run one simulation with a progress bar, and print its result."""
     if flags.plot:
-        check_plot(flags.plot)
+        report.check_plot(flags.plot)
     simulation = {"size": _size, "replay": _replay, "placement": _placement, "ettr": _ettr}[flags.simulation]
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -41,13 +40,13 @@ def simulate(flags: Namespace) -> ExitCode:
         def track(items: Sequence[T], description: str) -> Iterable[T]:
             return progress.track(items, description=description)
 
-        figures, report = simulation(flags, track)
+        figures, shown = simulation(flags, track)
     if flags.json:
         print(json.dumps({"simulated": True, "seed": flags.seed, **figures}, indent=2))
     else:
-        show(report)
+        report.show(shown)
     if flags.plot:
-        save_plot(report.charts, flags.plot)
+        report.save_plot(shown.charts, flags.plot)
     return ExitCode.SUCCESS
 
 
@@ -56,7 +55,7 @@ def _size(flags: Namespace, track: Track) -> _Result:
     mtbf = flags.node_mtbf * HOUR if flags.node_mtbf else GPU_MTBF / node_wide_tp(tree).slots
     site = Site(mtbf, flags.repair * HOUR, flags.recovery, flags.snapshot_cost, flags.seal_lag)
     advice = advise(tree, site, flags.seed, track)
-    return {"assumed_seconds": asdict(site), **asdict(advice)}, views.of_advice(site, advice)
+    return {"assumed_seconds": asdict(site), **asdict(advice)}, report.of_advice(site, advice)
 
 
 def _replay(flags: Namespace, track: Track) -> _Result:
@@ -80,7 +79,7 @@ def _replay(flags: Namespace, track: Track) -> _Result:
         },
         "cluster": asdict(cluster),
         "policies": {name: asdict(result) for name, result in results.items()},
-    }, views.of_replay(trace, unplaced, cluster, results)
+    }, report.of_replay(trace, unplaced, cluster, results)
 
 
 def _placement(flags: Namespace, track: Track) -> _Result:
@@ -92,12 +91,12 @@ def _placement(flags: Namespace, track: Track) -> _Result:
         seconds = {"place": time_place(fleet)} | {f"replan: {key.name.lower()}": each for key, each in replans.items()}
         timings = {name: Latency.of(each) for name, each in seconds.items()}
         figures["measured_on_this_machine"] = {name: asdict(each) for name, each in timings.items()}
-    return figures, views.of_experiments(experiments, timings)
+    return figures, report.of_experiments(experiments, timings)
 
 
 def _ettr(flags: Namespace, track: Track) -> _Result:
     tables = reproduce(flags.runs, flags.seed, flags.fails_in_recovery, flags.late_seals, track)
-    return asdict(tables), views.of_tables(tables)
+    return asdict(tables), report.of_tables(tables)
 
 
 def _fleet(flags: Namespace, track: Track) -> Fleet:
