@@ -2,7 +2,7 @@
 
 To add a flag:
 
-1. Declare it in `_add_phalanx_flags`, below. With `action=env`, the variable PET_<FLAG> sets it too.
+1. Declare it in `_add_phalanx_flags`, below. The variable PET_<FLAG> then sets it too.
 2. Pass its value on in `parse_options` (options.py): to `Spec` if all of a job's agents must agree on it, to
    `Settings` if it is about how this node joins the job, and otherwise to `Options`.
 3. Add its row to docs/reference.md, which tests/manual compares with this parser.
@@ -61,94 +61,80 @@ def _parser() -> ArgumentParser:
 def _add_phalanx_flags(parser: ArgumentParser) -> None:
     ours = parser.add_argument_group("Phalanx")
 
-    def add(flag: str, explanation: str, **options: Any) -> None:
-        ours.add_argument(*dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]), help=explanation, **options)
+    def add(flag: str, metavar: str | None, explanation: str, action: Any = env, **options: Any) -> None:
+        names = dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"])
+        ours.add_argument(*names, help=explanation, action=action, metavar=metavar, **options)
 
-    add("node-id", "This node's name. Jobs on one store share the nodes that have one.", action=env, metavar="NAME")
-    add("topology", "A file that describes the fabric. Repeat it to merge several.", action="append", metavar="FILE")
-    add("topology-path", "This node's place in the fabric, widest domain first.", action=env, metavar="A/B/C")
+    def switch(flag: str, explanation: str) -> None:
+        add(flag, None, explanation, check_env)
+
+    add("node-id", "NAME", "This node's name. Jobs on one store share the nodes that have one.")
+    add("topology", "FILE", "A file that describes the fabric. Repeat it to merge several.", action="append")
+    add("topology-path", "A/B/C", "This node's place in the fabric, widest domain first.")
     for flag, kind in (("tp", "tensor"), ("pp", "pipeline")):
-        add(flag, f"The degree of {kind} parallelism (default 1).", action=env, type=whole(1), default="1", metavar="N")
+        add(flag, "N", f"The degree of {kind} parallelism (default 1).", type=whole(1), default="1")
     add(
         "snapshot-every",
+        "N|auto",
         "Steps between snapshots, or `auto` (the default): as often as a 2%% cost allows.",
-        action=env,
         type=_steps_or_auto,
         default="auto",
-        metavar="N|auto",
     )
     add(
         "replicas",
+        "N",
         "RAM copies of each shard, the owner's included (default 2).",
-        action=env,
         type=whole(1, MAX_REPLICAS),
         default="2",
-        metavar="N",
     )
-    add("replica-interface", "The network interface by which shards travel between nodes.", action=env, metavar="NAME")
+    add("replica-interface", "NAME", "The network interface by which shards travel between nodes.")
     add(
         "cold-dir",
+        "PATH|URL",
         "A shared folder, or an s3://, gs:// or az:// URL, for checkpoints that outlast the job.",
-        action=env,
-        metavar="PATH|URL",
     )
-    add(
-        "cold-every",
-        f"The time between cold checkpoints (default {COLD_EVERY:g}).",
-        action=env,
-        type=seconds,
-        metavar="SECONDS",
-    )
+    add("cold-every", "SECONDS", f"The time between cold checkpoints (default {COLD_EVERY:g}).", type=seconds)
     add(
         "cold-timeout",
+        "SECONDS",
         f"How long the job's last cold write is tried again, if it fails (default {COLD_TIMEOUT:g}).",
-        action=env,
         type=seconds,
         default=str(COLD_TIMEOUT),
-        metavar="SECONDS",
     )
     add(
         "cold-resume",
+        "latest|STEP",
         "Go on from the cold tier although the script or its arguments have changed, or from an earlier step.",
-        action=env,
         type=_step_or_latest,
-        metavar="latest|STEP",
     )
-    add("cold-keep", "The cold checkpoints to keep (default 2).", action=env, type=whole(1), metavar="N")
+    add("cold-keep", "N", "The cold checkpoints to keep (default 2).", type=whole(1))
     add(
         "lease-ttl",
+        "SECONDS",
         "How long a silent node keeps its place (default 5).",
-        action=env,
         type=whole(2, MAX_LEASE_TTL),
         default="5",
-        metavar="SECONDS",
     )
     add(
         "hang-timeout",
+        "SECONDS",
         "How long the job may make no progress (default 600, from the first commit(); other scripts opt in). "
         "0 turns it off.",
-        action=env,
         type=seconds,
-        metavar="SECONDS",
     )
-    add("health-check", "A command that must exit 0 for this node to be given ranks.", action=env, metavar="COMMAND")
+    add("health-check", "COMMAND", "A command that must exit 0 for this node to be given ranks.")
     add(
         "health-interval",
+        "SECONDS",
         f"The time between health probes (default {HEALTH_INTERVAL:g}). 0 turns them off.",
-        action=env,
         type=seconds,
         default=str(HEALTH_INTERVAL),
-        metavar="SECONDS",
     )
-    add(
-        "replace-stragglers",
-        "Move the job off a node that is slow, where a spare can take its ranks.",
-        action=check_env,
-    )
-    add("events-file", "Append this agent's events to a file, as JSON lines.", action=env, metavar="FILE")
-    add("metrics-port", "Serve Prometheus metrics.", action=env, metavar="[HOST:]PORT")
-    add("no-warm-start", "Start each worker as a new interpreter, not as a fork of the zygote.", action=check_env)
-    add("no-fence", "Do not check the RRP epoch on every collective.", action=check_env)
+    switch("replace-stragglers", "Move the job off a node that is slow, where a spare can take its ranks.")
+    add("events-file", "FILE", "Append this agent's events to a file, as JSON lines.")
+    add("metrics-port", "[HOST:]PORT", "Serve Prometheus metrics.")
+    switch("no-warm-start", "Start each worker as a new interpreter, not as a fork of the zygote.")
+    switch("no-fence", "Do not check the RRP epoch on every collective.")
 
 
 def _expand_abbreviation(word: str) -> str:
