@@ -7,13 +7,14 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
 
 import phalanx_launcher.zygote
-from phalanx_launcher.util.processes import is_stopped
+from phalanx_launcher.util.processes import is_stopped, kill_all
 from phalanx_launcher.workers.failures import may_be_timeout
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import MAX_TRACE
@@ -54,51 +55,41 @@ class Silence(NamedTuple):
         return 0 < timeout * _OVERDUE_SHARE <= self.seconds or (self.moves is not None and self.moves <= _LAST_MOVES)
 
 
+@dataclass(eq=False)
 class HangWatchdog:
     """Reports workers that are stopped or make no progress.
 
     It counts its own polls and not the clock, so time in which the whole node was suspended is no stall.
     """
 
-    def __init__(
-        self,
-        view: JobView,
-        reporter: Reporter,
-        tasks: Tasks,
-        job: Job,
-        page: ControlPage,
-        zygote: Zygote,
-        has_state: Callable[[], bool],
-        expects_state: bool,
-    ) -> None:
-        self._view = view
-        self._reporter = reporter
-        self._tasks = tasks
-        self._job = job
-        self._page = page
-        self._zygote = zygote
-        self._has_state = has_state
-        self._expects_state = expects_state
-        self._ranks = job.ranks(view.me)
-        self._counters = [page.counters(index) for index in range(len(self._ranks))]
+    view: JobView
+    reporter: Reporter
+    tasks: Tasks
+    job: Job
+    page: ControlPage
+    zygote: Zygote
+    has_state: Callable[[], bool]
+    expects_state: bool
+
+    def __post_init__(self) -> None:
+        self._ranks = self.job.ranks(self.view.me)
+        self._counters = [self.page.counters(index) for index in range(len(self._ranks))]
         self._silences = [Silence() for _ in self._ranks]
-        self._has_explicit_timeout = job.spec.hang_timeout is not None
-        self._timeout = DEFAULT_TIMEOUT if job.spec.hang_timeout is None else job.spec.hang_timeout
+        self._has_explicit_timeout = self.job.spec.hang_timeout is not None
+        self._timeout = DEFAULT_TIMEOUT if self.job.spec.hang_timeout is None else self.job.spec.hang_timeout
         self._warned_of_no_progress = False
 
     async def run(self) -> None:
         """Poll the workers until cancelled."""
-        interval = self._job.spec.lease_ttl / _POLLS_PER_TTL
+        interval = self.job.spec.lease_ttl / _POLLS_PER_TTL
         pause = min(interval, max(self._timeout / 4, 0.05)) if self._timeout else interval
         await asyncio.gather(self._find_stopped(interval), self._find_stall(pause), self._time_silences(interval))
 
     @property
     def marks(self) -> Stall:
         """How far each worker has come: its step, and its count of collectives since."""
-        alone = self._job.world_size == 1
-        return Stall(
-            self._job.epoch, tuple(counters.mark if alone else counters.arrived for counters in self._counters)
-        )
+        alone = self.job.world_size == 1
+        return Stall(self.job.epoch, tuple(counters.mark if alone else counters.arrived for counters in self._counters))
 
     def mark_overdue(self, failure: Failure) -> Failure:
         """Set `overdue` if the failure may be a collective's timeout, by its error and its worker's silence."""
@@ -106,11 +97,11 @@ class HangWatchdog:
 
     async def report_hang(self) -> None:
         """If the epoch has ended in a hang on this node, log the rank's stack, and kill it with SIGKILL."""
-        view = self._view
+        view = self.view
         causes = (view.record.cause, view.job.cause)
-        ours = (Fault.HANG, self._job.epoch, view.me.node)
+        ours = (Fault.HANG, self.job.epoch, view.me.node)
         if not (cause := next((c for c in causes if c and (c.fault, c.epoch, c.node) == ours), None)):
-            if any(c and (c.fault, c.epoch) == (Fault.CRASH, self._job.epoch) for c in causes):
+            if any(c and (c.fault, c.epoch) == (Fault.CRASH, self.job.epoch) for c in causes):
                 await self._keep_laggard_stack()
             return
         rank = cause.failure.rank if cause.failure else self._ranks[0]
@@ -119,10 +110,8 @@ class HangWatchdog:
         stacks = await self._stacks(self._ranks.index(rank), processes)
         _log_stacks(rank, stacks)
         if cause.failure:
-            self._reporter.blame(replace(cause.failure, trace=stacks[:MAX_TRACE]), cause.detail, Fault.HANG)
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            self.reporter.blame(replace(cause.failure, trace=stacks[:MAX_TRACE]), cause.detail, Fault.HANG)
+            kill_all(processes)
 
     async def _keep_laggard_stack(self) -> None:
         """Take the stack of the worker that is furthest behind, in case the crash was a timeout.
@@ -132,10 +121,10 @@ class HangWatchdog:
         marks = self.marks.marks
         index = marks.index(min(marks))
         if self._is_overdue(index) and (stacks := await self._stacks(index, self._processes(index))):
-            self._tasks.spawn(self._log_if_blamed(self._ranks[index], stacks))
+            self.tasks.spawn(self._log_if_blamed(self._ranks[index], stacks))
 
     async def _log_if_blamed(self, rank: int, stacks: str) -> None:
-        view, epoch = self._view, self._job.epoch
+        view, epoch = self.view, self.job.epoch
         await view.notifier.until(lambda: view.job.epoch > epoch or view.job.phase.final)
         cause = view.job.cause
         if cause and cause.failure and (cause.fault, cause.epoch, cause.failure.rank) == (Fault.HANG, epoch, rank):
@@ -161,32 +150,32 @@ class HangWatchdog:
             polls = [(count + 1) * any(map(is_stopped, self._pids(index))) for index, count in enumerate(polls)]
         rank = self._ranks[polls.index(max(polls))]
         detail = f"rank {rank} is stopped, as by SIGSTOP"
-        self._reporter.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
+        self.reporter.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
 
     async def _find_stall(self, pause: float) -> None:
         last, idle = None, 0.0
         while self._timeout:
             await asyncio.sleep(pause)
             marks = self.marks
-            progress = [counters.progress for counters in self._counters], marks, len(self._zygote.exits)
+            progress = [counters.progress for counters in self._counters], marks, len(self.zygote.exits)
             last, idle = progress, idle + pause if progress == last else 0.0
             stalled = idle >= self._timeout and self._is_hang(idle)
             stall = marks if stalled else None
-            if stall != self._view.record.stall:
-                self._reporter.stall(stall)
+            if stall != self.view.record.stall:
+                self.reporter.stall(stall)
 
     def _is_hang(self, idle: float) -> bool:
-        if self._zygote.exits and not self._has_explicit_timeout:  # the last ranks may be saving
+        if self.zygote.exits and not self._has_explicit_timeout:  # the last ranks may be saving
             return False
         if all(counters.is_exiting for counters in self._counters):
             return self._has_explicit_timeout and idle >= START_ALLOWANCE * self._timeout
-        if self._page.reached:
+        if self.page.reached:
             return True
-        if self._has_state() or self._job.stateful:
-            return (self._has_explicit_timeout or self._job.stateful) and idle >= START_ALLOWANCE * self._timeout
+        if self.has_state() or self.job.stateful:
+            return (self._has_explicit_timeout or self.job.stateful) and idle >= START_ALLOWANCE * self._timeout
         if not self._has_explicit_timeout:
             return False
-        if not self._expects_state and any(counters.has_reduced for counters in self._counters):
+        if not self.expects_state and any(counters.has_reduced for counters in self._counters):
             return True
         if idle < START_ALLOWANCE * self._timeout:
             return False
@@ -200,12 +189,12 @@ class HangWatchdog:
 
     def _pids(self, index: int) -> set[int]:
         """The process that was started, and the one that trains if that is a wrapper."""
-        if index in self._zygote.exits:
+        if index in self.zygote.exits:
             return set()
-        return {*self._zygote.pids[index : index + 1], self._counters[index].pid} - {0}
+        return {*self.zygote.pids[index : index + 1], self._counters[index].pid} - {0}
 
     def _processes(self, index: int) -> list[psutil.Process]:
-        return [process for process in self._zygote.worker_processes() if process.pid in self._pids(index)]
+        return [process for process in self.zygote.worker_processes() if process.pid in self._pids(index)]
 
     async def _stacks(self, index: int, processes: list[psutil.Process]) -> str:
         """Have a worker write its threads' stacks, and read them; "" if it does not in time."""
@@ -216,7 +205,7 @@ class HangWatchdog:
                     process.send_signal(STACK_SIGNAL)
                     process.send_signal(signal.SIGCONT)
                 # A signal handler cannot say that it has finished.
-                while (stacks != (stacks := self._page.stacks()) or not stacks) and time.monotonic() < deadline:
+                while (stacks != (stacks := self.page.stacks()) or not stacks) and time.monotonic() < deadline:
                     await asyncio.sleep(_STACK_POLL)
         return _tidy(stacks)
 

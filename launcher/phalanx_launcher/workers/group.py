@@ -9,6 +9,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 
 import psutil
 from msgspec.structs import replace
@@ -33,32 +34,27 @@ _TIMER_FILE = "TORCHELASTIC_TIMER_FILE"
 _EXIT_TIMEOUT = 5.0  # seconds for a failed worker that has a State to end, while the job could be recovering
 
 
+@dataclass(eq=False)
 class Workers:
     """The worker processes of one epoch on this node."""
 
-    def __init__(
-        self,
-        options: Options,
-        epoch: Epoch,
-        zygote: Zygote,
-        notifier: Notifier,
-        gpu_fault: Callable[[], Coroutine[None, None, str]],
-    ) -> None:
-        self._options = options
-        self._epoch = epoch
-        self._zygote = zygote
-        self._notifier = notifier
-        self._gpu_fault = gpu_fault
+    options: Options
+    epoch: Epoch
+    zygote: Zygote
+    notifier: Notifier
+    gpu_fault: Callable[[], Coroutine[None, None, str]]
+
+    def __post_init__(self) -> None:
         self._logs: Logs | None = None
         self._timers: TimerServer | None = None
         self._stopped_at = math.inf
         self._cold_errors: dict[int, Raised] = {}  # by local rank, while the process that had the error lives
         self._stuck: dict[int, Raised] = {}  # the failures of workers that have not ended in time
-        zygote.forget_workers()
+        self.zygote.forget_workers()
 
     async def start(self, attempt: int) -> None:
         """Fork the workers, with their environments and log files. `attempt` numbers the log folder."""
-        options, epoch = self._options, self._epoch
+        options, epoch = self.options, self.epoch
         extra = await asyncio.to_thread(gloo_interface, epoch.job, epoch.job.members[epoch.rank]) | self._serve_timers()
         extra |= nccl_error_handling(epoch.job.stateful or options.expects_state)
         envs = {index: environment(options, epoch, index) | extra for index in range(len(epoch.ranks))}
@@ -75,17 +71,17 @@ class Workers:
             )
             for index, env in envs.items()
         ]
-        await self._zygote.spawn(epoch.job.epoch, launches)
+        await self.zygote.spawn(epoch.job.epoch, launches)
 
     @property
     def succeeded(self) -> bool:
         """Whether every worker has exited 0."""
-        return len(self._zygote.exits) == len(self._epoch.ranks) and not self.failed
+        return len(self.zygote.exits) == len(self.epoch.ranks) and not self.failed
 
     @property
     def failed(self) -> bool:
         """Whether a worker has exited with an error, or has not ended in time after its script failed."""
-        return bool(self._stuck) or any(exited.code for exited in self._zygote.exits.values())
+        return bool(self._stuck) or any(exited.code for exited in self.zygote.exits.values())
 
     def on_cold_error(self, index: int, message: str | None) -> None:
         """Note an error of a worker that was started cold; or, with None, that its process has ended.
@@ -96,44 +92,44 @@ class Workers:
             self._cold_errors.pop(index, None)
         else:
             self._cold_errors[index] = Raised(time.time(), 1, message, "")
-        self._notifier.notify()
+        self.notifier.notify()
 
     async def watch_exits(self, is_stateful: Callable[[], bool]) -> None:
         """Count a worker as failed if its script has failed, and a thread or an exit handler keeps it from ending."""
         while not self._stuck:
-            await self._notifier.until(self._exiting)
+            await self.notifier.until(self._exiting)
             index, raised = min(self._exiting().items(), key=lambda item: item[1].at)
-            timeout = max(self._options.torchrun.shutdown_timeout, 1.0)
+            timeout = max(self.options.torchrun.shutdown_timeout, 1.0)
             timeout = min(timeout, _EXIT_TIMEOUT) if is_stateful() else timeout
-            if not await self._notifier.until(lambda: self._exiting().get(index) != raised, timeout):  # noqa: B023
-                rank = self._epoch.ranks[index]
+            if not await self.notifier.until(lambda: self._exiting().get(index) != raised, timeout):  # noqa: B023
+                rank = self.epoch.ranks[index]
                 log.warning("rank %d has not ended %g s after its script failed, and counts as failed", rank, timeout)
                 self._stuck[index] = raised
-                self._notifier.notify()
+                self.notifier.notify()
 
     def _exiting(self) -> dict[int, Raised]:
-        errors = self._cold_errors | self._zygote.raised
-        return {index: raised for index, raised in errors.items() if index not in self._zygote.exits}
+        errors = self._cold_errors | self.zygote.raised
+        return {index: raised for index, raised in errors.items() if index not in self.zygote.exits}
 
     def first_failure(self) -> Failure | None:
         """The root cause among the failures that came before `stop`.
 
         After `stop`, this also knows of workers that were still on their way out.
         """
-        found = (self._failure(index) for index in range(len(self._epoch.ranks)))
+        found = (self._failure(index) for index in range(len(self.epoch.ranks)))
         return min(filter(None, found), key=lambda failure: failure.order, default=None)
 
     async def stop(self, first: int | None, hurry: Callable[[], object], fenced: bool) -> None:
         """Send the signal `first`, if any, and allow the shutdown timeout unless in a `hurry`. Then kill."""
         self._stopped_at = time.time()
-        if first is not None and self._zygote.running:
-            self._zygote.signal(first)
-            await self._notifier.until(
-                lambda: not self._zygote.running or hurry(), self._options.torchrun.shutdown_timeout
+        if first is not None and self.zygote.running:
+            self.zygote.signal(first)
+            await self.notifier.until(
+                lambda: not self.zygote.running or hurry(), self.options.torchrun.shutdown_timeout
             )
         if first is not None and self.succeeded and not fenced:
             await self._wait_for_leftovers(hurry)
-        await self._zygote.sweep(self._gpu_fault)
+        await self.zygote.sweep(self.gpu_fault)
         if self._logs:
             await self._logs.close()
             self._emit_events()
@@ -143,8 +139,8 @@ class Workers:
 
     async def _wait_for_leftovers(self, hurry: Callable[[], object]) -> None:
         """Wait for processes that the workers started. Under torchrun they live on, and may be uploading the result."""
-        began, timeout, told = time.monotonic(), self._options.torchrun.shutdown_timeout, False
-        while left := self._zygote.worker_processes():
+        began, timeout, told = time.monotonic(), self.options.torchrun.shutdown_timeout, False
+        while left := self.zygote.worker_processes():
             waited = time.monotonic() - began
             if hurry() or waited > timeout:
                 log.warning("killing what the workers left running: %s", names_of(left))
@@ -155,7 +151,7 @@ class Workers:
             await asyncio.to_thread(psutil.wait_procs, left, 0.2)
 
     def _failure(self, index: int) -> Failure | None:
-        raised, exited = self._stuck.get(index, self._zygote.raised.get(index)), self._zygote.exits.get(index)
+        raised, exited = self._stuck.get(index, self.zygote.raised.get(index)), self.zygote.exits.get(index)
         if exited and exited.code == 0 and index not in self._stuck:
             return None
         if self._logs:
@@ -164,18 +160,18 @@ class Workers:
             raised = replace(raised or Raised(exited.at, 0, "", ""), code=exited.code)
         if not raised or raised.at >= self._stopped_at:
             return None
-        return failures.failure_of(self._epoch.ranks[index], raised)
+        return failures.failure_of(self.epoch.ranks[index], raised)
 
     def _emit_events(self) -> None:
-        for index, rank in enumerate(self._epoch.ranks):
-            code = exited.code if (exited := self._zygote.exits.get(index)) else None
+        for index, rank in enumerate(self.epoch.ranks):
+            code = exited.code if (exited := self.zygote.exits.get(index)) else None
             state = "SUCCEEDED" if code == 0 else "FAILED" if self._failure(index) else "TERMINATED"
-            elastic_events.emit(self._options, self._epoch.job, state, rank, code)
+            elastic_events.emit(self.options, self.epoch.job, state, rank, code)
 
     def _serve_timers(self) -> dict[str, str]:
         if os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") != "1":
             return {}
         path = os.environ.get(_TIMER_FILE) or os.path.join(tempfile.gettempdir(), f"watchdog_timer_{uuid.uuid4()}")
-        self._timers = TimerServer(path, self._options.settings.job_id, max_interval=0.1)
+        self._timers = TimerServer(path, self.options.settings.job_id, max_interval=0.1)
         self._timers.start()
         return {_TIMER_FILE: path}
