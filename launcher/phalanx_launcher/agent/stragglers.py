@@ -6,7 +6,6 @@ import logging
 import statistics
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -40,11 +39,6 @@ class PeerTimes(Struct, tag=True):
     outside: dict[Rank, float]  # for each of the caller's ranks that straggles: what its peers take
 
 
-class _Verdict(NamedTuple):
-    until: float
-    usual: dict[int, float]
-
-
 _PEER_TIMES = msgspec.msgpack.Decoder(PeerTimes)
 
 
@@ -68,7 +62,8 @@ class Stragglers:
         self._page = page
         self._job: Job | None = None
         self._outside: dict[int, float] = {}
-        self._verdict = _Verdict(0.0, {})
+        self._usual: dict[int, float] = {}  # what `stragglers` last found
+        self._usual_until = 0.0
 
     def serve(self, peers: PeerServer) -> None:
         """Answer the members' `StepTimes`."""
@@ -77,7 +72,7 @@ class Stragglers:
     async def run(self, job: Job) -> None:
         """Send this node's times and act on the answers, for one epoch."""
         ranks = job.ranks(self._view.me)
-        self._job, self._outside, self._verdict, rounds = job, {}, _Verdict(0.0, {}), 0
+        self._job, self._outside, self._usual_until, rounds = job, {}, 0.0, 0
         with contextlib.closing(Pool(self._view.key)) as pool:
             while job.world_size > 1:
                 await asyncio.sleep(_interval(job))
@@ -110,11 +105,10 @@ class Stragglers:
         usual: dict[int, float] = {}
         if (job := self._job) and job.epoch == times.epoch:
             self._outside |= times.outside
-            if (now := time.monotonic()) >= self._verdict.until:
-                self._verdict = _Verdict(
-                    now + _interval(job) / 2, stragglers(self._outside, job.world_size, job.spec.pp)
-                )
-            usual = self._verdict.usual
+            if (now := time.monotonic()) >= self._usual_until:
+                self._usual = stragglers(self._outside, job.world_size, job.spec.pp)
+                self._usual_until = now + _interval(job) / 2
+            usual = self._usual
         await connection.send(PeerTimes({rank: usual[rank] for rank in times.outside if rank in usual}))
 
 

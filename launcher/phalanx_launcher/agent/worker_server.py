@@ -16,34 +16,13 @@ from phalanx_launcher.observe.recovery_log import Milestone
 from phalanx_train.checkpoint.epoch import EpochCheckpointer
 from phalanx_train.checkpoint.vault import Slot
 from phalanx_train.errors import StaleEpochError, StateError
+from phalanx_train.ipc import link
 from phalanx_train.ipc.control import ControlPage
-from phalanx_train.ipc.link import (
-    MAX_PACKET_BYTES,
-    Admit,
-    AwaitDue,
-    CheckRoom,
-    Diverged,
-    Dropped,
-    Failed,
-    Fatal,
-    GetShard,
-    Granted,
-    Hello,
-    Passed,
-    Refused,
-    Request,
-    Reserve,
-    ShardReady,
-    WatchHello,
-    Welcome,
-    Written,
-    socket_address,
-)
 from phalanx_train.protocol.records import Job
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.util.aio import Tasks
 
-_REQUEST: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
+_REQUEST: "msgspec.msgpack.Decoder[link.Request]" = msgspec.msgpack.Decoder(link.Request)
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
@@ -75,7 +54,7 @@ class WorkerServer:
         self._snapshot_every = snapshot_every
         self._fence = fence
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(socket_address(name))
+        self._listener.bind(link.socket_address(name))
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
 
@@ -93,21 +72,22 @@ class WorkerServer:
                 try:
                     await self._dispatch(connection)
                 except StaleEpochError as error:
-                    _send(connection, Refused(str(error)))
+                    _send(connection, link.Refused(str(error)))
 
     async def _dispatch(self, connection: socket.socket) -> None:
         request, context = await _receive(connection), self.context
-        if isinstance(request, Hello | WatchHello):
+        if isinstance(request, link.Hello | link.WatchHello):
             if context is None or context.epoch != request.epoch or request.rank not in context.ranks:
                 raise StaleEpochError(f"this node has no rank {request.rank} in RRP epoch {request.epoch}")
-            if isinstance(request, WatchHello):
-                _send(connection, Welcome(context.ranks.index(request.rank), None, self._fence, 0), [self._page.fd])
+            if isinstance(request, link.WatchHello):
+                welcome = link.Welcome(context.ranks.index(request.rank), None, self._fence, 0)
+                _send(connection, welcome, [self._page.fd])
                 return
             await self._welcome(connection, context, request.rank)
             await self._serve_state(connection, context, request.rank)
-        elif isinstance(request, Fatal) and context:
+        elif isinstance(request, link.Fatal) and context:
             context.fatal(request.message)
-        elif isinstance(request, Failed) and context:
+        elif isinstance(request, link.Failed) and context:
             await _follow_failed(connection, context, request)
 
     async def _welcome(self, connection: socket.socket, context: EpochContext, rank: int) -> None:
@@ -115,12 +95,10 @@ class WorkerServer:
             raise StaleEpochError(f"another process has made rank {rank}'s State in RRP epoch {context.epoch}")
         context.present.add(rank)
         context.passed(rank, "start")
-        restore_cache = await context.checkpoints.restore_cache()
-        context.first_step, saved_ranks = (
-            (restore_cache.source.step, restore_cache.source.ranks) if restore_cache else (0, 0)
-        )
+        cache = await context.checkpoints.restore_cache()
+        context.first_step, saved_ranks = (cache.source.step, cache.source.ranks) if cache else (0, 0)
         spec = context.job.spec
-        welcome = Welcome(
+        welcome = link.Welcome(
             local_rank=context.ranks.index(rank),
             snapshot_every=self._snapshot_every,
             fence=self._fence,
@@ -133,46 +111,47 @@ class WorkerServer:
 
     async def _serve_state(self, connection: socket.socket, context: EpochContext, rank: int) -> None:
         slot: Slot | None = None
-        restore_cache = await context.checkpoints.restore_cache()
+        cache = await context.checkpoints.restore_cache()
         while True:
             try:
                 match await _receive(connection):
-                    case GetShard(saved_rank, header_only) if restore_cache and saved_rank < restore_cache.source.ranks:
-                        await _send_shard(connection, restore_cache.get(saved_rank, header_only))
-                    case CheckRoom(size):
+                    case link.GetShard(saved_rank, header_only) if cache and saved_rank < cache.source.ranks:
+                        await _send_shard(connection, cache.get(saved_rank, header_only))
+                    case link.CheckRoom(size):
                         context.checkpoints.check_room(size)
-                        _send(connection, Granted(0))
-                    case Reserve(step, size):
+                        _send(connection, link.Granted(0))
+                    case link.Reserve(step, size):
                         slot = await context.checkpoints.reserve(rank, step, size)
-                        _send(connection, Granted(slot.buffer.serial if slot else 0), [slot.buffer.fd] if slot else [])
-                    case Written(final) if slot:
+                        serial, fds = (slot.buffer.serial, [slot.buffer.fd]) if slot else (0, [])
+                        _send(connection, link.Granted(serial), fds)
+                    case link.Written(final) if slot:
                         context.checkpoints.written(slot, final)
                         slot = None
-                    case Dropped() if slot:
+                    case link.Dropped() if slot:
                         context.checkpoints.dropped(slot)
                         slot = None
-                    case Diverged(message):
+                    case link.Diverged(message):
                         context.crashed(rank, message)
-                    case AwaitDue():
+                    case link.AwaitDue():
                         await context.snapshot_timer.chosen()
-                        _send(connection, Granted(0))
-                    case Admit(halted) if context.admit:
+                        _send(connection, link.Granted(0))
+                    case link.Admit(halted) if context.admit:
                         if await context.admit(halted):  # or else it is about to be killed, and an error would be noise
-                            _send(connection, Granted(0))
-                    case Passed(milestone):
+                            _send(connection, link.Granted(0))
+                    case link.Passed(milestone):
                         context.passed(rank, milestone)
                         context.restored.add(rank)
                         if milestone == "first step":
                             context.snapshot_timer.begin()
-                        if restore_cache and len(context.restored) == len(context.ranks):
-                            restore_cache.forget()
-                    case Fatal(message):
+                        if cache and len(context.restored) == len(context.ranks):
+                            cache.forget()
+                    case link.Fatal(message):
                         context.fatal(f"rank {rank}: {message}")
             except StateError as error:
-                _send(connection, Refused(str(error), stale=False))
+                _send(connection, link.Refused(str(error), stale=False))
 
 
-async def _follow_failed(connection: socket.socket, context: EpochContext, failed: Failed) -> None:
+async def _follow_failed(connection: socket.socket, context: EpochContext, failed: link.Failed) -> None:
     if context.raised and context.epoch == failed.epoch and failed.rank in context.ranks:
         context.raised(context.ranks.index(failed.rank), failed.message)
         with contextlib.suppress(ConnectionError):
@@ -181,12 +160,12 @@ async def _follow_failed(connection: socket.socket, context: EpochContext, faile
 
 
 async def _send_shard(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:
-    buffer = await fetching
-    _send(connection, ShardReady(), [buffer.fd])
+    buffer = await fetching  # here, so that the connection's loop holds no reference that keeps its memory
+    _send(connection, link.ShardReady(), [buffer.fd])
 
 
-async def _receive(connection: socket.socket) -> Request:
-    if packet := await asyncio.get_running_loop().sock_recv(connection, MAX_PACKET_BYTES):
+async def _receive(connection: socket.socket) -> link.Request:
+    if packet := await asyncio.get_running_loop().sock_recv(connection, link.MAX_PACKET_BYTES):
         return _REQUEST.decode(packet)
     raise ConnectionResetError
 

@@ -145,14 +145,14 @@ class _JobFollower:
     def __init__(self, store: Store, endpoint: Endpoint, keys: Keys) -> None:
         self._store = store
         self._endpoint = endpoint
-        self._record_cache = RecordCache(keys)
+        self._cache = RecordCache(keys)
         self._mirror = Mirror(store, keys.everything, self._apply)
         self._notifier = Notifier()
         self._error: BaseException | None = None
 
     async def changes(self) -> AsyncGenerator[tuple[View, Tally | None], None]:
         """Yield the job's view and tally at each change. The last view has the verdict."""
-        tasks, mirror, keys = Tasks(self._fail), self._mirror, self._record_cache.keys
+        tasks, mirror, keys = Tasks(self._fail), self._mirror, self._cache.keys
         tasks.spawn(mirror.run())
         tasks.spawn(self._ping_store())
         revision = 0
@@ -161,19 +161,19 @@ class _JobFollower:
                 await self._notifier.until(lambda: self._error or mirror.revision > revision)  # noqa: B023
                 if self._error and mirror.revision == revision:
                     raise self._error
-                revision, job = mirror.revision, self._record_cache.job
+                revision, job = mirror.revision, self._cache.job
                 # As without --watch, an accusation counts at once, with no time allowed for its answer.
-                if (view := self._record_cache.view(now=ANSWER_WINDOW)) is None:
+                if (view := self._cache.view(now=ANSWER_WINDOW)) is None:
                     raise InfrastructureError(f"the record of {keys.title} has been deleted from the store")
                 yield view, tally_in(filter(None, [mirror.entries.get(keys.tally)]), view.job.run)
                 if view.job.phase.final:
                     return
-                await self._notifier.until(lambda: self._record_cache.job is not job, _MIN_INTERVAL)  # noqa: B023
+                await self._notifier.until(lambda: self._cache.job is not job, _MIN_INTERVAL)  # noqa: B023
         finally:
             await tasks.close()
 
     def _apply(self, changes: list[Change]) -> None:
-        self._record_cache.apply(changes, 0)
+        self._cache.apply(changes, 0)
         self._notifier.notify()
 
     def _fail(self, error: BaseException) -> None:
@@ -186,7 +186,7 @@ class _JobFollower:
         while True:
             await asyncio.sleep(_PING_INTERVAL)
             try:
-                await self._store.read(Span(self._record_cache.keys.tally))
+                await self._store.read(Span(self._cache.keys.tally))
                 answered = time.monotonic()
             except StoreUnavailableError as error:
                 is_gone = self._endpoint.embedded and isinstance(error, RefusedError)

@@ -73,9 +73,8 @@ def termination_message(headline: str, trace: str = "") -> bytes:
     """The headline and the end of the traceback, as UTF-8 that fits the kubelet's limit."""
     head = printable(headline).encode()
     if len(head) > _MAX_HEADLINE_BYTES:
-        head = head[: _MAX_HEADLINE_BYTES + 1].rstrip(_CONTINUATION)[
-            :-1
-        ]  # without the character that crosses the limit
+        # Without the character that crosses the limit.
+        head = head[: _MAX_HEADLINE_BYTES + 1].rstrip(_CONTINUATION)[:-1]
     head += b"\n"
     tail = "".join(printable(line) + "\n" for line in trace.splitlines()).encode()
     if len(head + tail) > _MAX_MESSAGE_BYTES:

@@ -49,10 +49,10 @@ def standings(job: Job, record: AgentRecord) -> list[str]:
 class EventEmitter(logging.Handler):
     """Writes an agent's event log. As a logging handler, it also copies warnings and errors there."""
 
-    def __init__(self, settings: Settings, log_writer: EventLogWriter) -> None:
+    def __init__(self, settings: Settings, writer: EventLogWriter) -> None:
         super().__init__(logging.WARNING)
         self._settings = settings
-        self._log_writer = log_writer
+        self._writer = writer
         self._agent, self._launch = secrets.token_hex(6), ""
         self._job: Job | None = None
         self._record: AgentRecord | None = None
@@ -130,14 +130,14 @@ class EventEmitter(logging.Handler):
         if view:
             self.catch_up(view)
         self._write(events.ExitEvent(exit_code=int(exit_code)))
-        self._log_writer.close()
+        self._writer.close()
 
     def _write(self, event: events.LogEvent) -> None:
         settings = self._settings
         who = {"job": settings.job_id, "launch": self._launch, "node": settings.node, "agent": self._agent}
         fields = msgspec.to_builtins(replace(event, time=round(time.time(), 6), **who))
         line = json.dumps(fields, separators=(",", ":"))  # ASCII, so any terminal can show it
-        self._log_writer.append(line.encode())
+        self._writer.append(line.encode())
 
     def _job_events(self, old: Job | None, job: Job, revision: int) -> Iterator[events.LogEvent]:
         phase, restarts = job.phase.value, job.restarts.count

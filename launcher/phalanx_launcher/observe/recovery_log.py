@@ -90,16 +90,7 @@ class RecoveryTimer:
             ", ".join(f"{phase} {took:.3f}" for phase, took in phases.items()),
             extra={HAS_EVENT: True},
         )
-        self.on_report(
-            Timing(
-                job=job,
-                complete=complete,
-                seconds=seconds,
-                phases=phases,
-                step=step if job.stateful else None,
-                lost=lost,
-            )
-        )
+        self.on_report(Timing(job, complete, seconds, phases, step=step if job.stateful else None, lost=lost))
 
 
 def headline(job: Job, reached: int = 0) -> str:

@@ -56,10 +56,10 @@ async def job_ids(store: Store) -> list[str]:
 
 async def view_of(store: Store, endpoint: Endpoint, job_id: str) -> View:
     """Read a job's records once. If there is no such job, the error lists those that there are."""
-    record_cache = RecordCache(Keys(printable(job_id)))
-    for span in (CLAIMS, record_cache.keys.everything):
-        await Mirror(store, span, lambda changes: record_cache.apply(changes, 0)).refresh()
-    if view := record_cache.view(now=ANSWER_WINDOW):
+    cache = RecordCache(Keys(printable(job_id)))
+    for span in (CLAIMS, cache.keys.everything):
+        await Mirror(store, span, lambda changes: cache.apply(changes, 0)).refresh()
+    if view := cache.view(now=ANSWER_WINDOW):
         return view
     wanted = "without --rdzv-id" if job_id == UNNAMED else job_id
     others = f"its jobs are: {listing(ids)}" if (ids := await job_ids(store)) else "it has no job at all"

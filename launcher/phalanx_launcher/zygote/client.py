@@ -15,16 +15,7 @@ import psutil
 
 from phalanx_launcher.util.processes import adopt_orphans, descendants, is_stopped, kill_all
 from phalanx_launcher.zygote import messages
-from phalanx_launcher.zygote.messages import (
-    Exited,
-    ImportsSeen,
-    Mismatch,
-    Preloaded,
-    Raised,
-    TraceEntry,
-    WorkerLaunch,
-    ZygoteConfig,
-)
+from phalanx_launcher.zygote.messages import Exited, Preloaded, Raised, TraceEntry, WorkerLaunch, ZygoteConfig
 from phalanx_launcher.zygote.starter import Starter
 from phalanx_train.errors import InfrastructureError
 from phalanx_train.ipc.link import SOCKET_VARIABLE
@@ -194,13 +185,13 @@ class Zygote:
     def _take_reports(self, local_rank: int, reports: list[messages.Report]) -> None:
         for report in reports:
             match report:
-                case ImportsSeen(entries):
+                case messages.ImportsSeen(entries):
                     self.extend_trace(entries)
                 case Raised() if self._expected:
                     self.raised[local_rank] = report
-                case Mismatch(reason, True):
+                case messages.Mismatch(reason, True):
                     self._warn_cold(reason, "workers start again, cold, so their first lines run twice")
-                case Mismatch(reason, False):
+                case messages.Mismatch(reason, False):
                     self._warn_cold(reason, "too late for these workers, but their successors start cold")
 
     def _warn_cold(self, reason: str | None, what: str) -> None:

@@ -16,18 +16,9 @@ from phalanx_launcher.util.processes import adopt_orphans, descendants, die_with
 from phalanx_launcher.zygote import messages, monitor, trial_import, worker
 from phalanx_launcher.zygote.messages import (
     Exited,
-    Forward,
-    Mismatch,
     MonitorState,
-    Preload,
     Preloaded,
-    Ready,
-    Reported,
-    Signal,
     Spawn,
-    Spawned,
-    Sweep,
-    Swept,
     TraceEntry,
     WorkerLaunch,
     ZygoteConfig,
@@ -101,7 +92,7 @@ class _Zygote:
             self._preload([*CORE])
             if self.config.fence and not self._cold_because:
                 importlib.import_module("phalanx_train.worker.progress.fence").install()
-        self._send(Ready())
+        self._send(messages.Ready())
         while True:
             if self._import_trace and self._trial_import is None:
                 self._trial_import = trial_import.start(self.preloaded, self._import_trace)
@@ -125,19 +116,19 @@ class _Zygote:
         match command:
             case Spawn(epoch, launches):
                 return self._spawn(epoch, launches)
-            case Signal(number):
+            case messages.Signal(number):
                 self._signal(number)
-            case Forward(number):
+            case messages.Forward(number):
                 for pid in self._workers:
                     signal_if_handled(pid, number)
-            case Sweep():
+            case messages.Sweep():
                 self._sweep()
                 self._read_worker_reports()
                 self._worker_reports = []
-                self._send(Swept())
-            case Preload(import_trace) if self._cold_because or not trial_import.has_candidates(import_trace):
+                self._send(messages.Swept())
+            case messages.Preload(import_trace) if self._cold_because or not trial_import.has_candidates(import_trace):
                 self._send(Preloaded(len(import_trace), [], {}))
-            case Preload(import_trace):
+            case messages.Preload(import_trace):
                 self._import_trace = import_trace
         return None
 
@@ -191,11 +182,8 @@ class _Zygote:
         if not line.endswith(b"\n"):  # the monitor was killed, perhaps with a command that it had read
             self._die()
         state: MonitorState = messages.decode(line, MonitorState)
-        self._workers, self._pending, self._deferred_spawn = (
-            dict(state.workers),
-            state.pending.encode(),
-            state.deferred_spawn,
-        )
+        self._workers, self._pending = dict(state.workers), state.pending.encode()
+        self._deferred_spawn = state.deferred_spawn
         self._cold_because = self._cold_because or state.cold_because
         self._worker_reports = [] if state.swept else self._worker_reports
         for reports, position in zip(self._worker_reports, state.positions, strict=True):
@@ -218,17 +206,17 @@ class _Zygote:
                 match command := messages.decode(line, messages.Command):
                     case Spawn():
                         self._deferred_spawn = command
-                    case Signal(number) if self._deferred_spawn:
+                    case messages.Signal(number) if self._deferred_spawn:
                         for local_rank in range(len(self._deferred_spawn.workers)):
                             self._send(Exited(local_rank, -number, time.time()))
                         self._deferred_spawn = None
-                    case Sweep():
+                    case messages.Sweep():
                         self._signal(signal.SIGKILL)
                         monitor.kill_workers(zygote, self._workers)
                         self._read_worker_reports()
                         self._workers, self._worker_reports, self._deferred_spawn, swept = {}, [], None, True
-                        self._send(Swept())
-                    case Signal() | Forward():
+                        self._send(messages.Swept())
+                    case messages.Signal() | messages.Forward():
                         self._handle(command)
         positions = [reports.position for reports in self._worker_reports]
         return MonitorState(
@@ -256,9 +244,9 @@ class _Zygote:
     def _read_worker_reports(self) -> None:
         for local_rank, reports in enumerate(self._worker_reports):
             if new := reports.read():
-                mismatches = (report.reason for report in new if isinstance(report, Mismatch))
+                mismatches = (report.reason for report in new if isinstance(report, messages.Mismatch))
                 self._cold_because = self._cold_because or next(mismatches, None)
-                self._send(Reported(local_rank, new))
+                self._send(messages.Reported(local_rank, new))
 
     def _spawn(self, epoch: int, launches: list[WorkerLaunch]) -> _ForkedWorker | None:
         zygote, cold_because = os.getpid(), self._why_cold(launches) if self.config.warm else None
@@ -272,7 +260,7 @@ class _Zygote:
                 self._close_in_worker()
                 return _ForkedWorker(epoch, launch, self._worker_reports[local_rank] if warm else None, local_rank)
             self._workers[pid] = local_rank
-        self._send(Spawned(list(self._workers), cold_because))
+        self._send(messages.Spawned(list(self._workers), cold_because))
         return None
 
     def _why_cold(self, launches: list[WorkerLaunch]) -> str | None:

@@ -49,12 +49,8 @@ def check_torch() -> Reports:
     else:
         yield Finding("torch", CheckStatus.OK, found)
     for each in missing():
-        yield Finding(
-            "torch",
-            CheckStatus.WARNING,
-            f"{each.feature} needs {each.name}, which it lacks, so {each.consequence}",
-            tested,
-        )
+        detail = f"{each.feature} needs {each.name}, which it lacks, so {each.consequence}"
+        yield Finding("torch", CheckStatus.WARNING, detail, tested)
     yield Fact("torch", True)
 
 

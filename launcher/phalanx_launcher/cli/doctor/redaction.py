@@ -44,13 +44,10 @@ def _is_path(value: str) -> bool:
 def redact(text: str, secrets: Iterable[str]) -> str:
     """`text` with each secret masked, also in its escaped forms, and with the private parts of URLs masked."""
     lines = {line.strip() for each in secrets for line in each.splitlines()} - {""}
-    forms = {form for line in lines for form in (line, repr(line)[1:-1], _quoted(line), unquote(line))}
+    forms = {form for line in lines for form in (line, repr(line)[1:-1], unquote(line))}
+    forms |= {quote(line, safe="", errors="surrogateescape") for line in lines}
     for form in sorted(forms, key=len, reverse=True):
         text = re.sub(
             re.escape(form) if len(form) >= MIN_SECRET_LENGTH else rf"(?<!\w){re.escape(form)}(?!\w)", MASK, text
         )
     return URL_PRIVATE.sub(MASK, text)
-
-
-def _quoted(line: str) -> str:
-    return quote(line, safe="", errors="surrogateescape")

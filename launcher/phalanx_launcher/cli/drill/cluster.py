@@ -34,7 +34,7 @@ class LocalCluster:
         self._plan = plan
         self._folder = folder
         self._notifier = notifier
-        self._record_cache = RecordCache(Keys(f"drill-{secrets.token_hex(4)}"))
+        self._cache = RecordCache(Keys(f"drill-{secrets.token_hex(4)}"))
         secret = Secret(secrets.token_hex(32), from_variable=True)  # its own, so that a drill needs no home
         self._link = StoreLink(Endpoint.parse("127.0.0.1:0"), given=secret)
         reserved = {f"PET_{name.upper().replace('-', '_')}" for name in RESERVED}
@@ -46,7 +46,7 @@ class LocalCluster:
         """Serve and watch the job's store. On exit, every process of the run is killed."""
         try:
             store = await self._link.open(True, _STORE_TIMEOUT, _STORE_TIMEOUT)
-            tasks.spawn(Mirror(store, self._record_cache.keys.everything, self._on_change).run())
+            tasks.spawn(Mirror(store, self._cache.keys.everything, self._on_change).run())
             with killing_descendants():
                 yield
         finally:
@@ -73,11 +73,11 @@ class LocalCluster:
         return Child(command, self._env, self._folder / f"drain-{node}.log", self._notifier)
 
     def _job_flags(self) -> list[str]:
-        return [f"--rdzv-endpoint={self._link.endpoint}", f"--rdzv-id={self._record_cache.keys.job_id}"]
+        return [f"--rdzv-endpoint={self._link.endpoint}", f"--rdzv-id={self._cache.keys.job_id}"]
 
     def _on_change(self, changes: list[Change]) -> None:
-        self._record_cache.apply(changes, time.monotonic())
-        self.view = self._record_cache.view(time.monotonic())
+        self._cache.apply(changes, time.monotonic())
+        self.view = self._cache.view(time.monotonic())
         self._notifier.notify()
 
 

@@ -80,7 +80,7 @@ def _divergence(
 ) -> Divergence | None:
     """None if the rank's two trails end alike."""
     ends = list(zip(_ends(clean, rank), _ends(faulted, rank), strict=False))
-    lasting = {path for ours, theirs in ends for path in _differing(ours.digests, theirs.digests) if counts(path)}
+    lasting = {path for ours, theirs in ends for path in mismatches(ours.digests, theirs.digests) if counts(path)}
     if not lasting:
         return None
 
@@ -91,7 +91,7 @@ def _divergence(
 
     unseeded, noise = None, set()
     for epoch, ours, theirs in candidates():
-        differing = _differing(ours.digests, theirs.digests)
+        differing = mismatches(ours.digests, theirs.digests)
         generators = [path.removeprefix(GENERATORS) for path in differing if path.startswith(GENERATORS)]
         unseeded = generators if unseeded is None else unseeded
         # What differs for a while after a resume can be the cause, as a learning rate that falls a step late is.
@@ -102,7 +102,8 @@ def _divergence(
     raise AssertionError("the ends differ")
 
 
-def _differing(ours: Digests, theirs: Digests) -> list[str]:
+def mismatches(ours: Digests, theirs: Digests) -> list[str]:
+    """The entries whose digests differ, or that only one side has."""
     return [] if ours == theirs else [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
 
 

@@ -21,6 +21,7 @@ from typing import IO, Any, NamedTuple
 
 import xxhash
 
+from phalanx_launcher.cli.drill.compare import mismatches
 from phalanx_launcher.cli.drill.report import FileDifference
 from phalanx_train.worker.drill.hook import WRITTEN, Digests
 
@@ -123,17 +124,13 @@ def compare(clean: WrittenFiles, faulted: WrittenFiles, control: WrittenFiles | 
         elif ours.entries is None or theirs.entries is None or again.entries is None:
             reported.unread.append(file.path)
         else:
-            differing, varying = _differing(ours.entries, theirs.entries), set(_differing(ours.entries, again.entries))
+            differing, varying = mismatches(ours.entries, theirs.entries), set(mismatches(ours.entries, again.entries))
             if keys := [key for key in differing if key not in varying]:
                 blamed = reported if varying else result  # equal in both clean runs, so the script wrote it
                 blamed.differences.append(_describe(file.path, keys, ours.entries, theirs.entries))
             else:
                 (reported.varying if differing else reported.compared).append(file.path)
     return result
-
-
-def _differing(ours: Digests, theirs: Digests) -> list[str]:
-    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
 
 
 def _describe(path: str, keys: list[str], ours: Digests, theirs: Digests) -> FileDifference:

@@ -74,11 +74,6 @@ def code_of(error: BaseException) -> int:
     return getattr(getattr(error, "status", None), "code", 0) or (error.response.status_code if error.response else 0)
 
 
-def is_expired(error: BaseException) -> bool:
-    """Whether a watch's version is too old, so that a new list is needed."""
-    return code_of(error) == httpx2.codes.GONE
-
-
 def explain(error: BaseException) -> str:
     """An error in one line."""
     return str(error).partition("\n")[0] or type(error).__name__
@@ -153,9 +148,7 @@ class ApiServer:
     ) -> None:
         """Create an Event on a claim. It is named by `key`, so that two replicas make only one."""
         subject = {"apiVersion": f"{GROUP}/{VERSION}", "kind": "GangClaim", "name": claim.name, "uid": claim.uid}
-        event = Events(
-            metadata=ObjectMeta(name=f"{claim.uid}.{key}.{reason}".lower(), namespace=claim.namespace),
-        )
+        event = Events(metadata=ObjectMeta(name=f"{claim.uid}.{key}.{reason}".lower(), namespace=claim.namespace))
         event.update(
             involvedObject=subject | {"namespace": claim.namespace},
             type="Warning" if warning else "Normal",
@@ -203,7 +196,7 @@ class Reflector(Generic[T]):
                     pause = _FIRST_PAUSE
             except FAILURES as error:
                 self.current = False
-                if is_expired(error):
+                if code_of(error) == httpx2.codes.GONE:  # its version is too old, so a new list is needed
                     log.debug("the watch of %s has expired", self._kind.__name__)
                 elif last_warning != (last_warning := explain(error)):
                     log.warning("cannot follow %s, and will try again: %s", self._kind.__name__, last_warning)

@@ -116,8 +116,8 @@ class Controller:
     def _world(self) -> World:
         if self._inventory_at != self._nodes.changes:
             self._inventory, self._inventory_at = NodeInventory(self._nodes.items.values()), self._nodes.changes
-        pod_infos, now = self._pods.items.values(), time.time()
-        pods = [each.pod for each in pod_infos if each.pod]
+        infos, now = self._pods.items.values(), time.time()
+        pods = [each.pod for each in infos if each.pod]
         self._refused &= {pod.uid for pod in pods if pod.stage is PodStage.WAITING}
         stuck = self._refused | {pod.uid for pod in pods if pod.stage is PodStage.PINNED and pod.unschedulable}
         stuck |= {pod.uid for pod in pods if pod.stalled}
@@ -126,7 +126,7 @@ class Controller:
             inventory=self._inventory,
             claims=list(self._claims.items.values()),
             pods=pods,
-            loads=[each.load for each in pod_infos if each.load],
+            loads=[each.load for each in infos if each.load],
             policies={policy.name: policy for policy in self._policies.items.values()},
             owners=dict(self._owners),
             revision=self._mirrors[0].revision,
@@ -153,7 +153,7 @@ class Controller:
             await self._notifier.until(lambda: self._has_changes, _MAX_PAUSE)
 
     async def _round(self, world: World) -> None:
-        await asyncio.gather(*(self._act(gang, pod_action) for gang in world.gangs for pod_action in pod_actions(gang)))
+        await asyncio.gather(*(self._act(gang, action) for gang in world.gangs for action in pod_actions(gang)))
         for gang, _ in decide(world):
             try:
                 if await self._commit(world, gang):
@@ -170,14 +170,14 @@ class Controller:
         """
         where = {"namespace": gang.namespace}
         claims, _ = await self._server.read(Claims, objects.claim, fields={"metadata.name": gang.name}, **where)
-        pod_infos, _ = await self._server.read(Pods, objects.pod_info, labels={CLAIM_LABEL: gang.name}, **where)
+        infos, _ = await self._server.read(Pods, objects.pod_info, labels={CLAIM_LABEL: gang.name}, **where)
         name = gang.namespace, gang.name
         world = replace(
             world,
             claims=[*(each for each in world.claims if (each.namespace, each.name) != name), *claims.values()],
             pods=[
                 *(each for each in world.pods if (each.namespace, each.claim) != name),
-                *(each.pod for each in pod_infos.values() if each.pod),
+                *(each.pod for each in infos.values() if each.pod),
             ],
         )
         if not (decision := next((decision for each, decision in decide(world) if each.uid == gang.uid), None)):
@@ -189,23 +189,23 @@ class Controller:
         self._last_warning = ""
         return True
 
-    async def _act(self, gang: GangState, pod_action: Pin | Evict | Release) -> None:
-        pod = pod_action.pod
-        if not self._is_due(type(pod_action).__name__, pod.uid, pod.version):
+    async def _act(self, gang: GangState, action: Pin | Evict | Release) -> None:
+        pod = action.pod
+        if not self._is_due(type(action).__name__, pod.uid, pod.version):
             return
-        if isinstance(pod_action, Release):
+        if isinstance(action, Release):
             await self._send(f"the gate of {pod.name} cannot be lifted", self._server.release(pod))
             return
-        if isinstance(pod_action, Pin):
-            reason, message = "PinRefused", f"{pod.name} cannot be pinned to {pod_action.node}"
-            refusal = await self._send(message, self._server.pin(pod, pod_action.node, pod_action.levels))
+        if isinstance(action, Pin):
+            reason, message = "PinRefused", f"{pod.name} cannot be pinned to {action.node}"
+            refusal = await self._send(message, self._server.pin(pod, action.node, action.levels))
             if not refusal:
                 return
             self._refused.add(pod.uid)
             message += f": {refusal}"
         else:
             why = pod.unschedulable or pod.stalled or "its gang cannot start as it was placed"
-            reason, message = "Evicting", f"{pod.name} gives up {pod_action.node}: {why}"
+            reason, message = "Evicting", f"{pod.name} gives up {action.node}: {why}"
             await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         if gang.claim:
             await self._emit_event(gang.claim, pod.uid, reason, message, warning=True)

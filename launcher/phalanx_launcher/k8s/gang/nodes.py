@@ -17,41 +17,41 @@ class NodeInventory:
     """The cluster's Nodes by name, with their topology trees cached."""
 
     def __init__(self, nodes: Iterable[KubeNode]) -> None:
-        self.nodes = {kube_node.name: kube_node for kube_node in nodes}
+        self.nodes = {node.name: node for node in nodes}
         self._trees: dict[tuple[str, ...], Tree] = {}
 
     def tree(self, levels: tuple[str, ...]) -> Tree:
         """The tree of the Nodes that have all the labels `levels`; with none, of all, by the well-known labels."""
         if levels not in self._trees:
             labelled = (each for each in self.nodes.values() if all(map(each.labels.get, levels)))
-            self._trees[levels] = Tree(_locate(kube_node, levels) for kube_node in labelled)
+            self._trees[levels] = Tree(_locate(node, levels) for node in labelled)
         return self._trees[levels]
 
 
-def _locate(kube_node: KubeNode, levels: tuple[str, ...]) -> Node:
+def _locate(node: KubeNode, levels: tuple[str, ...]) -> Node:
     """A Node's place. Each is compiled alone, so that bad labels spoil no other. Requests, not slots, decide fit."""
-    labels = {key: value for key, value in kube_node.labels.items() if key != _GPU_COUNT and key.islower()}
+    labels = {key: value for key, value in node.labels.items() if key != _GPU_COUNT and key.islower()}
     try:
-        (node,) = compile_objects([{"kind": "Node", "metadata": {"name": kube_node.name, "labels": labels}}]).nodes
+        (place,) = compile_objects([{"kind": "Node", "metadata": {"name": node.name, "labels": labels}}]).nodes
     except UsageError:
-        node = Node(kube_node.name)
-    return replace(node, path=tuple(kube_node.labels[level] for level in levels)) if levels else node
+        place = Node(node.name)
+    return replace(place, path=tuple(node.labels[level] for level in levels)) if levels else place
 
 
-def objection(kube_node: KubeNode, needs: Needs, used: Mapping[str, int]) -> str:
+def objection(node: KubeNode, needs: Needs, used: Mapping[str, int]) -> str:
     """Why the scheduler would keep a pod off the Node, worded to follow a number of nodes; or ""."""
-    selected = all(kube_node.labels.get(key) == value for key, value in needs.selector)
-    if not selected or (needs.terms and not any(_matches(kube_node, term) for term in needs.terms)):
+    selected = all(node.labels.get(key) == value for key, value in needs.selector)
+    if not selected or (needs.terms and not any(_matches(node, term) for term in needs.terms)):
         return "not selected by the pods"
-    if kube_node.cordoned:
+    if node.cordoned:
         return "cordoned"
-    if not kube_node.ready:
+    if not node.ready:
         return "not ready"
-    for taint in kube_node.taints:
+    for taint in node.taints:
         if taint.effect != "PreferNoSchedule" and not any(_tolerates(each, taint) for each in needs.tolerations):
             return f"tainted with {taint.key}"
     for resource, amount in needs.requests:
-        if amount > kube_node.allocatable.get(resource, 0) - used.get(resource, 0):
+        if amount > node.allocatable.get(resource, 0) - used.get(resource, 0):
             return f"short of {resource}"
     return ""
 
@@ -62,10 +62,10 @@ def _tolerates(toleration: Toleration, taint: Taint) -> bool:
     return toleration.operator == "Exists" or (toleration.operator in ("", "Equal") and toleration.value == taint.value)
 
 
-def _matches(kube_node: KubeNode, term: Term) -> bool:
+def _matches(node: KubeNode, term: Term) -> bool:
     """Whether a Node satisfies a term of a node affinity. An empty term matches none."""
-    tests = [_holds(each, kube_node.labels.get(each.key)) for each in term.match_expressions]
-    tests += [_holds(each, kube_node.name) for each in term.match_fields]  # the name is the only field allowed
+    tests = [_holds(each, node.labels.get(each.key)) for each in term.match_expressions]
+    tests += [_holds(each, node.name) for each in term.match_fields]  # the name is the only field allowed
     return bool(tests) and all(tests)
 
 

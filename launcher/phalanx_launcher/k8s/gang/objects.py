@@ -11,23 +11,8 @@ from lightkube.utils.quantity import parse_quantity
 
 from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, NODE_ANNOTATION
 from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, UID_LABEL, PodIdentity
-from phalanx_launcher.k8s.gang.model import (
-    Amounts,
-    ClaimSpec,
-    ClaimStatus,
-    GangClaim,
-    JobProgress,
-    KubeNode,
-    Load,
-    Needs,
-    Pod,
-    PodStage,
-    Policy,
-    PolicySpec,
-    Taint,
-    Term,
-    Toleration,
-)
+from phalanx_launcher.k8s.gang import model
+from phalanx_launcher.k8s.gang.model import Amounts, PodStage
 
 Json = Mapping[str, Any]
 T = TypeVar("T")
@@ -40,19 +25,19 @@ _STARTING = "ContainerCreating", "PodInitializing"
 class PodInfo(NamedTuple):
     """What is kept of a pod: its load if it holds part of a node, and its details if it names a claim."""
 
-    load: Load | None
-    pod: Pod | None
+    load: model.Load | None
+    pod: model.Pod | None
 
 
-def kube_node(node: Json) -> KubeNode:
+def kube_node(node: Json) -> model.KubeNode:
     """Parse a Node."""
     spec, status = node.get("spec", {}), node.get("status", {})
     labels = node["metadata"].get("labels", {})
-    return KubeNode(
+    return model.KubeNode(
         name=node["metadata"]["name"],
         labels={sys.intern(key): sys.intern(value) for key, value in labels.items()},
         allocatable={**_amounts(status.get("allocatable")), _DEVICES: _ONE},
-        taints=msgspec.convert(spec.get("taints", ()), tuple[Taint, ...]),
+        taints=msgspec.convert(spec.get("taints", ()), tuple[model.Taint, ...]),
         ready=_condition(status, "Ready").get("status") == "True" and "deletionTimestamp" not in node["metadata"],
         cordoned=spec.get("unschedulable", False),
     )
@@ -69,7 +54,7 @@ def pod_info(pod: Json) -> PodInfo | None:
     # A pod that is being deleted holds its node until it has gone.
     node = spec.get("nodeName") or ("" if deleted else pinned or status.get("nominatedNodeName"))
     uid, unverified = metadata["uid"] if pinned else "", bool(pinned) and not spec.get("nodeName")
-    load = Load(sys.intern(node), requests, daemon, uid, unverified) if node and not ended else None
+    load = model.Load(sys.intern(node), requests, daemon, uid, unverified) if node and not ended else None
     if CLAIM_LABEL not in labels:
         return PodInfo(load, None) if load else None
 
@@ -80,14 +65,14 @@ def pod_info(pod: Json) -> PodInfo | None:
     else:
         stage = PodStage.WAITING if gates == [GATE] else PodStage.ELSEWHERE
     scheduled = _condition(status, "PodScheduled")
-    member = Pod(
+    member = model.Pod(
         uid=metadata["uid"],
         namespace=metadata["namespace"],
         name=metadata["name"],
         version=metadata["resourceVersion"],
         claim=labels[CLAIM_LABEL],
         stage=stage,
-        needs=_needs(spec, requests) if stage is PodStage.WAITING else Needs(),
+        needs=_needs(spec, requests) if stage is PodStage.WAITING else model.Needs(),
         node=pinned and spec.get("nodeName", pinned),
         unschedulable=scheduled.get("message", "no reason") if scheduled.get("reason") == "Unschedulable" else "",
         job_id=PodIdentity(jobset=labels.get(UID_LABEL, ""), attempt=labels.get(ATTEMPT_LABEL, "")).job_id,
@@ -97,28 +82,28 @@ def pod_info(pod: Json) -> PodInfo | None:
     return PodInfo(load, member)
 
 
-def claim(given: Json) -> GangClaim | None:
+def claim(given: Json) -> model.GangClaim | None:
     """Parse a GangClaim; None if it is being deleted."""
     metadata, status = given["metadata"], given.get("status", {})
     if "deletionTimestamp" in metadata:
         return None
-    shown, progress = _read(status, ClaimStatus), _read(status.get("job", {}), JobProgress)
-    return GangClaim(
+    shown, progress = _read(status, model.ClaimStatus), _read(status.get("job", {}), model.JobProgress)
+    return model.GangClaim(
         uid=metadata["uid"],
         namespace=metadata["namespace"],
         name=metadata["name"],
         version=metadata["resourceVersion"],
         created=metadata["creationTimestamp"],
-        spec=_read(given.get("spec"), ClaimSpec),
+        spec=_read(given.get("spec"), model.ClaimSpec),
         generation=metadata["generation"],
-        status=shown if isinstance(shown, ClaimStatus) else ClaimStatus(),
-        progress=progress if isinstance(progress, JobProgress) else JobProgress(),
+        status=shown if isinstance(shown, model.ClaimStatus) else model.ClaimStatus(),
+        progress=progress if isinstance(progress, model.JobProgress) else model.JobProgress(),
     )
 
 
-def policy(given: Json) -> Policy:
+def policy(given: Json) -> model.Policy:
     """Parse a TopologyPolicy."""
-    return Policy(given["metadata"]["name"], _read(given.get("spec", {}), PolicySpec))
+    return model.Policy(given["metadata"]["name"], _read(given.get("spec", {}), model.PolicySpec))
 
 
 def _read(value: object, kind: type[T]) -> T | str:
@@ -138,13 +123,13 @@ def _stalled(status: Json) -> str:
     return next((reason for reason in reasons if reason and reason not in _STARTING), "")
 
 
-def _needs(spec: Json, requests: Amounts) -> Needs:
+def _needs(spec: Json, requests: Amounts) -> model.Needs:
     required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
-    return Needs(
+    return model.Needs(
         requests=requests,
         selector=tuple(sorted(spec.get("nodeSelector", {}).items())),
-        terms=msgspec.convert((required or {}).get("nodeSelectorTerms") or (), tuple[Term, ...]),
-        tolerations=msgspec.convert(spec.get("tolerations", ()), tuple[Toleration, ...]),
+        terms=msgspec.convert((required or {}).get("nodeSelectorTerms") or (), tuple[model.Term, ...]),
+        tolerations=msgspec.convert(spec.get("tolerations", ()), tuple[model.Toleration, ...]),
     )
 
 

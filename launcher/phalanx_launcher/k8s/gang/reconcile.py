@@ -27,18 +27,17 @@ def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocati
     if isinstance(want := request_of(gang.claim, world.policies), GangRequest):
         allocation = replace(allocation, want=want if want.levels == allocation.want.levels else allocation.want)
     if _staying(allocation):
-        unseated = _unseated_bound(
-            world, gang, allocation.want, allocation.seats
-        )  # they were not yet bound when it was adopted
+        # These were not yet bound when it was adopted.
+        unseated = _unseated_bound(world, gang, allocation.want, allocation.seats)
         allocation = _refill(world, gang, replace(allocation, seats=allocation.seats + unseated))
-    return _with_nodes_of_seats(_start_or_withdraw(world, gang, allocation))
+    allocation = _start_or_withdraw(world, gang, allocation)
+    return replace(allocation, nodes=tuple(seat.node for seat in allocation.seats))
 
 
 def adopt(world: World, gang: GangState, want: GangRequest) -> Allocation | None:
     """A record for pods that are bound and have none, as when their claim was made again or the store was lost."""
-    return (
-        new_allocation(gang, want, seats, started=True) if (seats := _unseated_bound(world, gang, want, ())) else None
-    )
+    seats = _unseated_bound(world, gang, want, ())
+    return new_allocation(gang, want, seats, started=True) if seats else None
 
 
 def new_allocation(gang: GangState, want: GangRequest, seats: tuple[Seat, ...], started: bool = False) -> Allocation:
@@ -55,10 +54,6 @@ def _unseated_bound(world: World, gang: GangState, want: GangRequest, seats: tup
     pods = {pod.node: pod for pod in gang.at(PodStage.BOUND) if pod.node not in world.taken}
     found = tuple(Seat.at(tree.nodes[node], pod.uid) for node, pod in pods.items() if node in tree.nodes)
     return found[: max(0, want.size - len(seats))]
-
-
-def _with_nodes_of_seats(allocation: Allocation) -> Allocation:
-    return replace(allocation, nodes=tuple(seat.node for seat in allocation.seats))
 
 
 def _staying(allocation: Allocation) -> int:

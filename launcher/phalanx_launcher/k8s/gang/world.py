@@ -70,17 +70,10 @@ class World:
             pods[pod.namespace, pod.claim].append(pod)
         records = ((seen.record, seen.revision) for seen in self.owners.values())
         allocations = {each.uid: Seen(each, revision) for each, revision in records if isinstance(each, Allocation)}
-        claimed = [
-            GangState(
-                each.uid,
-                each.namespace,
-                each.name,
-                each,
-                allocations.pop(each.uid, None),
-                pods[each.namespace, each.name],
-            )
-            for each in sorted(self.claims, key=lambda claim: (claim.created, claim.namespace, claim.name))
-        ]
+        claimed = []
+        for claim in sorted(self.claims, key=lambda claim: (claim.created, claim.namespace, claim.name)):
+            uid, space, name = claim.uid, claim.namespace, claim.name
+            claimed.append(GangState(uid, space, name, claim, allocations.pop(uid, None), pods[space, name]))
         left = ((uid, seen.record.namespace, seen.record.name, seen) for uid, seen in allocations.items())
         return [GangState(uid, space, name, None, seen, pods[space, name]) for uid, space, name, seen in left] + claimed
 

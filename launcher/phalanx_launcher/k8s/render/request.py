@@ -136,12 +136,8 @@ def _variables(flags: Namespace) -> dict[str, str]:
     for name, flag in (("PHALANX_ETCD_PASSWORD", "--etcd-user-secret"), (secret.VARIABLE, "--job-secret")):
         if name in given:
             raise UsageError(f"--env {name} would put a secret in the manifest; give {flag}")
-    taken = {
-        *ours,
-        *(variable for variable, _ in pod_identity.DOWNWARD.values()),
-        pod_identity.POD_IP,
-        pod_identity.SWITCH,
-    }
+    downward = (variable for variable, _ in pod_identity.DOWNWARD.values())
+    taken = {*ours, *downward, pod_identity.POD_IP, pod_identity.SWITCH}
     if clash := given.keys() & (taken | {ETCD_USER} if flags.etcd_user_secret else taken):
         raise UsageError(f"--env cannot set {min(clash)}, on which the rendered JobSet relies")
     return ours | defaults | given
