@@ -28,8 +28,7 @@ from phalanx_train.net.peers import Pool
 from phalanx_train.net.streams import Pacer
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer
 from phalanx_train.protocol.sealing import why_unsaveable
-from phalanx_train.store.interface import Store
-from phalanx_train.store.types import StoreLostError
+from phalanx_train.store.types import Store, StoreLostError
 from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)

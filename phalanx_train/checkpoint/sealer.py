@@ -14,9 +14,8 @@ from phalanx_train.engine.job_view import JobView
 from phalanx_train.protocol import sealing
 from phalanx_train.protocol.records import Checkpoint, Job
 from phalanx_train.protocol.sealing import Action, Retention, SealerState
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL
-from phalanx_train.store.types import Span, StoreFullError, StoreUnavailableError
+from phalanx_train.store.types import Span, Store, StoreFullError, StoreUnavailableError
 from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)

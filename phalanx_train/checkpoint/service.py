@@ -34,8 +34,7 @@ from phalanx_train.net.frames import Connection
 from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import Job, Seal, Source, decode
 from phalanx_train.shards.buffer import Buffer
-from phalanx_train.store.interface import Store
-from phalanx_train.store.types import StoreError, StoreUnavailableError
+from phalanx_train.store.types import Store, StoreError, StoreUnavailableError
 from phalanx_train.util.aio import Tasks, in_background
 
 log = logging.getLogger(__name__)

@@ -21,10 +21,9 @@ from phalanx_train.protocol import commands
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import AgentRecord, Job, Peer, Record, decode
 from phalanx_train.protocol.view import RecordCache, Seen
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
 from phalanx_train.store.secret import VARIABLE, fingerprint
-from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableError
+from phalanx_train.store.types import LeaseLostError, Span, Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,8 @@ from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Job, RecordError, decode
 from phalanx_train.protocol.view import Deserted, RecordCache, Seen, View
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
-from phalanx_train.store.types import Change, Span, StoreUnavailableError
+from phalanx_train.store.types import Change, Span, Store, StoreUnavailableError
 
 log = logging.getLogger(__name__)
 

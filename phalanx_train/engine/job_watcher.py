@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from phalanx_train.protocol.amendment import amend
 from phalanx_train.protocol.view import RecordCache
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
-from phalanx_train.store.types import Change, Span, StoreUnavailableError, Txn, unchanged
+from phalanx_train.store.types import Change, Span, Store, StoreUnavailableError, Txn, unchanged
 from phalanx_train.util.aio import Notifier, Tasks
 
 

@@ -5,9 +5,8 @@ import contextlib
 import math
 import time
 
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL
-from phalanx_train.store.types import LeaseLostError, StoreFullError, StoreUnavailableError
+from phalanx_train.store.types import LeaseLostError, Store, StoreFullError, StoreUnavailableError
 from phalanx_train.util.aio import Notifier
 
 

@@ -27,9 +27,8 @@ from phalanx_train.protocol.records import (
     Stall,
     decode,
 )
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import RETRY_INTERVAL
-from phalanx_train.store.types import LeaseLostError, Span, StoreFullError, StoreUnavailableError, Txn
+from phalanx_train.store.types import LeaseLostError, Span, Store, StoreFullError, StoreUnavailableError, Txn
 
 
 class Reporter:

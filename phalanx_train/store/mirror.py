@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from phalanx_train.store.interface import Store
 from phalanx_train.store.types import (
     Change,
     CompactedError,
     Entry,
     Span,
+    Store,
     StoreLostError,
     StoreUnavailableError,
 )

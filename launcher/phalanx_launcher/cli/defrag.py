@@ -16,7 +16,7 @@ from phalanx_train.protocol.orders import Tightening, tightening
 from phalanx_train.protocol.records import Phase, RecordError
 from phalanx_train.protocol.view import View
 from phalanx_train.store.endpoint import Endpoint
-from phalanx_train.store.interface import Store
+from phalanx_train.store.types import Store
 
 
 def register(parser: ArgumentParser) -> None:

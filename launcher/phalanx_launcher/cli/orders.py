@@ -11,8 +11,7 @@ from phalanx_train.errors import PhalanxError
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.view import View
 from phalanx_train.store.endpoint import Endpoint
-from phalanx_train.store.interface import Store
-from phalanx_train.store.types import LeaseLostError, StoreError, StoreUnavailableError
+from phalanx_train.store.types import LeaseLostError, Store, StoreError, StoreUnavailableError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _LAST_PAUSE, _LEASE_TTL = 0.25, 5

@@ -24,9 +24,8 @@ from phalanx_train.protocol.keys import UNNAMED, Keys
 from phalanx_train.protocol.view import ANSWER_WINDOW, RecordCache, View
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.failures import RefusedError
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
-from phalanx_train.store.types import Change, Span, StoreUnavailableError
+from phalanx_train.store.types import Change, Span, Store, StoreUnavailableError
 from phalanx_train.util.aio import Notifier, Tasks
 
 Summary = dict[str, Any]

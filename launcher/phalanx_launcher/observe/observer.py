@@ -17,7 +17,7 @@ from phalanx_train.engine.job_view import JobView
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.net.address import Address
 from phalanx_train.protocol.records import Job
-from phalanx_train.store.interface import Store
+from phalanx_train.store.types import Store
 from phalanx_train.util.aio import Tasks
 
 log = logging.getLogger(__name__)

@@ -20,8 +20,7 @@ from phalanx_launcher.observe.tally import (
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, Seal, decode, encode
-from phalanx_train.store.interface import Store
-from phalanx_train.store.types import Put, Span, StoreError, Txn, unchanged
+from phalanx_train.store.types import Put, Span, Store, StoreError, Txn, unchanged
 
 _POLL_INTERVAL = 0.2  # seconds between reads of the workers' step
 _LAST_WRITE = 1.0  # seconds by which the tally may delay the agent's exit

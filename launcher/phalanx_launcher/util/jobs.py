@@ -11,9 +11,8 @@ from phalanx_train.errors import InfrastructureError, PhalanxError
 from phalanx_train.protocol.keys import CLAIMS, JOBS, UNNAMED, Keys
 from phalanx_train.protocol.view import ANSWER_WINDOW, RecordCache, View
 from phalanx_train.store.endpoint import Endpoint
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
-from phalanx_train.store.types import StoreUnavailableError
+from phalanx_train.store.types import Store, StoreUnavailableError
 
 _TIMEOUT = 5.0  # seconds for each member of the store
 

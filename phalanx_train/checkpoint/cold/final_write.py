@@ -8,8 +8,7 @@ from collections.abc import Callable
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.protocol.records import AgentRecord, decode
-from phalanx_train.store.interface import Store
-from phalanx_train.store.types import StoreError
+from phalanx_train.store.types import Store, StoreError
 from phalanx_train.util.aio import in_background
 
 _TIMEOUT = 10.0  # seconds for writers that cannot be asked, beyond twice what this node's write took

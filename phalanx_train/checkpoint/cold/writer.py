@@ -14,7 +14,7 @@ from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import InfrastructureError
 from phalanx_train.protocol.records import START, Checkpoint, Phase, Seal
-from phalanx_train.store.interface import Store
+from phalanx_train.store.types import Store
 from phalanx_train.util.aio import Tasks, in_background
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,7 @@ from phalanx_train.store import secret
 from phalanx_train.store.access import PING, SecretError
 from phalanx_train.store.endpoint import Endpoint, StoreLink
 from phalanx_train.store.failures import RefusedError
-from phalanx_train.store.interface import Store
-from phalanx_train.store.types import Put, Span, StoreError, Txn
+from phalanx_train.store.types import Put, Span, Store, StoreError, Txn
 
 _TIMEOUT = 5.0  # seconds for a request
 _LEASE_TTL = 30

@@ -32,9 +32,8 @@ from phalanx_launcher.k8s.gang.world import GangState, World
 from phalanx_train.protocol.keys import CLAIMS, Keys
 from phalanx_train.protocol.records import Claim, Job, RecordError, Seal, decode
 from phalanx_train.protocol.view import Seen
-from phalanx_train.store.interface import Store
 from phalanx_train.store.mirror import Mirror
-from phalanx_train.store.types import Change, Span, StoreUnavailableError
+from phalanx_train.store.types import Change, Span, Store, StoreUnavailableError
 from phalanx_train.util.aio import Notifier
 
 log = logging.getLogger(__name__)
