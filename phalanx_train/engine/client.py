@@ -12,7 +12,6 @@ from phalanx_train.engine.job_view import JobFollower, JobView
 from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.membership import EmptyHolder, Holder, Membership, WorkerPort
 from phalanx_train.engine.reporter import Reporter
-from phalanx_train.engine.runtime import Runtime
 from phalanx_train.engine.settings import Settings
 from phalanx_train.errors import UnfitError
 from phalanx_train.net.address import EVERY_INTERFACE, listen_in, listening_address, port_of
@@ -29,7 +28,7 @@ from phalanx_train.store.endpoint import StoreLink
 from phalanx_train.store.failures import RefusedError
 from phalanx_train.store.secret import vault_key
 from phalanx_train.store.types import StoreError, StoreLostError
-from phalanx_train.util.aio import in_background
+from phalanx_train.util.aio import Runtime, in_background
 from phalanx_train.util.command import describe
 
 log = logging.getLogger(__name__)

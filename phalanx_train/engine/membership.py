@@ -12,7 +12,6 @@ from phalanx_train.engine.engine import Engine
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.lease import AgentLease
 from phalanx_train.engine.reporter import Reporter
-from phalanx_train.engine.runtime import Runtime
 from phalanx_train.errors import SupersededError, UnfitError
 from phalanx_train.net.address import listen_in, port_of
 from phalanx_train.net.peers import PeerServer
@@ -22,6 +21,7 @@ from phalanx_train.protocol.records import Accusation, Checkpoint, Holding, Job
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.client import GatewayStore
 from phalanx_train.store.types import Span, StoreUnavailableError
+from phalanx_train.util.aio import Runtime
 
 log = logging.getLogger(__name__)
 

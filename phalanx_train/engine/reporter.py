@@ -9,7 +9,6 @@ from tenacity import retry, retry_if_exception_type, wait_fixed
 from phalanx_train.engine.admission import Registration
 from phalanx_train.engine.detector import Detector
 from phalanx_train.engine.lease import AgentLease
-from phalanx_train.engine.runtime import Runtime
 from phalanx_train.errors import SupersededError
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.keys import Keys
@@ -29,6 +28,7 @@ from phalanx_train.protocol.records import (
 )
 from phalanx_train.store.mirror import RETRY_INTERVAL
 from phalanx_train.store.types import LeaseLostError, Span, Store, StoreFullError, StoreUnavailableError, Txn
+from phalanx_train.util.aio import Runtime
 
 
 class Reporter:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from phalanx_train.engine.job_watcher import JobWatcher
+from phalanx_train.engine.job_view import JobWatcher
 from phalanx_train.protocol.amendment import publish
 from phalanx_train.protocol.records import encode
 from phalanx_train.protocol.view import RecordCache

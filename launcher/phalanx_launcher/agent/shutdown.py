@@ -6,10 +6,10 @@ import time
 
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
-from phalanx_train.engine.runtime import Runtime
 from phalanx_train.errors import InfrastructureError, PhalanxError
 from phalanx_train.protocol.lifecycle import Signals, is_replaced
 from phalanx_train.protocol.view import NOTICE_WINDOW
+from phalanx_train.util.aio import Runtime
 
 log = logging.getLogger(__name__)
 
