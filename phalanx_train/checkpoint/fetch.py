@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from phalanx_train.checkpoint.transfer import ShardClient, verified
 from phalanx_train.checkpoint.vault import Slot, Vault
-from phalanx_train.planner.replicas import replica_holders
+from phalanx_train.planner.placement import replica_holders
 from phalanx_train.protocol.records import Fault, Job, Peer
 from phalanx_train.protocol.succession import tree_of
 from phalanx_train.util.aio import Notifier

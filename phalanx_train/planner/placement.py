@@ -1,5 +1,6 @@
 """The paper's Place: the narrowest domain that has enough free nodes, with buddy alignment to break ties."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from phalanx_train.planner.cluster import Cluster
@@ -105,3 +106,48 @@ def keeps_tp_groups_whole(placement: Placement, layout: Layout) -> bool:
     homes = [placement.tree.home[node] for node in placement.nodes]
     blocks = (homes[first : first + layout.block] for first in range(0, len(homes), layout.block))
     return layout.block == 1 or all(len(set(each)) == 1 and each[0].level == NVLINK for each in blocks)
+
+
+def grow(cluster: Cluster, gang: Placement, layout: Layout, most: int) -> Placement | None:
+    """The largest gang of up to `most` nodes that begins with `gang`, the rest as near as can be; None if no larger."""
+    size, block = len(gang.nodes), layout.block
+    capacity = cluster.capacities(block)
+    if not (sizes := layout.templates(size + 1, min(most, size + capacity[cluster.tree.root] * block))):
+        return None
+    blocks = (sizes[0] - size) // block
+    domain = next(domain for domain in gang.span.upwards() if capacity[domain] >= blocks)
+    added = sorted(pick_nodes(cluster, capacity, domain, blocks, block), key=cluster.tree.order.__getitem__)
+    return Placement(gang.tree, (*gang.nodes, *added))
+
+
+def tighten(cluster: Cluster, gang: Placement, layout: Layout) -> Placement | None:
+    """The gang at the lowest level that it can reach, with the fewest nodes replaced; None if that is its own.
+
+    The free nodes must have as many slots as the gang's. Those that stay keep their ranks.
+    """
+    tree, block = gang.tree, layout.block
+    blocks = [gang.nodes[first : first + block] for first in range(0, len(gang.nodes), block)]
+    held = Counter(domain for nodes in blocks for domain in tree.home[nodes[0]].upwards())
+    capacity = cluster.capacities(block)
+    fitting = [each for each in capacity if each.level < gang.level and held[each] + capacity[each] >= len(blocks)]
+    if not fitting:
+        return None
+    domain = min(fitting, key=lambda domain: (domain.level, -held[domain], capacity[domain]))
+    replacements = iter(
+        sorted(pick_nodes(cluster, capacity, domain, len(blocks) - held[domain], block), key=tree.order.__getitem__)
+    )
+    return Placement(tree, tuple(node if domain.holds(tree.home[node]) else next(replacements) for node in gang.nodes))
+
+
+def replica_holders(paths: Sequence[tuple[str, ...]], copies: int) -> list[list[int]]:
+    """For each node, given its domains: the indices of those that hold the other `copies - 1` copies of its shards.
+
+    Every node holds as many copies as it sends, so that no vault needs more memory than another. Within that,
+    as many first copies as can be go to another rack: all, unless one rack has more than half of the nodes.
+    """
+    count = len(paths)
+    ring = sorted(range(count), key=paths.__getitem__)
+    first = count // 2 if len(set(paths)) > 1 else 1  # half way round leaves every domain, at every level, if any does
+    shifts = [*range(first, count), *range(1, first)][: copies - 1]
+    places = {node: place for place, node in enumerate(ring)}
+    return [[ring[(places[node] + shift) % count] for shift in shifts] for node in range(count)]

@@ -1,5 +1,6 @@
 """From the end of one epoch to the start of the next. The first placement takes this path too."""
 
+from collections.abc import Iterable
 from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
@@ -10,7 +11,6 @@ from phalanx_train.protocol.commands import with_commands
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
 from phalanx_train.protocol.faults import count_restart, is_gone, refusal, reported, root_cause
 from phalanx_train.protocol.hangs import behind_timeout
-from phalanx_train.protocol.lineage import describe_missing, sources_of
 from phalanx_train.protocol.moves import can_spare
 from phalanx_train.protocol.obstacles import Lost, Pending, Short, names
 from phalanx_train.protocol.quarantine import judge
@@ -24,9 +24,11 @@ from phalanx_train.protocol.records import (
     Job,
     Peer,
     Phase,
+    Seal,
     Source,
     Standing,
     encode,
+    manifest_hash,
 )
 from phalanx_train.protocol.staffing import staff
 from phalanx_train.protocol.succession import Gang
@@ -162,3 +164,27 @@ def _still_silent(view: View) -> tuple[Peer, ...]:
     superseded = view.seals and view.seals[0].checkpoint.epoch == job.epoch
     holders = (*job.members, *job.keepers) if superseded else job.holders
     return tuple(peer for peer in holders if view.seals and view.liveness(peer) in (Liveness.SILENT, Liveness.IN_DOUBT))
+
+
+def sources_of(seal: Seal, agents: Iterable[AgentRecord]) -> tuple[Source, ...] | None:
+    """Who has the checkpoint's shards, or None unless together they have just what was sealed (rules 4 and 5)."""
+    sources = []
+    checksums: dict[int, str] = {}
+    for agent in agents:
+        for holding in agent.holdings:
+            if holding.checkpoint == seal.checkpoint:
+                sources.append(Source(agent.peer, tuple(sorted(holding.checksums))))
+                checksums |= holding.checksums
+    return tuple(sources) if manifest_hash(checksums) == seal.manifest else None
+
+
+def describe_missing(seal: Seal, agents: Iterable[AgentRecord]) -> str:
+    """Say which shards of a sealed checkpoint the agents lack."""
+    holdings = (holding for agent in agents for holding in agent.holdings)
+    held = {rank for holding in holdings if holding.checkpoint == seal.checkpoint for rank in holding.checksums}
+    missing = [rank for rank in range(seal.ranks) if rank not in held]
+    checkpoint = f"the checkpoint of step {seal.checkpoint.step}"
+    if not missing:
+        return f"the shards of {checkpoint} do not match its seal"
+    ranks = ", ".join(map(str, missing[:8])) + (f" and {len(missing) - 8} more" if len(missing) > 8 else "")
+    return f"no live node has a good copy of {checkpoint} for rank {ranks}"

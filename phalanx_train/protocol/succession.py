@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from phalanx_train.planner import Cluster, Layout, Placement, Remedy, Repair, replan
-from phalanx_train.planner.reshape import grow, tighten
+from phalanx_train.planner.placement import grow, tighten
 from phalanx_train.protocol.obstacles import Short, names
 from phalanx_train.protocol.records import AgentRecord, Peer, Standing
 from phalanx_train.protocol.view import View

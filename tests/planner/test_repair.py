@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from phalanx_train.planner import Cluster, Layout, Placement, Remedy, Workload, place, replan
-from phalanx_train.planner.replicas import replica_holders
+from phalanx_train.planner.placement import replica_holders
 from phalanx_train.topology import Node, Tree
 from tests.planner.trees import racks, ragged, tp_groups_are_whole
 

@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from phalanx_train.planner import Cluster, Layout, Placement
-from phalanx_train.planner.reshape import grow, tighten
+from phalanx_train.planner.placement import grow, tighten
 from tests.planner.trees import ragged, subsets, tp_groups_are_whole
 
 LAYOUTS = st.sampled_from([Layout(2), Layout(2), Layout(2, pp=4), Layout(2, tp=4)])

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from phalanx_launcher.k8s.gang.model import GangRequest
 from phalanx_train.planner import Cluster, Layout, Placement, place, replan
-from phalanx_train.planner.placement import why_not
-from phalanx_train.planner.reshape import grow
+from phalanx_train.planner.placement import grow, why_not
 from phalanx_train.topology import Domain, Node, Tree
 from phalanx_train.topology.tree import NVLINK
 
