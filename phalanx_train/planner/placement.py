@@ -1,4 +1,7 @@
-"""The paper's Place: the narrowest domain that has enough free nodes, with buddy alignment to break ties."""
+"""Picks nodes: for a new gang, for one that grows or moves to a narrower domain, and for the copies of its shards.
+
+`place` is the paper's Place: the narrowest domain that has enough free nodes, with buddy alignment to break ties.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
