@@ -1,9 +1,14 @@
-"""This process's process groups and their timeouts, which torch has no public way to read."""
+"""This process's process groups: listing them, their timeouts, and aborting them. All are private in torch."""
 
 import contextlib
 from typing import Any
 
 from torch.distributed import distributed_c10d
+
+from phalanx_train.compat.versions import release
+
+_LEAST_TORCH = 2, 8  # for an abort
+_LEAST_NCCL = 2, 26, 2
 
 
 def existing() -> list[Any]:
@@ -24,3 +29,21 @@ def shortest_timeout() -> float:
             with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # another party's backend
                 found.append(group._get_backend(device).options._timeout.total_seconds())
     return min((seconds for seconds in found if seconds > 0), default=0.0)
+
+
+def abort_obstacle(torch_version: str, nccl_version: tuple[int, ...]) -> str:
+    """Why an abort cannot be relied on, or "" if it can. Before torch 2.8 and NCCL 2.26.2 it may hang."""
+    if release(torch_version) < _LEAST_TORCH or nccl_version[:3] < _LEAST_NCCL:
+        nccl = ".".join(map(str, nccl_version))
+        return f"an abort needs torch 2.8 and NCCL 2.26.2, and these are {torch_version} and {nccl}"
+    if not hasattr(distributed_c10d, "_abort_process_group"):
+        return "this torch lacks torch.distributed.distributed_c10d._abort_process_group"
+    return ""
+
+
+def abort_all() -> None:
+    """End the collectives of every group, and forget the groups. It may block, so the caller needs a deadline.
+
+    TORCH_NCCL_ASYNC_ERROR_HANDLING must have been 0 when they were made.
+    """
+    distributed_c10d._abort_process_group(distributed_c10d.GroupMember.WORLD)  # to torch 2.6, None is that group alone

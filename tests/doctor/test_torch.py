@@ -8,7 +8,7 @@ import torch
 from phalanx_launcher.cli.doctor import checks, children, snapshot
 from phalanx_launcher.cli.doctor.checks import CheckRunner, JobFlags
 from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Fact, Finding
-from phalanx_train.compat import abort
+from phalanx_train.compat import groups
 from phalanx_train.worker.snapshot.copier import CudaCopier
 from tests.gpu.device import needs_cuda
 from tests.harness.machine import TIMEOUT
@@ -134,7 +134,7 @@ def test_an_abort_that_leaves_the_collective_stuck_is_a_warning():
 CLOSING_SOCKETS = """
 import contextlib, os, socket, psutil, torch.distributed as dist
 from phalanx_launcher.cli.doctor.collectives import check_abort
-from phalanx_train.compat import abort
+from phalanx_train.compat import groups
 
 def close_sockets():
     for connection in psutil.Process().net_connections("tcp"):
@@ -144,7 +144,7 @@ def close_sockets():
                 own.shutdown(socket.SHUT_RDWR)
     dist.destroy_process_group()
 
-abort.abort_groups = close_sockets
+groups.abort_all = close_sockets
 """
 
 
@@ -157,9 +157,9 @@ def test_an_abort_that_frees_the_collective_passes(tmp_path, monkeypatch):
 
 
 def test_an_abort_is_not_tried_on_releases_where_it_may_hang():
-    assert "2.7.1 and 2.26.2" in abort.obstacle("2.7.1", (2, 26, 2))
-    assert "2.8.0 and 2.25.1" in abort.obstacle("2.8.0", (2, 25, 1))
-    assert abort.obstacle("2.8.0a0+vendor", (2, 26, 2)) == ""
+    assert "2.7.1 and 2.26.2" in groups.abort_obstacle("2.7.1", (2, 26, 2))
+    assert "2.8.0 and 2.25.1" in groups.abort_obstacle("2.8.0", (2, 25, 1))
+    assert groups.abort_obstacle("2.8.0a0+vendor", (2, 26, 2)) == ""
 
 
 def test_only_ranks_that_share_a_gpu_pose_as_different_hosts():
@@ -176,4 +176,6 @@ def test_every_gpu_path_passes_on_a_gpu(doctor):
         result.says("nvml", "ok") and result.says("cuda", "ok") and result.says("snapshot", "ok", "pinned memory are")
     )
     assert result.says("fence", "ok", "with NCCL") and result.says("rebuild", "ok", "with NCCL")
-    assert result.says("abort", "skipped" if abort.obstacle(torch.__version__, torch.cuda.nccl.version()) else "ok")
+    assert result.says(
+        "abort", "skipped" if groups.abort_obstacle(torch.__version__, torch.cuda.nccl.version()) else "ok"
+    )

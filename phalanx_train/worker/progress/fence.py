@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from phalanx_train.compat import dispatcher, features, groups
+from phalanx_train.compat import features, groups, hooks
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import ControlPage, WorkerCounters
 from phalanx_train.worker.progress.arrivals import Arrivals, gpu_of
@@ -48,7 +48,7 @@ def stale(epoch: int) -> StaleEpochError:
 
 def collectives() -> list[str]:
     """The names of the `c10d` operators that are fenced."""
-    return [name for name in dispatcher.c10d_operators() if name not in _NOT_COLLECTIVES]
+    return [name for name in hooks.c10d_operators() if name not in _NOT_COLLECTIVES]
 
 
 def install() -> None:
@@ -57,7 +57,7 @@ def install() -> None:
     if _library is None and not features.FENCE.missing:
         _library = torch.library.Library("c10d", "IMPL")
         for name in collectives():
-            dispatcher.register(_library, name, _kernel(name))
+            hooks.register_kernel(_library, name, _kernel(name))
 
 
 def arm(page: ControlPage, epoch: int, local_rank: int) -> None:
@@ -77,7 +77,7 @@ def time_with(stopwatch: Stopwatch) -> None:
 def _kernel(name: str) -> Callable[..., Any]:
     family, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.c10d, family), overload or "default")
-    below = dispatcher.keys_below()
+    below = hooks.keys_below()
     exchanges, reduces = name.startswith(_EXCHANGES), "reduce" in name
     has_own_timeout = name == "monitored_barrier_"  # in milliseconds, as its fourth argument
 

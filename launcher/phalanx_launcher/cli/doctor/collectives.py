@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.cuda import nccl
 
 from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Finding, Reports, require
-from phalanx_train.compat import abort
+from phalanx_train.compat import groups
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.util.aio import in_thread
@@ -121,7 +121,7 @@ def check_rebuild(gpus: int) -> Reports:
 def check_abort(gpus: int) -> Reports:
     """Check that rank 0 can abort a collective that rank 1 never enters, and that a new group then forms."""
     fix = "upgrade torch and NCCL, if your script aborts its groups; a recovery kills the workers, and needs no abort"
-    if gpus and (obstacle := abort.obstacle(torch.__version__, nccl.version())):
+    if gpus and (obstacle := groups.abort_obstacle(torch.__version__, nccl.version())):
         yield Finding("abort", CheckStatus.SKIPPED, obstacle, fix)
         return
     rank = _Rank(gpus)
@@ -133,7 +133,7 @@ def check_abort(gpus: int) -> Reports:
         _get_stuck_and_abort(rank)
     rank.meet("aborted")
     if rank.number:
-        abort.abort_groups()
+        groups.abort_all()
     yield CheckStage("abort", "forming a group after an abort", fix, CheckStatus.WARNING)
     gc.collect()
     rank.synchronize()  # an error of CUDA's would outlast the abort
@@ -148,7 +148,7 @@ def _get_stuck_and_abort(rank: _Rank) -> None:
     def abort_when_stuck() -> None:
         require(not returned.wait(_STUCK_AFTER), "the collective ended without its other rank")
         rank.select_device()
-        abort.abort_groups()
+        groups.abort_all()
 
     aborted = in_thread(abort_when_stuck)
     reduced = in_thread(_reduce_until_aborted, rank)
