@@ -9,7 +9,7 @@ import torch
 
 from phalanx_train.compat import streams
 from phalanx_train.ipc.control import SLOTS, ControlPage
-from phalanx_train.worker.progress.arrivals import Arrivals, gpu_of
+from phalanx_train.worker.progress.fence import Arrivals, gpu_of
 from tests.harness.machine import ROOT, tool
 
 

@@ -9,7 +9,7 @@ import torch
 from phalanx_train.errors import StateError
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.batches.sources import BatchSource, adopt, describe
-from phalanx_train.worker.loaders import cycles, frames
+from phalanx_train.worker.loaders import frames, kinds
 
 
 class Epochs:
@@ -54,10 +54,10 @@ class Pass:
 
     def _first(self) -> Any:
         progress, source = self.progress, self._source
-        if self._may_be_cycled and torch.is_grad_enabled() and cycles.is_cycled(self):
+        if self._may_be_cycled and torch.is_grad_enabled() and kinds.is_cycled(self):
             raise StateError(
                 f"itertools.cycle stores the batches of one pass over {progress.label}, which a resume would lose. "
-                f"In its place write {cycles.ENDLESS_LOOP}"
+                f"In its place write {kinds.ENDLESS_LOOP}"
             )
         self._position.enter(source)
         if progress.finished or (progress.resized and progress.done == progress.length):

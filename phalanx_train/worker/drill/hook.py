@@ -1,10 +1,13 @@
 """A worker's side of `phalanx drill`: it logs a digest of each step, and waits at each commit for the drill's order.
 
+Between commits it notes the files that the worker writes, and its forward and backward passes.
 The drill imports this module too, so it imports no torch.
 """
 
 import atexit
 import contextlib
+import functools
+import importlib
 import os
 import socket
 import struct
@@ -14,13 +17,13 @@ import time
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+import psutil
 from msgspec import Struct
 
 from phalanx_train.ipc.link import EPOCH_VARIABLE, socket_address
-from phalanx_train.worker.drill import interceptors
 
 DRILL_VARIABLE = "PHALANX_DRILL"
 GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed
@@ -93,8 +96,8 @@ class DrillHook:
         self._backwards = 0
         self._stop: Stop | None = None
         self._remove_forward_hook: Callable[[], None] = lambda: None
-        interceptors.on_writes(self._on_write)
-        interceptors.on_backward(self._on_backward)
+        _call_on_writes(self._on_write)
+        _call_on_backward(self._on_backward)
         atexit.register(self._on_exit)
 
     def commit(self, step: int, *, ends_pass: bool, accumulating: bool) -> bool:
@@ -110,7 +113,7 @@ class DrillHook:
         order = msgspec.json.decode(answer, type=DrillOrder) if answer else DrillOrder()
         self._backwards, self._stop = 0, order.stop
         if order.stop is Stop.FIRST_WORK:
-            self._remove_forward_hook = interceptors.on_forward(lambda: self._arrive(Stop.FIRST_WORK))
+            self._remove_forward_hook = _call_on_forward(lambda: self._arrive(Stop.FIRST_WORK))
         return order.snapshot
 
     def _on_write(self, path: str) -> None:
@@ -161,3 +164,70 @@ def read_trail(path: Path) -> Iterator[Footprint]:
             step, new_paths, values = msgspec.msgpack.decode(trail.read(length))
             paths = paths if new_paths is None else new_paths
             yield Footprint(step, dict(zip(paths, values, strict=True)))
+
+
+def _call_on_writes(tell: Callable[[str], None]) -> None:
+    """Call `tell` with the absolute path of each file that is about to be written, or that is open for that now."""
+    from phalanx_train.compat import hooks
+
+    def note(path: object) -> None:
+        if isinstance(path, str | bytes | os.PathLike):
+            with contextlib.suppress(FileNotFoundError):  # the working directory is gone
+                tell(os.path.abspath(os.fsdecode(path)))
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            note(arguments[0])
+        elif event in ("os.rename", "os.link"):
+            note(arguments[1])
+
+    def noting(write: Callable[..., Any], place: int) -> Callable[..., Any]:
+        @functools.wraps(write)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            note(args[place] if place < len(args) else kwargs.get("filename"))
+            return write(*args, **kwargs)
+
+        return noted
+
+    # These two open their files in native code, which raises no audit event.
+    hooks.wrap_zipfile_writer(lambda write: noting(write, 0))
+    with contextlib.suppress(ImportError):
+        importlib.import_module("safetensors")
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "safetensors" and (write := vars(module).get("serialize_file")):
+            vars(module)["serialize_file"] = noting(write, 1)
+    for file in psutil.Process().open_files():
+        if file.mode != "r" and file.fd > 2:
+            note(file.path)
+    sys.addaudithook(audit)
+
+
+def _call_on_backward(tell: Callable[[], None]) -> None:
+    """Call `tell` before each backward pass, but for those within another, as of activation checkpointing."""
+    import torch
+
+    backward, depth = torch.autograd.backward, 0
+
+    @functools.wraps(backward)
+    def counted(*args: Any, **kwargs: Any) -> None:
+        nonlocal depth
+        if not depth:
+            tell()
+        depth += 1
+        try:
+            backward(*args, **kwargs)
+        finally:
+            depth -= 1
+
+    torch.autograd.backward = counted
+
+
+def _call_on_forward(tell: Callable[[], None]) -> Callable[[], None]:
+    """Call `tell` before each module's forward pass, until what this returns is called."""
+    import torch
+
+    def hook(*_: object) -> None:
+        if not torch.compiler.is_compiling():
+            tell()
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(hook).remove

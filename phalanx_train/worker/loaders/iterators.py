@@ -12,7 +12,7 @@ import torch
 
 from phalanx_train.compat import dataloaders, features
 from phalanx_train.errors import StateError
-from phalanx_train.worker.loaders import cycles, frames, kinds, rng, sampler_state
+from phalanx_train.worker.loaders import frames, kinds, rng, sampler_state
 from phalanx_train.worker.loaders.carried_state import CarriedState
 from phalanx_train.worker.loaders.passes import (
     LoaderPass,
@@ -299,7 +299,7 @@ class Iterators:
     def _look_for_cycle(self, begun: LoaderPass, use: PassUsage) -> None:
         if use.cycled is None and not begun.ended:
             if use.site not in self._sites:
-                self._sites[use.site] = cycles.is_cycled(begun)
+                self._sites[use.site] = kinds.is_cycled(begun)
             use.cycled = self._sites[use.site]
 
     def _place(self, under_way: LoaderPass, use: PassUsage, seeker: Seeker) -> PassPosition:

@@ -1,6 +1,7 @@
 """Reads the parts and settings of torch's, torchdata's and accelerate's loaders, and hides their differences."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import random
@@ -10,9 +11,13 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, RandomSampler
 
-from phalanx_train.compat.dataloaders import base, index_sampler
+from phalanx_train.compat.dataloaders import adopter_of, base, index_sampler
 from phalanx_train.worker.contents.holdings import GENERATORS
 from phalanx_train.worker.loaders import rng, sampler_state
+
+ENDLESS_LOOP = "`while True: yield from state.batches(loader)` in a generator function"
+
+_DEPTH = 6  # of iterators around iterators
 
 
 def is_stream(loader: Any) -> bool:
@@ -167,3 +172,19 @@ def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def is_cycled(batches: object) -> bool:
+    """Whether an `itertools.cycle` reads from this iterator. It is slow, since it searches the whole heap.
+
+    A cycle stores the batches of one pass where a checkpoint cannot save them.
+    """
+    found: list[object] = [each for each in gc.get_objects() if type(each) is itertools.cycle]
+    for _ in range(_DEPTH):
+        inner = gc.get_referents(*found)
+        inner += [item for each in inner if type(each) is tuple for item in each[:16]]  # as in a zip
+        found = [each for each in inner if issubclass(type(each), Iterator)]
+        adopted = map(adopter_of, found)
+        if any(each is batches for each in (*found, *adopted)):
+            return True
+    return False

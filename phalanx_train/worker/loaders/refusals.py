@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import LOOP_HEADERS
-from phalanx_train.worker.loaders import cycles, kinds, rng, sampler_state, streams
+from phalanx_train.worker.loaders import kinds, rng, sampler_state, streams
 from phalanx_train.worker.loaders.carried_state import CarriedState
 from phalanx_train.worker.loaders.passes import LoaderPass, PassUsage, is_beside_another
 from phalanx_train.worker.loaders.registry import LoaderRegistry, LoaderUsage, may_be_lost
@@ -65,7 +65,7 @@ class LoaderChecks:
             if (is_lost or not self._skips()) and _randomness(fed) != "endless":
                 raise StateError(
                     f"itertools.cycle would begin {usage.name} again after a resume. In its place write "
-                    f"{cycles.ENDLESS_LOOP}, or call phalanx.untracked(loader) if its place may be lost"
+                    f"{kinds.ENDLESS_LOOP}, or call phalanx.untracked(loader) if its place may be lost"
                 )
         if not (usage.trains or is_kept or self._skips()):
             randomness = _randomness(fed)
