@@ -9,13 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from phalanx_train.checkpoint.cold.writer import ColdWriter
-from phalanx_train.checkpoint.fetch import (
-    RETRY_INTERVAL,
-    CheckpointError,
-    get_shards,
-    holders_of,
-    replicated_ranks,
-)
+from phalanx_train.checkpoint.fetch import RETRY_INTERVAL, CheckpointError, get_shards, holders_of, replicated_ranks
 from phalanx_train.checkpoint.messages import Abandon, Acknowledge, Finish, Vote
 from phalanx_train.checkpoint.restore_source import ColdReader, FromColdTier, FromVaults, RestoreCache, RestoreSource
 from phalanx_train.checkpoint.sealer import Sealer
@@ -62,7 +56,7 @@ class EpochCheckpointer:
         self._ranks = job.ranks(view.me)
         self._tasks = Tasks(self._failed)
         self._pool = Pool(view.key)
-        self._shard_client = ShardClient(vault, self._pool, self._reporter.check_link, view.replica_network)
+        self._client = ShardClient(vault, self._pool, self._reporter.check_link, view.replica_network)
         self._pacer = Pacer(view.notifier, lambda: self._awaited or self._ending)
         self._stored: dict[Checkpoint, dict[int, str]] = {}
         self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
@@ -124,7 +118,7 @@ class EpochCheckpointer:
         def is_store_lost() -> bool:
             return bool(view.outage) and view.silence > job.spec.join_timeout
 
-        asking = self._ask_sealer(lambda sealer: self._shard_client.finish(sealer, request))
+        asking = self._ask_sealer(lambda sealer: self._client.finish(sealer, request))
         if (problem := await view.notifier.unless(is_store_lost, asking)) is None:
             raise StoreLostError(f"the store did not answer for {job.spec.join_timeout:g} s: {view.outage}")
         return problem
@@ -170,7 +164,7 @@ class EpochCheckpointer:
     async def greatest(self, value: int) -> int:
         """The greatest of the values with which all members make this call."""
         request = Vote(self._job.epoch, next(self._rounds), self._index, value)
-        return await self._ask_sealer(lambda sealer: self._shard_client.vote(sealer, request))
+        return await self._ask_sealer(lambda sealer: self._client.vote(sealer, request))
 
     async def snapshot_settled(self, step: int, reached: Callable[[], int]) -> None:
         """Return once each of the node's ranks has taken a snapshot of `step` or later, and that is settled."""
@@ -237,7 +231,7 @@ class EpochCheckpointer:
             return
         await notifier.until(lambda: is_settled() or not self._copying)
         request = Abandon(Checkpoint(job.epoch, step))
-        asking = functools.partial(self._ask_sealer, lambda sealer: self._shard_client.acknowledge(sealer, request))
+        asking = functools.partial(self._ask_sealer, lambda sealer: self._client.acknowledge(sealer, request))
         if not is_settled() and (answer := await notifier.unless(is_settled, asking())):
             self._vault.settle(answer)
         keep = self._vault.keep  # the answer to this node's acknowledgement may have come first
@@ -253,9 +247,7 @@ class EpochCheckpointer:
 
     async def _abandon(self, checkpoint: Checkpoint) -> None:
         sealer = self._job.members[0]
-        self._vault.settle(
-            await self._retry(sealer, lambda: self._shard_client.acknowledge(sealer, Abandon(checkpoint)))
-        )
+        self._vault.settle(await self._retry(sealer, lambda: self._client.acknowledge(sealer, Abandon(checkpoint))))
         self._stored.pop(checkpoint, None)
         self._view.notifier.notify()
 
@@ -286,15 +278,15 @@ class EpochCheckpointer:
     async def _find_source(self) -> RestoreSource | None:
         job, first = self._job, self._job.members[0]
         if job.restore != START or not self._cold_writer:
-            return FromVaults(self._vault, self._shard_client, job, self._view.me)
-        reader, cold_store = ColdReader(job), self._cold_writer.cold_store
+            return FromVaults(self._vault, self._client, job, self._view.me)
+        reader, cold = ColdReader(job), self._cold_writer.cold
         if self._index == 0:
-            await self._view.notifier.until(lambda: cold_store.launch)
-            self.chosen = await reader.choose(cold_store)
+            await self._view.notifier.until(lambda: cold.launch)
+            self.chosen = await reader.choose(cold)
             self._view.notifier.notify()
         else:
-            self.chosen = await self._retry(first, lambda: self._shard_client.ask_restore_source(first, job.epoch))
-        return FromColdTier(job, await reader.open(cold_store, self.chosen)) if self.chosen else None
+            self.chosen = await self._retry(first, lambda: self._client.ask_restore_source(first, job.epoch))
+        return FromColdTier(job, await reader.open(cold, self.chosen)) if self.chosen else None
 
     async def _copy(self, slot: Slot) -> str:
         """Checksum a shard and replicate it. Returns the checksum, once its holders have it."""
@@ -318,7 +310,7 @@ class EpochCheckpointer:
                 self._largest_shard,
                 bool(cold_writer and cold_writer.busy),
             )
-            keep = await self._retry(sealer, lambda: self._shard_client.acknowledge(sealer, request))
+            keep = await self._retry(sealer, lambda: self._client.acknowledge(sealer, request))
             self._vault.settle(keep)
             if cold_writer and keep.cold:
                 cold_writer.begin(keep.sealed, self._ranks)
@@ -334,7 +326,7 @@ class EpochCheckpointer:
 
         async def put(peer: Peer) -> None:
             try:
-                await self._shard_client.put(peer, slot, self._pacer.sent)
+                await self._client.put(peer, slot, self._pacer.sent)
             except OSError:
                 if not await verified(self._vault, slot.rank, slot.checkpoint):
                     raise CheckpointError(

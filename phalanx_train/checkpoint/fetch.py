@@ -89,13 +89,13 @@ async def get_shards(
         await get(rank)
 
 
-async def obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:
+async def obtain(vault: Vault, client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:
     """A good copy of one shard: ours, or else that of the first peer that has one."""
-    async with shard_client.fetch_locks[rank]:  # a second fetch would take the first one's slot
-        return await _obtain(vault, shard_client, job, me, rank)
+    async with client.fetch_locks[rank]:  # a second fetch would take the first one's slot
+        return await _obtain(vault, client, job, me, rank)
 
 
-async def _obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:
+async def _obtain(vault: Vault, client: ShardClient, job: Job, me: Peer, rank: int) -> Slot:
     if slot := await verified(vault, rank, job.restore):
         return slot
     shard = f"rank {rank}'s shard of step {job.restore.step}"
@@ -109,7 +109,7 @@ async def _obtain(vault: Vault, shard_client: ShardClient, job: Job, me: Peer, r
         for peer in peers:
             began = time.monotonic()
             try:
-                if slot := await shard_client.fetch(peer, job.epoch, rank, job.restore):
+                if slot := await client.fetch(peer, job.epoch, rank, job.restore):
                     log.debug("has fetched %s from %s in %.3f s", shard, peer.node, time.monotonic() - began)
                     return slot
             except OSError as error:

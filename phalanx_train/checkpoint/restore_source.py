@@ -42,16 +42,16 @@ class RestoreSource(Protocol):
 class FromVaults:
     """A checkpoint in RAM, in this node's vault or in its peers'."""
 
-    def __init__(self, vault: Vault, shard_client: ShardClient, job: Job, me: Peer) -> None:
+    def __init__(self, vault: Vault, client: ShardClient, job: Job, me: Peer) -> None:
         self.step, self.ranks = job.restore.step, job.saved_ranks
         self._vault = vault
-        self._shard_client = shard_client
+        self._client = client
         self._job = job
         self._me = me
 
     async def shard(self, rank: int) -> Buffer:
         """The vault's copy, which is fetched first if it has no good one."""
-        return (await obtain(self._vault, self._shard_client, self._job, self._me, rank)).buffer
+        return (await obtain(self._vault, self._client, self._job, self._me, rank)).buffer
 
     async def header(self, rank: int) -> Buffer:
         """The header alone if possible, so that a resized job's node fetches only the shards that it needs."""
@@ -60,7 +60,7 @@ class FromVaults:
             return slot.buffer
         for peer in peers_to_ask(job, self._me, rank):
             with contextlib.suppress(OSError):
-                if header := await self._shard_client.fetch_header(peer, job.epoch, rank, job.restore):
+                if header := await self._client.fetch_header(peer, job.epoch, rank, job.restore):
                     return header
         return await self.shard(rank)
 
@@ -99,20 +99,20 @@ class ColdReader(NamedTuple):
 
     job: Job
 
-    async def choose(self, cold_store: ColdStore) -> str:
+    async def choose(self, cold: ColdStore) -> str:
         """The folder to restore, or "" for the start. One member chooses for all."""
         warn = functools.partial(log.warning, "%s")
-        if checkpoint := await self.read("", lambda: cold_store.newest(warn, self.job.spoilt)):
+        if checkpoint := await self.read("", lambda: cold.newest(warn, self.job.spoilt)):
             log.info("resuming from step %d, at %s", checkpoint.manifest.step, checkpoint)
             return checkpoint.folder
         if self.job.progressed:
-            raise CheckpointError(Fault.CUT_OFF, f"the checkpoint is lost from RAM, and {cold_store.backend} has none")
-        log.info("%s has no checkpoint, so the job runs from the start", cold_store.backend)
+            raise CheckpointError(Fault.CUT_OFF, f"the checkpoint is lost from RAM, and {cold.backend} has none")
+        log.info("%s has no checkpoint, so the job runs from the start", cold.backend)
         return ""
 
-    def open(self, cold_store: ColdStore, folder: str) -> Awaitable[ColdCheckpoint]:
+    def open(self, cold: ColdStore, folder: str) -> Awaitable[ColdCheckpoint]:
         """Open the checkpoint in `folder`."""
-        return self.read("", lambda: ColdCheckpoint(cold_store.backend, folder))
+        return self.read("", lambda: ColdCheckpoint(cold.backend, folder))
 
     async def read(self, folder: str, attempt: Callable[[], T]) -> T:
         """Call `attempt` in a thread, and retry through an outage for up to the join timeout.

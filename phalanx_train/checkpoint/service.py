@@ -50,16 +50,14 @@ class CheckpointService:
         store: Store,
         tasks: Tasks,
         vault: Vault,
-        cold_store: ColdStore | None,
+        cold: ColdStore | None,
         cold_timeout: float,
     ) -> None:
         self._view = view
         self._reporter = reporter
         self._store = store
         self._vault = vault
-        self._cold_writer = (
-            ColdWriter(view, reporter, store, tasks, vault, cold_store, cold_timeout) if cold_store else None
-        )
+        self._cold_writer = ColdWriter(view, reporter, store, tasks, vault, cold, cold_timeout) if cold else None
         self._epoch = 0
         self._current: EpochCheckpointer | None = None
 
@@ -148,14 +146,11 @@ class CheckpointService:
         if sealed[-1].epoch == job.epoch:
             owners = tuple(Source(member, tuple(job.ranks(member))) for member in job.members)
             job = replace(job, restore=sealed[-1], sources=owners)
-        with (
-            contextlib.closing(Pool(self._view.key)) as pool,
-            contextlib.suppress(CheckpointError, StaleEpochError),
-        ):
-            shard_client = ShardClient(self._vault, pool, network=self._view.replica_network)
+        with contextlib.closing(Pool(self._view.key)) as pool, contextlib.suppress(CheckpointError, StaleEpochError):
+            client = ShardClient(self._vault, pool, network=self._view.replica_network)
             for rank in inherited_ranks(job, me):
                 if not self._vault.find(rank, job.restore):
-                    await obtain(self._vault, shard_client, job, me, rank)
+                    await obtain(self._vault, client, job, me, rank)
 
     async def _prefault(self, job: Job, size: int) -> None:
         """Touch the memory for a restore in advance: the kernel gives pages more slowly than the network fills them."""

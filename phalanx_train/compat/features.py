@@ -139,8 +139,7 @@ DDP_BUCKETS = Feature(
     (
         "torch._C._distributed_c10d:_create_work_from_future",
         *_within(
-            "torch.distributed:Reducer.",
-            ("_get_zeros_like_grad_buckets", "_update_process_group", "_reset_state"),
+            "torch.distributed:Reducer.", ("_get_zeros_like_grad_buckets", "_update_process_group", "_reset_state")
         ),
     ),
     ("_has_rebuilt_buckets",),

@@ -66,8 +66,8 @@ class Admission:
         self._lease = lease
         self._introduce = introduce
         self._keys = Keys(settings.job_id)
-        self._record_cache = RecordCache(self._keys)
-        self._mirror = Mirror(store, self._keys.everything, lambda cs: self._record_cache.apply(cs, time.monotonic()))
+        self._records = RecordCache(self._keys)
+        self._mirror = Mirror(store, self._keys.everything, lambda cs: self._records.apply(cs, time.monotonic()))
         self._started = time.monotonic()
         self._obstacle = "the agents that it lists neither answer nor expire"
 
@@ -115,20 +115,20 @@ class Admission:
         return decode(key, entries[0].value, kind) if entries else None
 
     async def _attempt_by_all_records(self) -> Registration | None:
-        seen = self._record_cache.job
-        if not self._record_cache.agents:
+        seen = self._records.job
+        if not self._records.agents:
             return await self._found(seen)
         if seen is None:
             return None
         job, record = seen.record, self._introduce(seen.record)
-        same_name = self._record_cache.agents.get(self._keys.agent(record.peer.node))
+        same_name = self._records.agents.get(self._keys.agent(record.peer.node))
         if same_name and same_name.record.peer == record.peer:  # an earlier attempt's answer was lost
             return await self._register(job, record, same_name.revision)
         if same_name and (lives := await self._lives(job, same_name)) is not False:
             if lives:
                 raise UsageError(f"{self._keys.title} already has a live agent named {record.peer.node}")
             return None
-        others = (other for other in self._record_cache.agents.values() if other.record.run == job.run)
+        others = (other for other in self._records.agents.values() if other.record.run == job.run)
         newest_first = sorted(others, key=lambda other: -other.revision)
         answers = await asyncio.gather(*(self._lives(job, other) for other in islice(newest_first, _PROBES)))
         if not any(answers) and not any(self._outlived_a_lease(job, other) for other in newest_first):

@@ -32,7 +32,7 @@ class Engine:
         self._lease = lease
         self._notifier = view.notifier
         self._run, self._node = view.record.run, view.me.node
-        self._record_cache = RecordCache(keys)
+        self._records = RecordCache(keys)
         self._mirrors = [Mirror(store, span, self._apply) for span in (keys.everything, CLAIMS)]
         self._changes = 0
         self._deserted: tuple[Deserted, ...] = ()
@@ -49,12 +49,12 @@ class Engine:
                 task.cancel()
 
     def _apply(self, changes: list[Change]) -> None:
-        self._record_cache.apply(changes, time.monotonic())
+        self._records.apply(changes, time.monotonic())
         self._changes += 1
         self._notifier.notify()
 
     def _view(self) -> View | None:
-        view = self._record_cache.view(time.monotonic(), self._lease.reachable_since, self._deserted)
+        view = self._records.view(time.monotonic(), self._lease.reachable_since, self._deserted)
         return view if view and view.job.run == self._run else None
 
     async def _decide(self) -> None:

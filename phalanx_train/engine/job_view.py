@@ -28,13 +28,11 @@ class JobWatcher:
     It follows the record by its amendments. The copy is always a record that the store has held, with that revision.
     """
 
-    def __init__(
-        self, store: Store, record_cache: RecordCache, audit_every: float, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, store: Store, records: RecordCache, audit_every: float, on_change: Callable[[], None]) -> None:
         """`on_change` is first called once the record has been read."""
         self._store = store
-        self._record_cache = record_cache
-        self._keys = record_cache.keys
+        self._records = records
+        self._keys = records.keys
         self._audit_every = audit_every
         self._on_change = on_change
         self._mirror = Mirror(store, self._keys.notices, self._apply)
@@ -49,13 +47,13 @@ class JobWatcher:
 
     def _apply(self, changes: list[Change]) -> None:
         now = time.monotonic()
-        self._record_cache.apply(changes, now)
+        self._records.apply(changes, now)
         for change in changes:
-            seen = self._record_cache.job
+            seen = self._records.job
             if change.key != self._keys.amendment or (seen and seen.revision >= change.revision):
                 continue
             if seen and change.value and (job := amend(seen, change.value)):
-                self._record_cache.adopt(job, change.revision, now)
+                self._records.adopt(job, change.revision, now)
             else:
                 self._missed = change.revision
                 self._notifier.notify()
@@ -63,7 +61,7 @@ class JobWatcher:
             self._on_change()
 
     def _is_behind(self) -> bool:
-        seen = self._record_cache.job
+        seen = self._records.job
         return seen is None or self._missed > max(self._read_at, seen.revision)
 
     async def _catch_up(self) -> None:
@@ -82,19 +80,19 @@ class JobWatcher:
         return await self._is_current()
 
     async def _is_current(self) -> bool:
-        seen = self._record_cache.job
+        seen = self._records.job
         assert seen
         holds = await self._store.transact(Txn((unchanged(self._keys.job, seen.revision),), ()))
-        return bool(holds) or self._record_cache.job is not seen
+        return bool(holds) or self._records.job is not seen
 
     async def _read(self) -> None:
         snapshot = await self._store.read(Span(self._keys.job))
-        seen, now = self._record_cache.job, time.monotonic()
+        seen, now = self._records.job, time.monotonic()
         if not snapshot.entries:
-            self._record_cache.apply([Change(self._keys.job, None, snapshot.revision)], now)
+            self._records.apply([Change(self._keys.job, None, snapshot.revision)], now)
         for entry in snapshot.entries:
             if seen is None or entry.revision > seen.revision:  # amendments may have overtaken the read
-                self._record_cache.apply([Change(entry.key, entry.value, entry.revision)], now)
+                self._records.apply([Change(entry.key, entry.value, entry.revision)], now)
         self._read_at = snapshot.revision
         self._on_change()
 

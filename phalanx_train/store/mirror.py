@@ -4,15 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from phalanx_train.store.types import (
-    Change,
-    CompactedError,
-    Entry,
-    Span,
-    Store,
-    StoreLostError,
-    StoreUnavailableError,
-)
+from phalanx_train.store.types import Change, CompactedError, Entry, Span, Store, StoreLostError, StoreUnavailableError
 
 RETRY_INTERVAL = 0.1
 

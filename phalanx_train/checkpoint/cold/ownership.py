@@ -74,10 +74,10 @@ _CLAIMED = msgspec.msgpack.Decoder(Claimed)
 class Ownership:
     """Claims or verifies the cold folder for one agent, and then watches that the job still owns it."""
 
-    def __init__(self, view: JobView, reporter: Reporter, cold_store: ColdStore, request: Request) -> None:
+    def __init__(self, view: JobView, reporter: Reporter, cold: ColdStore, request: Request) -> None:
         self._view = view
         self._reporter = reporter
-        self._cold_store = cold_store
+        self._cold = cold
         self._request = request
         self._flags = f"--cold-resume {request.resume or '(none)'} and --cold-keep {request.keep or '(none)'}"
         self._task: asyncio.Task[None] | None = None
@@ -94,14 +94,14 @@ class Ownership:
 
     async def confirmed(self, job: Job) -> None:
         """Return once workers may start. A job that restores from RAM does not wait for the cold tier."""
-        await self._view.notifier.until(lambda: self._cold_store.launch or job.restore != START)
+        await self._view.notifier.until(lambda: self._cold.launch or job.restore != START)
 
     async def catch_up(self) -> None:
         """Read the claim before the last write, if this agent came as the job ended and has not read it."""
-        if not self._cold_store.launch:
+        if not self._cold.launch:
             with contextlib.suppress(OSError, PhalanxError):  # the write says so, if there is anything to write
-                if (last := await in_background(self._cold_store.registry.last_launch)) and last.id == self._id:
-                    self._cold_store.launch = last
+                if (last := await in_background(self._cold.registry.last_launch)) and last.id == self._id:
+                    self._cold.launch = last
 
     async def release(self) -> None:
         """Unregister, after the last write. Otherwise a launch on another machine has to wait for a timeout."""
@@ -110,7 +110,7 @@ class Ownership:
             with contextlib.suppress(OSError, TimeoutError):
                 async with asyncio.timeout(self._view.job.spec.lease_ttl):
                     await asyncio.wait([self._task])
-                    await in_background(self._cold_store.registry.unregister, self._id)
+                    await in_background(self._cold.registry.unregister, self._id)
 
     @property
     def _id(self) -> str:
@@ -127,11 +127,11 @@ class Ownership:
             await view.notifier.until(lambda: view.epoch)  # a proposal is about this node's epoch
             self._reporter.propose(Fault.CUT_OFF if isinstance(error, InfrastructureError) else Fault.ABORT, str(error))
             return
-        self._cold_store.launch = launch
+        self._cold.launch = launch
         view.notifier.notify()
         if view.job.members[0] == view.me:
             with contextlib.suppress(OSError, PhalanxError):
-                await in_background(self._cold_store.registry.tidy, launch)
+                await in_background(self._cold.registry.tidy, launch)
         await self._watch()
 
     def _is_needed(self) -> bool:
@@ -141,7 +141,7 @@ class Ownership:
 
     async def _enter(self) -> Launch:
         """Claim or verify the folder. Outages are waited out; up to the join timeout, if workers wait for this."""
-        view, backend = self._view, self._cold_store.backend
+        view, backend = self._view, self._cold.backend
         failing_since, pause = 0.0, 0.0
         while True:
             await view.notifier.until(lambda: view.job.phase.active)
@@ -163,12 +163,12 @@ class Ownership:
 
     async def _attempt(self, job: Job) -> Launch | None:
         """One try at `_enter`; None if the epoch ended first."""
-        view, cold_store, first = self._view, self._cold_store, job.members[0]
+        view, cold, first = self._view, self._cold, job.members[0]
 
         def is_over() -> bool:
             return view.job.epoch != job.epoch or not view.job.phase.active
 
-        last = await in_background(cold_store.registry.last_launch)
+        last = await in_background(cold.registry.last_launch)
         if last and last.id == self._id:
             return await self._adopt(last)
         if first != view.me:
@@ -183,28 +183,26 @@ class Ownership:
             if intent.flags != self._flags:
                 raise UsageError(f"{first.node} has {self._flags}, but {member.node} has {intent.flags}")
         silence = max(job.spec.lease_ttl, _MIN_SILENCE)
-        number = await view.notifier.unless(
-            is_over, await_vacancy(cold_store, self._id, silence, job.spec.join_timeout)
-        )
-        if number is None or await in_background(cold_store.registry.last_launch) != last:  # its salt may be another
+        number = await view.notifier.unless(is_over, await_vacancy(cold, self._id, silence, job.spec.join_timeout))
+        if number is None or await in_background(cold.registry.last_launch) != last:  # its salt may be another
             return None
         commands = [intent.command for intent in intents]
-        return await in_background(take, cold_store, self._id, number, self._request, commands, salt)
+        return await in_background(take, cold, self._id, number, self._request, commands, salt)
 
     async def _verify(self, witness: str) -> Launch:
         """Wait until the job's claim shows here. A network file system may take a moment to show a new file."""
         deadline = time.monotonic() + self._view.job.spec.lease_ttl
-        while not (last := await in_background(self._cold_store.registry.last_launch)) or last.id != self._id:
+        while not (last := await in_background(self._cold.registry.last_launch)) or last.id != self._id:
             if time.monotonic() > deadline:
                 raise UsageError(
-                    f"--cold-dir {self._cold_store.backend} is not shared: {self._view.me.node} cannot see "
+                    f"--cold-dir {self._cold.backend} is not shared: {self._view.me.node} cannot see "
                     f"there what {witness}. Give a folder on a file system that all nodes mount, or a bucket"
                 )
             await asyncio.sleep(0.2)
         return await self._adopt(last)
 
     async def _adopt(self, launch: Launch) -> Launch:
-        await in_background(self._cold_store.registry.register, self._id)
+        await in_background(self._cold.registry.register, self._id)
         return launch
 
     async def _gather(self, job: Job, salt: str) -> list[Intent]:
@@ -241,18 +239,18 @@ class Ownership:
 
     async def _intent(self, salt: str) -> Intent:
         command = await in_background(describe, self._view.settings.script, salt)
-        return Intent(command, self._flags, self._cold_store.launch is not None)
+        return Intent(command, self._flags, self._cold.launch is not None)
 
     async def _tell_command(self, connection: Connection, request: AskCommand) -> None:
         await connection.send(await self._intent(request.salt))
 
     async def _tell_claim(self, connection: Connection, request: AwaitClaim) -> None:
-        await self._view.notifier.until(lambda: self._cold_store.launch)
-        await connection.send(Claimed(str(self._cold_store.backend)))
+        await self._view.notifier.until(lambda: self._cold.launch)
+        await connection.send(Claimed(str(self._cold.backend)))
 
     async def _watch(self) -> None:
         """Answer pings. Raises `SupersededError` if another job takes the folder over while this one runs."""
-        view, registry = self._view, self._cold_store.registry
+        view, registry = self._view, self._cold.registry
 
         def is_ending() -> bool:
             lost_store = view.outage and view.settings.endpoint.embedded

@@ -20,31 +20,31 @@ _POLL_INTERVAL = 0.2
 _ADVICE = "give each run a --cold-dir of its own"
 
 
-async def await_vacancy(cold_store: ColdStore, launch_id: str, silence: float, timeout: float) -> int:
+async def await_vacancy(cold: ColdStore, launch_id: str, silence: float, timeout: float) -> int:
     """Return the number to claim, once no other job uses the folder; refuse if one goes on running.
 
     An owner that gives no answer for `silence` seconds counts as dead: if it is not, the fence stops it. One that
     is writing its last checkpoint is waited for, up to `timeout`.
     """
-    registry, began, told = cold_store.registry, time.monotonic(), False
+    registry, began, told = cold.registry, time.monotonic(), False
     while True:
         number, claim = await in_background(registry.owner) or (0, None)
         if claim is None or claim.id == launch_id:
             return number + (claim is None)
-        status = await _ask(cold_store, claim, silence)
+        status = await _ask(cold, claim, silence)
         if status is OwnerStatus.GONE:
             return number + 1
         if status is OwnerStatus.RUNNING:
-            raise await in_background(_in_use, cold_store, claim)
+            raise await in_background(_in_use, cold, claim)
         if time.monotonic() - began > timeout:
-            raise InfrastructureError(f"the job on {claim.host} has not finished writing to {cold_store.backend}")
+            raise InfrastructureError(f"the job on {claim.host} has not finished writing to {cold.backend}")
         if not told:
             told = True
-            log.info("waiting for the job on %s to finish writing to %s", claim.host, cold_store.backend)
+            log.info("waiting for the job on %s to finish writing to %s", claim.host, cold.backend)
 
 
-async def _ask(cold_store: ColdStore, claim: FolderClaim, silence: float) -> OwnerStatus:
-    registry, name = cold_store.registry, secrets.token_hex(8)
+async def _ask(cold: ColdStore, claim: FolderClaim, silence: float) -> OwnerStatus:
+    registry, name = cold.registry, secrets.token_hex(8)
     if await in_background(registry.status, claim.id) is OwnerStatus.GONE:
         return OwnerStatus.GONE
     try:
@@ -65,13 +65,13 @@ async def _ask(cold_store: ColdStore, claim: FolderClaim, silence: float) -> Own
 
 
 def take(
-    cold_store: ColdStore, launch_id: str, number: int, request: Request, commands: Sequence[Command], salt: str
+    cold: ColdStore, launch_id: str, number: int, request: Request, commands: Sequence[Command], salt: str
 ) -> Launch:
     """Claim the folder, and record the launch. A launch that is refused has changed nothing."""
-    registry = cold_store.registry
+    registry = cold.registry
 
     def decide() -> tuple[Launch | None, Launch]:
-        last, listing = registry.last_launch(), cold_store.listing()
+        last, listing = registry.last_launch(), cold.listing()
         if last and last.id == launch_id:  # another agent of this job was quicker
             return None, last
         taken = {*map(prefix_of, (*listing.finished, *listing.half_written)), *((last.prefix,) if last else ())}
@@ -81,28 +81,28 @@ def take(
             names = {"launch_id": launch_id, "prefix": prefix, "salt": salt}
             return last, plan(last, listing, request, commands, number=number, **names)
         except UsageError as error:
-            raise UsageError(f"{cold_store.backend} {error}") from None
+            raise UsageError(f"{cold.backend} {error}") from None
 
     decide()
     registry.claim(number, launch_id)
-    _check(cold_store, launch_id)
+    _check(cold, launch_id)
     last, launch = decide()  # again, since until the claim the previous owner could write and prune
     registry.record(launch)
-    _check(cold_store, launch_id)
+    _check(cold, launch_id)
     if last and launch.inherited and not all(any(map(each.matches, last.commands)) for each in commands):
         step, before = step_of(launch.inherited[0]), last.commands[0]
         log.info("the run of `%s` goes on from step %s as `%s`", before, step, launch.commands[0])
     return registry.last_launch() or launch
 
 
-def _check(cold_store: ColdStore, launch_id: str) -> None:
+def _check(cold: ColdStore, launch_id: str) -> None:
     try:
-        cold_store.registry.check(launch_id)
+        cold.registry.check(launch_id)
     except SupersededError:
-        raise UsageError(f"{cold_store.backend} is in use by another job, launched just now; {_ADVICE}") from None
+        raise UsageError(f"{cold.backend} is in use by another job, launched just now; {_ADVICE}") from None
 
 
-def _in_use(cold_store: ColdStore, claim: FolderClaim) -> UsageError:
-    last = cold_store.registry.last_launch()
+def _in_use(cold: ColdStore, claim: FolderClaim) -> UsageError:
+    last = cold.registry.last_launch()
     command = f", `{last.commands[0]}`" if last and last.id == claim.id else ""
-    return UsageError(f"{cold_store.backend} is in use by a job that is running on {claim.host}{command}; {_ADVICE}")
+    return UsageError(f"{cold.backend} is in use by a job that is running on {claim.host}{command}; {_ADVICE}")

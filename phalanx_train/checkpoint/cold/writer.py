@@ -50,7 +50,7 @@ class ColdWriter:
         store: Store,
         tasks: Tasks,
         vault: Vault,
-        cold_store: ColdStore,
+        cold: ColdStore,
         timeout: float,
     ) -> None:
         """The last write is tried again for `timeout` seconds."""
@@ -59,7 +59,7 @@ class ColdWriter:
         self._store = store
         self._tasks = tasks
         self._vault = vault
-        self.cold_store = cold_store
+        self.cold = cold
         self._timeout = timeout
         self._writing: asyncio.Task[None] | None = None
         self._finishing = False
@@ -112,13 +112,13 @@ class ColdWriter:
                 problem = problem or error
 
         def is_saved() -> bool:
-            return any(self.cold_store.is_finished(self._folder(each)) for each in wanted)
+            return any(self.cold.is_finished(self._folder(each)) for each in wanted)
 
         if not job_goes_on:
             writers = FinalWrite(self._view, self._reporter, self._store, time.monotonic() - began)
             problem = await writers.wait(is_saved, problem)
         if problem:
-            raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.cold_store.backend}: {problem}")
+            raise UnsavedError(f"step {checkpoint.step} could not be saved to {self.cold.backend}: {problem}")
 
     def _without_a_store(self, held: Collection[Checkpoint]) -> list[Checkpoint]:
         """The checkpoints to write, of which any one will do. The first is known to be sealed."""
@@ -127,9 +127,7 @@ class ColdWriter:
         if self._view.job.phase is not Phase.SUCCEEDED:
             return wanted
         if not wanted:
-            raise UnsavedError(
-                f"the store is gone, so it is not known whether {self.cold_store.backend} has the last step"
-            )
+            raise UnsavedError(f"the store is gone, so it is not known whether {self.cold.backend} has the last step")
         return wanted[-1:]
 
     async def _end_routine(self, checkpoint: Checkpoint) -> None:
@@ -145,7 +143,7 @@ class ColdWriter:
             await self._discard_if_unfinished(previous)
         if problem := await self._retry(checkpoint, slots, min(_ROUTINE_RETRIES, self._timeout), makes_room=True):
             log.warning(
-                "cannot write step %d to %s (%s); training goes on", checkpoint.step, self.cold_store.backend, problem
+                "cannot write step %d to %s (%s); training goes on", checkpoint.step, self.cold.backend, problem
             )
         else:
             log.debug("has written its shards of step %d", checkpoint.step)
@@ -154,11 +152,11 @@ class ColdWriter:
     async def _discard_if_unfinished(self, checkpoint: Checkpoint) -> None:
         try:
             folder = self._folder(checkpoint)
-            if not await in_background(self.cold_store.is_finished, folder):
-                log.warning(_UNFINISHED, self.cold_store.backend, folder)
-                await in_background(self.cold_store.discard, folder)
+            if not await in_background(self.cold.is_finished, folder):
+                log.warning(_UNFINISHED, self.cold.backend, folder)
+                await in_background(self.cold.discard, folder)
         except OSError as error:
-            log.debug("cannot look at %s: %s", self.cold_store.backend, error)  # the write will say so
+            log.debug("cannot look at %s: %s", self.cold.backend, error)  # the write will say so
 
     async def _retry(self, checkpoint: Checkpoint, slots: Sequence[Slot], timeout: float, makes_room: bool) -> str:
         """Write, and try again for `timeout` seconds. Returns the last error; "" if it worked."""
@@ -166,7 +164,7 @@ class ColdWriter:
         while True:
             try:
                 if is_full and makes_room:
-                    await in_background(self.cold_store.prune, checkpoint.step, self._view.job.spoilt)
+                    await in_background(self.cold.prune, checkpoint.step, self._view.job.spoilt)
                 await self._write(checkpoint, slots)
                 return ""
             except OSError as error:
@@ -175,13 +173,13 @@ class ColdWriter:
                 if (pause := retry_pause(failures, time.monotonic() - first_failure, timeout)) is None:
                     return str(error) or repr(error)
                 if failures == 2 and timeout > _ROUTINE_RETRIES:
-                    what = f"step {checkpoint.step} to {self.cold_store.backend}"
+                    what = f"step {checkpoint.step} to {self.cold.backend}"
                     log.warning("writing %s fails (%s); trying again for %g s", what, error, timeout)
             await asyncio.sleep(pause)
 
     async def _write(self, checkpoint: Checkpoint, slots: Sequence[Slot]) -> None:
         """Write the missing shards: this node's own, and then the replicas that their owners have not written."""
-        cold_store, folder = self.cold_store, self._folder(checkpoint)
+        cold, folder = self.cold, self._folder(checkpoint)
         job, me = self._view.job, self._view.me
         own = job.ranks(me) if me in job.members else range(0)
         turns = asyncio.Semaphore(SHARDS_AT_ONCE)
@@ -189,24 +187,24 @@ class ColdWriter:
         async def put(slot: Slot, there: Callable[[], Collection[int]]) -> None:
             async with turns:
                 if slot.rank not in await in_background(there) and slot.checksum and await is_intact(slot):
-                    await in_background(cold_store.put, folder, slot.rank, slot.checksum, slot.buffer)
+                    await in_background(cold.put, folder, slot.rank, slot.checksum, slot.buffer)
 
-        before = await in_background(cold_store.shards_in, folder)
-        for is_own, there in ((True, lambda: before), (False, lambda: cold_store.shards_in(folder))):
+        before = await in_background(cold.shards_in, folder)
+        for is_own, there in ((True, lambda: before), (False, lambda: cold.shards_in(folder))):
             puts = (put(slot, there) for slot in slots if (slot.rank in own) == is_own)
             # Each ends before an error is raised, so that the next try does not write a shard that is in flight.
             for error in filter(None, await asyncio.gather(*puts, return_exceptions=True)):
                 raise error
-        if await in_background(cold_store.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
-            log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, cold_store.backend, folder)
-            await in_background(cold_store.prune, checkpoint.step, self._view.job.spoilt)
+        if await in_background(cold.finish, folder, checkpoint.step, self._world_sizes[checkpoint.epoch]):
+            log.info("step %d is in the cold tier, at %s/%s", checkpoint.step, cold.backend, folder)
+            await in_background(cold.prune, checkpoint.step, self._view.job.spoilt)
 
     def _note_sizes(self) -> None:
         job = self._view.job
         self._world_sizes |= {job.restore.epoch: job.saved_ranks, job.epoch: job.world_size}
 
     def _folder(self, checkpoint: Checkpoint) -> str:
-        return self.cold_store.folder_of(checkpoint.epoch, checkpoint.step)
+        return self.cold.folder_of(checkpoint.epoch, checkpoint.step)
 
 
 def _pin(slots: list[Slot], pinned: bool) -> None:

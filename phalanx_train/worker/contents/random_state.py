@@ -25,11 +25,7 @@ def set_own_device(device: torch.device) -> None:
 
 def capture() -> dict[str, Any]:
     """The states of the global generators."""
-    state = {
-        "python": of(random),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-    }
+    state = {"python": of(random), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         # A script need not make its own GPU the current one. Reading a generator makes no context.
         by_number = torch.cuda.get_rng_state_all()

@@ -52,11 +52,7 @@ class Copier:
         """Wait for the work that the script has queued."""
 
     def copy(
-        self,
-        copies: Copies,
-        tensors: Mapping[str, torch.Tensor],
-        then: Callable[[CopyOutcome], None],
-        urgent: bool,
+        self, copies: Copies, tensors: Mapping[str, torch.Tensor], then: Callable[[CopyOutcome], None], urgent: bool
     ) -> None:
         """Fill each view from its source, and call `then` with the outcome.
 
@@ -204,11 +200,7 @@ class CudaCopier(Copier):
         self._gpu.current().record().synchronize()
 
     def copy(
-        self,
-        copies: Copies,
-        tensors: Mapping[str, torch.Tensor],
-        then: Callable[[CopyOutcome], None],
-        urgent: bool,
+        self, copies: Copies, tensors: Mapping[str, torch.Tensor], then: Callable[[CopyOutcome], None], urgent: bool
     ) -> None:
         """Queue the copies and return. A thread calls `then` when they are done."""
         gpu, training = self._gpu, self._gpu.current()
