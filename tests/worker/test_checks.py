@@ -123,8 +123,34 @@ FIT = (
     "def fit(steps):\n    for step in range(state.step, steps):\n        loss = train()\n        state.commit()\n"
     "    return loss\n"
 )
+SETS_UP_IN_FIT = """
+class Trainer:
+    def fit(self):
+        {}
+        state = phalanx.State(model=model, optim=optim)
+        for epoch in state.epochs(2):
+            {}
+            for x in state.batches(loader):
+                loss = float(train(x))
+                {}
+                state.commit()
+            {}
+            if {}:
+                self.best = loss
+                torch.save({{}}, os.devnull)
+loader = DataLoader(data, 8)
+Trainer().fit()
+"""
 
 REFUSED = {
+    "a best score whose first value is in the function that updates it": (
+        SETS_UP_IN_FIT.format("self.best = math.inf", "", "", "", "loss < self.best"),
+        "`self.best` is carried",
+    ),
+    "a sum over a pass that is reset in the function that adds to it, and decides a save": (
+        SETS_UP_IN_FIT.format("", "self.sum = 0", "self.sum += loss", "", "self.sum > 0"),
+        "`self.sum` is carried",
+    ),
     "a score that is set at some steps and logged at all": (
         SCORES + "    print(score)\n" + COMMIT,
         "`score` is set only where `step % 5 == 0`.*before the loop",
@@ -363,6 +389,12 @@ REFUSED = {
 }  # fmt: skip
 
 RUN = {
+    "a sum over a pass that is only logged": SETS_UP_IN_FIT.format(
+        "", "self.sum = 0", "self.sum += loss", "print(self.sum)", "epoch"
+    ),
+    "a sum that is reset and made between two commits, and decides a save": SETS_UP_IN_FIT.format(
+        "self.sum = 0", "", "", "self.sum = 0\n            for _ in [1]:\n                self.sum += 1", "self.sum > 0"
+    ),
     "a score that is logged at every other evaluation": SCORES + "    if step % 10 == 0:\n        print(score)\n"
     + COMMIT,
     "a score that is set at every step, by an option": "every = 1\n" + SCORES.replace("% 5", "% every")

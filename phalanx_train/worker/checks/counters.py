@@ -180,16 +180,20 @@ class Counters:
         return owner is None and any(key_of(target) in names for names in declared)
 
     def _is_set_anew(self, target: ast.expr, namespace: _Namespace, at: _Commit) -> bool:
-        """Whether the script sets it from the checkpoint, at each step, or in the function that adds to it."""
+        """Whether the script sets it from the checkpoint, at each step, or in the function that adds to it.
+
+        The last counts only within each loop around both the commit and the update. Outside one, it is a first value.
+        """
         source = self._source
         function = source.enclosing(target, ast.FunctionDef)
+        around = [body for loop in at.loops if target in (body := set(walk(loop.node.body)))]
         filled = (each for each in map(overwritten_by, at.certain) if each and key_of(each) == key_of(target))
         if any(self._is_in(each, namespace.owner) for each in filled):
             return True
         for node in source.nodes():
             if isinstance(node, ast.Assign) and (stored := _stored(node, target)):
                 is_certain = node in at.certain and self._is_in(stored, namespace.owner)
-                is_beside = source.enclosing(node, ast.FunctionDef) is function
+                is_beside = source.enclosing(node, ast.FunctionDef) is function and all(node in each for each in around)
                 is_anew = is_certain or (is_beside and not isinstance(source.parent(node), ast.If))
                 if (is_anew or source.follows_step(node.value)) and not any(self._targets(node, True)):
                     return True
