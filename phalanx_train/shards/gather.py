@@ -53,9 +53,9 @@ class Shard:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
 
-    def outline(self, only: str | None = None) -> dict[str, Any]:
+    def outline(self) -> dict[str, Any]:
         """The state, with a `SavedTensor` in each tensor's place."""
-        return self.state({path: SavedTensor(path, whole) for path, whole in self.layout.tensors.items()}, only=only)
+        return self.state({path: SavedTensor(path, whole) for path, whole in self.layout.tensors.items()})
 
 
 class Shards(Protocol):
