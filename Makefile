@@ -8,6 +8,7 @@ MINIO := .tools/minio/bin/minio
 # The Debian releases whose etcd `make test-long` runs too. They had 3.5.16 and 3.5.30.
 ETCD_RELEASES ?= trixie forky
 TORCHES ?= oldest between newest
+WITH_SLOW := -m 'not campaign and not slurm and not k8s'
 ON_OLDEST_IN_CI := tests/compat tests/launcher tests/worker/test_state.py tests/worker/test_exact_resume.py
 ON_EVERY_TORCH := tests/compat tests/launcher tests/drop_in tests/checkpoint tests/worker tests/fences tests/hf tests/drill
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
@@ -17,13 +18,16 @@ UNINSTALLED = TEST_DEVICE=$(DEVICE) PYTHONPATH="$(CURDIR):$(CURDIR)/launcher$${P
 	$(if $(filter cpu,$(DEVICE)),CUDA_VISIBLE_DEVICES=) $(PYTHON)
 
 .PHONY: test-gpu bench-gpu
-.PHONY: run test test-k8s test-long test-etcd test-oldest test-versions test-scripts chaos verify slurm lint bench bench-parts mutants clean
+.PHONY: run test test-slow test-k8s test-long test-etcd test-oldest test-versions test-scripts chaos verify slurm lint bench bench-parts mutants clean
 
 run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
 
 test: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+test-slow: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'slow and not campaign'
 
 test-k8s: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m 'k8s and not campaign' tests/k8s
@@ -33,19 +37,18 @@ test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT) $(MINIO) .tools/k8s/bin
 
 test-etcd: .venv/installed $(TLC) $(JAVA) $(ETCD_RELEASES:%=.tools/etcd-%/etcd)
 	for release in $(ETCD_RELEASES); do \
-		PATH="$(CURDIR)/.tools/etcd-$$release:$$PATH" $(BIN)/pytest tests/store tests/jobs/test_recovery.py || exit; \
+		PATH="$(CURDIR)/.tools/etcd-$$release:$$PATH" $(BIN)/pytest $(WITH_SLOW) tests/store tests/jobs/test_recovery.py || exit; \
 	done
 
 # The tools are this checkout's, and Phalanx is installed over each torch.
 test-versions: $(ETCD) $(TLC) $(JAVA)
 	for name in $(TORCHES); do \
 		scripts/install-over-torch .tools $$name && \
-		.tools/torch-$$name/bin/pytest --numprocesses 3 --dist worksteal $(ON_EVERY_TORCH) && \
+		.tools/torch-$$name/bin/pytest --numprocesses 3 --dist worksteal $(WITH_SLOW) $(ON_EVERY_TORCH) && \
 		.tools/torch-$$name/bin/pytest -m campaign -k tiny_model tests/jobs/test_finetune.py || exit; \
 	done
 
-test-oldest: $(ETCD) $(TLC) $(JAVA)
-	scripts/install-over-torch .tools oldest
+test-oldest: .tools/torch-oldest/installed $(ETCD) $(TLC) $(JAVA)
 	.tools/torch-oldest/bin/pytest --numprocesses 3 --dist worksteal $(ON_OLDEST_IN_CI)
 
 test-gpu:
@@ -101,6 +104,10 @@ clean:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.tools/torch-oldest/installed: pyproject.toml tests/compat/oldest.txt $(shell find launcher phalanx_train -name '*.py')
+	scripts/install-over-torch .tools oldest
 	touch $@
 
 .tools/bin/etcd:

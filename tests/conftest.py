@@ -23,8 +23,12 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Idle workers steal from the end of a queue, and each would run the Trainer's shared job again."""
+    for item in items:
+        if (slow := item.get_closest_marker("slow")) and slow.kwargs and item.callspec.id in slow.kwargs["but"]:
+            item.own_markers.remove(slow)
+    # Idle workers steal from the end of a queue, and each would run the Trainer's shared job again.
     items.sort(key=lambda item: item.path.name != "test_trainer.py")
 
 

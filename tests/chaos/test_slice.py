@@ -4,6 +4,7 @@ from tests.chaos.campaign import run
 from tests.chaos.reference import Reference
 
 
+@pytest.mark.slow
 def test_a_short_slice_of_the_chaos_campaign_ends_bit_identical(tmp_path, job):
     reference = Reference(job)
     struck, states = run(seed=0, count=6, folder=tmp_path, tell=print)

@@ -201,6 +201,7 @@ def test_a_script_without_a_good_last_step_fails_and_leaves_its_newest_seal(job,
     assert saved(job.folder / "cold") == 4
 
 
+@pytest.mark.slow
 def test_a_last_write_that_fails_is_75_on_every_agent_with_the_reason(job):
     hold, nodes = held_at_step_4(job, spares="c", cold_timeout=1, cold_every=0)
     block_writes(job.folder / "cold", step=9)

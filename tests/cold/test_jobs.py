@@ -60,6 +60,7 @@ def test_when_every_node_dies_a_relaunch_resumes_and_passes_over_a_half_written_
     assert node.lines("is half written") and node.lines("step 9 is in the cold tier")
 
 
+@pytest.mark.slow
 def test_an_s3_outage_does_not_stop_training_and_a_relaunch_resumes_from_s3(make_job, s3):
     first, second = make_job(), make_job()
     holds = [first.points.hold("step", step=step) for step in range(1, 5)]
@@ -91,6 +92,7 @@ def test_the_survivor_writes_every_shard_when_the_stores_host_is_lost(job, tmp_p
     assert len(wait_for_cold_step(tmp_path / "cold", 3).manifest.shards) == 2
 
 
+@pytest.mark.slow
 def test_a_signal_and_used_up_restarts_each_leave_the_newest_seal(make_job, tmp_path):
     for step, ending in ((3, "stopped by SIGTERM"), (5, "is used up")):
         job = make_job()
@@ -120,6 +122,7 @@ def test_a_job_that_loses_every_copy_in_ram_goes_on_from_the_newest_good_cold_ch
     assert f"{shard} is corrupt" in a.says("from step 2 in the cold tier")
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_and_a_full_disk_do_not_stop_training_but_too_little_memory_is_refused(job):
     script = """
     import torch, phalanx_train as phalanx
@@ -152,6 +155,7 @@ def test_a_small_dev_shm_and_a_full_disk_do_not_stop_training_but_too_little_mem
     assert "3 checkpoints of 1 shards of 524288 MiB take 1572864 MiB, and there is room for" in node.says("job failed")
 
 
+@pytest.mark.slow
 def test_a_stateful_loader_resumes_at_step_1000_without_reading_what_came_before(make_job, tmp_path):
     script = """
     import sys, torch, phalanx_train as phalanx

@@ -99,6 +99,7 @@ def answering(cold_store, status):
         task.result()
 
 
+@pytest.mark.slow(but=["from a step"])
 @pytest.mark.parametrize(
     ("resume", "old_release", "resumed", "left"),
     [(None, False, [4, 5, 6], [8, 9]), (3, False, [4, 3, 5, 6], [3, 4, 8, 9]), (None, True, [4, 5, 6], [3, 8, 9])],
@@ -135,6 +136,7 @@ class Interrupted:
         return getattr(self._backend, name)
 
 
+@pytest.mark.slow(but=["2"])
 @pytest.mark.parametrize("keep", [1, 2])
 def test_a_takeover_at_any_moment_of_the_old_owners_work_keeps_what_it_resumes_from_and_all_that_it_writes(
     tmp_path, keep

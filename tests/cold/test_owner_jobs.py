@@ -50,6 +50,7 @@ def test_a_second_job_is_refused_while_the_first_lives_and_once_it_is_killed_unl
     assert not any(b"hunter2" in data for data in files(cold).values()) and not list(cold.glob("launches/agents/*"))
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_nodes_do_not_share_is_refused_before_the_first_step(job, tmp_path):
     job.configure("count.py", 3, nnodes=2, **FLAGS)
     a, b = (

@@ -68,6 +68,7 @@ def test_a_kill_at_any_moment_of_a_write_leaves_a_good_checkpoint(cold_store, tm
     assert len(steps) > 40 and [step for step, _ in itertools.groupby(steps)] == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_bucket_keeps_two_checkpoints_and_one_manifest_wins(s3):
     cold_store = ColdStore(open_backend(s3.url))
     folders = [save(cold_store, step) for step in (1, 2, 3)]

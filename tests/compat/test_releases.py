@@ -118,6 +118,7 @@ def test_a_zero_optimizer_that_does_not_tell_when_it_steps_is_refused():
         check_saveable("optim", ZeroRedundancyOptimizer([torch.zeros(1)]))
 
 
+@pytest.mark.slow
 def test_the_lines_that_those_refusals_give_resume_exactly(make_job):
     body, job = WITHOUT.format(names=f"{BUCKETS}, {FETCH}", **MENDED), make_job()
     configure(job, body, 3, snapshot_every=3)
@@ -129,12 +130,14 @@ def test_the_lines_that_those_refusals_give_resume_exactly(make_job):
     assert job.digests() == plain_digests(make_job, body, 3)
 
 
+@pytest.mark.slow
 def test_without_the_dispatchers_names_a_state_trains_with_no_fence(job):
     body = "\n    del torch._C._dispatch_keyset_full_after" + WITHOUT.format(names=BUCKETS, **MENDED)
     configure(job, body, 1, no_warm_start=True)
     assert job.start("a").exit_code() == 0 and len(job.points.seen("here")) == 36
 
 
+@pytest.mark.slow
 def test_an_overload_that_a_newer_torch_adds_to_a_collective_is_fenced_too(job):
     (job.folder / "newer.py").write_text(
         "import pytest, torch\n"
@@ -150,6 +153,7 @@ def test_an_overload_that_a_newer_torch_adds_to_a_collective_is_fenced_too(job):
     assert job.launch("a", [sys.executable, "newer.py"]).exit_code() == 0
 
 
+@pytest.mark.slow
 def test_a_warm_worker_ends_as_quietly_as_a_cold_one(job):
     """It has something to say only with a CUDA build of torch, whose Triton reports what was never collected."""
     (job.folder / "quiet.py").write_text("import torch")

@@ -18,6 +18,7 @@ from tests.harness.machine import eventually
 campaign = pytest.mark.campaign
 
 
+@pytest.mark.slow
 def test_a_sound_machine_without_a_gpu_passes_what_it_can_try_and_is_left_as_it_was(doctor, tmp_path):
     result = doctor.plain(PET_COLD_DIR=tmp_path / "cold/run", PET_NNODES="4")
     statuses = {name: status for status, name in reversed(re.findall(r"^(\w+) +(\w+) {2,}", result.printed, re.M))}

@@ -53,6 +53,7 @@ def test_a_scheduler_that_is_missing_from_state_is_found_by_the_setting_that_it_
     assert "'forgetful', '--json', '--fault']" in Path(report["logs"], "faulted", "node0.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_script_that_does_not_repeat_itself_is_told_apart_from_one_that_forgets(job):
     report = drill(job, *ONE_RANK, KILL, SUBJECT, 12, "unseeded")
     assert report["verdict"] == "not-repeatable"
@@ -60,6 +61,7 @@ def test_a_script_that_does_not_repeat_itself_is_told_apart_from_one_that_forget
     assert "torch.manual_seed" in report["hints"][0]
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_by_itself_has_its_error_shown_as_text(job):
     node = start(job, *ONE_RANK, SUBJECT, 12, "broken")
     assert node.exit_code() == 1
@@ -68,6 +70,7 @@ def test_a_script_that_fails_by_itself_has_its_error_shown_as_text(job):
     assert Path(node.log.split("logs: ")[-1].strip(), "clean", "node0.log").exists()
 
 
+@pytest.mark.slow
 def test_a_script_with_no_state_is_told_so_and_gpus_that_are_too_few_are_hidden(job):
     report = drill(job, *ONE_NODE, SUBJECT, 12, "stateless", CUDA_VISIBLE_DEVICES="0,1")
     assert report["verdict"] == "no-state"
@@ -75,6 +78,7 @@ def test_a_script_with_no_state_is_told_so_and_gpus_that_are_too_few_are_hidden(
     assert "GPUs: ''" in Path(report["logs"], "clean", "node0.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.campaign)])
 def test_no_process_outlives_the_drill_not_even_a_frozen_one(job, number):
     node = start(job, *ONE_RANK, "--fault=freeze-node", "--lease-ttl=600", SUBJECT, 12)
@@ -151,6 +155,7 @@ def aims(report):
     return {each["aim"]: (each["step"], each["resumed_from"]) for each in report["recoveries"] if each["aim"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habits", [(), pytest.param(("micro",), marks=pytest.mark.campaign)])
 def test_faults_are_aimed_at_a_passs_end_and_into_an_accumulation_and_equal_files_pass(job, tmp_path, habits):
     output = tmp_path / "elsewhere"
@@ -162,6 +167,7 @@ def test_faults_are_aimed_at_a_passs_end_and_into_an_accumulation_and_equal_file
     assert report["files_not_compared"] == [str(output / "train.log")]
 
 
+@pytest.mark.slow
 def test_what_state_was_told_to_lose_is_found_in_the_files(job, tmp_path):
     report = drill(job, *ONE_RANK, KILL, EPOCHS, f"at:{tmp_path / 'elsewhere'}", "forgetful")
     assert (report["verdict"], report["difference"]) == ("different", None)

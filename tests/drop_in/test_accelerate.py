@@ -10,6 +10,7 @@ from tests.harness.machine import tool
 BUNDLED = Path(importlib.util.find_spec("accelerate").origin).parent / "test_utils" / "scripts"
 
 
+@pytest.mark.slow(but=["test_ops"])
 @pytest.mark.parametrize("name", ["test_script", "test_sync", "test_ops"])
 def test_a_bundled_test_passes(job, name):
     command = [tool("phalanx-run"), "--nproc-per-node=2", BUNDLED / f"{name}.py"]

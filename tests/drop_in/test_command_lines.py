@@ -46,6 +46,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow(but=["arguments", "c10d"])
 @pytest.mark.parametrize(("lines", "env"), CASES.values(), ids=CASES)
 def test_a_command_line_does_what_it_does_under_torchrun(make_job, lines, env):
     skip_unless_torchrun_has(*re.findall(r"--(?:duplicate_|virtual|signals)[\w-]+", str(lines)))
@@ -74,6 +75,7 @@ def test_run_path_runs_the_script_through_runpy_and_records_its_failure(make_job
     assert outcomes[0] == outcomes[1] and outcomes[0][0] == [1]
 
 
+@pytest.mark.slow
 def test_a_recorded_failure_is_restarted_and_reported_alike(make_job):
     script = (
         "from torch.distributed.elastic.multiprocessing.errors import record\n"
@@ -92,6 +94,7 @@ def test_a_recorded_failure_is_restarted_and_reported_alike(make_job):
     assert "rank 0 exited with code 1 (ValueError: attempt 1)" in ours.log and 'fails.py", line 5, in main' in ours.log
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_the_workers_and_the_launcher_exits_1(make_job):
     script = (
         "import os, signal\n"
@@ -108,6 +111,7 @@ def test_a_signal_reaches_the_workers_and_the_launcher_exits_1(make_job):
     assert outcomes[0] == outcomes[1] and outcomes[0].said == [["@ got 1", "@ waits"]]
 
 
+@pytest.mark.slow
 def test_python_dash_m_is_phalanx_run_and_binds_workers_to_the_cpus_that_torch_picks(job):
     skip_unless_torchrun_has("--numa-binding")
     # No GPU is at hand, so torch is told of one for each worker, with one CPU near it.

@@ -47,6 +47,7 @@ def test_a_script_makes_the_default_group_again_and_at_a_port_that_nothing_serve
     assert stages(job) == sorted(2 * [("first", 2), ("again", 2), ("tcp", 2), ("env", 2)])
 
 
+@pytest.mark.slow
 def test_each_program_of_a_shell_script_makes_the_default_group(job):
     program = f"{sys.executable} {write(job, 'stage(sys.argv[1])')}"
     job.configure("/bin/sh", "-c", f"{program} prepare && {program} train", nproc_per_node=2, no_python=True)

@@ -118,6 +118,7 @@ def test_a_worker_that_overstays_its_file_timer_is_killed_and_the_agent_is_not(j
     assert "rank 0 was killed by SIGKILL" in node.says("the job failed")
 
 
+@pytest.mark.slow
 def test_what_a_successful_worker_leaves_running_gets_the_shutdown_timeout(job):
     (job.folder / "upload.py").write_text(
         "import subprocess\n"
@@ -132,6 +133,7 @@ def test_what_a_successful_worker_leaves_running_gets_the_shutdown_timeout(job):
     assert "tail" in node.says("killing what the workers left running")
 
 
+@pytest.mark.slow
 def test_a_closed_standard_input_reads_as_empty(job):
     (job.folder / "reads.py").write_text("import os, sys; sys.exit(len(os.read(0, 1)))")
     assert job.launch("a", ["sh", "-c", '"$0" reads.py <&-', tool("phalanx-run")]).exit_code() == 0

@@ -32,6 +32,7 @@ def test_a_node_that_nobody_joins_says_who_was_missing(job):
     assert f"1 of 3 nodes are here ({job.named('a')}); missing are those of --node-rank 0, 2" in node.says("job failed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("appears", [True, False], ids=["late", "never"])
 def test_an_endpoint_whose_name_does_not_resolve_yet(etcd, make_job, appears):
     job = make_job()
@@ -65,6 +66,7 @@ class Host:
         subprocess.run([*self.enter, "sh", "-ec", command], check=True, timeout=TIMEOUT)
 
 
+@pytest.mark.slow
 def test_two_hosts_whose_own_names_are_of_no_use_to_each_other(job):
     # The first knows its name as a loopback address, as Debian sets it up. The second's resolves nowhere.
     one = Host(job.folder, "one", "127.0.1.1 one")

@@ -1,5 +1,7 @@
 """Each package that the script imports gets one line on what of it is preloaded, and the line is true."""
 
+import pytest
+
 from tests.drop_in.test_warm_start import write
 from tests.harness.job import SCRIPTS
 
@@ -11,6 +13,7 @@ point("loaded", preloaded=[module.__name__ for module in modules if module.pid !
 """
 
 
+@pytest.mark.slow
 def test_a_package_with_one_module_that_cannot_be_preloaded_gets_one_true_line(job):
     installed, plain = job.folder / "site-packages", "import os; pid = os.getpid()\n"
     ranked = plain + "os.getenv('LOCAL_RANK')"

@@ -73,6 +73,7 @@ def test_a_job_shrinks_when_a_node_dies_during_the_survivors_import(job):
     assert [(point.world, point.preloaded) for point in job.points.seen("training", epoch=2)] == [(1, True)]
 
 
+@pytest.mark.slow
 def test_a_restart_does_without_an_import_that_never_ends(job):
     hold = job.points.hold("training", epoch=1)
     (job.folder / "site-packages").mkdir()
@@ -84,6 +85,7 @@ def test_a_restart_does_without_an_import_that_never_ends(job):
     assert node.lines("the zygote has started no workers in 3 s")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "code", "says"),
     [

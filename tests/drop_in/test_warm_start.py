@@ -74,6 +74,7 @@ def test_every_way_to_end_leaves_the_same_output_files_and_exit_codes(make_job):
     assert "cold" not in ours.log
 
 
+@pytest.mark.slow
 def test_multiprocessing_and_loader_workers_can_spawn(make_job):
     ours, outcome = assert_same(
         make_job, "children.py", files={"children.py": CHILDREN}, TMPDIR=None, PET_LOG_DIR="logs"
@@ -81,6 +82,7 @@ def test_multiprocessing_and_loader_workers_can_spawn(make_job):
     assert outcome.exit_codes == [0] and len(outcome.said[0]) == 3 and "cold" not in ours.log
 
 
+@pytest.mark.slow(but=["before imports"])
 @pytest.mark.parametrize(
     ("files", "says"),
     [
@@ -161,6 +163,7 @@ def write(folder, **modules):
         (folder / f"{name}.py").write_text(textwrap.dedent(text))
 
 
+@pytest.mark.slow
 def test_the_zygote_learns_only_what_a_fork_can_use_and_edits_are_seen(job):
     installed, script = job.folder / "site-packages", job.folder / "train.py"
     loaded_in = "import os; pid = os.getpid()\n"
@@ -232,6 +235,7 @@ def test_the_zygote_learns_only_what_a_fork_can_use_and_edits_are_seen(job):
     }
 
 
+@pytest.mark.slow
 def test_torch_is_learnt_though_it_loads_our_plugin_from_an_editable_install(job):
     write(job.folder / "site-packages", last="")
     write(

@@ -10,6 +10,7 @@ from tests.generated.writer import write
 SEEDS = (0, 1, 9, 26, 28, 35, 45, 98)  # six shapes of loop, and two slips
 
 
+@pytest.mark.slow
 def test_written_scripts_end_as_under_torchrun_or_are_refused_for_their_slip(tmp_path):
     chosen = [recipes.draw(seed) for seed in SEEDS]
     references = trials.take_references(chosen, tmp_path / "torchrun")

@@ -58,6 +58,7 @@ def test_an_xid_moves_the_job_to_the_spare_and_costs_no_step_and_no_restart(job,
     assert (nvml.driver.users, nvml.driver.sets) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replacement", ["c", pytest.param("a", marks=pytest.mark.campaign)])
 def test_a_worker_that_a_lost_gpu_keeps_from_dying_holds_up_only_its_own_node(job, tmp_path, replacement):
     """That node has the store and the only copy of its shard, so it must not just leave."""
@@ -84,6 +85,7 @@ def test_a_worker_that_a_lost_gpu_keeps_from_dying_holds_up_only_its_own_node(jo
     assert hosts(job)[2, 0] == replacement and {point.step for point in job.points.seen("restored", epoch=2)} == {2}
 
 
+@pytest.mark.slow
 def test_a_spare_whose_check_has_come_to_fail_is_given_no_ranks(job):
     """It was well when it joined, and no periodic check has run since."""
     hold = job.points.hold("step", epoch=1, step=3)

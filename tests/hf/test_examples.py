@@ -28,6 +28,7 @@ def weights(output):
     return digest
 
 
+@pytest.mark.slow
 def test_the_accelerate_example_resumes_exactly_in_mid_epoch(job):
     # An epoch is five batches, so step 5 leaves the one that accelerate has already fetched.
     undisturbed, resumed = outputs_with_a_node_lost(job, "train_accelerate.py", "--epochs=3", "--points=240", after=5)

@@ -100,6 +100,7 @@ def same(one, other):
     return all(torch.equal(value, other.state_dict()[key]) for key, value in one.state_dict().items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", ["1GB", "8KB"])
 def test_frozen_rows_that_are_drawn_at_each_start_are_saved_and_the_base_model_is_not(run, tmp_path, shard):
     gpt().save_pretrained(tmp_path / "base", max_shard_size=shard)
@@ -108,6 +109,7 @@ def test_frozen_rows_that_are_drawn_at_each_start_are_saved_and_the_base_model_i
     assert same(run.start(lora(tmp_path / "base", seed=2, tokens=54)).model, whole)
 
 
+@pytest.mark.slow
 def test_a_resume_over_another_base_model_is_stopped_and_checksums_are_computed_once_a_start(run, tmp_path):
     from phalanx_train.hf import adapters
 
@@ -135,6 +137,7 @@ BEST = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "sa
 BEST |= {"load_best_model_at_end": True, "metric_for_best_model": "score"}
 
 
+@pytest.mark.slow(but=["half deleted"])
 @pytest.mark.parametrize("mishap", [None, "half deleted", "twice", "another run's"])
 def test_the_best_model_of_the_lost_steps_is_kept_if_their_repeat_finds_no_better(run, tmp_path, mishap):
     from transformers import GPT2LMHeadModel
@@ -160,6 +163,7 @@ def test_the_best_model_of_the_lost_steps_is_kept_if_their_repeat_finds_no_bette
     assert same(trainer.model, best)
 
 
+@pytest.mark.slow
 def test_a_run_that_repeats_itself_ends_with_the_same_folders_and_stops_at_the_same_step(run, tmp_path):
     from transformers import EarlyStoppingCallback
 

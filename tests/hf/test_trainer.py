@@ -79,6 +79,7 @@ def test_a_resume_leaves_no_folder_and_no_warning(run):
     assert not [text for text in ("missing keys", "RNG file", "do not match", "world size") if text in run.log]
 
 
+@pytest.mark.slow
 def test_from_pretrained_takes_the_exported_checkpoint(run, tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -96,6 +97,7 @@ def test_a_forgotten_resume_ends_the_job_with_one_line_and_no_step(run):
     assert not run.points.seen("step", epoch=LAST + 1) and not run.points.seen("resume", epoch=LAST + 2)
 
 
+@pytest.mark.slow
 def test_a_relaunch_trains_on_at_another_world_size(run, job, tmp_path):
     cold = shutil.copytree(run.cold, tmp_path / "cold")
     job.configure("trainer.py", STEPS + 2, nproc_per_node=2, cold_dir=cold, cold_resume="latest")

@@ -52,6 +52,7 @@ def test_a_port_that_another_program_has(make_job, talks):
         assert f"{job.endpoint} is in use by a program that is not a Phalanx store" in only_error(node, 75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
@@ -79,6 +80,7 @@ def test_a_checkpoint_that_does_not_match_the_model(job):
     ) in only_error(node, 1)
 
 
+@pytest.mark.slow
 def test_garbage_at_every_port_and_unfit_latecomers_cost_a_job_nothing(job):
     hold = job.points.hold("step", epoch=1, step=3)
     job.configure("count.py", 5, nnodes=2, snapshot_every=1, no_warm_start=True)

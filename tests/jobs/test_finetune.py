@@ -57,6 +57,7 @@ def drill(job, phalanx, example, *arguments, flags=(), timeout):
     return clean
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_the_users_text_and_is_saved(job, tiny_model, tmp_path):
     (tmp_path / "book.txt").write_text("It was the best of times, it was the worst of times. " * 10)
     arguments = f"--model={tiny_model}", f"--text={tmp_path / 'book.txt'}", "--tokens=all", *TINY

@@ -9,6 +9,7 @@ from tests.harness.job import SCRIPTS
 from tests.harness.machine import TIMEOUT, free_port, tool
 
 
+@pytest.mark.slow
 def test_stock_torchrun_meets_through_rrp_and_a_spare_takes_a_dead_nodes_rank(etcd, make_job):
     job = make_job(etcd.endpoint)
     hold = job.points.hold("step", epoch=0, step=2)
@@ -44,6 +45,7 @@ def test_accelerate_launch_meets_through_rrp(job):
     assert sorted(point.rank for point in job.points.seen("finished")) == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_entry_point_loads_next_to_nothing_until_it_is_used():
     program = (
         "import sys, torch.distributed.elastic.rendezvous\n"

@@ -54,6 +54,7 @@ def test_from_a_git_url_phalanx_run_trains_the_example(job, source, tmp_path):
     assert losses(node.log)[-1] < losses(node.log)[0] / 2
 
 
+@pytest.mark.slow
 def test_from_a_wheel_the_example_survives_the_drill_of_make_run(job, source, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     commands = install(next(tmp_path.glob("*.whl")), tmp_path / "environment")

@@ -107,6 +107,7 @@ def test_nothing_outlives_a_killed_agent_or_zygote(job, victim):
     eventually(lambda: not job.processes(), "every process to end")
 
 
+@pytest.mark.slow
 def test_an_id_can_be_launched_again_and_its_epochs_go_on_rising(etcd, make_job):
     job = make_job(etcd.endpoint)
     hold = job.points.hold("step", epoch=1, step=3)

@@ -88,6 +88,7 @@ def test_a_snapshot_torn_by_a_kill_is_never_sealed_and_holds_nothing_up(job_on_e
     assert len(job.points.seen("mid-snapshot", epoch=2, rank=1)) == 6
 
 
+@pytest.mark.slow
 def test_workers_train_through_an_outage_that_expires_every_lease(etcd_of_three, make_job):
     job = make_job(etcd_of_three.endpoint)
     during, after = job.points.hold("step", step=20), job.points.hold("step", epoch=1, step=25)

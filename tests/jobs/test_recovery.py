@@ -69,6 +69,7 @@ def test_a_spare_takes_a_killed_nodes_ranks_and_no_restart_is_counted(job_on_eit
     assert len(list(job.folder.glob("logs/*/attempt_*/0/stdout.log"))) == 4, "each node keeps each epoch's logs"
 
 
+@pytest.mark.slow
 def test_a_replacement_that_dies_before_it_has_loaded_is_replaced_in_turn(job_on_either_store, undisturbed):
     job = job_on_either_store
     first = job.points.hold("step", epoch=1, step=12, rank=2)
@@ -89,6 +90,7 @@ def test_a_replacement_that_dies_before_it_has_loaded_is_replaced_in_turn(job_on
     assert steps_redone(job) <= 2
 
 
+@pytest.mark.slow
 def test_a_replacement_that_dies_while_it_fetches_is_replaced_in_turn(job_on_either_store, undisturbed):
     job = job_on_either_store
     hold = job.points.hold("step", epoch=1, step=12, rank=2)
@@ -130,6 +132,7 @@ def test_a_fault_before_the_first_seal_restores_the_start(job_on_either_store, u
     assert "epoch 2 from the start" in a.says("recovered")
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_from_every_step_while_the_spare_disturbs_nothing(job, undisturbed):
     holds = [job.points.hold("step", epoch=step - 1, step=step, rank=step % 4) for step in range(2, 17)]
     a, b, c = launch(job)

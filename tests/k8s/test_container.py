@@ -38,6 +38,7 @@ def test_a_usage_error_reaches_the_termination_log(job, pod, tmp_path):
     assert last_words(tmp_path) == "error: cannot run absent.py: no such file\n"
 
 
+@pytest.mark.slow
 def test_what_is_wrong_with_one_pod_alone_does_not_fail_the_job(job, pod, tmp_path):
     job.points.hold("start")
     job.configure("count.py", 1, no_warm_start=True)
@@ -58,6 +59,7 @@ def test_sigterm_during_the_imports_is_no_failure_of_the_job(job, pod, tmp_path)
     assert (node.exit_code(), last_words(tmp_path)) == (75, "stopped by SIGTERM\n")
 
 
+@pytest.mark.slow
 def test_as_process_1_it_reaps_orphans_and_heeds_sigterm(job, pod, tmp_path):
     # `sleep` is left to process 1, as is what a command under `kubectl exec` leaves behind.
     box = [tool("unshare"), "--map-root-user", "--pid", "--mount-proc", "--kill-child", "sh", "-c"]
@@ -127,6 +129,7 @@ def test_only_a_jobsets_pod_is_taken_for_one(tmp_path, monkeypatch, name, variab
     assert bool(identify()) == taken
 
 
+@pytest.mark.slow
 def test_another_pod_is_left_alone_and_lightkube_is_not_imported(job, pod, tmp_path):
     env = pod | token_of(tmp_path, "job-3-x7k2p") | {"JOB_COMPLETION_INDEX": "3", "PHALANX_JOBSET_UID": None}
     code = "import sys; from phalanx_launcher.commands import *; print(phalanx_run(), 'lightkube' in sys.modules)"

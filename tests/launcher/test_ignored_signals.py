@@ -27,6 +27,7 @@ def test_an_ignored_signal_is_handled_only_if_it_is_named(monkeypatch, ignored, 
     assert [number.name for number in parse(*flags).signals] == handled.split()
 
 
+@pytest.mark.slow
 def test_a_job_under_nohup_outlives_a_sighup_to_each_of_its_processes(job):
     hold = job.points.hold("formed")
     node = job.launch("a", [tool("nohup"), tool("phalanx-run"), SCRIPTS / "plain.py"])

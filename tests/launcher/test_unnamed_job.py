@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from phalanx_train.protocol.keys import title_of
 from tests.harness.machine import TIMEOUT, tool
 
@@ -10,6 +12,7 @@ def test_a_job_is_called_by_its_id_only_if_it_was_given_one():
     assert [title_of(job_id) for job_id in ("run7", "none", "nonesuch")] == ["job run7", "the job", "job nonesuch"]
 
 
+@pytest.mark.slow
 def test_no_message_calls_a_job_none(job):
     def operate(*arguments):
         command = [tool("phalanx"), *arguments, f"--rdzv-endpoint={job.endpoint}"]

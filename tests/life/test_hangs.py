@@ -36,6 +36,7 @@ def test_a_frozen_worker_an_endless_loop_and_a_frozen_node_each_recover_exactly(
     assert job.digests() == undisturbed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["warm", pytest.param("cold", marks=pytest.mark.campaign)])
 def test_an_unmodified_script_can_opt_in_and_its_slow_start_and_evaluation_are_no_hangs(job, start):
     (job.folder / "train.py").write_text(
@@ -105,6 +106,7 @@ def test_a_scripts_own_short_timeout_is_the_hang_of_the_late_rank_and_a_longer_p
     assert any("load_batch" in line for line in b.lines("rank 1 |   File")) and not a.lines("rank 0 |")
 
 
+@pytest.mark.slow
 def test_a_scripts_own_error_after_a_long_pause_is_its_crash_although_another_rank_is_behind(job):
     (job.folder / "train.py").write_text(
         textwrap.dedent("""
@@ -149,6 +151,7 @@ def test_all_that_comes_before_the_first_commit_is_the_start_if_the_script_names
     assert not makes_state(["python", str(SCRIPTS / "plain.py")]) and not makes_state(["python", "-m", "absent"])
 
 
+@pytest.mark.slow
 def test_a_watched_cold_worker_keeps_its_own_path_and_sitecustomize(job):
     (job.folder / "sitecustomize.py").write_text("OURS = True")
     (job.folder / "train.py").write_text(

@@ -58,6 +58,7 @@ def test_a_drain_and_a_spot_notice_redo_no_step_and_the_node_comes_back_as_a_spa
     assert job.digests() == undisturbed
 
 
+@pytest.mark.slow
 def test_a_job_goes_from_three_nodes_to_two_and_back_and_waits_below_its_minimum(etcd, make_job):
     job = make_job(etcd.endpoint)
     job.configure("elastic.py", nnodes="2:3", snapshot_every=5, lease_ttl=2, cold_dir=job.folder / "cold")
@@ -106,6 +107,7 @@ def test_a_job_that_stops_before_a_seal_at_its_new_size_leaves_the_old_one_whole
     assert len(json.loads((checkpoint / "manifest.json").read_text())["shards"]) == 3
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_stops_the_job_although_it_has_a_spare_and_lets_a_handler_save(etcd, make_job):
     job = make_job(etcd.endpoint)
     (job.folder / "train.py").write_text(

@@ -139,6 +139,7 @@ def test_a_scripts_own_handler_runs_once_the_step_is_sealed_and_its_exit_0_is_no
     assert [point.step for point in job.points.seen("handled")] == [5] and cold_steps(tmp_path / "cold")[-1] == 5
 
 
+@pytest.mark.slow
 def test_a_stop_after_the_loop_keeps_the_last_step_and_gives_a_handler_its_time(job, tmp_path):
     body = """
         import signal

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from phalanx_launcher.cli.status import draw, summarise
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import AgentRecord, Concern, Job, Move, Peer, Phase, Spec, Stall, Standing
@@ -9,6 +11,7 @@ from phalanx_train.protocol.view import Seen, View
 from tests.observe.looks import status
 
 
+@pytest.mark.slow
 def test_status_shows_the_job_and_keeps_names_as_text(job):
     hold = job.points.hold("step", step=3)
     job.configure("count.py", 3, nproc_per_node=2, snapshot_every=1)

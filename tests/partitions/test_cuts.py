@@ -49,6 +49,7 @@ def test_a_member_cut_off_from_everything_is_replaced_and_comes_back_as_a_spare(
     }
 
 
+@pytest.mark.slow
 def test_a_sealer_cut_off_from_the_store_alone_is_replaced_and_its_late_seal_is_refused(job, network):
     ahead, resumed = job.points.hold("step", epoch=1, step=7), job.points.hold("step", epoch=2, step=6)
     hold = standing_at_step_4(job, network)
@@ -65,6 +66,7 @@ def test_a_sealer_cut_off_from_the_store_alone_is_replaced_and_its_late_seal_is_
     assert [checkpoint.step for checkpoint in seals_of(job) if checkpoint.epoch == 1] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_member_cut_off_from_its_peers_alone_is_a_hang_and_the_next_epoch_forms_once_it_heals(job, network):
     hold = standing_at_step_4(job, network, "ab", hang_timeout=HANG_TIMEOUT)
     network.cut("b", "a")

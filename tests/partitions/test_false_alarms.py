@@ -14,6 +14,7 @@ OUTAGE = 20
 MEMBERS = range(3)
 
 
+@pytest.mark.slow
 def test_twenty_seconds_with_all_of_etcd_frozen_or_stopped_cost_no_restart(etcd_of_three, stopped, make_job):
     frozen = etcd_of_three
     jobs = [make_job(cluster.endpoint) for cluster in (frozen, stopped)]

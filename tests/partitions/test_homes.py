@@ -39,6 +39,7 @@ async def fetch(view, key):
         return await ShardClient(Vault(), pool).fetch(view.job.members[1], view.job.epoch, 1, view.seals[0].checkpoint)
 
 
+@pytest.mark.slow
 def test_a_job_forms_and_recovers_across_homes_and_another_home_gets_nothing(job, network):
     first, second = job.points.hold("step", epoch=1, step=3), job.points.hold("step", epoch=2, step=5)
     job.configure("count.py", 7, nnodes=3, snapshot_every=1, no_warm_start=True)

@@ -7,6 +7,7 @@ from tests.partitions.conftest import succeeds
 from tests.partitions.test_cuts import standing_at_step_4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "others"),
     [("a", "bc"), pytest.param("b", "a", marks=pytest.mark.campaign)],

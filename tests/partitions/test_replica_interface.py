@@ -11,6 +11,7 @@ MIB = 33  # enough for two connections
 SHARD = MIB << 20
 
 
+@pytest.mark.slow
 def test_shards_are_replicated_and_restored_by_the_named_interface(network, etcd, make_job):
     job = make_job(etcd.endpoint)
     network.add_second("abc")

@@ -2,6 +2,8 @@
 
 import hashlib
 
+import pytest
+
 from phalanx_train.checkpoint.fetch import holders_of
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol.decide import decide
@@ -70,6 +72,7 @@ def test_a_job_that_has_moved_waits_for_the_silent_node_that_it_left_with_its_ch
     assert stage.job.phase is Phase.WAITING and "silent a may return" in stage.job.reason
 
 
+@pytest.mark.slow
 async def test_commits_for_16384_gpus_go_through_a_stock_etcd(etcd):
     """4,096 nodes of four GPUs and one spare, with names and labels as long as a cloud's. The test plays the agents."""
     keys, size, sealed = Keys("largest"), 4096, Checkpoint(1, 10)

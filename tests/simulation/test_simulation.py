@@ -85,6 +85,7 @@ def test_a_seed_gives_the_same_history_in_every_process():
     assert len(runs) == 1
 
 
+@pytest.mark.slow(but=["-no_new_claims--OneOwner", "-sources_of--NoFalseLoss"])
 @pytest.mark.parametrize(
     ("module", "name", "stand_in", "broken"),
     [

@@ -12,6 +12,7 @@ def check(home="<<1, 2>>", invariants=PROPERTIES, **options):
     return tlc.check("Handover", {"Home": home, "Restored": 1, "Last": 4}, invariants, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("home", ["<<1, 2>>", pytest.param("<<1, 1, 2>>", marks=RARE)])
 def test_all_ranks_halt_after_one_step_or_all_finish(home):
     result = check(home)
@@ -19,6 +20,7 @@ def test_all_ranks_halt_after_one_step_or_all_finish(home):
     assert result.broken is None, result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("breaks", "text", "replacement"),
     [

@@ -24,6 +24,7 @@ def test_seven_leaves_have_the_papers_number_of_states():
     assert (result.broken, result.states) == (None, 834_050)
 
 
+@pytest.mark.slow
 def test_without_abort_the_loser_of_a_race_for_the_spare_stays_in_commit():
     result = check(7, spec="CanonicalSpec", edit=("Paper", r"\/ Abort(j) ", ""))
     assert result.broken == "ReformLive"

@@ -9,6 +9,7 @@ from tests.specs.mutants import FOREMOST, MUTANTS
 SLOWER = {"second fault", "going cold", "old news", "second thoughts"}
 
 
+@pytest.mark.slow(but=["race"])
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.campaign] * (name in SLOWER)) for name in QUICK]
 )
@@ -26,6 +27,7 @@ def test_every_property_holds_in_a_larger_model(name):
     assert result.broken is None, result.output
 
 
+@pytest.mark.slow(but=["without the guard on the job's record"])
 @pytest.mark.parametrize(
     "mutant",
     [pytest.param(mutant, marks=() if mutant in FOREMOST else pytest.mark.campaign) for mutant in MUTANTS],

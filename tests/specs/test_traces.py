@@ -110,6 +110,7 @@ def seal_with_an_old_token(changes):
     return index
 
 
+@pytest.mark.slow(but=["restore_an_older_seal"])
 @pytest.mark.parametrize(
     "doctor",
     [swap_the_ranks, restore_an_older_seal, name_no_source, commit_before_anyone_has_stopped, seal_with_an_old_token],

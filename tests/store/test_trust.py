@@ -218,6 +218,7 @@ def status(job, *flags):
     return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
 
 
+@pytest.mark.slow
 def test_a_job_recovers_with_the_least_privilege_and_an_operator_reads_it(guarded, make_job):
     job = make_job(guarded.endpoint)
     hold = job.points.hold("step", epoch=1, step=3)

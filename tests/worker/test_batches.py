@@ -247,6 +247,7 @@ def test_every_kind_of_loader_resumes_exactly(name):
     assert_resumes(two_epochs(LOADERS[name]))
 
 
+@pytest.mark.slow(but=["iterable"])
 @pytest.mark.parametrize("name", WITH_WORKERS)
 def test_loaders_with_workers_resume_exactly(name):
     assert_resumes(two_epochs(WITH_WORKERS[name]), every=3)

@@ -21,6 +21,7 @@ def assert_resumes_exactly(make_job, recipe, ranks, *arguments):
     assert job.digests() == undisturbed.digests()
 
 
+@pytest.mark.slow(but=["epochs"])
 @pytest.mark.parametrize(
     "recipe",
     ["epochs", "accumulation", *(pytest.param(each, marks=pytest.mark.campaign) for each in ("persistent", "drift"))],

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [

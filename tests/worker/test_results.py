@@ -253,6 +253,7 @@ def plain_digests(make_job, body, ranks):
     return plain.digests()
 
 
+@pytest.mark.slow(but=["code after commit", "accumulation, with the gradients"])
 @pytest.mark.parametrize(("sealed", "body"), SCRIPTS.values(), ids=SCRIPTS)
 def test_a_resume_has_the_bits_of_a_run_that_saved_nothing(make_job, sealed, body):
     job = make_job()
@@ -265,6 +266,7 @@ def test_a_resume_has_the_bits_of_a_run_that_saved_nothing(make_job, sealed, bod
     assert job.digests() == plain_digests(make_job, body, 3)
 
 
+@pytest.mark.slow
 def test_the_code_between_two_loops_counts_once_after_a_resume_in_each(make_job):
     body = """
         state = phalanx.State(model=model, optim=optim)
@@ -349,6 +351,7 @@ READS_THE_LOOPS_VARIABLES = {
 }  # fmt: skip
 
 
+@pytest.mark.slow(but=["after a pass"])
 @pytest.mark.parametrize("name", READS_THE_LOOPS_VARIABLES)
 def test_code_after_a_loop_finds_the_loops_variables_after_a_resume(make_job, name):
     sealed, killed, loops = READS_THE_LOOPS_VARIABLES[name]
@@ -367,6 +370,7 @@ def test_code_after_a_loop_finds_the_loops_variables_after_a_resume(make_job, na
     assert job.digests() == plain_digests(make_job, begin + loops, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outer",
     [
@@ -396,6 +400,7 @@ def test_no_snapshot_falls_in_a_pass_that_a_resumed_script_would_not_enter(make_
     assert job.digests() == plain_digests(make_job, body, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "ending"), [("True", "if state.step >= 8: break"), ("not done", "done = state.step >= 8")]
 )
@@ -447,6 +452,7 @@ def test_weights_that_are_not_finite_end_the_job_and_the_last_finite_ones_are_ke
     assert safetensors.torch.load_file(tmp_path / "out.safetensors")["0.weight"].isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_nan_that_does_not_come_again_is_healed_by_going_back(make_job):
     body = """
         model = DDP(net)
@@ -481,6 +487,7 @@ UNEVEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", ["auto", 5])
 @pytest.mark.parametrize("body", UNEVEN.values(), ids=UNEVEN)
 def test_ranks_that_commit_unequal_numbers_of_steps_finish(make_job, body, every):
@@ -491,6 +498,7 @@ def test_ranks_that_commit_unequal_numbers_of_steps_finish(make_job, body, every
     assert job.digests() == plain_digests(make_job, body, 3)
 
 
+@pytest.mark.slow
 def test_seals_go_on_after_a_rank_on_another_node_has_missed_a_snapshot(job):
     body = """
         state = phalanx.State(model=model, optim=optim)
@@ -526,6 +534,7 @@ def test_the_line_that_mends_a_refused_script_works_with_the_same_cold_folder(ma
     assert mended.start("a").exit_code() == 0
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_other_loops_is_not_taken_for_the_first_epoch(make_job, tmp_path):
     start = "state = phalanx.State(model=model, optim=optim)\n"
     step = "\n        train(x)\n        state.commit(snapshot=True)\n"
@@ -540,6 +549,7 @@ def test_a_checkpoint_of_other_loops_is_not_taken_for_the_first_epoch(make_job, 
         assert bool(job.nodes[0].lines("state.epoch = ")) == bool(code)
 
 
+@pytest.mark.slow
 def test_a_crash_in_the_code_after_a_commit_is_a_crash_and_its_step_is_not_sealed(make_job):
     body = """
         model = DDP(net)
@@ -575,6 +585,7 @@ def test_ranks_take_a_snapshot_on_the_same_side_of_a_collective(job):
     assert job.start("a").exit_code() == 0
 
 
+@pytest.mark.slow
 def test_a_drain_waits_for_the_optimizers_step_and_for_the_code_after_it(make_job):
     body = """
         model, sched = DDP(net), lr_scheduler.StepLR(optim, 1, 0.99)
@@ -612,6 +623,7 @@ def test_a_step_that_is_set_whether_or_not_there_is_a_checkpoint_is_refused(job)
     assert node.exit_code() == 1 and "if not state.restored" in node.says("restart count 0")
 
 
+@pytest.mark.slow
 def test_auto_goes_on_taking_snapshots_when_steps_slow_down(job):
     body = """
         model, ends = DDP(net), torch.zeros(1)

@@ -48,6 +48,7 @@ def test_fsdp2_hsdp_and_tp_survive_a_node_load_on_two_and_six_ranks_and_export(m
         assert reports(resized, "restored") == dict.fromkeys(range(ranks), expected[0])
 
 
+@pytest.mark.slow
 def test_pipeline_stages_keep_their_own_state_at_any_size(make_job, tmp_path):
     cold, job, halved = tmp_path / "cold", make_job(), make_job()
     hold = job.points.hold("finished", epoch=1)
@@ -71,6 +72,7 @@ def test_pipeline_stages_keep_their_own_state_at_any_size(make_job, tmp_path):
     assert stage[1].num_batches_tracked == STEPS
 
 
+@pytest.mark.slow
 @needs_fsdp_on_cpu
 def test_weights_that_differ_between_groups_of_ranks_are_neither_resized_nor_exported_as_one(make_job, tmp_path):
     assert run(make_job(), "apart.py", 4, "pairs", cold_dir=tmp_path / "cold").exit_code() == 0
@@ -83,6 +85,7 @@ def test_weights_that_differ_between_groups_of_ranks_are_neither_resized_nor_exp
     assert node.exit_code() == 1 and node.lines("differs between data-parallel ranks")
 
 
+@pytest.mark.slow
 @needs_fsdp_on_cpu
 def test_with_another_tp_a_groups_ranks_draw_alike(make_job, tmp_path):
     for tp, draws in ((1, 2), (2, 1)):

@@ -40,6 +40,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.campaign)])
 def test_a_loader_worker_dies_of_sigterm_unless_it_is_held_and_does_not_keep_the_script_from_exiting(tmp_path, method):
     (script := tmp_path / "train.py").write_text(SCRIPT)

@@ -29,12 +29,14 @@ def test_the_fence_finds_the_operators_behind_torchs_collectives():
     assert expected <= set(fence.collectives())
 
 
+@pytest.mark.slow
 def test_the_fence_sees_the_collectives_of_compiled_code_and_is_not_itself_compiled():
     command, env = [sys.executable, SCRIPTS / "compiled.py"], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     assert ran.stdout.split() == ["compiled.py", "2"], ran.stderr
 
 
+@pytest.mark.slow
 def test_restored_state_lies_above_what_a_step_frees_and_the_room_for_that_takes_no_memory():
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 << 20)}  # where glibc's own moves to, as tensors are freed
     ran = subprocess.run(
