@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
+from phalanx_train.util.escaping import printable
+
 MASK = "***"
 _MAX_SHOWN = 2000  # characters. It is in each report of each agent
 MIN_SECRET_LENGTH = 6  # a shorter value of a variable would match by chance
@@ -45,9 +47,9 @@ def describe(words: Sequence[str], salt: str) -> Command:
     script, *arguments = words
     text = b"".join(os.fsencode(argument) + b"\0" for argument in arguments)
     digest = hashlib.scrypt(text, salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=16).hex()
-    shown = _printable(" ".join(map(_quoted, masked(arguments, os.environ))))
+    shown = printable(" ".join(map(_quoted, masked(arguments, os.environ))))
     shown = shown if len(shown) <= _MAX_SHOWN else shown[:_MAX_SHOWN] + " ..."
-    return Command(_printable(os.path.normpath(script)), _printable(os.path.realpath(script)), shown, digest)
+    return Command(printable(os.path.normpath(script)), printable(os.path.realpath(script)), shown, digest)
 
 
 def masked(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[str]:
@@ -70,7 +72,3 @@ def masked(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator
 def _quoted(argument: str) -> str:
     plain = argument.replace(MASK, "x")
     return argument if shlex.quote(plain) == plain else shlex.quote(argument)
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

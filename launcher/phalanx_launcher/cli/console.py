@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from phalanx_launcher.util.text import printable
 from phalanx_train.errors import ExitCode, PhalanxError
+from phalanx_train.util.escaping import printable
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from phalanx_launcher.cli.orders import Orders, why_not_orderable
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, job_ids, view_of
-from phalanx_launcher.util.text import printable
 from phalanx_train.errors import ExitCode, PhalanxError
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import title_of
@@ -17,6 +16,7 @@ from phalanx_train.protocol.records import Phase, RecordError
 from phalanx_train.protocol.view import View
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import Store
+from phalanx_train.util.escaping import printable
 
 
 def register(parser: ArgumentParser) -> None:

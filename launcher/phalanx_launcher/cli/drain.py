@@ -9,13 +9,14 @@ from typing import Any
 from phalanx_launcher.cli.orders import Orders
 from phalanx_launcher.config.pod_identity import answers_to
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of
-from phalanx_launcher.util.text import printable, some
+from phalanx_launcher.util.text import some
 from phalanx_train.errors import ExitCode, PhalanxError
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.obstacles import names
 from phalanx_train.protocol.records import Phase
 from phalanx_train.protocol.view import View, host_of
+from phalanx_train.util.escaping import printable
 
 log = logging.getLogger(__name__)
 

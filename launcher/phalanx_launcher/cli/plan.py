@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx_launcher.cli.topology import read_topology
-from phalanx_launcher.util.text import printable
 from phalanx_train.errors import ExitCode, InfrastructureError, UsageError
 from phalanx_train.planner import Cluster, Layout, Placement, Workload, place, replan
 from phalanx_train.planner.costs import volume_cost
 from phalanx_train.planner.placement import why_not
 from phalanx_train.topology import Domain, Tree, hostlist
 from phalanx_train.topology.tree import LEAF_SWITCH
+from phalanx_train.util.escaping import printable
 from phalanx_train.util.parsing import whole_number
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from phalanx_launcher.cli.terminal import branch, columns, lines_of
 from phalanx_launcher.observe.emitter import troubles
 from phalanx_launcher.observe.tally import Tally, effective, tally_in
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, view_of
-from phalanx_launcher.util.text import effective_time, printable, some
+from phalanx_launcher.util.text import effective_time, some
 from phalanx_train.errors import ExitCode, InfrastructureError
 from phalanx_train.protocol.keys import UNNAMED, Keys
 from phalanx_train.protocol.view import ANSWER_WINDOW, RecordCache, View
@@ -27,6 +27,7 @@ from phalanx_train.store.failures import RefusedError
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import Change, Span, Store, StoreUnavailableError
 from phalanx_train.util.aio import Notifier, Tasks
+from phalanx_train.util.escaping import printable
 
 Summary = dict[str, Any]
 Row = tuple[str, ...]

@@ -9,10 +9,10 @@ from typing import Any
 from phalanx_launcher.cli.orders import Orders
 from phalanx_launcher.observe.recovery_log import headline
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of
-from phalanx_launcher.util.text import printable
 from phalanx_train.errors import ExitCode, PhalanxError
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.records import Phase
+from phalanx_train.util.escaping import printable
 
 log = logging.getLogger(__name__)
 

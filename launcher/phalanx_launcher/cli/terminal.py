@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
-from phalanx_launcher.util.text import printable
+from phalanx_train.util.escaping import printable
 
 _WIDTH = 1 << 30  # so that rich neither wraps nor cuts a line
 

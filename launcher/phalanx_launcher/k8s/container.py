@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from phalanx_launcher.util.text import printable
 from phalanx_train.errors import ExitCode, InfrastructureError, PhalanxError, UnfitError
+from phalanx_train.util.escaping import printable
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,12 @@ from phalanx_launcher.observe import events
 from phalanx_launcher.observe.log_writer import EventLogWriter
 from phalanx_launcher.observe.recovery_log import HAS_EVENT, Timing
 from phalanx_launcher.observe.tally import EffectiveTime
-from phalanx_launcher.util.text import SURROGATE, printable
+from phalanx_launcher.util.text import SURROGATE
 from phalanx_train import __version__
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.settings import Settings
 from phalanx_train.protocol.records import AgentRecord, Cause, Checkpoint, Job, Standing
+from phalanx_train.util.escaping import printable
 
 _LOGGERS = ("phalanx_train", "phalanx_launcher")
 _MAX_MESSAGE = 16_000  # characters

@@ -5,7 +5,6 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Iterable
 
-from phalanx_launcher.util.text import printable
 from phalanx_train.engine.settings import split_conf
 from phalanx_train.errors import InfrastructureError, PhalanxError
 from phalanx_train.protocol.keys import CLAIMS, JOBS, UNNAMED, Keys
@@ -13,6 +12,7 @@ from phalanx_train.protocol.view import ANSWER_WINDOW, RecordCache, View
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import Store, StoreUnavailableError
+from phalanx_train.util.escaping import printable
 
 _TIMEOUT = 5.0  # seconds for each member of the store
 

@@ -6,14 +6,6 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 """How Python holds a byte of an argument or a file name that is not UTF-8. It cannot be encoded or stored."""
 
 
-def printable(text: str) -> str:
-    """`text` with each character that is not printable escaped, as in a Python literal.
-
-    Names and messages come from users and from other nodes, so they must not start a line or steer the terminal.
-    """
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def some(count: int, noun: str) -> str:
     """A count with its noun, as in "1 node" and "1,024 nodes"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

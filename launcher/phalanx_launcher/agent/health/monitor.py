@@ -18,9 +18,9 @@ from phalanx_launcher.agent.health.gpus import Gpus, Xids
 from phalanx_launcher.agent.health.memory import Memory
 from phalanx_launcher.agent.health.network import Ports
 from phalanx_launcher.agent.health.probe import TIMEOUT, Probe
-from phalanx_launcher.util.text import printable
 from phalanx_train.errors import UsageError
 from phalanx_train.util.aio import in_background
+from phalanx_train.util.escaping import printable
 
 MAX_VERDICT = 200  # characters: it goes into the store
 

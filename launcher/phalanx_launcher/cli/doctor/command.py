@@ -16,9 +16,10 @@ from phalanx_launcher.cli.doctor.checks import NAMES, CheckRunner, JobFlags
 from phalanx_launcher.cli.doctor.findings import CheckStatus, Finding
 from phalanx_launcher.cli.doctor.redaction import known_secrets, redact
 from phalanx_launcher.util.arguments import BACKENDS, PRIVATE_STORE, positive_seconds, shared_store, whole
-from phalanx_launcher.util.text import printable, some
+from phalanx_launcher.util.text import some
 from phalanx_train.errors import ExitCode, UsageError
 from phalanx_train.protocol.keys import UNNAMED
+from phalanx_train.util.escaping import printable
 
 _MAX_DETAIL, _MAX_OUTPUT = 1000, 6000  # characters
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from phalanx_launcher.cli.drill.faults import Aim, Kind
 from phalanx_launcher.cli.terminal import columns
-from phalanx_launcher.util.text import printable
+from phalanx_train.util.escaping import printable
 
 _SHOWN_FILES = 10
 

@@ -9,9 +9,10 @@ from importlib import resources
 from markupsafe import Markup
 
 from phalanx_launcher.cli.report.fold import Interval, NodeSummary, Note, RecoverySummary, RunSummary
-from phalanx_launcher.util.text import duration, effective_time, printable, some
+from phalanx_launcher.util.text import duration, effective_time, some
 from phalanx_train.protocol.keys import UNNAMED
 from phalanx_train.topology import hostlist
+from phalanx_train.util.escaping import printable
 
 MAX_RUNS, MAX_RECOVERIES, MAX_NOTES = 20, 2000, 2000  # the latest are shown
 _OPEN_ROWS = 25
