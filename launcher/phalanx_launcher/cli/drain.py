@@ -1,22 +1,20 @@
 """`phalanx drain`: moves a running job off a node, or lets it use the node again."""
 
-import asyncio
-import json
 import logging
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
-from phalanx_launcher.cli.orders import Orders
+from phalanx_launcher.cli.orders import Orders, run_order
 from phalanx_launcher.config.pod_identity import answers_to
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of
 from phalanx_launcher.util.text import some
-from phalanx_train.errors import ExitCode, PhalanxError
+from phalanx_train.errors import PhalanxError
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.obstacles import names
 from phalanx_train.protocol.records import Phase
 from phalanx_train.protocol.view import View, host_of
-from phalanx_train.util.escaping import printable
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +26,7 @@ def register(parser: ArgumentParser) -> None:
     parser.add_argument("--undo", action="store_true", help="let the job use a drained or quarantined node again")
     parser.add_argument("--no-wait", action="store_true", help="return before the job has moved")
     add_job_flags(parser)
-    parser.set_defaults(run=_run)
-
-
-def _run(flags: Namespace) -> ExitCode:
-    result = asyncio.run(_order(flags))
-    print(json.dumps(result) if flags.json else printable(result["message"]))
-    return ExitCode.SUCCESS
+    parser.set_defaults(run=partial(run_order, _order))
 
 
 async def _order(flags: Namespace) -> dict[str, Any]:

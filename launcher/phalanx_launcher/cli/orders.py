@@ -2,19 +2,30 @@
 
 import asyncio
 import contextlib
+import json
 import time
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from phalanx_launcher.util.jobs import view_of
 from phalanx_train import __version__
-from phalanx_train.errors import PhalanxError
+from phalanx_train.errors import ExitCode, PhalanxError
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.view import View
 from phalanx_train.store.endpoint import Endpoint
 from phalanx_train.store.types import LeaseLostError, Store, StoreError, StoreUnavailableError
+from phalanx_train.util.escaping import printable
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _LAST_PAUSE, _LEASE_TTL = 0.25, 5
+
+
+def run_order(order: Callable[[Namespace], Coroutine[None, None, dict[str, Any]]], flags: Namespace) -> ExitCode:
+    """Run a command's `order`, and print the `message` of its result, or with `--json` all of it."""
+    result = asyncio.run(order(flags))
+    print(json.dumps(result) if flags.json else printable(result["message"]))
+    return ExitCode.SUCCESS
 
 
 def why_not_orderable(view: View) -> str | None:

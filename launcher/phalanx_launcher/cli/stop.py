@@ -1,18 +1,16 @@
 """`phalanx stop`: ends a running job after its current step."""
 
-import asyncio
-import json
 import logging
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
-from phalanx_launcher.cli.orders import Orders
+from phalanx_launcher.cli.orders import Orders, run_order
 from phalanx_launcher.observe.recovery_log import headline
 from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of
-from phalanx_train.errors import ExitCode, PhalanxError
+from phalanx_train.errors import PhalanxError
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.records import Phase
-from phalanx_train.util.escaping import printable
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +20,7 @@ def register(parser: ArgumentParser) -> None:
     parser.description = "Stop a job after its current step, which it writes to its --cold-dir."
     parser.add_argument("--no-wait", action="store_true", help="return before the job has stopped")
     add_job_flags(parser)
-    parser.set_defaults(run=_run)
-
-
-def _run(flags: Namespace) -> ExitCode:
-    result = asyncio.run(_order(flags))
-    print(json.dumps(result) if flags.json else printable(result["message"]))
-    return ExitCode.SUCCESS
+    parser.set_defaults(run=partial(run_order, _order))
 
 
 async def _order(flags: Namespace) -> dict[str, Any]:
