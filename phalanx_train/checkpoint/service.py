@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from phalanx_train.checkpoint.cold.store import ColdStore
 from phalanx_train.checkpoint.cold.writer import ColdWriter
 from phalanx_train.checkpoint.epoch import EpochCheckpointer
 from phalanx_train.checkpoint.fetch import CheckpointError, inherited_ranks, obtain
@@ -35,7 +34,7 @@ from phalanx_train.net.peers import PeerServer, Pool
 from phalanx_train.protocol.records import Job, Seal, Source, decode
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.store.types import Store, StoreError, StoreUnavailableError
-from phalanx_train.util.aio import Tasks, in_background
+from phalanx_train.util.aio import in_background
 
 log = logging.getLogger(__name__)
 
@@ -44,20 +43,13 @@ class CheckpointService:
     """Serves the vault to peers, starts each epoch's checkpointer, and does a spare's work."""
 
     def __init__(
-        self,
-        view: JobView,
-        reporter: Reporter,
-        store: Store,
-        tasks: Tasks,
-        vault: Vault,
-        cold: ColdStore | None,
-        cold_timeout: float,
+        self, view: JobView, reporter: Reporter, store: Store, vault: Vault, cold_writer: ColdWriter | None
     ) -> None:
         self._view = view
         self._reporter = reporter
         self._store = store
         self._vault = vault
-        self._cold_writer = ColdWriter(view, reporter, store, tasks, vault, cold, cold_timeout) if cold else None
+        self._cold_writer = cold_writer
         self._epoch = 0
         self._current: EpochCheckpointer | None = None
 

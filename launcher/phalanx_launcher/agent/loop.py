@@ -24,6 +24,7 @@ from phalanx_launcher.zygote.source import ScriptSource
 from phalanx_launcher.zygote.starter import Starter
 from phalanx_launcher.zygote.worker import can_interpret
 from phalanx_train.checkpoint.cold.ownership import Ownership
+from phalanx_train.checkpoint.cold.writer import ColdWriter
 from phalanx_train.checkpoint.service import CheckpointService
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.engine.client import JobClient
@@ -153,6 +154,9 @@ class Agent:
     def _make_parts(self, membership: Membership) -> AgentParts:
         options, tasks, cold_store = self._options, self._runtime.tasks, self._options.cold_store
         view, reporter, store = membership.view, membership.reporter, membership.store
+        cold_writer = None
+        if cold_store:
+            cold_writer = ColdWriter(view, reporter, store, tasks, self._vault, cold_store, options.cold_timeout)
         return AgentParts(
             options=options,
             view=view,
@@ -164,7 +168,7 @@ class Agent:
             health=self._health,
             shutdown=self._shutdown,
             observer=self._observer.follow(view, store, tasks, self._page),
-            checkpoints=CheckpointService(view, reporter, store, tasks, self._vault, cold_store, options.cold_timeout),
+            checkpoints=CheckpointService(view, reporter, store, self._vault, cold_writer),
             ownership=Ownership(view, reporter, cold_store, options.cold) if cold_store else None,
             stragglers=Stragglers(view, reporter, self._page),
         )
