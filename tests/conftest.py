@@ -23,6 +23,17 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Refuses an id in `slow(but=...)` that names no case, since a renamed case would leave CI unnoticed."""
+    made = yield
+    cases = made if isinstance(made, list) else []
+    if cases and (slow := cases[0].get_closest_marker("slow")) and slow.kwargs:
+        unknown = set(slow.kwargs["but"]) - {case.callspec.id for case in cases}
+        assert not unknown, f"{cases[0].originalname} has no case {unknown}"
+    return made
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
