@@ -33,8 +33,15 @@ class Retention(Struct, frozen=True, array_like=True):
 class OpenSnapshot(Struct, frozen=True):
     """A snapshot that some member has reported, and that is not settled yet."""
 
-    checksums: Mapping[int, str] = {}  # by rank, of the shards that are acknowledged
+    # Merging these at each acknowledgement would take time in proportion to nodes times ranks.
+    acknowledged: tuple[Mapping[int, str], ...] = ()  # the checksums of each acknowledgement, by rank
+    ranks: int = 0  # a bit for each rank among those
     submitted: bool = False  # its seal has been started
+
+    @property
+    def checksums(self) -> dict[int, str]:
+        """By rank, the checksums of the shards that are acknowledged."""
+        return {rank: checksum for part in self.acknowledged for rank, checksum in part.items()}
 
 
 class PendingSeal(Struct, frozen=True):
@@ -84,10 +91,12 @@ def acknowledge(
     if is_settled(state, checkpoint):
         return state
     snapshot = state.snapshots.get(checkpoint, OpenSnapshot())
-    added = {rank: checksum for rank, checksum in checksums.items() if rank < state.world_size}
+    added = {rank: checksum for rank, checksum in checksums.items() if 0 <= rank < state.world_size}
+    ranks = snapshot.ranks | sum(1 << rank for rank in added)
+    snapshot = replace(snapshot, acknowledged=(*snapshot.acknowledged, added), ranks=ranks)
     return replace(
         state,
-        snapshots={**state.snapshots, checkpoint: replace(snapshot, checksums={**snapshot.checksums, **added})},
+        snapshots={**state.snapshots, checkpoint: snapshot},
         largest=max(state.largest, largest),
         archiving=state.archiving or archiving,
     )
@@ -181,7 +190,7 @@ def settle(state: SealerState, checkpoint: Checkpoint, cold_is_due: bool) -> Sea
 
 def is_complete(state: SealerState, checkpoint: Checkpoint) -> bool:
     """Whether every rank's shard of an open snapshot is acknowledged."""
-    return len(state.snapshots[checkpoint].checksums) == state.world_size
+    return state.snapshots[checkpoint].ranks.bit_count() == state.world_size
 
 
 def is_settled(state: SealerState, checkpoint: Checkpoint) -> bool:
