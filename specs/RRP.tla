@@ -251,7 +251,7 @@ Fault(kind) ==
       [] kind = "drain" -> \E j \in Jobs, n \in Nodes : Drain(j, store[j], Taken(j), n) /\ UNCHANGED nodes
       [] kind = "undo" -> \E j \in Jobs : Pardon(j, store[j]) /\ UNCHANGED nodes
       [] kind = "defrag" -> \E j \in Jobs : Tighten(j, store[j], Taken(j)) /\ UNCHANGED nodes
-      [] kind = "clock errs" -> \E j \in Jobs : (GiveUp(j) \/ Linger(j, view[j], heard[j])) /\ UNCHANGED nodes
+      [] kind = "clock errs" -> \E j \in Jobs : (GiveUp(j) \/ Linger(j, view[j], heard[j]) \/ Hurry(j, view[j], heard[j])) /\ UNCHANGED nodes
 -----------------------------------------------------------------------------
 \* A view that can no longer pass its guard is forgotten, which only saves states.
 Bookkeeping ==
@@ -294,7 +294,9 @@ Spec == Init /\ [][Next]_vars /\ Diligence /\ \A j \in Jobs : WF_vars(Catchup(j)
 (* Properties, besides those of Records.tla.                                  *)
 
 \* So a history that Trace.tla accepts is one of the same transactions, on the same guards.
-KeepsToRecords == [][\E j \in Jobs : Transaction(j, {store[j], view[j]}, {Taken(j), heard[j]})]_store
+KeepsToRecords ==
+    [][\E j \in Jobs : \/ Transaction(j, {store[j], view[j]}, {Taken(j), heard[j]})
+                       \/ faults' > faults /\ "clock errs" \in Faults[faults'] /\ Hurry(j, view[j], heard[j])]_store
 
 SealsAreComplete ==
     [][\A j \in Jobs : \A c \in Sealed(store'[j]) \ Sealed(store[j]) :

@@ -251,8 +251,8 @@ Resume(j, v, taken) ==
     /\ v.job.phase = "Waiting" /\ AllStopped(v, taken) /\ CanRestore(v) /\ Gangs(v, taken) # {}
     /\ Enter(j, v, "Plan")
 
-\* Rule 2: free, claim, raise the epoch and name the checkpoint, at once.
-Commit(j, v, taken) ==
+\* Rule 2: free, claim, raise the epoch and name the checkpoint, at once. `overdue`: the join timeout has passed.
+Commit(j, v, taken, overdue) ==
     /\ v.job.phase = "Plan" /\ AllStopped(v, taken) /\ CanRestore(v)
     /\ ~Stopping(v.job)    \* a stop is never taken back
     /\ \E moved \in BOOLEAN : \E gang \in (IF moved THEN Moves(v, Peers(Free(v, taken))) ELSE Gangs(v, taken)) :
@@ -260,7 +260,7 @@ Commit(j, v, taken) ==
         LET restore == Newest(Available(v))
             claim == {p.node : p \in {m \in Range(gang) : m.shared}}
             sources == UNION {{<<r.peer, shard[2]>> : shard \in {s \in r.holdings : s[1] = restore}} : r \in Answered(v)}
-        IN /\ Ripe(v, taken, gang)
+        IN /\ overdue \/ Ripe(v, taken, gang)
            /\ \A p \in Range(gang) : Evidence(v, store[j], p)
            /\ \A p \in Members(v) \ Range(gang) : Evidence(v, store[j], p)
            /\ store' = [store EXCEPT
@@ -301,7 +301,7 @@ Decide(j, v, taken) ==
     /\ \/ Detect(j, v) \/ Run(j, v) \/ Succeed(j, v) \/ Abort(j, v) \/ Appoint(j, v)
        \/ Ask(j, v, taken) \/ Halt(j, v) \/ Strand(j, v, taken) \/ Interrupt(j, v) \/ EndStop(j, v)
        \/ /\ Forming(v.job) /\ NoNewClaims(j, taken)
-          /\ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken) \/ Mourn(j, v, taken)
+          /\ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken, FALSE) \/ Mourn(j, v, taken)
 
 \* By this engine's clock, it is too early to start without the most nodes that the job may have;
 \* or no gang has the shape that it needs, of which this spec knows nothing.
@@ -341,6 +341,10 @@ Isolate(j, v, taken) ==
 
 \* The join timeout has passed, or the restarts are used up.
 GiveUp(j) == Forming(store[j].job) /\ Conclude(j, store[j], "Failed")
+
+\* The join timeout has passed, so the job takes the gang that it can have, and waits for no spare.
+\* This is no part of `Transaction`: whoever has a clock says when it is allowed.
+Hurry(j, v, taken) == SameJob(v, store[j]) /\ NoNewClaims(j, taken) /\ Commit(j, v, taken, TRUE)
 
 \* By another job's engine. The epoch ends too, since the agents may only be cut off.
 Evict(j) ==

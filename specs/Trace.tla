@@ -3,7 +3,8 @@
 (* each step against the next-state relation of Records.tla.                  *)
 EXTENDS Records
 
-\* Each is [jobs |-> how many, revisions |-> a sequence of sequences of <<job, what was written, its value>>].
+\* Each is [jobs |-> how many, revisions |-> a sequence of sequences of <<job, what was written, its value>>,
+\* overdue |-> the indices of the revisions that were written after a join timeout had passed].
 CONSTANT Histories
 All == Histories    \* TLC evaluates a definition once, but a constant's substitute at every use
 
@@ -56,5 +57,8 @@ Next ==
 
 Spec == Init /\ [][Next]_vars
 
-KeepsToRecords == [][\E j \in DOMAIN store : Transaction(j, views[j], beliefs[j])]_store
+KeepsToRecords ==
+    [][\E j \in DOMAIN store :
+        \/ Transaction(j, views[j], beliefs[j])
+        \/ revision' \in All[history].overdue /\ \E v \in views[j], taken \in beliefs[j] : Hurry(j, v, taken)]_store
 =============================================================================

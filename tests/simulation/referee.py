@@ -28,6 +28,7 @@ class Referee:
     def __init__(self, world):
         self.views = {}
         self.rotten = set()
+        self.overdue = set()  # the revisions that began an epoch after the join timeout had passed
         self._world, self._revision, self._record_caches = world, world.store.revision, {}
         self._lineage = defaultdict(set)
         self._kept = {}  # by job: the copies that vaults had of its newest seal, when it became the newest
@@ -124,10 +125,12 @@ class Referee:
             written_off = any(peer not in job.holders and not old.report(peer) for peer in holders)
             require("NoFalseLoss", not self.is_intact(old) or accused or written_off)
         else:
-            timed_out = old.job.phase.forming and self._world.now >= old.forming_since + job.spec.join_timeout
             aborted = any(self._world.by_peer[member].aborted for member in job.members)
             used_up = job.restarts.count == job.spec.max_restarts
-            require("VerdictsHaveCause", timed_out or aborted or used_up)
+            require("VerdictsHaveCause", self._has_timed_out(old) or aborted or used_up)
+
+    def _has_timed_out(self, view):
+        return view.job.phase.forming and self._world.now >= view.forming_since + view.job.spec.join_timeout
 
     def _judge_stop(self, job_id, old, job):
         records = [self._world.by_peer[member].record for member in job.members]
@@ -143,6 +146,8 @@ class Referee:
         require("StopsNameTheirStep", not newest or job.reason.endswith(f" at step {newest.step}"))
 
     def _judge_commit(self, job_id, old, job):
+        if self._has_timed_out(old):
+            self.overdue.add(self._revision)
         reports = map(old.report, job.members)
         require("MembersAreFit", all(report and report.stopped >= old.job.epoch for report in reports))
         seated = {member.node for member in old.job.members}

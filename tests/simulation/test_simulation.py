@@ -64,7 +64,8 @@ def own_ranks(job, holder):
 
 @pytest.mark.parametrize("path", sorted(scenario.FOLDER.iterdir()), ids=lambda path: path.stem)
 def test_a_scenario_breaks_nothing(path):
-    assert scenario.replay([*scenario.read(path), "settle"])
+    changes, _ = scenario.replay([*scenario.read(path), "settle"])
+    assert changes
 
 
 def test_a_job_does_not_get_past_a_lasting_cut_unless_it_bars_a_node(monkeypatch):

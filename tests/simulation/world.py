@@ -56,7 +56,8 @@ class World:
 
     @property
     def history(self):
-        return self.store.changes(EVERYTHING, 1)
+        """The store's changes, and the revisions among them that began an epoch after the join timeout."""
+        return self.store.changes(EVERYTHING, 1), sorted(self.referee.overdue)
 
     def is_up(self, peer):
         return self.by_peer[peer].up

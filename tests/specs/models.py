@@ -115,6 +115,7 @@ FULL = {
     "a cut": Model(3, [PAIR], [{CUT}, {ISOLATE}, {HEAL, DEATH}, {ISOLATE}]),
     "guesses": Model(2, [ONE], [{CRASH, STRAGGLE}, {GUESS}, {DEATH}]),
     "elastic relaunch": Model(2, [Gang(1, 2)], [{KILL, EXIT, FATAL, STOP, CLOCK}], steps=1, relaunch=True),
+    "out of time": Model(3, [Gang(1, 2, (1, 2))], [{DEATH}, {CLOCK}], steps=1),
     "moving": Model(3, [PAIR], [{DEATH}], steps=1, located=True),
     "stranded": Model(3, [PAIR], [{NOTICE}, {CRASH, DEATH, SICKNESS}]),
     "a fault in a move": Model(3, [PAIR], [{DRAIN}, ANY | {HANG}]),

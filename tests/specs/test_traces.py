@@ -20,7 +20,7 @@ CAMPAIGN_TRANSITIONS, BATCH = 100_000, 100
 
 def validate_seeds(seeds):
     """Returns the number of transitions."""
-    histories = [History(scenario.explore(seed)) for seed in seeds]
+    histories = [History(*scenario.explore(seed)) for seed in seeds]
     divergence = validate(histories)
     assert not divergence, f"seed {seeds[divergence.history]}: {divergence}"
     return sum(len(history.revisions) for history in histories)
@@ -32,7 +32,15 @@ def test_simulated_runs_keep_to_the_spec(seeds):
 
 
 def test_the_scenario_files_keep_to_the_spec():
-    assert not validate([History(scenario.replay(scenario.read(path))) for path in scenario.FOLDER.iterdir()])
+    assert not validate([History(*scenario.replay(scenario.read(path))) for path in scenario.FOLDER.iterdir()])
+
+
+@pytest.mark.slow
+def test_a_repair_may_go_ahead_without_a_spare_only_after_the_join_timeout():
+    path = scenario.FOLDER / "a-repair-at-the-join-timeout-waits-for-no-spare.txt"
+    changes, overdue = scenario.replay(scenario.read(path))
+    divergence = validate([History(changes, overdue), History(changes)])
+    assert (divergence.history, divergence.broken) == (1, "KeepsToRecords")
 
 
 @pytest.mark.campaign

@@ -48,20 +48,26 @@ def validate(histories, **options):
 
 
 class History:
-    """A store's changes in TLA+. Revisions that change nothing that the spec speaks of are left out."""
+    """A store's changes in TLA+. Revisions that change nothing that the spec speaks of are left out.
 
-    def __init__(self, changes):
+    `overdue` has the store's revisions that were written after a join timeout had passed.
+    """
+
+    def __init__(self, changes, overdue=()):
         self._jobs, self._nodes, self._lives = {}, {}, {}  # numbers for names
         self._peers, self._specs, self._last = {}, {}, {}
-        self.revisions = []
-        for _, revision in groupby(changes, key=lambda change: change.revision):
+        self.revisions, self._overdue = [], []
+        for number, revision in groupby(changes, key=lambda change: change.revision):
             records = (change for change in revision if change.key != Keys.of(change.key).amendment)
             ordered = sorted(records, key=lambda change: change.key != Keys.of(change.key).job)
             if writes := [write for change in ordered if (write := self._write(change))]:
                 self.revisions.append(_tuple(writes))
+                if number in overdue:
+                    self._overdue.append(len(self.revisions))
 
     def __str__(self):
-        return f"[jobs |-> {len(self._jobs)}, revisions |-> <<" + ",\n".join(self.revisions) + ">>]"
+        revisions = ",\n".join(self.revisions)
+        return f"[jobs |-> {len(self._jobs)}, overdue |-> {_set(self._overdue)}, revisions |-> <<{revisions}>>]"
 
     def _write(self, change):
         keys = Keys.of(change.key)
