@@ -11,6 +11,8 @@ import signal
 import sys
 from pathlib import Path
 
+from torch.distributed import TCPStore
+
 TIME_LIMIT = 60  # seconds for one script
 
 for module in (
@@ -21,6 +23,7 @@ for module in (
 ):
     importlib.import_module(module)
 gc.freeze()  # or each fork would spend a second collecting those modules as it ends
+store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))  # torchrun's own
 
 for script, _, port in (argument.rpartition(":") for argument in sys.argv[1:]):
     if not (child := os.fork()):
@@ -33,3 +36,6 @@ for script, _, port in (argument.rpartition(":") for argument in sys.argv[1:]):
         runpy.run_path(script, run_name="__main__")
         break
     os.waitpid(child, 0)
+    # If one rank hung as it ended, it would otherwise stay a script behind the others, and all of those would time out.
+    store.set(f"{script}/{os.environ['RANK']}", "ended")
+    store.wait([f"{script}/{rank}" for rank in range(int(os.environ["WORLD_SIZE"]))])

@@ -29,6 +29,15 @@ def test_written_scripts_end_as_under_torchrun_or_are_refused_for_their_slip(tmp
         trials.judge(chosen[0], dataclasses.replace(references[0], digests=swapped), outcomes[0])
 
 
+@pytest.mark.slow
+def test_no_rank_begins_a_script_while_another_is_in_the_one_before(job):
+    slow, after = job.folder / "slow.py", job.folder / "after.py"
+    slow.write_text("import os, time\nif os.environ['RANK'] == '1':\n    time.sleep(3)\n    open('ended', 'w').close()")
+    after.write_text("import os\nprint(os.path.exists('ended'))")
+    trials.run_in_turn(job, [slow, after])
+    assert after.with_suffix(".log").read_text().count("True") == recipes.RANKS
+
+
 def test_the_campaigns_seeds_write_valid_python_with_every_part_and_every_slip():
     drawn = [recipes.draw(seed) for seed in range(300)]
     for recipe in drawn:

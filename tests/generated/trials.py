@@ -57,13 +57,15 @@ def take_references(recipes, folder):
     """One for each recipe, all under one torchrun."""
     with checked_job(folder) as job:
         scripts = [save(recipe, folder) for recipe in recipes]
-        flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
-        arguments = [f"{script}:{free_port()}" for script in scripts]
-        torchrun = job.launch(
-            "torchrun", [tool("torchrun"), *flags, shutil.copy(HERE / "driver.py", folder), *arguments]
-        )
-        assert torchrun.exit_code(TIMEOUT + 10 * len(scripts)) == 0, torchrun.log
+        run_in_turn(job, scripts)
         return [_reference(job, script) for script in scripts]
+
+
+def run_in_turn(job, scripts):
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
+    driver, arguments = shutil.copy(HERE / "driver.py", job.folder), [f"{script}:{free_port()}" for script in scripts]
+    torchrun = job.launch("torchrun", [tool("torchrun"), *flags, driver, *arguments])
+    assert torchrun.exit_code(TIMEOUT + 10 * len(scripts)) == 0, torchrun.log
 
 
 def _reference(job, script):
