@@ -14,6 +14,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker import session
 from phalanx_train.worker.batches.iterables import Batches, Epochs
 from phalanx_train.worker.batches.position import Position
+from phalanx_train.worker.checkpointer import WorkerIdentity
 from phalanx_train.worker.contents.tracked import check_saveable
 from phalanx_train.worker.drill import digests, hook
 
@@ -40,7 +41,7 @@ class State:
         for name, each in objects.items():
             check_saveable(name, each)
         self._position = Position(self._end_epoch, self._rewind)
-        self._identity = self._session.identity if self._session else session.WorkerIdentity(_torchrun_id())
+        self._identity = self._session.identity if self._session else WorkerIdentity(_torchrun_id())
         step = None
         if self._session:
             step = self._session.open(self, objects, self._position, sys._getframe(1), self._runs_own_loop)

@@ -13,7 +13,7 @@ import pytest
 from phalanx_train.ipc import link
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.shards.buffer import Buffer
-from phalanx_train.worker import session
+from phalanx_train.worker import checkpointer
 from tests.harness import forked
 from tests.worker.inline import script
 
@@ -279,7 +279,10 @@ def _run(path, every, has_cold_tier):
     gc.freeze()
     agent = Agent(every, has_cold_tier)
     os.environ |= {link.SOCKET_VARIABLE: "", link.EPOCH_VARIABLE: "1", "RANK": "0"}
-    with mock.patch.object(session, "AgentLink", lambda *_: agent), contextlib.suppress(SystemExit, ZeroDivisionError):
+    with (
+        mock.patch.object(checkpointer, "AgentLink", lambda *_: agent),
+        contextlib.suppress(SystemExit, ZeroDivisionError),
+    ):
         runpy.run_path(path, {"log": agent.log.append}, "__main__")
     sys.settrace(None)
     return agent.log

@@ -7,13 +7,14 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
+from phalanx_train.compat.ddp import Wrapper
 from phalanx_train.compat.dtensors import local
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.ipc.link import (
@@ -31,7 +32,6 @@ from phalanx_train.shards.layout import ChunkMetadata, Grid, ShardLayout, Tensor
 from phalanx_train.shards.tree import flatten
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.contents import weights
-from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.snapshot import sharing
 from phalanx_train.worker.snapshot.copier import CopyOutcome, copier_for
 
@@ -40,6 +40,29 @@ log = logging.getLogger(__name__)
 _PAGE = 4096
 _INLINE_BYTES = 4 << 20  # the weights of a larger shard are tested in a thread, while training goes on
 _TIMEOUT, _URGENT_TIMEOUT = 10.0, 600.0  # seconds to wait for the other ranks of a DDP group
+
+
+class Contents(Protocol):
+    """What a rank's snapshots are taken of."""
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the rank trains on."""
+
+    @property
+    def held(self) -> list[Any]:
+        """The modules and optimizers behind the state, which tell its weights from its other tensors."""
+
+    @property
+    def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
+        """Those whose next step waits for a copy from a GPU, so that the copy may overlap with training."""
+
+    @property
+    def wrappers(self) -> list[Wrapper]:
+        """The DDP modules, whose replicated tensors are stored once."""
+
+    def capture(self, step: int) -> dict[str, Any]:
+        """The state, as nested containers that share the script's tensors."""
 
 
 class Captured(NamedTuple):
@@ -60,7 +83,7 @@ class _MappedSlot:
 class Snapshotter:
     """Takes a rank's snapshots. It keeps the layout and its views between them, so that each is little but copies."""
 
-    def __init__(self, tracked: TrackedObjects, link: AgentLink, on_cost: Callable[[], None]) -> None:
+    def __init__(self, tracked: Contents, link: AgentLink, on_cost: Callable[[], None]) -> None:
         """`on_cost` is called when a snapshot's `cost` is known, before the agent hears of that snapshot."""
         self.last_step = 0
         self.declined = False  # the job is stopping, and has taken no snapshot of `last_step`
