@@ -1,21 +1,14 @@
 """What is saved of a PEFT model, and the test that the script has loaded the rest as it was."""
 
-import json
-import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
 
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
+from phalanx_train.worker.contents.base_model import not_from_files
 from phalanx_train.worker.drill.digests import checksum
-
-_WRAPPING = re.compile(r"^base_model\.(model\.)?|\b(base_layer|original_module|_orig_mod)\.")
 
 
 class Adapters(torch.nn.Module):
@@ -31,7 +24,7 @@ class Adapters(torch.nn.Module):
         changing = {id(each) for each in model.parameters() if each.requires_grad} | set(map(id, model.buffers()))
         frozen = {key: each for key, each in model.state_dict(keep_vars=True).items() if id(each) not in changing}
         if saved is None:
-            left_out = frozen.keys() - _not_from_files(model, frozen)
+            left_out = frozen.keys() - not_from_files(model, frozen)
         else:
             left_out = frozen.keys() & saved.get("frozen", frozen)  # version 0.2.0 left out all, with no checksums
         self._left_out = {key: each for key, each in frozen.items() if key in left_out}
@@ -70,43 +63,3 @@ def _checksum(key: str, value: object) -> int:
         return checksum(key, value) if isinstance(value, torch.Tensor) and not value.is_meta else 0
     except StateError:
         return 0
-
-
-def _not_from_files(model: torch.nn.Module, frozen: Mapping[str, Any]) -> set[str]:
-    """The frozen weights that the base model's files lack or have in another shape, as a resized embedding is."""
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    shapes = {key.removeprefix(prefix): shape for key, shape in _shapes(getattr(model, "name_or_path", "")).items()}
-    weights = {key: each for key, each in frozen.items() if isinstance(each, torch.nn.Parameter)}
-    loaded = {
-        id(each)  # of tied weights, the files have one
-        for key, each in weights.items()
-        if shapes.get(_WRAPPING.sub("", key).removeprefix(prefix)) == list(each.shape) or not each.is_floating_point()
-    }
-    others = {key for key, each in weights.items() if id(each) not in loaded and not each.is_meta}
-    # Where most are not found, the files name them otherwise, and the whole base model would be saved.
-    return others if len(others) <= len(weights) / 4 else set()
-
-
-def _shapes(source: str) -> dict[str, list[int]]:
-    """The shapes of a pretrained model's weights, from the headers of those of its files that are on this machine."""
-
-    def find(name: str) -> str | None:
-        try:
-            return cached_file(source, name, local_files_only=True) if source else None
-        except (OSError, ValueError):
-            return None
-
-    shapes: dict[str, list[int]] = {}
-    try:
-        paths = [path] if (path := find(SAFE_WEIGHTS_NAME)) else []
-        if not paths and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
-            with open(index, "rb") as text:
-                paths = [
-                    os.path.join(os.path.dirname(index), name) for name in {*json.load(text)["weight_map"].values()}
-                ]
-        for path in paths:
-            with safe_open(path, "pt") as file:
-                shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    except (OSError, ValueError, KeyError, SafetensorError):
-        return {}
-    return shapes

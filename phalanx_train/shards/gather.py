@@ -49,13 +49,16 @@ class Shard:
     ) -> dict[str, Any]:
         """The state, with `tensors[path]` in each tensor's place. The other arguments are `unflatten`'s."""
         try:
-            return unflatten(self.layout.tree(self._memory), tensors.__getitem__, function, only)
+            return unflatten(self._tree(), tensors.__getitem__, function, only)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise StateError(f"the shard is not a Phalanx shard ({error!r})") from None
 
     def outline(self) -> dict[str, Any]:
         """The state, with a `SavedTensor` in each tensor's place."""
         return self.state({path: SavedTensor(path, whole) for path, whole in self.layout.tensors.items()})
+
+    def _tree(self) -> memoryview:
+        return self.layout.tree(self._memory)
 
 
 class Shards(Protocol):

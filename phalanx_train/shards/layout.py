@@ -236,6 +236,15 @@ class ShardLayout:
             for path, piece in self.pieces.items()
         }
 
+    def span(self, path: str) -> slice:
+        """Where a piece is in the shard."""
+        return self._spans[path]
+
+    @property
+    def tree_span(self) -> slice:
+        """Where the non-tensor state is in the shard: its length in 8 bytes, its encoding, and padding."""
+        return self._spans[_TREE]
+
     def write_frame(self, shard: memoryview, tree: bytes) -> None:
         """Write all but the pieces."""
         shard[: len(self.header)] = self.header

@@ -69,6 +69,14 @@ def test_a_file_of_any_size_reads_back(either_s3, size):
     assert read(backend, "file", size) == LARGE[:size] and read(backend, "file", size // 2) == LARGE[: size // 2]
 
 
+def test_a_read_may_begin_anywhere(either_s3):
+    backend = open_backend(either_s3.url)
+    backend.write("folder", "file", memoryview(LARGE))
+    for size in (5, PART_BYTES + 5):
+        backend.read("folder", "file", memoryview(data := bytearray(size)), 777)
+        assert data == LARGE[777 : 777 + size]
+
+
 def test_a_file_that_is_missing_or_too_short_is_an_error(either_s3):
     backend = open_backend(either_s3.url)
     backend.write("folder", "file", memoryview(LARGE))

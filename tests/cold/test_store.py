@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from phalanx_launcher.cli.main import run_operator
 from phalanx_train.checkpoint.cold.backend import Folder, open_backend
 from phalanx_train.checkpoint.cold.launch import step_of
-from phalanx_train.checkpoint.cold.store import ColdCheckpoint, ColdStore, DamagedError
+from phalanx_train.checkpoint.cold.store import ColdStore, DamagedError
+from phalanx_train.checkpoint.export import shards as export_shards
 from phalanx_train.errors import PhalanxError, UsageError
 from tests.cold.writer import content, newest, save
 from tests.harness.machine import ROOT, TIMEOUT
@@ -147,9 +148,9 @@ def test_a_checkpoint_of_version_1_exports(tmp_path, capsys):
     assert torch.equal(weights["weight"], torch.arange(15.0).view(5, 3) - 1.25)
 
 
-def test_export_reads_each_shard_of_a_stage_once(tmp_path, monkeypatch):
-    ranks, read = [], ColdCheckpoint.shard
-    monkeypatch.setattr(ColdCheckpoint, "shard", lambda checkpoint, rank: ranks.append(rank) or read(checkpoint, rank))
+def test_export_checks_each_shard_of_a_stage_once(tmp_path, monkeypatch):
+    ranks, check = [], export_shards._CheckedFile
+    monkeypatch.setattr(export_shards, "_CheckedFile", lambda cold, rank: ranks.append(rank) or check(cold, rank))
     kept = ROOT / "tests/cold/version-1"
     assert run_operator(["export", str(kept), str(tmp_path / "w.safetensors"), "--module=sharded"]) == 0
     assert ranks == [0, 1]

@@ -44,7 +44,7 @@ def _parser() -> ArgumentParser:
     topology.register(commands.add_parser("topology", help="compile topology files, and draw the tree"))
     plan.register(commands.add_parser("plan", help="show a placement or a repair, and why it was chosen"))
     sim.register(commands.add_parser("sim", help="simulate failures: spares, snapshot intervals and repairs"))
-    export.register(commands.add_parser("export", help="write a cold checkpoint's weights as ordinary safetensors"))
+    export.register(commands.add_parser("export", help="write a cold checkpoint for from_pretrained, PEFT or DCP"))
     _register_k8s(commands.add_parser("k8s", help="render a JobSet, or run the gang controller"))
     return parser
 

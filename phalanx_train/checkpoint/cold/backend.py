@@ -20,8 +20,8 @@ class StorageBackend(Protocol):
     def sizes(self, folder: str) -> dict[str, int]:
         """The size of each file in a folder, by name; none if the folder does not exist."""
 
-    def read(self, folder: str, file: str, into: memoryview) -> None:
-        """Fill `into` from the beginning of a file."""
+    def read(self, folder: str, file: str, into: memoryview, offset: int = 0) -> None:
+        """Fill `into` from a file, beginning at `offset`."""
 
     def write(self, folder: str, file: str, data: memoryview) -> None:
         """Write a file, over any of that name."""
@@ -76,9 +76,10 @@ class Folder:
                     sizes[entry.name] = entry.stat().st_size
         return sizes
 
-    def read(self, folder: str, file: str, into: memoryview) -> None:
-        """Fill `into` from the beginning of a file."""
+    def read(self, folder: str, file: str, into: memoryview, offset: int = 0) -> None:
+        """Fill `into` from a file, beginning at `offset`."""
         with open(self.root / folder / file, "rb") as source:
+            source.seek(offset)
             if source.readinto(into) < len(into):
                 raise OSError(f"{self.root / folder / file} has grown shorter")
 

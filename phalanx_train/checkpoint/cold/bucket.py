@@ -73,14 +73,15 @@ class Bucket:
             objects = self._store.list_with_delimiter(folder)["objects"]
         return {each["path"].rpartition("/")[2]: each["size"] for each in objects}
 
-    def read(self, folder: str, file: str, into: memoryview) -> None:
-        """Fill `into` from the beginning of an object, several parts at once."""
+    def read(self, folder: str, file: str, into: memoryview, offset: int = 0) -> None:
+        """Fill `into` from an object, beginning at `offset`, several parts at once."""
         store = self._large_files if len(into) > PART_BYTES else self._store
 
         def read_part(start: int) -> None:
             end = min(start + PART_BYTES, len(into))
             with self._as_os_error():
-                for piece in store.get(f"{folder}/{file}", options={"range": (start, end)}).stream(_PIECE_BYTES):
+                response = store.get(f"{folder}/{file}", options={"range": (offset + start, offset + end)})
+                for piece in response.stream(_PIECE_BYTES):
                     into[start : start + len(piece)] = piece
                     start += len(piece)
             if start != end:

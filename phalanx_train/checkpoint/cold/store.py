@@ -85,8 +85,16 @@ class ColdCheckpoint:
         digest = xxhash.xxh3_64()
         digest.update(buffer.view)  # in xxhash 3, only this call releases the GIL
         if digest.hexdigest() != entry.xxh3:
-            raise DamagedError(f"{self}/{self._file(rank)} is corrupt: it does not match its checksum")
+            raise self.corruption(rank)
         return buffer
+
+    def read(self, rank: int, offset: int, into: memoryview) -> None:
+        """Fill `into` with a part of one rank's shard. It is unchecked."""
+        self._backend.read(self.folder, self._file(rank), into, offset)
+
+    def corruption(self, rank: int) -> DamagedError:
+        """The error for a shard that does not match its checksum."""
+        return DamagedError(f"{self}/{self._file(rank)} is corrupt: it does not match its checksum")
 
     def header(self, rank: int) -> bytes:
         """Read a shard's header. It is unchecked, so it is good only for choosing which shards to read."""

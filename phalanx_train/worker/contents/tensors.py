@@ -28,6 +28,13 @@ def data_pointer(value: object) -> int:
     return local(value).data_ptr() if isinstance(value, torch.Tensor) and is_plain(local(value)) else 0
 
 
+def buffers_in(state: Mapping[str, object], module: nn.Module) -> set[str]:
+    """The keys of the module's buffers in its state dict, where wrappers may have renamed them."""
+    named = dict(module.named_buffers(remove_duplicate=False))
+    addresses = set(map(data_pointer, named.values())) - {0}
+    return {key for key, value in state.items() if key in named or data_pointer(value) in addresses}
+
+
 def version(tensor: torch.Tensor) -> object:
     """A value that changes with each write to the tensor that autograd would see."""
     return None if is_lazy(tensor) or tensor.is_inference() else (version_of(tensor), version_of(local(tensor)))

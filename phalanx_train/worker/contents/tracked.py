@@ -7,15 +7,15 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from phalanx_train.compat.ddp import find_wrappers
-from phalanx_train.compat.modules import COMPILED, check_names, parameter_slots, steps_within_backward
+from phalanx_train.compat.modules import check_names, parameter_slots, steps_within_backward
 from phalanx_train.errors import StateError
 from phalanx_train.shards.kinds import is_record
 from phalanx_train.shards.layout import OWN
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.contents import optimizers, random_state
+from phalanx_train.worker.contents.descriptions import Descriptions
 from phalanx_train.worker.contents.holdings import (
     GENERATORS,
     SCALARS,
@@ -27,9 +27,8 @@ from phalanx_train.worker.contents.holdings import (
     members,
 )
 from phalanx_train.worker.contents.structure import Structure
-from phalanx_train.worker.contents.tensors import data_pointer, fill, has_default_state_dict, is_writable, load_module
+from phalanx_train.worker.contents.tensors import fill, has_default_state_dict, is_writable, load_module
 
-_WRAPPING = {"", "module", COMPILED}
 _CONTAINERS = (np.ndarray, deque, set)  # besides dicts and lists
 
 
@@ -71,7 +70,7 @@ class TrackedObjects:
             if isinstance(each, torch.optim.Optimizer)
         }
         self._modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
-        self._about = {name: _about(module) for name, module in self._modules.items()}
+        self._descriptions = Descriptions(self._modules, roots)
         self._ties = {name: _ties(module) for name, module in self._modules.items()}
         self._default_modules = {
             name: module for name, module in self._modules.items() if has_default_state_dict(module)
@@ -100,7 +99,7 @@ class TrackedObjects:
                     state[name][key] = state[name][first]
         state[OWN] = {
             "step": step,
-            "modules": self._about,
+            "modules": self._descriptions.capture(state),
             "optimizers": {name: type(optimizer).__name__ for name, optimizer in self.optimizers.items()},
             "structure": self.structure.capture(),
             "ddp": [wrapper.capture() for wrapper in self.wrappers],
@@ -216,26 +215,8 @@ def _overwritten(live: Any, saved: Any) -> Any:
     return live
 
 
-def buffers_in(state: Mapping[str, object], module: torch.nn.Module) -> set[str]:
-    """The keys of the module's buffers in its state dict, where wrappers may have renamed them."""
-    named = dict(module.named_buffers(remove_duplicate=False))
-    addresses = set(map(data_pointer, named.values())) - {0}
-    return {key for key, value in state.items() if key in named or data_pointer(value) in addresses}
-
-
 def _ties(module: torch.nn.Module) -> dict[str, str]:
     """For each further name of a tied parameter, its first name."""
     firsts = {id(parameter): key for key, parameter in module.named_parameters()}
     names = ((key, firsts[id(parameter)]) for key, parameter in module.named_parameters(remove_duplicate=False))
     return {key: first for key, first in names if key != first}
-
-
-def _about(module: torch.nn.Module) -> dict[str, Any]:
-    """What `phalanx export` needs, to undo the wrappers and to write what `from_pretrained` takes."""
-    inner = dict(module.named_modules())
-    configs = (vars(each).get("config") for key, each in inner.items() if set(key.split(".")) <= _WRAPPING)
-    return {
-        "wrappers": [key and f"{key}." for key, each in inner.items() if isinstance(each, DistributedDataParallel)],
-        "buffers": sorted(buffers_in(module.state_dict(), module)) if any(True for _ in module.buffers()) else [],
-        "config": next((config.to_json_string() for config in configs if hasattr(config, "to_json_string")), None),
-    }

@@ -12,8 +12,8 @@ from phalanx_train.shards.layout import OWN, TensorMetadata
 from phalanx_train.worker.contents.holdings import at, label, members
 from phalanx_train.worker.contents.optimizers import parameters_of
 from phalanx_train.worker.contents.structure import mismatch
-from phalanx_train.worker.contents.tensors import has_default_state_dict, is_plain, is_writable
-from phalanx_train.worker.contents.tracked import TrackedObjects, buffers_in, state_of
+from phalanx_train.worker.contents.tensors import buffers_in, has_default_state_dict, is_plain, is_writable
+from phalanx_train.worker.contents.tracked import TrackedObjects, state_of
 
 
 class Targets:
