@@ -34,6 +34,13 @@ def intercept(on_iter: Hook, on_make: Hook, on_index: Hook) -> None:
             _patch(kind, "_get_iterator")
 
 
+def intercept_state(iterator: Any, on_state: Hook) -> None:
+    """Hook `state_dict` for all iterators of this one's class, if it has one."""
+    _hooks.update(state_dict=on_state)
+    if "state_dict" in vars(type(iterator)):
+        _patch(type(iterator), "state_dict")
+
+
 def _patch(kind: type, name: str) -> None:
     original = vars(kind)[name]
 
@@ -71,17 +78,34 @@ def existing() -> tuple[list[Any], list[Any]]:
 def adopt(iterator: Any, loaders: list[Any], wrap: Callable[[Any, Callable[[], Any], int], Any]) -> None:
     """Send the batches of an iterator that the script already holds through `wrap(loader, fetch, batches taken)`."""
     features.LOADERS.require()
-    sampler, reference = iterator._index_sampler, weakref.ref(iterator)
+    reference, fetch = weakref.ref(iterator), type(iterator)._next_data
+    iterator._next_data = wrap(loader_of(iterator, loaders), lambda: fetch(reference()), iterator._num_yielded).__next__
+
+
+def loader_of(iterator: Any, loaders: list[Any]) -> Any:
+    """The one of the loaders that has made the iterator, or a stand-in if it has been freed."""
     owners = (
         each
         for each in map(base, loaders)
         if each.dataset is iterator._dataset and each.num_workers == iterator._num_workers
-        if each._index_sampler is sampler
+        if each._index_sampler is iterator._index_sampler
     )
-    if (loader := next(owners, None)) is None:
-        loader = _LoaderStandIn(iterator)
-    fetch = type(iterator)._next_data
-    iterator._next_data = wrap(loader, lambda: fetch(reference()), iterator._num_yielded).__next__
+    return _LoaderStandIn(iterator) if (loader := next(owners, None)) is None else loader
+
+
+def batches_given(iterator: Any) -> int:
+    """How many batches the iterator has yielded in its present pass."""
+    return int(iterator._num_yielded)
+
+
+def is_in_pass(iterator: Any) -> bool:
+    """Whether the iterator has yielded a batch, and may have more."""
+    if not iterator._num_yielded or getattr(iterator, "_finished", False):
+        return False
+    try:
+        return bool(iterator._num_yielded < len(iterator))
+    except TypeError:  # a stream
+        return True
 
 
 class _LoaderStandIn:

@@ -15,7 +15,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 11 if hasattr(signal, "SIGRTMIN") else 0
 
 _OVER, _EFFORT, _GATE, _BID, _DUE, _SIGTERM, _HANDLED = range(7)
 _STEP, _ISSUED, _EXCHANGED, _REDUCED, _PID, _OUTSIDE, _EXITING, _COST = range(8)
-_LAST_STEP, _LAST_ISSUED, _RUNS_AHEAD, _TIMEOUT = range(8, 12)
+_LAST_STEP, _LAST_ISSUED, _RUNS_AHEAD, _TIMEOUT, _TRAINED = range(8, 13)
 _LINE = 16  # 64-bit fields, for the node and for each worker, so that no two workers share a cache line
 _FIELDS_SIZE = 8 * _LINE * (1 + MAX_WORKERS_PER_NODE)
 SLOTS = 1024  # for each worker, after the fields: the most collectives by which its CPU can be seen to lead its GPU
@@ -75,8 +75,13 @@ class WorkerCounters:
 
     @property
     def progress(self) -> tuple[int, ...]:
-        """A value that changes with every commit, collective, send and receive."""
-        return *self.mark, self._fields[_EXCHANGED]
+        """A value that changes with every commit, collective, send and receive, and each counted optimizer step."""
+        return *self.mark, self._fields[_EXCHANGED], self._fields[_TRAINED]
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether it has counted an optimizer's step."""
+        return bool(self._fields[_TRAINED])
 
     @property
     def has_reduced(self) -> bool:
@@ -114,6 +119,10 @@ class WorkerCounters:
     def advance(self, step: int) -> None:
         """Record that `step` is committed."""
         self._fields[_STEP], self._fields[_ISSUED] = step, 0
+
+    def count_optimizer_step(self) -> None:
+        """Record an optimizer's step, in a script that may commit only every so many."""
+        self._fields[_TRAINED] += 1
 
     def count_collective(self, reduces: bool) -> None:
         """Record that a collective is issued."""

@@ -19,6 +19,7 @@ from phalanx_train.ipc.link import (
     Admit,
     AgentLink,
     AwaitDue,
+    Diverged,
     Fatal,
     Granted,
     Hello,
@@ -77,7 +78,7 @@ class Checkpointer:
         self._epoch = int(os.environ[EPOCH_VARIABLE])
         self._link = AgentLink(os.environ[SOCKET_VARIABLE], self._epoch)
         self._client = ""
-        self.has_ended_step = False
+        self.has_ended_step = self._has_trained = False
         self._report_state_errors()
         self._welcome, (page,) = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
         self._page = ControlPage(page)
@@ -115,6 +116,15 @@ class Checkpointer:
         """Tell the agent that the checkpoint is loaded, or that there is none."""
         self._link.tell(Passed("restore"))
 
+    def report_training(self) -> None:
+        """Report an optimizer's step as progress, for a client that ends a step only now and then."""
+        self._counters.count_optimizer_step()
+        self._report_first_step()
+
+    def report_divergence(self, message: str) -> None:
+        """Report weights that are no longer finite, which counts as a crash of this worker."""
+        self._link.tell(Diverged(message))
+
     def end_step(self, step: int) -> StepOrder:
         """Report the step to the agent, and return what it asks for. Raises `StaleEpochError` if the epoch is over."""
         page, every, due = self._page, self._welcome.snapshot_every, False
@@ -127,7 +137,7 @@ class Checkpointer:
             self.has_ended_step = True
             due = self.saved is None and not every
             self.saved = None
-            self._link.tell(Passed("first step"))
+            self._report_first_step()
         if page.gate == CLOSED:
             self._link.ask(Admit(halted=False), Granted)
         halts = OPEN < page.gate <= step
@@ -146,6 +156,11 @@ class Checkpointer:
     def abort(self, message: str) -> None:
         """End the job with this message, and with no restart."""
         self._link.tell(Fatal(message[: MAX_PACKET_BYTES // 8]))
+
+    def _report_first_step(self) -> None:
+        if not self._has_trained:
+            self._has_trained = True
+            self._link.tell(Passed("first step"))
 
     def _is_chosen(self, step: int) -> bool:
         """Whether the agents have chosen this step for a snapshot."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 RUN_PATH = "phalanx_launcher.zygote.run_path"
 _MAX_FILES = 200
 _MAX_FILE_BYTES = 1 << 20
-_STATE = re.compile(rb"\b(State|PhalanxCallback)\b")
+_STATE = re.compile(rb"\b(State|PhalanxCallback|latest_step)\b")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

@@ -24,6 +24,7 @@ class CheckpointReader:
 
     def __init__(self, link: AgentLink, saved_ranks: int) -> None:
         self._link = link
+        self.ranks = saved_ranks
         rank, ranks, (tp, pp) = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), astuple(current_grid())
         own = self.shard(rank) if ranks == saved_ranks else None
         grid = (own.layout if own else self.layout(0)).grid
@@ -32,19 +33,19 @@ class CheckpointReader:
             raise StateError(f"the checkpoint was saved with --pp {grid.pp}, and cannot be loaded with --pp {pp}")
         stage, index = divmod(rank, ranks // pp)
         self._stage = range(saved_ranks // pp * stage, saved_ranks // pp * (stage + 1))
-        self._rank = self._stage[index % len(self._stage)]
+        self.home_rank = self._stage[index % len(self._stage)]
         self.stage_size = len(self._stage)
         self.inherits_draws = index < self.stage_size and tp == grid.tp
         """Whether it takes over the home's random state. A second rank with the same home would repeat the first
         one's draws, and a new TP group's ranks would not draw alike."""
-        self.home = own or self.shard(self._rank)
-        self.peers = [peer for peer in self._stage[self._rank % grid.tp :: grid.tp] if peer != self._rank]
+        self.home = own or self.shard(self.home_rank)
+        self.peers = [peer for peer in self._stage[self.home_rank % grid.tp :: grid.tp] if peer != self.home_rank]
         """The saved ranks that were data-parallel with the home."""
 
     @cached_property
     def others(self) -> list[int]:
         """The saved ranks that may have what the home shard lacks, its peers first."""
-        return [*self.peers, *sorted(set(self._stage) - {self._rank, *self.peers})]
+        return [*self.peers, *sorted(set(self._stage) - {self.home_rank, *self.peers})]
 
     def shard(self, rank: int) -> Shard:
         """A saved rank's shard, which the agent may have to fetch."""

@@ -117,6 +117,8 @@ def _pairs(saved: object, live: Any) -> Iterator[tuple[SavedTensor, object]]:
 
 def _compare_kinds(tracked: TrackedObjects, outline: Mapping[str, Any]) -> None:
     own = outline[OWN]
+    if "dcp" in own:
+        raise mismatch("it was saved through phalanx_train.dcp, and the script uses a State")
     _compare_names("State", tracked.objects, outline.keys() - {OWN})
     if len(own["ddp"]) != (len(tracked.wrappers) if "structure" in own else tracked.direct_wrappers):
         counts = f"{len(own['ddp'])} DDP wrappers, and the script has {len(tracked.wrappers)} when it makes its State"

@@ -118,9 +118,12 @@ class Snapshotter:
         """Whether the last snapshot is still on its way from the GPU."""
         return self._copier.is_busy
 
-    def exempt_infinities(self) -> None:
-        """Exempt the weights that are not finite now from the test for divergence. They are meant so, as a mask is."""
-        self._exempt = weights.not_finite(weights.weights_of(self._tracked.held))
+    def exempt_infinities(self, ids: set[int] | None = None) -> None:
+        """Exempt weights from the test for divergence, since they are meant to be infinite, as a mask is.
+
+        Without `ids`, it takes those that are not finite now.
+        """
+        self._exempt = weights.not_finite(weights.weights_of(self._tracked.held)) if ids is None else ids
 
     @uncollected()
     @torch.no_grad()
