@@ -16,6 +16,7 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 
+from phalanx_train.compat.modules import map_leaves
 from phalanx_train.dcp import entries
 from phalanx_train.dcp.entries import Keys
 from phalanx_train.shards.gather import ChunkRequest, SavedTensor, Shard, find_mismatch, gather
@@ -40,7 +41,7 @@ class SavedEntries:
 
     def __init__(self, reader: CheckpointReader) -> None:
         self.reader = reader
-        self.own = reader.home.own
+        self.own = map_leaves(torch.Tensor, torch.clone, reader.home.own)  # a generator takes no view as its state
         if "dcp" not in self.own:
             raise mismatch("it was saved by a State, and the script uses phalanx_train.dcp")
         self.step: int = self.own["step"]

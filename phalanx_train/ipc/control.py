@@ -79,11 +79,6 @@ class WorkerCounters:
         return *self.mark, self._fields[_EXCHANGED], self._fields[_TRAINED]
 
     @property
-    def has_trained(self) -> bool:
-        """Whether it has counted an optimizer's step."""
-        return bool(self._fields[_TRAINED])
-
-    @property
     def has_reduced(self) -> bool:
         """Whether it has issued what training does and setting up seldom does: a reduction, a send or a receive."""
         return bool(self._fields[_REDUCED] or self._fields[_EXCHANGED])
@@ -192,6 +187,11 @@ class ControlPage:
     def reached(self) -> int:
         """The furthest step that any worker of the node has committed in this epoch."""
         return max(self._fields[_LINE + _STEP :: _LINE])
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether any worker of the node has committed a step in this epoch, or has counted an optimizer's."""
+        return bool(self.reached) or any(self._fields[_LINE + _TRAINED :: _LINE])
 
     @property
     def gate(self) -> int:

@@ -55,7 +55,7 @@ class Handover:
         await self._notifier.until(lambda: shutdown.signals or view.job.stop)
         self.page.sigterm = HOLD
         await self._notifier.until(lambda: view.job.stop)
-        if view.job.spec.cold_every is None or not self.page.reached:  # there is nothing to save
+        if view.job.spec.cold_every is None or not self.page.has_trained:  # there is nothing to save
             shutdown.stop_now()
         else:
             log.info("stopping after the current step, for %s; a second signal stops at once", view.job.stop)

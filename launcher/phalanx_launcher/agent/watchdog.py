@@ -169,7 +169,7 @@ class HangWatchdog:
             return False
         if all(counters.is_exiting for counters in self._counters):
             return self._has_explicit_timeout and idle >= START_ALLOWANCE * self._timeout
-        if self.page.reached or any(counters.has_trained for counters in self._counters):
+        if self.page.has_trained:
             return True
         if self.has_state() or self.job.stateful:
             return (self._has_explicit_timeout or self.job.stateful) and idle >= START_ALLOWANCE * self._timeout
