@@ -1,9 +1,9 @@
 """Fills parts of tensors from the shards that have them, however the checkpoint was split."""
 
+import functools
 import math
 import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -27,15 +27,19 @@ class Shard:
         self._memory = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY))  # writes do not reach the vault's copy
         self.layout = ShardLayout.read(self._memory)
 
-    @cached_property
+    @functools.cached_property
     def views(self) -> dict[str, torch.Tensor]:
         """Its pieces by path, as tensors over the mapped memory."""
         return self.layout.views(self._memory)
 
-    @cached_property
+    @functools.cached_property
     def own(self) -> Any:
         """What Phalanx saved for itself."""
         return self.held(OWN)[OWN]
+
+    def part(self, path: str, piece: ChunkMetadata) -> torch.Tensor:
+        """A block of a tensor, which must lie within this shard's piece of it."""
+        return piece.relative_to(self.layout.pieces[path]).within(self.views[path])
 
     def held(self, only: str | None = None) -> dict[str, Any]:
         """The state, with this shard's pieces for its tensors, and None where it has none."""
@@ -95,8 +99,7 @@ def gather(wants: Mapping[str, ChunkRequest], home: Shard, others: Collection[in
                 wants[path].into.copy_(shard.views[path])
                 del filled[path]
                 continue
-            part = common.relative_to(shard.layout.pieces[path]).within(shard.views[path])
-            common.relative_to(wants[path].piece).within(wants[path].into).copy_(part)
+            common.relative_to(wants[path].piece).within(wants[path].into).copy_(shard.part(path, common))
             filled[path].add(common)
             if sum(math.prod(piece.shape) for piece in filled[path]) == wants[path].into.numel():
                 del filled[path]
@@ -122,25 +125,61 @@ def find_mismatch(
 ) -> tuple[str, int] | None:
     """The path of a tensor, and a rank that has other values under it than `home` has; None if all agree.
 
-    A team is the ranks that hold a tensor between them, and `ranks` is the size of one that leaves nobody out. Each
-    tensor is compared with the first of `others` that holds the same piece for another team, or for itself.
+    A team is the ranks that hold a tensor between them, and `ranks` is the size of one that leaves nobody out. One
+    piece of each tensor is compared with the first of `others` that holds some of it for another team, or for itself.
+    That piece is the home's, or a teammate's if the team stored the tensor once and the home has none of it.
     """
-    wholes, pieces = home.layout.tensors, home.layout.pieces
-    unsure = {path for path in paths if path in pieces and (wholes[path].team or (0, 1))[1] < ranks}
+    wholes, others, layout_of = home.layout.tensors, list(others), functools.cache(shards.layout)
+    unsure = {path for path in paths if (wholes[path].team or (0, 1))[1] < ranks}
+    alone = set(unsure)  # those that no other team is known to have
     for rank in others:
+        if not alone:
+            break
+        if missing := alone - (theirs := layout_of(rank).tensors).keys():
+            return min(missing), rank
+        alone = {path for path in alone if _is_one_team(wholes[path], theirs[path])}
+    unsure -= alone
+
+    for teammate in (None, *others):
         if not unsure:
             break
-        layout = shards.layout(rank)
-        if missing := unsure - layout.tensors.keys():
-            return min(missing), rank
-        apart = (path for path in unsure if not wholes[path].team or wholes[path].team != layout.tensors[path].team)
-        if rivals := sorted(path for path in apart if not wholes[path].team or layout.pieces.get(path) == pieces[path]):
-            other = shards.shard(rank)
-            for path in rivals:
-                if path not in other.views or not same(home.views[path], other.views[path]):
-                    return path, rank
-            unsure -= set(rivals)
+        layout = home.layout if teammate is None else layout_of(teammate)
+        held = {path for path in unsure & layout.pieces.keys() if all(layout.pieces[path].shape)}
+        if held := {path for path in held if teammate is None or _is_one_team(wholes[path], layout.tensors[path])}:
+            if found := _find_rival(
+                held, home if teammate is None else shards.shard(teammate), others, shards, layout_of
+            ):
+                return found
+            unsure -= held
     return None
+
+
+def _find_rival(
+    paths: set[str], ours: Shard, others: list[int], shards: Shards, layout_of: Callable[[int], ShardLayout]
+) -> tuple[str, int] | None:
+    """`find_mismatch`, for tensors of which `ours` has a piece."""
+    wholes, pieces = ours.layout.tensors, ours.layout.pieces
+    for rank in others:
+        if not paths:
+            break
+        layout = layout_of(rank)
+        if missing := paths - layout.tensors.keys():
+            return min(missing), rank
+        apart = sorted(path for path in paths if not _is_one_team(wholes[path], layout.tensors[path]))
+        if misshapen := [path for path in apart if wholes[path].shape != layout.tensors[path].shape]:
+            return misshapen[0], rank
+        overlaps = ((path, pieces[path] & layout.pieces[path]) for path in apart if path in layout.pieces)
+        if rivals := {path: common for path, common in overlaps if common}:
+            other = shards.shard(rank)
+            for path, common in rivals.items():
+                if path not in other.views or not same(ours.part(path, common), other.part(path, common)):
+                    return path, rank
+            paths = paths - rivals.keys()
+    return None
+
+
+def _is_one_team(one: TensorMetadata, other: TensorMetadata) -> bool:
+    return one.team is not None and one.team == other.team
 
 
 def same(one: torch.Tensor, other: torch.Tensor) -> bool:
