@@ -15,7 +15,7 @@ import torch
 from torch.distributed import ProcessGroup, Store
 from torch.nn.parallel import DistributedDataParallel
 
-from phalanx_train.compat import features
+from phalanx_train.compat import features, groups
 
 
 class _NoOpGroup(ProcessGroup):
@@ -62,9 +62,7 @@ class Wrapper:
     @property
     def store(self) -> Store:
         """The store of its process group."""
-        if hasattr(self.group, "get_group_store"):
-            return self.group.get_group_store()
-        return torch.distributed.distributed_c10d._get_process_group_store(self.group)  # as in torch 2.6
+        return groups.store_of(self.group)
 
     @functools.cached_property
     def team(self) -> tuple[int, int]:

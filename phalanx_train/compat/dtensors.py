@@ -1,8 +1,11 @@
 """The one module that looks inside a DTensor. Importing that class is slow, so it is known by its methods."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+
+from phalanx_train.compat import groups
 
 Shards = tuple[int | None, ...]  # for each dimension of a mesh: which of the tensor's it splits, if any
 
@@ -40,6 +43,50 @@ def offset_of(tensor: Any) -> tuple[int, ...]:
         return (0,) * len(tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()
     return tuple(chunk.offsets)
+
+
+class ReplicaGroup(NamedTuple):
+    """The ranks that hold the same block of a DTensor: those along a Replicate dimension of its mesh."""
+
+    group: dist.ProcessGroup
+    device: torch.device  # on which the group's collectives run. FSDP may have offloaded the tensors themselves
+    name: str  # the same on each of its ranks
+
+    @property
+    def store(self) -> dist.Store:
+        """The store of its process group."""
+        return groups.store_of(self.group)
+
+
+class ReplicaGroups:
+    """Finds the replicas of DTensors, and asks each mesh only once."""
+
+    def __init__(self) -> None:
+        self._found: dict[object, ReplicaGroup | None] = {}
+
+    def of(self, tensor: Any) -> ReplicaGroup | None:
+        """The tensor's replicas. None unless it is a DTensor that exactly one dimension of its mesh replicates.
+
+        With two such dimensions, several groups would hold one block, and might split it in different places.
+        """
+        if not is_dtensor(tensor):
+            return None
+        if (key := (tensor.device_mesh, tensor.placements)) not in self._found:
+            self._found[key] = _replica_group(*key)
+        return self._found[key]
+
+
+def _replica_group(mesh: Any, placements: Any) -> ReplicaGroup | None:
+    dims = [dim for dim, placement in enumerate(placements) if placement.is_replicate() and mesh.size(dim) > 1]
+    if len(dims) != 1 or mesh.get_coordinate() is None:
+        return None
+    try:
+        group = mesh.get_group(dims[0])
+        ranks = dist.get_process_group_ranks(group)
+    except (RuntimeError, LookupError, ValueError):  # a mesh need not have process groups, or they have been destroyed
+        return None
+    device = torch.empty(0, device=mesh.device_type).device
+    return ReplicaGroup(group, device, f"replicas-{device.type}-{min(ranks)}-{max(ranks)}-{len(ranks)}")
 
 
 def empty_beside(model: Any, shape: tuple[int, ...], dtype: torch.dtype, shards: Shards) -> torch.Tensor | None:

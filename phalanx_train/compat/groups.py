@@ -1,9 +1,9 @@
-"""This process's process groups: listing them, their timeouts, and aborting them. All are private in torch."""
+"""This process's process groups: listing them, their stores and timeouts, and aborting them. All are private."""
 
 import contextlib
 from typing import Any
 
-from torch.distributed import distributed_c10d
+from torch.distributed import ProcessGroup, Store, distributed_c10d
 
 from phalanx_train.compat.versions import release
 
@@ -19,6 +19,13 @@ def existing() -> list[Any]:
 def count() -> int:
     """The number of process groups. It builds no list, since the fence asks at each collective."""
     return len(distributed_c10d._world.pg_map)
+
+
+def store_of(group: ProcessGroup) -> Store:
+    """The store of a process group."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return distributed_c10d._get_process_group_store(group)  # as in torch 2.6
 
 
 def shortest_timeout() -> float:

@@ -136,6 +136,12 @@ class ChunkMetadata(Struct, frozen=True, gc=False):
             tuple(start - origin for start, origin in zip(self.offset, outer.offset, strict=True)), self.shape
         )
 
+    def inside(self, outer: "ChunkMetadata") -> "ChunkMetadata":
+        """The inverse of `relative_to`."""
+        return ChunkMetadata(
+            tuple(start + origin for start, origin in zip(self.offset, outer.offset, strict=True)), self.shape
+        )
+
     def within(self, tensor: torch.Tensor) -> torch.Tensor:
         """This block of `tensor`, as a view."""
         if tensor.shape == self.shape:

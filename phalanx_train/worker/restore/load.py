@@ -23,7 +23,7 @@ from phalanx_train.worker.contents.tensors import fill
 from phalanx_train.worker.contents.tracked import TrackedObjects, load_into, state_of
 from phalanx_train.worker.restore.reader import CheckpointReader
 from phalanx_train.worker.restore.targets import Targets
-from phalanx_train.worker.snapshot import sharing
+from phalanx_train.worker.snapshot import mesh_sharing, sharing
 
 _COPIES = 3  # of a parameter's size: its gradient, its place in DDP's buckets, and one for passing results
 _LARGEST = 32 << 20  # glibc keeps nothing larger on the heap
@@ -43,6 +43,7 @@ def restore(tracked: TrackedObjects, saved: CheckpointReader) -> int:
     # The ranks that saved shares of a tensor can swap them, and need not each read all.
     swapped = set() if saved.resized else {path for path, whole in metadata.items() if whole.group is not None}
     requests = {path: ChunkRequest(ChunkMetadata.held_by(each), local(each)) for path, each in targets.tensors.items()}
+    swapped |= set() if saved.resized else mesh_sharing.exchange(home, targets.tensors, requests)
     gather({path: want for path, want in requests.items() if path not in swapped}, home, saved.others, saved)
     with torch.no_grad():
         for group, wrapper in enumerate(() if saved.resized else tracked.wrappers[: len(home.own["ddp"])]):

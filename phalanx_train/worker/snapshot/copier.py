@@ -33,6 +33,7 @@ class CopyOutcome(enum.Enum):
     TORN = "the script changed its weights or its optimizer's state while they were being copied"
     ABORTED = "a collective before it may have been aborted"
     FAILED = "the GPU reported an error"
+    UNCOMPARED = "a rank that holds replicas of this one's DTensors did not come in time to compare them"
 
 
 class Copier:

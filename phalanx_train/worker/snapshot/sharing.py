@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,22 @@ _SMALL_BYTES = 1 << 20  # from here up, staging a tensor costs more than a colle
 _IN_FLIGHT = 8
 _DIGEST_RANGE = 1 << 44  # so that the sum of half a million fits the store's 63 bits
 _LATE = "late"
+
+
+class Replicas(Protocol):
+    """Ranks that keep some tensors identical: a DDP wrapper's, or the replicas of a DTensor."""
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """Their process group."""
+
+    @property
+    def store(self) -> dist.Store:
+        """That group's store."""
+
+    @property
+    def device(self) -> torch.device:
+        """The device on which that group's collectives run."""
 
 
 def candidates(
@@ -41,8 +58,8 @@ class ReplicaComparison:
     It goes through the group's store, since a collective would hang, or abort, if a rank had finished or were idle.
     """
 
-    def __init__(self, wrapper: Wrapper, name: str) -> None:
-        self._store, self._size, self._name = wrapper.store, wrapper.group.size(), name
+    def __init__(self, replicas: Replicas, name: str) -> None:
+        self._store, self._size, self._name = replicas.store, replicas.group.size(), name
         self._keys: list[str] = []  # of earlier comparisons
         self._missed: str | None = None  # the last comparison's count key, if a rank was not in time for it
 
@@ -94,37 +111,37 @@ def shares(wrapper: Wrapper, group: int, tensors: Mapping[str, TensorMetadata]) 
 
 
 def assemble(
-    wrapper: Wrapper,
+    replicas: Replicas,
     dealt: list[dict[str, ChunkMetadata]],
     mine: Mapping[str, torch.Tensor],
     targets: Mapping[str, torch.Tensor],
 ) -> None:
     """Fill `targets` from every rank's share, of which this rank has `mine`. A collective."""
-    if not all(_agreed(wrapper, [xxhash.xxh3_64_intdigest(repr(dealt).encode())])):
+    if not all(_agreed(replicas, [xxhash.xxh3_64_intdigest(repr(dealt).encode())])):
         raise StateError("the ranks of a DDP group saved different sets of tensors, so the checkpoint is unusable")
     in_flight: deque[dist.Work] = deque()
     for rank, share in enumerate(dealt):
         for batch in _batches({path: piece.within(targets[path]) for path, piece in share.items()}):
             first = next(iter(batch.values()))
-            in_place = len(batch) == 1 and first.is_contiguous() and first.device == wrapper.device
+            in_place = len(batch) == 1 and first.is_contiguous() and first.device == replicas.device
             size = sum(place.nbytes for place in batch.values())
             staging = (
                 first.view(-1).view(torch.uint8)
                 if in_place
-                else torch.empty(size, dtype=torch.uint8, device=wrapper.device)
+                else torch.empty(size, dtype=torch.uint8, device=replicas.device)
             )
             staged, start = {}, 0
             for path, place in batch.items():
                 staged[path] = view_as(staging[start:], place.dtype, tuple(place.shape))
                 start += place.nbytes
-                if rank == wrapper.group.rank():
+                if rank == replicas.group.rank():
                     staged[path].copy_(mine[path])
             if in_place:
-                in_flight.append(dist.broadcast(staging, group=wrapper.group, group_src=rank, async_op=True))
+                in_flight.append(dist.broadcast(staging, group=replicas.group, group_src=rank, async_op=True))
                 if len(in_flight) > _IN_FLIGHT:
                     in_flight.popleft().wait()
             else:
-                dist.broadcast(staging, group=wrapper.group, group_src=rank)
+                dist.broadcast(staging, group=replicas.group, group_src=rank)
                 for path, place in batch.items():
                     place.copy_(staged[path])
     for work in in_flight:
@@ -147,9 +164,9 @@ def _batches(places: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Ten
         yield batch
 
 
-def _agreed(wrapper: Wrapper, values: list[int]) -> list[bool]:
+def _agreed(replicas: Replicas, values: list[int]) -> list[bool]:
     """For each value, whether every rank has the same: whether the greatest is also the least."""
-    mine = torch.tensor([value >> 1 for value in values], device=wrapper.device)
+    mine = torch.tensor([value >> 1 for value in values], device=replicas.device)
     extremes = torch.stack([mine, -mine])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, wrapper.group)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, replicas.group)
     return (extremes[0] == -extremes[1]).tolist()

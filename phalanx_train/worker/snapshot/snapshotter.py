@@ -15,7 +15,7 @@ import torch
 
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from phalanx_train.compat.ddp import Wrapper
-from phalanx_train.compat.dtensors import local
+from phalanx_train.compat.dtensors import ReplicaGroup, local
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.ipc.link import (
     PP_VARIABLE,
@@ -32,14 +32,14 @@ from phalanx_train.shards.layout import ChunkMetadata, Grid, ShardLayout, Tensor
 from phalanx_train.shards.tree import flatten
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.contents import weights
-from phalanx_train.worker.snapshot import sharing
+from phalanx_train.worker.snapshot import mesh_sharing, sharing
 from phalanx_train.worker.snapshot.copier import CopyOutcome, copier_for
 
 log = logging.getLogger(__name__)
 
 _PAGE = 4096
 _INLINE_BYTES = 4 << 20  # the weights of a larger shard are tested in a thread, while training goes on
-_TIMEOUT, _URGENT_TIMEOUT = 10.0, 600.0  # seconds to wait for the other ranks of a DDP group
+_TIMEOUT, _URGENT_TIMEOUT = 10.0, 600.0  # seconds to wait for the other ranks of a DDP group, or replicas
 
 
 class Contents(Protocol):
@@ -98,10 +98,12 @@ class Snapshotter:
             for group, wrapper in enumerate(tracked.wrappers)
             if wrapper.group.size() > 1
         }
+        self._meshes = mesh_sharing.MeshSharing()
         self._was_late = False
         self._put_off = 0  # the last step whose snapshot was left for the next
         self._signature: list[object] = []
         self._layout = ShardLayout({}, {}, 0)
+        self._shares: dict[str, ChunkMetadata] = {}  # of the tensors that are stored once: where in this rank's own
         self._weights: list[str] = []  # the paths of those that must be finite
         self._mappings: dict[int, _MappedSlot] = {}
         self._tester: threading.Thread | None = None
@@ -149,7 +151,9 @@ class Snapshotter:
         """Lay out a snapshot without taking it, to raise now what a real one would raise much later."""
         captured = self.capture(step)
         kinds = ((group, kind) for group in self._comparisons for kind in self._candidates(group, captured.tensors))
-        self._fit(captured, {path: group for group, kind in kinds for path in kind})
+        self._fit(
+            captured, {path: group for group, kind in kinds for path in kind}, self._meshes.candidates(captured.tensors)
+        )
         self._link.ask(CheckRoom(self._layout.size), Granted)
 
     @uncollected()
@@ -162,17 +166,22 @@ class Snapshotter:
         only if the workers succeed. Neither is ever dropped as torn, nor is one that may be the run's `last`.
         """
         step, tensors = captured.step, captured.tensors
-        if (shared := self._compare(captured, urgent, _URGENT_TIMEOUT if urgent and waits_long else _TIMEOUT)) is None:
+        timeout = _URGENT_TIMEOUT if urgent and waits_long else _TIMEOUT
+        if (shared := self._compare(captured, urgent, timeout)) is None:
             self._put_off = step
             return False
-        sources, layout = self._fit(captured, shared), self._layout
+        replicas = self._compare_replicas(captured, timeout, may_drop=not (urgent or final or last))
+        sources, layout = self._fit(captured, shared, replicas.shared), self._layout
         granted, fds = self._link.ask(Reserve(step, layout.size), Granted)
         self.last_step, self.declined = step, not fds
-        if fds:
+        if fds and replicas.drops:
+            os.close(fds[0])
+            self._hand_over(step, {}, final, CopyOutcome.UNCOMPARED)
+        elif fds:
             mapping = self._map(granted.serial, fds[0])
             started = time.perf_counter()
             layout.write_frame(mapping.memory, captured.tree)
-            sources |= {path: layout.pieces[path].within(sources[path]) for path in shared if path in layout.pieces}
+            sources |= {path: share.within(sources[path]) for path, share in self._shares.items()}
             copies = {path: (view, sources[path]) for path, view in mapping.views.items()}
             copied = {path: mapping.views[path] for path in self._weights}
             self._blocked += time.perf_counter() - started
@@ -212,19 +221,37 @@ class Snapshotter:
         was_late, self._was_late = self._was_late, late
         return None if late and not (urgent or was_late) else shared
 
-    def _fit(self, captured: Captured, shared: dict[str, int]) -> dict[str, torch.Tensor]:
+    def _compare_replicas(self, captured: Captured, timeout: float, may_drop: bool) -> mesh_sharing.Comparison:
+        if candidates := self._meshes.candidates(captured.tensors):
+            self._copier.catch_up()
+        found = self._meshes.compare(captured.step, captured.tensors, candidates, timeout, may_drop)
+        self._blocked += found.seconds
+        return found
+
+    def _fit(
+        self, captured: Captured, shared: dict[str, int], replicated: dict[str, ReplicaGroup]
+    ) -> dict[str, torch.Tensor]:
         """Make sure that the layout fits, and return what this rank has of each tensor."""
         sources = {path: local(tensor) for path, tensor in captured.tensors.items()}
-        signature: list[object] = [shared, [(path, source.dtype, source.shape) for path, source in sources.items()]]
+        signature: list[object] = [
+            shared,
+            replicated,
+            [(path, source.dtype, source.shape) for path, source in sources.items()],
+        ]
         if signature != self._signature or len(captured.tree) > self._layout.tree_room:
-            self._layout, self._signature = self._lay_out(captured, shared), signature
+            self._layout, self._signature = self._lay_out(captured, shared, replicated), signature
+            pieces = self._layout.pieces
+            self._shares = {
+                path: pieces[path].relative_to(ChunkMetadata.held_by(captured.tensors[path]))
+                for path in pieces.keys() & {*shared, *replicated}
+            }
             self._mappings.clear()
             trained = (each for each in weights.weights_of(self._tracked.held) if id(each) not in self._exempt)
             addresses = set(map(weights.address, trained)) - {None}
             self._weights = [path for path in self._layout.pieces if weights.address(sources[path]) in addresses]
         return sources
 
-    def _lay_out(self, captured: Captured, shared: dict[str, int]) -> ShardLayout:
+    def _lay_out(self, captured: Captured, shared: dict[str, int], replicated: dict[str, ReplicaGroup]) -> ShardLayout:
         wrappers = self._tracked.wrappers
         metadata, pieces = {}, {}
         for path, tensor in captured.tensors.items():
@@ -232,6 +259,7 @@ class Snapshotter:
                 metadata[path] = TensorMetadata.of(path, tensor, group, wrappers[group].team)
             else:
                 metadata[path], pieces[path] = TensorMetadata.of(path, tensor), ChunkMetadata.held_by(tensor)
+        pieces = mesh_sharing.own_pieces(replicated, metadata, pieces)
         for group, wrapper in enumerate(wrappers):
             pieces |= sharing.shares(wrapper, group, metadata)[wrapper.group.rank()]
         # Room to grow, since another size means other buffers.
