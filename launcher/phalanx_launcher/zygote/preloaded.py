@@ -31,7 +31,8 @@ _UNTRACED = (
     *("TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "TORCH_SHOW_CPP_STACKTRACES", "TORCH_CUSTOM_TERMINATE"),
     *("TORCH_ALLOW_TF32_", "TORCH_BLAS_", "TORCH_LINALG_", "TORCH_ROCM_", "NETWORKX_", "FSSPEC"),
 )
-_SCANNERS = ("tqdm.utils", "networkx.utils.backends", "fsspec.config")  # modules that go through all variables
+# Modules that go through all variables. `platform` only hands them to `file`, as DeepSpeed's cpuinfo loads.
+_SCANNERS = ("tqdm.utils", "networkx.utils.backends", "fsspec.config", "platform")
 # Asking the CUDA runtime whether there is a GPU would make it unusable in a fork; asking NVML does not.
 _FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
