@@ -64,13 +64,18 @@ class Session:
         self._checks = Checks(tracked, source, maker, own_loop)
         optimizers = [each for each in tracked.held if isinstance(each, torch.optim.Optimizer)]
         self.gradients = Gradients(
-            lambda: weights_of(tracked.held), optimizers, lambda: not own_loop or source.mentions("zero_grad")
+            lambda: weights_of(tracked.held),
+            optimizers,
+            lambda: not own_loop or source.mentions("zero_grad"),
+            tracked.engines,
         )
         generators = random_state.Generators(source.variables(stack(maker)), tracked.held)
         release(stack(maker))
         iterators = Iterators(objects, source.skips, self._rewind_same_launch if own_loop else None, own_loop)
         if link.resizable:
             iterators.refuse_resizing()
+            for engine in tracked.engines:
+                engine.check_resizable()
         overrides = Overrides(tracked)
         tracked.parts |= {
             "settings": overrides,

@@ -15,6 +15,7 @@ from phalanx_train.worker import session
 from phalanx_train.worker.batches.iterables import Batches, Epochs
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checkpointer import WorkerIdentity
+from phalanx_train.worker.contents import engines
 from phalanx_train.worker.contents.tracked import check_saveable
 from phalanx_train.worker.drill import digests, hook
 
@@ -38,6 +39,7 @@ class State:
         self._session = session.current()
         if self._session:
             features.MODULES.require()
+            objects = engines.expand(objects)
         for name, each in objects.items():
             check_saveable(name, each)
         self._position = Position(self._end_epoch, self._rewind)

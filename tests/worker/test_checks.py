@@ -375,13 +375,6 @@ REFUSED = {
         "optim = torch.optim.SGD(master)\n" + STATE + STEPS + COMMIT,
         "master weights",
     ),
-    "DeepSpeed's engine": (
-        "model = type('Engine', (nn.Sequential,), {'__module__': 'deepspeed.runtime.engine'})(net)\n"
-        + STATE
-        + STEPS
-        + COMMIT,
-        "keeps master weights and optimizer state to itself",
-    ),
     "an optimizer that is made later": (
         STATE + STEPS + "    if step == 5:\n        optim = torch.optim.Adam(net.parameters())\n" + COMMIT,
         r"\(Adam\) has state",

@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from phalanx_train.compat.deepspeed import has_optimizer, is_engine, optimizer_of, parts_of
 from phalanx_train.compat.modules import is_initialized
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.source import ScriptAnalysis
@@ -79,12 +80,18 @@ class LeftOut:
         self._next_step, self._next_time = 4 * self._step, began + (time.monotonic() - began) / _SEARCH_SHARE
 
     def _check_engines(self, objects: list[Any]) -> None:
-        for each in objects:
-            if type(each).__module__.startswith("deepspeed.runtime.engine") and not is_untracked(each):
+        """Refuse a DeepSpeed engine that trains, unless it is an argument of State. Its `state_dict` is not enough."""
+        for each in filter(is_engine, objects):
+            if has_optimizer(each) and not is_untracked(each) and not self._is_of_engine(each):
+                name = self._name(each) or "engine"
                 raise StateError(
-                    f"{self._describe(each)} keeps master weights and optimizer state to itself, and State cannot "
-                    "save them yet. Use DDP or FSDP2; or DeepSpeed's own checkpoints, with no State"
+                    f"{self._describe(each)} keeps master weights and optimizer state to itself, so a resume would "
+                    f"lose them. Give it to State as it is, and not its model or a wrapper: phalanx.State(..., "
+                    f"{name.rpartition('.')[2]}={name}); or, if it may be lost, say phalanx.untracked({name})"
                 )
+
+    def _is_of_engine(self, candidate: object) -> bool:
+        return any(engine.owns(candidate) for engine in self._tracked.engines)
 
     def _check_optimizers(self, known: set[int], saved: set[Any], others: list[Any]) -> None:
         """Refuse unsaved optimizers and trained tensors. An optimizer that lasts only one step has nothing to lose."""
@@ -107,15 +114,16 @@ class LeftOut:
 
     def _check_known_kinds(self, others: list[Any], saved: set[Any]) -> None:
         def trains(optimizer: object) -> bool:
-            return isinstance(optimizer, torch.optim.Optimizer) and any(
-                address(p) in saved for p in parameters_of(optimizer)
+            return self._is_of_engine(optimizer) or (
+                isinstance(optimizer, torch.optim.Optimizer)
+                and any(address(p) in saved for p in parameters_of(optimizer))
             )
 
         held = self._tracked.held
-        known = set(map(id, held))
+        known = {id(each) for each in (*held, *_parts(all_untracked()))}
         for each in held:
             optimizer = getattr(each, "__dict__", {}).get("optimizer")
-            is_lost = id(optimizer) not in known and not is_untracked(optimizer)
+            is_lost = id(optimizer) not in known and not is_untracked(optimizer) and not self._is_of_engine(optimizer)
             if isinstance(each, torch.optim.lr_scheduler.LRScheduler) and is_lost and trains(optimizer):
                 raise self._refusal(optimizer, f"holds the learning rate of {self._describe(each)}", "optim")
         for each in _outermost(others):
@@ -132,12 +140,11 @@ class LeftOut:
                     )
             elif isinstance(each, torch.optim.swa_utils.AveragedModel):
                 raise self._refusal(each, "is an average of the weights", "ema")
-            elif (
-                _is_scheduler(each)
-                and trains(fields.get("optimizer"))
-                and not self._source.passes_step_as("last_epoch")
-            ):
-                raise self._refusal(each, "sets the learning rate", "sched")
+            elif _is_scheduler(each) and not self._source.passes_step_as("last_epoch"):
+                # accelerate's has no `optimizer` of its own.
+                lost = (vars(inner) for inner in _inner_schedulers(each) if id(inner) not in known)
+                if any(trains(its.get("optimizer")) for its in (fields, *lost)):
+                    raise self._refusal(each, "sets the learning rate", "sched")
 
     def _is_late_wrapper(self, ddp: DistributedDataParallel, saved: set[Any]) -> bool:
         return (
@@ -202,6 +209,8 @@ def _parts(objects: Iterable[object]) -> Iterator[object]:
         yield each
         if isinstance(each, torch.nn.Module):
             yield from (*each.modules(), *each.parameters())
+            if is_engine(each) and (optimizer := optimizer_of(each)):
+                yield from (*_parts(parts_of(each)), *parameters_of(optimizer))
         elif isinstance(each, dict | list | tuple):
             yield from _parts(each.values() if isinstance(each, dict) else each)
         elif _is_scheduler(each):

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
+from phalanx_train.compat.deepspeed import COUNTERS, is_engine
 from phalanx_train.compat.modules import submodule_slots
 from phalanx_train.worker.contents.holdings import SCALARS
 from phalanx_train.worker.contents.tensors import is_plain
@@ -185,6 +186,9 @@ class ScriptAnalysis:
             self._read_definition(value)
             if value is self._state:
                 self._states.add(key)
+            elif is_engine(value) and id(value) in held:
+                for counter in COUNTERS:
+                    self._origins[f".{counter}"] |= ValueOrigin.SAVED
             elif issubclass(type(value), torch.nn.Module | torch.optim.Optimizer):
                 continue  # or everything that is computed would count as saved
             elif self.is_saved(value):

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from phalanx_train.compat.deepspeed import whole_shape
+
 _WRAPPING = re.compile(r"^base_model\.(model\.)?|\b(base_layer|original_module|token_adapter|_orig_mod)\.")
 
 
@@ -19,7 +21,8 @@ def not_from_files(model: torch.nn.Module, frozen: Mapping[str, Any]) -> set[str
     loaded = {
         id(each)  # of tied weights, the files have one
         for key, each in weights.items()
-        if shapes.get(_WRAPPING.sub("", key).removeprefix(prefix)) == list(each.shape) or not each.is_floating_point()
+        if shapes.get(_WRAPPING.sub("", key).removeprefix(prefix)) == list(whole_shape(each))
+        or not each.is_floating_point()
     }
     others = {key for key, each in weights.items() if id(each) not in loaded and not each.is_meta}
     # Where most are not found, the files name them otherwise, and the whole base model would be saved.

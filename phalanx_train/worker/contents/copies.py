@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from phalanx_train.compat.deepspeed import is_engine, partition_of, whole_shape
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import non_persistent
 from phalanx_train.errors import StateError
@@ -23,7 +24,9 @@ class UnsavedWeights:
     def __init__(self, held: list[Any]) -> None:
         weights = weights_of(held)
         self.saved = {address(tensor) for tensor in tensors_in(held)} - {None}
-        self._shapes = {each.shape for each in weights if each.requires_grad and address(each)}
+        # A DeepSpeed engine's weights include its flat masters, for which a copy of the model has no match.
+        models = [each for engine in filter(is_engine, held) for each in engine.parameters()]
+        self._shapes = {whole_shape(each) for each in models or filter(address, weights) if each.requires_grad}
         self._grads = {address(each.grad) for each in weights if each.grad is not None}
 
     def of(self, owner: object) -> list[torch.Tensor]:
@@ -107,12 +110,12 @@ def differs(one: Sample, other: Sample) -> bool:
 
 
 def _all_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [*module.parameters(), *module.buffers()]
+    return [*map(partition_of, module.parameters()), *module.buffers()]
 
 
 def _lasting_tensors(root: torch.nn.Module) -> list[torch.Tensor]:
     """Its state, less the running statistics of a layer in training mode, which its outputs do not depend on."""
-    tensors: list[torch.Tensor] = list(root.parameters())
+    tensors: list[torch.Tensor] = list(map(partition_of, root.parameters()))
     for module in root.modules():
         if not (module.training and hasattr(module, "track_running_stats")):
             buffers = module.named_buffers(recurse=False)

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from phalanx_train.compat.modules import COMPILED
 from phalanx_train.shards.tree import MAX_DEPTH
+from phalanx_train.worker.contents.engines import PartitionedModel
 from phalanx_train.worker.contents.holdings import at, items_of, label
 from phalanx_train.worker.contents.peft_adapters import PeftAdapters, find_peft_model, own_class
 from phalanx_train.worker.contents.tensors import buffers_in, data_pointer
@@ -78,7 +79,7 @@ class Descriptions:
             "buffers": sorted(buffers_in(state, module)),
             **self._configs[id(module)],
             "keys": list(keys),
-            "partitioned": vars(module).get("partitioned") if type(module).__name__ == "PartitionedModel" else None,
+            "partitioned": module.partitioned if isinstance(module, PartitionedModel) else None,
         }
 
 

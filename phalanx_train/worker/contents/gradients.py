@@ -1,7 +1,7 @@
 """Gradients that a later optimizer step will use, which a snapshot must carry or wait for."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from phalanx_train.compat.dtensors import is_dtensor, local
 from phalanx_train.compat.modules import version_of
+from phalanx_train.worker.contents.engines import EngineState
 from phalanx_train.worker.contents.optimizers import parameters_of
 
 _SAMPLES = 4  # of an optimizer's parameters are watched at each step, so that the cost does not grow with the model
@@ -49,7 +50,7 @@ class Gradients:
     """A part of the checkpoint. It leaves out gradients that an optimizer has used and the script will clear.
 
     Attributes:
-        accumulating: no optimizer stepped between the last two commits.
+        accumulating: no optimizer stepped between the last two commits, or a DeepSpeed engine is between two steps.
     """
 
     def __init__(
@@ -57,11 +58,14 @@ class Gradients:
         weights: Callable[[], list[torch.Tensor]],
         optimizers: list[torch.optim.Optimizer],
         clears: Callable[[], bool],
+        engines: Sequence[EngineState] = (),
     ) -> None:
         """`clears` says whether the script calls `zero_grad`, for as long as its steps have not shown that."""
         self.accumulating = False
         self._weights = weights
         self._clears = clears
+        self._engines = engines
+        optimizers = [each for each in optimizers if not any(engine.owns(each) for engine in engines)]
         self._steps = {id(optimizer): _Steps(optimizer) for optimizer in optimizers}
         self._stepped = False
         self._samples = [each for optimizer in optimizers for each in parameters_of(optimizer)[-1:]]
@@ -71,13 +75,16 @@ class Gradients:
     @property
     def has_stepped(self) -> bool:
         """Whether an optimizer has stepped since the last commit."""
-        return self._stepped
+        return self._stepped or any(each.has_stepped for each in self._engines)
 
     def commit(self) -> None:
         """Note, at a commit, whether the script is accumulating gradients."""
         versions = [version_of(each) for each in self._samples]  # a compiled step runs no hook
         self.accumulating = bool(self._steps) and not self._stepped and versions == self._versions
         self._stepped, self._versions = False, versions
+        for engine in self._engines:
+            engine.commit()
+            self.accumulating |= engine.accumulating
 
     def capture(self) -> dict[int, torch.Tensor]:
         """The gradients that a later step will use, by the index of their weight."""
@@ -87,6 +94,7 @@ class Gradients:
             if steps.has_used_gradients and not steps.kept and (steps.count > 1 or self._clears())
             for each in parameters_of(steps.optimizer)
         }
+        spent |= {id(each) for engine in self._engines for each in engine.managed_gradients()}
         return {
             index: local(grad)
             for index, each in enumerate(self._weights())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from phalanx_train.compat.deepspeed import whole_shape
 from phalanx_train.worker.contents.base_model import not_from_files
 
 _PREFIX = "base_model.model."  # of every key in an adapter's file, also where no `PeftModel` wraps the model
@@ -73,7 +74,7 @@ class PeftAdapters:
         weights = {key: each for key, each in rest.items() if isinstance(each, nn.Parameter)}
         frozen = {key: each for key, each in weights.items() if not each.requires_grad}
         # The files have the experts of a mixture, in three dimensions here, under other names.
-        new = {key for key in not_from_files(model, frozen) if frozen[key].dim() <= 2}
+        new = {key for key in not_from_files(model, frozen) if len(whole_shape(frozen[key])) <= 2}
         self._frozen = {key: each for key, each in frozen.items() if key not in new}
         self._others = [
             key for key in rest if key.endswith(_STATISTICS) or (key in weights and key not in self._frozen)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from phalanx_train.compat.deepspeed import is_partitioned
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.compat.modules import (
     buffer_slots,
@@ -208,7 +209,7 @@ class Structure:
             slot = initial.get(name)
             kept += slot is not None
             is_listed = name not in unlisted
-            is_same = slot is not None and each is slot.tensor and _form(each) == slot.form
+            is_same = slot is not None and each is slot.tensor and (_form(each) == slot.form or is_partitioned(each))
             if not is_same and not (name in parameter_slots(module) and is_managed_by_fsdp(module)):
                 kind = "parameter" if name in parameter_slots(module) else "buffer" if is_listed else "unlisted"
                 record["slots"][path, name] = {"kind": kind, "value": each, "was": slot and slot.form}

@@ -16,6 +16,7 @@ from phalanx_train.shards.layout import OWN
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.contents import optimizers, random_state
 from phalanx_train.worker.contents.descriptions import Descriptions
+from phalanx_train.worker.contents.engines import EngineState
 from phalanx_train.worker.contents.holdings import (
     GENERATORS,
     SCALARS,
@@ -57,18 +58,22 @@ class TrackedObjects:
         holders = holdings(objects)
         roots = [each for each in holders.values() if isinstance(each, torch.nn.Module)]
         submodules = [module for root in roots for module in root.modules()]
-        self.held: list[Any] = list({id(each): each for each in (*holders.values(), *submodules)}.values())
+        self.engines = [each for each in objects.values() if isinstance(each, EngineState)]
+        held = (*holders.values(), *submodules, *(each for engine in self.engines for each in engine.held))
+        self.held: list[Any] = list({id(each): each for each in held}.values())
         """All that the objects are or hold, to a small depth."""
         check_names(self.held)
         self.wrappers = find_wrappers(objects.values())
         self.direct_wrappers = len(self.wrappers)  # they come first, since format 1 knew no others
         if any(all(root is not each for each in objects.values()) for root in roots):
             self.wrappers += [each for each in find_wrappers(roots) if not any(map(each.is_like, self.wrappers))]
+        self.wrappers += [each.wrapper for each in self.engines if each.wrapper]
         self.optimizers = {
             label(keys): optimizers.unwrapped(each)
             for keys, each in self.members.items()
             if isinstance(each, torch.optim.Optimizer)
         }
+        self.optimizers |= {f"{each.name}/optimizer": each.optimizer for each in self.engines if each.optimizer}
         self._modules = {name: each for name, each in objects.items() if isinstance(each, torch.nn.Module)}
         self._descriptions = Descriptions(self._modules, roots)
         self._ties = {name: _ties(module) for name, module in self._modules.items()}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch.nn.parameter import is_lazy
 
+from phalanx_train.compat.deepspeed import partition_of
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import parameter_slots
 from phalanx_train.worker.contents.optimizers import parameters_of
@@ -25,7 +26,7 @@ def weights_of(held: Iterable[object]) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     for each in held:
         if isinstance(each, torch.nn.Module):
-            found += [parameter for parameter in parameter_slots(each).values() if parameter is not None]
+            found += [partition_of(parameter) for parameter in parameter_slots(each).values() if parameter is not None]
         elif isinstance(each, torch.optim.Optimizer):
             found += parameters_of(each)
         elif isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
@@ -47,7 +48,7 @@ def tensors_in(held: Iterable[object]) -> Iterator[torch.Tensor]:
         if isinstance(each, torch.Tensor):
             yield each
         elif isinstance(each, torch.nn.Module):
-            yield from (*each.parameters(recurse=False), *each.buffers(recurse=False))
+            yield from (*map(partition_of, each.parameters(recurse=False)), *each.buffers(recurse=False))
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -61,9 +61,15 @@ def restore(tracked: TrackedObjects, saved: CheckpointReader) -> int:
     for keys, each in tracked.members.items() if saved.resized else ():
         if is_zero(each):
             at(state, keys)["state"] = _resplit(keys, zero_share(each), saved, function)
+    for engine in tracked.engines if saved.resized else ():
+        if engine.is_partitioned:
+            read = functools.partial(_held_by, saved, engine.name)
+            state[engine.name] = engine.repartition(state[engine.name], read)
     for name, each in tracked.objects.items():
         if not (saved.resized and isinstance(each, DataLoader)):  # its position was in another split of the data
             _load(name, each, state[name])
+    for engine in tracked.engines:
+        engine.restored()
     if record:  # after the wrappers, which replay a backward pass
         tracked.structure.set_requires_grad(record)
     for name, part in tracked.parts.items():
@@ -89,6 +95,10 @@ def _functions(tracked: TrackedObjects) -> Callable[[str, str], object]:
         return functions.get((path, name)) or namesakes.popitem()[1]
 
     return function
+
+
+def _held_by(saved: CheckpointReader, name: str, rank: int) -> Any:
+    return saved.shard(rank).held(name)[name]
 
 
 def _resplit(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from phalanx_train.compat.deepspeed import is_partitioned
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import (
     buffer_slots,
@@ -89,7 +90,7 @@ def _note(each: object) -> Iterator[Callable[[], object]]:
             if buffer is not None and name in non_persistent(each):
                 yield from _note_unlisted(buffer)
     elif isinstance(each, torch.Tensor) and each.is_leaf and not torch.nn.parameter.is_lazy(each):
-        if is_plain(each):
+        if is_plain(each) and not is_partitioned(each):
             yield functools.partial(setattr, each, "data", each.data)
         yield functools.partial(each.requires_grad_, each.requires_grad)
     elif isinstance(each, torch.optim.Optimizer):

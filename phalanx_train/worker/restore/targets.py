@@ -9,6 +9,7 @@ from phalanx_train.compat.dtensors import empty_beside, is_dtensor
 from phalanx_train.shards.gather import SavedTensor, Shard
 from phalanx_train.shards.kinds import TENSOR_KINDS, Parts, tensor_parts
 from phalanx_train.shards.layout import OWN, TensorMetadata
+from phalanx_train.worker.contents.engines import EngineState
 from phalanx_train.worker.contents.holdings import at, label, members
 from phalanx_train.worker.contents.optimizers import parameters_of
 from phalanx_train.worker.contents.structure import mismatch
@@ -24,6 +25,8 @@ class Targets:
         self.tensors: dict[str, torch.Tensor] = {}
         self.parameters: list[str] = []
         outline, device = home.outline(), tracked.device
+        for engine in tracked.engines:
+            engine.check(outline.get(engine.name, {}), resized)
         _compare_kinds(tracked, outline)
         if record := outline[OWN].get("structure"):
             tracked.structure.rebuild(record, device)
@@ -38,6 +41,8 @@ class Targets:
                 continue
             elif isinstance(each, torch.nn.Module):
                 self._match_module(name, each, saved)
+            elif isinstance(each, EngineState):
+                self._match_engine(each, saved, home if resized and each.is_partitioned else None)
             elif optimizer := tracked.optimizers.get(name):
                 self._match_optimizer(optimizer, saved)
             elif any(found.whole.shards is not None for found, _ in _pairs(saved, None)):
@@ -72,6 +77,14 @@ class Targets:
             for (path, whole), _ in _pairs(saved.get("state", {}).get(index), None):
                 if (target := _beside(parameter, whole)) is not None:
                     self.tensors[path] = target
+
+    def _match_engine(self, engine: EngineState, saved: Any, old: Shard | None) -> None:
+        """The tensors of an `old` partitioning stay in their shard, from where the engine copies what it needs."""
+        for found, live in _pairs(saved, engine.state_dict()):
+            if old:
+                self.tensors[found.path] = old.views[found.path]
+            elif isinstance(live, torch.Tensor):
+                self._match(found.path, live, found, required=False)
 
     def _match(self, name: str, live: torch.Tensor, saved: object, required: bool) -> None:
         if isinstance(saved, SavedTensor) and (saved.whole.shape, saved.whole.torch_dtype) == (live.shape, live.dtype):

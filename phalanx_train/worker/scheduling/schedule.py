@@ -21,8 +21,8 @@ from phalanx_train.worker.snapshot.snapshotter import Captured, Snapshotter
 log = logging.getLogger(__name__)
 
 _LONGEST_ACCUMULATION = 256  # commits for which a snapshot waits for an optimizer's step, before it takes the gradients
-# FSDP keeps the gradients of an accumulation to itself, and accelerate its count of them.
-_HIDE_GRADIENTS = {"FSDPModule", "FullyShardedDataParallel", "AcceleratedOptimizer"}
+# FSDP and DeepSpeed keep the gradients of an accumulation to themselves, and accelerate its count of them.
+_HIDE_GRADIENTS = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine", "AcceleratedOptimizer"}
 
 
 class Schedule:
