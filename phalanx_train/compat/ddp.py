@@ -7,6 +7,7 @@ A resumed run must therefore take its first step with the regrouped buckets.
 
 import functools
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,6 +17,9 @@ from torch.distributed import ProcessGroup, Store
 from torch.nn.parallel import DistributedDataParallel
 
 from phalanx_train.compat import features, groups
+
+retired: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+"""Wrappers that no longer train their module, as that of a Trainer which has finished. No search finds them."""
 
 
 class _NoOpGroup(ProcessGroup):
@@ -225,6 +229,6 @@ def find_wrappers(objects: Iterable[object]) -> list[Wrapper]:
     if torch.distributed.is_initialized() and any(not covered.intersection(root.modules()) for root in modules):
         # Scripts often save `model.module`, which does not know its wrapper.
         everything = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-        around = {ddp.module: ddp for ddp in everything if ddp not in found and hasattr(ddp, "module")}
+        around = {ddp.module: ddp for ddp in everything if ddp not in (*found, *retired) and hasattr(ddp, "module")}
         found += [around[module] for module in inner if module in around]
     return [Wrapper(ddp) for ddp in found]

@@ -45,6 +45,11 @@ class Shard:
         """The state, with this shard's pieces for its tensors, and None where it has none."""
         return self.state(dict.fromkeys(self.layout.tensors) | self.views, only=only)
 
+    def copied(self, name: str) -> Any:
+        """What `held` has under a name, with tensors of their own. A deep copy of a view would copy the whole shard."""
+        copies = {path: each.clone() for path, each in self.views.items() if f"{path}/".startswith(f"{name}/")}
+        return self.state(dict.fromkeys(self.layout.tensors) | copies, only=name)[name]
+
     def state(
         self,
         tensors: Mapping[str, object],

@@ -108,6 +108,11 @@ class Checkpointer:
         fence.time_with(self._stopwatch)
         return self._snapshotter
 
+    def close(self) -> None:
+        """Let go of what `open` was given, and of the checkpoint. The client may then `open` other contents."""
+        del self._snapshotter
+        self.saved = None
+
     def handle_signals(self) -> None:
         """From now on, outlive a SIGTERM that the agent gets too, so that a stop can wait for a step."""
         self._signals = StopSignals(self._page, self.has_cold_tier)

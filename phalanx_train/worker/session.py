@@ -22,6 +22,7 @@ from phalanx_train.worker.contents.weights import weights_of
 from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.restore.load import restore
 from phalanx_train.worker.restore.overrides import Overrides
+from phalanx_train.worker.restore.reader import CheckpointReader
 from phalanx_train.worker.restore.rewind import rewind
 from phalanx_train.worker.scheduling.last_step import LastStep
 from phalanx_train.worker.scheduling.schedule import Schedule
@@ -38,16 +39,28 @@ class Session:
 
     def __init__(self, link: checkpointer.Checkpointer) -> None:
         self._checkpointer = link
-        self.identity = link.identity
+        self.identity, self.resizable = link.identity, link.resizable
+        self._is_closed = False
+
+    @property
+    def checkpoint(self) -> CheckpointReader | None:
+        """The checkpoint to resume from; None at the start, and once it is no longer needed."""
+        return self._checkpointer.saved
+
+    @property
+    def run_id(self) -> str:
+        """`State.run_id`, also before there is a State."""
+        if self.checkpoint and (saved := self.checkpoint.home.own.get("identity")):
+            self.identity.reinstate(saved, self.checkpoint.resized)
+        return self.identity.run_id
 
     def preview(self, name: str) -> Any:
         """What the checkpoint has under `name`, before there is a State; None at the start. It must be per-rank."""
         if (saved := self._checkpointer.saved) is None:
             return None
-        state = saved.home.held()
-        if name not in state:
+        if name not in saved.home.held():
             raise StateError(f"the checkpoint does not match the script: it has no {name!r}")
-        return copy.deepcopy(state[name])
+        return saved.home.copied(name)
 
     def open(
         self, state: object, objects: Mapping[str, Any], position: Position, maker: FrameType, own_loop: bool
@@ -57,7 +70,9 @@ class Session:
         `maker` is the frame that makes the `state`. Without `own_loop`, a framework resumes its loop itself.
         """
         link = self._checkpointer
-        link.claim("State")
+        is_first, self._is_closed = own_loop or not self._is_closed, False
+        if is_first:
+            link.claim("State")
         self._tracked = tracked = TrackedObjects(objects)
         random_state.set_own_device(tracked.device)
         source = ScriptAnalysis(maker, state, tracked.held)
@@ -103,9 +118,21 @@ class Session:
         self.schedule = Schedule(
             tracked, self._snapshotter, source, self._checks, position, iterators, self.gradients, own_loop, watched
         )
-        link.handle_signals()
-        link.report_restored()
+        self._iterators = iterators
+        if is_first:
+            link.handle_signals()
+            link.report_restored()
         return step
+
+    def close(self) -> None:
+        """Let go of the State's objects. A framework may then make another State, whose steps go on from this one's."""
+        self._snapshotter.join()
+        self._checkpointer.close()
+        self._iterators.close()
+        self.gradients.hook.remove()
+        self._checks.left_out.hook.remove()
+        del self._tracked, self._checks, self.gradients, self._iterators, self._snapshotter, self.schedule
+        self._last_step, self._is_closed = None, True
 
     def rewind(self) -> Callable[[], None]:
         """Note the restored state. The result puts it back, once the top of an epoch's body has been run again."""

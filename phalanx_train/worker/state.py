@@ -50,7 +50,7 @@ class State:
         self._restored = step is not None
         self._step, self._was_read = step or 0, False
         drilled = self._session and hook.DRILL_VARIABLE in os.environ
-        self._drill = hook.DrillHook(self._step, lambda: digests.digest(objects)) if drilled else None
+        self._drill = hook.attach(self._step, lambda: digests.digest(objects)) if drilled else None
 
     @property
     def restored(self) -> bool:

@@ -43,7 +43,7 @@ class LeftOut:
         self._samples: dict[int, tuple[object, Sample]] = {}  # by id, with what tells that it is the same object
         self._next_step, self._next_time = 0, 0.0
         self._frames: list[FrameType] = []
-        register_optimizer_step_post_hook(self._on_step)
+        self.hook = register_optimizer_step_post_hook(self._on_step)
 
     def commit(self) -> None:
         """Count a step."""

@@ -70,7 +70,7 @@ class Gradients:
         self._stepped = False
         self._samples = [each for optimizer in optimizers for each in parameters_of(optimizer)[-1:]]
         self._versions = [version_of(each) for each in self._samples]
-        register_optimizer_step_post_hook(self._on_step)
+        self.hook = register_optimizer_step_post_hook(self._on_step)
 
     @property
     def has_stepped(self) -> bool:

@@ -82,7 +82,7 @@ class DrillHook:
     """A worker's connection to the drill. It writes the trail, and the list of files that the script writes."""
 
     def __init__(self, step: int, digest: Callable[[], Digests]) -> None:
-        self._digest = digest
+        self.digest = digest
         self._pid = os.getpid()
         self._paths: list[str] = []
         self._socket = socket.socket(socket.AF_UNIX)
@@ -142,7 +142,7 @@ class DrillHook:
                 self._record(None)
 
     def _record(self, step: int | None) -> None:
-        digests = self._digest()
+        digests = self.digest()
         before, self._paths = self._paths, list(digests)
         record = msgspec.msgpack.encode((step, None if self._paths == before else self._paths, [*digests.values()]))
         with open(self._trail, "ab", closefd=False) as trail:
@@ -151,6 +151,17 @@ class DrillHook:
     def _ask(self, message: Opened | Committed | Reached) -> bytes:
         self._socket.sendall(msgspec.json.encode(message) + b"\n")
         return self._answers.readline()
+
+
+_attached: list[DrillHook] = []
+
+
+def attach(step: int, digest: Callable[[], Digests]) -> DrillHook:
+    """This process's hook. A later `State`, as of a second `train()`, takes over the first one's."""
+    if not _attached:
+        _attached.append(DrillHook(step, digest))
+    _attached[0].digest = digest
+    return _attached[0]
 
 
 def read_trail(path: Path) -> Iterator[Footprint]:

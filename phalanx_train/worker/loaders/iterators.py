@@ -79,6 +79,10 @@ class Iterators:
         lefts = (0 if each.ended else each.left for each in passes if self._trains(self._passes[each]))
         return min((left for left in lefts if left is not None), default=None)
 
+    def close(self) -> None:
+        """Stop watching loaders."""
+        dataloaders.intercept(_unwatched, _unwatched, _unwatched)
+
     def refuse_resizing(self) -> None:
         """Refuse, in the first steps, the loaders that a resized resume would refuse."""
         self._checks.resizable = True
@@ -352,6 +356,10 @@ class Iterators:
         if self._registry.saves_source(loader) or not self._is_checked:
             return "data"
         return "script" if self._registry.state_owners(loader) else "phalanx"
+
+
+def _unwatched(_: Any, call: Callable[[], Any]) -> Any:
+    return call()
 
 
 def _on_index(iterator: Any, draw: Callable[[], Any]) -> Any:
