@@ -1,29 +1,36 @@
 """`PhalanxCallback`: a `State` for an unmodified `transformers.Trainer`."""
 
 import contextlib
+import copy
 import functools
 import json
 import logging
 import os
 import tempfile
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 
+from phalanx_train.compat import ddp
 from phalanx_train.errors import StateError
-from phalanx_train.hf import internals
-from phalanx_train.hf.progress import TrainerProgress
+from phalanx_train.hf import calls, internals, loggers
+from phalanx_train.hf.calls import PROGRESS
+from phalanx_train.hf.outcomes import EARLIER, Outcome
+from phalanx_train.hf.progress import TrainerProgress, set_trainer_state
 from phalanx_train.hf.saves import Saves
 from phalanx_train.worker import session
 from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents.optimizers import unwrapped
+from phalanx_train.worker.exemptions import untracked
+from phalanx_train.worker.session import Session
 from phalanx_train.worker.state import State
 
 log = logging.getLogger(__name__)
-
-_PROGRESS = "trainer"  # the name under which `TrainerProgress` is saved
 
 
 class _TrainerState(State):
@@ -35,17 +42,17 @@ class _TrainerState(State):
 class _ResumeFolder:
     """The folder that Trainer is told to resume from.
 
-    Only `resume_from_checkpoint` can tell Trainer which epoch to begin with and how many batches to skip. The folder
-    holds just `trainer_state.json`: the tensors go straight from the checkpoint into the model and the optimizer.
+    It holds just `trainer_state.json`, and that says step 0, since `EpochLoop` finds the place in the data. The tensors
+    go straight from the checkpoint into the model and the optimizer.
     """
 
     def __init__(self, trainer_state: str, callback: TrainerCallback) -> None:
-        self.step: int = json.loads(trainer_state)["global_step"]
         self.is_used = False  # Trainer has resumed from it
         self._callback = callback
         self._stack = contextlib.ExitStack()
         self.path = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="resume-", dir=_attempt_folder()))
-        Path(self.path, TRAINER_STATE_NAME).write_text(trainer_state, encoding="utf-8")
+        at_start = json.loads(trainer_state) | {"global_step": 0}
+        Path(self.path, TRAINER_STATE_NAME).write_text(json.dumps(at_start), encoding="utf-8")
         self._stack.enter_context(internals.loading_nothing_from(self.path, self._on_load))
 
     def close(self) -> None:
@@ -55,6 +62,7 @@ class _ResumeFolder:
     def _on_load(self, trainer: Trainer) -> None:
         if self._callback not in trainer.callback_handler.callbacks:
             raise StateError("the PhalanxCallback that gave resume_path() must be among the Trainer's callbacks")
+        _FirstCallback.of(trainer)
         self.is_used = True
 
 
@@ -70,93 +78,245 @@ class PhalanxCallback(TrainerCallback):
 
     def __init__(self, /, **objects: Any) -> None:
         self._objects = objects
-        self._begun = False
-        self._saves: Saves | None = None
-        self._hooks = contextlib.ExitStack()
+        self._folder: _ResumeFolder | None = None
+
+    @functools.cached_property
+    def run_id(self) -> str:
+        """`State.run_id`: a name that is the same in every restart and relaunch of one run, for a logger."""
+        return current.run_id if (current := session.current()) else State().run_id
 
     def resume_path(self) -> str | None:
-        """What to give `train` as `resume_from_checkpoint`. It is None when there is no checkpoint."""
-        self._check_first_run()
+        """What to give the next `train` as `resume_from_checkpoint`. None when the checkpoint has nothing of it."""
+        if (current := session.current()) is None:
+            return None
+        if self._folder is None and (saved := calls.of(current).saved):
+            self._folder = _ResumeFolder(saved["state"], self)
         return self._folder.path if self._folder else None
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Get ahead of the Trainer's loggers."""
+        if current := session.current():
+            trainer = internals.calling_trainer()
+            _FirstCallback.of(trainer)
+            loggers.name_tensorboard_run(trainer, current.run_id)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         """Make the `State`, which restores the checkpoint if there is one, and commit between Trainer's steps."""
         if (current := session.current()) is None:
             return
-        self._check_first_run()
-        self._begun = True
-        trainer = internals.calling_trainer()
-        _check_supported(trainer)
-        if folder := self._folder:
-            folder.close()
-            if not folder.is_used:
-                raise StateError(
-                    f"there is a checkpoint of step {folder.step}, and Trainer was not told to resume from it; "
-                    "call trainer.train(resume_from_checkpoint=callback.resume_path())"
-                )
-        progress = TrainerProgress(trainer, self._saved)
-        state = _TrainerState(**_objects_of(trainer, progress, self._objects))
-        state.step = trainer.state.global_step  # the job may have begun from a checkpoint of Trainer's own
-        self._hooks.enter_context(internals.between_steps(trainer, functools.partial(_commit, trainer, state)))
-        self._hooks.enter_context(internals.after_the_loop(trainer, lambda: current.end_loop(state.step)))
+        trainer, these = internals.calling_trainer(), calls.of(current)
+        folder, self._folder = self._folder, None
         if folder:
-            self._resume(trainer, progress)
+            folder.close()
+        these.check()
+        internals.check_names(trainer)
+        _check_supported(trainer)
+        if these.saved and not these.number and not (folder and folder.is_used):
+            raise _not_resumed(these.saved)
+        these.take_over(
+            {"Trainer": trainer} | ({"optimizer": unwrapped(trainer.optimizer)} if trainer.optimizer else {})
+        )
+        these.obstacle = "the last one did not come to its end"
+        _FirstCallback.of(trainer).call = _TrainCall(trainer, current, self._objects)
+
+
+class _FirstCallback(TrainerCallback):
+    """Stands before all of a Trainer's callbacks, for what must be done before the others hear of an event.
+
+    `PhalanxCallback` keeps its own place, so that its restore overrides what the callbacks before it have set up.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.call: _TrainCall | None = None
+        self._trainer = weakref.proxy(trainer)  # or a Trainer that the script deletes would keep its memory
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "_FirstCallback":
+        """The Trainer's, which is added if need be."""
+        handler = trainer.callback_handler
+        if (found := next((each for each in handler.callbacks if isinstance(each, cls)), None)) is None:
+            found = cls(trainer)
+            handler.callbacks = [found, *handler.callbacks]  # a new list, since an event may be going through the old
+        return found
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer = self._trainer
+        if (current := session.current()) and _has_callback(trainer):
+            these = calls.of(current)
+            if these.saved:
+                if trainer.state.global_step:  # of a folder of Trainer's own, by which it has chosen its epochs
+                    raise _not_resumed(these.saved)
+                set_trainer_state(trainer, these.saved)
+            loggers.open_wandb(trainer, current.run_id)
+            if not these.is_skipped:
+                loggers.open_tensorboard(trainer, current.run_id, these.number, bool(these.saved))
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        if self.call:
+            self.call.on_epoch_begin()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.call:
+            self.call.progress.loop.on_step_begin()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.call:
+            self.call.progress.loop.on_step_end()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        if self.call:
+            self.call.progress.loop.on_epoch_end()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:  # type: ignore[override]
+        if self.call:
+            self.call.progress.count_earlier_time(logs)
+        elif current := session.current():  # of an evaluation before training, at which W&B would begin a run
+            loggers.open_wandb(self._trainer, current.run_id)
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        """After a resume, delete the stand-in for the best checkpoint once there is a new best."""
-        if self._saves:
-            self._saves.tidy()
+        if self.call and self.call.saves:
+            self.call.saves.tidy()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Bring the best score in line with the best checkpoint, and take the hooks off the Trainer."""
-        if self._saves:
-            self._saves.finish()
+        call, self.call = self.call, None
+        if call:
+            call.end()
+
+
+class _TrainCall:
+    """One call of `train`. It starts, resumes, or is skipped since the checkpoint is of a later call."""
+
+    def __init__(self, trainer: Trainer, current: Session, others: Mapping[str, Any]) -> None:
+        self._trainer, self._session, self._calls = trainer, current, calls.of(current)
+        saved, is_skipped = self._calls.saved, self._calls.is_skipped
+        self.progress = progress = TrainerProgress(trainer, saved, self._calls.number)
+        self.saves = Saves(trainer) if saved else None
+        self._state: State | None = None
+        self._at_end = saved  # the progress as the loop ended
+        self._best: str | None = None  # a skipped call's best checkpoint
+        self._undo: Callable[[], None] | None = None  # reverts what callbacks have done since the restore
+        self._hooks = contextlib.ExitStack()
+        self._wrappers = [each for each in trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]
+        ddp.retired.difference_update(self._wrappers)
+        if saved and not is_skipped:
+            progress.loop.fit_steps()
+        objects = _objects_of(trainer, progress, others)
+        lasting = {name: each for name, each in objects.items() if name in others or name in ("model", "reference")}
+        self._outcome = None if trainer.is_deepspeed_enabled else Outcome(lasting, self._wrappers)
+        if saved and is_skipped:
+            self._skip(saved)
+        else:
+            self._open(objects, others, saved)
+        self._is_over = is_skipped or bool(saved and progress.loop.is_over(current.identity.is_same_launch))
+        if saved:
+            self._resume(saved)
+        self._hooks.enter_context(internals.running_epochs(trainer, self._run_epoch))
+
+    def on_epoch_begin(self) -> None:
+        """At a resume, undo what the later callbacks have drawn as training began."""
+        if self._undo:
+            self._undo()
+
+    def end(self) -> None:
+        """Take the hooks off the Trainer, and keep what a later call's checkpoint needs of this one."""
+        trainer = self._trainer
         self._hooks.close()
+        if self._calls.is_skipped:
+            trainer.state.best_model_checkpoint = self._best
+        if self.saves:
+            self.saves.finish()
+        if self._state:
+            self._session.close()
+        ddp.retired.update(self._wrappers)
+        optimizers = (trainer.optimizer, unwrapped(trainer.optimizer)) if trainer.optimizer else ()
+        for each in filter(None, (*optimizers, trainer.lr_scheduler, trainer.accelerator.scaler, *self._wrappers)):
+            untracked(each)  # or the next call's State would find them left out
+        if self._outcome is None:
+            self._calls.obstacle = "DeepSpeed has the weights of the last one"
+            return
+        try:
+            self._calls.finish(trainer.state.global_step, self._at_end or {}, self._outcome.capture())
+        except StateError as error:  # most scripts make no other call
+            self._calls.obstacle = f"what the last one left cannot be saved ({error})"
 
-    @functools.cached_property
-    def _saved(self) -> Any:
-        current = session.current()
-        return current.preview(_PROGRESS) if current else None
+    def _open(self, objects: dict[str, Any], others: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
+        trainer = self._trainer
+        self.progress.loop.data.check(others, self._session.resizable)
+        if saved:
+            _make_kept_evaluation_loaders(trainer)
+        self._state = _TrainerState(**objects, **({EARLIER: self._calls.earlier} if self._calls.number else {}))
+        # The job may have begun from a checkpoint of Trainer's own.
+        self._state.step = self._calls.steps + trainer.state.global_step
 
-    @functools.cached_property
-    def _folder(self) -> _ResumeFolder | None:
-        return _ResumeFolder(self._saved["state"], self) if self._saved else None
+    def _skip(self, saved: Mapping[str, Any]) -> None:
+        trainer, checkpoint = self._trainer, self._session.checkpoint
+        if self._outcome is None or checkpoint is None:
+            raise StateError("the checkpoint does not match the script: it is of a later call of train()")
+        self._outcome.reinstate(checkpoint, self._calls.number, trainer.args.device)
+        self.progress.load_state_dict(copy.deepcopy(saved))
+        # Or Trainer would load it again, and might delete the later call's checkpoints.
+        self._best, trainer.state.best_model_checkpoint = trainer.state.best_model_checkpoint, None
 
-    def _check_first_run(self) -> None:
-        if self._begun:
-            raise StateError(
-                "PhalanxCallback serves one call of train(), since a restart could not tell which call to resume; "
-                "run each as a job of its own"
-            )
+    def _resume(self, saved: Mapping[str, Any]) -> None:
+        trainer, progress = self._trainer, self.progress
+        self._hooks.enter_context(internals.without_first_evaluation(trainer))
+        progress.loop.data.restore_generators()
+        generators, attributes = random_state.capture(), copy.deepcopy(progress.callback_attributes())
 
-    def _resume(self, trainer: Trainer, progress: TrainerProgress) -> None:
-        reinstate = functools.partial(random_state.reinstate, random_state.capture())
-        self._hooks.enter_context(internals.resumed(trainer, reinstate, progress.earlier_seconds))
-        self._saves = Saves(trainer)
-        self._saves.resume(json.loads(self._saved["state"]))
-        if _is_over(trainer):
-            self._hooks.enter_context(internals.without_steps(trainer))
-            reinstate()
-        elif progress.saved_ranks != trainer.args.world_size and trainer.is_world_process_zero():
+        def undo() -> None:
+            random_state.reinstate(generators)
+            progress.set_callback_attributes(copy.deepcopy(attributes))
+
+        self._undo = undo
+        if self._calls.is_skipped or not self.saves:
+            return
+        self.saves.resume(json.loads(saved["state"]))
+        if not self._is_over and progress.saved_ranks != trainer.args.world_size and trainer.is_world_process_zero():
             log.warning(
-                "phalanx: the world size has gone from %d to %d. Trainer goes on from step %d of %d, "
-                "with another global batch size and at another place in the data",
+                "phalanx: the world size has gone from %d to %d. Trainer goes on from step %d of %d, %s",
                 *(progress.saved_ranks, trainer.args.world_size, trainer.state.global_step, trainer.state.max_steps),
+                "with the samples that it has not seen"
+                if "data" in saved and not trainer.args.ignore_data_skip
+                else "with another global batch size and at another place in the data",
             )
 
+    def _run_epoch(self, epoch: internals.Epoch) -> None:
+        loop, undo, self._undo = self.progress.loop, self._undo, None
+        if undo and (self._is_over or loop.data.record):  # the run had `on_epoch_begin` behind it, or did not have it
+            undo()
+        if self._is_over:
+            loop.data.restore_attributes()
+        else:
+            loop.run(epoch, self._commit, undo)
+            if not loop.has_ended:
+                return
+        if self._state:
+            self._session.end_loop(self._state.step)
+            self._at_end = self.progress.final_state_dict()
+        self._trainer.control.should_training_stop = True
 
-def _commit(trainer: Trainer, state: State) -> None:
-    if state.step < trainer.state.global_step:
-        state.commit(snapshot=trainer.control.should_training_stop)
+    def _commit(self, is_last: bool) -> None:
+        if self._state and self._state.step < self._calls.steps + self._trainer.state.global_step:
+            # From its first save on, a later call may replace the folders that the last one's end would load again.
+            self._state.commit(snapshot=is_last or 0 < self._calls.steps == self._state.step)
 
 
-def _is_over(trainer: Trainer) -> bool:
-    """Whether training had ended at the checkpoint. A resumed Trainer would take a step before it asks that."""
-    return trainer.state.global_step >= trainer.state.max_steps or any(
-        each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
-        for each in trainer.callback_handler.callbacks
-        if isinstance(each, EarlyStoppingCallback)
+def _not_resumed(saved: Mapping[str, Any]) -> StateError:
+    return StateError(
+        f"there is a checkpoint of step {json.loads(saved['state'])['global_step']}, and Trainer was not told to "
+        "resume from it; call trainer.train(resume_from_checkpoint=callback.resume_path())"
     )
+
+
+def _has_callback(trainer: Trainer) -> bool:
+    return any(isinstance(each, PhalanxCallback) for each in trainer.callback_handler.callbacks)
+
+
+def _make_kept_evaluation_loaders(trainer: Trainer) -> None:
+    """Make the loaders with persistent workers before the State, which knows whether those had drawn their seed."""
+    if trainer.args.dataloader_persistent_workers and (data := trainer.eval_dataset) is not None:
+        for name in data if isinstance(data, dict) else [None]:
+            trainer.get_eval_dataloader(name)
 
 
 def _check_supported(trainer: Trainer) -> None:
@@ -169,6 +329,8 @@ def _check_supported(trainer: Trainer) -> None:
         "a layer-wise optimizer, which has no state dict; choose another optim": "layerwise" in trainer.args.optim,
         "auto_find_batch_size, which begins training again; set a batch size": trainer.args.auto_find_batch_size,
         "hyperparameter_search; run each trial as a job of its own": trainer.state.is_hyper_param_search,
+        "completions that last for several steps; have steps_per_generation times num_iterations divide "
+        "gradient_accumulation_steps": internals.keeps_generations(trainer),
     }
     for reason, applies in reasons.items():
         if applies:
@@ -182,9 +344,11 @@ def _objects_of(trainer: Trainer, progress: TrainerProgress, others: Mapping[str
         "optimizer": trainer.optimizer,
         "scheduler": trainer.lr_scheduler,
         "scaler": trainer.accelerator.scaler,
-        _PROGRESS: progress,
+        PROGRESS: progress,
     }
-    if taken := own.keys() & others.keys():
+    if getattr(trainer.args, "sync_ref_model", False):  # TRL then moves its reference model towards the trained one
+        own["reference"] = getattr(trainer, "ref_model", None)
+    if taken := {*own, EARLIER} & others.keys():
         raise StateError(f"PhalanxCallback saves the Trainer's own {min(taken)}; give yours another name")
     return {name: each for name, each in own.items() if each is not None} | dict(others)
 

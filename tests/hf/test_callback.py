@@ -20,6 +20,7 @@ def under_an_agent():
     with mock.patch("phalanx_train.worker.session.current") as current:
         current().preview.return_value = None
         current().open.return_value = None
+        current().resizable = False
         yield current()
 
 
@@ -64,7 +65,26 @@ def test_it_commits_each_step_forces_the_last_and_then_lets_go(hf, make_trainer,
     trainer.train()
     assert commits(under_an_agent) == [(1, False), (2, False), (3, True)]
     assert vars(trainer).keys() == vars(plain).keys()
-    with pytest.raises(StateError, match=r"serves one call of train\(\)"):
+    trainer.train()
+    assert commits(under_an_agent)[3:] == [(4, True), (5, False), (6, True)]
+
+
+@pytest.mark.parametrize("kept", ["Trainer", "optimizer"])
+def test_a_call_that_goes_on_with_what_the_last_did_not_save_is_refused(hf, make_trainer, under_an_agent, kept):
+    first, second, third = (make_trainer(hf.PhalanxCallback()) for _ in range(3))
+    first.train()
+    second.train()
+    third.model, third.optimizer = first.model, first.optimizer.optimizer
+    with pytest.raises(StateError, match=f"goes back to the {kept} of an earlier one"):
+        (first if kept == "Trainer" else third).train()
+    assert len(commits(under_an_agent)) == 6
+
+
+def test_a_call_after_one_that_raised_is_refused(hf, make_trainer, under_an_agent):
+    trainer = make_trainer(hf.PhalanxCallback())
+    with mock.patch.object(trainer, "training_step", side_effect=MemoryError), pytest.raises(MemoryError):
+        trainer.train()
+    with pytest.raises(StateError, match=r"another call of train\(\), since the last one did not come to its end"):
         trainer.train()
 
 
@@ -102,6 +122,7 @@ def test_a_run_that_stopped_early_stays_stopped(hf, make_trainer, under_an_agent
         under_an_agent.open.call_args.args[1]["trainer"].state_dict()
     )
     assert train() == 3
+    hf.calls._by_session.clear()  # as in a new process
     under_an_agent.preview.return_value = saved
     under_an_agent.open.side_effect = lambda _, objects, *__: objects["trainer"].load_state_dict(saved)
     assert train() == 3
@@ -114,6 +135,16 @@ def test_a_trainer_that_lacks_the_callback_cannot_resume_from_its_path(hf, make_
         make_trainer().train(resume_from_checkpoint=callback.resume_path())
     with pytest.raises(StateError, match="there is a checkpoint of step 1"):
         make_trainer(callback).train()
+
+
+def test_a_later_call_that_resumes_from_a_folder_of_trainers_own_is_refused(hf, make_trainer, under_an_agent, tmp_path):
+    """That folder may be of the last step, after which Trainer would leave the checkpoint's remaining steps out."""
+    make_trainer(save_strategy="steps").train()
+    trainer = make_trainer(hf.PhalanxCallback())
+    calls = hf.calls.of(under_an_agent)
+    calls.number, calls._saved = 1, [{}, {"state": '{"global_step": 1}'}]
+    with pytest.raises(StateError, match="there is a checkpoint of step 1"):
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ class Job:
             callbacks=[callback, *callbacks],
         )
         with mock.patch("phalanx_train.worker.session.current") as current, mock.patch(STATE, State):
+            current().resizable = False
             current().preview.side_effect = lambda name: self.snapshot and self.snapshot[name]
             trainer.train(resume_from_checkpoint=callback.resume_path())
         return trainer
