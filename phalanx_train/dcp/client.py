@@ -104,8 +104,8 @@ class Client:
         own, reader = saved.own, saved.reader
         if not self._was_loaded:  # before the weights are filled, which an optimizer within backward would move
             self._buckets.reinstate(own["dcp"]["ddp"])
-        saved.read(plan, planner)
         self._link.identity.reinstate(own["identity"], reader.resized)
+        saved.read(plan, planner, self._is_restart(saved))
         self._loaders.reinstate(own["dcp"]["loaders"], reader.resized, self._link.identity.is_same_launch)
         self._training.loaded()
         if reader.inherits_draws:
@@ -119,6 +119,11 @@ class Client:
         """Take a snapshot of a flattened state dict, and halt there if the job is to move or stop."""
         self.check_thread()
         if step == 0:
+            if self._training.has_changed():
+                raise StateError(
+                    "step 0 is the start, which is not stored, and the script has trained. Give the Writer the number "
+                    "of steps that are done, such as step + 1"
+                )
             return
         self._check_resumed(step, values)
         if step <= self._step:
@@ -220,12 +225,15 @@ class Client:
             return
         if lack := saved.own["dcp"]["lack"]:
             raise StateError(f"training cannot go on from the checkpoint of step {saved.step}, in which {lack}")
-        is_restart = self._link.identity.is_same_launch and not saved.reader.resized  # so the script is the same
-        if is_restart and (name := saved.first_unread(values)):
+        if self._is_restart(saved) and (name := saved.first_unread(values)):
             raise StateError(
                 f"the script saves {name}, and did not load it from the checkpoint of step {saved.step}; "
-                "give dcp.load a state dict with all the tensors that dcp.save gets"
+                "give dcp.load a state dict with all the entries that dcp.save gets"
             )
+
+    def _is_restart(self, saved: SavedEntries) -> bool:
+        """Whether this same script saved the checkpoint, on as many ranks."""
+        return self._link.identity.is_same_launch and not saved.reader.resized
 
     def _check_repeated(self, step: int, values: Mapping[str, Any]) -> None:
         """Allow a second save of a step, as after a loop whose last step was saved, if it has nothing new."""

@@ -1,5 +1,6 @@
 """Reads a checkpoint's entries into the state dict that `dcp.load` was given, however the saved ranks had them."""
 
+import keyword
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -23,12 +24,13 @@ from phalanx_train.shards.gather import ChunkRequest, SavedTensor, Shard, find_m
 from phalanx_train.shards.layout import OWN, ChunkMetadata
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.contents.structure import mismatch
-from phalanx_train.worker.contents.tensors import fill
+from phalanx_train.worker.contents.tensors import fill, is_writable
 from phalanx_train.worker.restore.reader import CheckpointReader
 
 
 class _Entry(NamedTuple):
     rank: int  # the first saved rank that was found to have it
+    keys: Keys
     outline: Any  # a `SavedTensor`, or a value with those in its tensors' places
     is_pickled: bool
 
@@ -64,19 +66,29 @@ class SavedEntries:
         return Metadata(described)
 
     def first_unread(self, names: Iterable[str]) -> str | None:
-        """The first of the names under which the checkpoint has a tensor that no load has asked for, scalars aside."""
-        unread = (name for name in names if name in self._entries and name not in self._requested)
-        outlines = ((name, self._entries[name].outline) for name in unread)
-        return next((name for name, each in outlines if isinstance(each, SavedTensor) and each.whole.shape), None)
+        """The first entry that no load has filled, of the objects that were loaded or else of these names.
+
+        Of the latter only tensors count, and no scalars, since a script may save its step or its loss for the record.
+        """
+        loaded = {self._entries[name].keys[0] for name in self._requested & self._entries.keys()}
+        saved_again = set(names)
+        for name, entry in self._entries.items():
+            if name not in self._requested:
+                is_part = entry.rank == self.reader.home_rank and entry.keys[0] in loaded
+                is_tensor = isinstance(entry.outline, SavedTensor) and entry.outline.whole.shape
+                if is_part or (is_tensor and name in saved_again):
+                    return name
+        return None
 
     @uncollected()
     @torch.no_grad()
-    def read(self, plan: LoadPlan, planner: DefaultLoadPlanner) -> None:
-        """Carry out DCP's plan."""
-        self._check_empty_dicts(planner.original_state_dict)
-        self._requested |= planner.state_dict.keys()
+    def read(self, plan: LoadPlan, planner: DefaultLoadPlanner, is_restart: bool) -> None:
+        """Carry out DCP's plan. In a restart, also put back the values that the script's dicts had gained."""
+        gained = self._gained(planner) if is_restart else []
+        self._check_empty_dicts(planner.original_state_dict, gained)
+        self._requested |= {*planner.state_dict, *gained}
         tensors: dict[int, list[tuple[str, ChunkRequest]]] = defaultdict(list)
-        values: dict[int, list[str]] = defaultdict(list)
+        values: dict[int, list[str]] = defaultdict(list, {self.reader.home_rank: list(gained)})
         for item in plan.items:
             entry = self._entries[item.storage_index.fqn]
             if item.type is LoadItemType.BYTE_IO:
@@ -89,9 +101,24 @@ class SavedEntries:
         for rank in sorted(tensors.keys() | values.keys()):
             shard = self._shard(rank)
             self._gather(tensors[rank], rank, shard)
-            state = self._values(rank, shard) if values[rank] else {}
+            state = self._values(rank, shard, values[rank]) if values[rank] else {}
             for name in values[rank]:
                 self._put(name, state[name], planner)
+
+    def _gained(self, planner: DefaultLoadPlanner) -> list[str]:
+        """The values that DCP would pass over, since the dicts that it is given have no such keys yet.
+
+        A key that is no identifier may not have been a string, and bytes may be what the script would unpickle.
+        """
+        return [
+            name
+            for name, (rank, (*outer, last), outline, is_pickled) in self._entries.items()
+            if name not in planner.state_dict and rank == self.reader.home_rank and outer
+            if not (is_pickled or isinstance(outline, bytes))
+            if all(each.whole.shards is None for each in _tensors_in(outline))
+            if str(last).isidentifier() and not keyword.iskeyword(str(last))
+            if isinstance(container := _at(planner.original_state_dict, outer), dict) and last not in container
+        ]
 
     def _index_next(self) -> None:
         rank = self._unindexed.popleft()
@@ -99,7 +126,7 @@ class SavedEntries:
         pickled = set(outline.pop(OWN)["dcp"]["pickled"])
         for keys, value in entries.walk(outline):
             name = entries.name_of(keys)
-            self._entries.setdefault(name, _Entry(rank, value, name in pickled))
+            self._entries.setdefault(name, _Entry(rank, keys, value, name in pickled))
 
     def _shard(self, rank: int) -> Shard:
         return self.reader.home if rank == self.reader.home_rank else self.reader.shard(rank)
@@ -114,10 +141,11 @@ class SavedEntries:
         for wants in rounds:
             gather(wants, shard, [each for each in self._ranks if each != rank], self.reader)
 
-    def _values(self, rank: int, shard: Shard) -> dict[str, Any]:
-        """A shard's entries by name, of which all but the plain tensors are read."""
+    def _values(self, rank: int, shard: Shard, names: list[str]) -> dict[str, Any]:
+        """A shard's entries by name. Of those that are plain tensors, only the ones with these names are read."""
         outlines = (entry.outline for entry in self._entries.values() if entry.rank == rank)
-        inner = {each for outline in outlines if not isinstance(outline, SavedTensor) for each in _tensors_in(outline)}
+        others = [outline for outline in outlines if not isinstance(outline, SavedTensor)]
+        inner = set(_tensors_in(others + [self._entries[name].outline for name in names]))
         if sharded := [path for path, whole in inner if whole.shards is not None]:
             raise mismatch(f"{min(sharded)} is a DTensor where DCP does not look for one; keep it in dicts and lists")
         found = {path: whole.empty(whole.device) for path, whole in inner}
@@ -128,25 +156,23 @@ class SavedEntries:
 
     def _put(self, name: str, value: Any, planner: DefaultLoadPlanner) -> None:
         """Put a value in the script's state dict. DCP's own way to do that takes a pickle."""
-        live = planner.state_dict[name]
+        live: Any = planner.state_dict.get(name)
         if self._entries[name].is_pickled:
             value = entries.pickled_again(name, value)
         elif entries.is_pickle(value) or (entries.is_pickle(live) and isinstance(value, bytes)):
             raise mismatch(f"{name} is stored as bytes that the script would unpickle, which Phalanx never writes")
-        if isinstance(live, torch.Tensor) and type(live) is type(value) and hasattr(live, "__tensor_flatten__"):
+        if _can_fill(live, value):
             fill(live, value)
             return
-        *outer, last = planner.mappings[name]
-        container: Any = planner.original_state_dict
-        for key in outer:
-            container = container[_real_key(container, key)]
+        *outer, last = planner.mappings.get(name, self._entries[name].keys)
+        container = _at(planner.original_state_dict, outer)
         container[_real_key(container, last)] = value
 
-    def _check_empty_dicts(self, state_dict: Mapping[str, Any]) -> None:
+    def _check_empty_dicts(self, state_dict: Mapping[str, Any], gained: list[str]) -> None:
         """Refuse an empty dict where the checkpoint has entries, which DCP would leave empty without a word."""
         for keys in _empty_dicts(state_dict):
             prefix = entries.name_of(keys) + "."
-            if lost := next((name for name in self._entries if name.startswith(prefix)), None):
+            if lost := next((name for name in self._entries if name.startswith(prefix) and name not in gained), None):
                 raise mismatch(
                     f"it has {lost}, and dcp.load fills only the entries that it is given, of which {prefix[:-1]} has "
                     "none. For an optimizer, get_optimizer_state_dict makes them"
@@ -207,10 +233,31 @@ def _empty_dicts(value: Any, keys: Keys = ()) -> Iterator[Keys]:
             yield from _empty_dicts(item, (*keys, index))
 
 
+def _can_fill(live: Any, value: Any) -> bool:
+    """Whether a tensor that was stored in parts goes into the script's own, as DCP would have it."""
+    if not (isinstance(live, torch.Tensor) and isinstance(value, torch.Tensor)):
+        return False
+    if hasattr(live, "__tensor_flatten__"):
+        return type(live) is type(value)
+    return live.dtype is value.dtype is torch.complex128 and live.shape == value.shape and is_writable(live)
+
+
+def _at(container: Any, keys: Iterable[str | int]) -> Any:
+    """What DCP's keys lead to in the script's state dict; None if nothing."""
+    for key in keys:
+        if isinstance(container, Mapping):
+            container = container.get(_real_key(container, key))
+        elif isinstance(container, list) and isinstance(key, int) and key < len(container):
+            container = container[key]
+        else:
+            return None
+    return container
+
+
 def _real_key(container: Any, key: str | int) -> Any:
     """The key for which DCP has `key`: it makes a string of each of a dict's."""
     if isinstance(container, Mapping) and key not in container:
-        return next(each for each in container if str(each) == key)
+        return next((each for each in container if str(each) == key), key)
     return key
 
 

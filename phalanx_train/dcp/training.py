@@ -4,13 +4,14 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from phalanx_train.compat.dtensors import local
 from phalanx_train.worker.contents import weights
@@ -19,6 +20,8 @@ from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.exemptions import is_untracked
 
 _KINDS = (Optimizer, LRScheduler, torch.amp.GradScaler, DistributedDataParallel)
+# A gradient's version at the last step. It is kept on the tensor, since a weak reference would make `Module.to` fail.
+_AT_STEP = "_phalanx_version"
 
 
 class Weights(NamedTuple):
@@ -43,7 +46,9 @@ class Training:
         self._needs_search = True
         self._has_stepped = False  # since the last save or load
         self._versions: list[object] | None = None  # of the weights at the last save, if they tell of a change
+        self._samples: dict[int, object] = {}  # by id: the versions of some weights, after any optimizer's last step
         register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -94,7 +99,25 @@ class Training:
                     return _advice(each, "the state of", "sched")
             elif _is_scaling(each) and not is_untracked(each) and not _has_entry(values, "growth_interval"):
                 return _advice(each, "the state of", "scaler")
-        return ""
+        return self._unused_gradients(optimizers)
+
+    def _unused_gradients(self, optimizers: list[Optimizer]) -> str:
+        """The advice for a save in the middle of gradient accumulation; "" for any other."""
+        found = (each for each in optimizers if any(map(self._has_new_gradient, _ends(each))))
+        if (optimizer := next(found, None)) is None:
+            return ""
+        if any(_is_scaling(each) and each.state_dict()["_growth_tracker"] == 0 for each in list(self._objects)):
+            return ""  # it may just have skipped the step
+        return (
+            f"the script's {type(optimizer).__name__} has gradients that no step has used yet, which a resume would "
+            "lose. Save only after an optimizer's step; or, if they are not needed, call zero_grad before the save"
+        )
+
+    def _has_new_gradient(self, weight: torch.Tensor) -> bool:
+        """Whether a backward pass has come since the last step, and no `zero_grad`. A compiled step runs no hook."""
+        if (grad := weight.grad) is None or self._samples.get(id(weight)) != version(weight):
+            return False
+        return vars(grad).get(_AT_STEP) != version(grad) and (grad.is_sparse or bool(local(grad).any()))
 
     def _is_driven(self, scheduler: LRScheduler) -> bool:
         """Whether it is a part of another scheduler, which answers for it."""
@@ -118,6 +141,15 @@ class Training:
         else:
             self._has_stepped = True
             self._on_step()
+
+    def _after_step(self, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        samples = [weight for each in list(self._stepped) for weight in _ends(each)]
+        self._samples = {id(weight): version(weight) for weight in samples}
+        for weight in samples:
+            if (grad := weight.grad) is not None:
+                vars(grad)[_AT_STEP] = version(grad)
 
 
 def existing(*kinds: type) -> list[Any]:
@@ -146,6 +178,12 @@ def _unsaved(optimizers: list[Optimizer], saved: list[torch.Tensor]) -> list[tup
         if spare[tensor.shape] < 0:
             found.append((optimizer, is_state))
     return found
+
+
+def _ends(optimizer: Optimizer) -> list[torch.Tensor]:
+    """The first and the last trained weight of each group, so that a step's cost does not grow with the model."""
+    orders = (each for group in optimizer.param_groups for each in (group["params"], reversed(group["params"])))
+    return [weight for each in orders for weight in islice((weight for weight in each if weight.requires_grad), 1)]
 
 
 def _state_of(optimizer: Optimizer) -> list[torch.Tensor]:
