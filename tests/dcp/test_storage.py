@@ -13,15 +13,21 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from phalanx_train.errors import StateError
 from phalanx_train.ipc import link
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.worker import checkpointer
+from tests.export.saved import assert_same, export, save_shards
 from tests.harness import forked
 from tests.harness.releases import RELEASE
 from tests.worker.inline import script
+
+pytestmark = pytest.mark.slow  # for the imports
 
 BEGIN = """
     import pickle
@@ -214,6 +220,8 @@ FIRST_SAVES = {
         "train(next(iter(state['data']))); save(1)",
         "has torch's RandomSampler",
     ),
+    "gradients": ("load(); train(); backward(); save(1)", "has gradients that no step has used yet"),
+    "step 0": ("load(); train(); save(0)", "step 0 is the start"),
     "pickled class": ("load(); state['x'] = pickle.dumps(nn.Tanh()); save(1)", "it names torch.nn.modules"),
     "function": ("load(); state['x'] = train; save(1)", "phalanx_train.dcp cannot save x, which holds a function"),
     "object": ("load(); state['x'] = object(); save(1)", "phalanx_train.dcp cannot save x, which is a builtins.object"),
@@ -245,6 +253,22 @@ def test_what_is_untracked_or_copied_or_only_evaluated_is_not_refused(run):
     assert (seen.steps, seen.error) == ([1], None)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "train(); backward(); optim.zero_grad()",
+        "train(); optim.zero_grad(set_to_none=False)",
+        "train(); backward(); torch.optim.SGD([torch.ones(1)]).step()",  # as a generator's loss leaves a critic's
+        "state['s'] = s = torch.amp.GradScaler('cpu'); train(); optim.zero_grad()\n"
+        "s.scale(net(data).sum() * math.inf).backward(); s.step(optim); s.update()",
+    ],
+    ids=["cleared", "zeroed", "left by another step", "skipped by a scaler"],
+)
+def test_gradients_that_no_step_will_use_are_not_refused(run, body):
+    seen = run(f"load()\n{body}\nsave(1)")
+    assert (seen.steps, seen.error) == ([1], None)
+
+
 def test_a_loader_in_mid_pass_is_refused_in_a_job_that_may_be_resized(run):
     body = "state['data'] = StatefulDataLoader(data, 4); load(); train(next(iter(state['data']))); save(1)"
     assert run(body).steps == [1]
@@ -267,6 +291,25 @@ RESUMES = {
 def test_a_resume_that_would_be_wrong_is_refused(run, body, message):
     first = run(SAVED + "load(); train(next(iter(loader))); save(3)")
     assert message in run(SAVED + body, first.shard).error
+
+
+def test_a_restart_brings_back_the_values_that_a_dict_has_gained_and_refuses_to_lose_the_rest(run):
+    def resumed(gain, launch="first"):
+        begin = "state['run'] = progress = {'losses': [{'loss': 0}], 'notes': {}}; load(); "
+        first = run(begin + gain + "; train(); save(1)")
+        return run(begin + "log(repr(progress)); train(); save(2)", first.shard, launch)
+
+    seen = resumed("progress['best'] = torch.tensor(0.5); progress['notes']['pair'] = (1, 'a')")
+    expected = {"losses": [{"loss": 0}], "notes": {"pair": (1, "a")}, "best": torch.tensor(0.5)}
+    assert (seen.log, seen.error) == ([repr(expected)], None)
+    assert "best" not in resumed("progress['best'] = 0.5", "second").log[0]
+    for gain, name in (("progress[7] = 1", "run.7"), ("progress['losses'] += [{'loss': 1}]", "run.losses.1.loss")):
+        assert f"saves {name}, and did not load it" in resumed(gain).error
+
+
+def test_a_tensor_that_is_stored_in_parts_is_filled_in_place(run):
+    body = "state['z'] = z = torch.full((2,), {}, dtype=torch.complex128); load() or save(1); log(z.tolist())"
+    assert run(body.format(0), run(body.format("1j")).shard).log == [[1j, 1j]]
 
 
 def test_a_relaunch_may_leave_entries_out_of_its_load(run):
@@ -324,3 +367,23 @@ def test_another_stager_ends_the_job_though_the_script_never_reads_the_future(ru
         wait([dcp.async_save(state, storage_writer=ram.Writer(1), async_stager=BlockingAsyncStager())])
     """)
     assert "with no async_stager" in seen.told[0] and not seen.shard
+
+
+def test_an_export_has_the_trained_weights_and_all_entries_as_dcp_would_have_saved_them(run, tmp_path):
+    body = """
+        net.register_buffer("seen", torch.full((2,), {0}.0))
+        state |= {{"sums": {{"loss": torch.full((2,), {0}.0)}}, "loader": {{"rank {0}": pickle.dumps({{"at": {0}}})}}}}
+        load(); train(); save(1)
+        log({{key: each.tolist() for key, each in net.state_dict().items()}})
+    """
+    ranks = [run(body.format(rank)) for rank in range(2)]
+    cold = save_shards(tmp_path / "cold", *(each.shard for each in ranks))
+    weights = load_file(export(cold, tmp_path / "weights")["file"])
+    assert {key: each.tolist() for key, each in weights.items()} == ranks[0].log[0]
+
+    export(cold, tmp_path / "dcp", "--format=dcp")
+    dcp_to_torch_save(tmp_path / "dcp", tmp_path / "whole.pt")
+    whole = torch.load(tmp_path / "whole.pt")
+    assert_same(whole["net"], weights)
+    assert [group["lr"] for group in whole["optim"]["param_groups"]] == [0.01]
+    assert [pickle.loads(whole["loader"][f"rank {rank}"]) for rank in range(2)] == [{"at": 0}, {"at": 1}]

@@ -23,9 +23,8 @@ def captured(**objects):
 @torch.no_grad()
 def save(folder, *states, pp=1):
     """Write one shard for each state, with all of its tensors."""
-    folder.mkdir()
-    entries = []
-    for rank, state in enumerate(states):
+    shards = []
+    for state in states:
         tensors, tree = flatten(state)
         wholes = {path: TensorMetadata.of(path, each) for path, each in tensors.items()}
         layout = ShardLayout(
@@ -35,7 +34,16 @@ def save(folder, *states, pp=1):
         layout.write_frame(shard, tree)
         for path, view in layout.views(shard).items():
             view.copy_(tensors[path])
-        entries.append({"size": layout.size, "xxh3": xxhash.xxh3_64_hexdigest(shard)})
+        shards.append(shard)
+    return save_shards(folder, *shards)
+
+
+def save_shards(folder, *shards):
+    """Write these bytes as the ranks' shards."""
+    folder.mkdir()
+    entries = []
+    for rank, shard in enumerate(shards):
+        entries.append({"size": len(shard), "xxh3": xxhash.xxh3_64_hexdigest(shard)})
         (folder / f"rank-{rank:05}-{entries[-1]['xxh3']}.safetensors").write_bytes(shard)
     (folder / "manifest.json").write_text(json.dumps({"phalanx_format": 1, "step": 1, "shards": entries}))
     return folder

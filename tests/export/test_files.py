@@ -81,11 +81,11 @@ def test_a_folder_has_numbered_files_above_the_limit_and_a_named_file_is_never_s
     assert_same(load_file(tmp_path / "single" / "w.safetensors"), model(0).state_dict())
 
 
+@pytest.mark.slow
 def test_an_export_takes_the_memory_of_one_file(old, tmp_path):
     large = save(tmp_path / "cold", {"model": {str(n): torch.ones(1).expand(1 << 20) for n in range(64)}})  # 256 MiB
     command = [sys.executable, "-c", MEASURE, old, large, tmp_path]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=TIMEOUT).stdout
-    print(printed)
     in_files, as_dcp, in_one = map(int, printed.split())
     assert in_files <= 96 and as_dcp <= 96 and in_one >= 240
 

@@ -123,6 +123,13 @@ def test_an_adapter_never_replaces_its_base_model_and_a_file_has_the_models_own_
     assert_same(load_file(export(cold, tmp_path / "w.safetensors")["file"]), model.state_dict())
 
 
+def test_force_does_not_delete_a_whole_model_without_a_config_for_an_adapter(base, tmp_path):
+    export(save(tmp_path / "whole", captured(model=nn.Linear(2, 2))), out := tmp_path / "out")
+    with pytest.raises(UsageError, match=r"has model\.safetensors, and from_pretrained would mix"):
+        export(save(tmp_path / "cold", captured(model=with_lora(pretrained(base)))), out, "--force")
+    assert names(out) == ["model.safetensors"]
+
+
 def test_a_method_whose_file_peft_computes_is_exported_under_the_models_names(base, tmp_path, caplog):
     import peft
 

@@ -16,6 +16,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from phalanx_train.checkpoint.cold.store import ColdCheckpoint
 from phalanx_train.errors import PhalanxError, UsageError
+from phalanx_train.shards.gather import same
+from phalanx_train.shards.layout import _DTYPES
 from tests.export.saved import assert_same, captured, export, names, save
 from tests.harness.machine import ROOT
 
@@ -103,6 +105,15 @@ def test_weights_at_the_top_lose_the_prefixes_of_their_wrappers(tmp_path):
     report = export(save(tmp_path / "cold", state), tmp_path / "out")
     assert report["module"] == "."
     assert_same(load_file(report["file"]), model.state_dict())
+
+
+def test_every_dtype_keeps_its_bits(tmp_path):
+    bits = {str(dtype): (torch.arange(16) % 2).to(torch.uint8).view(dtype) for dtype in _DTYPES.values()}
+    cold = save(tmp_path / "cold", captured(values=bits))
+    export(cold, tmp_path / "dcp", "--module=values", "--format=dcp")
+    empty = {key: torch.zeros_like(each) for key, each in bits.items()}
+    for found in (load(empty, tmp_path / "dcp"), load_file(export(cold, tmp_path / "w", "--module=values")["file"])):
+        assert found.keys() == bits.keys() and all(same(found[key], bits[key]) for key in bits)
 
 
 def test_dcp_loads_the_whole_state_into_a_stateful(tmp_path, caplog):

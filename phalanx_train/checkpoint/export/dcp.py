@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import pickle
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
@@ -44,6 +45,9 @@ def plan_state(shards: ColdShards, ranks: Sequence[int], limit: int) -> Plan:
         merged.begin_stage()
         for index, rank in enumerate(stage):
             outline = shards.shard(rank).outline()
+            if adapter := outline.get(OWN, {}).get("dcp"):
+                outline = _with_lists(outline)
+                merged.pickled.update(adapter["pickled"])
             for name in (OWN, *engines):
                 outline.pop(name, None)
             for name in given.keys() & outline.keys():  # its tensors under their plain names, and any extra state
@@ -65,6 +69,7 @@ class _MergedState:
         self.state: dict[Any, Any] = {}
         self.tensors = Tensors(shards)
         self.left_out: list[str] = []
+        self.pickled: set[str] = set()  # the names of what a script gave to `phalanx_train.dcp` as pickled bytes
         self._shards = shards
         self._in_stage: set[str] = set()
 
@@ -99,7 +104,8 @@ class _MergedState:
         if old is not _ABSENT:
             return old
         try:
-            return self._value(new, ranks)
+            value = self._value(new, ranks)
+            return pickle.dumps(value[0]) if name in self.pickled else value
         except _NeedsScript:
             self.left_out.append(name)
             return _ABSENT
@@ -128,6 +134,16 @@ class _NeedsScript(Exception):
 
 
 _ABSENT = object()
+
+
+def _with_lists(value: Any) -> Any:
+    """An outline of `phalanx_train.dcp`, with the lists that it stores as dicts by index."""
+    if type(value) is not dict:
+        return value
+    inner = {key: item if key == OWN else _with_lists(item) for key, item in value.items()}
+    if inner.keys() == set(range(len(inner))) and _is_branch(items := [inner[index] for index in sorted(inner)]):
+        return items
+    return inner
 
 
 def _is_branch(items: list[Any]) -> bool:

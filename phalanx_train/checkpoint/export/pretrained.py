@@ -48,7 +48,7 @@ def plan_folder(weights: Weights, folder: Path, limit: int, force: bool) -> Plan
     if record := weights.description.get("peft"):
         adapters, problem = _adapters(record, weights.tensors)
         if adapters:
-            return _plan_adapters(weights.tensors, adapters, record, limit)
+            return _plan_adapters(weights.tensors, adapters, record, folder, limit)
         log.warning(
             "this is no adapter folder, since %s. Build the PEFT model, load %s with "
             "load_state_dict(..., strict=False), and call its save_pretrained",
@@ -96,7 +96,9 @@ def _adapters(record: Mapping[str, Any], tensors: Tensors) -> tuple[dict[str, An
     return found, record["problem"] or "the PEFT model is only a part of this module"
 
 
-def _plan_adapters(tensors: Tensors, adapters: Mapping[str, Any], record: Mapping[str, Any], limit: int) -> Plan:
+def _plan_adapters(
+    tensors: Tensors, adapters: Mapping[str, Any], record: Mapping[str, Any], folder: Path, limit: int
+) -> Plan:
     """As PEFT lays them out: `default`, or the only adapter, at the top, and each other in a folder of its name."""
     others = {record["prefix"] + key: key for key in map(plain, record["others"]) if key in tensors.wholes}
     places = {name: "" if name == "default" or len(adapters) == 1 else f"{name}/" for name in adapters}
@@ -107,14 +109,16 @@ def _plan_adapters(tensors: Tensors, adapters: Mapping[str, Any], record: Mappin
         files = {WEIGHTS: tensors} | files  # the Trainer callback's, which `load_state_dict` takes as they are
     documents = {places[name] + ADAPTER_CONFIG: adapters[name]["config"] for name in names}
 
-    def write(folder: Path) -> None:
+    def write(draft: Path) -> None:
         for name, chosen in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            write_safetensors(folder / name, chosen, list(chosen.wholes), limit)
+            (draft / name).parent.mkdir(exist_ok=True)
+            write_safetensors(draft / name, chosen, list(chosen.wholes), limit)
         for name, document in documents.items():
-            _write_json(folder / name, document)
+            _write_json(draft / name, document)
 
-    superseded, foreign = (*_ADAPTER_FILES, _MODEL_FILES[1]), (r"config\.json", _MODEL_FILES[0])
+    superseded, foreign = [*_ADAPTER_FILES], [r"config\.json", _MODEL_FILES[0]]
+    is_adapters = WEIGHTS in files or (folder / ADAPTER_CONFIG).exists()  # or else that file is a whole model
+    (superseded if is_adapters else foreign).append(_MODEL_FILES[1])
     return Plan([*files, *documents], main, len(files[main].wholes), write, superseded, foreign)
 
 

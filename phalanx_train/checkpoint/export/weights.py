@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -48,6 +48,8 @@ def select_weights(shards: ColdShards, ranks: Sequence[int], name: str | None) -
 
 def models(shard: Shard) -> list[Keys]:
     """The keys that lead to each model's state dict: those that the checkpoint describes, or else that look so."""
+    if trained := _trained(shard):
+        return list(_guessed(shard.outline(), (), lambda item: isinstance(item, SavedTensor) and item.path in trained))
     return _described(shard) or list(_guessed(shard.outline()))
 
 
@@ -69,6 +71,7 @@ def checked_sources(shards: ColdShards, stage: tuple[int, ...], keys: Keys) -> d
     saved = dict(_tensors(_at(home.outline(), keys), nested=bool(keys) and not description))
     buffers = description.get("buffers", [key for key in saved if key.rpartition(".")[2] in _STATISTICS])
     paths = [saved[key].path for key in saved.keys() - set(buffers)]
+    paths = sorted(_trained(home).intersection(paths)) or paths
     if found := find_mismatch(paths, home, stage[:0:-1], shards, len(stage)):
         raise StateError(f"{found[0]} differs between ranks {stage[0]} and {found[1]}; choose one with --ranks")
     sources = {key: Source(stage, *each) for key, each in saved.items()}
@@ -123,18 +126,26 @@ def _description(shard: Shard, keys: Keys) -> Mapping[str, Any]:
     return description
 
 
-def _guessed(container: Any, keys: Keys = ()) -> Iterator[Keys]:
-    """The outermost dicts that have weights by name: tensors of floats that are no scalars, and no optimizer's."""
+def _trained(shard: Shard) -> set[str]:
+    """The paths of the trained tensors, which only a checkpoint of `phalanx_train.dcp` lists."""
+    return set(shard.own.get("dcp", {}).get("parameters", ()))
+
+
+def _guessed(container: Any, keys: Keys = (), is_weight: Callable[[object], bool] | None = None) -> Iterator[Keys]:
+    """The outermost dicts that have weights by name: by default, tensors of floats that are no scalars.
+
+    It does not look into an optimizer's state.
+    """
     if _is_optimizer(container):
         return
     items = _items(container)
-    if any(isinstance(key, str) and _is_weight(item) for key, item in items):
+    if any(isinstance(key, str) and (is_weight or _is_weight)(item) for key, item in items):
         yield keys
         if keys:
             return
     for key, item in items:
         if key != OWN:
-            yield from _guessed(item, (*keys, key))
+            yield from _guessed(item, (*keys, key), is_weight)
 
 
 def _tensors(container: Any, nested: bool, prefix: str = "") -> Iterator[tuple[str, SavedTensor]]:
