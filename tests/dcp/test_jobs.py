@@ -2,17 +2,19 @@
 
 import importlib.util
 import json
+import pickle
 import signal
 import subprocess
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from tests.export.saved import assert_same, export
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import ROOT, tool
 from tests.harness.releases import needs_fsdp_on_cpu
 from tests.worker.inline import configure
-
-pytestmark = pytest.mark.slow
 
 
 def under_torchrun(job, ranks, script, *arguments):
@@ -32,6 +34,22 @@ def start(job, **workers):
 
 def restored(job):
     return [point.step for point in job.points.seen("restored", rank=0)]
+
+
+def check_exports(cold, weights, folder):
+    """DCP's own reader finds the entries of torchtitan's containers as they were given."""
+    import torch.distributed.checkpoint as dcp
+
+    assert_same(load_file(export(cold, folder / "weights")["file"]), weights)
+    export(cold, folder / "dcp", "--format=dcp")
+    loaded = {key: torch.zeros_like(each) for key, each in weights.items()}
+    loader, optimizer = {"dp_rank_0": None, "dp_rank_1": None}, {"state.output.weight.step": torch.zeros(())}
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.load(loaded | {"dataloader": loader, "optimizer": optimizer}, checkpoint_id=folder / "dcp")
+    assert_same(loaded, weights)
+    assert optimizer["state.output.weight.step"] == 8
+    first, second = (pickle.loads(each)["dataset_state"]["generator"] for each in loader.values())
+    assert not torch.equal(first, second)
 
 
 def test_ddp_with_async_save_ends_as_under_torchrun_after_a_worker_a_node_a_drain_and_a_stop(make_job, tmp_path):
@@ -65,9 +83,10 @@ def test_ddp_with_async_save_ends_as_under_torchrun_after_a_worker_a_node_a_drai
     assert again.digests() == expected and len(set(expected.values())) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="torchtitan is not installed")
 @pytest.mark.timeout(900)
-def test_torchtitan_with_fsdp2_and_tp_ends_as_under_torchrun_and_is_resharded(make_job, tmp_path):
+def test_torchtitan_with_fsdp2_and_tp_ends_as_under_torchrun_and_is_exported_and_resharded(make_job, tmp_path):
     job, flags = make_job(), {"cold_dir": tmp_path / "cold"}
     job.configure("dcp_titan.py", 8, 2, nnodes=2, **flags)
     holds = [job.points.hold("step", epoch=epoch, step=step) for epoch, step in enumerate((4, 6), start=1)]
@@ -81,6 +100,7 @@ def test_torchtitan_with_fsdp2_and_tp_ends_as_under_torchrun_and_is_resharded(ma
     assert restored(job) == [2, 4]
     expected = under_torchrun(make_job(), 4, "dcp_titan.py", 8, 2)
     assert job.digests() == expected
+    check_exports(flags["cold_dir"], torch.load(job.folder / "expected.pt"), tmp_path)
 
     again = make_job()
     again.configure("dcp_titan.py", 10, 1, nproc_per_node=3, cold_resume="latest", **flags)
@@ -89,6 +109,7 @@ def test_torchtitan_with_fsdp2_and_tp_ends_as_under_torchrun_and_is_resharded(ma
     assert [point.step for point in again.points.seen("step", rank=0)] == [9, 10]
 
 
+@pytest.mark.slow
 @needs_fsdp_on_cpu
 @pytest.mark.timeout(600)
 def test_the_example_survives_the_drill(tmp_path):
@@ -105,6 +126,7 @@ IMPORTS = """
 """
 
 
+@pytest.mark.slow
 def test_optimizer_steps_between_saves_are_progress_and_a_hang_before_the_first_save_is_found(job):
     body = """
     step = ram.latest_step() or 0
@@ -125,6 +147,7 @@ def test_optimizer_steps_between_saves_are_progress_and_a_hang_before_the_first_
     assert [point.epoch for point in job.points.seen("finished")] == [2]
 
 
+@pytest.mark.slow
 def test_a_refusal_within_dcp_ends_the_job_with_one_line(job):
     configure(job, IMPORTS + '    dcp.save({"net": net}, storage_writer=ram.Writer(1))', 2)
     node = job.start("a")
@@ -133,6 +156,7 @@ def test_a_refusal_within_dcp_ends_the_job_with_one_line(job):
     assert "train.py, line" in verdict and "Traceback" not in node.log
 
 
+@pytest.mark.slow
 def test_a_resize_finds_one_ranks_entry_and_refuses_weights_that_were_split_by_hand(make_job, tmp_path):
     body = """
     if ram.latest_step():
@@ -151,3 +175,42 @@ def test_a_resize_finds_one_ranks_entry_and_refuses_weights_that_were_split_by_h
     found = {point.rank: point.notes for point in second.points.seen("notes")}
     assert found == {rank: ["first", [1, 1], rank % 2] for rank in range(3)}
     assert second.nodes[0].lines("differs between data-parallel ranks")
+
+
+@pytest.mark.slow
+@needs_fsdp_on_cpu
+def test_fsdp2_is_resharded_from_ram_when_the_job_loses_a_node(job):
+    body = """
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+    from torch.distributed.fsdp import fully_shard
+    from phalanx_train import dcp as ram
+
+    class App:
+        def state_dict(self, **options):
+            return dict(zip("mo", get_state_dict(model, optim, options=StateDictOptions(**options))))
+
+        def load_state_dict(self, state):
+            set_state_dict(model, optim, model_state_dict=state["m"], optim_state_dict=state["o"])
+
+    model = fully_shard(copy.deepcopy(net), mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),)))
+    optim = torch.optim.AdamW(model.parameters())
+    if ram.latest_step():
+        dcp.load({"app": App()}, storage_reader=ram.Reader())
+    else:
+        train()
+        dcp.async_save({"app": App()}, storage_writer=ram.Writer(1)).result()
+    whole = App().state_dict(full_state_dict=True)
+    tensors = [*whole["m"].values(), *(each for state in whole["o"]["state"].values() for each in state.values())]
+    digest = hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).hexdigest()
+    point("whole", digest=digest, ranks=dist.get_world_size())
+    """
+    configure(job, body, 1, nnodes="2:3")
+    hold = job.points.hold("whole", epoch=1)
+    a, b, c = job.gang("abc")
+    hold.reached(3)
+    job.sealed(1)
+    c.kill()
+    assert (a.exit_code(), b.exit_code()) == (0, 0)
+    seen = job.points.seen("whole")
+    assert [each.ranks for each in seen] == [3, 3, 3, 2, 2] and len({each.digest for each in seen}) == 1

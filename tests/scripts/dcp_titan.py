@@ -1,6 +1,7 @@
 """torchtitan's Llama, parallelized by torchtitan, with its own containers for the model, optimizer, schedule and data.
 
-The arguments are the number of steps, and the degree of tensor parallelism. It saves at every second step.
+The arguments are the number of steps, and the degree of tensor parallelism. It saves at every second step, by
+`save` and `async_save` in turn, and leaves its whole weights in expected.pt.
 """
 
 import hashlib
@@ -9,8 +10,10 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import without_triton  # noqa: F401
 from probe import point
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torchtitan.components.checkpoint import ModelWrapper
 from torchtitan.components.dataloader import ParallelAwareDataloader
@@ -49,6 +52,7 @@ def digest():
 
 steps, tp = map(int, sys.argv[1:])
 dist.init_process_group("gloo")
+saving = dist.new_group()
 dp = dist.get_world_size() // tp
 mesh = init_device_mesh("cpu", (dp, tp), mesh_dim_names=("dp", "tp"))
 torch.manual_seed(0)
@@ -58,6 +62,9 @@ with torch.no_grad():
 if tp > 1:
     apply_tp(model, mesh["tp"], loss_parallel=False, enable_float8_tensorwise_tp=False)
 apply_fsdp(model, mesh["dp"], torch.float32, torch.float32, pp_enabled=False)
+for each in model.modules():
+    if isinstance(each, FSDPModule):
+        each.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM
 optimizers = OptimizersContainer([model], torch.optim.AdamW, {"lr": 0.01})
 schedulers = build_lr_schedulers(optimizers, LRScheduler(warmup_steps=3), 20)
 loader = ParallelAwareDataloader(Tokens(mesh["dp"].get_local_rank()), mesh["dp"].get_local_rank(), dp, batch_size=2)
@@ -72,7 +79,7 @@ if ram.latest_step() is not None:
     progress["dp"] = dp
     point("restored", step=progress["step"], digest=digest())
 
-batches = iter(loader)
+batches, futures = iter(loader), []
 while progress["step"] < steps:
     progress["step"] += 1
     point("step", step=progress["step"])
@@ -83,8 +90,16 @@ while progress["step"] < steps:
     schedulers.step()
     if progress["step"] % 2 == 0:
         state = wrapper.state_dict() | others | {"dataloader": loader}
-        dcp.save(state, storage_writer=ram.Writer(progress["step"]))
+        if progress["step"] % 4:
+            dcp.save(state, storage_writer=ram.Writer(progress["step"]))
+        else:
+            futures.append(dcp.async_save(state, storage_writer=ram.Writer(progress["step"]), process_group=saving))
 
+for future in futures:
+    future.result()
+weights = {key: each.full_tensor() for key, each in wrapper.state_dict().items()}
+if dist.get_rank() == 0:
+    torch.save(weights, "expected.pt")
 point("finished", digest=digest())
 dist.barrier()
 dist.destroy_process_group()
