@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import os
+import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
@@ -33,6 +34,16 @@ _UNTRACED = (
 )
 # Modules that go through all variables. `platform` only hands them to `file`, as DeepSpeed's cpuinfo loads.
 _SCANNERS = ("tqdm.utils", "networkx.utils.backends", "fsspec.config", "platform")
+# Modules that read the rank as they load, only to store it as `rank_zero_only.rank`. They are imported without it, and
+# each worker then sets that attribute from the variable named here.
+_RANK_HOLDERS = {
+    "lightning.fabric.utilities.rank_zero": "RANK",
+    "lightning_fabric.utilities.rank_zero": "RANK",
+    "torchmetrics.utilities.prints": "LOCAL_RANK",
+}
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")  # in which those look for it
+# This module, which Lightning imports, draws so many bits from Python's generator as it loads, to number its links.
+_DRAWS, _DRAWN_BITS = "rich.style", 24
 # Asking the CUDA runtime whether there is a GPU would make it unusable in a fork; asking NVML does not.
 _FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
@@ -44,6 +55,7 @@ class PreloadedModules:
         self.env = {**os.environ, **prologue}
         """The environment in which everything is imported: the one that the script will have made by then."""
         self.exports: dict[str, str] = {}  # what the script's packages have set as they loaded
+        self.drawing: str | None = None  # the package whose import has made the draw of `_DRAWS`
         self._readers: dict[str, str] = {}  # by variable: the import that first read it
         self._output = {1: b"", 2: b""}
         self._bare = set(sys.modules)
@@ -59,8 +71,12 @@ class PreloadedModules:
                 on_read(variable)
 
         given = _FORK_SAFE | self.env | self.exports
+        before = None if _DRAWS in sys.modules or "." in name else random.getstate()
         with frozen_afterwards(), self._capturing_output(), _environment(given, record_read) as left:
             importlib.import_module(name)
+        if before and _DRAWS in sys.modules and _after_draw(before) == random.getstate():
+            self.drawing = name
+            random.setstate(before)  # each worker makes that draw itself
         templates.postpone_folder()
         if name not in CORE:  # torch sets its one variable again when it needs it
             self.exports |= dict(left.items() - given.items())
@@ -106,12 +122,19 @@ class PreloadedModules:
         names = [name for name in sys.modules if name not in self._bare and name != "__mp_main__"]
         return {name: sys.modules.pop(name) for name in names if name.partition(".")[0] not in sys.stdlib_module_names}
 
-    def replay(self) -> None:
-        """Repeat in this worker the imports' side effects: the variables they set, and their output."""
+    def replay(self, modules: Mapping[str, ModuleType]) -> None:
+        """Repeat in this worker the imports' side effects: the variables they set, the rank, and their output."""
         os.environ.update(self.exports)
+        for name, variable in _RANK_HOLDERS.items():
+            if holder := getattr(modules.get(name), "rank_zero_only", None):
+                holder.rank = int(os.environ.get(variable, 0))
         for stream, output in self._output.items():
             with contextlib.suppress(OSError):
                 os.write(stream, output)
+
+    def replay_draw(self) -> None:
+        """Draw what importing the `drawing` package would, for a script that has seeded the generator before that."""
+        random.getrandbits(_DRAWN_BITS)
 
     def _reader_of(self, variable: str) -> str | None:
         return "torch" if variable.startswith(_UNTRACED) else self._readers.get(variable)
@@ -138,6 +161,13 @@ def file_of(module: object) -> str | None:
         spec = object.__getattribute__(module, "__spec__")
         return spec.origin if spec.has_location else None
     return None
+
+
+def _after_draw(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    generator = random.Random()
+    generator.setstate(state)
+    generator.getrandbits(_DRAWN_BITS)
+    return generator.getstate()
 
 
 def _written_at(file: str) -> int | None:
@@ -171,7 +201,10 @@ def _environment(values: Mapping[str, str], on_read: Callable[[str], None]) -> I
 
     class Traced(plain):  # type: ignore[misc]
         def __getitem__(self, variable: str) -> Any:
-            if sys._getframe(2).f_globals.get("__name__") not in _SCANNERS:
+            reader = sys._getframe(2).f_globals.get("__name__")
+            if reader in _RANK_HOLDERS and variable in _RANK_VARIABLES:
+                raise KeyError(variable)
+            if reader not in _SCANNERS:
                 on_read(variable)
             return super().__getitem__(variable)
 

@@ -9,6 +9,7 @@ import logging
 import os
 import pickle
 import random
+import re
 import signal
 import sys
 import threading
@@ -34,6 +35,8 @@ _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/")
 # A conda environment has its own time zones, certificates and libraries.
 _SYSTEM_OF_PYTHON = tuple(os.path.join(sys.base_prefix, each, "") for each in ("etc", "lib", "share", "ssl"))
 _OF_PACKAGES = ("/__pycache__", ".egg-info/", ".dist-info/")
+# Matplotlib's list of fonts and its folders, which all processes share anyway. Lightning imports it.
+_OF_MATPLOTLIB = re.compile(r"/(fontlist-v[\w.]+\.json(\.matplotlib-lock)?|matplotlib|\.cache|\.config)$")
 
 Refuse = Callable[[str], NoReturn]
 
@@ -206,7 +209,7 @@ class _Files:
         if not self.watched or event not in ("open", "os.mkdir") or isinstance(arguments[0], int):
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))
-        if path in self.made or any(part in path for part in _OF_PACKAGES):
+        if path in self.made or any(part in path for part in _OF_PACKAGES) or _OF_MATPLOTLIB.search(path):
             return
         if not os.path.exists(path):
             self.made.add(path)

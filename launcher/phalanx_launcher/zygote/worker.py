@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from itertools import takewhile
 from typing import NoReturn
@@ -164,10 +164,12 @@ class PreloadFinder:
         self._env: dict[bytes, bytes] = {}
         self._modules = preloaded.hide()
         self._hidden = True
+        # One package stays hidden until the script imports that very one, since its import draws a random number.
+        self._drawing = {name for name in self._modules if name.partition(".")[0] == preloaded.drawing}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         """Claim a hidden module. Add any other import to the trace, and leave it to the next finder."""
-        if self._hidden and name in self._modules:
+        if name in (self._modules if self._hidden else self._drawing):
             spec: ModuleSpec = copy.copy(getattr(self._modules[name], "__spec__", None)) or ModuleSpec(name, None)
             spec.name, spec.loader = name, self  # type: ignore[assignment]
             return spec
@@ -183,16 +185,22 @@ class PreloadFinder:
         """Substitute the preloaded module. The first call checks the worker and reveals all of them."""
         if self._hidden:
             self._check()
+            self._show(self._modules.keys() - self._drawing)
+            self._preloaded.replay(self._modules)
+        if module.__name__ in self._drawing:
             self.reveal()
-            self._preloaded.replay()
+            self._preloaded.replay_draw()
         modules = sys.modules[module.__name__] = self._modules[module.__name__]
         vars(module).update(vars(modules))  # for a caller that keeps the one that it made
 
     def reveal(self) -> None:
         """Put the preloaded modules back into `sys.modules`."""
-        if self._hidden:
-            self._hidden = False
-            sys.modules.update(self._modules)
+        self._show(self._modules if self._hidden else self._drawing)
+        self._drawing = set()
+
+    def _show(self, names: Container[str]) -> None:
+        self._hidden = False
+        sys.modules.update({name: module for name, module in self._modules.items() if name in names})
 
     def _check(self) -> None:
         """Start again, cold, if the environment or path is not as the zygote expected. Later would be too late."""
