@@ -35,11 +35,11 @@ class _Written(NamedTuple):
 
 def register(parser: ArgumentParser) -> None:
     """Add the flags of `phalanx export`."""
-    parser.description = "Write a cold checkpoint for from_pretrained, PEFT, load_state_dict or dcp.load."
+    parser.description = "Write a cold checkpoint for from_pretrained, PEFT, load_state_dict, dcp.load or Lightning."
     parser.add_argument(
         "source", metavar="COLD", help="a --cold-dir, for its newest checkpoint, or one checkpoint in it"
     )
-    parser.add_argument("target", metavar="OUT", type=Path, help="a folder, or a .safetensors file")
+    parser.add_argument("target", metavar="OUT", type=Path, help="a folder, or a .safetensors or .ckpt file")
     parser.add_argument(
         "--format", choices=("safetensors", "dcp"), default="safetensors", help="dcp is torch.distributed.checkpoint's"
     )
@@ -71,18 +71,19 @@ def _run(flags: Namespace) -> ExitCode:
 
 
 def _check_target(flags: Namespace) -> None:
-    if flags.target.suffix != ".safetensors":
+    if flags.target.suffix not in (".safetensors", ".ckpt"):
         if flags.target.exists() and not flags.target.is_dir():
-            raise UsageError(f"{flags.target} is a file; OUT must be a folder, or end in .safetensors")
+            raise UsageError(f"{flags.target} is a file; OUT must be a folder, or end in .safetensors or .ckpt")
     elif flags.format == "dcp":
-        raise UsageError(f"--format dcp writes a folder, and {flags.target} is the name of a safetensors file")
+        kind = flags.target.suffix.removeprefix(".")
+        raise UsageError(f"--format dcp writes a folder, and {flags.target} is the name of a {kind} file")
     else:
         destination.check_vacant(flags.target, flags.force)
 
 
 def _export(checkpoint: ColdCheckpoint, ranks: range, flags: Namespace) -> _Written:
     # These import torch.
-    from phalanx_train.checkpoint.export import pretrained
+    from phalanx_train.checkpoint.export import lightning, pretrained
     from phalanx_train.checkpoint.export.shards import ColdShards
     from phalanx_train.checkpoint.export.weights import select_weights
 
@@ -96,6 +97,9 @@ def _export(checkpoint: ColdCheckpoint, ranks: range, flags: Namespace) -> _Writ
         tensors, keys = weights.tensors, list(weights.tensors.wholes)
         destination.write_file(target, lambda to: pretrained.write_safetensors(to, tensors, keys, limit), flags.force)
         return _Written(weights.name, len(keys), target, [target])
+    elif target.suffix == ".ckpt":
+        destination.write_file(target, lambda to: lightning.write(to, weights, shards.shard(ranks[0])), flags.force)
+        return _Written(weights.name, len(weights.tensors.wholes), target, [target])
     else:
         plan = pretrained.plan_folder(weights, target, limit, flags.force)
     destination.write_folder(target, plan, flags.force)
