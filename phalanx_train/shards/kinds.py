@@ -115,8 +115,8 @@ def build(parts: Parts) -> Any:
             return torch.view_as_complex(parts["pairs"])
         case "omegaconf":  # its values were resolved, and must not be taken for interpolations
             escaped = map_leaves(str, lambda text: text.replace("${", r"\${"), parts["value"])
-            return _class("omegaconf:OmegaConf").create(escaped)
-    found = _class(parts.name)
+            return find_class("omegaconf:OmegaConf").create(escaped)
+    found = find_class(parts.name)
     match parts.kind:
         case "subclass" if issubclass(found, torch.Tensor):
             shape, stride, context = parts.form
@@ -188,7 +188,8 @@ def _find(name: str) -> Any:
     return found
 
 
-def _class(name: str) -> Any:
+def find_class(name: str) -> Any:
+    """The class of a `module:qualname`, among the modules that are imported."""
     if not isinstance(found := _find(name), type):
         raise StateError(
             f"the checkpoint holds a {name.replace(':', '.')}; import or define that class before the State is made"

@@ -17,6 +17,7 @@ from phalanx_train.worker.contents.variables import Variables
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
 _TIME_SHARE = 0.002  # the share of the time that later snapshots may spend looking for unsaved objects
+_LIGHTNING_LOOPS = {"lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"}
 
 
 class Checks:
@@ -44,6 +45,12 @@ class Checks:
     @uncollected()
     def run(self, caller: FrameType, count: int, step: int) -> list[Loop]:
         """Check the `count`th commit of this process, and return the loops around it."""
+        if self._own_loop and any(frame.f_globals.get("__name__") in _LIGHTNING_LOOPS for frame in stack(caller)):
+            raise StateError(
+                "commit() is called within Lightning's Trainer.fit, whose loop a resume would begin again. In place "
+                "of the State, make `callback = phalanx_train.lightning.PhalanxCallback()`, and write "
+                "`Trainer(callbacks=[callback]).fit(..., ckpt_path=callback.resume_path())`"
+            )
         frames = [frame for frame in stack(caller) if self._source.is_script(frame)]
         site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
         if is_new := site not in self._sites:

@@ -64,6 +64,11 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = None if is_top else frame.f_back
 
 
+def is_installed(file: str) -> bool:
+    """Whether the file is of the standard library or of an installed package."""
+    return file.startswith((*_LIBRARIES, "<frozen")) or "-packages" in Path(file).parent.as_posix()
+
+
 def called(node: ast.AST) -> str:
     """The name of the function or method, if the node is a call; else an empty string."""
     function = node.func if isinstance(node, ast.Call) else None
@@ -376,8 +381,7 @@ class ScriptAnalysis:
 
     def _is_own(self, module: str, file: str) -> bool:
         package = module.partition(".")[0]
-        installed = file.startswith((*_LIBRARIES, "<frozen")) or "-packages" in Path(file).parent.as_posix()
-        return not package.startswith("phalanx_") and (package == self._package or not installed)
+        return not package.startswith("phalanx_") and (package == self._package or not is_installed(file))
 
 
 def _storage(value: object) -> int:

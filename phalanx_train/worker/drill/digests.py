@@ -18,7 +18,11 @@ _MAX_DEPTH = 8  # below which all is one entry
 _MAX_ITEMS = 64  # plain values in a collection that are each an entry
 _MAX_SHOWN = 40  # characters of a value that stands for itself
 # What holds readings of the clock, or records that depend on where a run was resumed, by the module of its class.
-_TIMED = {"phalanx_train.hf.progress": ("seconds", "state", "data"), "phalanx_train.hf.outcomes": ("progress",)}
+_TIMED = {
+    "phalanx_train.hf.progress": ("seconds", "state", "data"),
+    "phalanx_train.hf.outcomes": ("progress",),
+    "phalanx_train.lightning.progress": ("callbacks", "attributes", "logged", "data", "export"),
+}
 
 
 @torch.no_grad()

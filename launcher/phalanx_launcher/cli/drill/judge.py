@@ -17,7 +17,7 @@ _NO_STATE_HINTS = (
     "--max-restarts is given. Whether it then resumes from files of its own, a drill cannot see.",
     "To resume from RAM, make `state = phalanx.State(model=model, optim=optim)` before the loop, loop over "
     "state.epochs(n) and state.batches(loader), or from state.step, and call state.commit() after each step. "
-    "A Trainer takes PhalanxCallback.",
+    "A Trainer takes the PhalanxCallback of phalanx_train.hf or phalanx_train.lightning.",
 )
 _NO_COMMIT_HINT = "Call state.commit() after each step, on every rank."
 _OTHER_END_HINT = (

@@ -1,0 +1,275 @@
+"""What the script keeps in attributes of its LightningModule, callbacks, data module and data sets.
+
+Lightning's hooks are methods, so that is where a script has its counters, its best score and its lists of outputs.
+No state dict holds them.
+"""
+
+import contextlib
+import io
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint, ProgressBar, ThroughputMonitor, Timer
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchmetrics import Metric, MetricCollection
+
+from phalanx_train.errors import StateError
+from phalanx_train.lightning import internals, values
+from phalanx_train.lightning.values import COLLECTIONS, MAX_DEPTH, MAX_ITEMS, OF_LIGHTNING, NotPlainError
+from phalanx_train.shards.tree import flatten
+from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
+from phalanx_train.worker.contents.tracked import state_of
+from phalanx_train.worker.contents.weights import address
+from phalanx_train.worker.exemptions import is_untracked, untracked
+
+_OF_THIS_PROCESS = (ProgressBar, Timer, ThroughputMonitor, LearningRateMonitor)  # they hold displays and clocks
+# The settings that hooks change in mid-run, as GradientAccumulationScheduler does.
+_OF_TRAINER = {"accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "check_val_every_n_epoch"}
+
+_Key = tuple[str, str]  # an owner's path, and the attribute's name
+
+
+class _Owner(NamedTuple):
+    """An object whose attributes are saved."""
+
+    values: dict[str, Any]
+    ignores: Callable[[str], bool] = lambda _: False
+    package: str = ""  # besides the script's own, the one whose classes may hold some of its state
+    has_samples: bool = False  # its collections are too long to compare in full at each snapshot
+    has_caches: bool = False
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in self.values.items() if not self.ignores(name)]
+
+
+class _First(NamedTuple):
+    """An attribute as training began."""
+
+    value: Any = None
+    mark: object = None
+    items: Any = None  # a copy of a short collection
+    is_blank: bool = False  # a collection that is empty, or begins with None
+
+
+class Attributes:
+    """Saves the attributes that have changed since training began, and refuses those that it cannot.
+
+    Attributes:
+        objects: the modules, generators and objects with a state dict among the attributes, for the State to hold.
+        metrics: the torchmetrics objects, by name.
+    """
+
+    def __init__(self, trainer: Trainer, callbacks: Mapping[str, Callback], loaders: list[Any]) -> None:
+        module = trainer.lightning_module
+        self.objects: dict[str, Any] = {}
+        self.metrics: dict[str, torch.nn.Module] = {}
+        self._owners: dict[str, _Owner] = {}
+        self._known: dict[str, Any] = {}  # what a resumed script has made again, so that a value may refer to it
+        self._paths: dict[int, str] = {}  # the same, by id
+        schedulers = (each.scheduler for each in trainer.lr_scheduler_configs)
+        for path, each in (("trainer", trainer), *callbacks.items(), *module.named_parameters("module")):
+            self._know(path, each)
+        for number, each in enumerate((*trainer.optimizers, *schedulers)):
+            self._know(f"optimization.{number}", each)
+        self._add_modules("module", module)
+        for name, callback in callbacks.items():
+            if not isinstance(callback, _OF_THIS_PROCESS):
+                ignored = internals.LEFT_TO_MODEL_CHECKPOINT if isinstance(callback, ModelCheckpoint) else frozenset()
+                self._add(name, callback, ignored, covered=_addresses(callback.state_dict()))
+        # What a file of Lightning's has set in these will look unchanged, and a resume does not read that file again.
+        loaded = self._owners.items() if trainer.ckpt_path else ()
+        self._changed = {(path, name) for path, owner in loaded for name, _ in owner.items()}
+        for number, loader in enumerate(each for each in loaders if isinstance(each, DataLoader)):
+            self._add_data(f"loader{number}.dataset", loader.dataset)
+            self._add_data(f"loader{number}.collate_fn", loader.collate_fn)
+        if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+            self._add("datamodule", datamodule, frozenset(vars(LightningDataModule())), has_samples=True)
+        self._owners["trainer"] = _Owner(vars(trainer), lambda name: name not in _OF_TRAINER)
+        self._first = {
+            (path, name): _note(owner, value) for path, owner in self._owners.items() for name, value in owner.items()
+        }
+        self._awaited: list[_Key] = []  # the functions that were replaced as of the checkpoint
+        self.capture()  # to refuse now what it would refuse at the first snapshot
+
+    def capture(self) -> dict[str, Any]:
+        """The changed values, each with whether it is still the first object; and the functions that are replaced."""
+        saved, functions = {}, list(self._awaited)
+        for key, owner, value, first in self._tracked():
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                raise StateError(
+                    f"{'.'.join(key)} is an iterator, which a resume would begin again. Return its loader from "
+                    "train_dataloader with the others; or, if its place may be lost, give it to phalanx.untracked"
+                )
+            if key not in self._changed and not _differs(owner, value, first):
+                continue
+            try:
+                saved[key] = self._encode(owner, value, first), value is first.value
+                self._changed.add(key)
+            except NotPlainError:
+                if not _differs(owner, value, first):
+                    continue
+                if not owner.has_caches and values.has_state(value, self._paths, owner.package):
+                    raise StateError(
+                        f"{'.'.join(key)} has become a {type(value).__name__} that PhalanxCallback cannot save. Make "
+                        "it by on_train_start and change it in place, or keep tensors and plain values, such as a "
+                        "state dict; or, if it may be lost, give it to phalanx.untracked"
+                    ) from None
+                if key in self._first and (callable(value) or (owner.has_caches and isinstance(value, Dataset))):
+                    functions.append(key)
+        return {"values": saved, "functions": functions}
+
+    @torch.no_grad()
+    def reinstate(self, saved: Mapping[str, Any]) -> None:
+        """Give the attributes their saved values, in place where they were changed in place, or else their first."""
+        self._awaited = [key for key in saved["functions"] if key in self._first]
+        for key, owner, value, first in list(self._tracked()):
+            if key not in saved["values"] and key not in saved["functions"] and _differs(owner, value, first):
+                self._revert(key, owner, value)
+        for (path, name), (value, in_place) in saved["values"].items():
+            if path in self._owners:  # or else the script has been edited, and has no use for it
+                owner = self._owners[path]
+                value = values.decode(value, self._known, owner.package)
+                first = self._first.get((path, name), _First())
+                owner.values[name] = values.refilled(first.value, value) if in_place else value
+                self._changed.add((path, name))
+
+    def check_functions(self) -> None:
+        """After a resume's first step: refuse a script whose hooks have not replaced those functions again."""
+        awaited, self._awaited = self._awaited, []
+        for path, name in awaited:
+            if self._owners[path].values.get(name) is self._first[path, name].value:
+                raise StateError(
+                    f"{path}.{name} had been replaced at the checkpoint, by an object that cannot be saved. Set it in "
+                    "on_train_epoch_start at every epoch, from current_epoch. The checkpoint is kept"
+                )
+
+    def _tracked(self) -> Iterator[tuple[_Key, _Owner, Any, _First]]:
+        for path, owner in self._owners.items():
+            for name, value in owner.items():
+                first = self._first.get((path, name), _First())
+                if not (is_untracked(value) or (owner.has_caches and _is_cache(value, first))):
+                    yield (path, name), owner, value, first
+
+    def _encode(self, owner: _Owner, value: Any, first: _First) -> Any:
+        if value is first.value and isinstance(value, dict):  # which is refilled, so a defaultdict keeps its factory
+            value = dict(value)
+        return values.encode(value, self._paths, owner.package)
+
+    def _revert(self, key: _Key, owner: _Owner, value: Any) -> None:
+        """Undo a change that the saved run had not made: a hook that is run again may decide by the restored state."""
+        first = self._first.get(key)
+        with contextlib.suppress(NotPlainError):  # a file that a hook has opened stays
+            if not (first and callable(value)):
+                self._encode(owner, value, first or _First())
+            if first is None:
+                del owner.values[key[1]]
+            else:
+                owner.values[key[1]] = first.value
+                if first.items is not None:
+                    values.refilled(first.value, first.items)
+
+    def _know(self, path: str, each: object) -> bool:
+        """Give an object its path. False if it has one."""
+        if is_new := id(each) not in self._paths:
+            self._known[path], self._paths[id(each)] = each, path
+        return is_new
+
+    def _add_modules(self, path: str, root: torch.nn.Module) -> None:
+        """State itself saves the numbers and tensors that the modules of other packages have as attributes."""
+        lightnings, torchs = frozenset(vars(LightningModule())), frozenset(vars(torch.nn.Module()))
+        modules = dict(root.named_modules(prefix=path))
+        for name, each in modules.items():
+            self._know(name, each)
+        for name, each in modules.items():
+            if isinstance(each, LightningModule):
+                self._add(name, each, lightnings | {"_hparams", "_hparams_initial"})
+                if isinstance(each.hparams, dict):
+                    self._owners[f"{name}.hparams"] = _Owner(each.hparams, has_samples=True)
+            elif isinstance(each, Metric | MetricCollection):
+                self._owners[name] = _Owner(vars(each), (torchs | {"_defaults"}).__contains__)
+                self.metrics[name] = each
+            elif values.is_own(type(each)):
+                self._add(name, each, torchs)
+
+    def _add(
+        self,
+        path: str,
+        holder: object,
+        ignored: frozenset[str] = frozenset(),
+        *,
+        covered: frozenset[object] = frozenset(),
+        has_samples: bool = False,
+    ) -> None:
+        """Add the object, and those that it holds. Its own state dict has the tensors at the addresses `covered`."""
+        if is_untracked(holder):
+            return
+        package = type(holder).__module__.partition(".")[0]
+        package = "" if package in ("lightning", "types") else package
+        self._owners[path] = owner = _Owner(vars(holder), ignored.__contains__, package, has_samples)
+        for inner, value in (each for name, item in owner.items() for each in _members(f"{path}.{name}", item)):
+            if is_untracked(value) or isinstance(value, OF_LIGHTNING):
+                continue
+            if is_stateful(value) or isinstance(value, GENERATORS):
+                if not self._know(inner, value):
+                    continue
+                if covered and (own := _addresses(state_of(value))) and own <= covered:
+                    untracked(value)  # so that it is neither stored twice nor refused as left out
+                    continue
+                self.objects[inner] = value
+                if isinstance(value, Metric | MetricCollection):
+                    self._add_modules(inner, value)
+            elif values.is_helper(value, package):
+                is_data = has_samples and (hasattr(value, "__getitem__") or hasattr(value, "__iter__"))
+                if self._know(inner, value) and not is_data and path.count(".") <= 2 * MAX_DEPTH:
+                    self._add(inner, value, covered=covered, has_samples=has_samples)
+
+    def _add_data(self, path: str, holder: object) -> None:
+        """Add a map-style data set, a transform or a collator, and those within. `TrainingData` has the streams."""
+        is_part = isinstance(holder, Dataset) or (callable(holder) and not isinstance(holder, types.MethodType | type))
+        is_part |= hasattr(holder, "__getitem__") and not isinstance(holder, (*COLLECTIONS, torch.Tensor))
+        if not is_part or isinstance(holder, IterableDataset) or is_untracked(holder) or path.count(".") > MAX_DEPTH:
+            return
+        if type(attributes := getattr(holder, "__dict__", None)) is dict and self._know(path, holder):
+            # A private attribute tends to describe what this process has opened or cached.
+            owner = _Owner(attributes, lambda name: name.startswith("_"), has_samples=True, has_caches=True)
+            self._owners[path] = owner
+            for name, value in owner.items():
+                self._add_data(f"{path}.{name}", value)
+                for inner, item in _members(f"{path}.{name}", value) if name in ("datasets", "transforms") else ():
+                    self._add_data(inner, item)
+
+
+def _members(path: str, value: object, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The value with its path; or, of a short list or dict, its items with theirs."""
+    if isinstance(value, dict | list | tuple) and not is_stateful(value):
+        if len(value) <= MAX_ITEMS and depth < MAX_DEPTH and not is_untracked(value):
+            for number, (key, item) in enumerate(items_of(value)):
+                yield from _members(f"{path}.{key if type(key) in SCALARS else number}", item, depth + 1)
+    elif type(value) not in SCALARS:
+        yield path, value
+
+
+def _differs(owner: _Owner, value: Any, first: _First) -> bool:
+    return values.mark(value, owner.has_samples) != first.mark
+
+
+def _note(owner: _Owner, value: Any) -> _First:
+    kind = next((kind for kind in (dict, list, set, deque) if isinstance(value, kind)), None)
+    items = kind(value) if kind and len(value) <= MAX_ITEMS else None
+    is_blank = kind is not None and next(iter(value.values() if kind is dict else value), None) is None
+    return _First(value, values.mark(value, owner.has_samples), items, is_blank)
+
+
+def _is_cache(value: Any, first: _First) -> bool:
+    """Whether a data set's attribute looks like one that it fills as it reads."""
+    if value is first.value:
+        return first.is_blank
+    return first.value is None and type(value) not in SCALARS and not callable(value)
+
+
+def _addresses(state: object) -> frozenset[object]:
+    return frozenset(map(address, flatten({"callbacks": state})[0].values())) - {None}
