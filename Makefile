@@ -90,6 +90,7 @@ bench-parts: .venv/installed .tools/peers/installed $(ETCD) $(MINIO) .tools/k8s/
 	$(BIN)/python -m benchmarks.tensors
 	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.trainer
+	$(BIN)/python -m benchmarks.frameworks
 	$(BIN)/python -m benchmarks.endurance
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.gangs
