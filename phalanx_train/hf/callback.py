@@ -18,7 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from phalanx_train.compat import ddp
 from phalanx_train.errors import StateError
-from phalanx_train.hf import calls, internals, loggers
+from phalanx_train.hf import calls, deepspeed, internals, loggers
 from phalanx_train.hf.calls import PROGRESS
 from phalanx_train.hf.outcomes import EARLIER, Outcome
 from phalanx_train.hf.progress import TrainerProgress, set_trainer_state
@@ -54,6 +54,7 @@ class _ResumeFolder:
         at_start = json.loads(trainer_state) | {"global_step": 0}
         Path(self.path, TRAINER_STATE_NAME).write_text(json.dumps(at_start), encoding="utf-8")
         self._stack.enter_context(internals.loading_nothing_from(self.path, self._on_load))
+        self._stack.enter_context(deepspeed.loading_nothing_from(self.path, self._on_load))
 
     def close(self) -> None:
         """Delete the folder, and let Trainer load checkpoints as usual again."""
@@ -110,6 +111,7 @@ class PhalanxCallback(TrainerCallback):
             folder.close()
         these.check()
         internals.check_names(trainer)
+        deepspeed.check_names(trainer)
         _check_supported(trainer)
         if these.saved and not these.number and not (folder and folder.is_used):
             raise _not_resumed(these.saved)
@@ -242,6 +244,8 @@ class _TrainCall:
     def _open(self, objects: dict[str, Any], others: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
         trainer = self._trainer
         self.progress.loop.data.check(others, self._session.resizable)
+        if self._session.resizable or self.progress.loop.data.is_resized:
+            deepspeed.check_schedule(trainer)
         if saved:
             _make_kept_evaluation_loaders(trainer)
         self._state = _TrainerState(**objects, **({EARLIER: self._calls.earlier} if self._calls.number else {}))
@@ -322,7 +326,6 @@ def _make_kept_evaluation_loaders(trainer: Trainer) -> None:
 def _check_supported(trainer: Trainer) -> None:
     """Refuse at the first step what would otherwise resume wrongly much later."""
     reasons = {
-        "DeepSpeed, which keeps the optimizer's state to itself; use DDP or FSDP2": trainer.is_deepspeed_enabled,
         "FSDP1, whose state dict gathers the whole model; set the FSDP version to 2": (
             trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
         ),
@@ -344,6 +347,7 @@ def _objects_of(trainer: Trainer, progress: TrainerProgress, others: Mapping[str
         "optimizer": trainer.optimizer,
         "scheduler": trainer.lr_scheduler,
         "scaler": trainer.accelerator.scaler,
+        **({"engine": engine} if (engine := deepspeed.engine_of(trainer)) is not None else {}),
         PROGRESS: progress,
     }
     if getattr(trainer.args, "sync_ref_model", False):  # TRL then moves its reference model towards the trained one

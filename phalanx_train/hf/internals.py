@@ -129,7 +129,7 @@ def keeps_generations(trainer: Trainer) -> bool:
 
 def remake_scheduler(trainer: Trainer) -> None:
     """Make the scheduler again for `state.max_steps`, unless it is the script's or DeepSpeed's."""
-    if getattr(trainer, "_created_lr_scheduler", False) and not trainer.is_deepspeed_enabled:
+    if getattr(trainer, "_created_lr_scheduler", False):
         untracked(trainer.lr_scheduler)
         trainer.lr_scheduler = None
         trainer.create_scheduler(num_training_steps=trainer.state.max_steps)

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
-from phalanx_train.hf import internals
+from phalanx_train.hf import deepspeed, internals
 from phalanx_train.hf.adapters import Adapters
 from phalanx_train.hf.loop import EpochLoop
 
@@ -29,7 +29,8 @@ class TrainerProgress:
 
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None, call: int) -> None:
         model: Any = trainer.model
-        self.adapters = Adapters(model, saved) if getattr(model, "peft_config", None) else None
+        omits_base = getattr(model, "peft_config", None) and not deepspeed.partitions_weights(trainer)
+        self.adapters = Adapters(model, saved) if omits_base else None
         if self.adapters and saved:
             self.adapters.check(saved.get("frozen", {}), resized=saved["ranks"] != trainer.args.world_size)
         if saved:

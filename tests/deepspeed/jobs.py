@@ -12,9 +12,9 @@ def states(points, name, **where):
     return {point.rank: point.state for point in points.seen(name, **where)}
 
 
-def under_torchrun(folder, *arguments):
+def under_torchrun(folder, *arguments, ranks=RANKS):
     with checked_job(folder / "reference") as job:
-        flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
+        flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
         assert job.launch("torchrun", [tool("torchrun"), *flags, *arguments]).exit_code(240) == 0
     return job
 
