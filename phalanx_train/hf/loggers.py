@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from transformers import Trainer
-from transformers.integrations import TensorBoardCallback, WandbCallback
+from transformers.integrations.integration_utils import TensorBoardCallback, WandbCallback
 
 
 def name_tensorboard_run(trainer: Trainer, run_id: str) -> None:

@@ -228,8 +228,8 @@ class EngineState:
         own = self._engine
         for key, each in self._weights.items():
             fill(partition_of(each), saved["weights"][key])
-        for index, each in self._own_masters.items():
-            fill(each, saved["masters"][index])
+        for index, master in self._own_masters.items():
+            fill(master, saved["masters"][index])
         if own.optimizer:
             with own.masters_in_groups(), optimizers.uncast([own.optimizer]):
                 own.optimizer.load_state_dict(saved["optimizer"])
