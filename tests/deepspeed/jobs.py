@@ -35,4 +35,4 @@ def with_faults(folder, faults, *arguments):
             else:
                 job.kill_worker(hold)
         assert (a.exit_code(180), spare.exit_code()) == (0, 0)
-    return SimpleNamespace(points=job.points, digests=job.digests(), first=a, cold=folder / "cold")
+    return SimpleNamespace(points=job.points, digests=job.digests, first=a, cold=folder / "cold")

@@ -11,6 +11,8 @@ from tests.deepspeed.jobs import states, under_torchrun, with_faults
 from tests.harness.job import SCRIPTS
 from tests.hf.gang import RANKS
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = SCRIPTS / "zero_engines.py"
 EPOCHS, STEPS = 4, 20  # micro-steps, of which two make an optimizer step
 # Where the workers stand when a fault ends each epoch of the job, and the last optimizer step before that.
@@ -28,7 +30,7 @@ def test_a_job_that_loses_a_node_and_a_worker_ends_with_the_bits_of_a_run_under_
     assert [point.step for point in run.points.seen("restored", rank=0)] == [2, 6]
     final = states(run.points, "finished")
     assert len(final) == RANKS and final == states(reference.points, "finished")
-    assert run.digests == reference.digests()
+    assert run.digests() == reference.digests()
 
 
 @pytest.fixture(scope="module")
@@ -36,31 +38,27 @@ def run(tmp_path_factory):
     return with_faults(tmp_path_factory.mktemp("zero"), FAULTS, SCRIPT, EPOCHS)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_stage_and_precision_ends_with_the_bits_of_a_run_under_torchrun(run, tmp_path):
     reference = under_torchrun(tmp_path, SCRIPT, EPOCHS)
     final = states(run.points, "finished")
     assert len(final) == RANKS and final == states(reference.points, "finished")
-    assert run.digests == reference.digests() and len(set(run.digests.values())) == RANKS
+    assert run.digests() == reference.digests() and len(set(run.digests().values())) == RANKS
     assert final[0]["zero0_fp16"]["scale"] > 2**17  # where it began
     for name in ("zero2_fp16", "zero3_fp16"):  # the loss scaler has skipped some steps, and not all
         steps, *_, skipped = final[0][name]["counters"]
         assert 0 < skipped < steps
 
 
-@pytest.mark.slow
 def test_a_snapshot_that_is_due_between_two_backward_passes_waits_for_the_step(run):
     assert [point.step for point in run.points.seen("restored", rank=0)] == [step for _, step in FAULTS]
 
 
-@pytest.mark.slow
 def test_deepspeed_is_preloaded(run):
     assert run.first.lines("warm, now with deepspeed")
     assert not run.first.lines("each restart imports")
 
 
-@pytest.mark.slow
 def test_what_the_ranks_keep_identical_is_stored_once(run):
     (folder,) = run.cold.glob(f"step-*{STEPS}-*")
     layouts = [ShardLayout.read(memoryview(path.read_bytes())) for path in folder.glob("rank-*")]
@@ -71,7 +69,6 @@ def test_what_the_ranks_keep_identical_is_stored_once(run):
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.campaign)])
-@pytest.mark.slow
 def test_a_relaunch_at_another_world_size_has_the_same_whole_state_and_trains_on(run, job, tmp_path, ranks):
     cold = shutil.copytree(run.cold, tmp_path / "cold")
     job.configure(SCRIPT, EPOCHS + 1, nproc_per_node=ranks, cold_dir=cold, cold_resume="latest")
@@ -83,7 +80,6 @@ def test_a_relaunch_at_another_world_size_has_the_same_whole_state_and_trains_on
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero2_fp16", "zero3", "zero3_bf16"])
-@pytest.mark.slow
 def test_an_export_has_the_whole_weights(run, tmp_path, monkeypatch, name):
     monkeypatch.syspath_prepend(SCRIPTS)
     from zero_models import Net, digest

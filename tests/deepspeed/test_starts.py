@@ -18,7 +18,8 @@ def test_the_example_survives_the_drill_and_compiles_nothing(tmp_path):
     env = os.environ | {"TORCH_EXTENSIONS_DIR": str(built)}
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, cwd=tmp_path, env=env, timeout=500).stdout)
     assert report["verdict"] == "identical", report
-    assert [bool(each["resumed_from"]) for each in report["recoveries"]] == [True] * 3
+    # The usual three faults, and a kill each at a pass's end and in an accumulation.
+    assert [bool(each["resumed_from"]) for each in report["recoveries"]] == [True] * 5
     assert not built.exists()
 
 

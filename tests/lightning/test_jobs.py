@@ -19,7 +19,7 @@ from tests.harness.machine import ROOT, eventually, tool
 from tests.hf import gang
 from tests.hf.gang import RANKS
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 STEPS = 12
 # One fault ends each epoch of the job: where the workers stand, and the newest step that they have committed.
@@ -88,7 +88,6 @@ def test_a_job_that_loses_a_node_and_workers_ends_as_it_does_under_torchrun(run,
     assert not any(node.lines("preloaded") or node.lines("cold:") for node in run.nodes)
 
 
-@pytest.mark.slow
 def test_lightning_loads_the_export(run, tmp_path, caplog):
     import lightning as L
     from torch import nn
@@ -109,7 +108,6 @@ def test_lightning_loads_the_export(run, tmp_path, caplog):
     assert plain.keys() == loaded.keys() and all(each.equal(loaded[key]) for key, each in plain.items())
 
 
-@pytest.mark.slow
 def test_a_relaunch_trains_on_and_a_resize_in_mid_epoch_skips_no_sample(run, job, tmp_path):
     cold = shutil.copytree(run.cold, tmp_path / "cold")
     job.configure("lightning_fit.py", "endless", nnodes="1:2", snapshot_every=1, cold_dir=cold, cold_resume="latest")
@@ -127,7 +125,6 @@ def test_a_relaunch_trains_on_and_a_resize_in_mid_epoch_skips_no_sample(run, job
     assert len(a.lines("the world size has gone from 3 to 2")) == 1
 
 
-@pytest.mark.slow
 def test_the_example_survives_the_drill(job):
     example = ROOT / "examples/train_lightning.py", "--epochs=3", "--points=512"
     node = start(job, "--json", "--nnodes=2", "--nproc-per-node=1", *example, LOGLEVEL="ERROR")
@@ -137,7 +134,6 @@ def test_the_example_survives_the_drill(job):
     assert any(each["resumed_from"] for each in report["recoveries"])
 
 
-@pytest.mark.slow
 def test_lightning_is_imported_only_by_its_adapter():
     code = "import sys, phalanx_train.worker.state, phalanx_train.checkpoint.export.lightning, phalanx_train.plugin"
     subprocess.run([sys.executable, "-c", f"{code}; sys.exit('lightning' in sys.modules)"], check=True, timeout=200)
