@@ -38,3 +38,13 @@ def test_replicas_have_one_digest_until_a_bit_differs():
     assert sharing.digest(replica) == sharing.digest(tensors)
     replica["weight"].view(torch.int32)[17, 4] ^= 1
     assert sharing.digest(replica) != sharing.digest(tensors)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex64])
+def test_a_digest_is_of_the_values_wherever_they_lie(dtype):
+    values = torch.randn(71, device=DEVICE).relu().to(dtype)
+    for tensor in (values[1:-1], values[::2], values[1:].view(7, -1).T, values.conj()):
+        copy = tensor.resolve_conj().clone(memory_format=torch.contiguous_format)
+        assert sharing.digest({"weight": tensor}) == sharing.digest({"weight": copy})
+        copy.view(-1).view(torch.uint8)[-1] ^= 1
+        assert sharing.digest({"weight": tensor}) != sharing.digest({"weight": copy})

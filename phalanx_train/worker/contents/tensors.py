@@ -28,6 +28,12 @@ def data_pointer(value: object) -> int:
     return local(value).data_ptr() if isinstance(value, torch.Tensor) and is_plain(local(value)) else 0
 
 
+def is_flat_in_ram(tensor: torch.Tensor) -> bool:
+    """Whether its elements, in order, are the bytes at its `data_ptr` in the host's memory."""
+    is_dense = tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() != 0
+    return is_dense and not (tensor.is_conj() or tensor.is_neg())
+
+
 def buffers_in(state: Mapping[str, object], module: nn.Module) -> set[str]:
     """The keys of the module's buffers in its state dict, where wrappers may have renamed them."""
     named = dict(module.named_buffers(remove_duplicate=False))

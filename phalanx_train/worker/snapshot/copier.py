@@ -16,6 +16,7 @@ import torch
 from phalanx_train.compat import cuda, features
 from phalanx_train.compat.modules import version_of
 from phalanx_train.errors import StateError
+from phalanx_train.worker.contents.tensors import is_flat_in_ram
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.snapshot import checksums
 from phalanx_train.worker.snapshot.gpu import CudaGpu, Event, Gpu, Stream
@@ -295,7 +296,7 @@ def _queue(pairs: Collection[Pair]) -> None:
 
 
 def _copy(view: torch.Tensor, source: torch.Tensor) -> None:
-    if source.is_cpu and source.is_contiguous() and source.data_ptr() and not (source.is_conj() or source.is_neg()):
+    if is_flat_in_ram(source):
         # For tensors of ordinary size this takes a quarter less time than `copy_`.
         ctypes.memmove(view.data_ptr(), source.data_ptr(), view.nbytes)
     else:

@@ -1,5 +1,6 @@
 """Stores once what a data-parallel group keeps identical: each rank saves a share, and gets the rest back."""
 
+import ctypes
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from phalanx_train.compat.ddp import Wrapper
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
 from phalanx_train.shards.layout import ChunkMetadata, TensorMetadata, split_rows, view_as
+from phalanx_train.worker.contents.tensors import is_flat_in_ram
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.snapshot import checksums
 
@@ -97,7 +99,9 @@ def digest(tensors: Mapping[str, torch.Tensor]) -> int:
     """A digest of the tensors' names, shapes, dtypes and bits. A GPU's tensors are read on the GPU."""
     whole = xxhash.xxh3_64(repr([(path, each.shape, each.dtype) for path, each in tensors.items()]).encode())
     for tensor in tensors.values():
-        if tensor.is_cpu:
+        if is_flat_in_ram(tensor):  # the views below would take a fifth of the time, for tensors of ordinary size
+            whole.update((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+        elif tensor.is_cpu:
             flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
             whole.update(flat.view(torch.uint8).numpy().data)
     if sums := checksums.of(each for each in tensors.values() if not each.is_cpu):
