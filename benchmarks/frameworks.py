@@ -11,7 +11,8 @@ from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 TARGET = 1.3  # times a plain copy of the rank's state
 TIMEOUT = 600  # seconds for a turn
 OWN_SAVES = {
-    "dcp": ("dcp.save", "dcp.async_save"),
+    "dcp": ("dcp.save",),
+    "dcp-async": ("dcp.async_save",),
     "lightning": ("Trainer.save_checkpoint",),
     "deepspeed": ("engine.save_checkpoint",),
     "trainer": ("Trainer's save",),
@@ -25,7 +26,7 @@ def measure(name: str, ranks: int, width: int, rounds: int) -> dict[str, list[fl
     with fresh_job() as job:
         holds = {step: job.points.hold("idle", step=step) for step in range(len(turns) + 1, steps + 2, len(turns))}
         flags = {"nproc_per_node": ranks, "snapshot_every": len(turns), "replicas": 1}
-        job.configure(WORKLOADS / f"saving_{name}.py", width, steps + 1, *turns, **flags)
+        job.configure(WORKLOADS / f"saving_{name.partition('-')[0]}.py", width, steps + 1, *turns, **flags)
         node = job.start("a")
         for step, hold in holds.items():
             job.points.wait("idle", ranks, TIMEOUT, step=step)

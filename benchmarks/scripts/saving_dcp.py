@@ -1,4 +1,4 @@
-"""FSDP2, saved through DCP: to files, by `async_save`, and to Phalanx. See turns.py."""
+"""FSDP2, saved by `dcp.save` or by `dcp.async_save`: to files, and to Phalanx. See turns.py."""
 
 import warnings
 
@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
-from turns import FOLDER, STEPS, Clock, Transformer, samples, state_of
+from turns import FOLDER, STEPS, TURNS, Clock, Transformer, samples, state_of
 
 from phalanx_train import dcp as ram
 
@@ -37,6 +37,10 @@ for step in range(1, STEPS + 1):
             dcp.save(state, checkpoint_id=f"{FOLDER}/sync")
         case "dcp.async_save":
             saving = dcp.async_save(state, checkpoint_id=f"{FOLDER}/async", async_stager=stager)
+            clock.end()
+            saving.result()
+        case "snapshot" if "dcp.async_save" in TURNS:
+            saving = dcp.async_save(state, storage_writer=ram.Writer(step))
             clock.end()
             saving.result()
         case "snapshot":

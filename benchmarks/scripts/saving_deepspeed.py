@@ -20,11 +20,11 @@ engine, *_ = deepspeed.initialize(model=model, optimizer=optim, config=config)
 state = phalanx.State(engine=engine)
 clock = phalanx.untracked(Clock())
 for step in range(state.step + 1, STEPS + 1):
+    clock.end()  # here, since a snapshot may wait for the end of the iteration
     engine.backward(engine(samples(1).bfloat16())["loss"])
     engine.step()
     if clock.begin(step, lambda: state_of(model, optim)) == "engine.save_checkpoint":
         engine.save_checkpoint(FOLDER)
     state.commit()
-    clock.end()
 dist.barrier()
 dist.destroy_process_group()
