@@ -18,7 +18,7 @@ from phalanx_train.net.address import Address
 from phalanx_train.net.peers import PeerGoneError, ping
 from phalanx_train.protocol import agent as actions
 from phalanx_train.protocol import commands
-from phalanx_train.protocol.keys import Keys
+from phalanx_train.protocol.keys import JOBS, Keys
 from phalanx_train.protocol.records import AgentRecord, Job, Peer, Record, decode
 from phalanx_train.protocol.view import RecordCache, Seen
 from phalanx_train.store.mirror import RETRY_INTERVAL, Mirror
@@ -133,8 +133,7 @@ class Admission:
         answers = await asyncio.gather(*(self._lives(job, other) for other in islice(newest_first, _PROBES)))
         if not any(answers) and not any(self._outlived_a_lease(job, other) for other in newest_first):
             return None
-        if difference := self._disagreement(job):
-            raise UnfitError(f"cannot join {self._keys.title}: {difference}")
+        self._check_fit(job)
         holders = commands.holders(job, (other.record for other in newest_first), record.position)
         holding = [other for other in newest_first if other.record in holders] if self._may_replace(job) else []
         alive = await asyncio.gather(*(self._lives(job, other) for other in holding))
@@ -142,6 +141,10 @@ class Admission:
             return None
         self._check_command(job, not any(alive))
         return await self._register(job, record, same_name.revision if same_name else 0)
+
+    def _check_fit(self, job: Job) -> None:
+        if difference := self._disagreement(job):
+            raise UnfitError(f"cannot join {self._keys.title}: {difference}")
 
     def _disagreement(self, job: Job) -> str | None:
         if self._secret is None or fingerprint(self._secret, job.key) == job.fingerprint:
@@ -160,6 +163,10 @@ class Admission:
         before = previous.record if previous else None
         if before and actions.verdict_stands(before, self._settings.spec):
             return await self._register(before, self._introduce(before), 0)
+        if before and before.phase.final and await self._is_store_closing():
+            self._check_fit(before)
+            self._check_command(before, False)
+            return await self._register(before, self._introduce(before), 0)
         # Rule 8: after an outage, a running job is without agents until they register again.
         if before and not before.phase.final and time.monotonic() < self._started + before.spec.lease_ttl:
             return None
@@ -172,6 +179,16 @@ class Admission:
         if before and job.spec.cold_every is None:
             log.warning("no agent of the last launch of %s is left, so the job runs from the start", self._keys.title)
         return Registration(job, record, revision, lease)
+
+    async def _is_store_closing(self) -> bool:
+        """Whether this is an embedded store with no agent of any job, which only the leases of latecomers keep open.
+
+        Its run ended while they were joining. A new one there would run the script again, or wait for nodes in vain.
+        """
+        if not self._settings.endpoint.embedded:
+            return False
+        keys = (entry.key for entry in (await self._store.read(JOBS)).entries)
+        return not any(Keys.of(key).agents.holds(key) for key in keys)
 
     async def _lives(self, job: Job, other: Seen[AgentRecord]) -> bool | None:
         """Whether an agent is alive; None while its record may be one that a killed agent left behind."""

@@ -255,6 +255,31 @@ async def test_an_agent_that_learns_of_the_verdict_and_that_it_is_unfit_at_once_
         await soon(spare.next_epoch())
 
 
+async def ended(agents, **settings):
+    """End the job and lose its agents, but keep the store open, as the lease of an agent that is joining does."""
+    a, b = await agents.join("a", **settings), await agents.join("b", **settings)
+    await formed(a, b)
+    a.reporter.propose(Fault.ABORT, "the test is over")
+    assert await a.view.notifier.until(lambda: a.view.job.phase.final, TIMEOUT)
+    await lose(a)
+    await lose(b)
+    return a.view.job
+
+
+async def test_a_spare_that_comes_as_the_last_agent_leaves_the_embedded_store_takes_the_verdict(agents):
+    verdict = await ended(agents, script=("train.py",))
+    with pytest.raises(UnfitError, match=r"it runs `train\.py`"):
+        await agents.join("stranger", script=("other.py",))
+    assert (await agents.join("late", script=("train.py",))).view.job == verdict
+
+
+async def test_an_id_is_launched_again_on_an_embedded_store_that_another_job_keeps_open(agents):
+    verdict = await ended(agents)
+    await agents.join("neighbour", job_id="another")
+    again = (await agents.join("again")).view.job
+    assert again.run == verdict.run + 1 and not again.phase.final
+
+
 async def test_a_token_in_the_arguments_is_in_no_record_and_still_tells_commands_apart(agents):
     script = ("train.py", "--lr=0.1", "--hub-token", "sesame")
     a = await agents.join("a", script=script)
