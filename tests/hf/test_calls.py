@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 TRL_EXAMPLE = ROOT / "examples" / "train_trl.py"
-HAS_TRL = bool(importlib.util.find_spec("trl"))
+HAS_TRL = bool(os.environ.get("CI") or importlib.util.find_spec("trl"))  # in CI, its absence is a failure
 
 STEPS = 7  # of each call. A pass is seven batches, of which the last is padded: three whole steps and a short one
 KINDS = ["stream", "random in persistent workers", "hub stream on each rank", "seeded collator", "again"]

@@ -1,13 +1,15 @@
 """A TensorBoard or W&B log is one run across a restart. W&B is offline, and reports no errors to its makers."""
 
 import importlib.util
+import os
 
 import pytest
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
-        not all(map(importlib.util.find_spec, ("tensorboard", "wandb"))), reason="TensorBoard or W&B is not installed"
+        not (os.environ.get("CI") or all(map(importlib.util.find_spec, ("tensorboard", "wandb")))),
+        reason="TensorBoard or W&B is not installed",
     ),
 ]
 
