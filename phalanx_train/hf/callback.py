@@ -157,12 +157,17 @@ class _FirstCallback(TrainerCallback):
         if self.call:
             self.call.on_epoch_begin()
 
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if self.call:  # of `eval_on_start`, which a resume leaves out
+            self.call.progress.attributes.begin()
+
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if self.call:
             self.call.progress.loop.on_step_begin()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self.call:
+            self.call.progress.check_replaced()
             self.call.progress.loop.on_step_end()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -191,7 +196,7 @@ class _TrainCall:
     def __init__(self, trainer: Trainer, current: Session, others: Mapping[str, Any]) -> None:
         self._trainer, self._session, self._calls = trainer, current, calls.of(current)
         saved, is_skipped = self._calls.saved, self._calls.is_skipped
-        self.progress = progress = TrainerProgress(trainer, saved, self._calls.number)
+        self.progress = progress = TrainerProgress(trainer, saved, self._calls.number, others)
         self.saves = Saves(trainer) if saved else None
         self._state: State | None = None
         self._at_end = saved  # the progress as the loop ended
@@ -216,6 +221,7 @@ class _TrainCall:
 
     def on_epoch_begin(self) -> None:
         """At a resume, undo what the later callbacks have drawn as training began."""
+        self.progress.attributes.begin()
         if self._undo:
             self._undo()
 
@@ -268,6 +274,7 @@ class _TrainCall:
         generators, attributes = random_state.capture(), copy.deepcopy(progress.callback_attributes())
 
         def undo() -> None:
+            progress.restore_attributes(goes_past_stop=not (self._is_over or self._session.identity.is_same_launch))
             random_state.reinstate(generators)
             progress.set_callback_attributes(copy.deepcopy(attributes))
 

@@ -11,7 +11,8 @@ from typing import Any
 from transformers import Trainer
 
 from phalanx_train.errors import StateError
-from phalanx_train.hf.draws import END, DrawLog, LoaderGenerators, States, WorkerDraws
+from phalanx_train.hf.attributes import DataAttributes
+from phalanx_train.hf.draws import END, DrawLog, LoaderGenerators, States, WorkerDraws, scripts_collator
 from phalanx_train.hf.passes import LoaderForm, PassRecord, resize_error
 from phalanx_train.worker.batches.order import is_a
 from phalanx_train.worker.batches.seeding import hash_index
@@ -48,6 +49,7 @@ class TrainData:
     Attributes:
         epoch: the one under way, or the next. None until Trainer's own count, or a checkpoint's, is known.
         record: of the pass under way.
+        attributes: those of the loader's parts.
     """
 
     def __init__(self, trainer: Trainer, loader: Any, saved: Mapping[str, Any] | None) -> None:
@@ -60,11 +62,14 @@ class TrainData:
         owners = {"data": getattr(base, "dataset", base), "evaluation": trainer.eval_dataset}
         self._holders: list[Any] = [base] if sampler_state.is_scripts_own(base) and not self._form.is_torchs else []
         if self._form.is_torchs:
-            owners |= {"order": kinds.generators(loader), "collator": _collator(base)}
+            owners |= {"order": kinds.generators(loader), "collator": scripts_collator(base.collate_fn)}
             self._holders = kinds.holders(loader)
             if is_a(base.dataset, "accelerate", "IterableDatasetShard"):
                 self._holders += filter(sampler_state.is_scripts_own, [base.dataset.dataset])
-        self._generators = LoaderGenerators(owners, trainer.args.device)
+        parts = {"data": owners["data"], "collator": owners.get("collator"), "order": self._holders}
+        self.attributes = DataAttributes(parts, trainer.args.device)
+        self.attributes.left.update(saved.get("left", ()))
+        self._generators = LoaderGenerators(owners, trainer.args.device, self.attributes)
         self._watcher = None
         if self._workers:
             self._watcher = WorkerDraws(base.collate_fn, base.worker_init_fn, saved.get("workers_drew", False))
@@ -126,11 +131,12 @@ class TrainData:
             "earlier": [dict(vars(each)) for each in self._earlier],
             "changes": self._changes,
             "generators": {name: each for name, each in self._generators.capture().items() if name in own},
+            "left": sorted(self.attributes.left),
             "workers_drew": bool(self._watcher and self._watcher.drew.value),
         }
 
     def restore_generators(self) -> None:
-        """Give the generators that the loader's parts hold their saved states."""
+        """Give the loader's parts their saved attributes, and the generators that they hold their saved states."""
         lacking = self._saved_generators.keys() - self._generators.own.keys()
         if self._form.is_torchs and any(name.startswith(("data.", "collator.")) for name in lacking):
             base = self._form.base  # transformers' collators make their generator at their first batch
@@ -197,6 +203,7 @@ class TrainData:
     def _read(self, record: PassRecord) -> Iterator[Any]:
         """Make the torch loader's iterator, and return its batches from the first that has not reached Trainer."""
         skip = 0
+        self._generators.follow()
         if record.start is None:
             record.start = self._generators.capture()
         else:
@@ -204,7 +211,7 @@ class TrainData:
             if self._form.is_indexed and not (self._watcher and self._watcher.drew.value):
                 skip = max(record.consumed - _RELOADED, 0)
                 skip -= skip % max(self._workers, 1)  # so that each batch goes to the same worker
-        draws = DrawLog(self._generators, record.marks, record.fetched)
+        draws = DrawLog(self._generators, record.marks, record.fetched, self._form.is_stream)
         return self._fetch(self._open(record, skip, draws), record, skip, draws)
 
     def _open(self, record: PassRecord, skip: int, draws: DrawLog | None) -> Iterator[Any]:
@@ -227,10 +234,11 @@ class TrainData:
             replaced["collate_fn"] = _noting(base.collate_fn, draws)
         self._generators.reinstate(record.start or {})
         self._has_workers = True
-        with _overlaid(base, replaced):
+        with _overlaid(base, replaced), self.attributes.reading():
             return iter(base)  # type: ignore[no-any-return]
 
     def _fetch(self, batches: Iterator[Any], record: PassRecord, skip: int, draws: DrawLog) -> Iterator[Any]:
+        batches = self._watched(batches)
         form, repeated, consumed = self._form, record.fetched, record.consumed
         # A dispatcher pads its last batch with its first, so it gets that again.
         first = range(record.first, record.first + form.per_batch) if form.dispatches else ()
@@ -259,6 +267,14 @@ class TrainData:
             if number >= consumed or number in first:
                 yield batch
 
+    def _watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self.attributes.reading():
+                batch = next(batches, END)
+            if batch is END:
+                return
+            yield batch
+
     def _end_repeat(self) -> None:
         if self._resumed:
             self._generators.reinstate(self._resumed)
@@ -269,6 +285,7 @@ class TrainData:
         repeats = bool(self._watcher and self._watcher.drew.value) or (self._form.is_stream and bool(self._holders))
         if not (self._is_persistent and self._earlier):
             return
+        self._generators.follow()
         with self._generators.kept(), sampler_state.unchanged(self._holders):
             for record in self._earlier if repeats else self._earlier[:1]:
                 if hasattr(self.loader, "set_epoch"):
@@ -293,12 +310,6 @@ def _indices(
             record.probe = place * count, count, hash_index(batch)
         if number >= record.skipped + skip:
             yield batch
-
-
-def _collator(loader: Any) -> Any:
-    """The script's collator, which Trainer may have wrapped to remove columns."""
-    collate = loader.collate_fn
-    return collate.data_collator if is_a(collate, "transformers", "RemoveColumnsCollator") else collate
 
 
 def _noting(collate: Callable[[Any], Any], draws: DrawLog) -> Callable[[Any], Any]:

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from phalanx_train.hf.attributes import DataAttributes
+from phalanx_train.hf.owners import Owner
+from phalanx_train.worker.batches.order import is_a
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.holdings import is_stateful
 from phalanx_train.worker.loaders import rng
@@ -18,6 +21,8 @@ States = dict[str, Any]  # by a generator's name
 
 END = object()  # stands for the end of an iterator
 
+_ATTRIBUTES, _FOLLOWED = _NOT_DRAWN = "attributes", "followed"  # the states that are no generator's
+
 
 class LoaderGenerators:
     """The generators that a loader may draw on, by name: the global ones, and those that its parts hold.
@@ -25,10 +30,12 @@ class LoaderGenerators:
     Args:
         owners: the loader's parts by role, such as its collator. One with a `state_dict` under the role `collator`
             counts as a generator itself.
+        attributes: those of the parts. They count as a generator too.
     """
 
-    def __init__(self, owners: dict[str, Any], device: torch.device) -> None:
-        self._owners = owners
+    def __init__(self, owners: dict[str, Any], device: torch.device, attributes: DataAttributes) -> None:
+        self._owners, self._attributes = owners, attributes
+        self._followed: list[Owner] = []
         self._global = _global_generators()
         if device.type == "cuda":
             self._global["cuda"] = torch.cuda.default_generators[device.index or 0]
@@ -40,7 +47,13 @@ class LoaderGenerators:
         self.own = {f"{role}.{n}": each for role, generators in found.items() for n, each in enumerate(generators)}
         if is_stateful(collator := self._owners.get("collator")):
             self.own["collator"] = collator
-        self._all = self._global | self.own
+        self.own[_ATTRIBUTES] = self._attributes
+        self._all = self._global | self.own | ({_FOLLOWED: self._followed} if self._followed else {})
+
+    def follow(self) -> None:
+        """Also count the numbers that the parts may read from the Trainer, as a batch is loaded ahead of its step."""
+        self._followed = self._attributes.followed()
+        self.find()
 
     def capture(self) -> States:
         """The state of each."""
@@ -70,10 +83,13 @@ class DrawLog:
     Args:
         marks: those states, by the item's number. It is added to.
         known: the number of items that were taken before the checkpoint. Those are repeated, and not recorded.
+        is_stream: also record the attributes that other code has changed, since later items may depend on them.
     """
 
-    def __init__(self, generators: LoaderGenerators, marks: dict[int, States], known: int) -> None:
-        self._generators, self._marks, self._known = generators, marks, known
+    def __init__(
+        self, generators: LoaderGenerators, marks: dict[int, States], known: int, is_stream: bool = False
+    ) -> None:
+        self._generators, self._marks, self._known, self._is_stream = generators, marks, known, is_stream
         self._left: dict[str, str] = {}  # the fingerprints after the last item
         self._undisturbed: set[str] = set()  # those on which no other code has drawn since their last mark
         self._drawn: dict[str, str] | None = None  # the fingerprints before the collator ran
@@ -88,10 +104,12 @@ class DrawLog:
         states, self._drawn = self._generators.capture(), None
         before = _fingerprints(states)
         self._undisturbed = {name for name in self._undisturbed if before.get(name) == self._left.get(name)}
+        changed = {name for name in _NOT_DRAWN if self._is_stream and before.get(name) != self._left.get(name)}
         item = next(iterator, END)
         self._left = _fingerprints(self._generators.capture())
         drawn = self._drawn or self._left
-        if marked := {name for name in before if drawn.get(name) != before[name]} - self._undisturbed:
+        moved = {name for name in before if name not in _NOT_DRAWN and drawn.get(name) != before[name]}
+        if marked := moved - self._undisturbed | changed:
             self._marks[number] = {name: states[name] for name in sorted(marked)}
             self._undisturbed |= marked
         return item
@@ -104,6 +122,8 @@ class DrawLog:
 
 class WorkerDraws:
     """Stands in for a loader's `collate_fn`, and `start` for its `worker_init_fn`, to see whether its workers draw.
+
+    A count that the data set or the collator keeps is taken for a draw.
 
     Attributes:
         drew: a flag in shared memory, which a worker sets.
@@ -121,7 +141,9 @@ class WorkerDraws:
         if self._initialize:
             self._initialize(worker)
         info: Any = torch.utils.data.get_worker_info()
-        self._generators = LoaderGenerators({"data": info.dataset, "collator": self._collate}, torch.device("cpu"))
+        parts, cpu = {"data": info.dataset, "collator": scripts_collator(self._collate)}, torch.device("cpu")
+        self._attributes = DataAttributes(parts, cpu)
+        self._generators = LoaderGenerators(parts, cpu, self._attributes)
         self._first = _fingerprints(self._generators.capture())
 
     def __call__(self, samples: Any) -> Any:
@@ -131,9 +153,15 @@ class WorkerDraws:
             if not self._has_collated:
                 self._generators.find()
                 self._has_collated = True
+            self._attributes.assume_caches()
             if _fingerprints(self._generators.capture()) != self._first:
                 self.drew.value = True
         return batch
+
+
+def scripts_collator(collate: Any) -> Any:
+    """The script's collator, which Trainer may have wrapped to remove columns."""
+    return collate.data_collator if is_a(collate, "transformers", "RemoveColumnsCollator") else collate
 
 
 def _global_generators() -> dict[str, Any]:
@@ -145,12 +173,21 @@ def _state(generator: Any) -> Any:
     """A copy of its state. Torch's is an array, since a checkpoint gets another layout with each new tensor."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
+    if isinstance(generator, DataAttributes):
+        return generator.capture()
+    if isinstance(generator, list):
+        return [{name: each for name, each in owner.items() if type(each) in (bool, int, float)} for owner in generator]
     return copy.deepcopy(generator.state_dict()) if is_stateful(generator) else random_state.of(generator)
 
 
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.tensor(state, device="cpu"))
+    elif isinstance(generator, DataAttributes):
+        generator.reinstate(state)
+    elif isinstance(generator, list):
+        for owner, numbers in zip(generator, state, strict=False):
+            owner.values.update(numbers)
     elif is_stateful(generator):
         generator.load_state_dict(copy.deepcopy(state))
     else:
@@ -158,4 +195,6 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def _fingerprints(states: States) -> dict[str, str]:
-    return {name: rng.fingerprint(state) for name, state in states.items()}
+    """For use in this process only."""
+    ids = [id(each) for each in states[_ATTRIBUTES].values()]  # a list may be long, and is copied only if it changes
+    return {name: str(ids) if name == _ATTRIBUTES else rng.fingerprint(state) for name, state in states.items()}

@@ -8,12 +8,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from phalanx_train.hf import deepspeed, internals
 from phalanx_train.hf.adapters import Adapters
+from phalanx_train.hf.attributes import ScriptAttributes
 from phalanx_train.hf.loop import EpochLoop
+from phalanx_train.worker.contents.holdings import holdings
 
 _SET_BY_ARGUMENTS = ("max_steps", "num_train_epochs", "is_local_process_zero", "is_world_process_zero")
 
@@ -25,9 +28,10 @@ class TrainerProgress:
         saved: the checkpoint's. It is needed before the `State` is made: for the scheduler's length after a resize,
             and so that a resume over other frozen weights stops before it changes anything.
         call: which call of `train` this is, from 0.
+        others: the script's objects that the `State` saves.
     """
 
-    def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None, call: int) -> None:
+    def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None, call: int, others: Mapping[str, Any]) -> None:
         model: Any = trainer.model
         omits_base = getattr(model, "peft_config", None) and not deepspeed.partitions_weights(trainer)
         self.adapters = Adapters(model, saved) if omits_base else None
@@ -40,15 +44,20 @@ class TrainerProgress:
         self.saved_ranks: int = trainer.args.world_size
         self._trainer, self._call = trainer, call
         self._began = time.monotonic()
+        self.attributes = self._find_attributes(others)
+        self._saved = saved or {}
+        self._replaced = self._saved.get("data", {}).get("replaced")  # until a resume's first step has been checked
 
     def state_dict(self) -> dict[str, Any]:
         """Trainer's state as JSON, the callbacks' attributes, the totals, the position, the time and the world size."""
+        replaced = self._replaced or [each.replaced() for each in (self.attributes, self.loop.data.attributes)]
         return {
             "state": json.dumps(vars(self._trainer.state), default=_plain),
             "callbacks": self.callback_attributes(),
             "tallies": internals.loss_totals(self._trainer),
             "metrics": internals.running_metrics(self._trainer),
-            "data": self.loop.state_dict(),
+            # The drill does not compare this entry, and callbacks keep timings in their attributes.
+            "data": self.loop.state_dict() | {"script": self.attributes.capture(), "replaced": replaced},
             "call": self._call,
             "prepared": internals.is_marked_prepared(self._trainer),
             "seconds": self.earlier_seconds + time.monotonic() - self._began,
@@ -69,6 +78,20 @@ class TrainerProgress:
         self.set_callback_attributes(saved["callbacks"])
         if saved.get("prepared"):
             internals.mark_prepared(self._trainer)
+
+    def restore_attributes(self, goes_past_stop: bool) -> None:
+        """Give the script's callbacks, Trainer and data their saved attributes. It may be called again."""
+        self.loop.data.restore_generators()
+        if script := self._saved.get("data", {}).get("script"):
+            then, trainer = json.loads(self._saved["state"]), self._trainer
+            is_alike = (then["max_steps"], self._saved["ranks"]) == (trainer.state.max_steps, trainer.args.world_size)
+            self.attributes.reinstate(script, is_alike, goes_past_stop and self._saved["data"]["stopped"])
+
+    def check_replaced(self) -> None:
+        """After a step: if it is a resume's first, refuse a script that took it with other functions than before."""
+        replaced, self._replaced = self._replaced or (), None
+        for attributes, keys in zip((self.attributes, self.loop.data.attributes), replaced, strict=False):
+            attributes.check_replaced(keys)
 
     def callback_attributes(self) -> dict[str, Any]:
         """The state of each callback that exports one."""
@@ -93,14 +116,27 @@ class TrainerProgress:
         metrics.update(whole)
         self._trainer.state.log_history[-1].update(whole)
 
-    def _callbacks(self) -> dict[str, ExportableState]:
+    def _callbacks(self, base: type = ExportableState) -> dict[str, Any]:
         found, counts = {}, Counter[str]()
         for callback in self._trainer.callback_handler.callbacks:
-            if isinstance(callback, ExportableState):
+            if isinstance(callback, base):
                 kind = type(callback).__name__
                 found[f"{kind}.{counts[kind]}"] = callback
                 counts[kind] += 1
         return found
+
+    def _find_attributes(self, others: Mapping[str, Any]) -> ScriptAttributes:
+        trainer, callbacks = self._trainer, self._callbacks(object)
+        ours = ("transformers.", "phalanx_train.")
+        owners = {name: each for name, each in callbacks.items() if not type(each).__module__.startswith(ours)}
+        functions = {name: getattr(trainer, name, None) for name in ("compute_loss_func", "compute_metrics")}
+        left = [*holdings(others).values(), trainer.model_wrapped, getattr(trainer, "ref_model", None)]
+        left += [inner for each in left if isinstance(each, torch.nn.Module) for inner in each.modules()]
+        left += trainer.args, trainer.state, trainer.control, trainer.accelerator, trainer.accelerator.scaler
+        left += *callbacks.values(), *self.loop.data.attributes.found
+        given = set(map(id, others.values()))
+        owners = {name: each for name, each in (owners | {"Trainer": trainer}).items() if id(each) not in given}
+        return ScriptAttributes(owners, functions, [each for each in left if each is not None], trainer.args.device)
 
 
 def set_trainer_state(trainer: Trainer, saved: Mapping[str, Any]) -> None:

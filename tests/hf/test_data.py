@@ -36,7 +36,7 @@ def data(monkeypatch):
 
 
 @contextlib.contextmanager
-def agent(snapshot=None, resizable=False):
+def agent(snapshot=None, resizable=False, is_relaunch=False):
     """Gives a Trainer the snapshot to resume from, and yields those that it takes, by step."""
     snapshots = {}
 
@@ -63,7 +63,7 @@ def agent(snapshot=None, resizable=False):
         mock.patch("phalanx_train.hf.callback._TrainerState", State),
     ):
         current().preview.side_effect = lambda name: snapshot and saved()[name]
-        current().resizable = resizable
+        current().resizable, current().identity.is_same_launch = resizable, not is_relaunch
         yield snapshots
 
 
@@ -222,3 +222,72 @@ def test_the_runtime_counts_the_time_before_the_checkpoint(train):
     metrics = trainers[0].state.log_history[-1]
     assert metrics["train_runtime"] > 1000
     assert (metrics["train_steps_per_second"], metrics["train_samples_per_second"]) == (0.004, 0.016)
+
+
+def with_state(name, *arguments):
+    """A `change` that gives a Trainer one of the things in trainer_attributes.py."""
+    return lambda trainer: getattr(importlib.import_module("trainer_attributes"), name)(trainer, *arguments)
+
+
+@pytest.mark.slow(but=["average"])
+@pytest.mark.parametrize(
+    "name", ["average", "anchor", "baseline", "meters", "lazy_log", "late_hook", "loss_with_a_global"]
+)
+def test_what_callbacks_and_a_subclass_keep_in_attributes_goes_on(train, caplog, name):
+    assert_resumes(train, caplog, "plain", change=with_state(name), steps=[1, 3, 5, 8])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "plain in workers"])
+@pytest.mark.parametrize("name", ["counters", "curriculum", "by_step", "closure", "reshuffled", "shards"])
+def test_so_does_what_the_data_keeps(train, caplog, kind, name):
+    assert_resumes(train, caplog, kind, change=with_state(name), steps=[3, 5, 7, 11])
+
+
+@pytest.mark.slow
+def test_so_does_a_count_in_persistent_workers(train, caplog):
+    assert_resumes(train, caplog, "plain in persistent workers", change=with_state("counters"), steps=[3, 5, 11])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["counters", "curriculum", "stream_with_a_level"])
+def test_so_it_does_with_a_stream(train, caplog, name):
+    assert_resumes(train, caplog, "stream", change=with_state(name), steps=[3, 5, 7, 11])
+
+
+@pytest.mark.slow
+def test_a_data_sets_cache_is_not_saved(train):
+    with agent() as snapshots:
+        train("plain", change=with_state("cached"))
+    assert not [path for tensors, _ in snapshots.values() for path in tensors if "cache" in path]
+
+
+@pytest.mark.slow
+def test_a_module_that_a_callback_makes_in_mid_run_is_refused(train):
+    with agent(), pytest.raises(StateError, match=r"Late\.0\.teacher has become a Net"):
+        train("plain", change=with_state("late_teacher"))
+
+
+@pytest.mark.slow
+def test_a_resume_that_lacks_a_replaced_transform_is_refused(train):
+    with agent() as snapshots:
+        train("plain", change=with_state("replaced_once"))
+    with agent(snapshots[4]) as later, pytest.raises(StateError, match=r"data\.draw had been replaced"):
+        train("plain", change=with_state("replaced_once"))
+    assert not later
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["time_limit", "signalled"])
+def test_a_relaunch_trains_on_after_a_callback_has_stopped_training(train, name):
+    trainers = []
+
+    def change(trainer):
+        with_state(name, not trainers)(trainer)
+        trainers.append(trainer)
+
+    with agent() as snapshots:
+        train("plain", change=change)
+    with agent(snapshots[2 if name == "time_limit" else 3], is_relaunch=True):
+        train("plain", change=change)
+    assert [each.state.global_step for each in trainers] == [3, STEPS]

@@ -65,7 +65,7 @@ def test_each_restart_resumes_from_the_last_step_whose_evaluation_and_save_were_
     assert [point.step for point in run.points.seen("restored", rank=0)] == [0, *(step for *_, step in FAULTS[:-1])]
 
 
-@pytest.mark.parametrize("field", ["weights", "moments", "random", "scaler", "log", "events"])
+@pytest.mark.parametrize("field", ["weights", "moments", "random", "scaler", "log", "events", "average"])
 def test_the_job_ends_as_a_trainer_does_that_has_no_callback_and_no_fault(run, field):
     assert final(run, field) == outcomes(run, "plain finished", field)
 

@@ -3,6 +3,7 @@
 With `compare`, the job's first workers also train without PhalanxCallback beforehand.
 """
 
+import copy
 import hashlib
 import os
 import sys
@@ -41,6 +42,18 @@ class Witness(TrainerCallback, ExportableState):
         self.events.append(f"epoch {state.global_step}")
 
 
+class Average(TrainerCallback):
+    """It exports no state, and makes its module when training begins."""
+
+    def on_train_begin(self, *_, model, **__):
+        self.model, self.updates = copy.deepcopy(model).requires_grad_(False), 0
+
+    def on_step_end(self, *_, model, **__):
+        self.updates += 1
+        for mine, theirs in zip(self.model.parameters(), model.parameters(), strict=True):
+            mine.lerp_(theirs.data, 1 / self.updates)
+
+
 def digest(tensors):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
@@ -67,8 +80,8 @@ def train(prefix, callback=None):
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     # On three ranks an epoch is seven batches: three whole steps and a short one.
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (42, 8))]
-    witness = Witness(prefix)
-    callbacks = [callback, witness] if callback else [witness]
+    witness, average = Witness(prefix), Average()
+    callbacks = [callback, witness, average] if callback else [witness, average]
     trainer = Trainer(model, args, train_dataset=data, eval_dataset=data[:8], callbacks=callbacks)
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=3.0, growth_factor=1.5, growth_interval=3)
     set_seed(args.process_index)
@@ -84,6 +97,7 @@ def train(prefix, callback=None):
         scaler=trainer.accelerator.scaler.state_dict(),
         log=[{k: v for k, v in entry.items() if not k.endswith(timings)} for entry in trainer.state.log_history],
         events=witness.events,
+        average=digest(average.model.state_dict().values()),
     )
 
 
