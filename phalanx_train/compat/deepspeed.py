@@ -297,7 +297,7 @@ class EngineWrapper(Wrapper):
     def identical(self, optimizers: Iterable[Optimizer]) -> list[list[torch.Tensor]]:
         """The trained parameters; the frozen ones; and at stage 0 the masters, with the optimizer's state."""
         engine, trained = self._engine, set(self._engine.trained)
-        frozen = [each for each in engine.module.parameters() if each not in trained]
+        frozen: list[torch.Tensor] = [each for each in engine.module.parameters() if each not in trained]
         kinds: list[list[torch.Tensor]] = [list(trained), frozen]
         if engine.stage == 0 and engine.optimizer:
             masters = (each for group in engine.optimizer.param_groups for each in group["params"])

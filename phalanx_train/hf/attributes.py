@@ -430,7 +430,7 @@ def _encode(value: object) -> _Encoded | None:
     return None if tensors.functions else ({path: each.detach() for path, each in tensors.items()}, tree, on_device)
 
 
-def _built(name: str, values: Mapping[str, Any]) -> object:
+def _built(name: str, values: Any) -> object:
     """An object of one of the script's classes. None of its code is run."""
     if not is_own(kind := find_class(name)):
         raise StateError(f"the checkpoint does not match the script: {name} is not one of its own classes")
