@@ -132,10 +132,11 @@ class TrainerProgress:
         functions = {name: getattr(trainer, name, None) for name in ("compute_loss_func", "compute_metrics")}
         left = [*holdings(others).values(), trainer.model_wrapped, getattr(trainer, "ref_model", None)]
         left += [inner for each in left if isinstance(each, torch.nn.Module) for inner in each.modules()]
-        left += trainer.args, trainer.state, trainer.control, trainer.accelerator, trainer.accelerator.scaler
+        left += trainer.state, trainer.control, trainer.accelerator, trainer.accelerator.scaler
         left += *callbacks.values(), *self.loop.data.attributes.found
         given = set(map(id, others.values()))
-        owners = {name: each for name, each in (owners | {"Trainer": trainer}).items() if id(each) not in given}
+        owners |= {"Trainer": trainer, "args": trainer.args}
+        owners = {name: each for name, each in owners.items() if id(each) not in given}
         return ScriptAttributes(owners, functions, [each for each in left if each is not None], trainer.args.device)
 
 

@@ -231,7 +231,7 @@ def with_state(name, *arguments):
 
 @pytest.mark.slow(but=["average"])
 @pytest.mark.parametrize(
-    "name", ["average", "anchor", "baseline", "meters", "lazy_log", "late_hook", "loss_with_a_global"]
+    "name", ["average", "anchor", "baseline", "meters", "lazy_log", "late_hook", "late_clipping", "loss_with_a_global"]
 )
 def test_what_callbacks_and_a_subclass_keep_in_attributes_goes_on(train, caplog, name):
     assert_resumes(train, caplog, "plain", change=with_state(name), steps=[1, 3, 5, 8])

@@ -121,6 +121,18 @@ def late_hook(trainer):
     trainer.add_callback(LateHook())
 
 
+class LateClipping(TrainerCallback):
+    is_done = False
+
+    def on_step_end(self, args, state, *_, **__):
+        if state.global_step >= 2 and not self.is_done:
+            args.max_grad_norm, self.is_done = 0.01, True
+
+
+def late_clipping(trainer):
+    trainer.add_callback(LateClipping())
+
+
 CALLS = 0
 
 
