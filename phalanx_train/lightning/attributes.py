@@ -7,10 +7,11 @@ No state dict holds them.
 import contextlib
 import io
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint, ProgressBar, ThroughputMonitor, Timer
@@ -22,13 +23,17 @@ from phalanx_train.lightning import internals, values
 from phalanx_train.lightning.values import COLLECTIONS, MAX_DEPTH, MAX_ITEMS, OF_LIGHTNING, NotPlainError
 from phalanx_train.shards.tree import flatten
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
+from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.contents.tracked import state_of
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.exemptions import is_untracked, untracked
+from phalanx_train.worker.loaders.rng import WATCHED_BATCHES
 
 _OF_THIS_PROCESS = (ProgressBar, Timer, ThroughputMonitor, LearningRateMonitor)  # they hold displays and clocks
 # The settings that hooks change in mid-run, as GradientAccumulationScheduler does.
 _OF_TRAINER = {"accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "check_val_every_n_epoch"}
+_OF_ORDERS = (*SCALARS, *COLLECTIONS, torch.Tensor, np.ndarray, np.generic)
+_TABLES = ("pandas", "polars", "datasets")  # the packages
 
 _Key = tuple[str, str]  # an owner's path, and the attribute's name
 
@@ -40,7 +45,8 @@ class _Owner(NamedTuple):
     ignores: Callable[[str], bool] = lambda _: False
     package: str = ""  # besides the script's own, the one whose classes may hold some of its state
     has_samples: bool = False  # its collections are too long to compare in full at each snapshot
-    has_caches: bool = False
+    has_caches: bool = False  # it is a part of a loader, whose values `TrainingData` restores
+    is_order: bool = False  # a sampler or a stream. What its own passes change is left to `TrainingData`
 
     def items(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in self.values.items() if not self.ignores(name)]
@@ -63,7 +69,10 @@ class Attributes:
         metrics: the torchmetrics objects, by name.
     """
 
-    def __init__(self, trainer: Trainer, callbacks: Mapping[str, Callback], loaders: list[Any]) -> None:
+    def __init__(
+        self, trainer: Trainer, callbacks: Mapping[str, Callback], loaders: list[Any], orders: list[Any]
+    ) -> None:
+        """`orders` are the samplers and streams of the training `loaders`."""
         module = trainer.lightning_module
         self.objects: dict[str, Any] = {}
         self.metrics: dict[str, torch.nn.Module] = {}
@@ -83,23 +92,39 @@ class Attributes:
         # What a file of Lightning's has set in these will look unchanged, and a resume does not read that file again.
         loaded = self._owners.items() if trainer.ckpt_path else ()
         self._changed = {(path, name) for path, owner in loaded for name, _ in owner.items()}
-        for number, loader in enumerate(each for each in loaders if isinstance(each, DataLoader)):
-            self._add_data(f"loader{number}.dataset", loader.dataset)
-            self._add_data(f"loader{number}.collate_fn", loader.collate_fn)
-        if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+        datamodule = getattr(trainer, "datamodule", None)
+        self._add_loaders("loader", loaders)
+        for number, each in enumerate(orders):
+            self._add_order(f"order{number}", each, trainer.world_size)
+        # The validation loaders may not be made yet, but their data sets mostly are.
+        for path, holder in (("module", module), ("datamodule", datamodule)):
+            for name, value in getattr(holder, "__dict__", {}).items():
+                if isinstance(value, Dataset):
+                    self._add_data(f"{path}.{name}", value)
+        self._add_loaders("validation", internals.validation_loaders(trainer))
+        if datamodule is not None:
             self._add("datamodule", datamodule, frozenset(vars(LightningDataModule())), has_samples=True)
         self._owners["trainer"] = _Owner(vars(trainer), lambda name: name not in _OF_TRAINER)
         self._first = {
             (path, name): _note(owner, value) for path, owner in self._owners.items() for name, value in owner.items()
         }
         self._awaited: list[_Key] = []  # the functions that were replaced as of the checkpoint
-        self.capture()  # to refuse now what it would refuse at the first snapshot
+        self._caches: set[_Key] = set()
+        self._reads = Counter[str]()
+        for of_data in (False, True):
+            self.capture(of_data)  # to refuse now what it would refuse at the first snapshot
 
-    def capture(self) -> dict[str, Any]:
-        """The changed values, each with whether it is still the first object; and the functions that are replaced."""
-        saved, functions = {}, list(self._awaited)
-        for key, owner, value, first in self._tracked():
-            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+    def capture(self, of_data: bool = False) -> dict[str, Any]:
+        """The changed values, each with whether it is still the first object; and the functions that are replaced.
+
+        With `of_data` they are those of the loaders' parts, and otherwise all others.
+        """
+        saved, functions = {}, [key for key in self._awaited if self._owners[key[0]].has_caches == of_data]
+        doubtful, opened = set(), set()
+        for key, owner, value, first in self._tracked(of_data):
+            if _may_be_cache(owner, key[1], value, first):
+                doubtful.add(key)
+            elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
                 raise StateError(
                     f"{'.'.join(key)} is an iterator, which a resume would begin again. Return its loader from "
                     "train_dataloader with the others; or, if its place may be lost, give it to phalanx.untracked"
@@ -112,7 +137,8 @@ class Attributes:
             except NotPlainError:
                 if not _differs(owner, value, first):
                     continue
-                if not owner.has_caches and values.has_state(value, self._paths, owner.package):
+                is_table = type(value).__module__.partition(".")[0] in _TABLES
+                if is_table if of_data else values.has_state(value, self._paths, owner.package):
                     raise StateError(
                         f"{'.'.join(key)} has become a {type(value).__name__} that PhalanxCallback cannot save. Make "
                         "it by on_train_start and change it in place, or keep tensors and plain values, such as a "
@@ -120,13 +146,34 @@ class Attributes:
                     ) from None
                 if key in self._first and (callable(value) or (owner.has_caches and isinstance(value, Dataset))):
                     functions.append(key)
-        return {"values": saved, "functions": functions}
+                elif key in doubtful:
+                    opened.add(key[0])
+        # A hook's read has opened a file, say. The flag that says so must not come back without it.
+        flags = {key for key in saved if key[0] in opened and (key[1].startswith("_") or saved[key][0] is True)}
+        saved = {key: each for key, each in saved.items() if key not in flags}
+        return {"values": saved, "functions": functions, "caches": sorted(self._caches) if of_data else []}
+
+    @contextlib.contextmanager
+    def reading(self, stage: str) -> Iterator[None]:
+        """A context in which a loader is read. What that changes, and may be a cache, is not saved from then on."""
+        self._reads[stage] += 1
+        thorough = self._reads[stage] <= WATCHED_BATCHES
+        before = self._sizes(thorough)
+        try:
+            yield
+        finally:
+            for key, size in self._sizes(thorough).items():
+                owner, first = self._owners[key[0]], self._first.get(key, _First())
+                if size != before.get(key) and _may_be_cache(owner, key[1], owner.values[key[1]], first):
+                    self._caches.add(key)
 
     @torch.no_grad()
-    def reinstate(self, saved: Mapping[str, Any]) -> None:
+    def reinstate(self, saved: Mapping[str, Any], of_data: bool = False) -> None:
         """Give the attributes their saved values, in place where they were changed in place, or else their first."""
-        self._awaited = [key for key in saved["functions"] if key in self._first]
-        for key, owner, value, first in list(self._tracked()):
+        self._awaited = [key for key in self._awaited if self._owners[key[0]].has_caches != of_data]
+        self._awaited += (key for key in saved["functions"] if key in self._first)
+        self._caches.update(saved["caches"])
+        for key, owner, value, first in list(self._tracked(of_data)):
             if key not in saved["values"] and key not in saved["functions"] and _differs(owner, value, first):
                 self._revert(key, owner, value)
         for (path, name), (value, in_place) in saved["values"].items():
@@ -147,12 +194,23 @@ class Attributes:
                     "on_train_epoch_start at every epoch, from current_epoch. The checkpoint is kept"
                 )
 
-    def _tracked(self) -> Iterator[tuple[_Key, _Owner, Any, _First]]:
+    def _tracked(self, of_data: bool) -> Iterator[tuple[_Key, _Owner, Any, _First]]:
         for path, owner in self._owners.items():
-            for name, value in owner.items():
+            for name, value in owner.items() if owner.has_caches == of_data else ():
                 first = self._first.get((path, name), _First())
-                if not (is_untracked(value) or (owner.has_caches and _is_cache(value, first))):
+                # `reading` would miss a write to one of its items.
+                is_hidden = of_data and name.startswith("_") and value is first.value and not first.is_blank
+                is_hidden = is_hidden and isinstance(value, (*COLLECTIONS, np.ndarray)) and not owner.is_order
+                if not (is_untracked(value) or is_hidden or (path, name) in self._caches):
                     yield (path, name), owner, value, first
+
+    def _sizes(self, thorough: bool) -> dict[_Key, object]:
+        return {
+            (path, name): (id(value), _size(value, thorough and self._first.get((path, name), _First()).is_blank))
+            for path, owner in self._owners.items()
+            if owner.has_caches
+            for name, value in owner.items()
+        }
 
     def _encode(self, owner: _Owner, value: Any, first: _First) -> Any:
         if value is first.value and isinstance(value, dict):  # which is refilled, so a defaultdict keeps its factory
@@ -227,15 +285,33 @@ class Attributes:
                 if self._know(inner, value) and not is_data and path.count(".") <= 2 * MAX_DEPTH:
                     self._add(inner, value, covered=covered, has_samples=has_samples)
 
+    def _add_loaders(self, path: str, loaders: list[Any]) -> None:
+        for number, loader in enumerate(each for each in loaders if isinstance(each, DataLoader)):
+            self._add_data(f"{path}{number}.dataset", loader.dataset)
+            self._add_data(f"{path}{number}.collate_fn", loader.collate_fn)
+
+    def _add_order(self, path: str, holder: object, ranks: int) -> None:
+        """Add the plain attributes of a sampler or a stream, such as the weights that a hook gives it."""
+        if type(attributes := getattr(holder, "__dict__", None)) is dict and not is_untracked(holder):
+            is_own = values.is_own(type(holder))
+
+            def ignores(name: str) -> bool:
+                is_internal = not is_own and name.startswith("_") and name != "_epoch"
+                return is_internal or not isinstance(attributes[name], _OF_ORDERS)
+
+            # The script's own may hold this rank's share, which is of no use at another world size.
+            path += f"of{ranks}" * is_own
+            self._owners[path] = _Owner(attributes, ignores, has_samples=True, has_caches=True, is_order=True)
+
     def _add_data(self, path: str, holder: object) -> None:
-        """Add a map-style data set, a transform or a collator, and those within. `TrainingData` has the streams."""
+        """Add a map-style data set, a transform or a collator, and those within."""
         is_part = isinstance(holder, Dataset) or (callable(holder) and not isinstance(holder, types.MethodType | type))
         is_part |= hasattr(holder, "__getitem__") and not isinstance(holder, (*COLLECTIONS, torch.Tensor))
         if not is_part or isinstance(holder, IterableDataset) or is_untracked(holder) or path.count(".") > MAX_DEPTH:
             return
         if type(attributes := getattr(holder, "__dict__", None)) is dict and self._know(path, holder):
-            # A private attribute tends to describe what this process has opened or cached.
-            owner = _Owner(attributes, lambda name: name.startswith("_"), has_samples=True, has_caches=True)
+            is_own = values.is_own(type(holder))
+            owner = _Owner(attributes, lambda name: name[:1] == "_" and not is_own, has_samples=True, has_caches=True)
             self._owners[path] = owner
             for name, value in owner.items():
                 self._add_data(f"{path}.{name}", value)
@@ -264,8 +340,19 @@ def _note(owner: _Owner, value: Any) -> _First:
     return _First(value, values.mark(value, owner.has_samples), items, is_blank)
 
 
-def _is_cache(value: Any, first: _First) -> bool:
-    """Whether a data set's attribute looks like one that it fills as it reads."""
+def _size(value: Any, thorough: bool) -> object:
+    """What grows as a cache fills. `thorough` is for one that is made with a None in each place."""
+    if isinstance(value, torch.Tensor):
+        return version(value)
+    if thorough and isinstance(value, list | dict):
+        return len(value), sum(each is None for each in (value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, COLLECTIONS) else None
+
+
+def _may_be_cache(owner: _Owner, name: str, value: Any, first: _First) -> bool:
+    """Whether a data set's attribute looks like one that it sets as it reads, unlike a count of its samples."""
+    if not owner.has_caches or owner.is_order or name.startswith("_") or type(value) is bool:
+        return owner.has_caches
     if value is first.value:
         return first.is_blank
     return first.value is None and type(value) not in SCALARS and not callable(value)

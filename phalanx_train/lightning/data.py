@@ -21,6 +21,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from phalanx_train.compat import dataloaders
 from phalanx_train.errors import StateError
 from phalanx_train.lightning import internals
+from phalanx_train.lightning.attributes import Attributes
+from phalanx_train.shards.tree import flatten, unflatten
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.holdings import is_stateful
 from phalanx_train.worker.loaders import kinds, rng, sampler_state, streams
@@ -43,6 +45,7 @@ class _Pass:
     # The generators before each fetch whose draws matter later, with that fetch's index.
     marks: dict[str, tuple[int, list[Any]]] = field(default_factory=dict)
     state: dict[str, Any] | None = None  # a stateful loader's, before the batch that is fetched ahead
+    attributes: tuple[bytes, dict[str, Any]] | None = None  # of the loaders' parts, as the pass began
 
 
 class _Skipping:
@@ -86,7 +89,12 @@ class _Carried:
 
 
 class TrainingData:
-    """Follows the passes over a Trainer's loaders, and replays the one that was under way at the checkpoint."""
+    """Follows the passes over a Trainer's loaders, and replays the one that was under way at the checkpoint.
+
+    Attributes:
+        attributes: set once training begins. A sampler or a worker sees those of the loaders' parts as they are when a
+            pass begins, so a replay is given those values, and the checkpoint's only once it has caught up.
+    """
 
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None, resized: bool) -> None:
         """It is given the checkpoint's part here, since Lightning begins its first pass before there is a State."""
@@ -104,11 +112,24 @@ class TrainingData:
         self._skipped = 0  # those that the replay's first fetch skips by index
         self._until_replayed, self._until_next_epoch = contextlib.ExitStack(), contextlib.ExitStack()
         self._has_warned = False
+        self.attributes: Attributes | None = None
 
     @property
     def loaders(self) -> list[Any]:
         """The training loaders."""
         return combined.flattened if (combined := internals.training_loader(self._trainer)) is not None else []
+
+    @property
+    def orders(self) -> list[Any]:
+        """Their samplers and streams, but for those that a loader's state dict has."""
+        found = []
+        for loader in self.loaders:
+            parts = [loader]
+            if isinstance(loader, DataLoader):
+                parts = [*kinds.samplers(loader), *_wrapped_samplers(loader)]
+                parts += [loader.dataset] if kinds.is_stream(loader) else []
+            found += [each for each in parts if not (is_stateful(loader) and is_stateful(each))]
+        return [each for each in found if not isinstance(each, _Skipping)]
 
     @property
     def is_resizable(self) -> bool:
@@ -127,16 +148,16 @@ class TrainingData:
 
         def on_iter(combined: CombinedLoader) -> Any:
             if combined is internals.training_loader(self._trainer):
-                self._begin(combined, functools.partial(begin, combined))
+                self._begin(combined, functools.partial(self._read, "training", begin, combined))
                 return combined
             if combined is internals.validation_loader(self._trainer):
                 self._note_validation(combined)
-            return begin(combined)
+            return self._read("validation", begin, combined)
 
         def on_next(combined: CombinedLoader) -> Any:
             if self._pass and combined is internals.training_loader(self._trainer):
-                return self._fetch(self._pass, functools.partial(fetch, combined))
-            return fetch(combined)
+                return self._fetch(self._pass, functools.partial(self._read, "training", fetch, combined))
+            return self._read("validation", fetch, combined)
 
         with kinds.replaced(CombinedLoader, "__iter__", on_iter), kinds.replaced(CombinedLoader, "__next__", on_next):
             yield
@@ -159,6 +180,10 @@ class TrainingData:
     def restored(self) -> None:
         """Once the State is restored: give the loaders what they had at the top of the checkpoint's epoch."""
         assert self._saved and self._training
+        if self.resumes_in_epoch:
+            self._reinstate_as_begun()
+        else:
+            self._reinstate_as_saved()
         if not self._resized:
             with rng.kept([]):
                 self._training.reinstate(self._saved["top"]["loaders"])
@@ -191,12 +216,20 @@ class TrainingData:
         }
         if under_way and (stateful := self._stateful()) is not None and kinds.length(stateful) is not None:
             under_way["state"] = stateful.state_dict()
-        return {"top": self._top, "pass": under_way, "validation": self._validated, "drew": self._workers_draw()}
+        assert self.attributes
+        return {
+            "top": self._top,
+            "pass": under_way,
+            "validation": self._validated,
+            "drew": self._workers_draw(),
+            "attributes": self.attributes.capture(of_data=True),
+        }
 
     def catch_up(self) -> int | None:
         """Skip the batches that were trained on. Returns the next batch's index, if it is not the saved one."""
         assert self._saved and self._pass and self._goal is not None
         saved, fetcher = self._saved["pass"], internals.fetcher(self._trainer)
+        self._note_attributes(self._pass)
         try:
             with self._until_replayed:
                 while self._pass.taken < self._goal:
@@ -210,6 +243,7 @@ class TrainingData:
         fetcher.fetched = saved["fetched"] if moved is None else moved
         if moved is None:
             rng.set_states(self._generators, saved["generators"])
+        self._reinstate_as_saved()
         self._saved, self._goal, self._skipped = None, None, 0
         return moved
 
@@ -230,6 +264,28 @@ class TrainingData:
         self._drew = self._drew or any(each.drew.value for each in self._collators.values())
         return self._drew
 
+    def _read(self, stage: str, read: Callable[[CombinedLoader], Any], combined: CombinedLoader) -> Any:
+        with self.attributes.reading(stage) if self.attributes else contextlib.nullcontext():
+            return read(combined)
+
+    def _note_attributes(self, under_way: _Pass) -> None:
+        """Once in a pass, after the epoch's hooks: copy the attributes, which in a replay are first restored."""
+        if self.attributes and under_way.attributes is None:
+            if self._saved:
+                self._reinstate_as_begun()
+            tensors, rest = flatten({"data": self.attributes.capture(of_data=True)})
+            under_way.attributes = rest, {path: each.detach().clone() for path, each in tensors.items()}
+
+    def _reinstate_as_begun(self) -> None:
+        assert self._saved and self.attributes
+        rest, tensors = self._saved["pass"]["attributes"]
+        begun = unflatten(rest, lambda path: tensors[path].clone(), lambda path, name: None)["data"]
+        self.attributes.reinstate(begun | {"caches": self._saved["attributes"]["caches"]}, of_data=True)
+
+    def _reinstate_as_saved(self) -> None:
+        assert self._saved and self.attributes
+        self.attributes.reinstate(self._saved["attributes"], of_data=True)
+
     def _stateful(self) -> Any:
         """The training loader, if it is the only one and its own state dict can bring it to its position."""
         loader, *others = self.loaders
@@ -249,6 +305,7 @@ class TrainingData:
         if is_resumed and not self._resized:
             rng.reinstate(self._generators, saved["start"])
         self._pass = _Pass(early, _stride(loaders), rng.capture(self._generators))
+        self._note_attributes(self._pass)
         if is_resumed:
             self._seek(self._pass, saved, combined)
         elif self._saved:  # the checkpoint is in a later epoch, so this pass will not be trained on
@@ -302,6 +359,7 @@ class TrainingData:
         return batches - batches % self._trainer.accumulate_grad_batches
 
     def _fetch(self, under_way: _Pass, fetch: Callable[[], Any]) -> Any:
+        self._note_attributes(under_way)
         index, lengths = under_way.taken, [kinds.length(each) for each in self.loaders]
         if self._goal is not None and self._saved and not self._has_moved(self._saved["pass"]):
             for marked, states in self._saved["pass"]["marks"].values():

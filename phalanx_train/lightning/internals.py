@@ -38,6 +38,7 @@ _NEEDED = {
     "_logger_connector": _CONNECTOR,
     "fit_loop": ("on_run_start", "on_advance_start", "on_run_end", "_should_accumulate", "_combined_loader"),
     "fit_loop.epoch_loop": ("advance", "_results", "_batches_that_stepped", "_restarting"),
+    "fit_loop.epoch_loop.val_loop._data_source": ("instance",),
     "fit_loop.epoch_loop.val_loop": ("setup_data", "_combined_loader", "_has_run", "_seen_batches_per_dataloader"),
 }
 
@@ -230,6 +231,15 @@ def validation_loader(trainer: Trainer, make: bool = False) -> CombinedLoader | 
         loop.setup_data()
         trainer.training = True
     return loop._combined_loader
+
+
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    """The validation loaders that have been made, by Lightning or else by the script."""
+    given = trainer.fit_loop.epoch_loop.val_loop._data_source.instance
+    combined = validation_loader(trainer)
+    if combined is None:
+        combined = given if isinstance(given, CombinedLoader) else CombinedLoader([] if given is None else given)
+    return combined.flattened
 
 
 def fetcher(trainer: Trainer) -> Any:

@@ -36,7 +36,8 @@ class TrainerProgress:
             kind = type(callback).__name__
             self._callbacks[f"{kind}{counts[kind] or ''}"] = callback
             counts[kind] += 1
-        self.attributes = Attributes(trainer, self._callbacks, data.loaders)
+        self.attributes = Attributes(trainer, self._callbacks, data.loaders, data.orders)
+        data.attributes = self.attributes
         self.loaded: Mapping[str, Any] = {}  # until the resume is complete
         for each in filter(None, (*callbacks, getattr(trainer, "datamodule", None))):
             untracked(each)  # they are saved here, and must not be refused as left out

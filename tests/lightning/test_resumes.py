@@ -5,6 +5,7 @@ import gc
 import logging
 import random
 import sys
+import threading
 from collections import defaultdict, deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -496,6 +497,136 @@ def test_what_hooks_and_callbacks_keep_comes_back(kind):
     assert_resumes(SCRIPTS[kind])
 
 
+class Splitting(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.batches = 0
+
+    def setup(self, stage):
+        self.train, self.held_out = torch.utils.data.random_split(Numbers(10, draws=True), [6, 4])
+
+    def train_dataloader(self):
+        return shuffled(self.train)
+
+    def val_dataloader(self):
+        return DataLoader(self.held_out, 2)
+
+    def on_after_batch_transfer(self, batch, index):
+        self.batches += 1
+        return batch + self.batches / 100
+
+    def state_dict(self):
+        return {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.batches = state["batches"]
+
+
+class OnPlateau(Net):
+    def configure_optimizers(self):
+        optim = torch.optim.Adam(self.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optim, "max", patience=0)
+        config = {"scheduler": scheduler, "monitor": "error", "interval": "step", "frequency": 2}
+        return {"optimizer": optim, "lr_scheduler": config}
+
+
+class Compiled(Net):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.compile(self.net, backend="eager")
+
+
+class Skipping(Net):
+    def on_train_batch_start(self, batch, index):
+        return -1 if index == 2 else None
+
+
+class Labelled(Numbers):
+    """Hooks give it labels, and it keeps a cache of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.labels, self.extra, self._epoch = None, {}, 0
+        self.cache, self.is_open, self.lock = [None] * 6, False, None
+
+    def __getitem__(self, index):
+        if not self.is_open:
+            self.is_open, self.lock = True, threading.Lock()
+        with self.lock:
+            self.cache[index] = self.cache[index] or f"cached {index}"
+        label = 0 if self.labels is None else self.labels[index].item()
+        return super().__getitem__(index) + label + self.extra.get(index, 0) + self._epoch
+
+
+def hooked(train=shuffled, held_out=lambda: None, settings=None, **hooks):
+    """A script whose hooks are each given the Trainer's training loader, and the module."""
+
+    def hook(call):
+        return lambda trainer, module, *_: call(trainer.train_dataloader, module)
+
+    callbacks = lambda: [stock.LambdaCallback(**{name: hook(call) for name, call in hooks.items()})]  # noqa: E731
+    return script(train, held_out, callbacks=callbacks, **settings or {})
+
+
+def label(loader, module):
+    data, learnt = loader.dataset, module.net[0].bias.detach()
+    data.labels, data.extra[module.current_epoch], data._epoch = learnt[:6].clone(), 0.5, module.current_epoch + 1
+
+
+def weigh(loader, module):
+    loader.sampler.weights = (module.net[0].bias.detach()[:6].double() * 1e5 % 1) ** 4
+
+
+def reweigh(loader, module):
+    loader.sampler.weights[module.global_step % 6] *= 30
+
+
+def scale(loader, module):
+    loader.dataset.scale = 1.0 + module.global_step
+
+
+def rotate(loader, module):
+    loader.sampler.order = [(index + module.global_step) % 6 for index in range(6)]
+
+
+def scale_held_out(loader, module):
+    module.trainer.val_dataloaders.dataset.scale *= 2
+
+
+def weighted():
+    return DataLoader(Numbers(), 2, sampler=WeightedRandomSampler(range(1, 7), 6))
+
+
+ORDINARY = {
+    "data module": script(Splitting),
+    "data module that validates late": script(Splitting, check_val_every_n_epoch=2, num_sanity_val_steps=0),
+    "bf16": script(precision="bf16-mixed", gradient_clip_val=0.1, limit_train_batches=0.7),
+    "plateau": script(lambda: shuffled(Numbers(8)), shuffled, OnPlateau, val_check_interval=2),
+    "compiled layers": script(net=Compiled),
+    "epochs cut short": script(net=Skipping),
+    "labels from a hook": hooked(lambda: shuffled(Labelled()), on_train_epoch_end=label),
+    "weights after an epoch": hooked(weighted, on_train_epoch_end=weigh),
+    "weights before an epoch": hooked(weighted, on_train_epoch_start=weigh),
+    "weights at each step": hooked(weighted, on_train_batch_end=reweigh),
+    "order before an epoch": hooked(
+        lambda: DataLoader(Numbers(), 2, sampler=Reshuffling()), on_train_epoch_start=rotate
+    ),
+    "data that workers have copied": hooked(lambda: shuffled(num_workers=1), on_train_batch_end=scale),
+    "validation data": hooked(held_out=shuffled, on_train_epoch_end=scale_held_out),
+}
+
+
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_a_script_goes_on_with_the_data_and_the_settings_that_it_had(kind):
+    assert_resumes(ORDINARY[kind])
+
+
+def test_what_a_data_set_fills_as_it_reads_is_not_saved():
+    job = Job(attempts=1)
+    job.run(script(lambda: shuffled(Labelled())))
+    assert "cached" not in repr(job.preview("trainer"))
+
+
 def test_a_run_that_began_from_lightnings_own_file_resumes_without_reading_it_again():
     first = script(max_steps=4)
     first()
@@ -604,7 +735,14 @@ class Fetching(Net):
         raise AssertionError
 
 
+def tabulate(loader, module):
+    import pandas as pd
+
+    loader.dataset.table = pd.DataFrame({"label": [module.global_step]})
+
+
 REFUSED = {
+    "dataset.table has become a DataFrame": hooked(on_train_epoch_start=tabulate),
     "StochasticWeightAveraging": script(callbacks=lambda: [stock.StochasticWeightAveraging(0.1)]),
     "LearningRateFinder": script(callbacks=lambda: [stock.LearningRateFinder()]),
     "AsyncCheckpointIO": script(plugins=[AsyncCheckpointIO()]),
