@@ -27,7 +27,7 @@ from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.contents.tracked import state_of
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.exemptions import is_untracked, untracked
-from phalanx_train.worker.loaders.rng import WATCHED_BATCHES
+from phalanx_train.worker.loaders import rng
 
 _OF_THIS_PROCESS = (ProgressBar, Timer, ThroughputMonitor, LearningRateMonitor)  # they hold displays and clocks
 # The settings that hooks change in mid-run, as GradientAccumulationScheduler does.
@@ -79,6 +79,8 @@ class Attributes:
         self._owners: dict[str, _Owner] = {}
         self._known: dict[str, Any] = {}  # what a resumed script has made again, so that a value may refer to it
         self._paths: dict[int, str] = {}  # the same, by id
+        self._opaque: dict[str, object] = {}  # the objects whose attributes do not show all of their state
+        self._of_loaders = rng.generators_in(*loaders, *internals.validation_loaders(trainer))
         schedulers = (each.scheduler for each in trainer.lr_scheduler_configs)
         for path, each in (("trainer", trainer), *callbacks.items(), *module.named_parameters("module")):
             self._know(path, each)
@@ -111,6 +113,7 @@ class Attributes:
         self._awaited: list[_Key] = []  # the functions that were replaced as of the checkpoint
         self._caches: set[_Key] = set()
         self._reads = Counter[str]()
+        self._first_draws = {path: self._draws(each) for path, each in self._opaque.items()}
         for of_data in (False, True):
             self.capture(of_data)  # to refuse now what it would refuse at the first snapshot
 
@@ -121,6 +124,13 @@ class Attributes:
         """
         saved, functions = {}, [key for key in self._awaited if self._owners[key[0]].has_caches == of_data]
         doubtful, opened = set(), set()
+        for path, each in () if of_data else self._opaque.items():
+            if self._draws(each) != self._first_draws[path] and not is_untracked(each):
+                raise StateError(
+                    f"{path} draws random numbers, and is a {type(each).__name__} that PhalanxCallback cannot save. "
+                    "Wrap it in an object with state_dict and load_state_dict; or, if it may be lost, give it to "
+                    "phalanx.untracked"
+                )
         for key, owner, value, first in self._tracked(of_data):
             if _may_be_cache(owner, key[1], value, first):
                 doubtful.add(key)
@@ -157,7 +167,7 @@ class Attributes:
     def reading(self, stage: str) -> Iterator[None]:
         """A context in which a loader is read. What that changes, and may be a cache, is not saved from then on."""
         self._reads[stage] += 1
-        thorough = self._reads[stage] <= WATCHED_BATCHES
+        thorough = self._reads[stage] <= rng.WATCHED_BATCHES
         before = self._sizes(thorough)
         try:
             yield
@@ -204,6 +214,11 @@ class Attributes:
                 if not (is_untracked(value) or is_hidden or (path, name) in self._caches):
                     yield (path, name), owner, value, first
 
+    def _draws(self, holder: object) -> str:
+        """A checksum of the object's generators that nothing else saves."""
+        saved = {*self._paths, *map(id, self._of_loaders)}
+        return rng.fingerprint(rng.states([each for each in values.generators_in(holder) if id(each) not in saved]))
+
     def _sizes(self, thorough: bool) -> dict[_Key, object]:
         return {
             (path, name): (id(value), _size(value, thorough and self._first.get((path, name), _First()).is_blank))
@@ -244,7 +259,8 @@ class Attributes:
             self._know(name, each)
         for name, each in modules.items():
             if isinstance(each, LightningModule):
-                self._add(name, each, lightnings | {"_hparams", "_hparams_initial"})
+                ignored = lightnings | {"_hparams", "_hparams_initial"}
+                self._add(name, each, ignored - {"_hparams"} if values.is_configuration(each.hparams) else ignored)
                 if isinstance(each.hparams, dict):
                     self._owners[f"{name}.hparams"] = _Owner(each.hparams, has_samples=True)
             elif isinstance(each, Metric | MetricCollection):
@@ -280,10 +296,16 @@ class Attributes:
                 self.objects[inner] = value
                 if isinstance(value, Metric | MetricCollection):
                     self._add_modules(inner, value)
-            elif values.is_helper(value, package):
+            elif values.is_helper(value, package) or values.is_transparent(value):
                 is_data = has_samples and (hasattr(value, "__getitem__") or hasattr(value, "__iter__"))
                 if self._know(inner, value) and not is_data and path.count(".") <= 2 * MAX_DEPTH:
                     self._add(inner, value, covered=covered, has_samples=has_samples)
+            elif callable(value):  # a transform, whose generators are all that changes
+                for number, each in enumerate(values.generators_in(value)):
+                    if each not in self._of_loaders and self._know(f"{inner}.{number}", each):
+                        self.objects[f"{inner}.{number}"] = each
+            elif hasattr(value, "__dict__") and not (has_samples or isinstance(value, torch.Tensor)):
+                self._opaque[inner] = value
 
     def _add_loaders(self, path: str, loaders: list[Any]) -> None:
         for number, loader in enumerate(each for each in loaders if isinstance(each, DataLoader)):

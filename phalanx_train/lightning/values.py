@@ -1,11 +1,13 @@
 """Tells whether an attribute's value has changed, and turns it into data for a checkpoint and back."""
 
 import contextlib
+import enum
 import sys
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,7 +25,7 @@ from phalanx_train.worker.checks.source import is_installed
 from phalanx_train.worker.contents.copies import sample
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful
 from phalanx_train.worker.contents.tensors import fill, version
-from phalanx_train.worker.loaders.rng import held
+from phalanx_train.worker.loaders import rng
 
 COLLECTIONS = (dict, list, tuple, set, deque)
 OF_LIGHTNING = (Trainer, Callback, LightningDataModule, Logger, DataLoader, Dataset, Sampler, torch.optim.Optimizer)
@@ -31,6 +33,14 @@ OF_LIGHTNING = (Trainer, Callback, LightningDataModule, Logger, DataLoader, Data
 
 MAX_ITEMS = 1024  # that are compared of a data set's collection
 MAX_DEPTH = 8  # of collections and objects within others
+
+_ENDS = (  # of the search in a library's object
+    *(*SCALARS, range, frozenset, PurePath, enum.Enum),
+    *(type, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
+    *(torch.Tensor, torch.dtype, torch.device, torch.nn.Module, np.ndarray, np.generic, np.dtype),
+    *GENERATORS,
+    *OF_LIGHTNING,
+)
 
 
 class NotPlainError(Exception):
@@ -62,6 +72,37 @@ def is_helper(value: object, package: str) -> bool:
     return _is_helper_class(type(value), package) and type(getattr(value, "__dict__", None)) is dict
 
 
+def is_transparent(value: object) -> bool:
+    """Whether it is an object whose attributes show all of its state: none leads to a file, a lock or native code."""
+    if isinstance(value, (*_ENDS, *COLLECTIONS, Iterator)) or is_configuration(value):
+        return False
+    seen, found = set(), [value]
+    while found:
+        if isinstance(each := found.pop(), _ENDS) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if len(seen) > MAX_ITEMS * MAX_DEPTH:
+            return False
+        if isinstance(each, COLLECTIONS):
+            found += _some(each)
+        elif _has_only_attributes(type(each)) and type(getattr(each, "__dict__", None)) is dict:
+            found += vars(each).values()
+        else:
+            return False
+    return True
+
+
+def is_configuration(value: object) -> bool:
+    """Whether it is one of OmegaConf's containers, which a checkpoint takes whole."""
+    return type(value).__module__.startswith("omegaconf.")
+
+
+def generators_in(value: object) -> list[Any]:
+    """The random generators that an object holds, but not by way of a module or of what Lightning runs."""
+    found = rng.held((*GENERATORS, torch.nn.Module, *OF_LIGHTNING), value)
+    return [each for each in found if isinstance(each, GENERATORS) and rng.is_own(each)]
+
+
 def _is_helper_class(kind: type, package: str) -> bool:
     is_ours = kind is types.SimpleNamespace or is_own(kind) or kind.__module__.partition(".")[0] == package
     return is_ours and not issubclass(
@@ -87,6 +128,8 @@ def _outline(value: Any, room: int, tensors: list[torch.Tensor], depth: int) -> 
     elif type(value) is np.ndarray:
         part = value if value.size <= room else value.flat[:: value.size // room | 1]
         return value.shape, xxhash.xxh3_64_intdigest(part.tobytes())
+    elif is_configuration(value):
+        return repr(value)  # which resolves no interpolation
     elif isinstance(value, COLLECTIONS) and depth < MAX_DEPTH:
         if MAX_ITEMS < len(value) <= room:
             with contextlib.suppress(TypeError, OverflowError, RecursionError, UnicodeError):
@@ -135,9 +178,12 @@ def _plain(value: Any) -> Any:
 def _can_build(kind: Any) -> bool:
     """Whether the class is found by its name, and an object's attributes are all that there is to it."""
     with contextlib.suppress(StateError):
-        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-        return find_class(name_of(kind)) is kind and kind.__new__ is object.__new__ and not has_slots
+        return find_class(name_of(kind)) is kind and _has_only_attributes(kind)
     return False
+
+
+def _has_only_attributes(kind: Any) -> bool:
+    return kind.__new__ is object.__new__ and not any(vars(base).get("__slots__") for base in kind.__mro__)
 
 
 def decode(saved: Any, objects: Mapping[str, Any], package: str) -> Any:
@@ -161,7 +207,9 @@ def has_state(value: object, paths: Mapping[int, str], package: str) -> bool:
     """Whether a value that cannot be saved holds what training may depend on, as a file or a figure does not."""
     if is_helper(value, package) and not callable(value):
         return True
-    for each in held((torch.nn.Module, torch.Tensor, *GENERATORS, *OF_LIGHTNING), value):
+    if any(is_transparent(each) and not callable(each) and rng.held(np.ndarray, each) for each in _some(value)):
+        return True  # such as a fitted estimator
+    for each in rng.held((torch.nn.Module, torch.Tensor, *GENERATORS, *OF_LIGHTNING), value):
         if id(each) in paths or isinstance(each, OF_LIGHTNING):
             continue
         if isinstance(each, torch.nn.Module):
@@ -170,6 +218,13 @@ def has_state(value: object, paths: Mapping[int, str], package: str) -> bool:
         elif not isinstance(each, torch.Tensor) or each.grad_fn is None:  # or else each step computes it again
             return True
     return is_stateful(value) and not isinstance(value, (torch.nn.Module, *OF_LIGHTNING))
+
+
+def _some(value: object) -> list[object]:
+    """The value; or, of a collection, its first items."""
+    if isinstance(value, COLLECTIONS):
+        return list(islice(value.values() if isinstance(value, dict) else value, MAX_DEPTH))
+    return [value]
 
 
 def refilled(live: Any, saved: Any) -> Any:
@@ -184,6 +239,9 @@ def refilled(live: Any, saved: Any) -> Any:
     elif isinstance(live, list | deque):
         live.clear()
         live.extend(saved)
+    elif is_configuration(live) and isinstance(live, Mapping):
+        with sys.modules["omegaconf"].flag_override(live, ["readonly", "struct"], False):
+            live.merge_with(saved)  # type: ignore[attr-defined]
     elif isinstance(live, dict | set):
         live.clear()
         live.update(saved)

@@ -1,8 +1,10 @@
 """A real Trainer in this process, with no agent: it is stopped after every step, and begun again from a real shard."""
 
+import argparse
 import copy
 import gc
 import logging
+import optparse
 import random
 import sys
 import threading
@@ -11,12 +13,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from omegaconf import OmegaConf
 from torch import nn
 from torch.optim import optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, WeightedRandomSampler
@@ -627,6 +631,29 @@ def test_what_a_data_set_fills_as_it_reads_is_not_saved():
     assert "cached" not in repr(job.preview("trainer"))
 
 
+class Configured(Net):
+    def __init__(self):
+        super().__init__()
+        self.save_hyperparameters(OmegaConf.create({"weight": 1.0}))
+        self.args, self.config = argparse.Namespace(weight=1.0), OmegaConf.create({"loss": {"weight": 1.0}})
+        self.env = optparse.Values(
+            {"inner": optparse.Values({"_place": np.zeros(2), "_draws": np.random.default_rng(0)})}
+        )
+
+    def loss(self, batch):
+        self.args.weight *= 0.9
+        self.config.loss.weight *= 0.8
+        self.hparams.weight *= 0.7
+        self.seen.append(self.hparams.weight)
+        self.env.inner._place += self.env.inner._draws.random(2)
+        return super().loss(batch) * self.args.weight * self.config.loss.weight * self.env.inner._place.sum()
+
+
+@pytest.mark.parametrize("net", [Configured])
+def test_a_librarys_objects_and_the_variables_that_hooks_name_come_back(net):
+    assert_resumes(script(net=net))
+
+
 def test_a_run_that_began_from_lightnings_own_file_resumes_without_reading_it_again():
     first = script(max_steps=4)
     first()
@@ -735,6 +762,21 @@ class Fetching(Net):
         raise AssertionError
 
 
+class Simulating(Net):
+    def __init__(self):
+        super().__init__()
+        self.env = argparse.Namespace(engine=threading.Lock(), draws=None)
+
+    def on_train_batch_start(self, *_):
+        self.env.draws = self.env.draws or np.random.default_rng(0)
+        self.env.draws.random()
+
+
+class Clustering(Net):
+    def on_train_batch_start(self, *_):
+        self.clusters = optparse.Values({"centres": np.ones(2)})
+
+
 def tabulate(loader, module):
     import pandas as pd
 
@@ -742,6 +784,8 @@ def tabulate(loader, module):
 
 
 REFUSED = {
+    "module.env draws random numbers": script(net=Simulating),
+    "module.clusters has become a Values": script(net=Clustering),
     "dataset.table has become a DataFrame": hooked(on_train_epoch_start=tabulate),
     "StochasticWeightAveraging": script(callbacks=lambda: [stock.StochasticWeightAveraging(0.1)]),
     "LearningRateFinder": script(callbacks=lambda: [stock.LearningRateFinder()]),
