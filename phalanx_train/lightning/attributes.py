@@ -8,7 +8,7 @@ import contextlib
 import io
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from torchmetrics import Metric, MetricCollection
 from phalanx_train.errors import StateError
 from phalanx_train.lightning import internals, values
 from phalanx_train.lightning.values import COLLECTIONS, MAX_DEPTH, MAX_ITEMS, OF_LIGHTNING, NotPlainError
+from phalanx_train.lightning.variables import Variables
 from phalanx_train.shards.tree import flatten
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
 from phalanx_train.worker.contents.tensors import version
@@ -41,7 +42,7 @@ _Key = tuple[str, str]  # an owner's path, and the attribute's name
 class _Owner(NamedTuple):
     """An object whose attributes are saved."""
 
-    values: dict[str, Any]
+    values: MutableMapping[str, Any]
     ignores: Callable[[str], bool] = lambda _: False
     package: str = ""  # besides the script's own, the one whose classes may hold some of its state
     has_samples: bool = False  # its collections are too long to compare in full at each snapshot
@@ -106,6 +107,7 @@ class Attributes:
         self._add_loaders("validation", internals.validation_loaders(trainer))
         if datamodule is not None:
             self._add("datamodule", datamodule, frozenset(vars(LightningDataModule())), has_samples=True)
+        self._add_variables([*module.modules(), *callbacks.values(), *filter(None, [datamodule])])
         self._owners["trainer"] = _Owner(vars(trainer), lambda name: name not in _OF_TRAINER)
         self._first = {
             (path, name): _note(owner, value) for path, owner in self._owners.items() for name, value in owner.items()
@@ -306,6 +308,20 @@ class Attributes:
                         self.objects[f"{inner}.{number}"] = each
             elif hasattr(value, "__dict__") and not (has_samples or isinstance(value, torch.Tensor)):
                 self._opaque[inner] = value
+
+    def _add_variables(self, holders: list[Any]) -> None:
+        """Add the variables that the holders' methods name. State itself refuses a module among them that changes."""
+        variables = Variables(each for each in holders if not is_untracked(each))
+        self._owners["variable"] = _Owner(variables, has_samples=True)
+        for key in sorted(variables.globals & variables.keys()):
+            path, value = f"variable.{key}", variables[key]
+            if isinstance(value, GENERATORS):
+                if rng.is_own(value) and value not in self._of_loaders and self._know(path, value):
+                    self.objects[path] = value
+                continue
+            is_plain = (values.is_helper(value, "") or values.is_transparent(value)) and not is_stateful(value)
+            if is_plain and self._know(path, value):
+                self._add(path, value, has_samples=True)
 
     def _add_loaders(self, path: str, loaders: list[Any]) -> None:
         for number, loader in enumerate(each for each in loaders if isinstance(each, DataLoader)):

@@ -649,7 +649,34 @@ class Configured(Net):
         return super().loss(batch) * self.args.weight * self.config.loss.weight * self.env.inner._place.sum()
 
 
-@pytest.mark.parametrize("net", [Configured])
+tokens, history, args = 0, [], argparse.Namespace()
+
+
+def count(batch):
+    global tokens
+    tokens += len(batch)
+    return tokens
+
+
+def with_variables():
+    global tokens, history, args
+    tokens, history, args = 0, [], argparse.Namespace(weight=1.0)
+    steps, losses = 0, []
+
+    class WithVariables(Net):
+        calls, indices = 0, []
+
+        def on_train_batch_end(self, output, batch, index):
+            nonlocal steps
+            steps, args.weight, WithVariables.calls = steps + 1, args.weight / 2, self.calls + 1
+            for each in (history, losses, self.indices):
+                each.append(index)
+            self.seen.append([count(batch), steps, args.weight, self.calls, history + losses + self.indices])
+
+    return WithVariables()
+
+
+@pytest.mark.parametrize("net", [Configured, with_variables])
 def test_a_librarys_objects_and_the_variables_that_hooks_name_come_back(net):
     assert_resumes(script(net=net))
 
