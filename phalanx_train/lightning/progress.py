@@ -1,13 +1,16 @@
 """What a Trainer knows of its run, apart from its model, optimizers, schedulers and precision plugin."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import lightning
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 
 from phalanx_train.lightning import internals
 from phalanx_train.lightning.attributes import Attributes
@@ -19,11 +22,35 @@ from phalanx_train.worker.exemptions import untracked
 _SMALL_BYTES = 16 << 10
 
 
+class _CsvLog:
+    """A CSVLogger's rows. Each start deletes its file or takes another folder, and a kill loses its unwritten rows."""
+
+    def __init__(self, writer: Any) -> None:
+        self._writer, self._path = writer, writer.metrics_file_path
+        self._files, self._written = get_filesystem(self._path), b""
+
+    def capture(self) -> tuple[bytes, list[str], list[dict[str, Any]]]:
+        with contextlib.suppress(FileNotFoundError):
+            if self._files.size(self._path) != len(self._written):
+                self._written = self._files.cat_file(self._path)
+        rows = [
+            {name: each if _is_plain(each) else str(each) for name, each in row.items()} for row in self._writer.metrics
+        ]
+        return self._written, list(self._writer.metrics_keys), rows
+
+    def reinstate(self, written: bytes, keys: list[str], rows: list[dict[str, Any]]) -> None:
+        self._written, self._writer.metrics_keys, self._writer.metrics = written, keys, rows
+        if written:
+            self._files.pipe_file(self._path, written)
+        elif self._files.exists(self._path):
+            self._files.rm_file(self._path)
+
+
 class TrainerProgress:
     """The object in the `State` that holds the loops' counters, the logged metrics, the callbacks and the position."""
 
     # With no `__dict__`, State does not take all that the Trainer refers to for something that this object saves.
-    __slots__ = ("_callbacks", "_data", "_trainer", "_without_folder", "attributes", "loaded")
+    __slots__ = ("_callbacks", "_data", "_logs", "_trainer", "_without_folder", "attributes", "loaded")
 
     def __init__(
         self, trainer: Trainer, callbacks: list[Callback], data: TrainingData, without_folder: list[ModelCheckpoint]
@@ -38,6 +65,8 @@ class TrainerProgress:
             counts[kind] += 1
         self.attributes = Attributes(trainer, self._callbacks, data.loaders, data.orders)
         data.attributes = self.attributes
+        writers = (each.experiment for each in trainer.loggers if isinstance(each, CSVLogger))
+        self._logs = list(map(_CsvLog, writers)) if trainer.is_global_zero else []
         self.loaded: Mapping[str, Any] = {}  # until the resume is complete
         for each in filter(None, (*callbacks, getattr(trainer, "datamodule", None))):
             untracked(each)  # they are saved here, and must not be refused as left out
@@ -55,6 +84,7 @@ class TrainerProgress:
             "datamodule": datamodule.state_dict() if datamodule else None,
             "attributes": _pack(self.attributes.capture()),
             "data": _pack(self._data.capture()),
+            "logs": [each.capture() for each in self._logs],
             "export": _header(trainer),
         }
 
@@ -69,6 +99,8 @@ class TrainerProgress:
                 callback.load_state_dict(state)
         if saved["datamodule"] and (datamodule := getattr(self._trainer, "datamodule", None)):
             datamodule.load_state_dict(saved["datamodule"])
+        for log, state in zip(self._logs, saved["logs"], strict=False):
+            log.reinstate(*state)
         self._trainer.should_stop = saved["should_stop"]
         internals.set_logged(self._trainer, unpack(saved["logged"], device), self.attributes.metrics)
         self.reload()

@@ -18,6 +18,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from omegaconf import OmegaConf
@@ -679,6 +680,19 @@ def with_variables():
 @pytest.mark.parametrize("net", [Configured, with_variables])
 def test_a_librarys_objects_and_the_variables_that_hooks_name_come_back(net):
     assert_resumes(script(net=net))
+
+
+@pytest.mark.parametrize("version", [None, 0])
+def test_a_csv_log_has_each_row_once(version):
+    def logged(folder):
+        def run():
+            logger = CSVLogger(folder, version=version, flush_logs_every_n_steps=2)
+            script(held_out=shuffled, logger=logger, log_every_n_steps=1)()
+            return Path(logger.log_dir, "metrics.csv").read_text()
+
+        return run
+
+    assert Job(loses=2).run(logged("faulted")) == logged("plain")()
 
 
 def test_a_run_that_began_from_lightnings_own_file_resumes_without_reading_it_again():
