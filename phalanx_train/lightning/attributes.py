@@ -33,6 +33,8 @@ from phalanx_train.worker.loaders import rng
 _OF_THIS_PROCESS = (ProgressBar, Timer, ThroughputMonitor, LearningRateMonitor)  # they hold displays and clocks
 # The settings that hooks change in mid-run, as GradientAccumulationScheduler does.
 _OF_TRAINER = {"accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "check_val_every_n_epoch"}
+_OF_TRAINER |= {"val_check_batch", "val_check_interval", "limit_val_batches", "log_every_n_steps"}
+_LIMITS = {"min_epochs", "max_epochs", "min_steps", "max_steps"}
 _OF_ORDERS = (*SCALARS, *COLLECTIONS, torch.Tensor, np.ndarray, np.generic)
 _TABLES = ("pandas", "polars", "datasets")  # the packages
 
@@ -109,6 +111,8 @@ class Attributes:
             self._add("datamodule", datamodule, frozenset(vars(LightningDataModule())), has_samples=True)
         self._add_variables([*module.modules(), *callbacks.values(), *filter(None, [datamodule])])
         self._owners["trainer"] = _Owner(vars(trainer), lambda name: name not in _OF_TRAINER)
+        for path, loop in (("fit_loop", trainer.fit_loop), ("epoch_loop", trainer.fit_loop.epoch_loop)):
+            self._owners[path] = _Owner(vars(loop), lambda name: name not in _LIMITS)
         self._first = {
             (path, name): _note(owner, value) for path, owner in self._owners.items() for name, value in owner.items()
         }

@@ -598,6 +598,15 @@ def scale_held_out(loader, module):
     module.trainer.val_dataloaders.dataset.scale *= 2
 
 
+def validate_oftener(loader, module):
+    module.trainer.val_check_batch = 1
+
+
+def train_longer(loader, module):
+    if module.current_epoch == 0:
+        module.trainer.fit_loop.max_epochs = 4
+
+
 def weighted():
     return DataLoader(Numbers(), 2, sampler=WeightedRandomSampler(range(1, 7), 6))
 
@@ -618,6 +627,8 @@ ORDINARY = {
     ),
     "data that workers have copied": hooked(lambda: shuffled(num_workers=1), on_train_batch_end=scale),
     "validation data": hooked(held_out=shuffled, on_train_epoch_end=scale_held_out),
+    "more epochs": hooked(on_train_epoch_end=train_longer),
+    "validation interval": hooked(held_out=shuffled, on_train_epoch_end=validate_oftener),
 }
 
 
