@@ -24,7 +24,7 @@ from phalanx_train.lightning.values import COLLECTIONS, MAX_DEPTH, MAX_ITEMS, OF
 from phalanx_train.lightning.variables import Variables
 from phalanx_train.shards.tree import flatten
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
-from phalanx_train.worker.contents.tensors import version
+from phalanx_train.worker.contents.tensors import is_plain, version
 from phalanx_train.worker.contents.tracked import state_of
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.exemptions import is_untracked, untracked
@@ -36,6 +36,7 @@ _OF_TRAINER = {"accumulate_grad_batches", "gradient_clip_val", "gradient_clip_al
 _OF_TRAINER |= {"val_check_batch", "val_check_interval", "limit_val_batches", "log_every_n_steps"}
 _LIMITS = {"min_epochs", "max_epochs", "min_steps", "max_steps"}
 _OF_ORDERS = (*SCALARS, *COLLECTIONS, torch.Tensor, np.ndarray, np.generic)
+_SMALL_ELEMENTS = 1 << 16
 _TABLES = ("pandas", "polars", "datasets")  # the packages
 
 _Key = tuple[str, str]  # an owner's path, and the attribute's name
@@ -60,7 +61,7 @@ class _First(NamedTuple):
 
     value: Any = None
     mark: object = None
-    items: Any = None  # a copy of a short collection
+    items: Any = None  # a copy of a short collection, or of a small array or tensor
     is_blank: bool = False  # a collection that is empty, or begins with None
 
 
@@ -378,6 +379,10 @@ def _differs(owner: _Owner, value: Any, first: _First) -> bool:
 def _note(owner: _Owner, value: Any) -> _First:
     kind = next((kind for kind in (dict, list, set, deque) if isinstance(value, kind)), None)
     items = kind(value) if kind and len(value) <= MAX_ITEMS else None
+    if type(value) is np.ndarray and value.size <= _SMALL_ELEMENTS:
+        items = value.copy()
+    elif type(value) is torch.Tensor and is_plain(value) and value.numel() <= _SMALL_ELEMENTS:
+        items = value.detach().clone()
     is_blank = kind is not None and next(iter(value.values() if kind is dict else value), None) is None
     return _First(value, values.mark(value, owner.has_samples), items, is_blank)
 

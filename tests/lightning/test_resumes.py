@@ -438,6 +438,20 @@ class Deciding(Net):
         self.seen.append(self.phase)
 
 
+class Weighing(Net):
+    """The same, in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = np.ones(2)
+
+    def on_train_epoch_start(self):
+        self.weights[:] = 1 + self.global_step
+
+    def loss(self, batch):
+        return super().loss(batch) * self.weights[0]
+
+
 class Choosing(Net):
     def __init__(self):
         super().__init__()
@@ -484,6 +498,7 @@ SCRIPTS = {
     "list in a submodule": script(net=Queueing),
     "reordered data": script(lambda: DataLoader(Subset(Numbers(), list(range(6))), 2), net=Mining),
     "decision at the top of an epoch": script(net=Deciding),
+    "array set at the top of an epoch": script(net=Weighing),
     "list of parameters": script(net=Choosing),
     "ema in a dict": script(callbacks=lambda: [TensorShadow()]),
     "attributes": script(net=Remembering),
