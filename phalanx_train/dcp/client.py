@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -24,6 +24,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.shards.layout import OWN
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import checkpointer
+from phalanx_train.worker.checks.source import is_installed, stack
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.drill import digests, hook
 from phalanx_train.worker.snapshot.snapshotter import Snapshotter
@@ -77,6 +78,7 @@ class Client:
         self._training = Training(link.report_training)
         self._loaders = Loaders(link.resizable)
         self._buckets = Buckets()
+        self._generators = random_state.Generators((), ())
         self._snapshotter: Snapshotter | None = None
         self._drilled: dict[str, Any] | None = None
         self._drill = hook.DrillHook(self._step, self._digest) if hook.DRILL_VARIABLE in os.environ else None
@@ -87,6 +89,7 @@ class Client:
     def latest_step(self) -> int | None:
         """The step of the newest checkpoint that this process knows of."""
         self._was_asked = True
+        self._note_variables()
         return self._step or None
 
     def saved_entries(self) -> SavedEntries:
@@ -108,6 +111,8 @@ class Client:
         saved.read(plan, planner, self._is_restart(saved))
         self._loaders.reinstate(own["dcp"]["loaders"], reader.resized, self._link.identity.is_same_launch)
         self._training.loaded()
+        self._note_variables()
+        self._generators.reinstate(own["dcp"]["generators"], reader.resized)
         if reader.inherits_draws:
             random_state.set_own_device(_device_of(planner.state_dict.values()))
             random_state.reinstate(own["random"])
@@ -153,6 +158,12 @@ class Client:
             self._link.abort(message)
         return StateError(message)
 
+    def _note_variables(self) -> None:
+        """Until training begins: note what the script's variables hold. It asks and loads last thing before that."""
+        if not (self._snapshotter or self._training.has_changed()):
+            variables = list(_variables())
+            self._generators = random_state.Generators(variables, ())
+
     def _is_training_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
@@ -179,6 +190,7 @@ class Client:
             "lack": self._lack,
             "ddp": self._buckets.capture(),
             "loaders": self._loaders.capture(),
+            "generators": self._generators.capture(),
         }
         identity, draws = link.identity.capture(), random_state.capture()
         self._contents.state = state | {
@@ -252,6 +264,21 @@ class Client:
         if self._drilled is None:  # at the exit of a process that resumed after the last save
             raise LookupError("no state dict has been saved")
         return digests.digest({name: each if _is_container(each) else [each] for name, each in self._drilled.items()})
+
+
+def _variables() -> Iterator[tuple[str, object]]:
+    """The variables of the script's frames, and the attributes of its own objects as `name.attribute`."""
+    for frame in stack(sys._getframe()):
+        if _is_scripts(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
+            for name, value in (frame.f_globals | dict(frame.f_locals)).items():
+                yield name, value
+                module = str(type(value).__module__)
+                if _is_scripts(module, getattr(sys.modules.get(module), "__file__", None)):
+                    yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
+
+
+def _is_scripts(module: str, file: str | None) -> bool:
+    return module == "__main__" or not (file is None or is_installed(file) or module.startswith("phalanx_"))
 
 
 def _is_container(value: object) -> bool:

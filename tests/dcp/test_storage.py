@@ -164,6 +164,24 @@ def test_a_resume_ends_with_the_bits_of_a_run_outside_phalanx(run, loader, in_pa
     assert resumed.log == plain.log != first.log
 
 
+def test_the_generators_in_a_scripts_variables_go_on(run):
+    body = """
+        class Sampler:
+            def __init__(self):
+                self.own = np.random.default_rng(1)
+
+        def main():
+            noise, sampler = torch.Generator().manual_seed(1), Sampler()
+            for step in range(load() + 1, {steps} + 1):
+                train(data[sampler.own.integers(0, 48, 4)] + torch.rand(8, generator=noise))
+                save(step)
+            log([each.tolist() for each in net.parameters()])
+
+        main()
+    """
+    assert run(body.format(steps=4), run(body.format(steps=2)).shard).log == run(body.format(steps=4)).log != []
+
+
 VALUES = """
     def values(n):
         tensor = torch.full((2,), n)
