@@ -163,6 +163,7 @@ class Client:
         if not (self._snapshotter or self._training.has_changed()):
             variables = list(_variables())
             self._generators = random_state.Generators(variables, ())
+            self._training.watch(variables)
 
     def _is_training_thread(self) -> bool:
         return threading.current_thread() is self._thread

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from phalanx_train.compat.dtensors import local
+from phalanx_train.compat.modules import is_initialized
 from phalanx_train.worker.contents import weights
+from phalanx_train.worker.contents.copies import Sample, differs, sample
 from phalanx_train.worker.contents.optimizers import parameters_of
 from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.exemptions import is_untracked
@@ -47,6 +49,8 @@ class Training:
         self._has_stepped = False  # since the last save or load
         self._versions: list[object] | None = None  # of the weights at the last save, if they tell of a change
         self._samples: dict[int, object] = {}  # by id: the versions of some weights, after any optimizer's last step
+        self._modules: weakref.WeakValueDictionary[str, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._first: dict[str, Sample] = {}  # of their weights, before the first step
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
 
@@ -60,6 +64,12 @@ class Training:
         self.exempt.clear()
         self._stepped.clear()
         self._has_stepped = False
+
+    def watch(self, variables: Iterable[tuple[str, object]]) -> None:
+        """Watch the modules among the script's variables for a change that no optimizer makes, as an EMA's."""
+        self._first.clear()
+        self._modules.clear()
+        self._modules.update({name: each for name, each in variables if issubclass(type(each), torch.nn.Module)})
 
     def search(self) -> list[DistributedDataParallel]:
         """Look for schedulers and scalers, and return the DDP modules. It does so only when an optimizer is new."""
@@ -99,7 +109,28 @@ class Training:
                     return _advice(each, "the state of", "sched")
             elif _is_scaling(each) and not is_untracked(each) and not _has_entry(values, "growth_interval"):
                 return _advice(each, "the state of", "scaler")
-        return self._unused_gradients(optimizers)
+        return self._changed_module(saved) or self._unused_gradients(optimizers)
+
+    def _changed_module(self, saved: list[torch.Tensor]) -> str:
+        """The advice for a module that has changed, and of which nothing is trained or saved; "" if there is none."""
+        if not self._first:
+            return ""
+        trained = [
+            *(each for each in self._weights() if each.requires_grad),
+            *(each for optimizer in self.optimizers for each in _state_of(optimizer)),
+        ]
+        known = set(map(weights.address, (*trained, *saved))) - {None}
+        copies = Counter(each.shape for each in saved) - Counter(each.shape for each in trained)
+        for name, first in list(self._first.items()):
+            own = _parameters(module) if (module := self._modules.get(name)) is not None else []
+            if not own or is_untracked(module) or not known.isdisjoint(map(weights.address, own)):
+                continue
+            if differs(first, sample(own)) and not Counter(each.shape for each in own) <= copies:
+                return (
+                    f"the state dict lacks `{name}`, whose weights change, so a resume would lose them. Give it to "
+                    f"dcp.save and dcp.load; or, if it may be lost, say phalanx.untracked({name})"
+                )
+        return ""
 
     def _unused_gradients(self, optimizers: list[Optimizer]) -> str:
         """The advice for a save in the middle of gradient accumulation; "" for any other."""
@@ -139,8 +170,18 @@ class Training:
         if all(_is_zero(group.get("lr")) for group in optimizer.param_groups):
             self._versions = None  # `get_state_dict` takes such a step to make the state, and it changes no weight
         else:
+            if self._modules and not self._first:
+                self._sample_modules(optimizer)
             self._has_stepped = True
             self._on_step()
+
+    def _sample_modules(self, optimizer: Optimizer) -> None:
+        trained = {id(each) for each in parameters_of(optimizer)}
+        for name, module in list(self._modules.items()):
+            if (own := _parameters(module)) and trained.isdisjoint(map(id, own)):
+                self._first[name] = sample(own)
+            else:
+                del self._modules[name]
 
     def _after_step(self, *_: Any) -> None:
         if torch.compiler.is_compiling():
@@ -178,6 +219,10 @@ def _unsaved(optimizers: list[Optimizer], saved: list[torch.Tensor]) -> list[tup
         if spare[tensor.shape] < 0:
             found.append((optimizer, is_state))
     return found
+
+
+def _parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [each for each in module.parameters() if weights.address(each)] if is_initialized(module) else []
 
 
 def _ends(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -231,6 +231,10 @@ FIRST_SAVES = {
         "load(); s = torch.amp.GradScaler('cpu'); s.scale(train()); save(1)",
         "the state of the script's GradScaler",
     ),
+    "average": (
+        "ema = torch.optim.swa_utils.AveragedModel(net); load(); train(); ema.update_parameters(net); save(1)",
+        "the state dict lacks `ema`, whose weights change",
+    ),
     "plain loader": ("load(); it = iter(DataLoader(data, 4)); train(next(it)); save(1)", "is in mid-pass"),
     "loader left out": ("load(); it = iter(StatefulDataLoader(data, 4)); train(next(it)); save(1)", "is in mid-pass"),
     "unsaved order": (
@@ -269,6 +273,22 @@ def test_what_is_untracked_or_copied_or_only_evaluated_is_not_refused(run):
         save(1)
     """)
     assert (seen.steps, seen.error) == ([1], None)
+
+
+@pytest.mark.parametrize(
+    "keep", ["state['ema'] = ema", "state['ema'] = copy.deepcopy(ema.state_dict())", "phalanx.untracked(ema)"]
+)
+def test_a_module_that_is_frozen_or_saved_or_untracked_is_not_refused(run, keep):
+    seen = run(f"""
+        teacher, ema = copy.deepcopy(net), copy.deepcopy(net)
+        load()
+        for step in (1, 2):
+            train()
+            ema.load_state_dict(net.state_dict())
+            {keep}
+            save(step)
+    """)
+    assert (seen.steps, seen.error) == ([1, 2], None)
 
 
 @pytest.mark.parametrize(
