@@ -179,3 +179,12 @@ def test_a_shard_that_reads_differently_after_its_check_is_refused(tmp_path, mon
     with pytest.raises(PhalanxError, match=re.escape(f"{cold}/rank-00000") + ".* is corrupt"):
         export(cold, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [False, True], ids=["a part", "a part and the whole"])
+def test_a_ckpt_file_has_the_names_of_the_lightning_module_with_its_compiled_parts(tmp_path, whole):
+    module = nn.ModuleDict({"net": torch.compile(nn.Linear(2, 2), backend="eager"), "head": nn.Linear(2, 1)})
+    model = torch.compile(module, backend="eager") if whole else module
+    export(save(tmp_path / "cold", captured(model=model, trainer={"export": ({}, [])})), tmp_path / "net.ckpt")
+    assert_same(torch.load(tmp_path / "net.ckpt")["state_dict"], module.state_dict())
