@@ -65,7 +65,7 @@ class Training:
         self._stepped.clear()
         self._has_stepped = False
 
-    def watch(self, variables: Iterable[tuple[str, object]]) -> None:
+    def watch(self, variables: Iterable[tuple[str, Any]]) -> None:
         """Watch the modules among the script's variables for a change that no optimizer makes, as an EMA's."""
         self._first.clear()
         self._modules.clear()
