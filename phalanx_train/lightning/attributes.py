@@ -84,7 +84,7 @@ class Attributes:
         self._known: dict[str, Any] = {}  # what a resumed script has made again, so that a value may refer to it
         self._paths: dict[int, str] = {}  # the same, by id
         self._opaque: dict[str, object] = {}  # the objects whose attributes do not show all of their state
-        self._of_loaders = rng.generators_in(*loaders, *internals.validation_loaders(trainer))
+        self._of_loaders = rng.generators_in(*loaders)
         schedulers = (each.scheduler for each in trainer.lr_scheduler_configs)
         for path, each in (("trainer", trainer), *callbacks.items(), *module.named_parameters("module")):
             self._know(path, each)
@@ -107,10 +107,12 @@ class Attributes:
             for name, value in getattr(holder, "__dict__", {}).items():
                 if isinstance(value, Dataset):
                     self._add_data(f"{path}.{name}", value)
-        self._add_loaders("validation", internals.validation_loaders(trainer))
         if datamodule is not None:
             self._add("datamodule", datamodule, frozenset(vars(LightningDataModule())), has_samples=True)
         self._add_variables([*module.modules(), *callbacks.values(), *filter(None, [datamodule])])
+        # Last, since a resume may have made them earlier, and must give all else the same paths.
+        self._add_loaders("validation", validation := internals.validation_loaders(trainer))
+        self._of_loaders += rng.generators_in(*validation)
         self._owners["trainer"] = _Owner(vars(trainer), lambda name: name not in _OF_TRAINER)
         for path, loop in (("fit_loop", trainer.fit_loop), ("epoch_loop", trainer.fit_loop.epoch_loop)):
             self._owners[path] = _Owner(vars(loop), lambda name: name not in _LIMITS)
@@ -378,7 +380,7 @@ def _differs(owner: _Owner, value: Any, first: _First) -> bool:
 
 def _note(owner: _Owner, value: Any) -> _First:
     kind = next((kind for kind in (dict, list, set, deque) if isinstance(value, kind)), None)
-    items = kind(value) if kind and len(value) <= MAX_ITEMS else None
+    items: Any = kind(value) if kind and len(value) <= MAX_ITEMS else None
     if type(value) is np.ndarray and value.size <= _SMALL_ELEMENTS:
         items = value.copy()
     elif type(value) is torch.Tensor and is_plain(value) and value.numel() <= _SMALL_ELEMENTS:

@@ -542,6 +542,23 @@ class Splitting(L.LightningDataModule):
         self.batches = state["batches"]
 
 
+class Jitter:
+    def __init__(self):
+        self.own = random.Random(0)
+
+    def __call__(self, samples):
+        return torch.stack(samples) + self.own.random()
+
+
+class Collating(Splitting):
+    def __init__(self):
+        super().__init__()
+        self.jitter = Jitter()
+
+    def val_dataloader(self):
+        return DataLoader(self.held_out, 2, collate_fn=self.jitter)
+
+
 class OnPlateau(Net):
     def configure_optimizers(self):
         optim = torch.optim.Adam(self.parameters(), 0.01)
@@ -628,7 +645,7 @@ def weighted():
 
 ORDINARY = {
     "data module": script(Splitting),
-    "data module that validates late": script(Splitting, check_val_every_n_epoch=2, num_sanity_val_steps=0),
+    "data module that validates late": script(Collating, check_val_every_n_epoch=2, num_sanity_val_steps=0),
     "bf16": script(precision="bf16-mixed", gradient_clip_val=0.1, limit_train_batches=0.7),
     "plateau": script(lambda: shuffled(Numbers(8)), shuffled, OnPlateau, val_check_interval=2),
     "compiled layers": script(net=Compiled),
