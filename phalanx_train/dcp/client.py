@@ -24,7 +24,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.shards.layout import OWN
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import checkpointer
-from phalanx_train.worker.checks.source import is_installed, stack
+from phalanx_train.worker.checks.source import is_scripts_code, is_scripts_module, stack
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.drill import digests, hook
 from phalanx_train.worker.snapshot.snapshotter import Snapshotter
@@ -270,16 +270,11 @@ class Client:
 def _variables() -> Iterator[tuple[str, object]]:
     """The variables of the script's frames, and the attributes of its own objects as `name.attribute`."""
     for frame in stack(sys._getframe()):
-        if _is_scripts(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
+        if is_scripts_module(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
             for name, value in (frame.f_globals | dict(frame.f_locals)).items():
                 yield name, value
-                module = str(type(value).__module__)
-                if _is_scripts(module, getattr(sys.modules.get(module), "__file__", None)):
+                if is_scripts_code(type(value)):
                     yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
-
-
-def _is_scripts(module: str, file: str | None) -> bool:
-    return module == "__main__" or not (file is None or is_installed(file) or module.startswith("phalanx_"))
 
 
 def _is_container(value: object) -> bool:

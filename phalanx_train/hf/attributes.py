@@ -20,9 +20,10 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from phalanx_train.compat.deepspeed import is_partitioned, partition_of
 from phalanx_train.compat.dtensors import is_dtensor
 from phalanx_train.errors import StateError
-from phalanx_train.hf.owners import Owner, has_attributes, is_data, is_holder, is_own
+from phalanx_train.hf.owners import Owner, has_attributes, is_data, is_holder
 from phalanx_train.shards.kinds import find_class, is_record, name_of
 from phalanx_train.shards.tree import flatten, unflatten
+from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents.copies import Sample, differs, sample
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
 from phalanx_train.worker.contents.tensors import version
@@ -100,7 +101,7 @@ class _Attributes:
             inner = ("self", value.__self__), ("function", value.__func__)
         elif isinstance(value, functools.partial):
             inner = ("function", value.func), ("args", value.args), ("keywords", value.keywords)
-        elif is_own(value) if isinstance(value, types.FunctionType) else is_owner or self._takes(path, value):
+        elif is_scripts_code(value) if isinstance(value, types.FunctionType) else is_owner or self._takes(path, value):
             self._seen[id(value)], owner = value, Owner.of(value)
             self._owners[path] = owner
             self._first |= {(path, name): _First(each, self._mark(each)) for name, each in owner.items()}
@@ -253,7 +254,7 @@ class ScriptAttributes(_Attributes):
                 if self._has_begun and not _is_sharded(value):
                     self._objects[path] = value
                 _take(value)
-            return is_own(type(value))
+            return is_scripts_code(type(value))
         if is_holder(value):
             if is_stateful(value):
                 _take(value)
@@ -432,7 +433,7 @@ def _encode(value: object) -> _Encoded | None:
 
 def _built(name: str, values: Any) -> object:
     """An object of one of the script's classes. None of its code is run."""
-    if not is_own(kind := find_class(name)):
+    if not is_scripts_code(kind := find_class(name)):
         raise StateError(f"the checkpoint does not match the script: {name} is not one of its own classes")
     built = object.__new__(kind)
     vars(built).update(values)

@@ -5,7 +5,6 @@ import functools
 import inspect
 import itertools
 import re
-import sys
 import types
 from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainerCallback
 
-from phalanx_train.worker.checks.source import is_installed
+from phalanx_train.worker.checks.source import is_scripts_code
 
 _CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "now", "utcnow", "getpid"}
 _HOOK = re.compile("register_.*hook")
@@ -96,17 +95,10 @@ class _Variables(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
-def is_own(code: Any) -> bool:
-    """Whether a class or a function is the script's, and not an installed package's."""
-    module = code.__module__ or ""
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module == "__main__" or (file is not None and not is_installed(file) and not module.startswith("phalanx_"))
-
-
 def is_holder(value: object) -> bool:
     """Whether it is an object in which the script may keep some of its state."""
     kind = type(value)
-    return has_attributes(value) and (kind is types.SimpleNamespace or is_own(kind))
+    return has_attributes(value) and (kind is types.SimpleNamespace or is_scripts_code(kind))
 
 
 def is_data(value: object) -> bool:

@@ -23,6 +23,7 @@ from phalanx_train.lightning import internals, values
 from phalanx_train.lightning.values import COLLECTIONS, MAX_DEPTH, MAX_ITEMS, OF_LIGHTNING, NotPlainError
 from phalanx_train.lightning.variables import Variables
 from phalanx_train.shards.tree import flatten
+from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
 from phalanx_train.worker.contents.tensors import is_plain, version
 from phalanx_train.worker.contents.tracked import state_of
@@ -275,7 +276,7 @@ class Attributes:
             elif isinstance(each, Metric | MetricCollection):
                 self._owners[name] = _Owner(vars(each), (torchs | {"_defaults"}).__contains__)
                 self.metrics[name] = each
-            elif values.is_own(type(each)):
+            elif is_scripts_code(type(each)):
                 self._add(name, each, torchs)
 
     def _add(
@@ -338,7 +339,7 @@ class Attributes:
     def _add_order(self, path: str, holder: object, ranks: int) -> None:
         """Add the plain attributes of a sampler or a stream, such as the weights that a hook gives it."""
         if type(attributes := getattr(holder, "__dict__", None)) is dict and not is_untracked(holder):
-            is_own = values.is_own(type(holder))
+            is_own = is_scripts_code(type(holder))
 
             def ignores(name: str) -> bool:
                 is_internal = not is_own and name.startswith("_") and name != "_epoch"
@@ -355,7 +356,7 @@ class Attributes:
         if not is_part or isinstance(holder, IterableDataset) or is_untracked(holder) or path.count(".") > MAX_DEPTH:
             return
         if type(attributes := getattr(holder, "__dict__", None)) is dict and self._know(path, holder):
-            is_own = values.is_own(type(holder))
+            is_own = is_scripts_code(type(holder))
             owner = _Owner(attributes, lambda name: name[:1] == "_" and not is_own, has_samples=True, has_caches=True)
             self._owners[path] = owner
             for name, value in owner.items():

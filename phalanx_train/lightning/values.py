@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from phalanx_train.errors import StateError
 from phalanx_train.shards.kinds import find_class, name_of
 from phalanx_train.shards.tree import flatten
-from phalanx_train.worker.checks.source import is_installed
+from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents.copies import sample
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful
 from phalanx_train.worker.contents.tensors import fill, version
@@ -58,13 +58,6 @@ class _Helper(NamedTuple):
 
     kind: str
     values: dict[str, Any]
-
-
-def is_own(kind: type) -> bool:
-    """Whether it is one of the script's classes, and not an installed package's."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_scripts = kind.__module__ == "__main__" or (file is not None and not is_installed(file))
-    return is_scripts and not kind.__module__.startswith("phalanx_")
 
 
 def is_helper(value: object, package: str) -> bool:
@@ -104,7 +97,7 @@ def generators_in(value: object) -> list[Any]:
 
 
 def _is_helper_class(kind: type, package: str) -> bool:
-    is_ours = kind is types.SimpleNamespace or is_own(kind) or kind.__module__.partition(".")[0] == package
+    is_ours = kind is types.SimpleNamespace or is_scripts_code(kind) or kind.__module__.partition(".")[0] == package
     return is_ours and not issubclass(
         kind, (*OF_LIGHTNING, *COLLECTIONS, torch.nn.Module, torch.Tensor, Iterator, type)
     )

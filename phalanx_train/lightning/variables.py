@@ -7,8 +7,7 @@ import types
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
-from phalanx_train.lightning.values import is_own
-from phalanx_train.worker.checks.source import is_installed
+from phalanx_train.worker.checks.source import is_installed, is_scripts_code
 
 
 class Variables(MutableMapping[str, Any]):
@@ -23,7 +22,7 @@ class Variables(MutableMapping[str, Any]):
         self._places: dict[str, tuple[Any, str]] = {}  # a module's globals, a cell or a class; and the name there
         self._seen: set[int] = set()
         for holder in holders:
-            for kind in filter(is_own, type(holder).__mro__):
+            for kind in filter(is_scripts_code, type(holder).__mro__):
                 self._add_class(kind)
             for value in vars(holder).values():  # as a LambdaCallback has its hooks
                 self._add_function(value)

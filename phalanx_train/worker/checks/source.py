@@ -69,6 +69,17 @@ def is_installed(file: str) -> bool:
     return file.startswith((*_LIBRARIES, "<frozen")) or "-packages" in Path(file).parent.as_posix()
 
 
+def is_scripts_module(name: str, file: str | None) -> bool:
+    """Whether the module of this name and file is the script's, and not an installed package's."""
+    return name == "__main__" or not (file is None or is_installed(file) or name.startswith("phalanx_"))
+
+
+def is_scripts_code(code: Any) -> bool:
+    """Whether a class or a function is defined in one of the script's modules."""
+    name = str(code.__module__)
+    return is_scripts_module(name, getattr(sys.modules.get(name), "__file__", None))
+
+
 def called(node: ast.AST) -> str:
     """The name of the function or method, if the node is a call; else an empty string."""
     function = node.func if isinstance(node, ast.Call) else None
