@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import pickle
 import signal
 import subprocess
@@ -84,7 +85,7 @@ def test_ddp_with_async_save_ends_as_under_torchrun_after_a_worker_a_node_a_drai
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="torchtitan is not installed")
+@pytest.mark.skipif(not (os.environ.get("CI") or importlib.util.find_spec("torchtitan")), reason="it needs torchtitan")
 @pytest.mark.timeout(900)
 def test_torchtitan_with_fsdp2_and_tp_ends_as_under_torchrun_and_is_exported_and_resharded(make_job, tmp_path):
     job, flags = make_job(), {"cold_dir": tmp_path / "cold"}

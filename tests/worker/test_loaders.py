@@ -140,7 +140,8 @@ def own():
 
 
 def prepare(loader, **config):
-    accelerate = pytest.importorskip("accelerate")
+    import accelerate
+
     return accelerate.Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(**config)).prepare(
         loader
     )
@@ -198,7 +199,7 @@ def test_a_script_that_skips_by_its_step_is_exact(kind):
     ("config", "workers"), [({}, 0), ({"use_seedable_sampler": True}, 1), ({"dispatch_batches": True}, 0)], ids=str
 )
 def test_skip_first_batches_is_exact(config, workers):
-    accelerate = pytest.importorskip("accelerate")
+    import accelerate
 
     def script(run):
         loader = prepare(shuffled(draws=True, num_workers=workers)(), **config)
