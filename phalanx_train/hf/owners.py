@@ -16,6 +16,7 @@ from phalanx_train.worker.checks.source import is_scripts_code
 
 _CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "now", "utcnow", "getpid"}
 _HOOK = re.compile("register_.*hook")
+_STORE_ATTR = dis.opmap["STORE_ATTR"]
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 
 
@@ -40,7 +41,7 @@ class Owner(NamedTuple):
         kinds = type(holder).__mro__
         libraries = [each for each in kinds if _is_frameworks(each)]
         code = [method for each in kinds if each not in libraries for method in _methods(each)]
-        ignored = {name for each in libraries for method in _methods(each) for name in _assigned(method)}
+        ignored = {name for each in libraries for method in _methods(each) for name in _attributes(method.__code__)}
         ignored.update(*map(vars, libraries))  # a method that is wrapped
         ignored |= vars(torch.nn.Module()).keys() if isinstance(holder, torch.nn.Module) else set()
         is_stopper = any("should_training_stop" in each.__code__.co_names for each in code)
@@ -136,6 +137,18 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
             yield from _instructions(each)
+
+
+def _attributes(code: types.CodeType) -> Iterator[str]:
+    """The attributes that the code assigns. For all of Trainer's methods, `dis` would add 0.1 s to each start."""
+    argument = 0
+    for opcode, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if opcode == _STORE_ATTR:
+            yield code.co_names[argument | low]
+        argument = (argument | low) << 8 if opcode == dis.EXTENDED_ARG else 0
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _attributes(each)
 
 
 def _assigned(function: types.FunctionType) -> frozenset[str]:
