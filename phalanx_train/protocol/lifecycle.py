@@ -20,6 +20,7 @@ class WorkersView(Struct, frozen=True, kw_only=True):
     """The node's workers, from `StartWorkers` until `StopWorkers` is done."""
 
     stateful: bool = False  # the script has made a `State`, in this epoch or in an earlier one
+    recoverable: bool = False  # the script has a `recoverable` function, and a `State` to resume it from
     failed: bool = False  # one has exited with an error, or has not ended in time after its script failed
     raised: bool = False  # one's script has raised an exception, though its process may live
     member_accused: bool = False  # some agent says that a member is dead
@@ -81,6 +82,7 @@ class StopWorkers(Struct, frozen=True, kw_only=True):
     signal: int | None  # to send first, with time to exit; None kills at once
     fenced: bool  # the job goes on without them, so a failure of theirs is reported
     failed: bool = False  # that failure is to be reported at once, and not only when they are dead
+    may_stay: bool = False  # first ask them to leave their `recoverable` function, and spare those that `may_outlive`
 
 
 class Propose(Struct, frozen=True):
@@ -95,7 +97,7 @@ class BeginExit(Struct, frozen=True):
 
 
 class ReportStopped(Struct, frozen=True):
-    """Tell the job that no worker of this epoch runs here, and which shards the vault holds."""
+    """Tell the job that each worker of this epoch here is dead or quiet, and which shards the vault holds."""
 
     epoch: int
 
@@ -142,7 +144,9 @@ def _with_workers(node: NodeView, workers: WorkersView) -> Action | None:
     # The job has gone on without these workers: a signal handler that saved now could overwrite newer files.
     are_zombies = job.epoch > epoch or node.error is AgentError.SUPERSEDED
     if workers.fenced:
-        return StopWorkers(signal=None if workers.stateful or are_zombies else SIGTERM, fenced=True, failed=has_failed)
+        signal = None if workers.stateful or are_zombies else SIGTERM
+        may_stay = workers.recoverable and not (are_zombies or is_exiting)
+        return StopWorkers(signal=signal, fenced=True, failed=has_failed, may_stay=may_stay)
     if are_zombies or not (is_exiting or job.stop):
         return Fence(epoch)
 
