@@ -279,6 +279,7 @@ class Job(Record, frozen=True, kw_only=True):
     fingerprint: str = ""  # of the job's secret, if it has one
     command: str = ""  # of its first member, to show in a refusal
     commands: tuple[str, ...] = ()  # the digests of all that its members have had
+    generation: int = 0  # of the code. No worker or standby that was started in an earlier one may run in this epoch
 
     @property
     def world_size(self) -> int:
