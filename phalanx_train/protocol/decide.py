@@ -14,6 +14,7 @@ from phalanx_train.protocol.quarantine import FORGOTTEN_AFTER
 from phalanx_train.protocol.records import Cause, Fault, Peer, Phase
 from phalanx_train.protocol.reform import reform
 from phalanx_train.protocol.stops import plan_stop
+from phalanx_train.protocol.trials import accept, cut_short
 from phalanx_train.protocol.upkeep import upkeep
 from phalanx_train.protocol.view import View
 
@@ -25,7 +26,7 @@ def decide(view: View) -> Decision | None:
     if view.job.phase.final:
         return None
     advance = supervise if view.job.phase.active else reform
-    return _abort(view) or bar_unreachable(view) or plan_stop(view) or advance(view) or upkeep(view)
+    return _abort(view) or accept(view) or bar_unreachable(view) or plan_stop(view) or advance(view) or upkeep(view)
 
 
 def _abort(view: View) -> Decision | None:
@@ -50,7 +51,7 @@ def supervise(view: View) -> Decision | None:
         return _detect(view, hung, job.members)
     if job.phase is Phase.RESTORE and all(report and report.ready == job.epoch for report in reports):
         return rewrite(view, replace(job, phase=Phase.RUN), f"Run: epoch {job.epoch}")
-    return plan_move(view)
+    return cut_short(view) or plan_move(view)
 
 
 def _detect(view: View, cause: Cause, witnesses: Iterable[Peer] = ()) -> Decision:

@@ -56,6 +56,8 @@ def root_cause(view: View) -> Cause | None:
         return next(
             (cause for cause in causes if (cause.fault, cause.node) == (recorded.fault, recorded.node)), recorded
         )
+    if refused := [cause for cause in causes if cause.fault is Fault.REFUSAL]:  # the other ranks fail for lack of it
+        return refused[0]
     crashes = [cause for cause in causes if cause.fault.counted]
     if all(cause.failure and cause.failure.echo for cause in crashes):  # of workers that their agent has stopped
         crashes = [cause for cause in causes if cause.fault is Fault.MOVE or cause.spoilt] or crashes

@@ -117,8 +117,9 @@ def next_action(node: NodeView) -> Action | None:
 
 
 def can_propose(earlier: Cause | None, fault: Fault, epoch: int) -> bool:
-    """Whether a new cause replaces the one in an agent's record. An epoch's first stands, but for an abort."""
-    return earlier is None or (earlier.fault is not Fault.ABORT and (earlier.epoch != epoch or fault is Fault.ABORT))
+    """Whether a new cause replaces the one in an agent's record. An epoch's first yields to an abort or refusal."""
+    prevails = fault in (Fault.ABORT, Fault.REFUSAL) and not (earlier and earlier.fault is fault)
+    return earlier is None or (earlier.fault is not Fault.ABORT and (earlier.epoch != epoch or prevails))
 
 
 def is_replaced(job: Job, leaver: Peer) -> bool:

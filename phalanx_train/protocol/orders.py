@@ -1,4 +1,4 @@
-"""An operator's transactions: to drain a node or take that back, to tighten a placement, to stop a job."""
+"""An operator's transactions: to drain a node or take that back, to tighten a placement, to restart or stop a job."""
 
 from dataclasses import replace as with_fields
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from phalanx_train.planner import Placement
-from phalanx_train.protocol import stops
+from phalanx_train.protocol import stops, trials
 from phalanx_train.protocol.decision import Decision, rewrite
 from phalanx_train.protocol.moves import barring, can_spare
 from phalanx_train.protocol.records import Concern, Move, Phase, Standing
@@ -35,6 +35,11 @@ def pardon(view: View, node: str) -> Decision:
 def stop(view: View) -> Decision:
     """Ask the job to stop. One that is stopping already goes on as it was."""
     return rewrite(view, view.job, "Ask: again") if view.job.stop else stops.ask(view, "", stops.BY_OPERATOR)
+
+
+def restart(view: View, now: bool = False) -> Decision | None:
+    """Ask the job to go on with the code that is on disk; None if it is stopping."""
+    return None if view.job.stop else trials.ask(view, now)
 
 
 class Tightening(NamedTuple):

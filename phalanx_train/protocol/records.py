@@ -85,12 +85,13 @@ class Fault(StrEnum):
     LOSS = "loss"  # a node died or fell silent
     RETRY = "retry"  # an agent needs a new epoch, and the script is not to blame
     ABORT = "abort"  # an error that no restart can mend
+    REFUSAL = "refusal"  # such an error in code that is on trial, which an edit can mend
     CUT_OFF = "cut off"  # the job must stop and the script is not to blame, as when a peer stays out of reach
 
     @property
     def counted(self) -> bool:
         """Whether it costs a restart."""
-        return self in (Fault.CRASH, Fault.HANG)
+        return self in (Fault.CRASH, Fault.HANG, Fault.REFUSAL)
 
 
 class Failure(Struct, frozen=True):
@@ -181,6 +182,7 @@ class Move(Struct, frozen=True):
     tighten: bool = False  # the gang is to move to a narrower domain
     step: int | None = None  # after which the workers stop, once every member has bid
     stop: str = ""  # the signal or the command by which the job is to end there
+    restart: bool = False  # the next epoch is to begin a generation
 
 
 class Stall(Struct, frozen=True, array_like=True):
@@ -280,6 +282,7 @@ class Job(Record, frozen=True, kw_only=True):
     command: str = ""  # of its first member, to show in a refusal
     commands: tuple[str, ...] = ()  # the digests of all that its members have had
     generation: int = 0  # of the code. No worker or standby that was started in an earlier one may run in this epoch
+    on_trial: bool = False  # that generation has yet to seal a step, and the job waits for another if it fails
 
     @property
     def world_size(self) -> int:
@@ -290,6 +293,11 @@ class Job(Record, frozen=True, kw_only=True):
     def stop(self) -> str:
         """What has told the job to stop, if anything has."""
         return self.move.stop if self.move else ""
+
+    @property
+    def is_restarting(self) -> bool:
+        """Whether `phalanx restart` has asked for a generation that has not begun."""
+        return bool(self.move and self.move.restart)
 
     @property
     def over(self) -> int:

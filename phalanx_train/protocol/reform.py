@@ -6,6 +6,7 @@ from dataclasses import replace as with_fields
 from msgspec.structs import replace
 
 from phalanx_train.errors import ExitCode
+from phalanx_train.protocol import trials
 from phalanx_train.protocol.amendment import Ring
 from phalanx_train.protocol.commands import with_commands
 from phalanx_train.protocol.decision import Decision, conclude, rewrite
@@ -49,15 +50,16 @@ def reform(view: View) -> Decision | None:
     reports = [report for member in view.job.members if (report := view.report(member))]
     job = replace(
         view.job,
-        cause=_excused(view, behind_timeout(view, root_cause(view))),
+        cause=view.job.cause if trials.is_held(view.job) else _excused(view, behind_timeout(view, root_cause(view))),
         stateful=view.job.stateful or bool(view.seals) or any(report.stateful for report in reports),
     )
     restarts = job.restarts
-    if job.cause and job.cause.fault.counted:
-        restarts = count_restart(view)
-        if why := refusal(job, restarts):
-            return conclude(view, job, ExitCode.FAILURE, f"{job.cause}; {why}")
-    job = judge(job, restarts)
+    if not trials.is_excused(job):
+        if job.cause and job.cause.fault.counted:
+            restarts = count_restart(view)
+            if why := refusal(job, restarts):
+                return conclude(view, job, ExitCode.FAILURE, f"{job.cause}; {why}")
+        job = judge(job, restarts)
     if job.barred != view.job.barred:
         return rewrite(view, job, f"Judge: {job.cause}")
 
@@ -65,6 +67,8 @@ def reform(view: View) -> Decision | None:
     if not isinstance(checkpoint, tuple):
         return _hold(view, job, checkpoint)
     gang = staff(view, answered)
+    if trials.has_failed(job):
+        return _hold(view, job, trials.hold(checkpoint[0], gang), ExitCode.FAILURE)
     if not isinstance(gang, Gang):
         return _hold(view, job, gang)
     if job.phase is Phase.WAITING:
@@ -79,6 +83,8 @@ def reform(view: View) -> Decision | None:
         placed=gang.placed,
         moved=gang.moved,
         move=None,
+        generation=job.generation + job.is_restarting,
+        on_trial=job.on_trial or job.is_restarting,
         keepers=choose_keepers(view, gang.members),
         silent=_still_silent(view),
         worker_port=answered[gang.members[0].node].worker_port,
@@ -122,13 +128,15 @@ def _commit(view: View, job: Job) -> Decision:
     return rewrite(view, job, f"Commit: epoch {job.epoch} from step {job.restore.step}", guards, writes)
 
 
-def _hold(view: View, job: Job, obstacle: Pending | Short | Lost) -> Decision | None:
+def _hold(
+    view: View, job: Job, obstacle: Pending | Short | Lost, exit_code: ExitCode = ExitCode.INFRASTRUCTURE
+) -> Decision | None:
     timeout = job.spec.join_timeout
     after = f" (after {job.cause})" if job.cause else ""
     if isinstance(obstacle, Lost) or view.waited >= timeout:
         waited = "" if isinstance(obstacle, Lost) else f"gave up waiting after {timeout:g} s: "
         evidence = view.no_news() if isinstance(obstacle, Lost) else list(map(view.evidence, job.members))
-        return conclude(view, job, ExitCode.INFRASTRUCTURE, waited + obstacle.reason + after, evidence)
+        return conclude(view, job, exit_code, waited + obstacle.reason + after, evidence)
     waiting = replace(job, phase=Phase.WAITING, reason=obstacle.reason)
     if isinstance(obstacle, Short) and waiting != view.job:
         delay = len(view.agents) / _REASONS_PER_SECOND if view.job.phase is Phase.WAITING else 0.0

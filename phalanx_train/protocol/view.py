@@ -16,6 +16,7 @@ from phalanx_train.protocol.records import (
     Concern,
     Job,
     Peer,
+    Phase,
     Record,
     Seal,
     Standing,
@@ -30,6 +31,7 @@ JOINING_WINDOW = 1.0  # seconds without a newcomer, before a first placement on 
 SPARE_WINDOW = 0.5  # seconds for which a repair waits to hear from every spare
 NOTICE_WINDOW = 1.0  # seconds in which a signal to one agent may turn out to be a signal to all
 STEADY_TTLS = 2  # for which a node must have stayed, and the job have run, before the job grows
+TRIAL_TTLS = 6  # for which new code without a `State` is on trial
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class View:
     deserted: tuple[Deserted, ...] = ()
     now: float = 0.0
     forming_since: float = 0.0
+    epoch_since: float = 0.0
     reachable_since: float = -math.inf  # the end of the last store outage
 
     @property
@@ -181,6 +184,12 @@ class View:
         since = max(self.agents[node].since, self.forming_since, self.reachable_since)
         return since + STEADY_TTLS * self.job.spec.lease_ttl * 2.0 ** max(strikes - 1, 0)
 
+    def trial_ends(self) -> float:
+        """When new code that has no step to seal has run for long enough."""
+        job = self.job
+        is_timed = job.on_trial and job.phase is Phase.RUN and not job.stateful
+        return self.epoch_since + TRIAL_TTLS * job.spec.lease_ttl if is_timed else math.inf
+
     def next_alarm(self) -> float:
         """The next moment at which the passing of time alone can change a decision."""
         return min((alarm for alarm in self._alarms() if alarm > self.now), default=math.inf)
@@ -189,6 +198,7 @@ class View:
         yield self.reachable_since + self.job.spec.lease_ttl
         yield from (max(seen.since, self.reachable_since) + ANSWER_WINDOW for seen in self.accusations.values())
         yield self.notices_close()
+        yield self.trial_ends()
         if self.job.phase.active and len(self.job.members) < self.job.spec.max_nodes:
             yield from map(self.steady_from, self.live)
         if self.job.phase.forming:
@@ -208,6 +218,7 @@ class RecordCache:
         self.accusations: dict[str, Seen[Accusation]] = {}
         self.seals: dict[str, Seen[Seal]] = {}
         self.claims: dict[str, Seen[Claim]] = {}
+        self._epoch_since = 0.0
 
     def apply(self, changes: Iterable[Change], now: float) -> None:
         """Take the store's changes, which were seen at the time `now`."""
@@ -229,6 +240,8 @@ class RecordCache:
 
     def adopt(self, job: Job, revision: int, now: float) -> None:
         """Take a new record of the job. Its `since` moves only when an epoch ends."""
+        if not self.job or self.job.record.epoch != job.epoch:
+            self._epoch_since = now
         if self.job and (self.job.record.run, self.job.record.over) == (job.run, job.over):
             now = self.job.since
         self.job = Seen(job, revision, now)
@@ -249,6 +262,7 @@ class RecordCache:
             deserted=deserted,
             now=now,
             forming_since=self.job.since,
+            epoch_since=self._epoch_since,
             reachable_since=reachable_since,
         )
 

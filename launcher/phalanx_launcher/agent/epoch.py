@@ -186,7 +186,7 @@ class RunningEpoch:
         self._parts.reporter.blame(self._watchdog.mark_overdue(failure), failures.describe(failure))
 
     def _abort(self, message: str) -> None:
-        self._parts.reporter.propose(Fault.ABORT, message)
+        self._parts.reporter.propose(Fault.REFUSAL if self._parts.view.job.on_trial else Fault.ABORT, message)
 
     def _on_crash(self, rank: int, message: str) -> None:
         self._parts.reporter.blame(Failure(rank, 1, time.time(), message=message), f"rank {rank}: {message}")

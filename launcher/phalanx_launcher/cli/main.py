@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
-from phalanx_launcher.cli import defrag, drain, export, plan, status, stop, topology
+from phalanx_launcher.cli import defrag, drain, export, plan, restart, status, stop, topology
 from phalanx_launcher.cli.doctor import command as doctor
 from phalanx_launcher.cli.drill import command as drill
 from phalanx_launcher.cli.report import command as report
@@ -36,6 +36,7 @@ def _parser() -> ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     status.register(commands.add_parser("status", help="show a job's RRP epoch, nodes and last seal"))
     drain.register(commands.add_parser("drain", help="move a job off a node, without losing a step"))
+    restart.register(commands.add_parser("restart", help="run edited code from a job's current step"))
     stop.register(commands.add_parser("stop", help="stop a job, with its current step saved"))
     defrag.register(commands.add_parser("defrag", help="move the cheapest job to a tighter placement"))
     report.register(commands.add_parser("report", help="draw a run's timeline from its event logs, as HTML"))

@@ -1,4 +1,4 @@
-"""What `phalanx drain`, `defrag` and `stop` share: giving a running job an order, and following it."""
+"""What `phalanx drain`, `defrag`, `restart` and `stop` share: giving a running job an order, and following it."""
 
 import asyncio
 import contextlib
@@ -22,10 +22,13 @@ _LAST_PAUSE, _LEASE_TTL = 0.25, 5
 
 
 def run_order(order: Callable[[Namespace], Coroutine[None, None, dict[str, Any]]], flags: Namespace) -> ExitCode:
-    """Run a command's `order`, and print the `message` of its result, or with `--json` all of it."""
+    """Run a command's `order`, and print the `message` of its result, or with `--json` all of it.
+
+    A result whose `ok` is false is a failure.
+    """
     result = asyncio.run(order(flags))
     print(json.dumps(result) if flags.json else printable(result["message"]))
-    return ExitCode.SUCCESS
+    return ExitCode.SUCCESS if result.get("ok", True) else ExitCode.FAILURE
 
 
 def why_not_orderable(view: View) -> str | None:
@@ -59,18 +62,22 @@ class Orders:
             if await self._store.transact(order(view).txn):
                 return view
 
-    async def give_last(self, order: Callable[[View], Decision]) -> View:
-        """Give an order that ends the job, and return the job's last view once its agents have ended."""
+    async def see_through(
+        self, order: Callable[[View], Decision], is_settled: Callable[[View, View], bool] = lambda *_: False
+    ) -> tuple[View, View]:
+        """Give an order that the job may not outlive, and wait until it `is_settled` or the job's agents have ended.
+
+        Returns the view that the order was based on and the last, which are also what `is_settled` is given.
+        """
         # An embedded store ends with the job's last lease, so this one keeps it there until the verdict has been read.
         lease, view = await self._store.grant(_LEASE_TTL), None
         try:
-            view = await self.give(order)
-            run = view.job.run
-            while view.agents:
+            given = view = await self.give(order)
+            while view.agents and not is_settled(given, view):
                 await asyncio.sleep(_LAST_PAUSE)
                 with contextlib.suppress(LeaseLostError):
                     await self._store.renew(lease)
-                if (latest := await self.view()).job.run != run:  # it has been launched again
+                if (latest := await self.view()).job.run != given.job.run:  # it has been launched again
                     break
                 view = latest
         except StoreUnavailableError:
@@ -80,7 +87,7 @@ class Orders:
             with contextlib.suppress(StoreError):
                 await self._store.revoke(lease)
         assert view
-        return view
+        return given, view
 
     async def follow(self, is_settled: Callable[[View], object]) -> View:
         """Poll the job until `is_settled`, or until it has ended. Returns the last view."""

@@ -114,6 +114,8 @@ def summarise(view: View, tally: Tally | None = None) -> Summary:
         "epoch": job.epoch,
         "placed": job.placed or None,
         "restarts": job.restarts.count,
+        "generation": job.generation,
+        "on_trial": job.on_trial,
         "last_cause": str(job.cause) if job.cause else None,
         "last_fault": job.cause.fault.value if job.cause else None,
         "sealed": sealed and {"epoch": sealed.epoch, "step": sealed.step},
@@ -208,6 +210,8 @@ def _facts(summary: Summary) -> Iterator[Row]:
     yield "phase", summary["phase"] + (f": {summary['reason']}" if summary["reason"] else "")
     yield "RRP epoch", str(summary["epoch"])
     yield "restarts", str(summary["restarts"])
+    if summary["generation"]:
+        yield "code", f"generation {summary['generation']}" + (", on trial" if summary["on_trial"] else "")
     yield "last seal", f"step {sealed['step']}, in RRP epoch {sealed['epoch']}" if sealed else "none"
     yield "effective", effective_time(spent["elapsed"], spent["kept"], spent["ran"]) if spent else "not known yet"
     yield "last move" if summary["last_fault"] == "move" else "last fault", summary["last_cause"] or "none"

@@ -30,7 +30,7 @@ async def _order(flags: Namespace) -> dict[str, Any]:
             view = await job.give(orders.stop)
             return {"stopped": False, "step": None, "epoch": view.job.epoch, "message": "the job is stopping"}
         log.info("waiting for the job to end; the stop stands if this is interrupted")
-        view = await job.give_last(orders.stop)
+        _, view = await job.see_through(orders.stop)
     if view.job.phase is not Phase.STOPPED:
         raise PhalanxError(headline(view.job) if view.job.phase.final else "the job's agents ended before it stopped")
     step = view.seals[0].checkpoint.step if view.seals and view.job.spec.cold_every is not None else None
