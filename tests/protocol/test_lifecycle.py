@@ -36,10 +36,12 @@ FAILED = replace(RUNNING, phase=Phase.FAILED)
 
 STATEFUL, PLAIN = WorkersView(stateful=True), WorkersView()
 CRASHED = replace(STATEFUL, failed=True)
+RECOVERABLE = replace(STATEFUL, recoverable=True)
 LEAVING = Signals(first=SIGTERM, leaving=True)
 
 KILL = StopWorkers(signal=None, fenced=True)
 KILL_FAILED = StopWorkers(signal=None, fenced=True, failed=True)
+ASK_TO_LEAVE = replace(KILL, may_stay=True)
 TERMINATE = StopWorkers(signal=SIGTERM, fenced=False)
 RETRY = Propose(Fault.RETRY, "its agent stopped the workers")
 HAND_OVER = Propose(Fault.MOVE, "its workers are stopping")
@@ -155,6 +157,38 @@ def test_workers_that_the_job_goes_on_without_are_fenced_then_stopped_then_repor
     }
 )
 def test_workers_that_have_no_successors_here_are_stopped_unfenced(node, expected):
+    assert actions(node) == expected
+
+
+@table(
+    {
+        "the store ends the epoch": (member(OVER, RECOVERABLE), [Fence(3), ASK_TO_LEAVE, ReportStopped(3)]),
+        "one of them fails": (
+            member(workers=replace(RECOVERABLE, failed=True)),
+            [Fence(3), replace(ASK_TO_LEAVE, failed=True), RETRY, ReportStopped(3)],
+        ),
+        "a planned move": (member(workers=RECOVERABLE, fault=Fault.MOVE), [Fence(3), ASK_TO_LEAVE, ReportStopped(3)]),
+        "zombies are killed": (
+            member(NEXT_WITHOUT_ME, RECOVERABLE),
+            [Fence(3), KILL, ReportStopped(3), OpenVault(4, SEAL)],
+        ),
+        "so are a superseded agent's": (
+            member(workers=RECOVERABLE, error=AgentError.SUPERSEDED),
+            [Fence(3), KILL, RETRY, ReportStopped(3), ERROR],
+        ),
+        "the job has its verdict": (member(FAILED, RECOVERABLE), [TERMINATE, VERDICT]),
+        "the verdict comes after the fence": (
+            member(FAILED, replace(RECOVERABLE, fenced=True), vault_over=3),
+            [KILL, VERDICT],
+        ),
+        "the agent's signal comes after the fence": (
+            member(OVER, replace(RECOVERABLE, fenced=True), vault_over=3, signals=Signals(first=SIGINT, stopping=True)),
+            [KILL],
+        ),
+        "a stop has had its step": (member(STOPPING, RECOVERABLE, fault=Fault.MOVE), [BeginExit(), TERMINATE]),
+    }
+)
+def test_recoverable_workers_may_stay_only_if_they_are_fenced_and_their_agent_goes_on(node, expected):
     assert actions(node) == expected
 
 

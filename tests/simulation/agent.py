@@ -30,6 +30,7 @@ from phalanx_train.store.types import LeaseLostError, Span, StoreUnavailableErro
 from tests.simulation.line import Watch
 from tests.simulation.referee import require
 from tests.simulation.shards import Shards
+from tests.simulation.workers import Workers
 
 NO_ANSWER = contextlib.suppress(StoreUnavailableError, LeaseLostError)
 _MOST_ACTIONS = 20  # in a row, while nothing else happens
@@ -41,6 +42,7 @@ class SimulatedAgent:
         self.up, self.record, self.epoch = True, None, 0
         self.has_reported, self._fenced, self._stopping = False, 0, False
         self.record_cache, self.shards = RecordCache(self.keys), Shards(self)
+        self.workers = Workers(self, job_id in world.recoverable)
         self.needed, self._broken = set(), set()  # the peers to which a request has failed, and a probe
         self._published, self._revision, self._deserted = None, 0, ()
         self.lease, self._renewed_at, self._unbroken_since = world.store.grant(), world.now, world.now
@@ -165,6 +167,8 @@ class SimulatedAgent:
         """Perform the lifecycle's actions until it waits; or only `one`, so that anything can come in between."""
         performed = 0
         while self.up and not (performed and how_many == "one") and (action := lifecycle.next_action(self._node())):
+            if isinstance(action, lifecycle.StopWorkers) and not self.workers.stop(action.may_stay):
+                return True
             self._perform(action)
             self.world.referee.check_agent(self)
             performed += 1
@@ -177,7 +181,7 @@ class SimulatedAgent:
             error = AgentError.SUPERSEDED
         elif record.leaving and lifecycle.is_replaced(self.job, self.peer):
             error = AgentError.OTHER
-        workers = WorkersView(stateful=True, fenced=self._fenced >= self.epoch)
+        workers = WorkersView(stateful=True, recoverable=self.workers.recoverable, fenced=self._fenced >= self.epoch)
         return NodeView(
             job=self.job,
             record=record,
@@ -196,6 +200,7 @@ class SimulatedAgent:
             case lifecycle.StartWorkers(job):
                 self.epoch = job.epoch
                 self.shards.enter(job)
+                self.workers.start(job)
             case lifecycle.Fence(epoch):
                 self.shards.vault.fence(epoch)
                 self._fenced = epoch

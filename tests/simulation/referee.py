@@ -56,6 +56,7 @@ class Referee:
         vault, stopped, running = agent.shards.vault, agent.record.stopped, agent.shards.job
         require("StoppedMeansFenced", not agent.has_reported or vault.over >= stopped)
         require("StoppedMeansDead", not running or running.epoch > stopped)
+        require("StoppedMeansQuiet", not any(0 < worker.epoch <= stopped for worker in agent.workers.alive))
         require("WorkersHaveTheirVault", not running or vault.epoch == running.epoch)
 
     def is_intact(self, view):

@@ -56,6 +56,17 @@ _FAULTS = {
     "defrag {job} {fate}": 3,
 }
 
+# What the processes of a `recoverable` script do. One of these follows each `react`, `fetch` and `snapshot`.
+_PROCESSES = {
+    "work": 40,
+    "work {index}": 50,
+    "stand_by {local_rank}": 3,
+    "assume {variable}": 3,
+    "bind {index}": 4,
+    "jam {index}": 1,
+    "lose {index}": 1,
+}
+
 
 class ScenarioError(AssertionError):
     def __init__(self, seed, events, broken):
@@ -72,14 +83,19 @@ class ScenarioError(AssertionError):
         return path
 
 
+def draw(seed):
+    events = _with_cuts(_draw(random.Random(seed)), random.Random(f"cuts {seed}"))
+    events = _with_single_actions(events, random.Random(f"actions {seed}"))
+    events = _with_stops(events, random.Random(f"stops {seed}"))
+    return _with_survivors(events, random.Random(f"survivors {seed}"))
+
+
 def explore(seed):
     """Play one seed to its end, and return the store's history."""
     played = []
     try:
         with World() as world:
-            events = _with_cuts(_draw(random.Random(seed)), random.Random(f"cuts {seed}"))
-            events = _with_single_actions(events, random.Random(f"actions {seed}"))
-            for event in _with_stops(events, random.Random(f"stops {seed}")):
+            for event in draw(seed):
                 played.append(event)
                 if not world.play(event):
                     played.pop()
@@ -142,6 +158,21 @@ def _with_single_actions(events, dice):
     slow = dice.random() < 1 / 3
     for event in events:
         yield f"{event} one" if slow and event.endswith(" react") and dice.random() < 0.5 else event
+
+
+def _with_survivors(events, dice):
+    """In a third of the seeds, the scripts have a `recoverable` function, so workers may outlive their epoch."""
+    survive = dice.random() < 1 / 3
+    for event in events:
+        words = event.split()
+        yield event + " recoverable" * (survive and words[0] == "job")
+        if survive and words[0].isupper() and words[2] in ("react", "fetch", "snapshot"):
+            (template,) = dice.choices(list(_PROCESSES), list(_PROCESSES.values()))
+            yield f"{words[0]} {words[1]} " + template.format(
+                index=dice.randrange(4),
+                local_rank=dice.choice(["any", 0, 1]),
+                variable=dice.choice(["RANK", "LOCAL_RANK", "WORLD_SIZE"]),
+            )
 
 
 def _with_stops(events, dice):

@@ -40,7 +40,7 @@ class Shards:
         agent, job = self._agent, self.job
         if not job or agent.record.ready != job.epoch or self._unsettled:
             return False
-        if self.step >= self._gate or self.hung == job.epoch:
+        if self.step >= self._gate or self.hung == job.epoch or not agent.workers.are_training:
             return False
         with self._fenced():
             # At another world size a worker may want any shard, and later than its agent has fetched its own.
@@ -51,6 +51,7 @@ class Shards:
             for rank in self._ranks:
                 self.write(job.epoch, rank, Checkpoint(job.epoch, self.step))
             self._unsettled = Checkpoint(job.epoch, self.step)
+            agent.workers.note_snapshot(self._unsettled)
         return True
 
     def hang(self):

@@ -10,16 +10,30 @@ from msgspec import structs
 
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.planner import replan
-from phalanx_train.protocol import agent, decide, decision, lifecycle, moves, reform, sealing, stops, succession
+from phalanx_train.protocol import (
+    agent,
+    decide,
+    decision,
+    lifecycle,
+    moves,
+    reform,
+    sealing,
+    stops,
+    succession,
+    survivors,
+)
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Cause, Fault, Standing
+from phalanx_train.protocol.survivors import Stage
 from phalanx_train.protocol.view import View
 from phalanx_train.store.types import Span, absent, unchanged
 from tests.harness.machine import ROOT, TIMEOUT
 from tests.simulation import scenario, shards
+from tests.simulation.world import World
 
 IS_REACHABLE = property(lambda standing: standing is not Standing.UNREACHABLE)
 ALWAYS = absent(Span("nothing"))
+SURVIVAL = scenario.FOLDER / "only-a-quiet-worker-outlives-its-epoch.txt"
 
 
 def unguarded_job(key, revision):
@@ -58,6 +72,10 @@ def never_reports(node, real=lifecycle.next_action):
     return None if isinstance(action, lifecycle.ReportStopped) else action
 
 
+def spares_also(stage, real=survivors.may_outlive):
+    return lambda process: real(process) or process.stage is stage
+
+
 def own_ranks(job, holder):
     return [rank for rank in job.ranks(holder) if rank < job.saved_ranks]
 
@@ -72,6 +90,24 @@ def test_a_job_does_not_get_past_a_lasting_cut_unless_it_bars_a_node(monkeypatch
     monkeypatch.setattr(decide, "bar_unreachable", lambda _: None)
     with pytest.raises(AssertionError, match="Recovers"):
         scenario.replay(scenario.read(scenario.FOLDER / "a-cut-that-never-heals-uses-the-spare.txt"))
+
+
+def test_a_quiet_worker_enters_the_next_epoch_and_any_other_makes_way():
+    with World() as world:
+        for event in scenario.read(SURVIVAL):
+            assert world.play(event), event
+        entries = {node: agent.workers.entries for (_, node), agent in world.agents.items()}
+    assert entries == {
+        "n0": [(1, 1), (2, 1), (3, 2)],  # it stays once, and is then too slow
+        "n1": [(1, 1), (2, 2)],  # its standby takes over
+        "n2": [(3, 1)],
+    }
+
+
+def test_the_scenario_with_a_slow_worker_fails_if_that_worker_is_spared(monkeypatch):
+    monkeypatch.setattr(survivors, "may_outlive", spares_also(Stage.INSIDE))
+    with pytest.raises(AssertionError, match="StoppedMeansQuiet"):
+        scenario.replay(scenario.read(SURVIVAL))
 
 
 def test_a_scenario_reads_the_same_as_an_editor_may_save_it(tmp_path):
@@ -109,6 +145,11 @@ def test_a_seed_gives_the_same_history_in_every_process():
         (lifecycle, "next_action", reports_before_the_stop, "StoppedMeansDead"),
         (lifecycle, "next_action", starts_before_the_vault_opens, "WorkersHaveTheirVault"),
         (lifecycle, "next_action", never_reports, "Recovers"),
+        (survivors, "may_outlive", spares_also(Stage.INSIDE), "StoppedMeansQuiet"),
+        pytest.param(
+            survivors, "may_outlive", spares_also(Stage.BOUND), "StoppedMeansQuiet", marks=pytest.mark.campaign
+        ),
+        pytest.param(survivors, "mismatch", lambda *_: "", "RanksFitTheirProcess", marks=pytest.mark.campaign),
         (stops, "_is_due", lambda _: True, "StopsLoseNoStep"),
         pytest.param(shards, "inherited_ranks", own_ranks, "ShardsCanBeHad", marks=pytest.mark.campaign),
         pytest.param(sealing, "has_settled", lambda *_: True, "MovesLoseNoStep", marks=pytest.mark.campaign),

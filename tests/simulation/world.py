@@ -17,6 +17,7 @@ from tests.simulation.referee import EVERYTHING, UNFIT, Referee, require, standi
 DUTIES = (
     "hear job all",
     "hear claims all",
+    "work",
     "react",
     "fetch",
     "watch",
@@ -45,7 +46,7 @@ class World:
         self.specs, self.agents, self.by_peer = {}, {}, {}
         self.paused, self.cut, self.isolated = set(), set(), set()  # cut from the store; isolated from peers
         self.severed, self._severed_from = None, ()  # for good: one node, from some of its peers or else from all
-        self._shared = {}
+        self._shared, self.recoverable = {}, set()
 
     def __enter__(self):
         return self
@@ -84,6 +85,10 @@ class World:
         match verb, words:
             case (("fetch" | "snapshot" | "replicate" | "seal" | "hang" | "hand_over"), _):
                 return getattr(agent.shards, verb)(*words)
+            case (("work" | "stand_by" | "assume" | "bind" | "jam" | "lose"), _):
+                happened = getattr(agent.workers, verb)(*words)
+                self.referee.check_agent(agent)
+                return happened
             case "rot", [index]:
                 return agent.shards.rot(int(index))
             case (("crash" | "abort"), _):
@@ -186,6 +191,8 @@ class World:
     def job(self, job_id, least, most, replicas, sharing, *flags):
         sizes = int(least), int(most), int(replicas)
         options = dict.fromkeys(("replace_stragglers", *flags), True)
+        if options.pop("recoverable", False):
+            self.recoverable.add(job_id)
         options["cold_every"] = 600 if options.pop("cold", False) else None
         self.specs[job_id] = Spec("0", *sizes, None, 20, self.TTL, 600, 1, hang_timeout=60, **options)
         self._shared[job_id] = sharing == "shared"

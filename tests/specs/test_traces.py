@@ -13,9 +13,10 @@ from tests.harness.history import changes_of
 from tests.harness.machine import eventually
 from tests.protocol.stage import running
 from tests.simulation import scenario
+from tests.simulation.world import World
 from tests.specs.trace import History, validate
 
-CAMPAIGN_TRANSITIONS, BATCH = 100_000, 100
+SEEDS, CAMPAIGN_TRANSITIONS, BATCH = 15, 100_000, 100
 
 
 def validate_seeds(seeds):
@@ -26,9 +27,20 @@ def validate_seeds(seeds):
     return sum(len(history.revisions) for history in histories)
 
 
-@pytest.mark.parametrize("seeds", [15, pytest.param(40, marks=pytest.mark.campaign)])
+@pytest.mark.parametrize("seeds", [SEEDS, pytest.param(40, marks=pytest.mark.campaign)])
 def test_simulated_runs_keep_to_the_spec(seeds):
     assert validate_seeds(range(seeds)) > 75 * seeds
+
+
+def test_the_simulated_runs_that_are_always_checked_have_workers_that_outlive_an_epoch():
+    def has_survivor(seed):
+        with World() as world:
+            for event in scenario.draw(seed):
+                world.play(event)
+            entrants = ([pid for _, pid in agent.workers.entries] for agent in world.by_peer.values())
+            return any(len(set(pids)) < len(pids) for pids in entrants)
+
+    assert any(map(has_survivor, range(SEEDS)))
 
 
 def test_the_scenario_files_keep_to_the_spec():
