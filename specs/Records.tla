@@ -149,7 +149,8 @@ Shaped(v) == v.job.spec.grid \/ \E p \in Members(v) \cup Peers(Reports(v)) : p.l
 Moves(v, free) ==
     LET old == v.job.members
         eligible == Stayers(v, free) \cup Spares(v, free)
-        tighter(gang) == Len(gang) = Len(old) /\ gang # old /\ \A i \in DOMAIN old : gang[i] = old[i] \/ ~Seated(v, gang[i])
+        changed(gang) == {i \in DOMAIN old : gang[i].node # old[i].node}    \* an agent may have been started again
+        tighter(gang) == Len(gang) = Len(old) /\ changed(gang) # {} /\ \A i \in changed(gang) : ~Seated(v, gang[i])
         broken == \E m \in Members(v) : Concerned(v, m) \/ \A p \in free : p.node # m.node \/ p.workers # m.workers
     IN IF Shaped(v) /\ (broken \/ v.job.move.tighten)
        THEN With(Worths(v, free), LAMBDA worths :
