@@ -1,6 +1,6 @@
 """Phalanx: training that goes on through the loss of a worker or a node.
 
-Importing this package does not import torch; asking for `State` or `device_mesh` does.
+Importing this package does not import torch; asking for `State`, `recoverable` or `device_mesh` does.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -10,10 +10,11 @@ from phalanx_train.errors import PhalanxError, StaleEpochError, StateError
 if TYPE_CHECKING:
     from phalanx_train.worker.exemptions import untracked
     from phalanx_train.worker.mesh import device_mesh
+    from phalanx_train.worker.recovery.decorator import recoverable
     from phalanx_train.worker.state import State
 
 __version__ = "0.2.0"
-__all__ = ["PhalanxError", "StaleEpochError", "State", "StateError", "device_mesh", "untracked"]
+__all__ = ["PhalanxError", "StaleEpochError", "State", "StateError", "device_mesh", "recoverable", "untracked"]
 
 
 def __getattr__(name: str) -> Any:
@@ -25,6 +26,10 @@ def __getattr__(name: str) -> Any:
         from phalanx_train.worker.mesh import device_mesh
 
         return device_mesh
+    if name == "recoverable":
+        from phalanx_train.worker.recovery.decorator import recoverable
+
+        return recoverable
     if name == "untracked":
         from phalanx_train.worker.exemptions import untracked
 

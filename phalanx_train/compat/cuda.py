@@ -9,6 +9,8 @@ import torch.distributed as dist
 from phalanx_train.compat import groups
 
 ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+# After any error the watchdog sleeps for four times the second, and a group's destructor waits for it.
+FOR_ABORTS = {ERROR_HANDLING: "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
 _ABORTING = ("1", "2")  # the values with which the watchdog aborts communicators
 
 
@@ -32,6 +34,16 @@ def has_failed(backend: Any) -> bool:
     except dist.DistBackendError:  # the script has aborted it
         return True
     return False
+
+
+def abort_obstacle() -> str:
+    """Why this torch's NCCL groups cannot be aborted safely; "" if they can."""
+    return groups.abort_obstacle(torch.__version__, torch.cuda.nccl.version())
+
+
+def can_abort() -> bool:
+    """Whether this torch has NCCL, and can abort its groups safely."""
+    return dist.is_nccl_available() and not abort_obstacle()
 
 
 def hides_aborts() -> bool:

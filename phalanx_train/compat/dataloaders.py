@@ -34,6 +34,11 @@ def intercept(on_iter: Hook, on_make: Hook, on_index: Hook) -> None:
             _patch(kind, "_get_iterator")
 
 
+def release() -> None:
+    """Have the hooks do nothing, and let go of them."""
+    _hooks.update(dict.fromkeys(_hooks, lambda _, call: call()))
+
+
 def intercept_state(iterator: Any, on_state: Hook) -> None:
     """Hook `state_dict` for all iterators of this one's class, if it has one."""
     _hooks.update(state_dict=on_state)

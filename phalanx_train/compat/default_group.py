@@ -9,7 +9,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Mapping
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -23,12 +23,12 @@ from phalanx_train.compat import features, groups
 _DESTROYS_UNDER_GIL = torch.__version__ < "2.8"
 
 has_formed = False  # a default group, in this process
+formed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those of them that have not been freed
+launched: dict[str, str] = {}  # the launcher's variables, whatever the script has made of the environment
 
 
 class _Hooks:
-    def __init__(self, launched: Mapping[str, str], create_store: Any, update_default: Any) -> None:
-        self._master = launched["MASTER_ADDR"], int(launched["MASTER_PORT"])
-        self._world_size = int(launched["WORLD_SIZE"])
+    def __init__(self, create_store: Any, update_default: Any) -> None:
         self._create_store = create_store
         self._update_default = update_default
         self._forming: tuple[dist.Store, str] | None = None
@@ -43,9 +43,9 @@ class _Hooks:
         is_default = sys._getframe(2).f_code.co_name == "init_process_group"
         if not is_default or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return self._create_store(hostname, port, rank, world_size, timeout, *rest, **named)
-        self._forming = None
-        address = self._master if world_size == self._world_size else (hostname, port)
-        if address[1] != self._master[1]:  # another program's store, whose other clients would have no prefix
+        self._forming, master = None, (launched["MASTER_ADDR"], int(launched["MASTER_PORT"]))
+        address = master if world_size == int(launched["WORLD_SIZE"]) else (hostname, port)
+        if address[1] != master[1]:  # another program's store, whose other clients would have no prefix
             return self._create_store(*address, rank, world_size, timeout, *rest, **named)
         # Not through torch, which from 2.16 on would serve it if the script had changed MASTER_PORT.
         store = dist.TCPStore(*address, world_size, is_master=False, timeout=timeout)
@@ -63,7 +63,9 @@ class _Hooks:
         if group is None and _DESTROYS_UNDER_GIL:
             _keep_gloo_groups()
         self._update_default(group)
-        has_formed |= group is not None
+        if group is not None:
+            has_formed = True
+            formed.add(group)
         forming, self._forming = self._forming, None
         if forming and group is not None:
             store, counter = forming
@@ -78,13 +80,15 @@ def _keep_gloo_groups() -> None:
         timer.start()
 
 
-def install(launched: Mapping[str, str]) -> None:
+def install(variables: dict[str, str]) -> None:
     """Hook the making of the default group. A torch that lacks the private names is left as it is.
 
-    `launched` is the environment as it was before the script ran.
+    `variables` is the environment as it was before the script ran. It is updated if the worker outlives its epoch.
     """
-    if not features.DEFAULT_GROUP.missing:
+    global launched
+    launched = variables
+    if variables.keys() >= {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"} and not features.DEFAULT_GROUP.missing:
         rendezvous: Any = sys.modules["torch.distributed.rendezvous"]  # as an attribute, that name is a function
         c10d: Any = dist.distributed_c10d
-        hooks = _Hooks(launched, rendezvous._create_c10d_store, c10d._update_default_pg)
+        hooks = _Hooks(rendezvous._create_c10d_store, c10d._update_default_pg)
         rendezvous._create_c10d_store, c10d._update_default_pg = hooks.create_store, hooks.update_default

@@ -194,6 +194,17 @@ NCCL_GROUPS = Feature(
     ("torch.distributed.distributed_c10d:_world.pg_map", "torch.distributed:ProcessGroup._get_backend"),
     refuses=True,
 )
+RECOVERY = Feature(
+    "recovery in place",
+    "no worker outlives its epoch, and a script with a recoverable function recovers through standbys alone",
+    (
+        *_within("torch.distributed.distributed_c10d:_world.", ("pg_map", "group_count")),
+        *_within("torch:Tensor.", ("_backward_hooks", "_post_accumulate_grad_hooks")),
+        *_within("torch.optim.optimizer:_global_optimizer_", ("pre_hooks", "post_hooks")),
+        "torch.nn.modules.module:_global_forward_hooks",
+        "torch._dynamo.utils:counters",
+    ),
+)
 
 ALL = [each for each in globals().values() if isinstance(each, Feature)]
 

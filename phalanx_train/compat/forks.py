@@ -22,7 +22,12 @@ def has_started_cuda() -> bool:
         finally:
             os._exit(is_bad_fork)
     _, status = os.waitpid(child, 0)
-    return bool(os.waitstatus_to_exitcode(status) or torch.cuda.is_initialized() or _holds_the_driver())
+    return bool(os.waitstatus_to_exitcode(status) or holds_cuda())
+
+
+def holds_cuda() -> bool:
+    """`has_started_cuda`, as far as it can be told without a fork."""
+    return torch.cuda.is_initialized() or _holds_the_driver()
 
 
 def _has_gpus() -> bool:

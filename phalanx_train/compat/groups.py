@@ -54,3 +54,10 @@ def abort_all() -> None:
     TORCH_NCCL_ASYNC_ERROR_HANDLING must have been 0 when they were made.
     """
     distributed_c10d._abort_process_group(distributed_c10d.GroupMember.WORLD)  # to torch 2.6, None is that group alone
+
+
+def destroy_all() -> None:
+    """Destroy every group, so that the next is named as a new process would name it, even after a failed attempt."""
+    if distributed_c10d.is_initialized():
+        distributed_c10d.destroy_process_group()
+    distributed_c10d._world.group_count = 0

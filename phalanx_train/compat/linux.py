@@ -27,6 +27,11 @@ def madvise(address: int, size: int, advice: int) -> None:
     _checked(_libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice))
 
 
+def differs(first: int, second: int, size: int) -> bool:
+    """Whether the memory at two addresses differs."""
+    return bool(_libc.memcmp(ctypes.c_void_p(first), ctypes.c_void_p(second), ctypes.c_size_t(size)))
+
+
 def prctl(option: int, value: int) -> None:
     """Set an attribute of this process, as prctl(2) does. No build of Python has this call."""
     _checked(_libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0))

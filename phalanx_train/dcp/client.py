@@ -23,7 +23,7 @@ from phalanx_train.dcp.training import Training
 from phalanx_train.errors import StateError
 from phalanx_train.shards.layout import OWN
 from phalanx_train.util.garbage import uncollected
-from phalanx_train.worker import checkpointer
+from phalanx_train.worker import checkpointer, resets
 from phalanx_train.worker.checks.source import is_scripts_code, is_scripts_module, stack
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.drill import digests, hook
@@ -41,6 +41,9 @@ _HOW_TO_LOAD = "`if ram.latest_step() is not None: dcp.load(state_dict, storage_
 def current() -> "Client | None":
     """This process's client; None outside `phalanx-run`."""
     return Client(link) if (link := checkpointer.current()) else None
+
+
+resets.register(current.cache_clear)
 
 
 class _Contents:

@@ -132,11 +132,11 @@ class WorkerCounters:
         self._fields[_EXCHANGED] += 1
 
     def register(self) -> None:
-        """Record this process as the worker, and have it set `is_exiting` at exit."""
+        """Record this process as the worker."""
         self._fields[_PID], self._fields[_EXITING] = os.getpid(), False  # a wrapper may have run another before it
-        atexit.register(self._mark_exiting)
 
-    def _mark_exiting(self) -> None:
+    def mark_exiting(self) -> None:
+        """Set `is_exiting`, if this process is the worker."""
         self._fields[_EXITING] |= self.pid == os.getpid()
 
 
@@ -147,6 +147,7 @@ class ControlPage:
         self.fd = fd
         self._memory = memoryview(mmap.mmap(fd, _SIZE))
         self._fields = self._memory[:_FIELDS_SIZE].cast("q")
+        self._own: WorkerCounters | None = None  # in a worker that offers its stacks
 
     @classmethod
     def create(cls) -> "ControlPage":
@@ -244,9 +245,24 @@ class ControlPage:
 
     def offer_stacks(self, local_rank: int) -> None:
         """Have `STACK_SIGNAL` append this process's stacks to the page. That needs no GIL and no thread."""
-        faulthandler.register(STACK_SIGNAL, os.open(f"/proc/self/fd/{self.fd}", os.O_WRONLY | os.O_APPEND))
-        self.counters(local_rank).register()
+        if not self._own:
+            faulthandler.register(STACK_SIGNAL, os.open(f"/proc/self/fd/{self.fd}", os.O_WRONLY | os.O_APPEND))
+            atexit.register(lambda: self._own.mark_exiting() if self._own else None)
+        self._own = self.counters(local_rank)
+        self._own.register()
 
     def stacks(self) -> str:
         """The stacks that workers have dumped in this epoch."""
         return os.pread(self.fd, _MAX_STACKS_BYTES, _SIZE).decode(errors="replace")
+
+
+_mapped: list[ControlPage] = []
+
+
+def agents_page(fd: int) -> ControlPage:
+    """The page whose descriptor a worker has been sent. It is the same in every epoch, and is mapped once."""
+    if _mapped:
+        os.close(fd)
+    else:
+        _mapped.append(ControlPage(fd))
+    return _mapped[0]

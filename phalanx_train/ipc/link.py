@@ -1,5 +1,6 @@
 """How a worker talks to its agent: small messages, and descriptors, over a Unix socket."""
 
+import contextlib
 import os
 import socket
 from typing import Annotated, Literal, TypeVar
@@ -16,8 +17,13 @@ Size = Annotated[int, Meta(gt=0, le=MAX_SHARD_BYTES)]
 
 SOCKET_VARIABLE = "PHALANX_AGENT"
 EPOCH_VARIABLE = "PHALANX_EPOCH"
+RECOVERABLE_VARIABLE = "PHALANX_RECOVERABLE"  # set if the script's source shows a `recoverable` function
 TP_VARIABLE, PP_VARIABLE = "PHALANX_TP", "PHALANX_PP"
 MAX_PACKET_BYTES = 8192
+# The variables that tie a process to a place in the job if its set-up reads them. A group's store is found by the last.
+OF_SIZE = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE")
+OF_RANK = (*OF_SIZE, "RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
+OF_PLACE = (*OF_RANK, "TORCHELASTIC_RESTART_COUNT", EPOCH_VARIABLE, "TORCHELASTIC_USE_AGENT_STORE")
 
 
 class Hello(Struct, tag=True):
@@ -122,6 +128,53 @@ class Failed(Struct, tag=True):
     message: str
 
 
+class Reads(Struct, tag=True):
+    """A set-up is about to read a variable that the launcher sets. Answered by `Launch`, once the value is known."""
+
+    pid: int
+    variable: str
+
+
+class Waiting(Struct, tag=True):
+    """A process has come to the call of its `recoverable` function. Answered by `Launch`, once it has a rank."""
+
+    pid: int
+    forked_from: int = 0  # the process that it is a standby for
+    is_bound: bool = False  # its set-up has made a process group or a State
+    has_started_cuda: bool = False
+    is_watched: bool = True  # it has sent `Reads` for each variable that its set-up read
+    private_bytes: int = 0
+    obstacle: str = ""  # why it will not be able to leave the function
+
+
+class Launch(Struct, tag=True):
+    """The launcher's variables. A process that is new to its rank also gets descriptors for its stdout and stderr."""
+
+    env: dict[bytes, bytes]
+
+
+class Leave(Struct, tag=True):
+    """The agent's word to a worker inside its function that the epoch is over. Answered by `Quiet` or `CannotStay`."""
+
+
+class Quiet(Struct, tag=True):
+    """Nothing that the worker began in its epoch goes on. Answered by `Launch`, once it has a rank again."""
+
+
+class CannotStay(Struct, tag=True):
+    """The worker is to be killed at the end of its epoch."""
+
+    reason: str
+
+
+class Caught(Struct, tag=True):
+    """An exception has ended the script's function."""
+
+    at: float
+    message: str
+    trace: str
+
+
 class Refused(Struct, tag=True):
     """The answer to any request that the agent will not serve."""
 
@@ -130,7 +183,8 @@ class Refused(Struct, tag=True):
 
 
 _OfSnapshots = CheckRoom | Reserve | Written | Dropped | Diverged | AwaitDue
-Request = Hello | WatchHello | GetShard | _OfSnapshots | Admit | Passed | Fatal | Failed
+_OfRecoverables = Reads | Waiting | Quiet | CannotStay | Caught
+Request = Hello | WatchHello | GetShard | _OfSnapshots | Admit | Passed | Fatal | Failed | _OfRecoverables
 
 
 def socket_address(name: str) -> str:
@@ -143,7 +197,7 @@ class AgentLink:
 
     def __init__(self, name: str, epoch: int) -> None:
         self._epoch = epoch
-        self._replies = msgspec.msgpack.Decoder(Welcome | ShardReady | Granted | Refused)
+        self._replies = msgspec.msgpack.Decoder(Welcome | ShardReady | Granted | Launch | Leave | Refused)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)  # whatever default the script has set
         try:
@@ -161,6 +215,10 @@ class AgentLink:
     def ask(self, request: Request, expected: type[M]) -> tuple[M, list[int]]:
         """Send a request, and return the reply and its descriptors. The agent ends any wait when the epoch ends."""
         self.tell(request)
+        return self.receive(expected)
+
+    def receive(self, expected: type[M]) -> tuple[M, list[int]]:
+        """Wait for the agent's next message, and return it and its descriptors."""
         try:
             packet, fds, _, _ = socket.recv_fds(self._socket, MAX_PACKET_BYTES, 2)
         except ConnectionError:
@@ -177,6 +235,11 @@ class AgentLink:
     def close(self) -> None:
         """Close the connection."""
         self._socket.close()
+
+    def shut_down(self) -> None:
+        """End the connection, also for a thread that waits in `receive`, and for forks that have inherited it."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def keep_open(self) -> None:
         """Leave the connection open until the process ends, which may be long after Python closes its files."""

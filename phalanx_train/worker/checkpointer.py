@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from phalanx_train.errors import StaleEpochError, StateError
-from phalanx_train.ipc.control import CLOSED, OPEN, ControlPage
+from phalanx_train.ipc.control import CLOSED, OPEN, agents_page
 from phalanx_train.ipc.link import (
     EPOCH_VARIABLE,
     MAX_PACKET_BYTES,
@@ -26,10 +26,10 @@ from phalanx_train.ipc.link import (
     Passed,
     Welcome,
 )
+from phalanx_train.worker import resets, signals
 from phalanx_train.worker.progress import fence
 from phalanx_train.worker.progress.stopwatch import Stopwatch
 from phalanx_train.worker.restore.reader import CheckpointReader
-from phalanx_train.worker.signals import StopSignals
 from phalanx_train.worker.snapshot.snapshotter import Contents, Snapshotter
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
@@ -37,8 +37,15 @@ _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 @functools.cache
 def current() -> "Checkpointer | None":
-    """This process's checkpointer; None outside `phalanx-run`."""
+    """This worker's checkpointer for its epoch; None outside `phalanx-run`."""
     return Checkpointer() if SOCKET_VARIABLE in os.environ else None
+
+
+@resets.register
+def _disconnect() -> None:
+    if current.cache_info().currsize and (link := current()):
+        link.disconnect()
+    current.cache_clear()
 
 
 class WorkerIdentity:
@@ -81,7 +88,7 @@ class Checkpointer:
         self.has_ended_step = self._has_trained = False
         self._report_state_errors()
         self._welcome, (page,) = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
-        self._page = ControlPage(page)
+        self._page = agents_page(page)
         self.identity = WorkerIdentity(self._welcome.launch_id)
         self.has_cold_tier, self.resizable = self._welcome.has_cold_tier, self._welcome.resizable
         self._due = 0  # the last step that the agents have chosen, and this worker has come to
@@ -113,9 +120,17 @@ class Checkpointer:
         del self._snapshotter
         self.saved = None
 
+    def disconnect(self) -> None:
+        """Wait for the threads of any snapshot under way, and close the connection, as the worker leaves its epoch."""
+        self.saved = None  # a thread that outlives the epoch keeps `sys.excepthook`, and so this object
+        if snapshotter := vars(self).get("_snapshotter"):
+            snapshotter.join()
+            self.close()
+        self._link.close()
+
     def handle_signals(self) -> None:
         """From now on, outlive a SIGTERM that the agent gets too, so that a stop can wait for a step."""
-        self._signals = StopSignals(self._page, self.has_cold_tier)
+        self._signals = signals.handle(self._page, self.has_cold_tier)
 
     def report_restored(self) -> None:
         """Tell the agent that the checkpoint is loaded, or that there is none."""

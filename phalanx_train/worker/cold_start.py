@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.ipc.control import ControlPage
+from phalanx_train.ipc.control import agents_page
 from phalanx_train.ipc.link import EPOCH_VARIABLE, SOCKET_VARIABLE, AgentLink, Failed, WatchHello, Welcome
 
 _MAX_MESSAGE = 500
@@ -21,7 +21,7 @@ def watch() -> None:
         link = AgentLink(os.environ[SOCKET_VARIABLE], epoch)
         welcome, (fd,) = link.ask(WatchHello(epoch, int(os.environ["RANK"])), Welcome)
         link.close()
-        page = ControlPage(fd)
+        page = agents_page(fd)
         page.offer_stacks(welcome.local_rank)
         if welcome.fence:
             fence.arm(page, epoch, welcome.local_rank)

@@ -23,6 +23,11 @@ def is_untracked(obj: object) -> bool:
     return id(obj) in _untracked
 
 
+def registry() -> dict[int, object]:
+    """What `untracked` has noted, so that it can be put back as it was."""
+    return _untracked
+
+
 def all_untracked() -> list[object]:
     """The objects that the script has given to `untracked`."""
     return [each() if isinstance(each, weakref.ref) else each for each in list(_untracked.values())]

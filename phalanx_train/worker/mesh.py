@@ -11,6 +11,7 @@ from phalanx_train.errors import UsageError
 from phalanx_train.ipc.link import PP_VARIABLE, TP_VARIABLE
 from phalanx_train.planner import Layout
 from phalanx_train.util.parsing import whole_number
+from phalanx_train.worker import resets
 
 DIMENSIONS = ("pp", "dp", "tp")
 
@@ -43,6 +44,9 @@ def _mesh(_world: dist.ProcessGroup) -> DeviceMesh:
     }
     grid = torch.arange(ranks, device="cpu").view(layout.pp, -1, layout.tp)
     return DeviceMesh.from_group([ours[name] for name in DIMENSIONS], device, grid, mesh_dim_names=DIMENSIONS)
+
+
+resets.register(_mesh.cache_clear)
 
 
 def _degree(variable: str) -> int:

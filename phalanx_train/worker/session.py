@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker import checkpointer
+from phalanx_train.worker import checkpointer, resets
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import Checks
 from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
@@ -30,8 +30,11 @@ from phalanx_train.worker.scheduling.schedule import Schedule
 
 @functools.cache
 def current() -> "Session | None":
-    """This process's session; None outside `phalanx-run`."""
+    """This worker's session for its epoch; None outside `phalanx-run`."""
     return Session(link) if (link := checkpointer.current()) else None
+
+
+resets.register(current.cache_clear)
 
 
 class Session:

@@ -45,10 +45,18 @@ class StopSignals:
         self._page = page
         self._has_cold_tier = has_cold_tier
         self._next_check = 0.0
+        self._has_thread = False
+        self.install()
+        _protect_loader_workers(page, lambda: self._is_installed() or self._delay_handler())
+
+    def install(self) -> None:
+        """Handle SIGTERM, unless the script does."""
+        self._next_check = 0.0
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and _is_main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
-            self._reset_in_forks(self._watch_from_thread())
-        _protect_loader_workers(page, lambda: self._is_installed() or self._delay_handler())
+            if not self._has_thread:
+                self._has_thread = True
+                self._reset_in_forks(self._watch_from_thread())
 
     def check_handlers(self) -> None:
         """Tell the agent which signals the script deals with itself, so that it allows the time for that."""
@@ -118,6 +126,15 @@ class StopSignals:
             unblock()
 
         os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
+
+
+_stop_signals = functools.cache(StopSignals)  # its thread and hooks last as long as the process
+
+
+def handle(page: ControlPage, has_cold_tier: bool) -> StopSignals:
+    """Install the worker's handling of SIGTERM, for the first time or in a later epoch."""
+    (signals := _stop_signals(page, has_cold_tier)).install()
+    return signals
 
 
 def _is_main_thread() -> bool:

@@ -19,9 +19,9 @@ def point(name, **fields):
     fields |= {
         "name": name,
         "node": os.environ.get("TEST_NODE"),
-        "rank": int(os.environ.get("RANK", 0)),
-        "epoch": int(os.environ.get("PHALANX_EPOCH", 0)),
-        "restarts": int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+        "rank": int(os.environb.get(b"RANK", 0)),  # which does not count as a set-up's reading it
+        "epoch": int(os.environb.get(b"PHALANX_EPOCH", 0)),
+        "restarts": int(os.environb.get(b"TORCHELASTIC_RESTART_COUNT", 0)),
         "pid": os.getpid(),
         "time": time.monotonic(),
     }

@@ -16,6 +16,7 @@ from phalanx_launcher.config.options import Options
 from phalanx_launcher.observe.observer import JobObserver
 from phalanx_launcher.workers import failures
 from phalanx_launcher.workers.group import Workers
+from phalanx_launcher.workers.pool import ProcessPool
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_train.checkpoint.cold.ownership import Ownership
 from phalanx_train.checkpoint.service import CheckpointService
@@ -41,6 +42,7 @@ class AgentParts:
     tasks: Tasks  # these end when the agent leaves
     page: ControlPage
     zygote: Zygote
+    pool: ProcessPool
     worker_server: WorkerServer
     health: HealthMonitor
     shutdown: ShutdownHandler
@@ -80,7 +82,7 @@ class RunningEpoch:
         self._checkpoints = checkpoints = parts.checkpoints.enter(job, page.record_effort)
         self._snapshot_timer = SnapshotTimer(view.notifier, page, checkpoints, len(epoch.ranks), history.snapshot_pause)
         self._handover = Handover(view, reporter, page, checkpoints, parts.shutdown)
-        self._workers = Workers(parts.options, epoch, parts.zygote, view.notifier, parts.health.gpu_fault)
+        self._workers = Workers(parts.options, epoch, parts.zygote, parts.pool, view.notifier, parts.health.gpu_fault)
         self._context = EpochContext(
             epoch=job.epoch,
             ranks=epoch.ranks,
@@ -103,6 +105,7 @@ class RunningEpoch:
         """What the lifecycle needs to know of the workers."""
         return WorkersView(
             stateful=self._is_stateful(),
+            recoverable=self._parts.pool.is_recoverable and (self._is_stateful() or self._parts.options.expects_state),
             failed=self._workers.failed,
             raised=bool(self._parts.zygote.raised),
             member_accused=self._parts.view.has_accused_member,
@@ -139,7 +142,7 @@ class RunningEpoch:
         # A script with its own handler has the whole timeout, as under torchrun.
         may_save = action.signal is not None and parts.page.has_handler(action.signal)
         await self._workers.stop(
-            action.signal, lambda: shutdown.is_repeated if may_save else shutdown.in_a_hurry, action.fenced
+            action, lambda: shutdown.is_repeated if may_save else shutdown.in_a_hurry, self._blamed()
         )
         # The worker that failed first may be one that had not yet ended.
         if action.fenced and (failure := self._workers.first_failure()) and not failure.echo:
@@ -157,6 +160,7 @@ class RunningEpoch:
             await parts.ownership.confirmed(self._job)
         history.attempts += 1
         await workers.start(history.attempts - 1)
+        self._recovery.workers = parts.pool.starts(self._context.ranks)
         watching = self._tasks.spawn(self._watchdog.run())
         self._recovery.spawned()
         await notifier.until(lambda: self._checkpoints.has_shards)
@@ -181,6 +185,16 @@ class RunningEpoch:
 
     def _is_stateful(self) -> bool:
         return self._job.stateful or self._has_state()
+
+    def _blamed(self) -> dict[int, str]:
+        """By local rank: what a worker has done to end the epoch."""
+        ranks, view = self._context.ranks, self._parts.view
+        return {
+            ranks.index(failure.rank): "it hung" if cause.fault is Fault.HANG else "its failure ended the epoch"
+            for cause in (view.record.cause, view.job.cause)
+            if cause and cause.epoch == self._job.epoch and (failure := cause.failure)
+            if failure.rank in ranks and not failure.echo
+        }
 
     def _blame(self, failure: Failure) -> None:
         self._parts.reporter.blame(self._watchdog.mark_overdue(failure), failures.describe(failure))

@@ -18,6 +18,8 @@ from phalanx_launcher.observe import elastic_events
 from phalanx_launcher.observe.observer import Observer
 from phalanx_launcher.observe.recovery_log import headline, log_status
 from phalanx_launcher.workers import failures
+from phalanx_launcher.workers.pool import ProcessPool
+from phalanx_launcher.workers.standbys import Standbys
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import ZygoteConfig
 from phalanx_launcher.zygote.source import ScriptSource
@@ -69,11 +71,14 @@ class Agent:
         self._health = HealthMonitor(options.health_check, options.health_interval)
         self._client = JobClient(settings, self._vault, self._health.check)
         self._runtime = self._client.runtime
-        self._worker_server = WorkerServer(starter.socket_name, self._page, settings.spec.snapshot_every, options.fence)
         self._warm = options.warm_start and can_interpret(options.command)
         prologue = ScriptSource(options.command[2:]).prologue() if self._warm else {}
         config = ZygoteConfig(self._warm, options.fence, os.environ.get("OMP_NUM_THREADS"), prologue)
         self._zygote = Zygote(self._runtime.notifier, starter, config)
+        self._pool = ProcessPool(options, self._zygote, self._runtime.notifier, self._page)
+        self._worker_server = WorkerServer(
+            starter.socket_name, self._page, self._pool, settings.spec.snapshot_every, options.fence
+        )
         self._shutdown = ShutdownHandler(self._runtime, options.torchrun.shutdown_timeout)
         self._signals = self._shutdown.signals
         _ = options.expects_state  # cached now, since reading the source would hold up the loop later
@@ -143,6 +148,7 @@ class Agent:
         if parts.ownership:
             parts.ownership.start(tasks)
         tasks.spawn(parts.checkpoints.stand_by())
+        tasks.spawn(Standbys(self._options, view, self._pool, self._page).run())
         tasks.spawn(log_status(view))
         tasks.spawn(self._health.watch(self._client.suspect))
         if self._warm:
@@ -164,6 +170,7 @@ class Agent:
             tasks=tasks,
             page=self._page,
             zygote=self._zygote,
+            pool=self._pool,
             worker_server=self._worker_server,
             health=self._health,
             shutdown=self._shutdown,

@@ -6,23 +6,24 @@ import hashlib
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import msgspec
 
 from phalanx_launcher.agent.snapshot_timing import SnapshotTimer
 from phalanx_launcher.observe.recovery_log import Milestone
+from phalanx_launcher.workers.pool import ProcessPool
 from phalanx_train.checkpoint.epoch import EpochCheckpointer
 from phalanx_train.checkpoint.vault import Slot
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.ipc import link
 from phalanx_train.ipc.control import ControlPage
+from phalanx_train.ipc.serving import receive, send
 from phalanx_train.protocol.records import Job
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.util.aio import Tasks
 
-_REQUEST: "msgspec.msgpack.Decoder[link.Request]" = msgspec.msgpack.Decoder(link.Request)
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
@@ -48,9 +49,12 @@ class EpochContext:
 class WorkerServer:
     """Serves the workers of the epoch in `context`, and refuses those of any other."""
 
-    def __init__(self, name: str, page: ControlPage, snapshot_every: int | None, fence: bool) -> None:
+    def __init__(
+        self, name: str, page: ControlPage, pool: ProcessPool, snapshot_every: int | None, fence: bool
+    ) -> None:
         self.context: EpochContext | None = None
         self._page = page
+        self._pool = pool
         self._snapshot_every = snapshot_every
         self._fence = fence
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -72,19 +76,21 @@ class WorkerServer:
                 try:
                     await self._dispatch(connection)
                 except StaleEpochError as error:
-                    _send(connection, link.Refused(str(error)))
+                    send(connection, link.Refused(str(error)))
 
     async def _dispatch(self, connection: socket.socket) -> None:
-        request, context = await _receive(connection), self.context
+        request, context = await receive(connection), self.context
         if isinstance(request, link.Hello | link.WatchHello):
             if context is None or context.epoch != request.epoch or request.rank not in context.ranks:
                 raise StaleEpochError(f"this node has no rank {request.rank} in RRP epoch {request.epoch}")
             if isinstance(request, link.WatchHello):
                 welcome = link.Welcome(context.ranks.index(request.rank), None, self._fence, 0)
-                _send(connection, welcome, [self._page.fd])
+                send(connection, welcome, [self._page.fd])
                 return
             await self._welcome(connection, context, request.rank)
             await self._serve_state(connection, context, request.rank)
+        elif isinstance(request, link.Reads | link.Waiting):
+            await self._pool.serve(connection, request)
         elif isinstance(request, link.Fatal) and context:
             context.fatal(request.message)
         elif isinstance(request, link.Failed) and context:
@@ -107,23 +113,23 @@ class WorkerServer:
             resizable=spec.min_nodes < spec.max_nodes,
             has_cold_tier=spec.cold_every is not None,
         )
-        _send(connection, welcome, [self._page.fd])
+        send(connection, welcome, [self._page.fd])
 
     async def _serve_state(self, connection: socket.socket, context: EpochContext, rank: int) -> None:
         slot: Slot | None = None
         cache = await context.checkpoints.restore_cache()
         while True:
             try:
-                match await _receive(connection):
+                match await receive(connection):
                     case link.GetShard(saved_rank, header_only) if cache and saved_rank < cache.source.ranks:
                         await _send_shard(connection, cache.get(saved_rank, header_only))
                     case link.CheckRoom(size):
                         context.checkpoints.check_room(size)
-                        _send(connection, link.Granted(0))
+                        send(connection, link.Granted(0))
                     case link.Reserve(step, size):
                         slot = await context.checkpoints.reserve(rank, step, size)
                         serial, fds = (slot.buffer.serial, [slot.buffer.fd]) if slot else (0, [])
-                        _send(connection, link.Granted(serial), fds)
+                        send(connection, link.Granted(serial), fds)
                     case link.Written(final) if slot:
                         context.checkpoints.written(slot, final)
                         slot = None
@@ -134,10 +140,10 @@ class WorkerServer:
                         context.crashed(rank, message)
                     case link.AwaitDue():
                         await context.snapshot_timer.chosen()
-                        _send(connection, link.Granted(0))
+                        send(connection, link.Granted(0))
                     case link.Admit(halted) if context.admit:
                         if await context.admit(halted):  # or else it is about to be killed, and an error would be noise
-                            _send(connection, link.Granted(0))
+                            send(connection, link.Granted(0))
                     case link.Passed(milestone):
                         context.passed(rank, milestone)
                         context.restored.add(rank)
@@ -148,27 +154,17 @@ class WorkerServer:
                     case link.Fatal(message):
                         context.fatal(f"rank {rank}: {message}")
             except StateError as error:
-                _send(connection, link.Refused(str(error), stale=False))
+                send(connection, link.Refused(str(error), stale=False))
 
 
 async def _follow_failed(connection: socket.socket, context: EpochContext, failed: link.Failed) -> None:
     if context.raised and context.epoch == failed.epoch and failed.rank in context.ranks:
         context.raised(context.ranks.index(failed.rank), failed.message)
         with contextlib.suppress(ConnectionError):
-            await _receive(connection)
+            await receive(connection)
         context.raised(context.ranks.index(failed.rank), None)
 
 
 async def _send_shard(connection: socket.socket, fetching: Awaitable[Buffer]) -> None:
     buffer = await fetching  # here, so that the connection's loop holds no reference that keeps its memory
-    _send(connection, link.ShardReady(), [buffer.fd])
-
-
-async def _receive(connection: socket.socket) -> link.Request:
-    if packet := await asyncio.get_running_loop().sock_recv(connection, link.MAX_PACKET_BYTES):
-        return _REQUEST.decode(packet)
-    raise ConnectionResetError
-
-
-def _send(connection: socket.socket, reply: msgspec.Struct, fds: Sequence[int] = ()) -> None:
-    socket.send_fds(connection, [msgspec.msgpack.encode(reply)], fds)
+    send(connection, link.ShardReady(), [buffer.fd])

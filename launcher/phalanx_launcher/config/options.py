@@ -21,7 +21,8 @@ from phalanx_launcher.config.flags import COLD_EVERY, parse_flags
 from phalanx_launcher.config.pod import AgentPod
 from phalanx_launcher.config.pod_identity import identify
 from phalanx_launcher.util.arguments import BACKENDS, PRIVATE_STORE, shared_store
-from phalanx_launcher.zygote.source import RUN_PATH, makes_state
+from phalanx_launcher.zygote.source import RUN_PATH, ScriptSource, makes_state
+from phalanx_launcher.zygote.worker import can_interpret
 from phalanx_train import __version__
 from phalanx_train.checkpoint.cold.backend import Folder
 from phalanx_train.checkpoint.cold.launch import Request
@@ -70,6 +71,16 @@ class Options:
     def expects_state(self) -> bool:
         """Whether the script's source shows a State."""
         return makes_state(self.command)
+
+    @functools.cached_property
+    def script(self) -> ScriptSource | None:
+        """The script's source; None if the command is not a script or module of this Python."""
+        return ScriptSource(self.command[2:]) if can_interpret(self.command) else None
+
+    @functools.cached_property
+    def is_recoverable(self) -> bool:
+        """Whether the script's source shows a `recoverable` function."""
+        return bool(self.script and self.script.is_recoverable())
 
 
 def parse_options(argv: Sequence[str]) -> Options:

@@ -98,6 +98,7 @@ class EventEmitter(logging.Handler):
                 step=timing.step,
                 lost=timing.lost,
                 cause=_why(timing.job.cause),
+                workers=timing.workers,
             )
         )
 

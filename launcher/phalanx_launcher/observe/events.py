@@ -33,6 +33,14 @@ class EndReason(Struct, frozen=True):
         return f"{self.node}: {self.detail}"
 
 
+class WorkerStart(Struct, frozen=True):
+    """Where a worker of a script with a `recoverable` function came from."""
+
+    rank: Count
+    origin: str  # survivor, standby or new
+    why: str = ""  # the worker before it did not stay
+
+
 class StartEvent(LogEvent, frozen=True, kw_only=True, tag="start"):
     """The agent has started."""
 
@@ -109,6 +117,7 @@ class RecoveryEvent(LogEvent, frozen=True, kw_only=True, tag="recovery"):
     step: Count | None = None
     lost: Count | None = None
     cause: EndReason | None = None
+    workers: tuple[WorkerStart, ...] = ()
 
 
 class SealEvent(LogEvent, frozen=True, kw_only=True, tag="seal"):

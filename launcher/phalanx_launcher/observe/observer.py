@@ -77,6 +77,7 @@ class JobObserver:
         self.metrics = None
         self._view = view
         self._emitter = emitter
+        self._has_advised = False
         if has_metrics:
             from phalanx_launcher.observe.metrics import Metrics
 
@@ -91,6 +92,9 @@ class JobObserver:
         return recovery
 
     def _recovered(self, timing: Timing) -> None:
+        if timing.advice and not self._has_advised and self._view.me == timing.job.members[0]:
+            self._has_advised = True
+            log.info("%s", timing.advice)
         for sink in (self._emitter, self.metrics):
             if sink:
                 sink.recovered(timing)

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from phalanx_launcher.observe.events import WorkerStart
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.protocol.records import START, Job, Phase
 
@@ -14,6 +15,9 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = 1.0  # seconds of waiting that are not worth a line
 HAS_EVENT = "phalanx_has_event"  # marks a log record that the event log must not copy
+
+_SLOW_SET_UP = 3.0  # seconds of a recovery, from which on the decorator is worth a line
+_ORIGINS = {"survivor": "stayed", "standby": "came from a standby", "new": "started anew"}
 
 Milestone = Literal["spawn", "start", "restore", "first step"]
 """How far a worker has come: it is forked, has begun to make its State, has restored it, or has committed a step."""
@@ -29,6 +33,18 @@ class Timing:
     phases: dict[str, float]  # seconds, in order
     step: int | None  # that was restored; None without a State
     lost: int | None  # steps; None if that is unknown
+    workers: tuple[WorkerStart, ...] = ()  # none unless the script has a `recoverable` function
+
+    @property
+    def advice(self) -> str:
+        """A line that suggests the decorator, if the script's set-up took most of the recovery; or else ""."""
+        set_up = self.phases.get("start", 0.0)
+        if self.workers or self.step is None or not self.complete or set_up < max(self.seconds / 2, _SLOW_SET_UP):
+            return ""
+        return (
+            f"the script's set-up took {set_up:.1f} s of that recovery. To run it only once, put the code from "
+            "init_process_group on in a function under @phalanx.recoverable"
+        )
 
 
 class RecoveryTimer:
@@ -38,6 +54,7 @@ class RecoveryTimer:
         self.first_step: Callable[[], int] = lambda: 0
         self.on_phase: Callable[[Milestone], None] = lambda _: None  # once every rank here has passed it
         self.on_report: Callable[[Timing], None] = lambda _: None
+        self.workers: tuple[WorkerStart, ...] = ()
         self._job = job
         self._ranks = ranks
         self._started = learnt_at
@@ -85,12 +102,24 @@ class RecoveryTimer:
         restored = f" from {origin}, {loss}" if job.stateful else ""
         outcome = "recovered in" if complete else "recovery cut short after"
         log.warning(
-            "%s %.2f s: RRP epoch %d%s, restart count %d; cause: %s [%s]",
+            "%s %.2f s: RRP epoch %d%s, restart count %d; cause: %s [%s]%s",
             *(outcome, seconds, job.epoch, restored, job.restarts.count, job.cause),
             ", ".join(f"{phase} {took:.3f}" for phase, took in phases.items()),
+            "".join(f"; {each}" for each in describe_workers(self.workers)),
             extra={HAS_EVENT: True},
         )
-        self.on_report(Timing(job, complete, seconds, phases, step=step if job.stateful else None, lost=lost))
+        self.on_report(Timing(job, complete, seconds, phases, step if job.stateful else None, lost, self.workers))
+
+
+def describe_workers(workers: Iterable[WorkerStart]) -> list[str]:
+    """Which ranks stayed, and why the others did not: one phrase for each set of ranks that fared alike."""
+    alike = defaultdict(list)
+    for each in workers:
+        alike[each.origin, each.why].append(str(each.rank))
+    return [
+        f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)} {_ORIGINS.get(origin, origin)}" + (why and f", since {why}")
+        for (origin, why), ranks in alike.items()
+    ]
 
 
 def headline(job: Job, reached: int = 0) -> str:

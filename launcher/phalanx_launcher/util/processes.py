@@ -1,10 +1,12 @@
 """Finding, signalling and killing processes on Linux, so that none outlives the one that started it."""
 
+import concurrent.futures
 import contextlib
+import functools
 import os
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import psutil
@@ -32,11 +34,71 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
+def descendants_except(parent: int, leaders: Collection[int]) -> list[psutil.Process]:
+    """A process's descendants, without the sessions of these leaders and all below them."""
+    found, spared = [], set[int]()
+    for process in psutil.Process(parent).children(recursive=True):  # each comes after its parent
+        with contextlib.suppress(psutil.Error, OSError):
+            if leaders and (os.getsid(process.pid) in leaders or process.pid in leaders or process.ppid() in spared):
+                spared.add(process.pid)
+            else:
+                found.append(process)
+    return found
+
+
+def is_child(pid: int) -> bool:
+    """Whether the process is a child of this one, and has not been reaped."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
 def kill_all(processes: Iterable[psutil.Process]) -> None:
     """Send SIGKILL to each process that still exists."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def kill_tree(process: psutil.Process) -> None:
+    """Send SIGKILL to a process and its descendants."""
+    kill_all(_tree(process))
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """Whether the process has not ended."""
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def set_idle(process: psutil.Process, is_idle: bool) -> None:
+    """Lower the priority of a process and its descendants, or make it this one's again."""
+    policy = _low_policy() if is_idle else os.sched_getscheduler(0)
+    for each in _tree(process):
+        with contextlib.suppress(psutil.Error, OSError):
+            for thread in each.threads():
+                with contextlib.suppress(OSError):
+                    os.sched_setscheduler(thread.id, policy, os.sched_param(0))
+
+
+@functools.cache
+def _low_policy() -> int:
+    """The lowest scheduling policy that can be undone. Leaving SCHED_IDLE takes a privilege."""
+
+    def try_idle() -> None:
+        for policy in (os.SCHED_IDLE, os.SCHED_OTHER):
+            os.sched_setscheduler(0, policy, os.sched_param(0))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return os.SCHED_BATCH if thread.submit(try_idle).exception() else os.SCHED_IDLE
+
+
+def _tree(process: psutil.Process) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return [process, *process.children(recursive=True)]
+    return []
 
 
 def is_stopped(pid: int) -> bool:

@@ -44,11 +44,15 @@ def may_be_timeout(failure: Failure) -> bool:
     return not failure.trace or mentions_timeout(failure.message + failure.trace)
 
 
+def how_it_ended(code: int) -> str:
+    """An exit code in words. It is negative for a signal."""
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"was killed by {name}" if code < 0 else f"exited with code {code}"
+
+
 def describe(failure: Failure) -> str:
     """How a worker ended, in one line."""
-    name = next((each.name for each in signal.Signals if each == -failure.code), f"signal {-failure.code}")
-    how = f"was killed by {name}" if failure.code < 0 else f"exited with code {failure.code}"
-    return f"rank {failure.rank} {how}" + (f" ({failure.message})" if failure.message else "")
+    return f"rank {failure.rank} {how_it_ended(failure.code)}" + (f" ({failure.message})" if failure.message else "")
 
 
 def report(failure: Failure) -> None:

@@ -8,23 +8,24 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 
 import psutil
 from msgspec.structs import replace
-from torch.distributed.elastic.utils import macros
 
 from phalanx_launcher.config.options import Options
 from phalanx_launcher.observe import elastic_events
 from phalanx_launcher.util.processes import names_of
 from phalanx_launcher.workers import failures
-from phalanx_launcher.workers.environment import environment, gloo_interface, nccl_error_handling
+from phalanx_launcher.workers.environment import environment, gloo_interface, launch_of, nccl_error_handling
 from phalanx_launcher.workers.logs import Logs
+from phalanx_launcher.workers.pool import ProcessPool
 from phalanx_launcher.zygote.client import Zygote
-from phalanx_launcher.zygote.messages import Raised, WorkerLaunch
+from phalanx_launcher.zygote.messages import Raised
 from phalanx_train.compat.torchrun import TimerServer
 from phalanx_train.engine.rendezvous import Epoch
+from phalanx_train.protocol.lifecycle import StopWorkers
 from phalanx_train.protocol.records import Failure
 from phalanx_train.util.aio import Notifier
 
@@ -41,6 +42,7 @@ class Workers:
     options: Options
     epoch: Epoch
     zygote: Zygote
+    pool: ProcessPool
     notifier: Notifier
     gpu_fault: Callable[[], Coroutine[None, None, str]]
 
@@ -54,24 +56,15 @@ class Workers:
 
     async def start(self, attempt: int) -> None:
         """Fork the workers, with their environments and log files. `attempt` numbers the log folder."""
-        options, epoch = self.options, self.epoch
-        extra = await asyncio.to_thread(gloo_interface, epoch.job, epoch.job.members[epoch.rank]) | self._serve_timers()
-        extra |= nccl_error_handling(epoch.job.stateful or options.expects_state)
-        envs = {index: environment(options, epoch, index) | extra for index in range(len(epoch.ranks))}
+        options, job, place, count = self.options, self.epoch.job, self.epoch.rank, len(self.epoch.ranks)
+        extra = await asyncio.to_thread(gloo_interface, job, job.members[place]) | self._serve_timers()
+        extra |= nccl_error_handling(job.stateful or options.expects_state, self.pool.is_recoverable)
+        envs = {index: environment(options, job, place, index, count) | extra for index in range(count)}
         self._logs = Logs(options.torchrun, envs, attempt)
-        launches = [
-            WorkerLaunch(
-                macros.substitute(list(options.command), str(index)),
-                env,
-                self._logs.paths.stdouts[index],
-                self._logs.paths.stderrs[index],
-                list(options.signals),
-                options.cpus[index] if options.cpus else [],
-                bool(epoch.job.spec.hang_timeout),
-            )
-            for index, env in envs.items()
-        ]
-        await self.zygote.spawn(epoch.job.epoch, launches)
+        paths = self._logs.paths
+        await self.pool.start(
+            job, [launch_of(options, job, i, envs[i], paths.stdouts[i], paths.stderrs[i]) for i in envs]
+        )
 
     @property
     def succeeded(self) -> bool:
@@ -119,9 +112,17 @@ class Workers:
         found = (self._failure(index) for index in range(len(self.epoch.ranks)))
         return min(filter(None, found), key=lambda failure: failure.order, default=None)
 
-    async def stop(self, first: int | None, hurry: Callable[[], object], fenced: bool) -> None:
-        """Send the signal `first`, if any, and allow the shutdown timeout unless in a `hurry`. Then kill."""
-        self._stopped_at = time.time()
+    async def stop(self, action: StopWorkers, hurry: Callable[[], object], blamed: Mapping[int, str]) -> None:
+        """Send the action's signal, if any, and allow the shutdown timeout unless in a `hurry`. Then kill.
+
+        Workers that may stay are asked to leave their function instead, but for those in `blamed`, by local rank.
+        """
+        self._stopped_at, first, fenced = time.time(), action.signal, action.fenced
+        if action.may_stay:
+            first, stuck = None, dict.fromkeys(self._stuck, "it raised the exception that ended the epoch")
+            await self.pool.ask_to_leave({**stuck, **blamed}, hurry)
+        else:
+            self.pool.give_up()
         if first is not None and self.zygote.running:
             self.zygote.signal(first)
             await self.notifier.until(
@@ -129,7 +130,7 @@ class Workers:
             )
         if first is not None and self.succeeded and not fenced:
             await self._wait_for_leftovers(hurry)
-        await self.zygote.sweep(self.gpu_fault)
+        await self.zygote.sweep(self.gpu_fault, keep=self.pool.pids)
         if self._logs:
             await self._logs.close()
             self._emit_events()

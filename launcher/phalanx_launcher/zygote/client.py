@@ -9,11 +9,11 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 
 import psutil
 
-from phalanx_launcher.util.processes import adopt_orphans, descendants, is_stopped, kill_all
+from phalanx_launcher.util.processes import adopt_orphans, descendants_except, is_stopped, kill_all
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.messages import Exited, Preloaded, Raised, TraceEntry, WorkerLaunch, ZygoteConfig
 from phalanx_launcher.zygote.starter import Starter
@@ -49,6 +49,7 @@ class Zygote:
         self._expected = 0  # how many workers have been asked for and not swept
         self._swept_by: float | None = None  # while workers that were killed are not yet dead: the deadline
         self._cold_because: str | None = None
+        self._standby: int | None = None  # the answer to the last `StandBy`
         adopt_orphans()
 
     async def run(self) -> None:
@@ -78,8 +79,8 @@ class Zygote:
         """Clear what is known of the last epoch's workers."""
         self.pids, self.exits, self.raised = [], {}, {}
 
-    async def spawn(self, epoch: int, launches: list[WorkerLaunch]) -> None:
-        """Start the workers, and return once they are forked.
+    async def spawn(self, epoch: int, launches: list[WorkerLaunch], adopt: Callable[[], list[int]]) -> None:
+        """Start the workers, and return once they are forked. `adopt` gives those that are there: `Spawn.adopted`.
 
         A zygote that hangs in an import is replaced. The next one forks before it preloads the script's packages.
         """
@@ -88,13 +89,20 @@ class Zygote:
             await self._notifier.until(lambda: self.ready)
             self.forget_workers()
             self._expected = len(launches)
-            self._send(messages.Spawn(epoch, launches))
+            self._send(messages.Spawn(epoch, launches, adopt()))
             if await self._notifier.until(lambda: self.pids, _SPAWN_TIMEOUT):
                 return
             log.warning("the zygote has started no workers in %g s, as when an import hangs", _SPAWN_TIMEOUT)
             self.ready, self._expected = False, 0  # so that its death is no failure of the workers
             assert self._process
             self._process.kill()
+
+    async def stand_by(self, launch: WorkerLaunch) -> int:
+        """Start a process that has no rank yet, and return its pid; 0 if the zygote cannot do that now."""
+        self._standby = None
+        self._send(messages.StandBy(launch))
+        await self._notifier.until(lambda: self._standby is not None or not self.ready)
+        return self._standby or 0
 
     @property
     def running(self) -> bool:
@@ -109,19 +117,19 @@ class Zygote:
         """Send a signal to the workers that have a handler for it."""
         self._send(messages.Forward(number))
 
-    async def sweep(self, gpu_fault: Callable[[], Coroutine[None, None, str]]) -> None:
-        """Kill the workers and everything that they started, and return when they are dead.
+    async def sweep(self, gpu_fault: Callable[[], Coroutine[None, None, str]], keep: Collection[int]) -> None:
+        """Kill the workers and everything that they started, but for `keep`, and return when they are dead.
 
         A broken GPU's driver may never let them die. So given a `gpu_fault`, it is enough that they have had SIGKILL
         and will run no more of their code: the job goes on, and only this node's next workers wait.
         """
         if self._expected:
             self._swept_by = time.monotonic() + _SWEEP_TIMEOUT
-            self._send(messages.Sweep())
+            self._send(messages.Sweep(list(keep)))
             while not await self._wait_for_sweep(_GPU_POLL):
                 fault = await self._notifier.unless(lambda: not self._expected, gpu_fault())  # a busy driver is slow
                 if fault and self._expected:
-                    kill_all(self.worker_processes())  # in case it is the zygote that is held up
+                    kill_all(self.worker_processes(keep))  # in case it is the zygote that is held up
                     log.warning("the workers are not dead after SIGKILL, and are not waited for: %s", fault)
                     self._expected = 0
                     break
@@ -134,10 +142,10 @@ class Zygote:
                 raise InfrastructureError(f"this node's workers are not dead {_SWEEP_TIMEOUT:g} s after SIGKILL")
         return self._swept_by is None
 
-    def worker_processes(self) -> list[psutil.Process]:
-        """The workers and what they have started: all but the session of the zygote and its trial imports."""
+    def worker_processes(self, but: Collection[int] = ()) -> list[psutil.Process]:
+        """The workers, standbys and what they have started: all but the session of the zygote and its trial imports."""
         found = []
-        for process in self._ours():
+        for process in self._ours(but):
             with contextlib.suppress(psutil.Error, OSError):
                 if os.getsid(process.pid) != self._pid and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
@@ -172,6 +180,8 @@ class Zygote:
                     case messages.Spawned(pids, cold_because):
                         self.pids = pids
                         self._warn_cold(cold_because, "workers start cold")
+                    case messages.StandingBy(pid):
+                        self._standby = pid
                     case messages.Reported(local_rank, reports):
                         self._take_reports(local_rank, reports)
                     case Exited() if self._expected:
@@ -182,12 +192,12 @@ class Zygote:
                         self.preloaded = event
                 self._notifier.notify()
 
-    def _take_reports(self, local_rank: int, reports: list[messages.Report]) -> None:
+    def _take_reports(self, local_rank: int | None, reports: list[messages.Report]) -> None:
         for report in reports:
             match report:
                 case messages.ImportsSeen(entries):
                     self.extend_trace(entries)
-                case Raised() if self._expected:
+                case Raised() if self._expected and local_rank is not None:
                     self.raised[local_rank] = report
                 case messages.Mismatch(reason, True):
                     self._warn_cold(reason, "workers start again, cold, so their first lines run twice")
@@ -215,11 +225,11 @@ class Zygote:
         self._expected, self._swept_by = 0, None
         self._notifier.notify()
 
-    def _ours(self) -> list[psutil.Process]:
+    def _ours(self, but: Collection[int] = ()) -> list[psutil.Process]:
         def is_ours(process: psutil.Process) -> bool:
             with contextlib.suppress(psutil.Error, OSError):
                 in_our_sessions = os.getsid(process.pid) in (self._pid, *self.pids)  # the dead have no environment
                 return in_our_sessions or process.environ().get(SOCKET_VARIABLE) == self._starter.socket_name
             return False
 
-        return list(filter(is_ours, descendants()))
+        return list(filter(is_ours, descendants_except(os.getpid(), but)))

@@ -58,6 +58,13 @@ class Spawn(Struct, tag=True):
 
     epoch: int
     workers: list[WorkerLaunch]  # by local rank
+    adopted: list[int]  # by local rank: the pid of the survivor or standby that takes it, or 0 for a new process
+
+
+class StandBy(Struct, tag=True):
+    """Command: start a process that has no rank yet. Answered by `StandingBy`."""
+
+    launch: WorkerLaunch
 
 
 class Signal(Struct, tag=True):
@@ -75,6 +82,8 @@ class Forward(Struct, tag=True):
 class Sweep(Struct, tag=True):
     """Command: kill the workers and all that they have started. Answered by `Swept`."""
 
+    keep: list[int]  # the pids of survivors and standbys, which are spared with all that they have started
+
 
 class Preload(Struct, tag=True):
     """Command: import those modules of the trace that are safe to fork. Answered by `Preloaded`."""
@@ -91,6 +100,12 @@ class Spawned(Struct, tag=True):
 
     pids: list[int]
     cold_because: str | None
+
+
+class StandingBy(Struct, tag=True):
+    """Event: the standby has been forked."""
+
+    pid: int  # 0 if the zygote is busy with an import
 
 
 class Exited(Struct, tag=True):
@@ -149,7 +164,7 @@ Report = ImportsSeen | Mismatch | Raised
 class Reported(Struct, tag=True):
     """Event: what a warm worker has reported since the last such event."""
 
-    local_rank: int
+    local_rank: int | None  # None for a standby
     reports: list[Report]
 
 
@@ -157,15 +172,15 @@ class MonitorState(Struct):
     """What the monitor (see monitor.py) returns to its zygote once the import has ended."""
 
     workers: list[tuple[int, int]]  # the pid and local rank of each whose end has not been reported
-    positions: list[int]  # up to which each worker's reports have been read
+    positions: list[tuple[int, int]]  # for each pid, how far its reports have been read
     pending: str  # the start of a command
     deferred_spawn: Spawn | None
     cold_because: str | None
-    swept: bool
+    sweep: Sweep | None  # the last that it has carried out
 
 
-Command = Spawn | Signal | Forward | Sweep | Preload
-Event = Ready | Spawned | Exited | Swept | Preloaded | Reported
+Command = Spawn | StandBy | Signal | Forward | Sweep | Preload
+Event = Ready | Spawned | StandingBy | Exited | Swept | Preloaded | Reported
 
 # Bound now, since a worker's script may replace what is in `json`. Unlike msgspec, it carries lone surrogates.
 _dumps = json.JSONEncoder().encode

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.util.processes import kill_all
+from phalanx_launcher.util.processes import descendants_except, kill_all
 
 POLL_INTERVAL = 0.02
 _STATE, _THREADS, _EXIT_STATUS = 0, 17, 49  # in /proc/PID/stat, after the name
@@ -29,15 +29,15 @@ def exit_code(pid: int) -> int | None:
     return None
 
 
-def kill_workers(zygote: int, workers: Collection[int]) -> None:
-    """Kill the workers and all that they have started, and wait. What the zygote's import started is spared."""
+def kill_workers(zygote: int, workers: Collection[int], keep: Collection[int] = ()) -> None:
+    """Kill the workers but for `keep`, and all that they have started, and wait. The zygote's import is spared."""
 
     def is_alive(process: psutil.Process) -> bool:
         with contextlib.suppress(OSError):
             return (process.pid in workers or os.getsid(process.pid) != zygote) and not _has_ended(process.pid)
         return False
 
-    while alive := list(filter(is_alive, psutil.Process(zygote).children(recursive=True))):
+    while alive := list(filter(is_alive, descendants_except(zygote, keep))):
         kill_all(alive)
         time.sleep(POLL_INTERVAL)
 

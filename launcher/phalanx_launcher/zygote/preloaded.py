@@ -21,6 +21,7 @@ CORE = (
     "torch",
     "torch._dynamo",
     "phalanx_train.worker.state",
+    "phalanx_train.worker.recovery.decorator",
     "phalanx_train.compat.default_group",
     "phalanx_train.plugin",
 )

@@ -9,10 +9,17 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple, NoReturn
 
-from phalanx_launcher.util.processes import adopt_orphans, descendants, die_with, kill_all, signal_if_handled
+from phalanx_launcher.util.processes import (
+    adopt_orphans,
+    descendants_except,
+    die_with,
+    is_child,
+    kill_all,
+    signal_if_handled,
+)
 from phalanx_launcher.zygote import messages, monitor, trial_import, worker
 from phalanx_launcher.zygote.messages import (
     Exited,
@@ -28,6 +35,7 @@ from phalanx_launcher.zygote.source import ScriptSource
 from phalanx_launcher.zygote.worker_reports import WorkerReports
 from phalanx_train.compat import linux
 from phalanx_train.ipc.control import ControlPage
+from phalanx_train.ipc.link import RECOVERABLE_VARIABLE
 
 # Slurm and Kubernetes signal every process of a job. It is the agent's part to act on that.
 _LEFT_TO_THE_AGENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -53,14 +61,17 @@ def main() -> None:
     # From here on, this is a worker.
     worker.prepare(launch)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    # A set-up may outlast this epoch. The worker is fenced and watched from the call of its `recoverable` function.
+    is_of_epoch = RECOVERABLE_VARIABLE not in launch.env
+    watched = launch.watched and is_of_epoch
     if not reports:
-        worker.execute(launch.command, os.environ, launch.watched)
+        worker.execute(launch.command, os.environ, watched)
     page = ControlPage(page_fd)
-    if zygote.config.fence:
+    if zygote.config.fence and is_of_epoch:
         sys.modules["phalanx_train.worker.progress.fence"].arm(page, epoch, local_rank)
-    if launch.watched:
+    if watched:
         page.offer_stacks(local_rank)
-    worker.interpret(launch.command, zygote.preloaded, reports, launch.watched)
+    worker.interpret(launch.command, zygote.preloaded, reports, watched)
 
 
 def _wait_for_end(child: int, timeout: float) -> None:
@@ -72,7 +83,7 @@ class _Zygote:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._workers: dict[int, int] = {}  # local ranks by pid
-        self._worker_reports: list[WorkerReports] = []
+        self._worker_reports: dict[int, WorkerReports] = {}  # by pid, also of standbys
         self._import_trace: list[TraceEntry] = []  # that is yet to be preloaded
         self._trial_import: int | None = None  # the pipe of the one that is under way
         self._deferred_spawn: Spawn | None = None  # that came during an import
@@ -114,17 +125,21 @@ class _Zygote:
 
     def _handle(self, command: messages.Command) -> _ForkedWorker | None:
         match command:
-            case Spawn(epoch, launches):
-                return self._spawn(epoch, launches)
+            case Spawn():
+                return self._spawn(command)
+            case messages.StandBy(launch):
+                pid, reports = self._fork(self.config.warm and not self._why_cold([launch]))
+                if pid == 0:
+                    return _ForkedWorker(0, launch, reports, 0)
+                self._send(messages.StandingBy(pid))
             case messages.Signal(number):
                 self._signal(number)
             case messages.Forward(number):
                 for pid in self._workers:
                     signal_if_handled(pid, number)
-            case messages.Sweep():
-                self._sweep()
-                self._read_worker_reports()
-                self._worker_reports = []
+            case messages.Sweep(keep):
+                self._sweep(keep)
+                self._forget_workers(keep)
                 self._send(messages.Swept())
             case messages.Preload(import_trace) if self._cold_because or not trial_import.has_candidates(import_trace):
                 self._send(Preloaded(len(import_trace), [], {}))
@@ -185,18 +200,18 @@ class _Zygote:
         self._workers, self._pending = dict(state.workers), state.pending.encode()
         self._deferred_spawn = state.deferred_spawn
         self._cold_because = self._cold_because or state.cold_because
-        self._worker_reports = [] if state.swept else self._worker_reports
-        for reports, position in zip(self._worker_reports, state.positions, strict=True):
-            reports.position = position
-        if state.swept:
-            self._sweep()
+        self._worker_reports = {pid: self._worker_reports[pid] for pid, _ in state.positions}
+        for pid, position in state.positions:
+            self._worker_reports[pid].position = position
+        if state.sweep:
+            self._sweep(state.sweep.keep)
 
     def _monitor(self, zygote: int, done: socket.socket) -> MonitorState:
         """The monitor's loop. It does all that `serve` does, except that it defers a `Spawn`.
 
         The new workers would otherwise have to do the same import themselves.
         """
-        swept = False
+        sweep = None
         while done not in (readable := select.select([self._channel, done], [], [], monitor.POLL_INTERVAL)[0]):
             ended = {pid: code for pid in self._workers if (code := monitor.exit_code(pid)) is not None}
             self._read_worker_reports()
@@ -210,22 +225,24 @@ class _Zygote:
                         for local_rank in range(len(self._deferred_spawn.workers)):
                             self._send(Exited(local_rank, -number, time.time()))
                         self._deferred_spawn = None
-                    case messages.Sweep():
-                        self._signal(signal.SIGKILL)
-                        monitor.kill_workers(zygote, self._workers)
-                        self._read_worker_reports()
-                        self._workers, self._worker_reports, self._deferred_spawn, swept = {}, [], None, True
+                    case messages.StandBy():
+                        self._send(messages.StandingBy(0))
+                    case messages.Sweep(keep):
+                        self._signal(signal.SIGKILL, keep)
+                        monitor.kill_workers(zygote, self._workers, keep)
+                        self._forget_workers(keep)
+                        self._deferred_spawn, sweep = None, command
                         self._send(messages.Swept())
                     case messages.Signal() | messages.Forward():
                         self._handle(command)
-        positions = [reports.position for reports in self._worker_reports]
+        positions = [(pid, reports.position) for pid, reports in self._worker_reports.items()]
         return MonitorState(
             workers=list(self._workers.items()),
             positions=positions,
             pending=self._pending.decode(),
             deferred_spawn=self._deferred_spawn,
             cold_because=self._cold_because,
-            swept=swept,
+            sweep=sweep,
         )
 
     def _send(self, event: messages.Event) -> None:
@@ -242,26 +259,43 @@ class _Zygote:
         return lines or self._die()
 
     def _read_worker_reports(self) -> None:
-        for local_rank, reports in enumerate(self._worker_reports):
+        for pid, reports in self._worker_reports.items():
             if new := reports.read():
                 mismatches = (report.reason for report in new if isinstance(report, messages.Mismatch))
                 self._cold_because = self._cold_because or next(mismatches, None)
-                self._send(messages.Reported(local_rank, new))
+                self._send(messages.Reported(self._workers.get(pid), new))
 
-    def _spawn(self, epoch: int, launches: list[WorkerLaunch]) -> _ForkedWorker | None:
-        zygote, cold_because = os.getpid(), self._why_cold(launches) if self.config.warm else None
-        warm = self.config.warm and not cold_because
-        self._worker_reports = [WorkerReports() for _ in launches if warm]
-        for local_rank, launch in enumerate(launches):
-            pid = self.preloaded.fork()
-            if pid == 0:
-                os.setsid()
-                die_with(zygote)
-                self._close_in_worker()
-                return _ForkedWorker(epoch, launch, self._worker_reports[local_rank] if warm else None, local_rank)
-            self._workers[pid] = local_rank
-        self._send(messages.Spawned(list(self._workers), cold_because))
+    def _spawn(self, spawn: Spawn) -> _ForkedWorker | None:
+        may_be_warm = self.config.warm and not all(spawn.adopted)
+        cold_because = self._why_cold(spawn.workers) if may_be_warm else self._cold_because
+        pids = list(spawn.adopted)
+        for local_rank, launch in enumerate(spawn.workers):
+            if not pids[local_rank]:
+                pids[local_rank], reports = self._fork(may_be_warm and not cold_because)
+                if pids[local_rank] == 0:
+                    return _ForkedWorker(spawn.epoch, launch, reports, local_rank)
+        self._send(messages.Spawned(pids, cold_because))
+        for local_rank, pid in enumerate(pids):
+            if is_child(pid):
+                self._workers[pid] = local_rank
+            else:  # it has died since the agent chose it
+                self._send(Exited(local_rank, -signal.SIGKILL, time.time()))
         return None
+
+    def _fork(self, warm: bool) -> tuple[int, WorkerReports | None]:
+        zygote, reports = os.getpid(), WorkerReports() if warm else None
+        if (pid := self.preloaded.fork()) == 0:
+            os.setsid()
+            die_with(zygote)
+            self._close_in_worker()
+        elif reports:
+            self._worker_reports[pid] = reports
+        return pid, reports
+
+    def _forget_workers(self, keep: Collection[int]) -> None:
+        self._read_worker_reports()
+        self._workers = {}
+        self._worker_reports = {pid: reports for pid, reports in self._worker_reports.items() if pid in keep}
 
     def _why_cold(self, launches: list[WorkerLaunch]) -> str | None:
         # The ranks' variables differ in value, but not in which of them are set.
@@ -281,34 +315,34 @@ class _Zygote:
             os.close(self._trial_import)
             self._trial_import = None
 
-    def _reap(self) -> bool:
-        """Collect the children that have ended, and say whether any remain."""
+    def _reap(self, swept: Collection[int] = ()) -> bool:
+        """Collect the children that have ended, and say whether any remain. Those in `swept` go unreported."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in self._workers:
+                if ended[0] in self._workers and ended[0] not in swept:
                     self._read_worker_reports()
                     self._send(Exited(self._workers.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]), time.time()))
         except ChildProcessError:
             return False
         return True
 
-    def _signal(self, number: int) -> None:
-        for pid in self._workers:  # not reaped, so each pid is still ours
+    def _signal(self, number: int, keep: Collection[int] = ()) -> None:
+        for pid in self._workers.keys() - keep:  # not reaped, so each pid is still ours
             try:
                 os.killpg(pid, number)
             except ProcessLookupError:  # it has not made its session yet
                 os.kill(pid, number)
 
-    def _sweep(self) -> None:
-        """Kill and reap all descendants. A trial import dies with the rest, and is begun again."""
-        self._signal(signal.SIGKILL)
-        dying, self._workers = set(self._workers), {}
+    def _sweep(self, keep: Collection[int] = ()) -> None:
+        """Kill and reap all descendants but for `keep`. A trial import dies with the rest, and is begun again."""
+        self._signal(signal.SIGKILL, keep)
+        dying = self._workers.keys() - keep
         self._close_trial_import()
         for pid in dying:  # they mostly leave nothing behind, which saves a walk of all the machine's processes
             _wait_for_end(pid, 0.1 / len(dying))
-        while self._reap():
+        while self._reap(swept=self._workers) and (left := descendants_except(os.getpid(), keep)):
             # Whatever a dying process forks in the meantime comes to us, and is found on the next round.
-            kill_all(descendants())
+            kill_all(left)
             if select.select([self._woken], [], [], 0.1)[0]:
                 os.read(self._woken, 4096)
 

@@ -15,6 +15,7 @@ RUN_PATH = "phalanx_launcher.zygote.run_path"
 _MAX_FILES = 200
 _MAX_FILE_BYTES = 1 << 20
 _STATE = re.compile(rb"\b(State|PhalanxCallback|latest_step)\b")
+_RECOVERABLE = re.compile(rb"^[ \t]*@[\w.]*\brecoverable\b|^[^#\n]*\brecoverable\(", re.MULTILINE)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -71,8 +72,18 @@ class ScriptSource:
 
     def makes_state(self) -> bool:
         """Whether the script, or one of the user's modules that it imports, seems to make a `State`."""
-        texts = map(_read, self._follow_imports()[1])
-        return any(b"phalanx_train" in text and _STATE.search(text) for text in texts)
+        return self._uses(_STATE)
+
+    def is_recoverable(self) -> bool:
+        """Whether the script, or one of the user's modules that it imports, seems to have a `recoverable` function."""
+        return self._uses(_RECOVERABLE)
+
+    def stamps(self) -> dict[Path, object]:
+        """For the script, and each of the user's modules that it imports, a value that changes when it is edited."""
+        return {file: _stamp(file) for file in self._follow_imports()[1]}
+
+    def _uses(self, name: re.Pattern[bytes]) -> bool:
+        return any(b"phalanx_train" in text and name.search(text) for text in map(_read, self._follow_imports()[1]))
 
     def _follow_imports(self) -> tuple[list[Write], set[Path]]:
         found: list[Write] = []

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, Subset, get_worker_info
 
 from phalanx_train.errors import StateError
+from phalanx_train.worker import resets
 from phalanx_train.worker.batches.order import (
     PassProgress,
     is_a,
@@ -38,6 +39,8 @@ _idle_loaders: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = (
     weakref.WeakKeyDictionary()
 )  # with persistent workers
 _seeders: "weakref.WeakKeyDictionary[Any, SampleSeeder]" = weakref.WeakKeyDictionary()  # of loaders with no workers
+resets.register(_idle_loaders.clear)
+resets.register(_seeders.clear)
 
 
 def describe(loader: Any) -> tuple[str, str]:

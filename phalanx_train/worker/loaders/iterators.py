@@ -12,6 +12,7 @@ import torch
 
 from phalanx_train.compat import dataloaders, features
 from phalanx_train.errors import StateError
+from phalanx_train.worker import resets
 from phalanx_train.worker.loaders import frames, kinds, rng, sampler_state
 from phalanx_train.worker.loaders.carried_state import CarriedState
 from phalanx_train.worker.loaders.passes import (
@@ -81,7 +82,7 @@ class Iterators:
 
     def close(self) -> None:
         """Stop watching loaders."""
-        dataloaders.intercept(_unwatched, _unwatched, _unwatched)
+        dataloaders.release()
 
     def refuse_resizing(self) -> None:
         """Refuse, in the first steps, the loaders that a resized resume would refuse."""
@@ -358,8 +359,7 @@ class Iterators:
         return "script" if self._registry.state_owners(loader) else "phalanx"
 
 
-def _unwatched(_: Any, call: Callable[[], Any]) -> Any:
-    return call()
+resets.register(dataloaders.release)
 
 
 def _on_index(iterator: Any, draw: Callable[[], Any]) -> Any:

@@ -9,11 +9,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from phalanx_train.compat import dataloaders
+from phalanx_train.worker import resets
 from phalanx_train.worker.contents.holdings import is_stateful, label, members
 from phalanx_train.worker.exemptions import is_untracked
 from phalanx_train.worker.loaders import kinds
 
 exempted: weakref.WeakSet[Any] = weakref.WeakSet()  # those under `state.batches`
+resets.register(exempted.clear)
 
 
 def exempt(loader: object) -> None:

@@ -15,6 +15,7 @@ from phalanx_train.compat import features, groups, hooks
 from phalanx_train.compat.streams import StreamWriter
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import SLOTS, ControlPage, WorkerCounters
+from phalanx_train.worker import resets
 from phalanx_train.worker.progress.stopwatch import Stopwatch
 
 _NOT_COLLECTIVES = {"check_for_nan"}
@@ -118,10 +119,22 @@ def arm(page: ControlPage, epoch: int, local_rank: int) -> None:
     _armed = page, epoch, counters, Arrivals(counters), _Timeouts(counters)
 
 
+def check() -> None:
+    """Raise `StaleEpochError` if the epoch is over, for a wait on other ranks that is no collective."""
+    if _armed and _armed[0].over >= _armed[1]:
+        raise stale(_armed[1])
+
+
 def time_with(stopwatch: Stopwatch) -> None:
     """From now on, tell the stopwatch of each collective while it is running."""
     global _stopwatch
     _stopwatch = stopwatch
+
+
+@resets.register
+def _disarm() -> None:
+    global _armed, _stopwatch
+    _armed = _stopwatch = None
 
 
 def _kernel(name: str) -> Callable[..., Any]:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from phalanx_train.worker import resets
+
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TRIALS = 2  # calls from one place that must have been seen to end, before the trace hook is turned off for the next
 
@@ -92,6 +94,7 @@ class _Monitor(LoopExitWatch):
                 self._api.set_local_events(self._tool, code, 0)
             self._codes = inner.f_code, outer.f_code
             for code in self._codes:
+                self._api.set_local_events(self._tool, code, 0)  # an earlier epoch's watch may have disabled lines
                 self._api.set_local_events(self._tool, code, self._api.events.LINE | self._api.events.PY_RETURN)
         super().start(bounds, inner, outer)
 
@@ -224,6 +227,16 @@ def watch(on_exit: Callable[[bool], None], on_early_line: Callable[[], None]) ->
             if api.get_tool(tool) is None:
                 return _Monitor(on_exit, on_early_line, tool)
     return _Tracer(on_exit, on_early_line)
+
+
+@resets.register
+def _free_tools() -> None:
+    if api := getattr(sys, "monitoring", None):
+        for tool in (each for each in range(6) if api.get_tool(each) == "phalanx"):
+            api.set_events(tool, 0)
+            for event in (api.events.LINE, api.events.PY_RETURN, api.events.RAISE, api.events.PY_UNWIND):
+                api.register_callback(tool, event, None)
+            api.free_tool_id(tool)
 
 
 def _instruction(frame: FrameType) -> str:

@@ -16,6 +16,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.shards.layout import ChunkMetadata, TensorMetadata, split_rows, view_as
 from phalanx_train.worker.contents.tensors import is_flat_in_ram
 from phalanx_train.worker.contents.weights import address
+from phalanx_train.worker.progress import fence
 from phalanx_train.worker.snapshot import checksums
 
 _BATCH_BYTES = 16 << 20
@@ -87,6 +88,7 @@ class ReplicaComparison:
             began = time.monotonic()
             while not store.check([verdict]) and (waited := time.monotonic() - began) < timeout:
                 time.sleep(min(waited / 10 + 1e-4, 0.05))  # the store's own wait logs a warning when it times out
+                fence.check()
             answer = store.compare_set(verdict, "", _LATE).decode()
         if answer != _LATE:
             self._keys.clear()  # the last to come has deleted them

@@ -20,6 +20,8 @@ class _AfterTorch:
     def __init__(self) -> None:
         self._is_watched = bool(os.environ.pop("PHALANX_WATCH", ""))
         self._launched = dict(os.environ)
+        if "PHALANX_RECOVERABLE" in os.environ:
+            importlib.import_module("phalanx_train.worker.recovery.variables").watch(self._launched)
 
     def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
         if name != "torch":
@@ -72,6 +74,6 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterTorch())
     _report_errors()
+    sys.meta_path.insert(0, _AfterTorch())
     _run_shadowed_sitecustomize()

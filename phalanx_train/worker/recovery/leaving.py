@@ -1,0 +1,142 @@
+"""How a worker leaves its `recoverable` function, so that nothing that it began in one epoch reaches the next."""
+
+import contextlib
+import gc
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+from phalanx_train.compat import cuda, default_group, groups, reentry
+from phalanx_train.errors import StaleEpochError
+from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, Leave, socket_address
+from phalanx_train.worker import resets
+from phalanx_train.worker.recovery import processes
+from phalanx_train.worker.recovery.set_up import SetUp
+
+_INTERVAL = 0.01  # seconds between rounds of shutting sockets down, since a group that is forming makes more
+_STORE_PAUSE = 0.5  # seconds before the store's connection is shut down too, at which torch prints a long warning
+_THREAD_TIMEOUT = 1.5  # seconds for the threads of loaders and groups to end
+
+
+class Entry:
+    """One call of the function. A thread waits for the end of the epoch, and then frees a blocked collective."""
+
+    def __init__(self, link: AgentLink, set_up: SetUp) -> None:
+        self.is_over = False  # the agent has asked the worker to leave
+        self._link = link
+        self._set_up = set_up
+        self._sockets = set(_sockets())
+        self._threads = set(threading.enumerate())
+        self._children = processes.children()
+        self._compiles = reentry.compiles()
+        self._groups: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._obstacle = ""
+        self._lock, self._has_ended = threading.Lock(), threading.Event()
+        self._listener = threading.Thread(target=self._listen, name="phalanx-leave", daemon=True)
+        self._listener.start()
+
+    def wait(self) -> None:
+        """Wait until the agent has asked the worker to leave, or will never do so."""
+        while self._listener.is_alive() and not self.is_over:
+            self._listener.join(_INTERVAL / 5)
+
+    def end(self) -> bool:
+        """Note that the function has ended, and return whether the worker is to leave it for another epoch."""
+        with self._lock:
+            self._has_ended.set()
+            if not self.is_over:
+                self._link.shut_down()
+        self._listener.join()
+        return self.is_over
+
+    def clean_up(self) -> str:
+        """End all that the call has begun, and put the set-up's objects back. Returns why the worker cannot stay."""
+        if self._obstacle:
+            return self._obstacle
+        self._groups.update([*groups.existing(), *default_group.formed])
+        resets.run()
+        groups.destroy_all()
+        reentry.forget_meshes()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # which raises a sticky error
+        if obstacle := self._set_up.put_back():
+            return obstacle
+        gc.collect()  # which ends the loaders' workers, and takes DDP's hooks off the parameters
+        self._set_up.settings.put_back_tracing()
+        reentry.allow_recompiles(self._compiles)
+        if obstacle := self._left_running():
+            return obstacle
+        if self._groups:  # compiled code may refer to them
+            reentry.forget_compiled()
+            gc.collect()
+        if self._groups:
+            return "a process group outlived the function, so something outside the script's objects holds it"
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the next groups allocate outside torch's cache
+        return ""
+
+    def _listen(self) -> None:
+        try:
+            self._link.receive(Leave)
+        except StaleEpochError:
+            return
+        with self._lock:
+            if self._has_ended.is_set():
+                return
+            self._groups.update(groups.existing())
+            self.is_over = True
+        launched = default_group.launched
+        agent, store_port = socket_address(launched[SOCKET_VARIABLE]).encode(), int(launched["MASTER_PORT"])
+        self._shut_sockets(lambda peer: peer == agent)  # first, since an abort lets the GPU go on with partial sums
+        try:
+            if cuda.nccl_backends():
+                self._obstacle = cuda.abort_obstacle()
+                if not self._obstacle:
+                    groups.abort_all()
+        except Exception as error:
+            self._obstacle = f"aborting NCCL raised {type(error).__name__}: {error}"
+        # Gloo's `abort` does nothing, but a collective fails at once when its sockets do.
+        self._shut_sockets(lambda peer: isinstance(peer, tuple) and peer[1] != store_port)
+        pause = _STORE_PAUSE
+        while not self._has_ended.wait(pause):
+            self._shut_sockets(lambda peer: isinstance(peer, tuple) or peer == agent)
+            pause = _INTERVAL
+
+    def _shut_sockets(self, is_wanted: Callable[[object], bool]) -> None:
+        """Shut down connections that the call has made, chosen by the address of their other end."""
+        for inode, fd in _sockets().items():
+            if inode not in self._sockets:
+                with contextlib.suppress(OSError), processes.socket_of(fd, inode) as each:
+                    if is_wanted(each.getpeername()):
+                        each.shutdown(socket.SHUT_RDWR)
+
+    def _left_running(self) -> str:
+        """Which thread or process that the call has started is still there."""
+        deadline = time.monotonic() + _THREAD_TIMEOUT
+        for thread in set(threading.enumerate()) - self._threads:
+            if not processes.is_helper_thread(thread):
+                thread.join(max(deadline - time.monotonic(), 0))
+                if thread.is_alive():
+                    return f"the function left the thread {thread.name!r} running"
+        for child in processes.children() - self._children:
+            with contextlib.suppress(psutil.Error):
+                if not processes.is_helper_process(child):
+                    return f"the function left the process {child.name()} ({child.pid}) running"
+        return ""
+
+
+def _sockets() -> dict[int, int]:
+    """A descriptor of each of this process's sockets, by inode."""
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if (target := os.readlink(f"/proc/self/fd/{name}")).startswith("socket:["):
+                found[int(target[len("socket:[") : -1])] = int(name)
+    return found

@@ -1,0 +1,96 @@
+"""What a script's set-up has left behind, kept so that a survivor enters its function just as a new process would."""
+
+import functools
+import os
+import sys
+import threading
+from types import FrameType, ModuleType
+from typing import Any
+
+import psutil
+
+from phalanx_train.checkpoint.vault import memory_room
+from phalanx_train.compat import features, reentry
+from phalanx_train.util.garbage import uncollected
+from phalanx_train.worker import exemptions
+from phalanx_train.worker.checks.source import is_scripts_module, stack
+from phalanx_train.worker.recovery.objects import Objects
+from phalanx_train.worker.recovery.processes import frame_of
+from phalanx_train.worker.recovery.settings import Settings
+from phalanx_train.worker.recovery.tensors import CannotPutBackError
+
+_MEMORY_SHARE = 0.25  # of what is free, for a node's copies of weights; and as much for its forks
+
+
+def share_of_memory() -> int:
+    """The bytes that each of the node's workers may spend on a copy of its weights, and on a standby."""
+    return int(memory_room(0) * _MEMORY_SHARE / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def private_bytes() -> int:
+    """The memory of this process that is no file's."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared)
+
+
+class SetUp:
+    """The script's objects and modules, and the process's settings, as they are at the call.
+
+    Attributes:
+        obstacle: why they cannot be put back; "" if they can.
+    """
+
+    @uncollected()
+    def __init__(self, call: "functools.partial[Any]", frames: list[FrameType], is_bound: bool) -> None:
+        """`frames` are those that lead to the call. A set-up that `is_bound` has made a process group or a State."""
+        self.settings = Settings()
+        self._package = str(getattr(call.func, "__module__", "")).partition(".")[0]
+        self._imported = set(sys.modules)
+        self._objects = Objects(self._is_scripts, share_of_memory())
+        self.obstacle = "its set-up made a process group or a State" if is_bound else self._find_obstacle()
+        self.shares_memory = True  # with a fork, for all that is known
+        if not is_bound:
+            modules = [sys.modules[name] for name in self._imported if self._is_scripts(name)]
+            own = (frame for frame in frames if self._is_scripts(frame.f_globals.get("__name__", "")))
+            roots = [each for frame in own if frame.f_locals is not frame.f_globals for each in frame.f_locals.items()]
+            roots += [("the function", call), ("", exemptions.registry()), *(("", each) for each in reentry.hooks())]
+            try:
+                self._objects.keep(modules, roots)
+                self.obstacle, self.shares_memory = self.obstacle or self._objects.obstacle, self._objects.shares_memory
+            except CannotPutBackError as error:
+                self.obstacle = str(error)
+        if self.obstacle:
+            self._objects = Objects(self._is_scripts, 0)
+
+    @uncollected()
+    def put_back(self) -> str:
+        """Undo what the function has done to all of that. Returns why that has failed, or ""."""
+        try:
+            self._objects.put_back()
+        except CannotPutBackError as error:
+            return str(error)
+        self.settings.put_back()
+        for name in sys.modules.keys() - self._imported:  # a new process would run these modules' code again
+            if self._is_scripts(name):
+                parent, _, child = name.rpartition(".")
+                if vars(sys.modules.get(parent, self)).get(child) is sys.modules.pop(name):
+                    delattr(sys.modules[parent], child)
+        return ""
+
+    def _find_obstacle(self) -> str:
+        if features.RECOVERY.missing:
+            return f"torch has no {features.RECOVERY.missing.name}"
+        for thread in threading.enumerate():
+            names = (frame.f_globals.get("__name__", "") for frame in stack(frame_of(thread)))
+            if thread is not threading.current_thread() and any(map(self._is_scripts, names)):
+                return f"its set-up left the thread {thread.name!r} running the script's code"
+        return ""
+
+    def _is_scripts(self, name: str) -> bool:
+        """Whether the module of this name is the script's own Python code, or of its function's package."""
+        module, package = sys.modules.get(name), name.partition(".")[0]
+        if not issubclass(type(module), ModuleType) or package == "torch" or name == "__mp_main__":
+            return False
+        file = object.__getattribute__(module, "__dict__").get("__file__")  # which does not make a lazy module load
+        is_source = isinstance(file, str) and file.endswith(".py") and os.path.isabs(file)
+        return name == "__main__" or (is_source and (package == self._package or is_scripts_module(name, file)))

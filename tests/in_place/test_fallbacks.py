@@ -1,0 +1,93 @@
+"""A worker that cannot stay is replaced, alone; one line says why; and the job ends with the same bits."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.harness.job import SCRIPTS
+from tests.in_place.jobs import STEPS, assert_exact, launch, set_ups, stayed
+
+pytestmark = pytest.mark.slow
+
+REASONS = {
+    "group": "started anew, since its set-up made a process group or a State",
+    "iterator": "came from a standby, since its set-up made an iterator, in `numbers`, and that cannot be rewound",
+    "large": "came from a standby, since the function changed data in `table`, which is too large to have a copy",
+    "thread": "came from a standby, since the function left the thread 'uploader' running",
+    "process": "came from a standby, since the function left the process sleep",
+    "keeps-group": "came from a standby, since a process group outlived the function",
+}
+
+
+@pytest.mark.parametrize("habit", REASONS)
+def test_what_cannot_be_undone_costs_the_process_and_no_bit(job, bits_of, habit):
+    hold = job.points.hold("step", epoch=1, step=6, rank=3)
+    a, b = launch(job, "ddp", habit)
+    job.kill_worker(hold, sealed=3)
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert not stayed(job)
+    assert REASONS[habit] in a.says("recovered")
+
+
+def test_a_worker_that_is_not_quiet_in_time_is_killed_before_any_other_enters(job, bits_of):
+    victim, busy = (job.points.hold("step", epoch=1, step=6, rank=rank) for rank in (3, 0))
+    entering = job.points.hold("entered", epoch=2)
+    a, b = launch(job)
+    old = busy.reached()
+    busy.release("spin")
+    job.kill_worker(victim)
+    entering.reached()
+    assert not os.path.exists(f"/proc/{old.pid}")
+    entering.release()
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert stayed(job) == {1, 2}
+    assert "rank 0 came from a standby, since it was not quiet within 5 s; rank 1 stayed" in a.says("recovered")
+
+
+def test_the_worker_that_raised_is_replaced_and_shows_its_traceback(job, bits_of):
+    job.points.hold("backward", epoch=1, step=6, rank=2).release("crash")
+    a, b = launch(job)
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert stayed(job) == {0, 1, 3}
+    assert "rank 2 exited with code 1 (RuntimeError: the test ordered a crash)" in a.says("recovered")
+    assert "rank 2 came from a standby, since it exited with code 1; rank 3 stayed" in b.says("recovered")
+    assert (a.log + b.log).count("Traceback") == 1
+
+
+def test_survivors_are_freed_from_a_collective_with_a_frozen_rank(job, bits_of):
+    hold = job.points.hold("step", epoch=1, step=6, rank=2)
+    a, b = launch(job, lease_ttl=3)
+    os.kill(hold.reached().pid, signal.SIGSTOP)
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert stayed(job) == {0, 1, 3}
+
+
+def test_a_script_that_always_fails_ends_the_job_with_its_error(job):
+    job.points.hold("backward", step=6, rank=2).release("crash")
+    a, b = launch(job, max_restarts=2)
+
+    assert (a.exit_code(), b.exit_code()) == (1, 1)
+    assert "the test ordered a crash" in a.says("the job failed")
+    assert not job.points.seen("finished")
+
+
+def test_no_process_goes_on_with_code_that_has_been_edited(job, bits_of):
+    for name in ("in_place.py", "probe.py"):
+        shutil.copy(SCRIPTS / name, job.folder)
+    hold = job.points.hold("step", epoch=1, step=6, rank=3)
+    job.configure(job.folder / "in_place.py", STEPS, "ddp", nnodes=2, nproc_per_node=2, snapshot_every=1)
+    a, b = job.gang("ab")
+    hold.reached()
+    with open(job.folder / "in_place.py", "a") as script:
+        script.write("point('edited')\n")
+    job.kill_worker(hold)
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert len(job.points.seen("edited")) == 4 and set_ups(job) == {"a": 4, "b": 4}
+    assert "in_place.py has changed" in a.says("recovered")
