@@ -161,8 +161,8 @@ class EpochCheckpointer:
         self._reserved.add(rank)
         return self._vault.reserve(self._job.epoch, rank, Checkpoint(self._job.epoch, step), size)
 
-    async def greatest(self, value: int) -> int:
-        """The greatest of the values with which all members make this call."""
+    async def greatest(self, *value: float) -> tuple[float, ...]:
+        """The greatest of the tuples with which all members make this call."""
         request = Vote(self._job.epoch, next(self._rounds), self._index, value)
         return await self._ask_sealer(lambda sealer: self._client.vote(sealer, request))
 

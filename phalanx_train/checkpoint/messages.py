@@ -63,13 +63,13 @@ class Vote(Struct, tag=True):
     token: int
     round: int
     member: int
-    value: int
+    value: tuple[int | float, ...]
 
 
 class Greatest(Struct, tag=True):
     """The greatest value of a round of votes."""
 
-    value: int
+    value: tuple[int | float, ...]
 
 
 class Finish(Struct, tag=True):

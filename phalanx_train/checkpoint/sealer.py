@@ -37,7 +37,7 @@ class Sealer:
         self._tasks = tasks
         self._cold_is_due = cold_is_due
         self._state = sealing.initial(job)
-        self._votes: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by round, and then by member
+        self._votes: defaultdict[int, dict[int, tuple[float, ...]]] = defaultdict(dict)  # by round and member
 
     def halt_after(self, step: int) -> None:
         """A planned move halts the workers after `step`, so that step's snapshot must not be skipped."""
@@ -47,7 +47,7 @@ class Sealer:
         """Whether all that can be sealed up to `step` has been."""
         return sealing.has_settled(self._state, step)
 
-    async def vote(self, request: Vote) -> int:
+    async def vote(self, request: Vote) -> tuple[float, ...]:
         """The greatest value of the round, once every member has voted."""
         votes, members = self._votes[request.round], len(self._job.members)
         votes[request.member] = request.value

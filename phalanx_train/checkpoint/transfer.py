@@ -289,7 +289,7 @@ class ShardClient:
         async with self._asking(sealer, request) as connection:
             return (await _reply(connection, sealer, Settled)).keep
 
-    async def vote(self, first: Peer, request: Vote) -> int:
+    async def vote(self, first: Peer, request: Vote) -> tuple[float, ...]:
         """Vote, and return the round's greatest value."""
         async with self._asking(first, request) as connection:
             return (await _reply(connection, first, Greatest)).value

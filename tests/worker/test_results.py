@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 
-from phalanx_launcher.agent import snapshot_timing
 from phalanx_launcher.cli.main import run_operator
 from tests.worker.inline import configure
 
@@ -641,8 +640,3 @@ def test_auto_goes_on_taking_snapshots_when_steps_slow_down(job):
     job.points.wait("slow")
     first = job.sealed(301).seals[0].checkpoint.step
     assert job.sealed(first + 1).seals[0].checkpoint.step < 400
-
-
-def test_auto_leaves_the_time_that_its_budget_asks_for_and_bids_a_few_steps_ahead():
-    assert snapshot_timing.pause_after(0.3) == pytest.approx(20) and snapshot_timing.pause_after(0) > 0
-    assert [snapshot_timing.lead_at(rate) for rate in (0, 1, 30, 1e6)] == [1, 1, 2, 4]

@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from phalanx_launcher.agent.handover import Handover
 from phalanx_launcher.agent.health.monitor import HealthMonitor
 from phalanx_launcher.agent.shutdown import ShutdownHandler
-from phalanx_launcher.agent.snapshot_timing import FIRST_PAUSE, SnapshotTimer
+from phalanx_launcher.agent.snapshot_timing import SnapshotHistory, SnapshotTimer
 from phalanx_launcher.agent.stragglers import Stragglers
 from phalanx_launcher.agent.watchdog import HangWatchdog
 from phalanx_launcher.agent.worker_server import EpochContext, WorkerServer
@@ -60,7 +60,7 @@ class EpochHistory:
     stopped: int = -1  # the last epoch whose workers were stopped here
     stop_began: float = 0.0
     stop_ended: float = 0.0
-    snapshot_pause: float = FIRST_PAUSE  # between the snapshots of `auto`
+    snapshots: SnapshotHistory = field(default_factory=SnapshotHistory)
     told_of_replicas: bool = False
 
 
@@ -80,7 +80,7 @@ class RunningEpoch:
             self._recovery = parts.observer.recovery(job, epoch.ranks, view.seen.since, None)
         page.begin()
         self._checkpoints = checkpoints = parts.checkpoints.enter(job, page.record_effort)
-        self._snapshot_timer = SnapshotTimer(view.notifier, page, checkpoints, len(epoch.ranks), history.snapshot_pause)
+        self._snapshot_timer = SnapshotTimer(view.notifier, page, checkpoints, job, len(epoch.ranks), history.snapshots)
         self._handover = Handover(view, reporter, page, checkpoints, parts.shutdown)
         self._workers = Workers(parts.options, epoch, parts.zygote, parts.pool, view.notifier, parts.health.gpu_fault)
         self._context = EpochContext(
@@ -150,7 +150,7 @@ class RunningEpoch:
         parts.worker_server.context = None
         parts.reporter.workers_ended(parts.page.reached, marks, stateful)
         history.stopped, history.stop_began, history.stop_ended = self._job.epoch, began, time.monotonic()
-        history.snapshot_pause = self._snapshot_timer.pause
+        history.snapshots = self._snapshot_timer.history
         self._recovery.report(complete=parts.view.record.done == self._job.epoch)
 
     async def _supervise(self) -> None:

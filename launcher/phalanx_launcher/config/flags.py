@@ -76,7 +76,7 @@ def _add_phalanx_flags(parser: ArgumentParser) -> None:
     add(
         "snapshot-every",
         "N|auto",
-        "Steps between snapshots, or `auto` (the default): as often as a 2%% cost allows.",
+        "Steps between snapshots, or `auto` (the default): as often as a 2%% cost allows; more after faults.",
         type=_steps_or_auto,
         default="auto",
     )
