@@ -21,7 +21,7 @@ from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.net.peers import Pool
 from phalanx_train.net.streams import Pacer
 from phalanx_train.protocol.records import START, Checkpoint, Fault, Job, Peer
-from phalanx_train.protocol.sealing import why_unsaveable
+from phalanx_train.protocol.sealing import Retention, why_unsaveable
 from phalanx_train.store.types import Store, StoreLostError
 from phalanx_train.util.aio import Tasks
 
@@ -60,7 +60,8 @@ class EpochCheckpointer:
         self._pacer = Pacer(view.notifier, lambda: self._awaited or self._ending)
         self._stored: dict[Checkpoint, dict[int, str]] = {}
         self._last_step: dict[int, int] = {}  # of each rank's latest snapshot
-        self._began = START, 0.0  # the latest snapshot, and this process's CPU time when it came
+        self._began = 0, 0.0  # the latest snapshot's step, and this process's CPU time when a worker came to it
+        self._paced = START  # the latest snapshot that a worker has written
         self._largest_shard = 0
         self._final: dict[int, Slot] = {}  # by rank: written, and to be sealed only if the workers succeed
         self._reserved: set[int] = set()  # the ranks that are writing a snapshot
@@ -157,6 +158,8 @@ class EpochCheckpointer:
         if self._closed:
             return None
         self.check_room(size)
+        if step > self._began[0]:
+            self._began = step, time.process_time()
         self._last_step[rank] = step
         self._reserved.add(rank)
         return self._vault.reserve(self._job.epoch, rank, Checkpoint(self._job.epoch, step), size)
@@ -164,7 +167,9 @@ class EpochCheckpointer:
     async def greatest(self, *value: float) -> tuple[float, ...]:
         """The greatest of the tuples with which all members make this call."""
         request = Vote(self._job.epoch, next(self._rounds), self._index, value)
-        return await self._ask_sealer(lambda sealer: self._client.vote(sealer, request))
+        return await self._ask_sealer(
+            lambda sealer: self.sealer.vote(request) if self.sealer else self._client.vote(sealer, request)
+        )
 
     async def snapshot_settled(self, step: int, reached: Callable[[], int]) -> None:
         """Return once each of the node's ranks has taken a snapshot of `step` or later, and that is settled."""
@@ -179,15 +184,16 @@ class EpochCheckpointer:
     def written(self, slot: Slot, final: bool = False) -> None:
         """Take a slot that its worker has filled. One whose worker dies first is never sealed."""
         self._reserved.discard(slot.rank)
-        self._view.notifier.notify()
+        if final or self._closed or not self._reserved:
+            self._view.notifier.notify()
         if self._closed:
             return
         if final:
             self._final[slot.rank] = slot
             return
         self._copying.add(slot)
-        if slot.checkpoint > self._began[0]:
-            self._began, self._awaited = (slot.checkpoint, time.process_time()), False
+        if slot.checkpoint > self._paced:
+            self._paced, self._awaited = slot.checkpoint, False
             self._pacer.begin(slot.buffer.size * len(self._ranks) * (self._job.spec.replicas - 1))
         self._tasks.spawn(self._store(slot))
 
@@ -231,7 +237,7 @@ class EpochCheckpointer:
             return
         await notifier.until(lambda: is_settled() or not self._copying)
         request = Abandon(Checkpoint(job.epoch, step))
-        asking = functools.partial(self._ask_sealer, lambda sealer: self._client.acknowledge(sealer, request))
+        asking = functools.partial(self._ask_sealer, lambda _: self._acknowledge(request))
         if not is_settled() and (answer := await notifier.unless(is_settled, asking())):
             self._vault.settle(answer)
         keep = self._vault.keep  # the answer to this node's acknowledgement may have come first
@@ -247,9 +253,14 @@ class EpochCheckpointer:
 
     async def _abandon(self, checkpoint: Checkpoint) -> None:
         sealer = self._job.members[0]
-        self._vault.settle(await self._retry(sealer, lambda: self._client.acknowledge(sealer, Abandon(checkpoint))))
+        self._vault.settle(await self._retry(sealer, lambda: self._acknowledge(Abandon(checkpoint))))
         self._stored.pop(checkpoint, None)
         self._view.notifier.notify()
+
+    async def _acknowledge(self, request: Acknowledge | Abandon) -> Retention:
+        if self.sealer:
+            return await self.sealer.acknowledge(request)
+        return await self._client.acknowledge(self._job.members[0], request)
 
     def _is_over(self) -> bool:
         return self._vault.over >= self._job.epoch
@@ -310,7 +321,7 @@ class EpochCheckpointer:
                 self._largest_shard,
                 bool(cold_writer and cold_writer.busy),
             )
-            keep = await self._retry(sealer, lambda: self._client.acknowledge(sealer, request))
+            keep = await self._retry(sealer, lambda: self._acknowledge(request))
             self._vault.settle(keep)
             if cold_writer and keep.cold:
                 cold_writer.begin(keep.sealed, self._ranks)
@@ -326,7 +337,7 @@ class EpochCheckpointer:
 
         async def put(peer: Peer) -> None:
             try:
-                await self._client.put(peer, slot, self._pacer.sent)
+                await self._client.put(peer, slot, self._pacer.pace)
             except OSError:
                 if not await verified(self._vault, slot.rank, slot.checkpoint):
                     raise CheckpointError(

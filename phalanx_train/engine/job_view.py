@@ -223,7 +223,8 @@ class JobView:
     @property
     def accusation(self) -> Seen[Accusation] | None:
         """A peer's claim that this agent is dead, while it is unanswered."""
-        return self._follower.records.accusations.get(self.keys.accusation(self.me.incarnation))
+        accused = self._follower.records.accusations
+        return accused.get(self.keys.accusation(self.me.incarnation)) if accused else None
 
     @property
     def outage(self) -> StoreUnavailableError | None:

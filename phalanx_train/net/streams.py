@@ -50,6 +50,11 @@ class Pacer:
         self._seconds_a_byte = 0.0
         self._sent = self._paced_bytes = 0
 
+    @property
+    def pace(self) -> Pace | None:
+        """`sent`; None if all of this snapshot may go at once, which takes fewer turns of a thread."""
+        return self.sent if self._seconds_a_byte and self._paced_bytes else None
+
     def begin(self, size: int) -> None:
         """Start a snapshot of which the node is to send `size` bytes. An epoch's first is not paced."""
         now = time.monotonic()
@@ -202,7 +207,8 @@ class _Stream:
         # While this is open, closing the socket does not free its number for another file, while a thread uses it.
         with self._socket.makefile("rb", buffering=0):
             while left:
-                await self._ready(loop)
+                if not self._poll(0):
+                    await self._ready(loop)
                 turn = loop.run_in_executor(_threads(), self._take_turn, left)
                 try:
                     problem = await asyncio.shield(turn)
@@ -245,14 +251,17 @@ class _Stream:
                 self._on_part(left.popleft().stop)
         return None
 
-    def _linger(self, wanted: int) -> bool:
-        """Wait briefly until the connection can move a batch, or `wanted` bytes if those are fewer."""
+    def _poll(self, seconds: float) -> bool:
         poller = select.poll()
         poller.register(self._socket, self._event)
+        return bool(poller.poll(1000 * seconds))
+
+    def _linger(self, wanted: int) -> bool:
+        """Wait briefly until the connection can move a batch, or `wanted` bytes if those are fewer."""
         if self._event != select.POLLIN:
-            return bool(poller.poll(1000 * _LINGER))
+            return self._poll(_LINGER)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(wanted, _BATCH))
         try:
-            return bool(poller.poll(1000 * _LINGER))
+            return self._poll(_LINGER)
         finally:  # the event loop must hear of a single byte
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)

@@ -23,6 +23,7 @@ from phalanx_train.compat import linux
 MAX_SHARD_BYTES = 1 << 40
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _CHECKSUM_CHUNK = 64 << 20
+_CHECKSUM_INLINE = 8 << 20  # takes a millisecond or two
 _PIECE = 2 << 20  # is touched or freed in a millisecond or two
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14
 _serials = itertools.count(1)
@@ -120,7 +121,9 @@ class Buffer:
             await asyncio.to_thread(self._truncate)
 
     async def checksum(self) -> str:
-        """Its XXH3 in hex, computed in a thread."""
+        """Its XXH3 in hex, computed in a thread unless it is small."""
+        if self.size <= _CHECKSUM_INLINE:
+            return xxhash.xxh3_64_hexdigest(self.view)
         digest = xxhash.xxh3_64()
         for start in range(0, self.size, _CHECKSUM_CHUNK):
             await asyncio.to_thread(digest.update, self.view[start : start + _CHECKSUM_CHUNK])

@@ -34,6 +34,8 @@ class Notifier:
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait for `condition` to hold, and say whether it did so in time."""
+        if condition():
+            return True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not condition():

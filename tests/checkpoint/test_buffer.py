@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import xxhash
 
 from phalanx_train.checkpoint.vault import Vault
 from phalanx_train.compat import linux
@@ -72,3 +73,10 @@ async def test_shrinking_frees_nothing_until_the_buffer_is_trimmed():
     assert buffer.resident >= SIZE
     await buffer.trim()
     assert os.pread(buffer.fd, SIZE, 0) == b"shard"
+
+
+@pytest.mark.parametrize("size", [SIZE, 70 << 20], ids=["at once", "in a thread"])
+async def test_the_checksum_is_of_the_buffers_bytes_and_not_of_its_whole_file(size):
+    buffer = Buffer(size + 4096).shrunk(size)
+    buffer.view[-3:] = b"end"
+    assert await buffer.checksum() == xxhash.xxh3_64_hexdigest(bytes(size - 3) + b"end")

@@ -29,7 +29,8 @@ async def test_replication_is_spread_over_a_quarter_of_the_time_between_snapshot
     monkeypatch.setattr(streams, "time", type("Time", (), {"monotonic": lambda: now[0]}))
     paced = streams.Pacer(Clock(), lambda: now[0] > 5000)
     assert [await seconds_to_send(after) for after in (0, 8, 600)] == pytest.approx([0, 2, streams.MAX_PACED_SECONDS])
-    assert await seconds_to_send(8, streams.BURST_BYTES) == 0
+    assert paced.pace == paced.sent
+    assert await seconds_to_send(8, streams.BURST_BYTES) == 0 and paced.pace is None
     assert await seconds_to_send(6000) == 0
 
 

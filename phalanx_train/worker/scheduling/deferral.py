@@ -75,7 +75,6 @@ def plan(loops: list[Loop], source: ScriptAnalysis, place: DataPosition) -> list
         stages.append(OpenLoop(loop, counts, by_epochs, _is_flag(loop, exits, source), is_over, is_read, exits))
     if not stages:
         return []
-    stages[-1] = stages[-1]._replace(last_lines=last_lines(loops[-1]))
     first = stages[0]
     own = (statement for statement, frame in first.loop.rest if frame is first.loop.frame)
     leaves = any(isinstance(each, ast.Break | ast.Return) or called(each) == "exit" for each in walk(own))
@@ -88,7 +87,7 @@ def plan(loops: list[Loop], source: ScriptAnalysis, place: DataPosition) -> list
         or leaves
         or (place.may_end_pass and len(stages) > 1 and stages[1].inner_end_counts)
     )
-    return stages if waits else []
+    return [*stages[:-1], stages[-1]._replace(last_lines=last_lines(loops[-1]))] if waits else []
 
 
 def last_lines(loop: Loop) -> frozenset[int]:

@@ -87,7 +87,7 @@ class ReplicaComparison:
                 timeout = 0
             began = time.monotonic()
             while not store.check([verdict]) and (waited := time.monotonic() - began) < timeout:
-                time.sleep(min(waited / 10 + 1e-4, 0.05))  # the store's own wait logs a warning when it times out
+                time.sleep(min(waited / 10 + 5e-4, 0.05))  # the store's own wait logs a warning when it times out
                 fence.check()
             answer = store.compare_set(verdict, "", _LATE).decode()
         if answer != _LATE:

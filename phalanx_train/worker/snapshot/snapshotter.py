@@ -210,9 +210,11 @@ class Snapshotter:
             started = time.perf_counter()
             if kinds := self._candidates(group, captured.tensors):
                 digests = [sharing.digest({path: captured.tensors[path] for path in kind}) for kind in kinds]
-                # The wait is left out of the cost: the next step's first collective would have had it instead.
                 self._blocked += time.perf_counter() - started
+                # Of the wait, only CPU time counts: the next step's first collective would have had the rest instead.
+                started = time.thread_time()
                 same = comparison.run(captured.step, digests, timeout, again=captured.step == self._put_off)
+                self._blocked += time.thread_time() - started
                 late |= same is None
                 shared |= {
                     path: group for kind, agreed in zip(kinds, same or (), strict=False) if agreed for path in kind
