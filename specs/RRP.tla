@@ -158,7 +158,7 @@ Lapse(j, n) == ~agent[j][n].up /\ Leased(j, n) /\ Expire(j, n) /\ UNCHANGED node
 
 \* A replacement that is yet to be started comes only once the leaver has gone.
 Replaced(j, n) == \/ store[j].job.phase = "Run" /\ Me(j, n) \notin Members(store[j])
-                  \/ store[j].job.phase = "Waiting" /\ Replenished
+                  \/ store[j].job.phase \in {"Waiting", "Held"} /\ Replenished
 
 Quit(j, n) ==
     /\ agent[j][n].up /\ (Final(store[j].job) \/ ~InRun(j, n) \/ (agent[j][n].report.leaving /\ Replaced(j, n)))
@@ -235,6 +235,9 @@ Fault(kind) ==
              \E j \in Jobs, n \in Nodes : Working(j, n) /\ Become(j, n, [agent[j][n] EXCEPT !.report.done = agent[j][n].epoch])
       [] kind = "interrupt" -> \E j \in Jobs, n \in Nodes : Working(j, n) /\ Say(j, n, "stopping", TRUE)
       [] kind = "stop" -> \E j \in Jobs : OrderStop(j, store[j]) /\ UNCHANGED nodes
+      [] kind = "restart" -> \E j \in Jobs : OrderRestart(j, store[j], FALSE) /\ UNCHANGED nodes
+      [] kind = "restart now" -> \E j \in Jobs : OrderRestart(j, store[j], TRUE) /\ UNCHANGED nodes
+      [] kind = "new code is blamed" -> \E j \in Jobs : Hold(j, store[j], Taken(j)) /\ UNCHANGED nodes
       [] kind = "fatal error" -> \E j \in Jobs, n \in Nodes : Working(j, n) /\ Become(j, n, [agent[j][n] EXCEPT !.report.fatal = TRUE])
       [] kind = "worker hangs" ->
              \E j \in Jobs, n \in Nodes : Working(j, n) /\ Become(j, n, [agent[j][n] EXCEPT !.hung = TRUE])
@@ -331,7 +334,7 @@ LiveRunsStand == [][\A j \in Jobs : store'[j].job.run # store[j].job.run => stor
 
 \* Whether all that has happened so far was planned, or else harmless.
 Calm == \A i \in 1..faults : Faults[i] \subseteq {"notice", "node sickens", "node recovers", "node returns", "node straggles",
-                                                  "guess", "drain", "undo", "defrag", "interrupt", "stop"}
+                                                  "guess", "drain", "undo", "defrag", "interrupt", "stop", "restart"}
 
 MovesLoseNoStep ==
     [][\A j \in Jobs : Calm /\ Commits(j) => \A n \in Nodes :
@@ -375,7 +378,8 @@ SoundRoom(j) == Room(j, LAMBDA p : ~Concerned(store[j], p))
 \* No job moves once a member has finished.
 Mobile(j) == Runs(j) /\ ~OneSays(store[j], LAMBDA r : r.done = store[j].job.epoch)
 
-Recovered == \A j \in Jobs : UsableRoom(j) >= Size[j].min /\ Intact(j) /\ ~Final(store[j].job) => Runs(j)
+Recovered == \A j \in Jobs : UsableRoom(j) >= Size[j].min /\ Intact(j) /\ ~Final(store[j].job)
+                                  => Runs(j) \/ (store[j].job.phase = "Held" /\ ~Stopping(store[j].job))
 Vacated == \A j \in Jobs : Mobile(j) /\ SoundRoom(j) >= Size[j].min =>
                \A m \in Members(store[j]) : Concerned(store[j], m) => Slow(store[j], m) /\ SoundRoom(j) < Len(store[j].job.members)
 Full == \A j \in Jobs : Mobile(j) => Len(store[j].job.members) = Size[j].max \/ Len(store[j].job.members) >= SoundRoom(j)

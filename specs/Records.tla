@@ -23,16 +23,17 @@ With(value, Use(_)) == UNION {Use(x) : x \in {value}}    \* TLC would evaluate a
 Max(numbers) == CHOOSE n \in numbers : \A m \in numbers : m <= n
 
 \* A move's step is 0 until it is named. `barred` has pairs of a node and "drained", "unreachable", "quarantined" or "slow".
-\* A move is a stop if the job is to end there, by a "signal" or an "order".
-NoMove == [asked |-> FALSE, tighten |-> FALSE, step |-> 0, stop |-> ""]
+\* A move is a stop if the job is to end there, by a "signal" or an "order". A restart begins a generation of the code.
+NoMove == [asked |-> FALSE, tighten |-> FALSE, step |-> 0, stop |-> "", restart |-> FALSE]
 NoJob == [run |-> 0, epoch |-> 0, phase |-> "None", members |-> <<>>, moved |-> FALSE, keepers |-> {},
-          silent |-> {}, restore |-> Start, sources |-> {}, barred |-> {}, move |-> NoMove,
+          silent |-> {}, restore |-> Start, sources |-> {}, barred |-> {}, move |-> NoMove, generation |-> 0, trial |-> FALSE,
           spec |-> [min |-> 0, max |-> 0, replicas |-> 0, grid |-> FALSE, cold |-> FALSE,
                     timed |-> FALSE, picky |-> FALSE, replenished |-> FALSE]]
 Empty == [job |-> NoJob, agents |-> {}, accused |-> {}, seals |-> {}, claim |-> {}]
 
 \* "Lost" is Failed for want of a checkpoint, and "Aborted" for an error that no restart can mend.
-Forming(job) == job.phase \in {"Waiting", "Plan"}
+\* "Held" is Waiting for another try, after code that is on trial has failed.
+Forming(job) == job.phase \in {"Waiting", "Held", "Plan"}
 Active(job)  == job.phase \in {"Restore", "Run"}
 Final(job)   == job.phase \in {"Succeeded", "Failed", "Lost", "Aborted", "Stopped"}
 Stopping(job) == job.move.stop # ""
@@ -242,6 +243,18 @@ Halt(j, v) ==
     /\ LET bids == {r.bid[2] : r \in UNION {Said(v, m) : m \in Members(v)}}
        IN Rewrite(j, [v.job EXCEPT !.move.step = Max(bids \cup {v.job.restore[2] + 1})])
 
+\* Workers that have committed no step may hang before their first, so a restart does not wait for one.
+CutShort(j, v) ==
+    /\ Active(v.job) /\ v.job.move.restart /\ v.job.move.step = 0 /\ ~Stopping(v.job)
+    /\ AllLive(v) /\ AllSay(v, LAMBDA r : r.bid[1] = v.job.epoch /\ r.bid[2] <= v.job.restore[2] + 1)
+    /\ Enter(j, v, "Plan")
+
+\* The new code has sealed a step. A script that seals none is on trial for a time.
+Accept(j, v) ==
+    /\ ~Final(v.job) /\ v.job.trial
+    /\ IF v.seals = {} THEN v.job.phase = "Run" ELSE Newest(Sealed(v))[1] = v.job.epoch
+    /\ Rewrite(j, [v.job EXCEPT !.trial = FALSE])
+
 Wait(j, v, taken) ==
     /\ v.job.phase = "Plan" /\ AllStopped(v, taken)
     /\ \/ Unrestorable(v) /\ MayReturn(v)
@@ -267,7 +280,9 @@ Commit(j, v, taken, overdue) ==
            /\ store' = [store EXCEPT
                   ![j].job = [v.job EXCEPT !.epoch = @ + 1, !.phase = "Restore", !.members = gang,
                                            !.moved = moved, !.keepers = keepers, !.silent = silent,
-                                           !.restore = restore, !.sources = sources, !.move = NoMove],
+                                           !.restore = restore, !.sources = sources, !.move = NoMove,
+                                           !.generation = IF v.job.move.restart THEN @ + 1 ELSE @,
+                                           !.trial = @ \/ v.job.move.restart],
                   ![j].claim = claim,
                   ![j].seals = {seal \in @ : ~Before(restore, seal.name)}]    \* rule 6
 
@@ -301,6 +316,7 @@ Decide(j, v, taken) ==
     /\ SameJob(v, store[j])    \* rule 1
     /\ \/ Detect(j, v) \/ Run(j, v) \/ Succeed(j, v) \/ Abort(j, v) \/ Appoint(j, v)
        \/ Ask(j, v, taken) \/ Halt(j, v) \/ Strand(j, v, taken) \/ Interrupt(j, v) \/ EndStop(j, v)
+       \/ CutShort(j, v) \/ Accept(j, v)
        \/ /\ Forming(v.job) /\ NoNewClaims(j, taken)
           /\ Wait(j, v, taken) \/ Resume(j, v, taken) \/ Commit(j, v, taken, FALSE) \/ Mourn(j, v, taken)
 
@@ -310,6 +326,12 @@ Linger(j, v, taken) ==
     /\ SameJob(v, store[j]) /\ v.job.phase = "Plan"
     /\ Shaped(v) \/ (v.job.members = <<>> /\ \A gang \in Gangs(v, taken) : Len(gang) < v.job.spec.max)
     /\ Enter(j, v, "Waiting")
+
+\* The code on trial is to blame for the epoch's end, by a root cause of which this spec knows nothing.
+Hold(j, v, taken) ==
+    /\ SameJob(v, store[j]) /\ v.job.phase = "Plan" /\ AllStopped(v, taken)
+    /\ v.job.trial /\ ~v.job.move.restart /\ Newest(Sealed(v))[1] < v.job.epoch
+    /\ Enter(j, v, "Held")
 
 Barring(v, node, why) == [v EXCEPT !.job.barred = {bar \in @ : bar[1] # node} \cup {<<node, why>>}]
 
@@ -365,6 +387,12 @@ Drain(j, v, taken, node) ==
 Pardon(j, v) == Heeds(j, v) /\ \E bar \in v.job.barred : Rewrite(j, [v.job EXCEPT !.barred = {b \in @ : b[1] # bar[1]}])
 
 OrderStop(j, v) == Heeds(j, v) /\ AskStop(j, v, "order")
+
+\* A move that is under way keeps its step. With `now`, no step is waited for.
+OrderRestart(j, v, now) ==
+    /\ Heeds(j, v) /\ ~Stopping(v.job)
+    /\ Rewrite(j, [v.job EXCEPT !.move.asked = TRUE, !.move.restart = TRUE,
+                                !.phase = IF @ = "Held" THEN "Waiting" ELSE IF now /\ Active(v.job) THEN "Plan" ELSE @])
 
 Tighten(j, v, taken) ==
     /\ Heeds(j, v) /\ v.job.phase = "Run" /\ ~v.job.move.asked /\ Shaped(v)
@@ -426,6 +454,7 @@ Transaction(j, views, beliefs) ==
     \/ \E v \in views, taken \in beliefs :
            \/ Decide(j, v, taken) \/ Linger(j, v, taken) \/ Judge(j, v, taken) \/ Demote(j, v, taken) \/ Isolate(j, v, taken)
            \/ Pardon(j, v) \/ Tighten(j, v, taken) \/ OrderStop(j, v)
+           \/ Hold(j, v, taken) \/ \E now \in BOOLEAN : OrderRestart(j, v, now)
            \/ \E bar \in store'[j].job.barred : Drain(j, v, taken, bar[1])
 -----------------------------------------------------------------------------
 (* What can be seen to hold in the store alone.                               *)
@@ -463,7 +492,8 @@ EpochsEndForCause ==
     [][\A j \in DOMAIN store : Active(store[j].job) /\ store'[j].job.phase = "Plan" =>
         LET v == store[j]
         IN \/ \E m \in Members(v) : Lost(v, m) \/ \E r \in Said(v, m) : r.ends = v.job.epoch \/ r.cuts \cap Members(v) # {}
-           \/ AllSay(v, LAMBDA r : v.job.epoch \in {r.stall, r.done})]_store
+           \/ AllSay(v, LAMBDA r : v.job.epoch \in {r.stall, r.done})
+           \/ store'[j].job.move.restart]_store
 
 \* Rule 7. Only a job that was evicted has members that it does not own. A move is the other exception.
 SurvivorsKeepRanks ==
@@ -479,6 +509,19 @@ SurvivorsKeepRanks ==
 StopsStand ==
     [][\A j \in DOMAIN store : Stopping(store[j].job) /\ store'[j].job.run = store[j].job.run =>
         Stopping(store'[j].job) /\ ~Commits(j) /\ store'[j].job.phase # "Succeeded"]_store
+
+\* The epoch after a restart is of a new generation, on trial, and nothing else changes the generation.
+RestartsTakeEffect ==
+    [][\A j \in DOMAIN store : store'[j].job.run = store[j].job.run =>
+        LET old == store[j].job
+            new == store'[j].job
+        IN IF Commits(j) /\ old.move.restart THEN new.generation > old.generation /\ new.trial
+           ELSE new.generation = old.generation /\ (old.move.restart => new.move.restart)]_store
+
+\* Code that has failed its trial is not run again without an order, unless the job has lost every agent.
+HoldsStand ==
+    [][\A j \in DOMAIN store : store[j].job.phase = "Held" /\ store[j].agents # {} =>
+        store'[j].job.phase = "Held" \/ Final(store'[j].job) \/ store'[j].job.move.restart]_store
 
 \* Rule 5: no rollback passes a seal that the new members hold whole.
 NewestIsRestored ==

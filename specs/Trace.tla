@@ -21,13 +21,14 @@ R(peer, run, reserve, stopped, ready, done, ends, stall, fatal, holdings, leavin
     [peer |-> peer, run |-> run, reserve |-> reserve, stopped |-> stopped, ready |-> ready, done |-> done,
      ends |-> ends, stall |-> stall, fatal |-> fatal, holdings |-> holdings,
      leaving |-> leaving, stopping |-> stopping, cordoned |-> cordoned, suspect |-> suspect, slow |-> slow, bid |-> bid, cuts |-> cuts]
-M(tighten, step, stop) == [asked |-> TRUE, tighten |-> tighten, step |-> step, stop |-> stop]
+M(tighten, step, stop, restart) == [asked |-> TRUE, tighten |-> tighten, step |-> step, stop |-> stop, restart |-> restart]
 S(min, max, replicas, grid, cold, timed, picky, replenished) ==
     [min |-> min, max |-> max, replicas |-> replicas, grid |-> grid, cold |-> cold,
      timed |-> timed, picky |-> picky, replenished |-> replenished]
-J(run, epoch, phase, members, moved, keepers, silent, restore, sources, barred, move, spec) ==
+J(run, epoch, phase, members, moved, keepers, silent, restore, sources, barred, move, generation, trial, spec) ==
     [run |-> run, epoch |-> epoch, phase |-> phase, members |-> members, moved |-> moved, keepers |-> keepers,
-     silent |-> silent, restore |-> restore, sources |-> sources, barred |-> barred, move |-> move, spec |-> spec]
+     silent |-> silent, restore |-> restore, sources |-> sources, barred |-> barred, move |-> move,
+     generation |-> generation, trial |-> trial, spec |-> spec]
 
 Write(s, what, value) ==
     CASE what = "job"      -> [s EXCEPT !.job = value]

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from phalanx_train.protocol.trials import is_held
 from tests.conftest import checked_job
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import tool
@@ -89,6 +90,18 @@ def test_code_that_is_misspelt_then_refused_then_mended_repeats_no_step(job, ref
 
 
 @pytest.mark.slow
+def test_a_node_may_be_lost_while_the_job_waits(make_job, etcd, reference):
+    job = make_job(etcd.endpoint)
+    operator, nodes = held_job(job, spares="d")
+    nodes[0].kill()
+    view = job.until(lambda view: view.is_lost(view.job.members[0]), "the loss")
+    assert is_held(view.job)
+    assert operator.restart(EDITED)["outcome"] == "running"
+    assert [node.exit_code() for node in nodes[1:]] == [0, 0, 0] and nodes[1].lines("RRP epoch 3, restart count 0")
+    assert steps_of([job], 0) == list(range(1, STEPS + 1)) and job.digests() == reference
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["the job was stopped by phalanx stop at step 3", "gave up waiting after 15 s"])
 def test_a_job_that_ends_while_it_waits_saves_its_checkpoint(job, tmp_path, ending):
     is_stopped = "stopped" in ending
@@ -98,6 +111,27 @@ def test_a_job_that_ends_while_it_waits_saves_its_checkpoint(job, tmp_path, endi
         assert job.operate("stop").returncode == 0
     assert [node.exit_code() for node in nodes] == [1, 1, 1] and all(node.lines(ending) for node in nodes)
     assert cold_steps(tmp_path / "cold") == [3]
+
+
+@pytest.mark.slow
+def test_new_code_that_hangs_is_held_or_replaced(make_job, etcd, reference):
+    job = make_job(etcd.endpoint)
+    operator = Operator(job, nproc_per_node=3, hang_timeout=8)
+    stuck, hold = job.points.hold("stuck"), job.points.hold("step", step=3)
+    node = job.start("a")
+    hold.reached(3)
+    after_a_step = ORIGINAL.replace(STEP, 'state.step == 4 and dist.get_rank() == 1 and point("stuck")')
+    result = operator.restart(after_a_step, hold=hold)
+    assert (result["outcome"], result["step"]) == ("failed", 3) and "rank 1 never arrived" in result["message"]
+
+    before_any = operator.begin(ORIGINAL.replace(STEP, 'point("stuck")'))
+    job.points.wait("stuck", 3, epoch=3)
+    after_one = operator.begin(after_a_step)
+    job.points.wait("stuck", epoch=4)
+    assert result_of(before_any)["outcome"] == "replaced"
+    assert operator.restart(EDITED, "--now")["outcome"] == "running" and not result_of(after_one)["ok"]
+    assert node.exit_code() == 0 and job.digests() == reference
+    stuck.release()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from phalanx_train.checkpoint.fetch import holders_of
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import START, Phase, Standing
 from phalanx_train.protocol.stops import BY_OPERATOR
+from phalanx_train.protocol.trials import is_held
 from phalanx_train.protocol.view import RecordCache
 from phalanx_train.store.types import Span
 
@@ -102,7 +103,8 @@ class Referee:
             hung = all(r and before.epoch in (r.done, r.stall and r.stall.epoch) for r in reports)
             members = {member.incarnation for member in before.members}
             cut = any(link.lasting and link.incarnation in members for r in reports if r for link in r.broken_links)
-            require("EpochsEndForCause", asked or hung or cut or any(map(old.is_lost, before.members)))
+            lost = any(map(old.is_lost, before.members))
+            require("EpochsEndForCause", asked or hung or cut or lost or after.is_restarting)
         if before.phase is Phase.RESTORE and after.phase is Phase.RUN:
             owners = [member for member in after.members for _ in range(member.workers)]
             replacements = [(owners[rank % len(owners)], after.restore, rank) for rank in range(after.saved_ranks)]
@@ -111,6 +113,8 @@ class Referee:
             self._judge_failure(old, after)
         if before.stop and after.run == before.run:
             require("StopsStand", after.stop and not commits and after.phase is not Phase.SUCCEEDED)
+        if after.run == before.run:
+            self._judge_trial(old, after, commits)
         if after.phase is Phase.STOPPED and not before.phase.final:
             self._judge_stop(job_id, old, after)
         if commits:
@@ -118,6 +122,19 @@ class Referee:
         for seal in set(new.seals) - set(old.seals):
             self._judge_seal(job_id, old, seal.checkpoint)
         require("NoDeadBranch", {seal.checkpoint for seal in new.seals} <= self._lineage[job_id])
+
+    def _judge_trial(self, old, job, commits):
+        before, begins = old.job, commits and old.job.is_restarting
+        require("RestartsTakeEffect", job.generation == before.generation + begins)
+        require("RestartsTakeEffect", job.on_trial if begins else job.is_restarting >= before.is_restarting)
+        if before.on_trial or before.is_restarting:
+            require("TrialsAreFree", job.restarts == before.restarts)
+        if before.on_trial and not job.on_trial and before.stateful:
+            require("TrialsEndInASeal", old.seals and old.seals[0].checkpoint.epoch == job.epoch)
+        if before.on_trial and commits and not begins:
+            require("HoldsStand", not job.cause.fault.counted)
+        if is_held(before) and old.agents:
+            require("HoldsStand", is_held(job) or job.phase.final or job.is_restarting)
 
     def _judge_failure(self, old, job):
         if job.reason.startswith("the checkpoint is lost"):

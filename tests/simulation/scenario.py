@@ -8,7 +8,7 @@ from tests.simulation.world import World
 
 FOLDER = Path(__file__).parent / "scenarios"
 _DRAWS = 6000
-_STOP_RATE = 0.001  # for each event
+_STOP_RATE, _RESTART_RATE = 0.001, 0.006  # for each event
 
 # Each {} is filled at random. The weights are of duties, which always go on, and of faults, which a seed picks from.
 _DUTIES = {
@@ -87,6 +87,7 @@ def draw(seed):
     events = _with_cuts(_draw(random.Random(seed)), random.Random(f"cuts {seed}"))
     events = _with_single_actions(events, random.Random(f"actions {seed}"))
     events = _with_stops(events, random.Random(f"stops {seed}"))
+    events = _with_restarts(events, random.Random(f"restarts {seed}"))
     return _with_survivors(events, random.Random(f"survivors {seed}"))
 
 
@@ -183,6 +184,17 @@ def _with_stops(events, dice):
         yield event + " cold" * (stops and words[0] == "job")
         if stops and words[0].isupper() and dice.random() < _STOP_RATE:
             yield dice.choice([f"stop {words[0]} {dice.choice(FATES)}", f"{words[0]} {words[1]} interrupt"])
+
+
+def _with_restarts(events, dice):
+    """In a quarter of the seeds, the jobs are given new code now and then, which often fails."""
+    restarts = dice.random() < 0.25
+    for event in events:
+        yield event
+        job, *words = event.split()
+        if restarts and job.isupper() and dice.random() < _RESTART_RATE:
+            order = f"restart {job} {dice.choice(FATES)}"
+            yield dice.choice([order, order, f"{order} now", f"{job} {words[0]} crash", f"{job} {words[0]} refusal"])
 
 
 def _draw(dice):

@@ -21,6 +21,7 @@ from phalanx_train.protocol import (
     stops,
     succession,
     survivors,
+    trials,
 )
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import Cause, Fault, Standing
@@ -150,6 +151,8 @@ def test_a_seed_gives_the_same_history_in_every_process():
             survivors, "may_outlive", spares_also(Stage.BOUND), "StoppedMeansQuiet", marks=pytest.mark.campaign
         ),
         pytest.param(survivors, "mismatch", lambda *_: "", "RanksFitTheirProcess", marks=pytest.mark.campaign),
+        (trials, "has_failed", lambda _: False, "HoldsStand"),
+        pytest.param(trials, "is_excused", lambda _: False, "TrialsAreFree", marks=pytest.mark.campaign),
         (stops, "_is_due", lambda _: True, "StopsLoseNoStep"),
         pytest.param(shards, "inherited_ranks", own_ranks, "ShardsCanBeHad", marks=pytest.mark.campaign),
         pytest.param(sealing, "has_settled", lambda *_: True, "MovesLoseNoStep", marks=pytest.mark.campaign),

@@ -3,12 +3,15 @@
 job A 1 2 2 shared      a job of one to two nodes, with two replicas, on nodes that other jobs may share; then any flags
 launch A n1             start A's agent on a node; w1 has two workers, p1 is private, n1@r is in rack r
 A n1 publish delayed    that agent does one thing: see `act`
-drain A n1 ok           an operator's order, as are `undo`, `defrag` and `stop`
+drain A n1 ok           an operator's order, as are `undo`, `defrag`, `restart` and `stop`
 kill n1                 and the other methods under "The environment"
 """
 
+from dataclasses import replace
+
 from phalanx_train.protocol import orders
 from phalanx_train.protocol.records import Fault, Peer, Phase, Spec, Standing
+from phalanx_train.protocol.trials import is_held
 from phalanx_train.store.memory import MemoryStore
 from tests.simulation.agent import NO_ANSWER, SimulatedAgent
 from tests.simulation.line import Line
@@ -91,7 +94,7 @@ class World:
                 return happened
             case "rot", [index]:
                 return agent.shards.rot(int(index))
-            case (("crash" | "abort"), _):
+            case (("crash" | "abort" | "refusal"), _):
                 return bool(agent.shards.job) and agent.propose(Fault(verb))
             case "finish", _:
                 agent.update(done=agent.record.ready)
@@ -112,12 +115,14 @@ class World:
             job, sealed = view.job, view.seals[:1] not in ((), newest[view.keys.job_id])
             is_live = all(self.is_up(member) for member in job.members)
             is_current = sealed and view.seals[0].checkpoint.epoch == job.epoch
-            return job.phase is Phase.RUN and is_live and is_current and not job.move
+            return job.phase is Phase.RUN and is_live and is_current and not (job.move or job.on_trial)
 
         wanting = "Recovers"
         for turn in range(_ROUNDS):
             lull = wanting != "Recovers"
             self.tick(_LULL if lull else 0.5 if turn < 2 * self.TTL else 2)
+            for job_id in [job_id for job_id, view in self.referee.views.items() if is_held(view.job)]:
+                self.restart(job_id, "ok")  # with mended code
             for job_id, node in list(self.agents):
                 for duty in DUTIES:
                     self.play(f"{job_id} {node} {duty}")
@@ -177,6 +182,11 @@ class World:
 
     def stop(self, job_id, fate):
         return self._order(job_id, orders.stop, fate)
+
+    def restart(self, job_id, fate, when="later"):
+        # Between epochs an order is guarded by every job's claim, and the referee keeps each with its own job.
+        claims = {owner: claim for view in self.referee.views.values() for owner, claim in view.claims.items()}
+        return self._order(job_id, lambda view: orders.restart(replace(view, claims=claims), when == "now"), fate)
 
     def _order(self, job_id, order, fate):
         view = self.referee.views.get(job_id)

@@ -24,6 +24,8 @@ ACTIONS = (
     "MovesLoseNoStep",
     "StopsAreForced",
     "StopsStand",
+    "RestartsTakeEffect",
+    "HoldsStand",
     "KeepsToRecords",
 )
 LIVENESS = ("Recovers", "Vacates", "Grows")
@@ -34,6 +36,7 @@ HANG, DELAY, NOTICE, RETURN = "worker hangs", "step is slow", "notice", "node re
 SICKNESS, CURE, STRAGGLE, GUESS = "node sickens", "node recovers", "node straggles", "guess"
 DRAIN, UNDO, DEFRAG, STOP, INTERRUPT = "drain", "undo", "defrag", "stop", "interrupt"
 CUT, HEAL, ISOLATE = "cut is reported", "cut heals", "cut is judged"
+RESTART, NOW, BLAME = "restart", "restart now", "new code is blamed"
 ANY = {DEATH, CRASH, EXPIRY, LINK, ROT}
 
 
@@ -99,6 +102,8 @@ QUICK = {
     "defrag": Model(3, [PAIR], [{DEFRAG, DRAIN}], located=True),
     "stopping": Model(2, [PAIR], [{STOP, INTERRUPT, NOTICE}], steps=1, cold=True),
     "a fault in a stop": Model(2, [ONE], [{STOP}, {CRASH, DEATH, EXIT}], steps=1, cold=True),
+    "restarting": Model(2, [PAIR], [{RESTART}], steps=1),
+    "a failed trial": Model(2, [ONE], [{NOW}, {CRASH}, {BLAME}, {RESTART, STOP, DEATH}], steps=1, cold=True),
 }
 
 FULL = {

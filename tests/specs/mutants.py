@@ -98,6 +98,17 @@ STOPS = [
            r"AllDone(v) /\ ~Stopping(v.job)", "AllDone(v)"),
 ]  # fmt: skip
 
+RESTARTS = [
+    Mutant("the test that a restart has no step to save", "MovesLoseNoStep", "restarting", "Records",
+           r"r.bid[2] <= v.job.restore[2] + 1"),
+    Mutant("the wait for a restart's named step", "MovesLoseNoStep", "restarting", "Records",
+           r"v.job.move.restart /\ v.job.move.step = 0", "v.job.move.restart"),
+    Mutant("Commit's new generation", "RestartsTakeEffect", "restarting", "Records",
+           "IF v.job.move.restart THEN @ + 1 ELSE @", "@"),
+    Mutant("the wait for another try", "HoldsStand", "a failed trial", "Records",
+           r'v.job.phase = "Waiting" /\ AllStopped', r'v.job.phase \in {"Waiting", "Held"} /\ AllStopped'),
+]  # fmt: skip
+
 RETRIES = [
     Mutant("Detect", "Recovers", "one fault", "Records", r"\/ Detect(j, v) ", ""),
     Mutant("Detect in Restore", "Recovers", "second fault", "Records",
@@ -122,5 +133,5 @@ RETRIES = [
     Mutant("asking to grow", "Grows", "growing", "Records", "Len(v.job.members) = v.job.spec.max => ", ""),
 ]  # fmt: skip
 
-MUTANTS = GUARDS + MOVES + STOPS + RETRIES
+MUTANTS = GUARDS + MOVES + STOPS + RESTARTS + RETRIES
 FOREMOST = list({mutant.breaks: mutant for mutant in reversed(MUTANTS)}.values())  # the first for each property

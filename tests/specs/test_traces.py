@@ -176,6 +176,13 @@ def stop_before_the_step_is_sealed(stage):
     return {"phase": Phase.STOPPED}
 
 
+def end_a_trial_before_its_seal(stage):
+    stage.checkpoint(5, ["ab", "ab"])
+    stage.order(orders.restart, True)
+    stage.run()
+    return {"on_trial": False}
+
+
 @pytest.mark.campaign
 @pytest.mark.parametrize(
     "forge",
@@ -184,6 +191,7 @@ def stop_before_the_step_is_sealed(stage):
         take_a_suspect_for_a_sound_spare,
         stop_for_a_leaver_that_has_a_replacement,
         stop_before_the_step_is_sealed,
+        end_a_trial_before_its_seal,
     ],
 )
 def test_a_forged_decision_about_a_move_is_rejected(forge):

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from phalanx_train.protocol.keys import Keys
 from phalanx_train.protocol.records import START, AgentRecord, Claim, Fault, Job, Seal, decode
 from phalanx_train.protocol.stops import BY_OPERATOR
+from phalanx_train.protocol.trials import is_held
 from tests.harness import tlc
 
 PROPERTIES = (
@@ -21,6 +22,8 @@ PROPERTIES = (
     "SurvivorsKeepRanks",
     "NewestIsRestored",
     "StopsStand",
+    "RestartsTakeEffect",
+    "HoldsStand",
 )
 _FATAL = (Fault.ABORT, Fault.CUT_OFF)
 
@@ -98,17 +101,19 @@ class History:
     def _job(self, keys, job):
         spec = self._specs[keys] = job.spec
         phase = "Lost" if job.reason.startswith("the checkpoint is lost") else job.phase
-        phase = "Aborted" if job.cause and job.cause.fault in _FATAL else phase
+        phase = "Aborted" if job.cause and job.cause.fault in _FATAL else "Held" if is_held(job) else phase
         members, keepers, silent = (list(map(self._peer, peers)) for peers in (job.members, job.keepers, job.silent))
         fields = job.run, job.epoch, f'"{phase}"', _tuple(members), job.moved, _set(keepers), _set(silent)
         sources = _set(_tuple([self._peer(source.peer), rank]) for source in job.sources for rank in source.ranks)
         barred = _set(sorted(_tuple([self._node(concern.node), f'"{concern.standing}"']) for concern in job.barred))
         stop = job.stop and ("order" if job.stop == BY_OPERATOR else "signal")
-        move = _call("M", job.move.tighten, job.move.step or 0, f'"{stop}"') if job.move else "NoMove"
+        move = _call("M", job.move.tighten, job.move.step or 0, f'"{stop}"', job.move.restart) if job.move else "NoMove"
         sizes = spec.min_nodes, spec.max_nodes, spec.replicas
         flags = spec.tp * spec.pp > 1, spec.cold_every is not None, bool(spec.hang_timeout)
         settings = _call("S", *sizes, *flags, spec.replace_stragglers, spec.replenished)
-        return _call("J", *fields, _checkpoint(job.restore), sources, barred, move, settings)
+        return _call(
+            "J", *fields, _checkpoint(job.restore), sources, barred, move, job.generation, job.on_trial, settings
+        )
 
     def _report(self, keys, agent):
         cause, reserve = agent.cause, (agent.position or 0) >= self._specs[keys].max_nodes
