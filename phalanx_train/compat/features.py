@@ -37,6 +37,7 @@ class Feature:
     attributes: tuple[str, ...] = ()
     sample: Callable[[], object] | None = None
     refuses: bool = False
+    since: tuple[int, int] = (0, 0)  # an older torch is known to lack the names, and gets no notice
 
     @functools.cached_property
     def missing(self) -> Missing | None:
@@ -112,6 +113,18 @@ SAVED_FILES = Feature(
     "the drill's view of torch.save",
     "`phalanx drill` cannot see which files torch.save writes",
     ("torch.serialization:_open_zipfile_writer",),
+)
+COMPILE_CACHES = Feature(
+    "compile caches",
+    "compile caches do not travel, and a spare or a replacement compiles anew",
+    _within(
+        "torch.compiler._cache:",
+        (
+            *("CacheArtifactManager.record_artifact", "CacheArtifactFactory.encode_create"),
+            *("AppendingByteSerializer", "_serialize_single_cache"),
+        ),
+    ),
+    since=(2, 8),
 )
 MODULES = Feature(
     "State",
@@ -206,7 +219,8 @@ RECOVERY = Feature(
     ),
 )
 
-ALL = [each for each in globals().values() if isinstance(each, Feature)]
+_RELEASE = versions.release(torch.__version__)
+ALL = [each for each in globals().values() if isinstance(each, Feature) and each.since <= _RELEASE]
 
 
 def missing() -> list[Missing]:

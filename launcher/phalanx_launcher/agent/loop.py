@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 
+from phalanx_launcher.agent.compile_caches import CompileCaches
 from phalanx_launcher.agent.epoch import AgentParts, EpochHistory, RunningEpoch
 from phalanx_launcher.agent.health.monitor import HealthMonitor
 from phalanx_launcher.agent.preloader import Preloader
@@ -67,6 +68,7 @@ class Agent:
         settings = options.settings
         self._options = options
         self._page = starter.page
+        self._socket_name = starter.socket_name
         self._vault = Vault()
         self._health = HealthMonitor(options.health_check, options.health_interval)
         self._client = JobClient(settings, self._vault, self._health.check)
@@ -141,7 +143,8 @@ class Agent:
         self._shutdown.follow(view, membership.reporter, serves_store=bool(server))
         parts = self._make_parts(membership)
         preloader, relay = Preloader(view, self._zygote), Relay(view, server, tasks, self._zygote)
-        for service in (parts.checkpoints, parts.ownership, parts.stragglers, preloader, relay):
+        caches = CompileCaches(view, self._socket_name, "" if view.record.guest else self._client.link.secret.value)
+        for service in (parts.checkpoints, parts.ownership, parts.stragglers, preloader, relay, caches):
             if service:
                 service.serve(membership.peers)
         membership.start()
@@ -149,6 +152,7 @@ class Agent:
             parts.ownership.start(tasks)
         tasks.spawn(parts.checkpoints.stand_by())
         tasks.spawn(Standbys(self._options, view, self._pool, self._page).run())
+        tasks.spawn(caches.run())
         tasks.spawn(log_status(view))
         tasks.spawn(self._health.watch(self._client.suspect))
         if self._warm:

@@ -22,6 +22,7 @@ CORE = (
     "torch._dynamo",
     "phalanx_train.worker.state",
     "phalanx_train.worker.recovery.decorator",
+    "phalanx_train.worker.compile_cache",
     "phalanx_train.compat.default_group",
     "phalanx_train.plugin",
 )

@@ -76,6 +76,7 @@ def interpret(command: list[str], preloaded: PreloadedModules, reports: WorkerRe
 
     _reseed()
     sys.modules["phalanx_train.compat.default_group"].install(env)
+    sys.modules["phalanx_train.worker.compile_cache"].install(env)
     sys.modules["phalanx_train.worker.recovery.variables"].watch(env)
     tempfile.tempdir = None  # the script may set TMPDIR
     reports.open()

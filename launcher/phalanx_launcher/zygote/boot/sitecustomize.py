@@ -10,21 +10,20 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-class _AfterTorch:
-    """An import hook that installs Phalanx's hooks as soon as torch has been imported."""
+class _AfterImport:
+    """An import hook that calls `hook` as soon as one module has been imported."""
 
-    def __init__(self) -> None:
-        self._is_watched = bool(os.environ.pop("PHALANX_WATCH", ""))
-        self._launched = dict(os.environ)
-        if "PHALANX_RECOVERABLE" in os.environ:
-            importlib.import_module("phalanx_train.worker.recovery.variables").watch(self._launched)
+    def __init__(self, name: str, hook: "Callable[[], None]") -> None:
+        self._name = name
+        self._hook = hook
 
     def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
-        if name != "torch":
+        if name != self._name:
             return None
         at = sys.meta_path.index(self)
         del sys.meta_path[at]
@@ -39,12 +38,27 @@ class _AfterTorch:
                 sys.meta_path.remove(self)
                 execute(module)
                 with contextlib.suppress(ImportError, KeyError):  # a wrapper may have dropped our variables
-                    importlib.import_module("phalanx_train.compat.default_group").install(self._launched)
-                    if self._is_watched:
-                        importlib.import_module("phalanx_train.worker.cold_start").watch()
+                    self._hook()
 
             spec.loader.exec_module = execute_then_hook  # type: ignore[method-assign]
         return spec
+
+
+def _hook_torch() -> None:
+    is_watched, launched = bool(os.environ.pop("PHALANX_WATCH", "")), dict(os.environ)
+    if "PHALANX_RECOVERABLE" in os.environ:
+        importlib.import_module("phalanx_train.worker.recovery.variables").watch(launched)
+
+    def after_torch() -> None:
+        sys.meta_path.insert(0, _AfterImport("torch._dynamo", after_compiler))
+        importlib.import_module("phalanx_train.compat.default_group").install(launched)
+        if is_watched:
+            importlib.import_module("phalanx_train.worker.cold_start").watch()
+
+    def after_compiler() -> None:
+        importlib.import_module("phalanx_train.worker.compile_cache").install(launched)
+
+    sys.meta_path.insert(0, _AfterImport("torch", after_torch))
 
 
 def _report_errors() -> None:
@@ -75,5 +89,5 @@ def _run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     _report_errors()
-    sys.meta_path.insert(0, _AfterTorch())
+    _hook_torch()
     _run_shadowed_sitecustomize()
