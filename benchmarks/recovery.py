@@ -20,7 +20,7 @@ def launch(contender: Contender) -> float:
         flags = ["--standalone", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
         flags += ["--monitor-interval=0.02"] * (contender is TUNED)
         launched_at = time.monotonic()
-        job.launch("a", [contender.program, *flags, WORKLOADS / "mlp.py", contender.mode])
+        job.launch("a", [contender.program, *flags, WORKLOADS / "ddp.py", contender.mode])
         return max(step.time for step in job.points.wait("step", RANKS, step=1)) - launched_at
 
 

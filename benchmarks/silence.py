@@ -24,7 +24,7 @@ def measure(endpoint: str, idle_seconds: float, phase: float) -> tuple[float, di
     """The seconds from the freeze to the first new step; and before it, each agent's share of a core."""
     with fresh_job(endpoint) as job:
         hold = job.points.hold("step", step=30, fresh=True)
-        job.configure(WORKLOADS / "mlp.py", "state", nnodes=2, nproc_per_node=2, lease_ttl=TTL)
+        job.configure(WORKLOADS / "ddp.py", "state", nnodes=2, nproc_per_node=2, lease_ttl=TTL)
         nodes = job.gang("ab", spares="c")
         hold.reached(RANKS)
         job.warm(*nodes)

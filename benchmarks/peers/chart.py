@@ -1,4 +1,4 @@
-"""The README's chart: a panel for each fault, and one for the effective training time."""
+"""The README's chart: for each workload, a panel for each fault and one for the effective training time."""
 
 from pathlib import Path
 from typing import Any
@@ -7,19 +7,28 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.peers.contenders import CONTENDERS, PHALANX
-from benchmarks.peers.results import CHURN, FAULTS, UNSTARTED, Summary, never_started
+from benchmarks.peers.contenders import CONTENDERS
+from benchmarks.peers.results import CHURN, FAULTS, OURS, UNSTARTED, Summary, never_started
+from benchmarks.peers.workloads import Workload
 
 _OURS, _THEIRS = "#0b6bcb", "#9aa4af"
 
 
-def draw(summary: Summary, path: Path) -> None:
-    if not (kinds := [kind for kind in (*FAULTS, CHURN) if kind in summary]):
+def draw(summaries: dict[Workload, Summary], path: Path) -> None:
+    if not (kinds := [kind for kind in (*FAULTS, CHURN) if any(kind in each for each in summaries.values())]):
         return
-    names = [each.name for each in CONTENDERS if any(each.name in summary[kind] for kind in kinds)]
-    figure = Figure(figsize=(1.5 + 2.1 * len(kinds), 1.0 + 0.36 * len(names)), layout="constrained")
-    for axes, kind in zip(figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0], kinds, strict=True):
-        _panel(axes, kind, [summary[kind].get(name) for name in names], names)
+    rows = {
+        workload: names
+        for workload, summary in summaries.items()
+        if (names := [each.name for each in CONTENDERS if any(each.name in summary.get(kind, ()) for kind in kinds)])
+    }
+    heights = [1.2 + 0.36 * len(names) for names in rows.values()]
+    figure = Figure(figsize=(1.5 + 2.1 * len(kinds), sum(heights)), layout="constrained")
+    parts = figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)[:, 0]
+    for part, (workload, names) in zip(parts, rows.items(), strict=True):
+        part.suptitle(workload.title, x=0.01, ha="left", fontsize=11, fontweight="bold")
+        for axes, kind in zip(part.subplots(1, len(kinds), sharey=True, squeeze=False)[0], kinds, strict=True):
+            _panel(axes, kind, [summaries[workload].get(kind, {}).get(name) for name in names], names)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "peers"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
@@ -28,7 +37,7 @@ def _panel(axes: Axes, kind: str, figures: list[dict[str, Any] | None], names: l
     longest = max((figure.get("most", 0) for figure in figures if figure), default=0) or 1
     for row, (name, figure) in enumerate(zip(names, figures, strict=True)):
         if figure and "median" in figure:
-            axes.barh(row, figure["median"], 0.62, color=_OURS if name == PHALANX.name else _THEIRS)
+            axes.barh(row, figure["median"], 0.62, color=_OURS if name in OURS else _THEIRS)
             axes.plot([figure["least"], figure["most"]], [row, row], color="black", linewidth=0.8)
         if figure:
             axes.text(figure.get("most", 0) + longest * 0.04, row, _label(kind, figure), va="center", fontsize=9)

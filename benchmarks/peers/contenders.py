@@ -1,13 +1,15 @@
 """The launchers, each with its settings."""
 
 import json
+import os
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from benchmarks.common import WORKLOADS
 from tests.harness.job import Job, Node
-from tests.harness.machine import ROOT, tool
+from tests.harness.machine import ROOT, free_port, tool
 
 NODES, WORKERS = 2, 2
 RANKS = NODES * WORKERS
@@ -26,40 +28,64 @@ class Contender:
     mode: str
     flags: Sequence[str] = ()
     conf: str = ""
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str | None] = field(default_factory=dict)
     group_timeout: int | None = None
     standing_by: str | None = None  # what a spare says once it is ready; None if no spare can wait
     spare_disturbs: bool = False  # beside one, it never recovers from a worker's death
+    script: str = "ddp.py"
+    in_place: bool = False  # survivors keep their process, and others wait with the set-up done
+    has_reserves: bool = False  # all that it will ever use must be there from the start
+    works_ahead: bool = False  # in a job's first seconds, it prepares for a fault
 
-    def prepare(self, job: Job) -> None:
-        """Start what the job needs besides its nodes."""
+    def prepare(self, job: Job, nodes: int) -> None:
+        """Start what the job needs besides its nodes, of which there will be so many at first."""
 
-    def start(self, job: Job, name: str, script: str = "mlp.py") -> Node:
+    def start(self, job: Job, name: str, script: str = "") -> Node:
         flags = [f"--nnodes={NODES}", f"--nproc-per-node={WORKERS}", "--max-restarts=1000", "--local-addr=127.0.0.1"]
         flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint={job.endpoint}", f"--rdzv-id={job.id}"]
         flags += [f"--rdzv-conf=is_host={name == HOST},{self.conf}".rstrip(","), *self.flags]
-        arguments = [self.mode, *filter(None, [self.group_timeout])]
-        return job.launch(name, [self.program, *flags, WORKLOADS / script, *arguments], **self.env)
+        arguments = filter(None, [self.mode, self.group_timeout])
+        return job.launch(name, [self.program, *flags, WORKLOADS / (script or self.script), *arguments], **self.env)
 
 
 class Nvrx(Contender):
-    def start(self, job: Job, name: str, script: str = "mlp.py") -> Node:
+    def start(self, job: Job, name: str, script: str = "") -> Node:
         """It prefers the nodes with the lowest numbers, so that those that come later stay spares."""
         numbered = replace(self, env=self.env | {"GROUP_RANK": str(len(job.nodes))})
         return Contender.start(numbered, job, name, script)
 
 
 class Torchft(Contender):
-    def prepare(self, job: Job) -> None:
-        job.launch("lighthouse", [self.program, f"--bind={job.endpoint}", *self.flags])
+    def prepare(self, job: Job, nodes: int) -> None:
+        # A replica that is later than this is left out of the step, and must heal. With long steps, one always is.
+        patience = 100 if job.env["TEST_WORKLOAD"] == "mlp" else 500
+        flags = [f"--bind={job.endpoint}", f"--join_timeout_ms={patience}", *self.flags]
+        job.launch("lighthouse", [self.program, *flags])
 
-    def start(self, job: Job, name: str, script: str = "mlp_torchft.py") -> Node:
+    def start(self, job: Job, name: str, script: str = "ddp_torchft.py") -> Node:
         worker = [PEERS / "python", WORKLOADS / script, self.group_timeout]
         command = [PEERS / "python", "-S", WORKLOADS / "respawn.py", WORKERS, *worker]
         return job.launch(name, command, TORCHFT_LIGHTHOUSE=f"http://{job.endpoint}")
 
 
-PHALANX = Contender("phalanx", "Phalanx", tool("phalanx-run"), "state", standing_by=": warm")
+class InProcess(Contender):
+    """`program` is the folder of the last NVRx that has the wrapper. Nothing restarts a rank."""
+
+    def prepare(self, job: Job, nodes: int) -> None:
+        job.env |= {"WORLD_SIZE": str(nodes * WORKERS), "MASTER_ADDR": "127.0.0.1"}
+        job.env |= {"MASTER_PORT": str(free_port()), "GROUP_PORT": str(free_port())}
+        job.env["PYTHONPATH"] = os.pathsep.join([self.program, os.environ["PYTHONPATH"]])
+
+    def start(self, job: Job, name: str, script: str = "ddp_inprocess.py") -> Node:
+        worker = [PEERS / "python", WORKLOADS / script, RANKS, self.group_timeout]
+        command = [PEERS / "python", "-S", WORKLOADS / "ranks.py", len(job.nodes) * WORKERS, WORKERS, *worker]
+        return job.launch(name, command, **self.env)
+
+
+PHALANX = Contender("phalanx", "Phalanx", tool("phalanx-run"), "state", standing_by=": warm", works_ahead=True)
+RECOVERABLE = replace(
+    PHALANX, key="recoverable", name="Phalanx, recoverable", mode="", script="ddp_recoverable.py", in_place=True
+)
 BARE = Contender("bare", "torchrun, no checkpoints", str(PEERS / "torchrun"), "bare", env={"LOGLEVEL": "INFO"})
 DEFAULT = Contender(
     "default",
@@ -87,7 +113,7 @@ TORCHFT = Torchft(
     "torchft",
     str(PEERS / "torchft_lighthouse"),
     "",
-    ["--min_replicas=2", "--join_timeout_ms=100", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"],
+    ["--min_replicas=2", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=500"],
     group_timeout=GROUP_TIMEOUT,
 )
 NVRX = Nvrx(
@@ -109,11 +135,24 @@ NVRX = Nvrx(
     GROUP_TIMEOUT,
     "await_round_started",
 )
-CONTENDERS = (PHALANX, TUNED, TORCHFT, NVRX, DEFAULT)
+INPROCESS = InProcess(
+    "inprocess",
+    "NVRx in-process",
+    str(PEERS.parent / "inprocess"),
+    "",
+    env={"TORCH_CPP_LOG_LEVEL": "ERROR"},  # or each of its polls of the store prints a warning
+    group_timeout=GROUP_TIMEOUT,
+    in_place=True,
+    has_reserves=True,
+)
+CONTENDERS = (RECOVERABLE, PHALANX, TUNED, TORCHFT, INPROCESS, NVRX, DEFAULT)
 
 
 def peer_versions() -> dict[str, str]:
     listing = subprocess.run([PEERS / "pip", "list", "--format=json"], capture_output=True, check=True).stdout
-    wanted = ("torch", "torchft", "nvidia-resiliency-ext")
+    wanted = ("torch", "transformers", "torchft", "nvidia-resiliency-ext")
     versions = {each["name"].replace("_", "-"): each["version"] for each in json.loads(listing)}
-    return {name: versions.get(name, "not installed") for name in wanted}
+    wrappers = [path.stem.rpartition("-")[2] for path in Path(INPROCESS.program).glob("nvidia*.dist-info")]
+    return {name: versions.get(name, "not installed") for name in wanted} | {
+        INPROCESS.name: ", ".join(wrappers) or "not installed"
+    }

@@ -5,8 +5,9 @@ from types import SimpleNamespace as Point
 import pytest
 
 from benchmarks.peers import chart, readings, results
-from benchmarks.peers.contenders import BARE, DEFAULT, NVRX, PHALANX, RANKS, TORCHFT, TUNED
+from benchmarks.peers.contenders import BARE, DEFAULT, INPROCESS, NVRX, PHALANX, RANKS, RECOVERABLE, TORCHFT, TUNED
 from benchmarks.peers.results import CHURN, PACE
+from benchmarks.peers.workloads import GPT2, MLP
 
 
 def steps(pids, numbers, first_at, world=RANKS):
@@ -37,6 +38,37 @@ def test_survivors_that_train_on_are_not_yet_a_recovery():
     assert (found.value, found.stalled, found.steps_lost) == pytest.approx((4.3, 0.3, 0))
 
 
+def test_a_recovery_in_place_ends_when_survivors_and_a_standby_have_made_a_new_step():
+    old, survivors = [1, 2, 3, 4], [1, 2, 3]
+    points = birth([*old, 5], start=0, built=2) + steps(old, range(1, 31), 7.0)
+    points += steps(survivors, [31], 10.01)  # whose last collective was over before the fault
+    points += birth([*survivors, 5], entered=11, grouped=13, restored=16)
+    assert readings.recovery(points + steps(survivors, range(21, 30), 21.0), struck_at=10) is None
+    points += steps([5], range(21, 30), 20.95) + steps(survivors, range(21, 30), 21.0)
+    found = readings.recovery(points, struck_at=10)
+    assert (found.value, found.steps_lost, list(found.phases.values())) == (11, 11, [1, 0, 2, 3, 5])
+
+    # A second fault in the same job: the standby of the first is now a survivor, and the replacement starts afresh.
+    points += birth([6], start=23, built=26) + birth([1, 2, 5], entered=22.5) + birth([6], entered=26)
+    points += birth([1, 2, 5, 6], grouped=27, restored=28) + steps([1, 2, 5, 6], range(26, 31), 29.0)
+    found = readings.recovery(points, struck_at=22)
+    assert (found.value, found.steps_lost, list(found.phases.values())) == (7, 4, [1, 3, 1, 1, 1])
+
+
+def test_an_interval_narrows_with_more_jobs_but_not_with_more_trials_that_only_repeat_their_job():
+    def width(jobs):
+        low, high = results.interval(jobs, [[1, 1]])
+        assert low < 10 < high
+        return high - low
+
+    few = [[8], [9], [10], [11], [12]]
+    spread_evenly = [[8 + number / 10] for number in range(41)]
+    assert width(spread_evenly) < width(few) / 2
+    assert width([job * 8 for job in few]) == width(few)
+    assert results.interval([[20, 20]], [[2], [2]]) == (10, 10)
+    assert results.interval([[20]], few) is None
+
+
 def test_a_step_is_kept_once_and_by_the_share_of_ranks_that_made_it():
     first = steps([1], range(1, 31), 0.0)
     redone = steps([2], range(21, 41), 5.0)
@@ -48,7 +80,10 @@ def test_a_step_is_kept_once_and_by_the_share_of_ranks_that_made_it():
 
 def trials(kind, figures):
     outcomes = ((each.name, value) for each, values in figures for value in values)
-    return [{"trial": kind, "contender": n, "failure" if isinstance(v, str) else "value": v} for n, v in outcomes]
+    return [
+        {"trial": kind, "contender": name, "job": job, "failure" if isinstance(value, str) else "value": value}
+        for job, (name, value) in enumerate(outcomes)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,11 +101,32 @@ def trials(kind, figures):
     ],
 )
 def test_each_target_can_be_met_and_missed(kind, figures, held):
-    assert [holds for _, holds in results.verdicts(results.summarize(trials(kind, figures)))] == held
+    assert [holds for _, holds in results.verdicts(MLP, results.summarize(trials(kind, figures)))] == held
+
+
+@pytest.mark.parametrize(
+    ("workload", "kind", "ours", "theirs", "held"),
+    [
+        (MLP, "dead worker", 0.25, [(TUNED, [7.5]), (INPROCESS, [0.2])], [True, True]),
+        (MLP, "dead worker", 0.26, [(TUNED, [7.5])], [False]),
+        (MLP, "dead node", 0.5, [(TUNED, [12])], [False]),
+        (GPT2, "dead worker", 1, [(TUNED, [39]), (INPROCESS, [1.1])], [False, True]),
+        (GPT2, "dead node", 1, [(TUNED, [30]), (INPROCESS, [0.9])], [True, False]),
+        (MLP, PACE, 9.75, [(BARE, [10])], [False]),
+        (MLP, CHURN, 0.925, [], [False]),
+        (GPT2, CHURN, 0.8, [(INPROCESS, [0.81]), (TUNED, [0.0])], [True, False]),
+    ],
+)
+def test_the_decorator_has_targets_of_its_own_on_each_workload(workload, kind, ours, theirs, held):
+    summary = results.summarize(trials(kind, [(RECOVERABLE, [ours]), *theirs]))
+    assert [holds for _, holds in results.verdicts(workload, summary)] == held
 
 
 def test_the_chart_shows_a_failure_to_recover_as_that(tmp_path):
     figures = [(PHALANX, [0.5]), (TORCHFT, [7.0, "ended"]), (DEFAULT, ["ended"])]
-    chart.draw(results.summarize(trials("dead node", figures)), tmp_path / "peers.svg")
+    slow = results.summarize(trials("dead worker", [(RECOVERABLE, [0.25])]))
+    chart.draw({MLP: results.summarize(trials("dead node", figures)), GPT2: slow}, tmp_path / "peers.svg")
     drawn = (tmp_path / "peers.svg").read_text()
-    assert all(label in drawn for label in ("0.50 s", "7.0 s", "1 of 2 failed", "did not recover"))
+    assert all(
+        label in drawn for label in ("0.50 s", "7.0 s", "1 of 2 failed", "did not recover", GPT2.title, "0.25 s")
+    )

@@ -1,6 +1,6 @@
-"""DDP on 2.1M parameters.
+"""DDP on the model of `workload.py`.
 
-`mlp.py state` uses a State; `disk` saves a file every 20 steps and loads it; `bare` saves nothing. A second argument
+`ddp.py state` uses a State; `disk` saves a file every 20 steps and loads it; `bare` saves nothing. A second argument
 is the process group's timeout. With TEST_DEVICE=cuda, the ranks share one GPU.
 """
 
@@ -16,8 +16,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from mlp_model import loss_of, network
 from one_gpu import join_group
+from workload import loss_of, network
 
 mode, timeout = sys.argv[1], timedelta(seconds=float(sys.argv[2])) if sys.argv[2:] else None
 device = os.environ.get("TEST_DEVICE", "cpu")

@@ -1,4 +1,4 @@
-"""`mlp.py` for torchft. Each process is a replica group, so that a death takes no other rank with it.
+"""`ddp.py` for torchft. Each process is a replica group, so that a death takes no other rank with it.
 
 It reduces the gradients itself, as one tensor. In torchft 0.2.0 the DDP wrapper's hook fails an assertion after an
 all-reduce that a death has broken, which kills the survivors.
@@ -16,7 +16,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 import torchft
-from mlp_model import loss_of, network
+from workload import loss_of, network
 
 timeout = timedelta(seconds=float(sys.argv[1]))
 torch.manual_seed(0)
