@@ -36,6 +36,14 @@ def has_failed(backend: Any) -> bool:
     return False
 
 
+def watchdog_error() -> str:
+    """What NCCL's watchdog has found in any group, in the words of the error that it would raise; "" if nothing."""
+    found = {each.get_error().name for each in nccl_backends() if hasattr(each, "get_error")} - {"SUCCESS"}
+    if found == {"TIMEOUT"}:
+        return "DistBackendError: an NCCL collective has timed out"
+    return "DistBackendError: NCCL has lost another rank or its network, as in ncclRemoteError" if found else ""
+
+
 def abort_obstacle() -> str:
     """Why this torch's NCCL groups cannot be aborted safely; "" if they can."""
     return groups.abort_obstacle(torch.__version__, torch.cuda.nccl.version())

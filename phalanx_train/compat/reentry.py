@@ -41,7 +41,7 @@ def keep_tensor(tensor: torch.Tensor) -> tuple[list[object], Callable[[], None]]
     def put_back() -> None:
         with torch._C.DisableTorchFunctionSubclass():
             tensor.grad = None
-            if data is not None and not (tensor.dtype == data.dtype and _is_same_view(tensor, data)):
+            if data is not None and not (tensor.dtype == data.dtype and _is_same_view(tensor.data, data)):
                 tensor.requires_grad = False
                 tensor.data = data
             if tensor.requires_grad != requires_grad:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import socket
 from typing import Annotated, Literal, TypeVar
 
@@ -231,6 +232,12 @@ class AgentLink:
         if not isinstance(reply, expected):
             raise (StaleEpochError if reply.stale else StateError)(reply.reason)
         return reply, fds
+
+    def has_news(self, timeout: float) -> bool:
+        """Wait until `receive` would not block, and say whether that came in time."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(timeout * 1000))
 
     def close(self) -> None:
         """Close the connection."""

@@ -17,6 +17,13 @@ MUTANTS = [
     ("stopped_by_the_vault", "checkpoint/vault.py", "if token <= self.over:", "if False:"),
     ("gives_no_shard", "checkpoint/transfer.py", "self._vault.check(request.token)\n        slot =", "slot ="),
     ("takes_no_seal", "protocol/agent.py", "unchanged(keys.job, job.revision)", "absent(Span(key))"),
+    (
+        "not_quiet_in_time",
+        "protocol/survivors.py",
+        "(Stage.SET_UP, Stage.QUIET)",
+        "(Stage.SET_UP, Stage.QUIET, Stage.INSIDE)",
+    ),
+    ("with_no_checkpoint_survivors and ddp", "worker/recovery/set_up.py", "self._objects.put_back()", "pass"),
 ]
 
 
@@ -29,7 +36,7 @@ def is_caught(test, file, check, replacement):
         assert source.read_text().count(check) == 1, f"{file} no longer has the check {check!r}"
         source.write_text(source.read_text().replace(check, replacement))
         env = os.environ | {"PYTHONPATH": f"{copy}:{copy / 'launcher'}"}
-        command = [sys.executable, "-m", "pytest", "-x", "--tb=no", "-rf", "-k", test]
+        command = [sys.executable, "-m", "pytest", "-x", "--tb=no", "-rf", "-m", "not campaign", "-k", test]
         output = subprocess.run(command, cwd=copy, env=env | {"COLUMNS": "250"}, capture_output=True, text=True).stdout
     failures = [line for line in output.splitlines() if line.startswith("FAILED")]
     print(f"without the check in {file}: {failures[0] if failures else 'NO TEST FAILED'}")

@@ -78,7 +78,7 @@ def test_a_script_that_always_fails_ends_the_job_with_its_error(job):
 
 
 def test_no_process_goes_on_with_code_that_has_been_edited(job, bits_of):
-    for name in ("in_place.py", "probe.py"):
+    for name in ("in_place.py", "probe.py", "broken_gpu.py"):
         shutil.copy(SCRIPTS / name, job.folder)
     hold = job.points.hold("step", epoch=1, step=6, rank=3)
     job.configure(job.folder / "in_place.py", STEPS, "ddp", nnodes=2, nproc_per_node=2, snapshot_every=1)

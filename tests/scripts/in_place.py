@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 
+import broken_gpu
 import numpy as np
 import psutil
 import torch
@@ -109,6 +110,8 @@ def train(steps):
         subprocess.Popen(["sleep", "9999"])
     if "keeps-group" in habits:
         torch.kept = dist.group.WORLD
+    if "nccl-error" in habits and point("grouped") == "fail":
+        broken_gpu.fail_a_group()
     model, run = parallel()
     optim = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optim, [4, 11], 0.5)
@@ -132,7 +135,8 @@ def train(steps):
                     steps = state.step + 1
                 state.commit()
             except phalanx.StaleEpochError:
-                point("leaving")
+                if point("leaving") == "break the GPU":
+                    broken_gpu.break_for_good(device)
                 raise
             if state.step >= steps:
                 return report(model, optim)

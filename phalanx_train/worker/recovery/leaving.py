@@ -15,13 +15,14 @@ import torch
 
 from phalanx_train.compat import cuda, default_group, groups, reentry
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, Leave, socket_address
+from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, Caught, Leave, socket_address
 from phalanx_train.worker import resets
 from phalanx_train.worker.recovery import processes
 from phalanx_train.worker.recovery.set_up import SetUp
 
 _INTERVAL = 0.01  # seconds between rounds of shutting sockets down, since a group that is forming makes more
 _STORE_PAUSE = 0.5  # seconds before the store's connection is shut down too, at which torch prints a long warning
+_NCCL_INTERVAL = 1.0  # seconds
 _THREAD_TIMEOUT = 1.5  # seconds for the threads of loaders and groups to end
 
 
@@ -84,6 +85,7 @@ class Entry:
 
     def _listen(self) -> None:
         try:
+            self._watch_nccl()
             self._link.receive(Leave)
         except StaleEpochError:
             return
@@ -108,6 +110,14 @@ class Entry:
         while not self._has_ended.wait(pause):
             self._shut_sockets(lambda peer: isinstance(peer, tuple) or peer == agent)
             pause = _INTERVAL
+
+    def _watch_nccl(self) -> None:
+        """Until the agent has news, look for an error. NCCL's watchdog has been told not to kill for one."""
+        while not self._link.has_news(_NCCL_INTERVAL):
+            with contextlib.suppress(RuntimeError, ValueError):  # the script is making or destroying a group
+                if error := cuda.watchdog_error():
+                    self._link.tell(Caught(time.time(), error, ""))
+                    return
 
     def _shut_sockets(self, is_wanted: Callable[[object], bool]) -> None:
         """Shut down connections that the call has made, chosen by the address of their other end."""
