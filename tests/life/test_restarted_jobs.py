@@ -188,3 +188,19 @@ def test_the_workers_of_torchs_own_agent_restart_at_once(job):
     hold.release()
     assert result_of(command)["outcome"] == "running"
     assert node.exit_code() == 0 and len(job.points.seen("start")) == 2
+
+
+@pytest.mark.slow
+def test_an_edit_deep_in_a_preloaded_package_takes_effect(job):
+    package = job.folder / "site-packages" / "heavy"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("")
+    (package / "inner.py").write_text("VALUE = 'old'")
+    source = PATH + "from heavy import inner\nfrom probe import point\npoint('loaded', value=inner.VALUE)\n"
+    operator, hold = Operator(job, source), job.points.hold("loaded", epoch=1)
+    node = job.start("a", PYTHONPATH=str(package.parent))
+    hold.reached()
+    node.says("warm, now with heavy")
+    (package / "inner.py").write_text("VALUE = 'edited'")
+    assert operator.restart(source)["ok"] and node.exit_code() == 0
+    assert [point.value for point in job.points.seen("loaded")] == ["old", "edited"]

@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
-from phalanx_launcher.zygote.source import ScriptSource
+from phalanx_launcher.zygote.source import GENERATION_VARIABLE, ScriptSource, is_standard
 from phalanx_train.compat import linux, templates
 
 # DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
@@ -62,6 +62,8 @@ class PreloadedModules:
         self._output = {1: b"", 2: b""}
         self._bare = set(sys.modules)
         self._stamps: dict[str, tuple[str, int | None]] = {}  # by package: its file, and when that was written
+        self._files: dict[str, int | None] = {}  # of every module, and when each was written
+        self._generation: str | None = None  # the last in which none of those had changed
 
     def load(self, name: str, on_read: Callable[[str], None] | None = None) -> None:
         """Import a module in the script's environment. `on_read` is called for each variable it reads."""
@@ -83,14 +85,21 @@ class PreloadedModules:
         if name not in CORE:  # torch sets its one variable again when it needs it
             self.exports |= dict(left.items() - given.items())
         for package, module in list(sys.modules.items()):
-            if package not in self._stamps and "." not in package and (file := file_of(module)):
-                self._stamps[package] = file, _written_at(file)
+            if (file := file_of(module)) and file not in self._files:
+                self._files[file] = _written_at(file)
+            if package not in self._stamps and "." not in package and file:
+                self._stamps[package] = file, self._files[file]
 
     def predict_mismatch(self, script: ScriptSource, env: Mapping[str, str]) -> str | None:
         """Why a fork would not behave as a new interpreter would, going by the script's source; or None."""
         for package, (file, written_at) in self._stamps.items():
             if package not in sys.stdlib_module_names and _written_at(file) != written_at:
                 return f"{package} has changed on disk"
+        if (generation := env.get(GENERATION_VARIABLE)) != self._generation:  # too slow for every recovery
+            for file, written_at in self._files.items():
+                if not is_standard(file) and _written_at(file) != written_at:
+                    return f"{file} has changed on disk"
+            self._generation = generation
         for variable, value, after, before in script.writes():
             if variable is None:
                 if "torch" in before:

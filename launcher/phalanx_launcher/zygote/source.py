@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUN_PATH = "phalanx_launcher.zygote.run_path"
+GENERATION_VARIABLE = "PHALANX_GENERATION"
 _MAX_FILES = 200
 _MAX_FILE_BYTES = 1 << 20
 _STATE = re.compile(rb"\b(State|PhalanxCallback|latest_step)\b")
