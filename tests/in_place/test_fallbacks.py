@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.harness.job import SCRIPTS
-from tests.in_place.jobs import STEPS, assert_exact, launch, set_ups, stayed
+from tests.in_place.jobs import STEPS, assert_exact, launch, pids, set_ups, stayed
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +91,21 @@ def test_no_process_goes_on_with_code_that_has_been_edited(job, bits_of):
     assert_exact(job, bits_of("ddp"), a, b)
     assert len(job.points.seen("edited")) == 4 and set_ups(job) == {"a": 4, "b": 4}
     assert "in_place.py has changed" in a.says("recovered")
+
+
+def test_a_restart_keeps_no_worker_and_no_standby(job, bits_of):
+    hold, later = (job.points.hold("step", epoch=epoch, step=step, rank=2) for epoch, step in ((1, 6), (2, 11)))
+    a, b, c = launch(job, spares="c", lease_ttl=60)
+    c.says("standbys have run the set-up")
+    hold.reached()
+    old = {point.pid for point in job.points.seen("set-up")}
+    assert job.operate("restart", "--no-wait").returncode == 0
+    a.says("handing over")
+    hold.release()
+    later.reached()
+    job.points.wait("has set up", 4, node="c")
+    b.kill()
+
+    assert_exact(job, bits_of("ddp"), a, c)
+    assert set_ups(job) == {"a": 4, "b": 4, "c": 4} and old.isdisjoint(pids(job).values())
+    assert "ranks 0, 1 started anew, since the job was restarted" in a.log

@@ -57,13 +57,15 @@ def test_with_no_checkpoint_survivors_begin_again_from_the_set_ups_weights(job, 
 
 
 @pytest.mark.slow
-def test_workers_that_started_cold_stay_too(job, bits_of):
-    hold = job.points.hold("step", epoch=1, step=6, rank=2)
-    (node,) = launch(job, members="a", nproc_per_node=4, no_warm_start=True)
+@pytest.mark.parametrize("flags", [{}, {"no_warm_start": True}], ids=["warm", "cold"])
+def test_workers_stay_however_they_were_started(job, bits_of, flags):
+    hold, job.fork = job.points.hold("step", epoch=1, step=6, rank=2), False
+    (node,) = launch(job, members="a", nproc_per_node=4, **flags)
     job.kill_worker(hold, sealed=3)
 
     assert_exact(job, bits_of("ddp"), node)
     assert stayed(job) == {0, 1, 3} and set_ups(job) == {"a": 4}
+    assert not node.lines("cold")
 
 
 @pytest.mark.slow

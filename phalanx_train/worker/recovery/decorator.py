@@ -96,7 +96,7 @@ class _Worker(Generic[T]):
                 forked_from=parent,
                 is_bound=self._is_bound,
                 has_started_cuda=self._has_started_cuda,
-                is_watched=variables.is_watched,
+                is_watched=bool(variables.watched),
                 private_bytes=private_bytes(),
                 obstacle=self._set_up.obstacle[:_MAX_MESSAGE],
             )

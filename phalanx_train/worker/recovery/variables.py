@@ -23,19 +23,18 @@ from phalanx_train.ipc.link import (
 
 _BETWEEN = ("os", "_collections_abc", "collections.abc")  # the modules between a reader and `__getitem__`
 _SCANS = ("__iter__", "copy", "__or__", "__ror__", "__repr__")
-_Environ: Any = type(os.environ)
 
-is_watched = False  # whether the agent knows of all that the set-up has read
+watched: type | None = None  # the class that `os.environ` had, if the agent hears of what the set-up reads
 
 
 def watch(launched: dict[str, str]) -> None:
     """Watch, if the script is recoverable. `launched` is the environment that it begins with, and is kept current."""
-    global is_watched
+    global watched
     if RECOVERABLE_VARIABLE not in launched:
         return
-    is_watched, pid, unread = True, os.getpid(), set(OF_PLACE)
+    watched, pid, unread = type(os.environ), os.getpid(), set(OF_PLACE)
 
-    class Watched(_Environ):  # type: ignore[misc]
+    class Watched(watched):  # type: ignore[misc,valid-type]
         def __getitem__(self, variable: str) -> Any:
             if variable in unread and _depends_on_value(sys._getframe(1)):
                 unread.discard(variable)
@@ -48,8 +47,8 @@ def watch(launched: dict[str, str]) -> None:
 
 def stop_watching() -> None:
     """End the watch, since the set-up is over."""
-    if is_watched:
-        os.environ.__class__ = _Environ
+    if watched:
+        os.environ.__class__ = watched
 
 
 def connect(launched: dict[str, str]) -> AgentLink:
