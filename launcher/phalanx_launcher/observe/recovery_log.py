@@ -116,10 +116,12 @@ def describe_workers(workers: Iterable[WorkerStart]) -> list[str]:
     alike = defaultdict(list)
     for each in workers:
         alike[each.origin, each.why].append(str(each.rank))
-    return [
-        f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)} {_ORIGINS.get(origin, origin)}" + (why and f", since {why}")
-        for (origin, why), ranks in alike.items()
-    ]
+    return [f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)} {fate(*key)}" for key, ranks in alike.items()]
+
+
+def fate(origin: str, why: str) -> str:
+    """Where a rank's worker came from, and why the one before it did not stay."""
+    return _ORIGINS.get(origin, origin) + (why and f", since {why}")
 
 
 def headline(job: Job, reached: int = 0) -> str:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from phalanx_launcher.cli.report.workers import WorkerGroup, Workers
 from phalanx_launcher.observe import events
 from phalanx_launcher.observe.events import AnyEvent, EndReason
 
@@ -53,6 +54,8 @@ class RecoverySummary(Struct, frozen=True):
     phases: dict[str, float] = {}
     step: int | None = None
     lost: int | None = None
+    workers: tuple[WorkerGroup, ...] = ()  # of all members; none unless the script has a `recoverable` function
+    world_size: int | None = None
 
 
 class Note(Struct, frozen=True, order=True):
@@ -123,6 +126,7 @@ class _Logs:
         self._epochs: dict[int, events.EpochEvent] = {}
         self._members: dict[int, tuple[str, ...]] = {}
         self._timings: dict[int, events.RecoveryEvent] = {}
+        self._workers: defaultdict[int, Workers] = defaultdict(Workers)
         self._transitions: defaultdict[str, set[Transition]] = defaultdict(set)
         self._notes: set[Note] = set()
         self._verdict: events.VerdictEvent | None = None
@@ -147,6 +151,7 @@ class _Logs:
             case events.RecoveryEvent():
                 candidates = (event, self._timings.get(event.epoch, event))
                 self._timings[event.epoch] = max(candidates, key=lambda one: (one.complete, one.seconds, one.node))
+                self._workers[event.epoch].add(event.workers)
             case events.SealEvent():
                 self._seal = max(self._seal, (event.epoch, event.step))
             case events.EffectiveEvent() if event.elapsed:
@@ -206,6 +211,8 @@ class _Logs:
                     phases=_in_order(timing.phases),
                     step=timing.step,
                     lost=timing.lost,
+                    workers=self._workers[epoch].groups(),
+                    world_size=commit.world_size if commit else None,
                 )
             elif commit and commit.cause:
                 yield RecoverySummary(epoch, detected.get(epoch - 1, commit.time), commit.cause, complete=False)

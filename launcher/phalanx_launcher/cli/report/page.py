@@ -9,6 +9,7 @@ from importlib import resources
 from markupsafe import Markup
 
 from phalanx_launcher.cli.report.fold import Interval, NodeSummary, Note, RecoverySummary, RunSummary
+from phalanx_launcher.cli.report.workers import SURVIVOR
 from phalanx_launcher.util.text import duration, effective_time, some
 from phalanx_train.protocol.keys import UNNAMED
 from phalanx_train.topology import hostlist
@@ -16,6 +17,7 @@ from phalanx_train.util.escaping import printable
 
 MAX_RUNS, MAX_RECOVERIES, MAX_NOTES = 20, 2000, 2000  # the latest are shown
 _OPEN_ROWS = 25
+_MAX_GROUPS = 5  # of the workers that did not stay through one recovery
 _MAX_TEXT = 2000  # characters of one name or message; --json has the rest
 _PHASES = {"stop": "lost", "plan": "plan", "start": "member", "restore": "restore", "first step": "run"}
 _HEAD = (
@@ -146,6 +148,7 @@ def _recovery(recovery: RecoverySummary, origin: float, scale: float, anchor: st
             "div",
             _tag("p", _tag("b", f"RRP epoch {recovery.epoch}"), f": {outcome}"),
             _tag("p", _tag("span", recovery.cause.fault, kind="kind"), str(recovery.cause)),
+            *_workers(recovery),
         ),
         _tag("div", _tag("div", *parts, kind="phases"), _tag("p", f"{timings}; on {recovery.node}", kind="faint"))
         if timings
@@ -153,6 +156,17 @@ def _recovery(recovery: RecoverySummary, origin: float, scale: float, anchor: st
         kind="row recovery",
         id=f"{anchor}-{recovery.epoch}",
     )
+
+
+def _workers(recovery: RecoverySummary) -> Iterator[Markup]:
+    if logged := sum(group.size for group in recovery.workers):
+        others = [group for group in recovery.workers if group.origin != SURVIVOR]
+        stayed, unlogged = logged - sum(group.size for group in others), (recovery.world_size or 0) - logged
+        rest = f"; these logs say nothing of {unlogged:,} more" if unlogged > 0 else ""
+        yield _tag("p", f"{stayed:,} of {some(logged, 'worker')} stayed{rest}")
+        yield from (_tag("p", str(group), kind="faint") for group in others[:_MAX_GROUPS])
+        if left := sum(group.size for group in others[_MAX_GROUPS:]):
+            yield _tag("p", f"phalanx report --json has the reasons of {left:,} more", kind="faint")
 
 
 def _notes(run: RunSummary) -> Iterator[Markup]:
