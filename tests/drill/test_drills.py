@@ -182,3 +182,38 @@ def test_a_refusal_is_shown_as_it_was_given(job):
     report = drill(job, *ONE_RANK, EPOCHS, "output", "careless")
     assert (report["verdict"], report["failure"]["output"]) == ("refused", [])
     assert "ema" in report["failure"]["reason"] and "untracked" in report["failure"]["reason"]
+
+
+DECORATED = Path(__file__).with_name("decorated.py")
+
+
+@pytest.mark.slow
+def test_a_decorated_script_is_exact_and_its_workers_stay_through_every_default_fault(job):
+    report = drill(job, "--snapshot-every=2", DECORATED)
+    assert (report["verdict"], report["leaks"], report["files_compared"]) == ("identical", [], ["net.pt"])
+    assert aims(report).keys() == {"last-batch", "after-pass", "accumulation"}
+    found = sorted((each["fault"], each["stayed"], each["replaced"]) for each in report["recoveries"])
+    assert found == [("drain", 2, []), ("kill-node", 2, []), *[("kill-worker", 3, [])] * 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("every", [2, pytest.param(1000, marks=pytest.mark.campaign)])
+def test_a_leak_that_spoils_the_result_is_named(job, every):
+    report = drill(job, *ONE_NODE, f"--snapshot-every={every}", KILL, DECORATED, "adds-tokens", "counts-them")
+    assert report["verdict"] == "different" and "state leaks" in report["summary"]
+    leak = report["leaks"][0]
+    assert (leak["variable"], leak["place"], leak["ranks"]) == ("tokenizer", "object", [0, 1])
+    assert [each["variable"] for each in report["leaks"][1:]] == ["rank"]
+
+
+@pytest.mark.slow
+def test_a_leak_that_changes_nothing_passes_and_a_worker_that_cannot_stay_is_explained(job):
+    node = start(job, *ONE_NODE, KILL, DECORATED, "adds-tokens", "thread")
+    assert node.exit_code(timeout=250) == 0
+    row, leak, note = (
+        [line for line in node.log.splitlines() if line.startswith(opening)]
+        for opening in ("kill-worker ", "leak: ", "note: After the kill-worker at step 10, rank 1 ")
+    )
+    assert len(leak) == 1 and row[0].rstrip().endswith("1 of 3")
+    assert "`tokenizer` was not as the first call found it, on rank 0. Another library's object" in leak[0]
+    assert "since the function left the thread 'up\\x1bloader' running" in note[0]

@@ -1,7 +1,7 @@
 """A worker's side of `phalanx drill`: it logs a digest of each step, and waits at each commit for the drill's order.
 
-Between commits it notes the files that the worker writes, and its forward and backward passes.
-The drill imports this module too, so it imports no torch.
+Between commits it notes the files that the worker writes, and its forward and backward passes. A worker that stays has
+a new hook in each epoch. The drill imports this module too, so it imports no torch.
 """
 
 import atexit
@@ -23,7 +23,9 @@ import msgspec
 import psutil
 from msgspec import Struct
 
+from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.link import EPOCH_VARIABLE, socket_address
+from phalanx_train.worker import resets
 
 DRILL_VARIABLE = "PHALANX_DRILL"
 GENERATORS = "__random__/"  # begins the paths of the global generators, which a script need not use, or seed
@@ -31,7 +33,6 @@ WRITTEN = ".written"  # the suffix of the list, beside a trail, of the paths tha
 
 Digests = dict[str, int | str]  # by path: a checksum, or a short value as it is written
 
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _LENGTH = struct.Struct("<Q")
 
 
@@ -57,6 +58,30 @@ class Reached(Struct, tag=True):
     """The worker stands at the `Stop` that it was given, and is to be killed there."""
 
 
+class Place(StrEnum):
+    """Where a leak is: in which kind of thing that a recovery does not put back."""
+
+    OBJECT = "object"  # of another library
+    ITEM = "item"  # far into a container
+    NAME = "name"  # that the function has added to a module
+    GLOBAL = "global"  # of a library
+
+
+class Leak(Struct, frozen=True):
+    """What a call of a `recoverable` function finds otherwise than the first call did."""
+
+    variable: str
+    place: Place
+    is_likely: bool  # to matter. A library's private cache is not
+
+
+class Leaked(Struct, tag=True):
+    """A survivor is about to call its function again. It comes on a connection of its own, and has no answer."""
+
+    rank: int
+    leaks: list[Leak]
+
+
 class Stop(StrEnum):
     """A place between two commits at which the drill can kill a worker."""
 
@@ -69,6 +94,7 @@ class DrillOrder(Struct):
 
     snapshot: bool = False
     stop: Stop | None = None
+    is_over: bool = False  # the epoch has ended while the worker was paused
 
 
 class Footprint(NamedTuple):
@@ -85,20 +111,26 @@ class DrillHook:
         self.digest = digest
         self._pid = os.getpid()
         self._paths: list[str] = []
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(None)  # whatever default the script has set
-        self._socket.connect(socket_address(os.environ[DRILL_VARIABLE]))
+        self._socket = _connect()
         self._answers = self._socket.makefile("rb")
         answer = self._ask(Opened(int(os.environ[EPOCH_VARIABLE]), int(os.environ["RANK"]), step))
         trail = Path(os.fsdecode(bytes.fromhex(answer.decode())))
-        self._trail = os.open(trail, _APPEND, 0o666)
-        self._written = os.open(trail.with_suffix(WRITTEN), _APPEND, 0o666)
+        self._trail = trail.open("ab", buffering=0)
+        self._written = trail.with_suffix(WRITTEN).open("ab", buffering=0)
         self._backwards = 0
         self._stop: Stop | None = None
         self._remove_forward_hook: Callable[[], None] = lambda: None
-        _call_on_writes(self._on_write)
-        _call_on_backward(self._on_backward)
-        atexit.register(self._on_exit)
+        _watch_process()
+        for file in psutil.Process().open_files():
+            if file.mode != "r" and file.fd > 2:
+                self.on_write(file.path)
+        _attached.append(self)
+
+    def close(self) -> None:
+        """End the hook with its epoch."""
+        self._remove_forward_hook()
+        for each in (self._answers, self._socket, self._trail, self._written):
+            each.close()
 
     def commit(self, step: int, *, ends_pass: bool, accumulating: bool) -> bool:
         """Record the step's digests, wait for the drill, and return whether a snapshot is due.
@@ -109,20 +141,22 @@ class DrillHook:
         at, self._stop = time.monotonic(), None
         self._remove_forward_hook()
         self._record(step)
-        answer = self._ask(Committed(step, at, ends_pass, accumulating, self._backwards))
-        order = msgspec.json.decode(answer, type=DrillOrder) if answer else DrillOrder()
+        order = self._wait(Committed(step, at, ends_pass, accumulating, self._backwards))
         self._backwards, self._stop = 0, order.stop
         if order.stop is Stop.FIRST_WORK:
             self._remove_forward_hook = _call_on_forward(lambda: self._arrive(Stop.FIRST_WORK))
         return order.snapshot
 
-    def _on_write(self, path: str) -> None:
+    def on_write(self, path: str) -> None:
+        """Note a file that is written."""
         own = os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
         if not (own and path.startswith(own + os.sep)) and not path.startswith(("/dev/null", "/proc/", "/sys/")):
-            os.write(self._written, os.fsencode(path) + b"\0")
+            with contextlib.suppress(ValueError):  # another thread has just closed the hook
+                self._written.write(os.fsencode(path) + b"\0")
             self._arrive(Stop.FIRST_WORK)
 
-    def _on_backward(self) -> None:
+    def on_backward(self) -> None:
+        """Note a backward pass."""
         self._backwards += 1
         if self._backwards == 2:
             self._arrive(Stop.SECOND_BACKWARD)
@@ -130,9 +164,9 @@ class DrillHook:
     def _arrive(self, stop: Stop) -> None:
         if self._stop is stop and os.getpid() == self._pid and threading.current_thread() is threading.main_thread():
             self._stop = None
-            self._ask(Reached())
+            self._wait(Reached())
 
-    def _on_exit(self) -> None:
+    def on_exit(self) -> None:
         """Record the state at exit, as the script may have changed its weights since its last commit.
 
         That may fail, since it may have taken apart what `state_dict` needs.
@@ -145,8 +179,15 @@ class DrillHook:
         digests = self.digest()
         before, self._paths = self._paths, list(digests)
         record = msgspec.msgpack.encode((step, None if self._paths == before else self._paths, [*digests.values()]))
-        with open(self._trail, "ab", closefd=False) as trail:
+        with open(self._trail.fileno(), "ab", closefd=False) as trail:
             trail.write(_LENGTH.pack(len(record)) + record)
+
+    def _wait(self, message: Committed | Reached) -> DrillOrder:
+        answer = self._ask(message)
+        order = msgspec.json.decode(answer, type=DrillOrder) if answer else DrillOrder()
+        if order.is_over:
+            raise StaleEpochError("the epoch has ended while the drill had paused this worker")
+        return order
 
     def _ask(self, message: Opened | Committed | Reached) -> bytes:
         self._socket.sendall(msgspec.json.encode(message) + b"\n")
@@ -157,11 +198,22 @@ _attached: list[DrillHook] = []
 
 
 def attach(step: int, digest: Callable[[], Digests]) -> DrillHook:
-    """This process's hook. A later `State`, as of a second `train()`, takes over the first one's."""
-    if not _attached:
-        _attached.append(DrillHook(step, digest))
-    _attached[0].digest = digest
-    return _attached[0]
+    """This epoch's hook. A later `State`, as of a second `train()`, takes over the first one's."""
+    hook = _attached[0] if _attached else DrillHook(step, digest)
+    hook.digest = digest
+    return hook
+
+
+@resets.register
+def _detach() -> None:
+    while _attached:
+        _attached.pop().close()
+
+
+def tell_leaks(leaks: list[Leak]) -> None:
+    """Tell the drill at once, since a leak may keep the function from coming to its `State`."""
+    with _connect() as connection:
+        connection.sendall(msgspec.json.encode(Leaked(int(os.environ["RANK"]), leaks)) + b"\n")
 
 
 def read_trail(path: Path) -> Iterator[Footprint]:
@@ -177,8 +229,28 @@ def read_trail(path: Path) -> Iterator[Footprint]:
             yield Footprint(step, dict(zip(paths, values, strict=True)))
 
 
+def _connect() -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(None)  # whatever default the script has set
+    connection.connect(socket_address(os.environ[DRILL_VARIABLE]))
+    return connection
+
+
+@functools.cache
+def _watch_process() -> None:
+    """Pass the process's writes, backward passes and exit to the hook of the moment. This cannot be undone."""
+
+    def tell(method: Callable[..., None], *arguments: str) -> None:
+        for hook in _attached:
+            method(hook, *arguments)
+
+    _call_on_writes(functools.partial(tell, DrillHook.on_write))
+    _call_on_backward(functools.partial(tell, DrillHook.on_backward))
+    atexit.register(tell, DrillHook.on_exit)
+
+
 def _call_on_writes(tell: Callable[[str], None]) -> None:
-    """Call `tell` with the absolute path of each file that is about to be written, or that is open for that now."""
+    """Call `tell` with the absolute path of each file that is about to be written."""
     from phalanx_train.compat import hooks
 
     def note(path: object) -> None:
@@ -207,9 +279,6 @@ def _call_on_writes(tell: Callable[[str], None]) -> None:
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "safetensors" and (write := vars(module).get("serialize_file")):
             vars(module)["serialize_file"] = noting(write, 1)
-    for file in psutil.Process().open_files():
-        if file.mode != "r" and file.fd > 2:
-            note(file.path)
     sys.addaudithook(audit)
 
 

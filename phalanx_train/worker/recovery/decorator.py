@@ -20,6 +20,7 @@ from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, Launch, Quiet, Waiting
 from phalanx_train.worker import checkpointer, cold_start
 from phalanx_train.worker.checks.source import stack
+from phalanx_train.worker.drill import hook, leaks
 from phalanx_train.worker.recovery import standby, variables
 from phalanx_train.worker.recovery.leaving import Entry
 from phalanx_train.worker.recovery.set_up import SetUp, private_bytes
@@ -74,6 +75,8 @@ class _Worker(Generic[T]):
             while True:
                 variables.adopt(self._launched, *launch)
                 self._set_up.settings.note_launch()
+                if hook.DRILL_VARIABLE in os.environ:
+                    leaks.note_entry(self._call)
                 cold_start.watch()
                 entry = Entry(link, self._set_up)
                 try:

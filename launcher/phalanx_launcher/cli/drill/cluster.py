@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -40,6 +41,9 @@ class LocalCluster:
         reserved = {f"PET_{name.upper().replace('-', '_')}" for name in RESERVED}
         self._env = _DEFAULTS | {name: value for name, value in os.environ.items() if name not in reserved}
         self._env[VARIABLE] = secret.value
+        given = [found[1] for flag in plan.run_flags if (found := re.match(r"--events[\w-]*=(.+)", flag))]
+        log = given[-1] if given else self._env.setdefault("PET_EVENTS_FILE", str(folder / "events.jsonl"))
+        self.event_log = Path(log), self._cache.keys.job_id  # the user's own may have other jobs too
 
     @contextlib.asynccontextmanager
     async def running(self, tasks: Tasks) -> AsyncIterator[None]:

@@ -16,6 +16,7 @@ from phalanx_launcher.cli.drill.children import Child, killing_descendants
 from phalanx_launcher.cli.drill.cluster import find_gpus
 from phalanx_launcher.cli.drill.faults import PlannedFault
 from phalanx_launcher.cli.drill.flags import Plan, add_flags, plan_of
+from phalanx_launcher.cli.drill.in_place import judge_leaks, note_workers
 from phalanx_launcher.cli.drill.judge import judge_clean, judge_faulted, judge_files
 from phalanx_launcher.cli.drill.report import DrillReport, Verdict, as_json, as_text
 from phalanx_launcher.cli.drill.run import DrillRun
@@ -95,6 +96,7 @@ async def _drill(plan: Plan, folder: Path) -> DrillReport:
     log.info("it reached step %d in %.1f s; now again, with %s", report.steps, clean.seconds, named)
     faulted = await _run_again(plan, faults, folder / "faulted")
     report.recoveries, report.failure = faulted.recoveries, faulted.failure
+    note_workers(faulted, report)
     judge_faulted(plan, clean, faulted, faults, files.results(wrote), report)
     if report.verdict is Verdict.IDENTICAL:
         rewrote = await _scan_files(plan, faulted)
@@ -107,6 +109,7 @@ async def _drill(plan: Plan, folder: Path) -> DrillReport:
             else:
                 comparison = files.compare(wrote, rewrote, await _scan_files(plan, control))
         judge_files(comparison, report)
+    judge_leaks(faulted, report)
     return report
 
 

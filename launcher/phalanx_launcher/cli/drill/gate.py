@@ -8,7 +8,7 @@ import secrets
 import socket
 import struct
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import msgspec
 
 from phalanx_train.ipc.link import socket_address
 from phalanx_train.util.aio import Notifier, Tasks
-from phalanx_train.worker.drill.hook import Committed, DrillOrder, Opened, Reached, Stop
+from phalanx_train.worker.drill.hook import Committed, DrillOrder, Leaked, Opened, Reached, Stop
 
 _CREDENTIALS = struct.Struct("3i")
 
@@ -38,7 +38,11 @@ class Worker:
 class Gate:
     """A server that each worker asks, at each commit, whether it may go on."""
 
-    def __init__(self, folder: Path, ranks: int, stop_after: int | None, notifier: Notifier) -> None:
+    def __init__(
+        self, folder: Path, ranks: int, stop_after: int | None, notifier: Notifier, is_over: Callable[[int], bool]
+    ) -> None:
+        """`is_over` says whether an RRP epoch has ended. Its paused workers are then told to leave it."""
+        self.leaks: list[Leaked] = []
         self.commits: dict[int, Committed] = {}  # rank 0's, by step
         self.snapshots: set[int] = set()  # the steps at which the workers are asked for a snapshot
         self.name = f"phalanx-drill-{secrets.token_hex(8)}"
@@ -46,6 +50,7 @@ class Gate:
         self._folder = folder
         self._ranks = ranks
         self._notifier = notifier
+        self._is_over = is_over
         self._end = stop_after or math.inf
         self._hold: tuple[int, float] = 0, math.inf
         self._stop: tuple[int, Stop] | None = None
@@ -90,7 +95,10 @@ class Gate:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, msgspec.DecodeError):
             if user != os.geteuid():
                 return
-            opened = msgspec.json.decode(await reader.readline(), type=Opened)
+            opened = msgspec.json.decode(await reader.readline(), type=Opened | Leaked)
+            if isinstance(opened, Leaked):
+                self.leaks.append(opened)
+                return
             trail = self._folder / f"epoch-{opened.epoch}-rank-{opened.rank}.digests"
             trail.touch()
             self.epochs[opened.epoch][opened.rank] = worker = Worker(opened.epoch, pid, trail, opened.step)
@@ -101,14 +109,17 @@ class Gate:
                 if isinstance(committed, Reached):
                     worker.stopped = True
                     self._notifier.notify()
+                    await self._notifier.until(lambda: self._is_over(worker.epoch))
+                    worker.stopped = False
+                    writer.write(msgspec.json.encode(DrillOrder(is_over=True)) + b"\n")
                     continue
                 if opened.rank == 0:
                     self.commits[committed.step] = committed
                 worker.first, worker.step, worker.waiting = worker.first or committed, committed.step, True
                 self._notifier.notify()
-                await self._notifier.until(lambda: not self._holds(worker))
+                await self._notifier.until(lambda: not self._holds(worker) or self._is_over(worker.epoch))
                 worker.waiting = False
-                order = DrillOrder(worker.step in self.snapshots)
+                order = DrillOrder(worker.step in self.snapshots, is_over=self._holds(worker))
                 if self._stop and self._stop[0] == opened.rank and worker.epoch > self._hold[0]:
                     order.stop = self._stop[1] if worker.step + 1 == self._hold[1] else None
                 writer.write(msgspec.json.encode(order) + b"\n")

@@ -30,6 +30,7 @@ _FILE_HINTS = (
     'best = {"loss": math.inf}.',
     "--ignore FILE, or FILE/ENTRY, leaves out what is meant to differ.",
 )
+_LEAK_HINT = "Mend the leaks, and drill again: something may be missing from State as well."
 _TIMEOUT_HINT = "--stop-after STEP ends both runs at a step, and --timeout allows more time."
 
 
@@ -84,7 +85,15 @@ def judge_faulted(
     _note_caveats(faulted, report)
     divergence = compare(_epoch_trails(clean), _epoch_trails(faulted), plan.ignored)
     report.difference = divergence.difference if divergence else None
-    if divergence and not (divergence.epoch.restarts and divergence.epoch.restored):
+    has_leaked = any(leak.is_likely for each in faulted.gate.leaks for leak in each.leaks)
+    if divergence and divergence.epoch.restarts and has_leaked:
+        origin = f"step {divergence.epoch.restored}" if divergence.epoch.restored else "the start"
+        summary = (
+            f"The final state differs. The runs agree until the resume from {origin}, "
+            "and state leaks from one call of the recoverable function to the next."
+        )
+        report.conclude(Verdict.DIFFERENT, summary, _LEAK_HINT)
+    elif divergence and not (divergence.epoch.restarts and divergence.epoch.restored):
         when = "when started afresh" if divergence.epoch.restarts else "before the first fault"
         summary = f"The final state differs, but so do the runs {when}: the script does not repeat itself."
         report.conclude(Verdict.NOT_REPEATABLE, summary, *_randomness_hints(divergence, written))

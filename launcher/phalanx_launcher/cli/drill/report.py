@@ -9,8 +9,9 @@ from enum import StrEnum
 from phalanx_launcher.cli.drill.faults import Aim, Kind
 from phalanx_launcher.cli.terminal import columns
 from phalanx_train.util.escaping import printable
+from phalanx_train.worker.drill.hook import Place
 
-_SHOWN_FILES = 10
+_SHOWN_FILES = _SHOWN_LEAKS = 10
 
 
 class Verdict(StrEnum):
@@ -37,6 +38,19 @@ class DrillRecovery:
     resumed_from: int | None = None
     lost_steps: int | None = None
     aim: Aim | None = None
+    epoch: int | None = None  # the RRP epoch that it led to
+    stayed: int | None = None  # workers that kept their process; None unless the script has a `recoverable` function
+    replaced: list[str] = field(default_factory=list)  # why others did not, though the fault had spared them
+
+
+@dataclass(frozen=True)
+class DrillLeak:
+    """What one call of a `recoverable` function has left for the next."""
+
+    variable: str
+    place: Place
+    ranks: list[int]
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -82,6 +96,7 @@ class DrillReport:
     clean_seconds: float | None = None
     recoveries: list[DrillRecovery] = field(default_factory=list)
     difference: Difference | None = None
+    leaks: list[DrillLeak] = field(default_factory=list)
     files: list[FileDifference] = field(default_factory=list)
     files_compared: list[str] = field(default_factory=list)
     files_not_compared: list[str] = field(default_factory=list)
@@ -107,7 +122,7 @@ def as_text(report: DrillReport) -> str:
 
 def _lines(report: DrillReport) -> Iterator[str]:
     if report.recoveries:
-        yield from _table(report.recoveries)
+        yield from _table(report.recoveries, report.ranks)
         yield ""
     yield report.summary
     if failure := report.failure:
@@ -121,6 +136,11 @@ def _lines(report: DrillReport) -> Iterator[str]:
     yield from map(_file_line, report.files[:_SHOWN_FILES])
     if len(report.files) > _SHOWN_FILES:
         yield f"  and {len(report.files) - _SHOWN_FILES} more files"
+    for leak in report.leaks[:_SHOWN_LEAKS]:
+        where = f"rank {leak.ranks[0]}" if len(leak.ranks) == 1 else f"{len(leak.ranks)} ranks"
+        yield f"leak: `{leak.variable}` was not as the first call found it, on {where}. {leak.fix}"
+    if len(report.leaks) > _SHOWN_LEAKS:
+        yield f"leak: and {len(report.leaks) - _SHOWN_LEAKS} more"
     yield from (f"hint: {hint}" for hint in report.hints)
     yield from (f"note: {note}" for note in report.notes)
     if report.logs:
@@ -136,11 +156,13 @@ def _file_line(difference: FileDifference) -> str:
     return f"  {difference.file}: {difference.entry}{values}{more}"
 
 
-def _table(recoveries: list[DrillRecovery]) -> list[str]:
+def _table(recoveries: list[DrillRecovery], ranks: int) -> list[str]:
     aim = "aimed at" if any(each.aim for each in recoveries) else ""
-    rows = [["fault", "on", "at step", "recovered in", "from step", "steps lost", aim]]
+    in_place = any(each.stayed is not None for each in recoveries)
+    rows = [["fault", "on", "at step", "recovered in", "from step", "steps lost", *["stayed"] * in_place, aim]]
     for each in recoveries:
         took = None if each.seconds is None else f"{each.seconds:.2f} s"
-        cells = (each.fault, each.victim, each.step, took, each.resumed_from, each.lost_steps, each.aim or "")
+        stayed = [None if each.stayed is None else f"{each.stayed} of {ranks}"] * in_place
+        cells = (each.fault, each.victim, each.step, took, each.resumed_from, each.lost_steps, *stayed, each.aim or "")
         rows.append(["-" if cell is None else str(cell) for cell in cells])
     return columns(rows)

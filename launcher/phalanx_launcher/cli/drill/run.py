@@ -42,7 +42,8 @@ class DrillRun:
         self._faults = faults
         self._notifier = Notifier()
         self._cluster = LocalCluster(plan, folder, self._notifier)
-        self.gate = Gate(folder, plan.ranks, plan.stop_after, self._notifier)
+        self.gate = Gate(folder, plan.ranks, plan.stop_after, self._notifier, self._is_over)
+        self.event_log = self._cluster.event_log
         self.gate.snapshots = {fault.snapshot for fault in faults if fault.snapshot}
         self.folder = folder
         self._taken: set[str] = set()  # the nodes that faults have struck
@@ -78,6 +79,9 @@ class DrillRun:
     def _view(self) -> View:
         assert self._cluster.view
         return self._cluster.view
+
+    def _is_over(self, epoch: int) -> bool:
+        return bool(self._cluster.view and self._view.job.over >= epoch)
 
     def _on_bug(self, error: BaseException) -> None:
         self._bug = error
@@ -209,7 +213,8 @@ class DrillRun:
             return next((gang for gang in successors() if all(worker.first for worker in gang)), None)
 
         def note(gang: list[Worker]) -> None:
-            recovery.resumed_from = gang[0].restored
+            recovery.resumed_from, recovery.epoch = gang[0].restored, gang[0].epoch
+            recovery.stayed = len({worker.pid for worker in gang} & {worker.pid for worker in struck})
             began = self.steps[0] - 1 if self.steps else 0
             recovery.lost_steps = max(min(worker.step for worker in struck) - max(gang[0].restored, began), 0)
 
