@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import shutil
 import socket
 from types import SimpleNamespace
 
@@ -40,25 +41,28 @@ def finish(job):
 @compiles
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("folder", [[], ["own"]], ids=["default-folder", "scripts-folder"])
-def test_a_spare_compiles_nothing_when_it_takes_over_and_the_bits_are_the_same(make_job, folder):
+@pytest.mark.parametrize("own", [False, True], ids=["default-folder", "scripts-folder"])
+def test_a_spare_compiles_nothing_when_it_takes_over_and_the_bits_are_the_same(make_job, own):
     job = make_job()
+    folder, spares_disk = ([job.folder / "own"], "own") if own else ([], "c")
     job.configure("inductor.py", *folder, nnodes=2, snapshot_every=2)
     hold = job.points.hold("step", step=5, epoch=1)
     for_two = "--nproc-per-node=2"
     start(job, "a", 0, for_two)
     member = start(job, "b", 1)
     job.points.wait("step", 3, COMPILE_TIME, step=5)
+    if own:  # the same path is empty on another machine
+        shutil.rmtree(*folder)
     spare = start(job, "c", 1000)
     eventually(lambda: spare.lines("compile caches"), "the spare's caches", COMPILE_TIME)
     assert spare.lines("loaded the compile caches")
-    built = kernels(job, "c")
+    built = kernels(job, spares_disk)
     job.sealed(4)
     member.kill()
     hold.release()
     replacement = finish(job)["c"]
     assert (replacement.hits, replacement.misses) == (2, 0)
-    assert kernels(job, "c") == built
+    assert kernels(job, spares_disk) == built
 
     undisturbed = make_job()
     undisturbed.configure("inductor.py", *folder, nnodes=1, nproc_per_node=3)

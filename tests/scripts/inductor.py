@@ -12,7 +12,7 @@ from torch import nn
 import phalanx_train as phalanx
 
 if sys.argv[1:]:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(os.environ["TMPDIR"], sys.argv[1])
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = sys.argv[1]
 
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
