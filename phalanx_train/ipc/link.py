@@ -152,6 +152,11 @@ class Launch(Struct, tag=True):
     """The launcher's variables. A process that is new to its rank also gets descriptors for its stdout and stderr."""
 
     env: dict[bytes, bytes]
+    has_standby: bool = False  # another waits for this rank already, so this process need not leave a fork
+
+
+class Fork(Struct, tag=True):
+    """The agent's word to a standby to fork another, so that none need be made during a recovery."""
 
 
 class Leave(Struct, tag=True):
@@ -198,7 +203,7 @@ class AgentLink:
 
     def __init__(self, name: str, epoch: int) -> None:
         self._epoch = epoch
-        self._replies = msgspec.msgpack.Decoder(Welcome | ShardReady | Granted | Launch | Leave | Refused)
+        self._replies = msgspec.msgpack.Decoder(Welcome | ShardReady | Granted | Launch | Fork | Leave | Refused)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)  # whatever default the script has set
         try:
@@ -218,7 +223,7 @@ class AgentLink:
         self.tell(request)
         return self.receive(expected)
 
-    def receive(self, expected: type[M]) -> tuple[M, list[int]]:
+    def receive(self, *expected: type[M]) -> tuple[M, list[int]]:
         """Wait for the agent's next message, and return it and its descriptors."""
         try:
             packet, fds, _, _ = socket.recv_fds(self._socket, MAX_PACKET_BYTES, 2)

@@ -73,7 +73,7 @@ def test_a_member_whose_workers_cannot_fork_has_one_standby_for_all_of_them(job,
     hold = job.points.hold("step", epoch=1, step=6, rank=2)
     (node,) = launch(job, "ddp", "no-fork", members="a", nproc_per_node=4, log_dir=job.folder / "logs", redirects=3)
     standby = job.points.wait("has set up", 5)[-1]
-    assert os.sched_getscheduler(standby.pid) in (os.SCHED_IDLE, os.SCHED_BATCH)
+    assert standby.policy in (os.SCHED_IDLE, os.SCHED_BATCH)
     again = job.points.hold("step", epoch=2, step=8, rank=2)
     job.kill_worker(hold, sealed=3)
     assert again.reached().pid == standby.pid and os.sched_getscheduler(standby.pid) == os.SCHED_OTHER

@@ -49,7 +49,7 @@ net = nn.Sequential(
 forward = torch.compile(net, backend="aot_eager") if kind == "compiled" else net
 dataset = TensorDataset(torch.randn(96, 16), torch.randn(96, 4))
 scale, factors = 1.0, []
-point("has set up")
+point("has set up", policy=os.sched_getscheduler(0))
 
 
 def parallel():

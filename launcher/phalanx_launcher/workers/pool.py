@@ -46,6 +46,12 @@ class Pooled:
     connection: socket.socket | None = None
     why: str = ""  # it will not stay
 
+    def set_idle(self, is_idle: bool) -> None:
+        """Lower its priority, or make that normal again."""
+        if is_idle != self.is_idle:
+            self.is_idle = is_idle
+            set_idle(self.process, is_idle)
+
 
 @dataclass(eq=False)
 class ProcessPool:
@@ -126,6 +132,14 @@ class ProcessPool:
             if not each.has_rank and (why or not is_alive(each.process)):
                 self.dismiss(each, why or "it died while it waited")
 
+    def fork_ahead(self) -> None:
+        """Have a local rank's only standby fork a second. Whichever takes the rank then leaves the other behind."""
+        for local_rank in {each.state.local_rank for each in self.processes.values()} - {None}:
+            match self._standbys_for(local_rank):
+                case [Pooled(connection=socket.socket() as connection)]:
+                    with contextlib.suppress(OSError):
+                        send(connection, link.Fork())
+
     def dismiss(self, pooled: Pooled, why: str = "") -> None:
         """Kill a process that has no rank, and all that it has started."""
         if why and pooled.state.has_entered:
@@ -158,8 +172,9 @@ class ProcessPool:
             if code is not None or has_failed or index in blamed or not survivors.may_outlive(each.state):
                 self._why[index] = f"it {how_it_ended(code)}" if code is not None else _why_not(each, has_failed)
                 self._forget(each)
-                if has_failed and not self.page.has_trained:
-                    self._dismiss_forks(each)
+                if has_failed and not self.page.has_trained:  # its set-up may be the cause, and its forks have the same
+                    for standby in self._standbys_for(index):
+                        self.dismiss(standby)
 
     def give_up(self) -> None:
         """Kill the standbys, and let no worker wait for another epoch."""
@@ -186,6 +201,7 @@ class ProcessPool:
         stage = Stage.BOUND if request.is_bound else Stage.QUIET
         pooled.state = replace(pooled.state, stage=stage, assumed={**unwatched, **pooled.state.assumed})
         pooled.waiting, pooled.connection, pooled.why = request, connection, request.obstacle
+        pooled.set_idle(False)
         try:
             while True:
                 self._enter(pooled)
@@ -224,9 +240,7 @@ class ProcessPool:
             if state and not (pooled := self.processes[state.pid]).has_rank:
                 pooled.launch, pooled.has_rank, pooled.needs_streams = self._launches[local_rank], True, True
                 pooled.state = replace(state, local_rank=local_rank)
-                if pooled.is_idle:
-                    pooled.is_idle = False
-                    set_idle(pooled.process, False)
+                pooled.set_idle(False)
                 with contextlib.suppress(OSError):  # the zygote reports its death
                     self._enter(pooled)
         for each in list(self.processes.values()):
@@ -248,14 +262,12 @@ class ProcessPool:
             paths = enumerate((launch.stdout, launch.stderr) if needs_streams else (), start=1)
             streams = [files.enter_context(open(path, "wb")).fileno() if path else own for own, path in paths]
             env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
-            send(connection, link.Launch(env), streams)
+            send(connection, link.Launch(env, has_standby=bool(self._standbys_for(pooled.state.local_rank))), streams)
 
-    def _dismiss_forks(self, worker: Pooled) -> None:
-        """A worker has failed before its first step. Its set-up may be the cause, and a fork would fail alike."""
-        if worker.waiting and worker.waiting.forked_from:
-            for each in list(self.processes.values()):
-                if each.waiting and each.waiting.forked_from == worker.state.pid:
-                    self.dismiss(each)
+    def _standbys_for(self, local_rank: int | None) -> list[Pooled]:
+        """The standbys that wait at the call for this local rank in particular."""
+        free = (each for each in self.processes.values() if not (each.has_rank or each.state.has_entered))
+        return [each for each in free if each.connection and each.state.local_rank == local_rank]
 
     def _forget(self, pooled: Pooled) -> None:
         self.processes.pop(pooled.state.pid, None)

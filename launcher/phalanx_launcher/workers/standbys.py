@@ -1,11 +1,12 @@
 """Starts the standbys that run a script's set-up themselves, and gives standbys up when they are in the way."""
 
+import asyncio
 import logging
 import os
 from dataclasses import dataclass
 
 from phalanx_launcher.config.options import Options
-from phalanx_launcher.util.processes import is_alive, set_idle
+from phalanx_launcher.util.processes import is_alive
 from phalanx_launcher.workers.environment import environment, launch_of
 from phalanx_launcher.workers.pool import Pooled, ProcessPool
 from phalanx_train.checkpoint.vault import memory_room
@@ -41,15 +42,18 @@ class Standbys:
         view, pool = self.view, self.pool
         await view.notifier.until(lambda: pool.is_recoverable)
         while True:
-            await view.changed(view.job, _INTERVAL)
+            await asyncio.sleep(_INTERVAL)
             if view.job.phase is Phase.RUN and view.is_member == bool(pool.workers):
                 self._follow_set_ups()
                 pool.refresh(view.job)
                 if self._is_unwanted() or self._is_short_of_memory():
                     for each in self._waiting():
                         pool.dismiss(each)
-                elif self.options.is_recoverable and self._given_up_in != view.job.epoch:
-                    await self._start_missing()
+                elif self._given_up_in != view.job.epoch:
+                    if self.page.has_trained or not view.is_member:
+                        pool.fork_ahead()
+                    if self.options.is_recoverable:
+                        await self._start_missing()
 
     def _waiting(self) -> list[Pooled]:
         return [each for each in self.pool.processes.values() if not each.has_rank]
@@ -97,8 +101,8 @@ class Standbys:
         with pool.spawning():
             pid = await pool.zygote.stand_by(launch)
             if pid and (standby := pool.add(pid, launch, local_rank, has_rank=False)):
-                self._outputs[standby], standby.is_idle = output, True
-                set_idle(standby.process, True)
+                self._outputs[standby] = output
+                standby.set_idle(True)
                 if self.view.job.generation != job.generation:
                     pool.dismiss(standby)
             else:

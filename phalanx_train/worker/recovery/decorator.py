@@ -17,7 +17,7 @@ import torch
 from phalanx_train.compat import default_group, forks
 from phalanx_train.compat.collective_errors import mentions_lost_peer
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, Launch, Quiet, Waiting
+from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, Fork, Launch, Quiet, Waiting
 from phalanx_train.worker import checkpointer, cold_start
 from phalanx_train.worker.checks.source import stack
 from phalanx_train.worker.drill import hook, leaks
@@ -104,15 +104,25 @@ class _Worker(Generic[T]):
                 obstacle=self._set_up.obstacle[:_MAX_MESSAGE],
             )
             with self._waiting():
-                link = variables.connect(self._launched)
-                launch, parent = link.ask(waiting, Launch), os.getpid()
-                standby.seek(self._offsets)
-                if not (self._forks and standby.has_room() and standby.fork()):
+                link, parent = variables.connect(self._launched), os.getpid()
+                link.tell(waiting)
+                if launch := self._fork_until_launch(link):
+                    standby.seek(self._offsets)
                     return launch, link
             self._set_up.settings.put_back_draws()  # Python seeds its generator anew in a fork
             link.close()
-            for stream in launch[1]:
-                os.close(stream)
+
+    def _fork_until_launch(self, link: AgentLink) -> tuple[Launch, list[int]] | None:
+        """Make the forks that the agent wants, until it gives this process a rank. Returns None in a fork."""
+        while True:
+            order, streams = link.receive(Launch, Fork)
+            is_wanted = not (isinstance(order, Launch) and order.has_standby)
+            if is_wanted and self._forks and standby.has_room() and standby.fork():
+                for stream in streams:
+                    os.close(stream)
+                return None
+            if isinstance(order, Launch):
+                return order, streams
 
     def _is_end_of_epoch(self, error: BaseException, entry: Entry, link: AgentLink) -> bool:
         """Whether to leave the function. For an error that another rank has caused, it waits for the agent's word."""
