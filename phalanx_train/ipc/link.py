@@ -173,6 +173,10 @@ class CannotStay(Struct, tag=True):
     reason: str
 
 
+class CleansUp(Struct, tag=True):
+    """The script goes on after its function, and may delete what the set-up made and its forks rely on."""
+
+
 class Caught(Struct, tag=True):
     """An exception has ended the script's function."""
 
@@ -189,7 +193,7 @@ class Refused(Struct, tag=True):
 
 
 _OfSnapshots = CheckRoom | Reserve | Written | Dropped | Diverged | AwaitDue
-_OfRecoverables = Reads | Waiting | Quiet | CannotStay | Caught
+_OfRecoverables = Reads | Waiting | Quiet | CannotStay | CleansUp | Caught
 Request = Hello | WatchHello | GetShard | _OfSnapshots | Admit | Passed | Fatal | Failed | _OfRecoverables
 
 

@@ -68,6 +68,8 @@ def _forget_the_agent(env, kept_fds):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.NOTSET)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tests"]:  # or they count as the script's
+        del sys.modules[name]
     multiprocessing.set_start_method(None, force=True)
     atexit.register(weakref.finalize._exitfunc)  # from Python 3.13 on, multiprocessing clears a child's exit handlers
     os.environ.clear()

@@ -59,6 +59,14 @@ def test_the_worker_that_raised_is_replaced_and_shows_its_traceback(job, bits_of
     assert (a.log + b.log).count("Traceback") == 1
 
 
+def test_a_fork_is_not_used_once_its_worker_has_deleted_the_set_ups_files(job, bits_of):
+    job.points.hold("backward", epoch=1, step=6, rank=2).release("crash")
+    a, b = launch(job, "ddp", "scratch")
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert stayed(job) == {0, 1, 3} and "rank 2 started anew" in b.says("recovered")
+
+
 def test_survivors_are_freed_from_a_collective_with_a_frozen_rank(job, bits_of):
     hold = job.points.hold("step", epoch=1, step=6, rank=2)
     a, b = launch(job, lease_ttl=3)

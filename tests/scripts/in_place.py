@@ -11,6 +11,7 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -38,6 +39,8 @@ if "iterator" in habits:
     numbers = iter(range(99))
 if "no-fork" in habits:
     threading.Thread(target=time.sleep, args=(9999,), daemon=True).start()
+if "scratch" in habits:
+    scratch = tempfile.TemporaryDirectory()
 if "large" in habits:
     table = torch.zeros(5 << 20)
 random.seed(0)
@@ -102,6 +105,8 @@ def train(steps):
     if "large" in habits:
         table.add_(1)
         scale *= table[0].item()
+    if "scratch" in habits:
+        scale *= os.path.isdir(scratch.name)
     if "iterator" in habits:
         scale += next(numbers)
     if "thread" in habits:

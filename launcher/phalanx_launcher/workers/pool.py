@@ -6,6 +6,7 @@ takes each rank.
 
 import contextlib
 import os
+import signal
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ class Pooled:
     launch: WorkerLaunch  # that it has as a worker, or that it was started with as a standby
     has_rank: bool = False
     needs_streams: bool = False  # its output still goes where it went before it had this rank
+    may_be_forked: bool = True
     is_idle: bool = False  # it runs at low priority
     waiting: link.Waiting | None = None  # what it has said at the call of its function
     connection: socket.socket | None = None
@@ -172,9 +174,9 @@ class ProcessPool:
             if code is not None or has_failed or index in blamed or not survivors.may_outlive(each.state):
                 self._why[index] = f"it {how_it_ended(code)}" if code is not None else _why_not(each, has_failed)
                 self._forget(each)
-                if has_failed and not self.page.has_trained:  # its set-up may be the cause, and its forks have the same
-                    for standby in self._standbys_for(index):
-                        self.dismiss(standby)
+                is_its_own_doing = has_failed or (code != -signal.SIGKILL and (code or index in blamed))
+                if is_its_own_doing and not self.page.has_trained:  # the set-up may be the cause
+                    self._dismiss_forks(each)
 
     def give_up(self) -> None:
         """Kill the standbys, and let no worker wait for another epoch."""
@@ -188,7 +190,11 @@ class ProcessPool:
     async def serve(self, connection: socket.socket, request: link.Reads | link.Waiting) -> None:
         """Serve a process that reads a variable in its set-up, or that has come to the call of its function."""
         parent = self.processes.get(request.forked_from) if isinstance(request, link.Waiting) else None
-        if parent and (fork := self.add(request.pid, parent.launch, parent.state.local_rank, has_rank=False)):
+        if (
+            parent
+            and parent.may_be_forked
+            and (fork := self.add(request.pid, parent.launch, parent.state.local_rank, has_rank=False))
+        ):
             fork.state = replace(fork.state, assumed=parent.state.assumed)
         await self.notifier.until(lambda: request.pid in self.processes or not self._spawning)
         if not (pooled := self.processes.get(request.pid)):
@@ -226,6 +232,8 @@ class ProcessPool:
                 pooled.state = replace(pooled.state, stage=Stage.QUIET)
             case link.CannotStay(reason):
                 pooled.why = reason
+            case link.CleansUp():
+                self._dismiss_forks(pooled)
             case link.Caught(at, text, trace) if pooled.has_rank:
                 self.zygote.raised[_local_rank(pooled)] = Raised(at, 1, text, trace)
         self.notifier.notify()
@@ -268,6 +276,12 @@ class ProcessPool:
         """The standbys that wait at the call for this local rank in particular."""
         free = (each for each in self.processes.values() if not (each.has_rank or each.state.has_entered))
         return [each for each in free if each.connection and each.state.local_rank == local_rank]
+
+    def _dismiss_forks(self, worker: Pooled) -> None:
+        """Kill the standbys that share the worker's set-up, and take no more that are on their way."""
+        worker.may_be_forked = False
+        for standby in self._standbys_for(worker.state.local_rank):
+            self.dismiss(standby)
 
     def _forget(self, pooled: Pooled) -> None:
         self.processes.pop(pooled.state.pid, None)

@@ -88,7 +88,7 @@ class Standbys:
         """Whether a standby that has run this worker's set-up could take any rank, and there is memory for one."""
         options, waiting = self.options, worker.waiting
         is_local = options.cpus or options.devices or worker.launch.command != list(options.command)
-        if not waiting or is_local or waiting.is_bound or waiting.has_started_cuda:
+        if not (waiting and worker.connection) or is_local or waiting.is_bound or waiting.has_started_cuda:
             return False
         return worker.state.assumed.keys() <= set(OF_SIZE) and waiting.private_bytes <= memory_room(0) * _MEMORY_SHARE
 

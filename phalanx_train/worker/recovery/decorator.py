@@ -85,7 +85,7 @@ class _Worker(Generic[T]):
                     if not self._is_end_of_epoch(error, entry, link):
                         raise
                 else:
-                    if not entry.end():
+                    if not entry.end(has_returned=True):
                         return result
                     del result  # the script has caught the fence's error
                 launch = self._leave(entry, link)
@@ -127,8 +127,7 @@ class _Worker(Generic[T]):
     def _is_end_of_epoch(self, error: BaseException, entry: Entry, link: AgentLink) -> bool:
         """Whether to leave the function. For an error that another rank has caused, it waits for the agent's word."""
         if isinstance(error, SystemExit | KeyboardInterrupt):
-            entry.end()
-            return False
+            return entry.end()
         if not entry.is_over:
             message = f"{type(error).__name__}: {error}"[:_MAX_MESSAGE]
             trace = "".join(traceback.format_exception(error))[-_MAX_TRACE:]

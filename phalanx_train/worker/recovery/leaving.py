@@ -15,7 +15,7 @@ import torch
 
 from phalanx_train.compat import cuda, default_group, groups, reentry
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, Caught, Leave, socket_address
+from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, Caught, CleansUp, Leave, socket_address
 from phalanx_train.worker import resets
 from phalanx_train.worker.recovery import processes
 from phalanx_train.worker.recovery.set_up import SetUp
@@ -48,11 +48,14 @@ class Entry:
         while self._listener.is_alive() and not self.is_over:
             self._listener.join(_INTERVAL / 5)
 
-    def end(self) -> bool:
+    def end(self, has_returned: bool = False) -> bool:
         """Note that the function has ended, and return whether the worker is to leave it for another epoch."""
         with self._lock:
             self._has_ended.set()
             if not self.is_over:
+                if has_returned or self._set_up.cleans_up:
+                    with contextlib.suppress(StaleEpochError):
+                        self._link.tell(CleansUp())
                 self._link.shut_down()
         self._listener.join()
         return self.is_over

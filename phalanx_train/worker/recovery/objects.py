@@ -56,6 +56,11 @@ class Objects:
         """Whether a tensor is in memory that a fork would share."""
         return self._tensors.shares_memory
 
+    @property
+    def reached(self) -> Iterable[object]:
+        """All that the variables lead to."""
+        return self._seen.values()
+
     def keep(self, modules: Iterable[types.ModuleType], roots: Iterable[tuple[str, object]]) -> None:
         """Remember these modules' globals, the named `roots`, and all that they lead to."""
         queue = deque((name, each, False) for name, each in roots)

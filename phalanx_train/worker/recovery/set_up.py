@@ -1,5 +1,7 @@
 """What a script's set-up has left behind, kept so that a survivor enters its function just as a new process would."""
 
+import atexit
+import dis
 import functools
 import os
 import sys
@@ -38,6 +40,7 @@ class SetUp:
 
     Attributes:
         obstacle: why they cannot be put back; "" if they can.
+        cleans_up: if the function raised, the script might delete files on its way out.
     """
 
     @uncollected()
@@ -48,15 +51,16 @@ class SetUp:
         self._imported = set(sys.modules)
         self._objects = Objects(self._is_scripts, share_of_memory())
         self.obstacle = "its set-up made a process group or a State" if is_bound else self._find_obstacle()
-        self.shares_memory = True  # with a fork, for all that is known
+        self.shares_memory = self.cleans_up = True  # for all that is known
         if not is_bound:
             modules = [sys.modules[name] for name in self._imported if self._is_scripts(name)]
-            own = (frame for frame in frames if self._is_scripts(frame.f_globals.get("__name__", "")))
+            own = [frame for frame in frames if self._is_scripts(frame.f_globals.get("__name__", ""))]
             roots = [each for frame in own if frame.f_locals is not frame.f_globals for each in frame.f_locals.items()]
             roots += [("the function", call), ("", exemptions.registry()), *(("", each) for each in reentry.hooks())]
             try:
                 self._objects.keep(modules, roots)
                 self.obstacle, self.shares_memory = self.obstacle or self._objects.obstacle, self._objects.shares_memory
+                self.cleans_up = any(map(_is_in_try, own)) or any(map(_is_for_cleaning_up, self._objects.reached))
             except CannotPutBackError as error:
                 self.obstacle = str(error)
         if self.obstacle:
@@ -89,8 +93,18 @@ class SetUp:
     def _is_scripts(self, name: str) -> bool:
         """Whether the module of this name is the script's own Python code, or of its function's package."""
         module, package = sys.modules.get(name), name.partition(".")[0]
-        if not issubclass(type(module), ModuleType) or package == "torch" or name == "__mp_main__":
+        if not issubclass(type(module), ModuleType) or package == "torch" or name in ("__mp_main__", "sitecustomize"):
             return False
         file = object.__getattribute__(module, "__dict__").get("__file__")  # which does not make a lazy module load
         is_source = isinstance(file, str) and file.endswith(".py") and os.path.isabs(file)
         return name == "__main__" or (is_source and (package == self._package or is_scripts_module(name, file)))
+
+
+def _is_in_try(frame: FrameType) -> bool:
+    """Whether the frame is in a `try` or a `with` block."""
+    blocks = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return any(block.start <= frame.f_lasti < block.end for block in blocks)
+
+
+def _is_for_cleaning_up(each: object) -> bool:
+    return each is atexit or each is atexit.register or type(each).__module__ == "tempfile"
