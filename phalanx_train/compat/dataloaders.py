@@ -1,7 +1,6 @@
 """Reaches into the iterators of torch's, torchdata's and accelerate's loaders."""
 
 import functools
-import gc
 import itertools
 import sys
 import weakref
@@ -11,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from phalanx_train.compat import features
+from phalanx_train.util import garbage
 
 Hook = Callable[[Any, Callable[[], Any]], Any]  # is given the object, and the call that it stands in for
 
@@ -70,9 +70,7 @@ def _prepared_kinds() -> tuple[type, ...]:
 def existing() -> tuple[list[Any], list[Any]]:
     """The outermost loaders that the process has, and the iterators."""
     kinds = (DataLoader, _iterator_kind(), *_prepared_kinds())
-    everything = gc.get_objects()
-    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
-    found = [each for each in everything if type(each) in wanted]
+    found = garbage.search(lambda kind: issubclass(kind, kinds))
     if not features.LOADERS.missing:  # one whose construction has failed or is under way lacks this
         found = [each for each in found if hasattr(each, "_dataset_kind")]
     inner = {id(base(each)) for each in found if base(each) is not each}

@@ -6,7 +6,6 @@ A resumed run must therefore take its first step with the regrouped buckets.
 """
 
 import functools
-import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ from torch.distributed import ProcessGroup, Store
 from torch.nn.parallel import DistributedDataParallel
 
 from phalanx_train.compat import features, groups
+from phalanx_train.util import garbage
 
 retired: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 """Wrappers that no longer train their module, as that of a Trainer which has finished. No search finds them."""
@@ -228,7 +228,7 @@ def find_wrappers(objects: Iterable[object]) -> list[Wrapper]:
     covered = {module for ddp in found for module in ddp.modules()}
     if torch.distributed.is_initialized() and any(not covered.intersection(root.modules()) for root in modules):
         # Scripts often save `model.module`, which does not know its wrapper.
-        everything = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+        everything = garbage.search(lambda kind: issubclass(kind, DistributedDataParallel))
         around = {ddp.module: ddp for ddp in everything if ddp not in (*found, *retired) and hasattr(ddp, "module")}
         found += [around[module] for module in inner if module in around]
     return [Wrapper(ddp) for ddp in found]

@@ -1,6 +1,5 @@
 """Finds the optimizers and the like behind a state dict, which DCP hands over as nothing but tensors and values."""
 
-import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from phalanx_train.compat.dtensors import local
 from phalanx_train.compat.modules import is_initialized
+from phalanx_train.util import garbage
 from phalanx_train.worker.contents import weights
 from phalanx_train.worker.contents.copies import Sample, differs, sample
 from phalanx_train.worker.contents.optimizers import parameters_of
@@ -195,9 +195,7 @@ class Training:
 
 def existing(*kinds: type) -> list[Any]:
     """The process's objects of these kinds, from a search of the heap."""
-    everything = gc.get_objects()
-    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
-    return [each for each in everything if type(each) in wanted]
+    return garbage.search(lambda kind: issubclass(kind, kinds))
 
 
 def _unsaved(optimizers: list[Optimizer], saved: list[torch.Tensor]) -> list[tuple[Optimizer, bool]]:

@@ -1,6 +1,5 @@
 """Refuses a script that has left an object out of its State, such as an optimizer, a scheduler or an EMA."""
 
-import gc
 import time
 import weakref
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from phalanx_train.compat.deepspeed import has_optimizer, is_engine, optimizer_of, parts_of
 from phalanx_train.compat.modules import is_initialized
 from phalanx_train.errors import StateError
+from phalanx_train.util import garbage
 from phalanx_train.worker.checks.source import ScriptAnalysis
 from phalanx_train.worker.contents.copies import ModuleCopies, Sample, UnsavedWeights, differs, sample
 from phalanx_train.worker.contents.optimizers import parameters_of
@@ -74,9 +74,10 @@ class LeftOut:
                 self._lasting.add(optimizer)
 
     def _search(self) -> None:
-        began, everything = time.monotonic(), gc.get_objects()
-        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS) or _is_stateful(kind)}
-        self._found = [weakref.ref(each) for each in everything if type(each) in kinds]
+        began = time.monotonic()
+        self._found = list(
+            map(weakref.ref, garbage.search(lambda kind: issubclass(kind, _KINDS) or _is_stateful(kind)))
+        )
         self._next_step, self._next_time = 4 * self._step, began + (time.monotonic() - began) / _SEARCH_SHARE
 
     def _check_engines(self, objects: list[Any]) -> None:

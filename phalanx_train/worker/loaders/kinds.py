@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, RandomSampler
 
 from phalanx_train.compat.dataloaders import adopter_of, base, index_sampler
+from phalanx_train.util import garbage
 from phalanx_train.worker.contents.holdings import GENERATORS
 from phalanx_train.worker.loaders import rng, sampler_state
 
@@ -179,7 +180,7 @@ def is_cycled(batches: object) -> bool:
 
     A cycle stores the batches of one pass where a checkpoint cannot save them.
     """
-    found: list[object] = [each for each in gc.get_objects() if type(each) is itertools.cycle]
+    found: list[object] = garbage.search(lambda kind: kind is itertools.cycle)
     for _ in range(_DEPTH):
         inner = gc.get_referents(*found)
         inner += [item for each in inner if type(each) is tuple for item in each[:16]]  # as in a zip

@@ -18,6 +18,7 @@ from phalanx_train.compat import default_group, forks
 from phalanx_train.compat.collective_errors import mentions_lost_peer
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, Fork, Launch, Quiet, Waiting
+from phalanx_train.util import garbage
 from phalanx_train.worker import checkpointer, cold_start
 from phalanx_train.worker.checks.source import stack
 from phalanx_train.worker.drill import hook, leaks
@@ -64,6 +65,8 @@ class _Worker(Generic[T]):
         self._launched = default_group.launched
         self._is_bound = default_group.has_formed or checkpointer.current.cache_info().currsize > 0
         self._set_up = SetUp(call, list(stack(caller)), self._is_bound)
+        if not self._set_up.obstacle:
+            garbage.freeze()  # leaving collects garbage, and a State searches the heap
         self._has_started_cuda = forks.holds_cuda()
         self._forks = not (self._is_bound or self._has_started_cuda) and standby.can_fork(self._set_up)
         self._offsets = standby.read_offsets() if self._forks else {}
@@ -86,6 +89,7 @@ class _Worker(Generic[T]):
                         raise
                 else:
                     if not entry.end(has_returned=True):
+                        garbage.unfreeze()
                         return result
                     del result  # the script has caught the fence's error
                 launch = self._leave(entry, link)
