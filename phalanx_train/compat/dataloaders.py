@@ -78,6 +78,13 @@ def existing() -> tuple[list[Any], list[Any]]:
     return [each for each in found if each not in iterators and id(each) not in inner], iterators
 
 
+def end_workers(pids: set[int]) -> None:
+    """End the loaders' workers among these processes. For an iterator in a cycle, the collector takes 5 s over each."""
+    for iterator in existing()[1] if pids else ():
+        if any(worker.pid in pids for worker in getattr(iterator, "_workers", ())):
+            iterator._shutdown_workers()
+
+
 def adopt(iterator: Any, loaders: list[Any], wrap: Callable[[Any, Callable[[], Any], int], Any]) -> None:
     """Send the batches of an iterator that the script already holds through `wrap(loader, fetch, batches taken)`."""
     features.LOADERS.require()

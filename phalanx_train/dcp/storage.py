@@ -46,13 +46,13 @@ class Writer(StorageWriter, AsyncStager):
     def __init__(self, step: int) -> None:
         self._step = operator.index(step)
         self._is_saved = False
-        self._is_active = client.current() is not None
+        self._client = client.current()  # kept, since the thread of an `async_save` may outlast the epoch
 
     def __getstate__(self) -> dict[str, Any]:
         """`async_save` may send the writer to another process, which has no agent, and needs none after `stage`."""
-        if self._is_active and not self._is_saved:
-            _client().check_thread()
-        return vars(self) | {"_is_active": False}
+        if self._client and not self._is_saved:
+            self._client.check_thread()
+        return vars(self) | {"_client": None}
 
     @property
     def should_synchronize_after_execute(self) -> bool:
@@ -61,24 +61,24 @@ class Writer(StorageWriter, AsyncStager):
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Take the snapshot, and leave DCP nothing to write."""
-        if self._is_active:
+        if self._client:
             planner = DefaultSavePlanner()
             planner.set_up_planner(state_dict)
-            self._save(planner)
+            self._save(self._client, planner)
         return {}
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """An empty plan, so that the coordinator has nothing to gather or to deduplicate."""
-        return dataclasses.replace(plan, items=[], planner_data={}) if self._is_active else plan
+        return dataclasses.replace(plan, items=[], planner_data={}) if self._client else plan
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         """Take the snapshot, unless `stage` has, and wait until it has left the GPU."""
-        if self._is_active:
+        if current := self._client:
             if type(planner) is not DefaultSavePlanner or not planner.flatten_state_dict or caches_plans(planner):
-                raise _client().refusal("a Writer stores the state dict as it is, and takes no planner; leave that out")
+                raise current.refusal("a Writer stores the state dict as it is, and takes no planner; leave that out")
             if planner.state_dict or not self._is_saved:
-                self._save(planner)
-            _client().wait_for_copy()
+                self._save(current, planner)
+            current.wait_for_copy()
         return _done([])
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -99,8 +99,8 @@ class Writer(StorageWriter, AsyncStager):
         """False, since no id leads to this storage."""
         return False
 
-    def _save(self, planner: DefaultSavePlanner) -> None:
-        _client().save(self._step, planner.state_dict, planner.mappings)
+    def _save(self, current: client.Client, planner: DefaultSavePlanner) -> None:
+        current.save(self._step, planner.state_dict, planner.mappings)
         self._is_saved = True
 
 

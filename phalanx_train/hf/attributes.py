@@ -23,6 +23,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.hf.owners import Owner, has_attributes, is_data, is_holder
 from phalanx_train.shards.kinds import find_class, is_record, name_of
 from phalanx_train.shards.tree import flatten, unflatten
+from phalanx_train.worker import resets
 from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents.copies import Sample, differs, sample
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
@@ -45,6 +46,7 @@ _Encoded = tuple[dict[str, torch.Tensor], bytes, list[str]]  # tensors, the rest
 _ABSENT = object()
 
 _taken: "weakref.WeakSet[Any]" = weakref.WeakSet()  # given to `untracked` only so that State does not refuse them
+resets.register(_taken.clear)
 
 
 class _First(NamedTuple):

@@ -1,6 +1,5 @@
 """`PhalanxCallback`: a `State` for an unmodified `transformers.Trainer`."""
 
-import contextlib
 import copy
 import functools
 import json
@@ -23,7 +22,7 @@ from phalanx_train.hf.calls import PROGRESS
 from phalanx_train.hf.outcomes import EARLIER, Outcome
 from phalanx_train.hf.progress import TrainerProgress, set_trainer_state
 from phalanx_train.hf.saves import Saves
-from phalanx_train.worker import session
+from phalanx_train.worker import resets, session
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.optimizers import unwrapped
 from phalanx_train.worker.exemptions import untracked
@@ -49,7 +48,7 @@ class _ResumeFolder:
     def __init__(self, trainer_state: str, callback: TrainerCallback) -> None:
         self.is_used = False  # Trainer has resumed from it
         self._callback = callback
-        self._stack = contextlib.ExitStack()
+        self._stack = resets.exit_stack()
         self.path = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="resume-", dir=_attempt_folder()))
         at_start = json.loads(trainer_state) | {"global_step": 0}
         Path(self.path, TRAINER_STATE_NAME).write_text(json.dumps(at_start), encoding="utf-8")
@@ -202,7 +201,7 @@ class _TrainCall:
         self._at_end = saved  # the progress as the loop ended
         self._best: str | None = None  # a skipped call's best checkpoint
         self._undo: Callable[[], None] | None = None  # reverts what callbacks have done since the restore
-        self._hooks = contextlib.ExitStack()
+        self._hooks = resets.exit_stack()
         self._wrappers = [each for each in trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]
         ddp.retired.difference_update(self._wrappers)
         if saved and not is_skipped:

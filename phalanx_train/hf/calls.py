@@ -7,6 +7,7 @@ from typing import Any
 
 from phalanx_train.errors import StateError
 from phalanx_train.hf.outcomes import EARLIER, EarlierCalls
+from phalanx_train.worker import resets
 from phalanx_train.worker.session import Session
 
 PROGRESS = "trainer"  # the name under which `TrainerProgress` is saved
@@ -76,6 +77,7 @@ class Calls:
 
 
 _by_session: "weakref.WeakKeyDictionary[Session, Calls]" = weakref.WeakKeyDictionary()
+resets.register(_by_session.clear)
 
 
 def of(session: Session) -> Calls:

@@ -6,10 +6,23 @@ from typing import Any
 from transformers import Trainer
 from transformers.integrations.integration_utils import TensorBoardCallback, WandbCallback
 
+from phalanx_train.worker import resets
+
+_tensorboards: set[Any] = set()  # the callbacks of this epoch
+
+
+@resets.register
+def _close_tensorboards() -> None:
+    """End the writers' threads, as Trainer does only if training comes to its end."""
+    while _tensorboards:
+        if (writer := _tensorboards.pop().tb_writer) is not None:
+            writer.close()
+
 
 def name_tensorboard_run(trainer: Trainer, run_id: str) -> None:
     """Have TensorBoard log to `runs/RUN_ID`, unless the script has chosen a folder or a writer."""
     for callback in _callbacks(trainer, TensorBoardCallback):
+        _tensorboards.add(callback)
         if callback.logging_dir is None and callback.tb_writer is None:
             callback.logging_dir = _folder(trainer, run_id)
 

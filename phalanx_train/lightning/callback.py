@@ -17,7 +17,7 @@ from phalanx_train.lightning.data import RESIZABLE_LOADER, TrainingData
 from phalanx_train.lightning.progress import TrainerProgress, unpack
 from phalanx_train.lightning.refusals import check_supported
 from phalanx_train.lightning.saves import Saves
-from phalanx_train.worker import session
+from phalanx_train.worker import resets, session
 from phalanx_train.worker.loaders import rng
 from phalanx_train.worker.state import State
 
@@ -47,7 +47,7 @@ class PhalanxCallback(Callback):
         self._objects = objects
         self._has_fitted = False
         self._without_folder: list[ModelCheckpoint] = []
-        self._hooks = contextlib.ExitStack()
+        self._hooks = resets.exit_stack()
 
     def resume_path(self) -> str | None:
         """What to give `fit` as `ckpt_path`. It is None when there is no checkpoint, and else names no real file."""

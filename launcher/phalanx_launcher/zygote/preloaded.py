@@ -14,6 +14,8 @@ from typing import Any
 
 from phalanx_launcher.zygote.source import GENERATION_VARIABLE, ScriptSource, is_standard
 from phalanx_train.compat import linux, templates
+from phalanx_train.compat.rank_holders import HOLDERS, DeferredRank
+from phalanx_train.worker.recovery import variables
 
 # DDP imports torch._dynamo on first use, and that alone takes longer than the rest of a recovery.
 # Parts of torch load our plugin, and could not be preloaded if that came with them from an editable install.
@@ -36,14 +38,8 @@ _UNTRACED = (
 )
 # Modules that go through all variables. `platform` only hands them to `file`, as DeepSpeed's cpuinfo loads.
 _SCANNERS = ("tqdm.utils", "networkx.utils.backends", "fsspec.config", "platform")
-# Modules that read the rank as they load, only to store it as `rank_zero_only.rank`. They are imported without it, and
-# each worker then sets that attribute from the variable named here.
-_RANK_HOLDERS = {
-    "lightning.fabric.utilities.rank_zero": "RANK",
-    "lightning_fabric.utilities.rank_zero": "RANK",
-    "torchmetrics.utilities.prints": "LOCAL_RANK",
-}
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")  # in which those look for it
+# Where the `HOLDERS` look for the rank as they load. They are imported without it, and each worker then sets it.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
 # This module, which Lightning imports, draws so many bits from Python's generator as it loads, to number its links.
 _DRAWS, _DRAWN_BITS = "rich.style", 24
 # Asking the CUDA runtime whether there is a GPU would make it unusable in a fork; asking NVML does not.
@@ -136,9 +132,9 @@ class PreloadedModules:
     def replay(self, modules: Mapping[str, ModuleType]) -> None:
         """Repeat in this worker the imports' side effects: the variables they set, the rank, and their output."""
         os.environ.update(self.exports)
-        for name, variable in _RANK_HOLDERS.items():
+        for name, variable in HOLDERS.items():
             if holder := getattr(modules.get(name), "rank_zero_only", None):
-                holder.rank = int(os.environ.get(variable, 0))
+                holder.rank = DeferredRank(variable) if variables.watched else int(os.environ.get(variable, 0))
         for stream, output in self._output.items():
             with contextlib.suppress(OSError):
                 os.write(stream, output)
@@ -213,7 +209,7 @@ def _environment(values: Mapping[str, str], on_read: Callable[[str], None]) -> I
     class Traced(plain):  # type: ignore[misc]
         def __getitem__(self, variable: str) -> Any:
             reader = sys._getframe(2).f_globals.get("__name__")
-            if reader in _RANK_HOLDERS and variable in _RANK_VARIABLES:
+            if reader in HOLDERS and variable in _RANK_VARIABLES:
                 raise KeyError(variable)
             if reader not in _SCANNERS:
                 on_read(variable)

@@ -14,7 +14,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from phalanx_train.compat import default_group, forks
+from phalanx_train.compat import default_group, forks, libraries, rank_holders
 from phalanx_train.compat.collective_errors import mentions_lost_peer
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, Fork, Launch, Quiet, Waiting
@@ -61,6 +61,7 @@ class _Worker(Generic[T]):
 
     def __init__(self, call: "functools.partial[T]", caller: FrameType) -> None:
         variables.stop_watching()
+        libraries.end_idle_threads()
         self._call = call
         self._launched = default_group.launched
         self._is_bound = default_group.has_formed or checkpointer.current.cache_info().currsize > 0
@@ -80,6 +81,7 @@ class _Worker(Generic[T]):
                 self._set_up.settings.note_launch()
                 if hook.DRILL_VARIABLE in os.environ:
                     leaks.note_entry(self._call)
+                rank_holders.set_ranks()
                 cold_start.watch()
                 entry = Entry(link, self._set_up)
                 try:

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from phalanx_train.compat import cuda, default_group, groups, reentry
+from phalanx_train.compat import cuda, dataloaders, default_group, groups, libraries, reentry
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, Caught, CleansUp, Leave, socket_address
 from phalanx_train.worker import resets
@@ -62,9 +62,10 @@ class Entry:
 
     def clean_up(self) -> str:
         """End all that the call has begun, and put the set-up's objects back. Returns why the worker cannot stay."""
-        if self._obstacle:
-            return self._obstacle
+        if obstacle := self._obstacle or libraries.forget():
+            return obstacle
         self._groups.update([*groups.existing(), *default_group.formed])
+        dataloaders.end_workers({child.pid for child in processes.children() - self._children})
         resets.run()
         groups.destroy_all()
         reentry.forget_meshes()
@@ -72,11 +73,12 @@ class Entry:
             torch.cuda.synchronize()  # which raises a sticky error
         if obstacle := self._set_up.put_back():
             return obstacle
-        gc.collect()  # which ends the loaders' workers, and takes DDP's hooks off the parameters
+        gc.collect()  # which takes DDP's hooks off the parameters
         self._set_up.settings.put_back_tracing()
         reentry.allow_recompiles(self._compiles)
         if obstacle := self._left_running():
             return obstacle
+        libraries.forget_defaults(default_group.formed)
         if self._groups:  # compiled code may refer to them
             reentry.forget_compiled()
             gc.collect()

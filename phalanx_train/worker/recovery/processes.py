@@ -1,9 +1,11 @@
 """A worker's threads, children and sockets, and which of them belong to no epoch."""
 
+import contextlib
 import os
 import socket
 import sys
 import threading
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -34,6 +36,15 @@ def is_helper_thread(thread: threading.Thread) -> bool:
     names = thread.name, type(thread).__module__, str(getattr(target, "__module__", ""))
     is_native = type(thread).__name__ == "_DummyThread"
     return is_native or (any(name.startswith(_HELPER_THREADS) for name in names) and not _runs_task(thread))
+
+
+def has_one_thread() -> bool:
+    """Whether it has no other, apart from that of pyarrow's allocator, which is made to be forked."""
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended
+            names.append((task / "comm").read_bytes())
+    return sum(name != b"jemalloc_bg_thd\n" for name in names) <= 1
 
 
 def frame_of(thread: threading.Thread) -> FrameType | None:

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from phalanx_train.checkpoint.vault import memory_room
-from phalanx_train.compat import features, reentry
+from phalanx_train.compat import features, libraries, reentry
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import exemptions
 from phalanx_train.worker.checks.source import is_scripts_module, stack
@@ -56,7 +56,8 @@ class SetUp:
             modules = [sys.modules[name] for name in self._imported if self._is_scripts(name)]
             own = [frame for frame in frames if self._is_scripts(frame.f_globals.get("__name__", ""))]
             roots = [each for frame in own if frame.f_locals is not frame.f_globals for each in frame.f_locals.items()]
-            roots += [("the function", call), ("", exemptions.registry()), *(("", each) for each in reentry.hooks())]
+            roots += [("the function", call), ("", exemptions.registry())]
+            roots += [("", each) for each in (*reentry.hooks(), *libraries.singletons())]
             try:
                 self._objects.keep(modules, roots)
                 self.obstacle, self.shares_memory = self.obstacle or self._objects.obstacle, self._objects.shares_memory

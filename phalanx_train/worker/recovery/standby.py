@@ -16,7 +16,7 @@ _PR_SET_PDEATHSIG = 1
 
 def can_fork(set_up: SetUp) -> bool:
     """Whether a fork would lack nothing and share nothing. It would have neither the threads nor the children."""
-    return len(os.listdir("/proc/self/task")) == 1 and not processes.children() and not set_up.shares_memory
+    return processes.has_one_thread() and not processes.children() and not set_up.shares_memory
 
 
 def has_room() -> bool:

@@ -10,6 +10,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+from phalanx_train.compat import rank_holders
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.link import (
     EPOCH_VARIABLE,
@@ -23,6 +24,7 @@ from phalanx_train.ipc.link import (
 
 _BETWEEN = ("os", "_collections_abc", "collections.abc")  # the modules between a reader and `__getitem__`
 _SCANS = ("__iter__", "copy", "__or__", "__ror__", "__repr__")
+_copiers: set[object] = set()  # instructions that ask for the keys, as `dict(os.environ)` does before it reads each
 
 watched: type | None = None  # the class that `os.environ` had, if the agent hears of what the set-up reads
 
@@ -35,6 +37,10 @@ def watch(launched: dict[str, str]) -> None:
     watched, pid, unread = type(os.environ), os.getpid(), set(OF_PLACE)
 
     class Watched(watched):  # type: ignore[misc,valid-type]
+        def keys(self) -> Any:
+            _copiers.add((sys._getframe(1).f_code, sys._getframe(1).f_lasti))
+            return super().keys()
+
         def __getitem__(self, variable: str) -> Any:
             if variable in unread and _depends_on_value(sys._getframe(1)):
                 unread.discard(variable)
@@ -70,11 +76,11 @@ def adopt(launched: dict[str, str], launch: Launch, streams: list[int]) -> None:
 
 def _depends_on_value(frame: FrameType) -> bool:
     """False for a test of whether the variable is set, and for a library that goes through all of them."""
-    is_scan = False
+    is_scan = (frame.f_code, frame.f_lasti) in _copiers
     while frame.f_globals.get("__name__") in _BETWEEN and frame.f_back:
         if frame.f_code.co_name == "__contains__":
             return False
         is_scan, frame = is_scan or frame.f_code.co_name in _SCANS, frame.f_back
     module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
     is_library = "-packages" in file or module.partition(".")[0] in (*sys.stdlib_module_names, "phalanx_launcher")
-    return not (is_scan and is_library)
+    return not ((is_scan and is_library) or rank_holders.excuses_read(frame))
