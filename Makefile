@@ -10,7 +10,8 @@ ETCD_RELEASES ?= trixie forky
 TORCHES ?= oldest between newest
 WITH_SLOW := -m 'not campaign and not slurm and not k8s'
 ON_OLDEST_IN_CI := tests/compat tests/launcher tests/worker/test_state.py tests/worker/test_exact_resume.py
-ON_EVERY_TORCH := tests/compat tests/launcher tests/drop_in tests/checkpoint tests/worker tests/fences tests/hf tests/dcp tests/drill
+ON_EVERY_TORCH := tests/compat tests/launcher tests/drop_in tests/checkpoint tests/worker tests/fences tests/hf tests/dcp tests/drill \
+	tests/in_place/test_set_up.py tests/in_place/test_recovery.py tests/in_place/test_fallbacks.py
 JAVA := $(if $(shell command -v java),,.tools/bin/java)
 # The GPU targets install nothing: they run this checkout with $(PYTHON). DEVICE=cpu runs them without a GPU.
 DEVICE ?= cuda

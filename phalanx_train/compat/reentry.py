@@ -104,7 +104,8 @@ def forget_meshes() -> None:
             for clear in _caches(module):
                 clear()
     if api := sys.modules.get("torch.distributed.tensor._api"):
-        api.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        cache = api.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
+        getattr(cache, "cache", cache).cache_clear()  # in torch 2.6 only the inner one has it
         getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
         vars(sys.modules["torch.distributed.tensor._random"])["_rng_tracker"] = None
     if meshes := sys.modules.get("torch.distributed.device_mesh"):

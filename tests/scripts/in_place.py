@@ -47,7 +47,7 @@ random.seed(0)
 np.random.seed(0)
 torch.manual_seed(0)
 net = nn.Sequential(
-    nn.Linear(16, 40), nn.LayerNorm(40), nn.Tanh(), nn.Dropout(0.2), nn.Linear(40, 30), nn.Linear(30, 4)
+    nn.Linear(16, 40), nn.LayerNorm(40), nn.Tanh(), nn.Dropout(0.2), nn.Linear(40, 32), nn.Linear(32, 4)
 )
 forward = torch.compile(net, backend="aot_eager") if kind == "compiled" else net
 dataset = TensorDataset(torch.randn(96, 16), torch.randn(96, 4))
