@@ -80,7 +80,7 @@ def found(monkeypatch, tmp_path):
         ("it = torch.nn.Linear(1, 1); it._t = library.Tool(n=0)", "it._t.n = 1", "s.it._t.n", "object"),
         ("import pandas; it = pandas.DataFrame({'a': [1, 2]})", "it.loc[1, 'a'] = 3", "s.it", "object"),
         (f"{TOKENIZER}it = native()", "it.add_tokens(['b'])", "s.it", "object"),
-        ("rows = [[n] for n in range(2000)]", "[row.append(0) for row in rows]", "s.rows[1000]", "item"),
+        ("rows = [[n] for n in range(2000)]", "rows[1001].append(0)", "s.rows[1001]", "item"),
         ("", "globals()['n'] = globals().get('n', 0) + 1", "s.n", "name"),
         ("", "library.draw()", "library.calls", "global"),
         ("del library; from library import draw", "draw()", "library.calls", "global"),

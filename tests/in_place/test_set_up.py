@@ -19,7 +19,7 @@ from torch import nn
 
 import phalanx_train as phalanx
 from phalanx_launcher.zygote.source import ScriptSource
-from phalanx_train.worker.recovery.objects import Objects
+from phalanx_train.worker.recovery.objects import MAX_ITEMS, Objects
 from phalanx_train.worker.recovery.settings import Settings
 from phalanx_train.worker.recovery.tensors import MAX_COPIED, CannotPutBackError
 
@@ -138,6 +138,53 @@ def test_the_scripts_own_objects_classes_closures_and_generators_are_put_back():
     first = train()
     objects.put_back()
     assert train() == first != train()
+
+
+class EasyDict(dict):
+    """As the library's, which keeps each value twice."""
+
+    __module__ = "easydict"
+
+    def __setattr__(self, name, value):
+        self[name] = vars(self)[name] = value
+
+
+def test_the_attributes_of_a_librarys_dict_are_put_back():
+    config = EasyDict()
+    config.rate = 1.0
+    objects = kept(config=config)
+    config.rate *= 4
+    objects.put_back()
+    assert config.rate == config["rate"] == 1.0
+
+
+@pytest.mark.parametrize("maxsize", [None, 2])
+def test_what_a_cached_function_has_returned_in_the_set_up_is_put_back(maxsize):
+    load = functools.lru_cache(maxsize)(lambda name: {"net": nn.Linear(4, 4)})
+    before, objects = described(load("small")["net"]), kept(load=load)
+    trains(load("small").pop("net"))
+    objects.put_back()
+    assert described(load("small")["net"]) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda sample: sample.update(label=1),
+        lambda sample: sample["ids"].append(0),
+        lambda sample: sample["image"].div_(2),
+        lambda sample: sample["boxes"].fill(0),
+    ],
+)
+def test_a_change_to_the_items_of_a_long_list_is_named(change):
+    samples = [{"label": 0, "ids": [1], "image": torch.ones(2), "boxes": np.ones(2)} for _ in range(MAX_ITEMS + 300)]
+    objects = kept(samples=samples)
+    samples.reverse()
+    objects.put_back()
+    for sample in samples:
+        change(sample)
+    with pytest.raises(CannotPutBackError, match="changed data in `samples`"):
+        objects.put_back()
 
 
 def test_a_modules_globals_are_put_back_and_compiled_code_keeps_its_names():

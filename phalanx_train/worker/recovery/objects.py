@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
 import io
 import itertools
 import operator
@@ -17,13 +18,15 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from phalanx_train.compat.modules import version_of
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 from phalanx_train.worker.exemptions import is_untracked
 from phalanx_train.worker.recovery.tensors import CannotPutBackError, Tensors
 
 MAX_OBJECTS = 1_000_000
-MAX_ITEMS = 1000  # of a container are followed. The rest is taken for data that does not change, but for modules
+MAX_ITEMS = 1000  # of a container are followed. The rest is taken for data, but for modules
+_WATCHED_ITEMS, _MARK_WIDTH, _MARK_DEPTH = 128, 16, 3  # the sample of that data in which a change is noticed
 
 _TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 _FOLLOWED = (
@@ -97,7 +100,7 @@ class Objects:
             with contextlib.suppress(NotImplementedError):  # the system's generator has no state
                 self._undo.append(functools.partial(random_state.put, each, random_state.of(each)))
         elif issubclass(kind, dict | list | set | deque | bytearray | tuple):
-            yield from _worth_following(self._keep_items(each))
+            yield from self._worth_following(name, self._keep_items(each))
         elif issubclass(kind, io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 if not each.writable():
@@ -119,6 +122,17 @@ class Objects:
         values = list(base.values(container)) if issubclass(base, dict) else None
         self._undo.append(functools.partial(_refill, base, container, items, values))
         return items if values is None else values
+
+    def _worth_following(self, name: str, items: Collection[object]) -> Iterable[object]:
+        """The items that are to be put back. A sample of the others is watched."""
+        kinds = set(map(type, items))
+        if kinds <= SCALARS:
+            return ()
+        if len(items) <= MAX_ITEMS or any(issubclass(kind, (*_TRAINED, torch.nn.Parameter)) for kind in kinds):
+            return items
+        sample = list(itertools.islice(items, MAX_ITEMS, None, (len(items) - MAX_ITEMS) // _WATCHED_ITEMS + 1))
+        self._tensors.watch(name, lambda: list(map(_mark, sample)))
+        return itertools.islice(items, MAX_ITEMS)
 
     def _keep_attributes(self, each: object) -> Iterator[object]:
         kind = type(each)
@@ -153,6 +167,8 @@ class Objects:
         elif kind is _CACHED and self._is_scripts(str(each.__module__)):
             size = each.cache_info().currsize
             self._undo.append(lambda: each.cache_info().currsize == size or each.cache_clear())
+            if size:  # or else an empty index could not be told from a result
+                yield from (held for held in gc.get_referents(each) if not _is_lru_index(held))
         elif issubclass(kind, type) and self._is_scripts(str(each.__module__)):
             kept = {name: value for name, value in vars(each).items() if not name.startswith("__")}
             self._undo.append(functools.partial(_update_class, each, kept))
@@ -164,6 +180,7 @@ class Objects:
         modules = [str(base.__module__) for base in kind.__mro__]
         return (
             issubclass(kind, _FOLLOWED)
+            or (issubclass(kind, dict | list) and kind not in _CONTAINERS)
             or dataclasses.is_dataclass(kind)
             or any("load_state_dict" in vars(base) for base in kind.__mro__)
             or any(self._is_scripts(each) or each.partition(".")[0] in _FOLLOWED_PACKAGES for each in modules)
@@ -174,12 +191,27 @@ _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray, tuple)
 _CACHED = type(functools.cache(print))
 
 
-def _worth_following(items: Collection[object]) -> Iterable[object]:
-    kinds = set(map(type, items))
-    if kinds <= SCALARS:
-        return ()
-    has_weights = any(issubclass(kind, (*_TRAINED, torch.nn.Parameter)) for kind in kinds)
-    return items if has_weights else itertools.islice(items, MAX_ITEMS)
+def _mark(each: Any, depth: int = _MARK_DEPTH) -> object:
+    """A value that changes with an item of data, as far as its first few parts tell."""
+    kind = type(each)
+    if kind in SCALARS:
+        return each
+    if issubclass(kind, torch.Tensor):
+        return id(each), each.is_inference() or version_of(each)
+    if issubclass(kind, np.ndarray):
+        return id(each), each.flat[:: max(each.size // _MARK_WIDTH**2, 1)].tobytes()
+    parts = dict.values(each) if issubclass(kind, dict) else each
+    if not issubclass(kind, dict | list | tuple):
+        try:
+            parts = object.__getattribute__(each, "__dict__").values()
+        except AttributeError:
+            return id(each)
+    return len(parts), [_mark(part, depth - 1) for part in itertools.islice(parts, _MARK_WIDTH if depth else 0)]
+
+
+def _is_lru_index(held: object) -> bool:
+    """Whether it is the dict of a bounded cache, which must stay in step with that cache's list."""
+    return type(held) is dict and type(next(iter(held.values()), None)).__name__ == "_lru_list_elem"
 
 
 @functools.cache

@@ -53,7 +53,7 @@ class Tensors:
         else:
             is_data = tensor.layout is not torch.strided or tensor.is_nested
         if is_data and not tensor.is_inference():
-            self._watch(name, lambda: version_of(tensor))
+            self.watch(name, lambda: version_of(tensor))
         return held
 
     def keep_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
@@ -65,7 +65,7 @@ class Tensors:
             copy = array.copy()
             self._undo.append(lambda: np.copyto(array, copy))
         else:
-            self._watch(name, lambda: _checksum(array.flat[:: max(array.size // _SAMPLES**2 * 256, 1)]))
+            self.watch(name, lambda: _checksum(array.flat[:: max(array.size // _SAMPLES**2 * 256, 1)]))
 
     def copy(self) -> None:
         """Make the copies, once all tensors are noted."""
@@ -74,7 +74,7 @@ class Tensors:
             if memory.is_copied:
                 memory.copy = _bytes(memory.storage).to("cpu", copy=True)
             else:
-                self._watch(memory.name, lambda memory=memory: _sampled(memory.storage))  # type: ignore[misc]
+                self.watch(memory.name, lambda memory=memory: _sampled(memory.storage))  # type: ignore[misc]
 
     def put_back(self) -> None:
         """Give each tensor its memory and values again."""
@@ -91,7 +91,8 @@ class Tensors:
         for undo in self._undo:
             undo()
 
-    def _watch(self, name: str, look: Callable[[], object]) -> None:
+    def watch(self, name: str, look: Callable[[], object]) -> None:
+        """Note data in the variable `name` that has no copy, and has changed if what `look` returns has."""
         self._watched.append((name, look, look()))
 
     def _spend(self, size: int) -> None:
