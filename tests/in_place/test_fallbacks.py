@@ -48,6 +48,30 @@ def test_a_worker_that_is_not_quiet_in_time_is_killed_before_any_other_enters(jo
     assert "rank 0 came from a standby, since it was not quiet within 5 s; rank 1 stayed" in a.says("recovered")
 
 
+def test_a_worker_whose_nccl_cannot_be_aborted_is_not_waited_for(job, bits_of):
+    job.points.hold("grouped", epoch=1, rank=0).release("block")
+    victim = job.points.hold("grouped", epoch=1, rank=3)
+    a, b = launch(job, "ddp", "old-nccl", max_restarts=1)
+    job.points.wait("blocked")
+    job.kill_worker(victim)
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert "rank 0 came from a standby, since its NCCL is too old" in a.says("recovered")
+
+
+def test_an_exception_that_the_script_catches_around_the_call_is_no_failure(job):
+    (job.folder / "stops_early.py").write_text(
+        "import time, phalanx_train as phalanx\n"
+        "try:\n"
+        "    phalanx.recoverable(next)(iter(()))\n"
+        "except StopIteration:\n"
+        "    time.sleep(3)  # longer than a failed worker has to end\n"
+    )
+    job.configure(job.folder / "stops_early.py", nnodes=1, nproc_per_node=1, max_restarts=0, shutdown_timeout=1)
+    (node,) = job.gang("a")
+    assert node.exit_code() == 0 and not node.lines("counts as failed")
+
+
 def test_the_worker_that_raised_is_replaced_and_shows_its_traceback(job, bits_of):
     job.points.hold("backward", epoch=1, step=6, rank=2).release("crash")
     a, b = launch(job)

@@ -4,6 +4,7 @@ import time
 from types import SimpleNamespace
 
 import torch
+from probe import point
 
 from phalanx_train.compat import cuda
 
@@ -18,6 +19,13 @@ def break_for_good(device):
         raise RuntimeError("CUDA error: device-side assert triggered")
 
     torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
+
+
+def block_on_old_nccl():
+    """Wait for ever, as for a kernel of a group that cannot be aborted."""
+    cuda.nccl_backends, cuda.abort_obstacle = lambda: [SimpleNamespace()], lambda: "its NCCL is too old"
+    point("blocked")
+    time.sleep(9999)
 
 
 def fail_a_group():

@@ -117,6 +117,8 @@ def train(steps):
         torch.kept = dist.group.WORLD
     if "nccl-error" in habits and point("grouped") == "fail":
         broken_gpu.fail_a_group()
+    if "old-nccl" in habits and point("grouped") == "block":
+        broken_gpu.block_on_old_nccl()
     model, run = parallel()
     optim = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optim, [4, 11], 0.5)

@@ -23,13 +23,13 @@ from phalanx_train.worker import checkpointer, cold_start
 from phalanx_train.worker.checks.source import stack
 from phalanx_train.worker.drill import hook, leaks
 from phalanx_train.worker.recovery import standby, variables
-from phalanx_train.worker.recovery.leaving import Entry
+from phalanx_train.worker.recovery.leaving import MAX_MESSAGE, Entry
 from phalanx_train.worker.recovery.set_up import SetUp, private_bytes
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MAX_MESSAGE, _MAX_TRACE = 300, 1500  # characters, so that both fit one packet
+_MAX_TRACE = 1500  # characters, so that it fits one packet with the message
 _has_been_called = False
 
 
@@ -107,7 +107,7 @@ class _Worker(Generic[T]):
                 has_started_cuda=self._has_started_cuda,
                 is_watched=bool(variables.watched),
                 private_bytes=private_bytes(),
-                obstacle=self._set_up.obstacle[:_MAX_MESSAGE],
+                obstacle=self._set_up.obstacle[:MAX_MESSAGE],
             )
             with self._waiting():
                 link, parent = variables.connect(self._launched), os.getpid()
@@ -134,12 +134,13 @@ class _Worker(Generic[T]):
         """Whether to leave the function. For an error that another rank has caused, it waits for the agent's word."""
         if isinstance(error, SystemExit | KeyboardInterrupt):
             return entry.end()
-        if not entry.is_over:
-            message = f"{type(error).__name__}: {error}"[:_MAX_MESSAGE]
+        is_echo = any(map(_is_echo, _causes(error)))
+        if not entry.is_over and (is_echo or not self._set_up.may_catch()):
+            message = f"{type(error).__name__}: {error}"[:MAX_MESSAGE]
             trace = "".join(traceback.format_exception(error))[-_MAX_TRACE:]
             with contextlib.suppress(StaleEpochError):
                 link.tell(Caught(time.time(), *(text.encode(errors="replace").decode() for text in (message, trace))))
-                if not self._set_up.obstacle and any(map(_is_echo, _causes(error))):
+                if is_echo and not self._set_up.obstacle:
                     entry.wait()
         return entry.end()
 
@@ -149,7 +150,7 @@ class _Worker(Generic[T]):
         except Exception as error:
             obstacle = f"leaving the function raised {type(error).__name__}: {error}"
         with self._waiting():
-            return link.ask(CannotStay(" ".join(obstacle.split())[:_MAX_MESSAGE]) if obstacle else Quiet(), Launch)
+            return link.ask(CannotStay(" ".join(obstacle.split())[:MAX_MESSAGE]) if obstacle else Quiet(), Launch)
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -15,11 +15,12 @@ import torch
 
 from phalanx_train.compat import cuda, dataloaders, default_group, groups, libraries, reentry
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, Caught, CleansUp, Leave, socket_address
+from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, CleansUp, Leave, socket_address
 from phalanx_train.worker import resets
 from phalanx_train.worker.recovery import processes
 from phalanx_train.worker.recovery.set_up import SetUp
 
+MAX_MESSAGE = 300  # characters of a reason or an error that the agent is told
 _INTERVAL = 0.01  # seconds between rounds of shutting sockets down, since a group that is forming makes more
 _STORE_PAUSE = 0.5  # seconds before the store's connection is shut down too, at which torch prints a long warning
 _NCCL_INTERVAL = 1.0  # seconds
@@ -109,6 +110,9 @@ class Entry:
                     groups.abort_all()
         except Exception as error:
             self._obstacle = f"aborting NCCL raised {type(error).__name__}: {error}"
+        if self._obstacle:  # the main thread may be blocked for good
+            with contextlib.suppress(StaleEpochError):
+                self._link.tell(CannotStay(self._obstacle.partition("\n")[0][:MAX_MESSAGE]))
         # Gloo's `abort` does nothing, but a collective fails at once when its sockets do.
         self._shut_sockets(lambda peer: isinstance(peer, tuple) and peer[1] != store_port)
         pause = _STORE_PAUSE

@@ -1,8 +1,11 @@
 """What a script's set-up has left behind, kept so that a survivor enters its function just as a new process would."""
 
+import ast
 import atexit
+import contextlib
 import dis
 import functools
+import linecache
 import os
 import sys
 import threading
@@ -52,9 +55,10 @@ class SetUp:
         self._objects = Objects(self._is_scripts, share_of_memory())
         self.obstacle = "its set-up made a process group or a State" if is_bound else self._find_obstacle()
         self.shares_memory = self.cleans_up = True  # for all that is known
+        own = [frame for frame in frames if self._is_scripts(frame.f_globals.get("__name__", ""))]
+        self._callers = [(frame.f_code.co_filename, frame.f_lineno) for frame in own]
         if not is_bound:
             modules = [sys.modules[name] for name in self._imported if self._is_scripts(name)]
-            own = [frame for frame in frames if self._is_scripts(frame.f_globals.get("__name__", ""))]
             roots = [each for frame in own if frame.f_locals is not frame.f_globals for each in frame.f_locals.items()]
             roots += [("the function", call), ("", exemptions.registry())]
             roots += [("", each) for each in (*reentry.hooks(), *libraries.singletons())]
@@ -82,6 +86,10 @@ class SetUp:
                     delattr(sys.modules[parent], child)
         return ""
 
+    def may_catch(self) -> bool:
+        """Whether the script has an `except` clause around the call, and so may go on if the function raises."""
+        return any(_is_before_except(*each) for each in self._callers)
+
     def _find_obstacle(self) -> str:
         if features.RECOVERY.missing:
             return f"torch has no {features.RECOVERY.missing.name}"
@@ -105,6 +113,14 @@ def _is_in_try(frame: FrameType) -> bool:
     """Whether the frame is in a `try` or a `with` block."""
     blocks = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
     return any(block.start <= frame.f_lasti < block.end for block in blocks)
+
+
+def _is_before_except(file: str, line: int) -> bool:
+    with contextlib.suppress(SyntaxError, ValueError):  # it has been edited since it started
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+        blocks = (node for node in nodes if isinstance(node, ast.Try | ast.TryStar) and node.handlers)
+        return any(block.lineno <= line < block.handlers[0].lineno for block in blocks)
+    return False
 
 
 def _is_for_cleaning_up(each: object) -> bool:
