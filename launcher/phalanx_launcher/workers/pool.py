@@ -123,12 +123,12 @@ class ProcessPool:
         if not self.processes and not self.is_recoverable:
             self._generation = job.generation
             return
-        stamps = self.options.script.stamps() if self.options.script else {}
-        edited = next((file for file, stamp in self._stamps.items() if stamps.get(file) != stamp), None)
-        why = "the job was restarted" if job.generation != self._generation else edited and f"{edited} has changed"
-        if self.workers:  # they go on with their code, and so do their standbys, until the epoch ends
-            why = None
-        else:
+        why = None
+        if not self.workers:  # which go on with their code, as do their standbys, until the epoch ends
+            stamps = self.options.script.stamps() if self.options.script else {}
+            edited = next((file for file, stamp in self._stamps.items() if stamps.get(file) != stamp), None)
+            is_restarted = job.generation != self._generation
+            why = "the job was restarted" if is_restarted else edited and f"{edited} has changed"
             self._generation, self._stamps = job.generation, stamps
         for each in list(self.processes.values()):
             if not each.has_rank and (why or not is_alive(each.process)):
