@@ -5,6 +5,7 @@ import functools
 import math
 
 from phalanx_train.errors import StateError
+from phalanx_train.worker import resets
 from phalanx_train.worker.checks.loops import Loop, has_next_phase
 from phalanx_train.worker.checks.source import (
     UNKNOWN,
@@ -56,6 +57,9 @@ def _read_after(loop: ast.For | ast.While, scope: ast.AST) -> frozenset[str]:
             ends = (one.end_lineno or 0 for one in branches if one.lineno <= each.lineno <= (one.end_lineno or 0))
             set_until[each.id] = max(set_until.get(each.id, 0), min(ends, default=math.inf))
     return frozenset(read & made)
+
+
+resets.register(_read_after.cache_clear)
 
 
 def _stored_in(node: ast.AST) -> list[str]:
