@@ -10,6 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
+from phalanx_train.compat.pipelines import undoing_shape_inference
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.ipc.control import CLOSED, OPEN, agents_page
 from phalanx_train.ipc.link import (
@@ -27,6 +28,7 @@ from phalanx_train.ipc.link import (
     Welcome,
 )
 from phalanx_train.worker import resets, signals
+from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.progress import fence
 from phalanx_train.worker.progress.stopwatch import Stopwatch
 from phalanx_train.worker.restore.reader import CheckpointReader
@@ -85,6 +87,7 @@ class Checkpointer:
         self._epoch = int(os.environ[EPOCH_VARIABLE])
         self._link = AgentLink(os.environ[SOCKET_VARIABLE], self._epoch)
         self._client = ""
+        self._first_step = resets.exit_stack()
         self.has_ended_step = self._has_trained = False
         self._report_state_errors()
         self._welcome, (page,) = self._link.ask(Hello(self._epoch, int(os.environ["RANK"])), Welcome)
@@ -134,6 +137,8 @@ class Checkpointer:
 
     def report_restored(self) -> None:
         """Tell the agent that the checkpoint is loaded, or that there is none."""
+        if self.saved:
+            self._first_step.enter_context(undoing_shape_inference(random_state.capture, random_state.reinstate))
         self._link.tell(Passed("restore"))
 
     def report_training(self) -> None:
@@ -180,6 +185,7 @@ class Checkpointer:
     def _report_first_step(self) -> None:
         if not self._has_trained:
             self._has_trained = True
+            self._first_step.close()
             self._link.tell(Passed("first step"))
 
     def _is_chosen(self, step: int) -> bool:

@@ -9,13 +9,18 @@ import pytest
 
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, tool
+from tests.harness.releases import needs_fsdp_on_cpu
 from tests.in_place.jobs import STEPS, assert_exact, launch, pids, set_ups, stayed
 
 GRIDS = {"ddp": {}, "compiled": {}, "fsdp": {}, "tp": {"tp": 2}, "pipeline": {"pp": 2}}
 
 
+def with_needs(kind):
+    return pytest.param(kind, marks=[needs_fsdp_on_cpu] * (kind in ("fsdp", "tp")))
+
+
 @pytest.mark.slow(but=["ddp"])
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", [with_needs(kind) for kind in GRIDS])
 def test_survivors_stay_through_a_dead_worker_and_a_dead_node(make_job, etcd, bits_of, kind):
     job, bits = make_job(etcd.endpoint), bits_of(kind, **GRIDS[kind])
     first = job.points.hold("backward", epoch=1, step=5, rank=1)
@@ -45,7 +50,7 @@ def test_under_torchrun_the_decorator_changes_nothing(job, bits_of):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", with_needs("fsdp")])
 def test_with_no_checkpoint_survivors_begin_again_from_the_set_ups_weights(job, bits_of, kind):
     hold = job.points.hold("step", epoch=1, step=6, rank=2)
     nodes = launch(job, kind, snapshot_every=100)

@@ -49,6 +49,8 @@ torch.manual_seed(0)
 net = nn.Sequential(
     nn.Linear(16, 40), nn.LayerNorm(40), nn.Tanh(), nn.Dropout(0.2), nn.Linear(40, 32), nn.Linear(32, 4)
 )
+if kind == "pipeline":  # whose first step runs the model once more, to find its shapes
+    net[1] = nn.BatchNorm1d(40)
 forward = torch.compile(net, backend="aot_eager") if kind == "compiled" else net
 dataset = TensorDataset(torch.randn(96, 16), torch.randn(96, 4))
 scale, factors = 1.0, []
