@@ -46,3 +46,17 @@ def end_idle_threads() -> None:
     for thread in threading.enumerate():
         if type(thread).__module__ == "tqdm._monitor":
             thread.exit()  # type: ignore[attr-defined]
+
+
+def is_shared_value(value: object) -> bool:
+    """Whether it is a `multiprocessing.Value` or `Array`."""
+    return type(value).__module__ == "multiprocessing.sharedctypes"
+
+
+def summary_of(value: Any) -> object:
+    """What tells that an object in native code has changed; None for any object that is not known here."""
+    if is_shared_value(value):
+        return bytes(value.get_obj() if hasattr(value, "get_obj") else value)
+    if (type(value).__module__, type(value).__name__) == ("tokenizers", "Tokenizer"):  # all of it takes too long
+        return value.get_vocab_size(with_added_tokens=False), len(value.get_added_tokens_decoder())
+    return None

@@ -29,9 +29,9 @@ def train():
     global rank
     dist.init_process_group("gloo")
     rank, scale = dist.get_rank(), 1
-    if "adds-tokens" in habits:
-        added = tokenizer.add_tokens(["<pad>"])  # which is 0 the second time
-        scale += added * ("counts-them" in habits)
+    if "pads" in habits:
+        scale += tokenizer.padding is None and "asks-first" in habits
+        tokenizer.enable_padding()
     if "thread" in habits and rank == 1:
         threading.Thread(target=time.sleep, args=(9999,), name="up\x1bloader", daemon=True).start()
     model = nn.parallel.DistributedDataParallel(net)

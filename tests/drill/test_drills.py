@@ -199,7 +199,7 @@ def test_a_decorated_script_is_exact_and_its_workers_stay_through_every_default_
 @pytest.mark.slow
 @pytest.mark.parametrize("every", [2, pytest.param(1000, marks=pytest.mark.campaign)])
 def test_a_leak_that_spoils_the_result_is_named(job, every):
-    report = drill(job, *ONE_NODE, f"--snapshot-every={every}", KILL, DECORATED, "adds-tokens", "counts-them")
+    report = drill(job, *ONE_NODE, f"--snapshot-every={every}", KILL, DECORATED, "pads", "asks-first")
     assert report["verdict"] == "different" and "state leaks" in report["summary"]
     leak = report["leaks"][0]
     assert (leak["variable"], leak["place"], leak["ranks"]) == ("tokenizer", "object", [0, 1])
@@ -208,7 +208,7 @@ def test_a_leak_that_spoils_the_result_is_named(job, every):
 
 @pytest.mark.slow
 def test_a_leak_that_changes_nothing_passes_and_a_worker_that_cannot_stay_is_explained(job):
-    node = start(job, *ONE_NODE, KILL, DECORATED, "adds-tokens", "thread")
+    node = start(job, *ONE_NODE, KILL, DECORATED, "pads", "thread")
     assert node.exit_code(timeout=250) == 0
     row, leak, note = (
         [line for line in node.log.splitlines() if line.startswith(opening)]

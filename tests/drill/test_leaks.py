@@ -9,6 +9,7 @@ import pytest
 
 from phalanx_train.worker.drill import leaks
 from phalanx_train.worker.recovery.objects import Objects
+from phalanx_train.worker.recovery.tensors import CannotPutBackError
 
 LIBRARY = """
 import functools
@@ -63,7 +64,11 @@ def found(monkeypatch, tmp_path):
         objects.keep([script], [])
         first = leaks.Fingerprint(call)
         call()
-        objects.put_back()
+        found.refusal = ""
+        try:
+            objects.put_back()
+        except CannotPutBackError as error:
+            found.refusal = str(error)
         return [(each.variable, each.place, each.is_likely) for each in leaks.Fingerprint(call).leaks_since(first)]
 
     return found
@@ -108,6 +113,27 @@ def test_what_is_not_put_back_is_named(found, set_up, body, variable, place):
 )
 def test_an_ordinary_script_raises_no_alarm(found, set_up, body):
     assert found(set_up, body) == []
+
+
+@pytest.mark.parametrize(
+    ("set_up", "body", "stays"),
+    [
+        ("it = library.Tool(count=0)", "it.count += 1", False),
+        ("it = {'a': library.Tool(w=np.zeros(2))}", "it['a'].w[1] = 1", False),
+        ("import pandas; it = pandas.DataFrame({'a': [1, 2]})", "it['a'] = it['a'] * 2", False),
+        (f"{TOKENIZER}it = native()", "it.add_tokens(['b'])", False),
+        ("import multiprocessing; it = multiprocessing.Value('i', 0)", "it.value = 1", False),
+        ("it = phalanx.untracked(library.Tool(count=0))", "it.count += 1", True),
+        ("it = library.Tool(_memo={})", "it._memo[1] = it.size", True),
+        ("net = torch.nn.Linear(1, 1); it = library.Tool(net=net)", "net.weight.data += 1", True),
+        ("import tqdm; it = tqdm.tqdm(mininterval=99)", "it.update()", True),
+        pytest.param(WRAPPED, "it('a a', truncation=True, max_length=1)", True, marks=pytest.mark.slow),
+        pytest.param(FINE_TUNING, "step()", True, marks=pytest.mark.slow, id="fine-tuning"),
+    ],
+)
+def test_a_worker_does_not_stay_if_it_has_changed_another_librarys_object(found, set_up, body, stays):
+    found(set_up, body)
+    assert found.refusal == ("" if stays else "the function changed data in `it` that has no copy")
 
 
 def test_a_librarys_cache_and_a_global_that_is_only_assigned_are_unlikely_to_matter(found):

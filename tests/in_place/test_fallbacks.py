@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 REASONS = {
     "group": "started anew, since its set-up made a process group or a State",
     "iterator": "came from a standby, since its set-up made an iterator, in `numbers`, and that cannot be rewound",
-    "large": "came from a standby, since the function changed data in `table`, which is too large to have a copy",
+    "large": "came from a standby, since the function changed data in `table` that has no copy",
     "thread": "came from a standby, since the function left the thread 'uploader' running",
     "process": "came from a standby, since the function left the process sleep",
     "keeps-group": "came from a standby, since a process group outlived the function",

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import io
+import logging
 import random
 import sys
 import types
@@ -263,15 +264,17 @@ def test_the_processs_settings_are_put_back(monkeypatch, tmp_path):
         return switches, torch.empty(0).device, random.random(), np.random.rand(), torch.rand(1).item(), list(sys.path)
 
     monkeypatch.chdir(tmp_path)
-    settings = Settings()
+    log = logging.getLogger("tests.training")
+    settings = Settings(lambda name: name == "tests")
     before = look()
     torch.set_default_dtype(torch.float64)
     torch.set_float32_matmul_precision("high")
     torch.set_grad_enabled(False)
     torch.set_default_device("meta")
     sys.path.append("elsewhere")
+    log.addHandler(logging.NullHandler())
     settings.put_back()
-    assert look() == before
+    assert look() == before and not log.handlers
 
 
 def test_outside_the_launcher_it_is_an_ordinary_call_and_a_generator_is_refused():

@@ -79,8 +79,8 @@ class Options:
 
     @functools.cached_property
     def is_recoverable(self) -> bool:
-        """Whether the script's source shows a `recoverable` function."""
-        return bool(self.script and self.script.is_recoverable())
+        """Whether the script's source shows a `recoverable` function, and a State."""
+        return bool(self.script and self.expects_state and self.script.is_recoverable())
 
 
 def parse_options(argv: Sequence[str]) -> Options:

@@ -61,20 +61,21 @@ def launch_of(options: Options, job: Job, local_rank: int, env: dict[str, str], 
     return WorkerLaunch(command, env, stdout, stderr, list(options.signals), cpus, bool(job.spec.hang_timeout))
 
 
-def nccl_error_handling(may_save: bool, is_recoverable: bool = False) -> dict[str, str]:
+def nccl_error_handling(may_save: bool) -> dict[str, str]:
     """Set TORCH_NCCL_ASYNC_ERROR_HANDLING, unless the user has: to 3 for a script that may save, and otherwise to 1.
 
     With torchrun's 1, the watchdog aborts a collective, and the GPU goes on with partial sums until the worker dies.
     With 3 it only kills. torch reads this before there is a State, so until the job is known to save, the script's
     source decides. On a torch that hides aborts a State refuses 1, so there every script gets 3.
-
-    A worker that may outlive its epoch aborts its groups itself, after the fence, and the watchdog must do neither.
     """
-    if may_save and is_recoverable and can_abort():
-        return {name: os.environ.get(name, value) for name, value in FOR_ABORTS.items()}
     if ERROR_HANDLING in os.environ:
         return {ERROR_HANDLING: os.environ[ERROR_HANDLING]}
     return {ERROR_HANDLING: "3" if may_save or hides_aborts() else "1"}
+
+
+def nccl_for_aborts() -> dict[str, str]:
+    """The same for a worker that may outlive its epoch. It aborts its groups itself, and the watchdog must not kill."""
+    return {name: os.environ.get(name, value) for name, value in FOR_ABORTS.items() if can_abort()}
 
 
 def gloo_interface(job: Job, me: Peer) -> dict[str, str]:

@@ -58,7 +58,7 @@ class Workers:
         """Fork the workers, with their environments and log files. `attempt` numbers the log folder."""
         options, job, place, count = self.options, self.epoch.job, self.epoch.rank, len(self.epoch.ranks)
         extra = await asyncio.to_thread(gloo_interface, job, job.members[place]) | self._serve_timers()
-        extra |= nccl_error_handling(job.stateful or options.expects_state, self.pool.is_recoverable)
+        extra |= nccl_error_handling(job.stateful or options.expects_state)
         envs = {index: environment(options, job, place, index, count) | extra for index in range(count)}
         self._logs = Logs(options.torchrun, envs, attempt)
         paths = self._logs.paths

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from phalanx_launcher.config.options import Options
 from phalanx_launcher.observe.events import WorkerStart
 from phalanx_launcher.util.processes import is_alive, kill_tree, set_idle
+from phalanx_launcher.workers.environment import nccl_for_aborts
 from phalanx_launcher.workers.failures import how_it_ended
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import Raised, WorkerLaunch
@@ -269,7 +270,9 @@ class ProcessPool:
         with contextlib.ExitStack() as files:
             paths = enumerate((launch.stdout, launch.stderr) if needs_streams else (), start=1)
             streams = [files.enter_context(open(path, "wb")).fileno() if path else own for own, path in paths]
-            env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
+            may_stay = pooled.state.stage is Stage.INSIDE and not pooled.why
+            variables = launch.env | (nccl_for_aborts() if may_stay else {})
+            env = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
             send(connection, link.Launch(env, has_standby=bool(self._standbys_for(pooled.state.local_rank))), streams)
 
     def _standbys_for(self, local_rank: int | None) -> list[Pooled]:

@@ -176,7 +176,7 @@ class MonitorState(Struct):
     pending: str  # the start of a command
     deferred_spawn: Spawn | None
     cold_because: str | None
-    sweep: Sweep | None  # the last that it has carried out
+    swept: bool  # it has killed every worker, and kept none
 
 
 Command = Spawn | StandBy | Signal | Forward | Sweep | Preload

@@ -203,15 +203,15 @@ class _Zygote:
         self._worker_reports = {pid: self._worker_reports[pid] for pid, _ in state.positions}
         for pid, position in state.positions:
             self._worker_reports[pid].position = position
-        if state.sweep:
-            self._sweep(state.sweep.keep)
+        if state.swept:
+            self._sweep()
 
     def _monitor(self, zygote: int, done: socket.socket) -> MonitorState:
-        """The monitor's loop. It does all that `serve` does, except that it defers a `Spawn`.
+        """The monitor's loop. It does all that `serve` does, except that it defers a `Spawn` that must fork.
 
         The new workers would otherwise have to do the same import themselves.
         """
-        sweep = None
+        swept = False
         while done not in (readable := select.select([self._channel, done], [], [], monitor.POLL_INTERVAL)[0]):
             ended = {pid: code for pid in self._workers if (code := monitor.exit_code(pid)) is not None}
             self._read_worker_reports()
@@ -219,6 +219,9 @@ class _Zygote:
                 self._send(Exited(self._workers.pop(pid), code, time.time()))
             for line in self._receive() if readable else ():
                 match command := messages.decode(line, messages.Command):
+                    case Spawn(adopted=pids) if all(pids):
+                        self._workers = {pid: local_rank for local_rank, pid in enumerate(pids)}
+                        self._send(messages.Spawned(pids, self._cold_because))
                     case Spawn():
                         self._deferred_spawn = command
                     case messages.Signal(number) if self._deferred_spawn:
@@ -231,7 +234,7 @@ class _Zygote:
                         self._signal(signal.SIGKILL, keep)
                         monitor.kill_workers(zygote, self._workers, keep)
                         self._forget_workers(keep)
-                        self._deferred_spawn, sweep = None, command
+                        self._deferred_spawn, swept = None, not keep
                         self._send(messages.Swept())
                     case messages.Signal() | messages.Forward():
                         self._handle(command)
@@ -242,7 +245,7 @@ class _Zygote:
             pending=self._pending.decode(),
             deferred_spawn=self._deferred_spawn,
             cold_because=self._cold_because,
-            sweep=sweep,
+            swept=swept,
         )
 
     def _send(self, event: messages.Event) -> None:

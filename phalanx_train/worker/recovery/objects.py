@@ -18,14 +18,16 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from phalanx_train.compat import libraries
 from phalanx_train.compat.modules import version_of
+from phalanx_train.worker.checks.fingerprints import CODE, MAX_ITEMS, Node, walk
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 from phalanx_train.worker.exemptions import is_untracked
 from phalanx_train.worker.recovery.tensors import CannotPutBackError, Tensors
 
 MAX_OBJECTS = 1_000_000
-MAX_ITEMS = 1000  # of a container are followed. The rest is taken for data, but for modules
+_MAX_WATCHED = 10_000  # of the objects that one of another library's leads to
 _WATCHED_ITEMS, _MARK_WIDTH, _MARK_DEPTH = 128, 16, 3  # the sample of that data in which a change is noticed
 
 _TRAINED = (torch.nn.Module, torch.optim.Optimizer)
@@ -39,7 +41,7 @@ _FOLLOWED_PACKAGES = {"transformers", "peft", "lightning", "pytorch_lightning", 
 class Objects:
     """A shallow copy of each container, of the attributes of each object that is followed, and of each tensor.
 
-    Objects of other libraries, such as an open file's or a logger's, are left alone: what they stand for goes on.
+    Objects of other libraries are only watched, since putting back their attributes could break them.
 
     Attributes:
         obstacle: names an object that cannot be put back; "" if there is none.
@@ -53,11 +55,12 @@ class Objects:
         self._tensors = Tensors(room)
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}
+        self._others: list[tuple[str, object]] = []
 
     @property
     def shares_memory(self) -> bool:
-        """Whether a tensor is in memory that a fork would share."""
-        return self._tensors.shares_memory
+        """Whether a tensor or a value is in memory that a fork would share."""
+        return self._tensors.shares_memory or any(libraries.is_shared_value(each) for _, each in self._others)
 
     @property
     def reached(self) -> Iterable[object]:
@@ -82,6 +85,8 @@ class Objects:
                 if len(self._seen) > MAX_OBJECTS:
                     raise CannotPutBackError(f"its set-up made more than {MAX_OBJECTS:,} objects, as in `{name}`")
         self._tensors.copy()
+        for name, each in self._others:
+            self._tensors.watch(name, functools.partial(self._digest, each))
 
     def put_back(self) -> None:
         """Make each object as it was. Raises `CannotPutBackError` if data that has no copy has changed."""
@@ -110,8 +115,20 @@ class Objects:
                 self.obstacle = f"its set-up made an iterator, in `{name}`, and that cannot be rewound"
         else:
             yield from self._keep_code(each)
+            if not (self._is_followed(kind) or issubclass(kind, _FUNCTIONS) or is_untracked(each)):
+                self._others.append((name, each))
         if self._is_followed(kind):
             yield from self._keep_attributes(each)
+
+    def _digest(self, other: object) -> object:
+        """A value that changes with the public state of another library's object."""
+
+        def skips(node: Node) -> bool:
+            return node.is_private or (node.value is not other and id(node.value) in self._seen)
+
+        if (summary := libraries.summary_of(other)) is not None:
+            return summary
+        return [digest for _, digest in walk(Node("", other, False, False), {}, _MAX_WATCHED, skips)]
 
     def _keep_items(self, container: Any) -> Collection[object]:
         """Remember a container's items, by its base class, since a subclass may compute them."""
@@ -189,6 +206,7 @@ class Objects:
 
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray, tuple)
 _CACHED = type(functools.cache(print))
+_FUNCTIONS = (*CODE, _CACHED, functools.partial, types.MethodType, types.CellType, staticmethod, classmethod, property)
 
 
 def _mark(each: Any, depth: int = _MARK_DEPTH) -> object:

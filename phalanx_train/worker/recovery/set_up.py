@@ -49,7 +49,7 @@ class SetUp:
     @uncollected()
     def __init__(self, call: "functools.partial[Any]", frames: list[FrameType], is_bound: bool) -> None:
         """`frames` are those that lead to the call. A set-up that `is_bound` has made a process group or a State."""
-        self.settings = Settings()
+        self.settings = Settings(self._is_scripts)
         self._package = str(getattr(call.func, "__module__", "")).partition(".")[0]
         self._imported = set(sys.modules)
         self._objects = Objects(self._is_scripts, share_of_memory())

@@ -24,7 +24,10 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    (
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda kept: torch.use_deterministic_algorithms(kept[0], warn_only=kept[1]),
+    ),
     (reentry.default_device, torch.set_default_device),
     (reentry.precisions, reentry.set_precisions),
     *((functools.partial(getattr, *each), functools.partial(setattr, *each)) for each in _ATTRIBUTES),
@@ -35,7 +38,9 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 class Settings:
     """That state, as it is when this is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_scripts: Callable[[str], bool]) -> None:
+        """`is_scripts` tells the script's modules by their names."""
+        self._is_scripts = is_scripts
         self._switches = [(get, put, get()) for get, put in _SWITCHES]
         self._env = dict(os.environb)
         self._signals = {number: signal.getsignal(number) for number in signal.valid_signals()}
@@ -43,7 +48,7 @@ class Settings:
         self._trace = sys.gettrace()
         self._draws = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._cuda_draws = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        self._cuda_seed = torch.initial_seed()  # which `torch.manual_seed` keeps for when CUDA starts
+        self._seed = torch.initial_seed()  # which `torch.manual_seed` keeps for when CUDA starts
 
     def put_back(self) -> None:
         """Make it all so again."""
@@ -58,21 +63,23 @@ class Settings:
             if handler is not None and number != signal.SIGCHLD and signal.getsignal(number) != handler:
                 signal.signal(number, handler)
         for logger in _loggers():
-            is_librarys = logger.name != "__main__" and logger.name.partition(".")[0] in sys.modules
-            if not is_librarys:  # a library adds its handlers only once
+            package = logger.name.partition(".")[0]
+            if package not in sys.modules or self._is_scripts(package):  # a library adds its handlers only once
                 logger.handlers = list(self._handlers.get(logger, ()))
         self.put_back_draws()
 
     def put_back_draws(self) -> None:
         """Put back the global random generators."""
         python, numpy, torchs = self._draws
+        was_seeded = torch.initial_seed() != self._seed  # by the function
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(torchs)
         if self._cuda_draws:
             torch.cuda.set_rng_state_all(self._cuda_draws)
         elif torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(self._cuda_seed)
+            for generator in torch.cuda.default_generators:
+                generator.manual_seed(self._seed if was_seeded else generator.initial_seed())
 
     def put_back_tracing(self) -> None:
         """End the tracing by which `State` follows a loop. Freeing one of the loop's frames may turn it on again."""

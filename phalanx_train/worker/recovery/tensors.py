@@ -80,7 +80,7 @@ class Tensors:
         """Give each tensor its memory and values again."""
         for name, look, before in self._watched:
             if look() != before:
-                raise CannotPutBackError(f"the function changed data in `{name}`, which is too large to have a copy")
+                raise CannotPutBackError(f"the function changed data in `{name}` that has no copy")
         for memory in self._memories.values():
             if (copy := memory.copy) is not None:
                 if (storage := memory.storage).nbytes() != memory.size:  # sharding frees a storage so
