@@ -38,6 +38,7 @@ class Notifier:
             return True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
+                await self._sleep(condition)
                 while not condition():
                     await self._sleep(condition)
         return bool(condition())
