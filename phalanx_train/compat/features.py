@@ -212,6 +212,7 @@ RECOVERY = Feature(
     "no worker outlives its epoch, and a script with a recoverable function recovers through standbys alone",
     (
         *_within("torch.distributed.distributed_c10d:_world.", ("pg_map", "group_count")),
+        *_within("torch.distributed:ProcessGroup.", ("_device_types", "_get_backend")),
         *_within("torch:Tensor.", ("_backward_hooks", "_post_accumulate_grad_hooks")),
         *_within("torch.optim.optimizer:_global_optimizer_", ("pre_hooks", "post_hooks")),
         "torch.nn.modules.module:_global_forward_hooks",

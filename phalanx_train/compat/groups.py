@@ -1,8 +1,10 @@
 """This process's process groups: listing them, their stores and timeouts, and aborting them. All are private."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch.distributed import ProcessGroup, Store, distributed_c10d
 
 from phalanx_train.compat.versions import release
@@ -54,6 +56,12 @@ def abort_all() -> None:
     TORCH_NCCL_ASYNC_ERROR_HANDLING must have been 0 when they were made.
     """
     distributed_c10d._abort_process_group(distributed_c10d.GroupMember.WORLD)  # to torch 2.6, None is that group alone
+
+
+def cpu_backends(groups: Iterable[Any]) -> list[Any]:
+    """The groups' backends for the CPU. While one is held, its group is freed without waiting for its threads."""
+    cpu = torch.device("cpu")
+    return [group._get_backend(cpu) for group in groups if cpu in group._device_types]
 
 
 def destroy_all() -> None:

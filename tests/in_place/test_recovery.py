@@ -164,6 +164,15 @@ def test_a_second_fault_while_leaving_or_entering_is_survived(job, bits_of, plac
 
 
 @pytest.mark.slow
+def test_a_survivor_does_not_wait_for_a_message_that_was_cut_off(job, bits_of):
+    job.points.hold("sending", epoch=1, step=6).release("die in the middle")
+    a, b = launch(job, "ddp", "cut")
+
+    assert_exact(job, bits_of("ddp"), a, b)
+    assert stayed(job) == {0, 1, 2}
+
+
+@pytest.mark.slow
 def test_a_worker_that_is_still_in_its_set_up_goes_on_with_it(job, bits_of):
     slow = job.points.hold("has set up", rank=0)
     victim = job.points.hold("has set up", epoch=1, rank=3)

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -137,6 +138,8 @@ def train(steps):
             optim.zero_grad()
             run(inputs, lambda outputs, wanted=wanted: nn.functional.mse_loss(outputs, wanted))
             point("backward", step=state.step + 1)
+            if "cut" in habits and point("sending", step=state.step + 1) == "die in the middle":
+                die_in_a_message()
             optim.step()
             schedule.step()
             try:
@@ -150,6 +153,18 @@ def train(steps):
             if state.step >= steps:
                 return report(model, optim)
     return None
+
+
+def die_in_a_message():
+    """Rank 3 dies once rank 2 has a part of its message. Nobody waits for that message."""
+    message, pair = torch.full([1 << 26], float(dist.get_rank() == 3)), dist.new_group([2, 3])
+    if dist.get_rank() >= 2:
+        message[0] = os.getpid()
+        dist.broadcast(message, 3, pair, async_op=True)
+    if dist.get_rank() == 2:
+        while message[1] == 0:
+            pass
+        os.kill(int(message[0]), signal.SIGKILL)
 
 
 def report(model, optim):

@@ -24,6 +24,7 @@ MAX_MESSAGE = 300  # characters of a reason or an error that the agent is told
 _INTERVAL = 0.01  # seconds between rounds of shutting sockets down, since a group that is forming makes more
 _STORE_PAUSE = 0.5  # seconds before the store's connection is shut down too, at which torch prints a long warning
 _NCCL_INTERVAL = 1.0  # seconds
+_FREE_TIMEOUT = 0.05  # seconds for Gloo's threads to end, after which the worker goes on beside them
 _THREAD_TIMEOUT = 1.5  # seconds for the threads of loaders and groups to end
 
 
@@ -66,6 +67,7 @@ class Entry:
         if obstacle := self._obstacle or libraries.forget():
             return obstacle
         self._groups.update([*groups.existing(), *default_group.formed])
+        backends = groups.cpu_backends(self._groups)
         dataloaders.end_workers({child.pid for child in processes.children() - self._children})
         resets.run()
         groups.destroy_all()
@@ -85,6 +87,7 @@ class Entry:
             gc.collect()
         if self._groups:
             return "a process group outlived the function, so something outside the script's objects holds it"
+        _free(backends)
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()  # the next groups allocate outside torch's cache
         return ""
@@ -149,6 +152,17 @@ class Entry:
                 if not processes.is_helper_process(child):
                     return f"the function left the process {child.name()} ({child.pid}) running"
         return ""
+
+
+def _free(backends: list[Any]) -> None:
+    """Free Gloo's backends, which waits for their threads, in a thread of our own.
+
+    A receive that was cut off in the middle of a message waits until its group's timeout, and nothing can wake it.
+    Its socket is shut down, so it writes nothing more.
+    """
+    thread = threading.Thread(target=backends.clear, name="phalanx-free", daemon=True)
+    thread.start()
+    thread.join(_FREE_TIMEOUT)
 
 
 def _sockets() -> dict[int, int]:
