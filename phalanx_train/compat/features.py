@@ -216,7 +216,6 @@ RECOVERY = Feature(
         *_within("torch:Tensor.", ("_backward_hooks", "_post_accumulate_grad_hooks")),
         *_within("torch.optim.optimizer:_global_optimizer_", ("pre_hooks", "post_hooks")),
         "torch.nn.modules.module:_global_forward_hooks",
-        "torch._dynamo.utils:counters",
     ),
 )
 

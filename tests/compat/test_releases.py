@@ -1,5 +1,6 @@
 """Which releases of torch are taken, and what a torch that lacks a private name costs."""
 
+import subprocess
 import sys
 import tomllib
 
@@ -177,3 +178,10 @@ def test_workers_start_warm_again_after_one_has_ended_and_can_each_make_a_remote
     )
     node = job.launch("a", [sys.executable, "-m", "phalanx_launcher", "--max-restarts=1", "fails.py"])
     assert node.exit_code() == 0 and node.lines("succeeded in RRP epoch 2") and not node.lines("cold")
+
+
+def test_the_launchers_look_at_the_features_does_not_import_the_compiler():
+    """That takes seconds, and sets TORCHINDUCTOR_CACHE_DIR, which workers would inherit."""
+    code = "from phalanx_train.compat import features; features.notices()\n"
+    code += "import sys; print('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
