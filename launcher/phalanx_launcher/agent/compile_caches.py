@@ -181,13 +181,15 @@ class CompileCaches:
     async def _follow_members(self) -> None:
         view = self._view
 
-        async def follow(member: Peer) -> None:
+        async def follow(index: int, member: Peer) -> None:
+            # One member tells whether the script compiles at all. Until then the others are spared a connection.
+            await self._notifier.until(lambda: index == 0 or self._labels)
             while True:
                 await self._fetch(member, wait=True)
                 await asyncio.sleep(view.job.spec.lease_ttl)
 
         async def follow_all() -> None:
-            await asyncio.gather(*map(follow, self._sources()))
+            await asyncio.gather(*(follow(*each) for each in enumerate(self._sources())))
 
         while self._secret:
             await self._notifier.until(lambda: view.job.members and not view.is_member)
