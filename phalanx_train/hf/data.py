@@ -11,7 +11,7 @@ from typing import Any
 from transformers import Trainer
 
 from phalanx_train.errors import StateError
-from phalanx_train.hf.attributes import DataAttributes
+from phalanx_train.hf.data_attributes import DataAttributes
 from phalanx_train.hf.draws import END, DrawLog, LoaderGenerators, States, WorkerDraws, scripts_collator
 from phalanx_train.hf.passes import LoaderForm, PassRecord, resize_error
 from phalanx_train.worker.batches.order import is_a

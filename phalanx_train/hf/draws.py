@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from phalanx_train.hf.attributes import DataAttributes
+from phalanx_train.hf.data_attributes import DataAttributes
 from phalanx_train.hf.owners import Owner
 from phalanx_train.worker.batches.order import is_a
 from phalanx_train.worker.contents import random_state

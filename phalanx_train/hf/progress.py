@@ -14,8 +14,8 @@ from transformers.trainer_callback import ExportableState
 
 from phalanx_train.hf import deepspeed, internals
 from phalanx_train.hf.adapters import Adapters
-from phalanx_train.hf.attributes import ScriptAttributes
 from phalanx_train.hf.loop import EpochLoop
+from phalanx_train.hf.script_attributes import ScriptAttributes
 from phalanx_train.worker.contents.holdings import holdings
 
 _SET_BY_ARGUMENTS = ("max_steps", "num_train_epochs", "is_local_process_zero", "is_world_process_zero")
