@@ -201,6 +201,12 @@ FSDP = Feature(
     ("_is_fsdp_managed_module",),
     refuses=True,
 )
+PIPELINES = Feature(
+    "torch.distributed.pipelining with a State",
+    f"a pipeline cannot resume exactly. {_OTHER_RELEASE}",
+    ("torch.distributed.pipelining:PipelineStage._prepare_forward_infra",),
+    refuses=True,
+)
 NCCL_GROUPS = Feature(
     "State on a GPU",
     f"State cannot tell whether a collective before a snapshot was aborted. {_OTHER_RELEASE}",

@@ -12,14 +12,25 @@ from typing import Any
 
 import torch
 
+from phalanx_train.compat import features
+
+_PACKAGE = "torch.distributed.pipelining"
+
+
+def require_if_used() -> None:
+    """Refuse a script that has imported the package, on a torch in which that pass cannot be undone."""
+    if _PACKAGE in sys.modules:
+        features.PIPELINES.require()
+
 
 @contextlib.contextmanager
 def undoing_shape_inference(save_draws: Callable[[], Any], load_draws: Callable[[Any], None]) -> Iterator[None]:
     """While this lasts, each stage's first such pass leaves its buffers and the random generators as they were."""
-    kind: Any = getattr(sys.modules.get("torch.distributed.pipelining.stage"), "PipelineStage", None)
-    if not (prepare := getattr(kind, "_prepare_forward_infra", None)):
+    if _PACKAGE not in sys.modules:
         yield
         return
+    kind = sys.modules[_PACKAGE].PipelineStage
+    prepare = kind._prepare_forward_infra
     seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def prepare_and_undo(stage: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
-from phalanx_train.compat.pipelines import undoing_shape_inference
+from phalanx_train.compat import pipelines
 from phalanx_train.errors import StaleEpochError, StateError
 from phalanx_train.ipc.control import CLOSED, OPEN, agents_page
 from phalanx_train.ipc.link import (
@@ -137,8 +137,10 @@ class Checkpointer:
 
     def report_restored(self) -> None:
         """Tell the agent that the checkpoint is loaded, or that there is none."""
+        pipelines.require_if_used()
         if self.saved:
-            self._first_step.enter_context(undoing_shape_inference(random_state.capture, random_state.reinstate))
+            undoing = pipelines.undoing_shape_inference(random_state.capture, random_state.reinstate)
+            self._first_step.enter_context(undoing)
         self._link.tell(Passed("restore"))
 
     def report_training(self) -> None:

@@ -111,6 +111,20 @@ def test_on_two_ranks_a_communication_hook_needs_the_buckets_names_too(job, when
     assert node.exit_code() == 1 and node.lines("has no torch.distributed.Reducer._reset_state")
 
 
+def test_a_pipeline_is_refused_if_its_first_steps_extra_pass_cannot_be_undone(job):
+    body = """
+    from torch.distributed.pipelining import PipelineStage
+    for kind in PipelineStage.__mro__[:2]:
+        del kind._prepare_forward_infra
+    state = phalanx.State(model=net, optim=optim)
+    point("here")
+    """
+    configure(job, body, 1, max_restarts=0)
+    node = job.start("a")
+    assert node.exit_code() == 1 and not job.points.seen("here")
+    assert node.lines("PipelineStage._prepare_forward_infra, so a pipeline cannot resume exactly")
+
+
 def test_a_zero_optimizer_that_does_not_tell_when_it_steps_is_refused():
     class ZeroRedundancyOptimizer(torch.optim.SGD):
         pass
