@@ -38,10 +38,11 @@ _LIMITS = {
 
 
 class Arena(contextlib.ExitStack):
-    def __init__(self, job, etcd, network, rng, tell):
+    def __init__(self, job, etcd, network, rng, tell, in_place=False):
         """Without a `network`, the nodes are on loopback and cannot be cut off."""
         super().__init__()
         self.job, self.etcd, self.network, self.rng, self.tell = job, etcd, network, rng, tell
+        self._script = "endless_in_place.py" if in_place else "endless.py"
         self.nodes, self.peaks, self._at_first = {}, {}, {}
         self._sealed = {}  # by epoch: a step that was sealed in it
 
@@ -53,7 +54,7 @@ class Arena(contextlib.ExitStack):
         self.job.env[OWN_SESSION] = "1"
         self._rest = self.job.points.hold("rest")
         self._rest.release()
-        self.job.configure("endless.py", REST, nnodes=RANKS, snapshot_every=self.rng.choice([1, 2, 5]), **flags)
+        self.job.configure(self._script, REST, nnodes=RANKS, snapshot_every=self.rng.choice([1, 2, 5]), **flags)
         for name in NAMES:
             self.start(name)
         self.settle()
@@ -188,7 +189,8 @@ class Arena(contextlib.ExitStack):
         for name, node in self.nodes.items():
             for what, amount in self._usage(name, node).items():
                 self.peaks[what] = max(self.peaks.get(what, 0), amount)
-                found += [f"{name}: {what} {amount}"] * (amount > _LIMITS[what])
+                if amount > _LIMITS[what]:
+                    found.append(f"{name}: {what} {amount}, with {_descriptors(node)}")
         return found
 
     def _usage(self, name, node):
@@ -212,3 +214,14 @@ def _calls(node, ports):
     held = node.open_files("socket:")
     rows = [line.split() for line in Path(f"/proc/{node.agent.pid}/net/tcp").read_text().splitlines()[1:]]
     return sum(int(row[2][-4:], 16) in ports and int(row[9]) in held for row in rows)
+
+
+def _descriptors(node):
+    """What its agent's descriptors are, with the ports and the state of each TCP socket."""
+    folder, found = Path(f"/proc/{node.agent.pid}"), []
+    rows = (line.split() for line in (folder / "net/tcp").read_text().splitlines()[1:])
+    sockets = {f"socket:[{row[9]}]": f"{int(row[1][-4:], 16)}>{int(row[2][-4:], 16)}/{row[3]}" for row in rows}
+    for fd in (folder / "fd").iterdir():
+        with contextlib.suppress(OSError):
+            found.append(sockets.get(target := str(fd.readlink()), target))
+    return " ".join(sorted(found))

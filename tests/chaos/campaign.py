@@ -1,5 +1,7 @@
 """Seeded random faults on real jobs: `make chaos`. A seed fixes the choices, and the machine's timing the rest.
 
+The jobs of odd seeds recover in place.
+
 SIGINT or SIGTERM, like --minutes, has the jobs that are running end early, with every check.
 """
 
@@ -41,7 +43,10 @@ def run(seed, count, folder, tell, must_end=lambda: False):
             tell("no partitions: making network namespaces needs root")
             network = None
         kinds = [kind for kind in faults.ALONE if network or kind is not faults.partition]
-        with checked_job(folder / "job", etcd.endpoint) as job, Arena(job, etcd, network, rng, tell) as arena:
+        with (
+            checked_job(folder / "job", etcd.endpoint) as job,
+            Arena(job, etcd, network, rng, tell, in_place=bool(seed % 2)) as arena,
+        ):
             try:
                 arena.begin()
                 while struck.total() < count and not must_end():
