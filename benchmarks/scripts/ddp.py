@@ -17,7 +17,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from one_gpu import join_group
-from workload import loss_of, network
+from workload import load_file, loss_of, network, save_file
 
 mode, timeout = sys.argv[1], timedelta(seconds=float(sys.argv[2])) if sys.argv[2:] else None
 device = os.environ.get("TEST_DEVICE", "cpu")
@@ -36,11 +36,8 @@ if mode == "state":
 
     state = phalanx.State(model=model, optim=optim)
     start = state.step
-elif os.path.exists("checkpoint.pt"):
-    saved = torch.load("checkpoint.pt")
-    model.load_state_dict(saved["model"])
-    optim.load_state_dict(saved["optim"])
-    start = saved["step"]
+else:
+    start = load_file(model, optim)
 point("restored")
 
 for step in itertools.count(start + 1):
@@ -52,6 +49,5 @@ for step in itertools.count(start + 1):
     point("step", step=step, first=step == start + 1, fresh=start == 0, world=dist.get_world_size())
     if state:
         state.commit()
-    elif mode == "disk" and step % 20 == 0 and dist.get_rank() == 0:
-        torch.save({"model": model.state_dict(), "optim": optim.state_dict(), "step": step}, "checkpoint.tmp")
-        os.replace("checkpoint.tmp", "checkpoint.pt")
+    elif mode == "disk":
+        save_file(model, optim, step)

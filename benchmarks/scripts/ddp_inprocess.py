@@ -19,7 +19,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from nvidia_resiliency_ext import inprocess
-from workload import loss_of, network
+from workload import load_file, loss_of, network, save_file
 
 active, timeout = int(sys.argv[1]), timedelta(seconds=float(sys.argv[2]))
 net = network()
@@ -77,12 +77,7 @@ def train(call: inprocess.CallWrapper = None):
     optim = torch.optim.AdamW(model.parameters())
     point("grouped")
 
-    start = 0
-    if os.path.exists("checkpoint.pt"):
-        saved = torch.load("checkpoint.pt")
-        model.load_state_dict(saved["model"])
-        optim.load_state_dict(saved["optim"])
-        start = saved["step"]
+    start = load_file(model, optim)
     point("restored")
 
     for step in itertools.count(start + 1):
@@ -90,9 +85,7 @@ def train(call: inprocess.CallWrapper = None):
         loss_of(model).backward()
         optim.step()
         point("step", step=step, world=dist.get_world_size())
-        if step % 20 == 0 and rank == 0:
-            torch.save({"model": model.state_dict(), "optim": optim.state_dict(), "step": step}, "checkpoint.tmp")
-            os.replace("checkpoint.tmp", "checkpoint.pt")
+        save_file(model, optim, step)
 
 
 train()

@@ -5,8 +5,10 @@ conda's builds of Python also leave some out of `os`, since they are built again
 
 import ctypes
 import os
+import signal
 
 _MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG = 1
 _PIDFD_OPEN = 434  # on every architecture that torch runs on. glibc has had a function for it only since 2.36
 _SIGACTION_BYTES = 512  # more than any platform's `struct sigaction`
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -35,6 +37,13 @@ def differs(first: int, second: int, size: int) -> bool:
 def prctl(option: int, value: int) -> None:
     """Set an attribute of this process, as prctl(2) does. No build of Python has this call."""
     _checked(_libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0))
+
+
+def die_with(parent: int) -> None:
+    """Have this process killed when its parent, whose pid is given, ends."""
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died first
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def reset_signal_handler(number: int) -> None:

@@ -70,19 +70,12 @@ def ask(agent: str, folder: str, load: Callable[[bytes], object]) -> None:
         connection.recv(1)
 
 
-def is_own_user(connection: socket.socket) -> bool:
-    """Whether this user is at the other end. The abstract namespace has no permissions."""
-    credentials = struct.Struct("3i")
-    user: int = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]
-    return user == os.geteuid()
-
-
 def _request(agent: str, request: Offer | Ask) -> socket.socket:
     connection, body = socket.socket(socket.AF_UNIX), msgspec.msgpack.encode(request)
     try:
         connection.settimeout(CATCH_UP_TIME + 5)
         connection.connect(address(agent))
-        if not is_own_user(connection):
+        if not link.is_own_user(connection):
             raise ConnectionRefusedError("another user listens in the agent's place")
         connection.sendall(LENGTH.pack(len(body)) + body, socket.MSG_NOSIGNAL)
     except BaseException:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import socket
+import struct
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -21,6 +22,7 @@ EPOCH_VARIABLE = "PHALANX_EPOCH"
 RECOVERABLE_VARIABLE = "PHALANX_RECOVERABLE"  # set if the script's source shows a `recoverable` function
 TP_VARIABLE, PP_VARIABLE = "PHALANX_TP", "PHALANX_PP"
 MAX_PACKET_BYTES = 8192
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 # The variables that tie a process to a place in the job if its set-up reads them. A group's store is found by the last.
 OF_SIZE = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE")
 OF_RANK = (*OF_SIZE, "RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
@@ -200,6 +202,16 @@ Request = Hello | WatchHello | GetShard | _OfSnapshots | Admit | Passed | Fatal 
 def socket_address(name: str) -> str:
     """The address of the agent's socket. It is in the abstract namespace, which leaves no file behind."""
     return "\0" + name
+
+
+def credentials(connection: socket.socket) -> tuple[int, ...]:
+    """The pid, the uid and the gid of the process at the other end."""
+    return _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    """Whether this user is at the other end. The abstract namespace has no permissions."""
+    return credentials(connection)[1] == os.geteuid()
 
 
 class AgentLink:

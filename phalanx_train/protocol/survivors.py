@@ -6,8 +6,11 @@ worker's word that it is quiet takes the place of its death in that rule.
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from signal import SIGKILL
 
 from msgspec import Struct
+
+MEMORY_SHARE = 0.25  # of a node's free memory, for its copies of the set-up's weights; and as much for its standbys
 
 
 class Stage(Enum):
@@ -32,6 +35,30 @@ class Process(Struct, frozen=True, kw_only=True):
 def may_outlive(process: Process) -> bool:
     """Whether nothing that the process has begun in this epoch can reach the next. Any other must be killed."""
     return process.stage in (Stage.SET_UP, Stage.QUIET)
+
+
+class Ending(Struct, frozen=True, kw_only=True):
+    """What an agent has heard of a worker's part in the end of an epoch."""
+
+    exit_code: int | None = None  # negative for a signal; None if it lives
+    has_raised: bool = False  # an exception of its own, and not for another rank's death
+    is_blamed: bool = False  # the epoch has ended for its failure or its hang
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its script has ended in an error."""
+        return self.has_raised or (self.exit_code or 0) > 0
+
+
+def stays(process: Process, ending: Ending) -> bool:
+    """Whether a worker keeps its process, once it has had its time to leave the function."""
+    return may_outlive(process) and ending.exit_code is None and not (ending.has_raised or ending.is_blamed)
+
+
+def suspects_set_up(ending: Ending, has_trained: bool) -> bool:
+    """Whether a worker's set-up may be why it does not stay, so that its forks would fare no better."""
+    was_killed = ending.exit_code == -SIGKILL
+    return not has_trained and (ending.has_failed or (not was_killed and bool(ending.exit_code or ending.is_blamed)))
 
 
 def mismatch(process: Process, env: Mapping[str, str]) -> str:

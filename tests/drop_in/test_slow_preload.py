@@ -27,6 +27,19 @@ child = subprocess.Popen(["sleep", "600"], start_new_session=True)
 point("training", preloaded=slow.pid != os.getpid(), world=int(os.environ["WORLD_SIZE"]), child=child.pid)
 child.kill()
 """
+RECOVERABLE = """
+import builtins, phalanx_train as phalanx
+builtins.is_worker = True
+import slow
+from probe import point
+@phalanx.recoverable
+def train():
+    state = phalanx.State()
+    while state.step < 2:
+        point("training", step=state.step)
+        state.commit()
+train()
+"""
 SHORT_SPAWN_TIMEOUT = """
 import sys
 if sys.argv[0].endswith("phalanx-run"):
@@ -35,11 +48,11 @@ if sys.argv[0].endswith("phalanx-run"):
 """
 
 
-def start(job, names, **flags):
+def start(job, names, script=SCRIPT, **flags):
     """Returns the nodes, once the first one's zygote is held in the import."""
     (job.folder / "site-packages").mkdir(exist_ok=True)
     (job.folder / "site-packages/slow.py").write_text(SLOW)
-    (job.folder / "train.py").write_text(SCRIPT)
+    (job.folder / "train.py").write_text(script)
     job.env["PYTHONPATH"], job.fork = f"{job.folder / 'site-packages'}:{SCRIPTS}", False
     job.configure(job.folder / "train.py", **flags)
     nodes = job.gang(names)
@@ -71,6 +84,18 @@ def test_a_job_shrinks_when_a_node_dies_during_the_survivors_import(job):
     end_import(job, a)
     assert a.exit_code() == 0
     assert [(point.world, point.preloaded) for point in job.points.seen("training", epoch=2)] == [(1, True)]
+
+
+@pytest.mark.slow
+def test_a_standby_takes_its_rank_during_the_import_and_keeps_it_afterwards(job):
+    first, second = (job.points.hold("training", epoch=epoch) for epoch in (1, 2))
+    (node,) = start(job, "a", RECOVERABLE, max_restarts=1)
+    job.kill_worker(first)
+    second.reached()
+    end_import(job, node)
+    node.says("warm, now with slow")
+    second.release()
+    assert node.exit_code() == 0 and node.lines("succeeded in RRP epoch 2") and node.lines("came from a standby")
 
 
 @pytest.mark.slow

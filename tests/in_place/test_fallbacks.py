@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -57,6 +58,25 @@ def test_a_worker_whose_nccl_cannot_be_aborted_is_not_waited_for(job, bits_of):
 
     assert_exact(job, bits_of("ddp"), a, b)
     assert "rank 0 came from a standby, since its NCCL is too old" in a.says("recovered")
+
+
+@pytest.mark.parametrize(("set_up", "error_handling"), [("None", "0"), ("iter(range(9))", "3")])
+def test_nccls_watchdog_is_told_not_to_kill_only_a_worker_that_may_stay(job, set_up, error_handling):
+    (job.folder / "agent.py").write_text(
+        "import runpy, phalanx_train.compat.cuda as cuda\n"
+        "cuda.can_abort = lambda: True\n"
+        "runpy.run_module('phalanx_launcher', run_name='__main__')\n"
+    )
+    (job.folder / "train.py").write_text(
+        f"import os, phalanx_train as phalanx\nkept = {set_up}\n"
+        "@phalanx.recoverable\n"
+        "def train():\n"
+        "    phalanx.State()\n"
+        "    print('handling', os.environ['TORCH_NCCL_ASYNC_ERROR_HANDLING'])\n"
+        "train()\n"
+    )
+    node = job.launch("a", [sys.executable, "agent.py", "train.py"])
+    assert node.exit_code() == 0 and f"handling {error_handling}" in node.log
 
 
 def test_an_exception_that_the_script_catches_around_the_call_is_no_failure(job):

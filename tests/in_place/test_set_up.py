@@ -277,6 +277,21 @@ def test_the_processs_settings_are_put_back(monkeypatch, tmp_path):
     assert look() == before and not log.handlers
 
 
+@pytest.mark.parametrize("function_seeds", [False, True])
+def test_cuda_generators_that_the_function_has_started_go_back_to_their_first_seed(monkeypatch, function_seeds):
+    """A CPU's generator stands in. CUDA starts with the set-up's seed, or else with one of its own."""
+    torch.manual_seed(5)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    settings, generator = Settings(lambda _: False), torch.Generator().manual_seed(7)
+    if function_seeds:
+        torch.manual_seed(generator.manual_seed(9).initial_seed())
+    torch.rand(3, generator=generator)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "default_generators", [generator])
+    settings.put_back_draws()
+    assert torch.equal(generator.get_state(), torch.Generator().manual_seed(5 if function_seeds else 7).get_state())
+
+
 def test_outside_the_launcher_it_is_an_ordinary_call_and_a_generator_is_refused():
     assert phalanx.recoverable(lambda first, second: first - second)(3, second=1) == 2
     with pytest.raises(TypeError, match="takes a function"):

@@ -1,11 +1,21 @@
 """Which processes outlive an epoch, and which rank each takes in the next."""
 
 import random
+import signal
 
 import pytest
 from msgspec.structs import replace
 
-from phalanx_train.protocol.survivors import Process, Stage, assign, may_outlive, mismatch
+from phalanx_train.protocol.survivors import (
+    Ending,
+    Process,
+    Stage,
+    assign,
+    may_outlive,
+    mismatch,
+    stays,
+    suspects_set_up,
+)
 
 SURVIVOR = Process(pid=1, stage=Stage.QUIET, local_rank=0, has_entered=True)
 STANDBY = Process(pid=2, stage=Stage.QUIET)
@@ -88,3 +98,21 @@ def test_a_rank_goes_only_to_a_process_that_fits_it_and_no_readier_one_is_left_i
             assert all(readiness(other) <= readiness(process) for other in idle if fits(other, env)), seed
             outcomes.add(readiness(process))
     assert outcomes == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("ending", "does_stay", "is_suspected"),
+    [
+        (Ending(), True, False),
+        (Ending(exit_code=0), False, False),
+        (Ending(exit_code=1), False, True),
+        (Ending(exit_code=-signal.SIGSEGV), False, True),
+        (Ending(exit_code=-signal.SIGKILL, is_blamed=True), False, False),
+        (Ending(exit_code=-signal.SIGKILL, has_raised=True), False, True),
+        (Ending(has_raised=True), False, True),
+        (Ending(is_blamed=True), False, True),
+    ],
+)
+def test_a_worker_that_fails_goes_and_before_its_first_step_so_do_its_forks(ending, does_stay, is_suspected):
+    assert stays(SURVIVOR, ending) == does_stay and not stays(replace(SURVIVOR, stage=Stage.INSIDE), ending)
+    assert suspects_set_up(ending, has_trained=False) == is_suspected and not suspects_set_up(ending, has_trained=True)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.protocol import survivors
 from phalanx_train.protocol.records import Checkpoint, Fault
-from phalanx_train.protocol.survivors import Process, Stage
+from phalanx_train.protocol.survivors import Ending, Process, Stage
 from tests.simulation.referee import require
 
 PATIENCE = 5  # seconds that an agent waits for its workers to be quiet
@@ -62,7 +62,7 @@ class Workers:
         if may_stay and now < self._deadline and any(worker.known.stage is Stage.INSIDE for worker in self.alive):
             return False
         spared = (worker for worker in self.alive if may_stay or worker not in self._seats)
-        self.alive = [worker for worker in spared if survivors.may_outlive(worker.known)]
+        self.alive = [worker for worker in spared if survivors.stays(worker.known, Ending())]
         self._seats, self._deadline = {}, None
         return True
 

@@ -2,8 +2,8 @@
 
 import sys
 
-from phalanx_launcher.util.processes import die_with
 from phalanx_train.compat import compile_caches
+from phalanx_train.compat.linux import die_with
 from phalanx_train.ipc import artifacts
 
 

@@ -22,7 +22,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from phalanx_train.engine.job_view import JobView
-from phalanx_train.ipc import artifacts
+from phalanx_train.ipc import artifacts, link
 from phalanx_train.ipc.artifacts import LENGTH, Ask, Folder, Name, Offer
 from phalanx_train.net.address import Address
 from phalanx_train.net.frames import BadMessageError, Connection
@@ -134,7 +134,7 @@ class CompileCaches:
     async def _serve_worker(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         failures = OSError, EOFError, msgspec.DecodeError, asyncio.CancelledError  # asyncio would log the last
         with contextlib.closing(writer), contextlib.suppress(*failures):
-            if not artifacts.is_own_user(writer.get_extra_info("socket")):
+            if not link.is_own_user(writer.get_extra_info("socket")):
                 return
             (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
             match _REQUEST.decode(await reader.readexactly(length)):

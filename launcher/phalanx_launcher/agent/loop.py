@@ -23,9 +23,7 @@ from phalanx_launcher.workers.pool import ProcessPool
 from phalanx_launcher.workers.standbys import Standbys
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import ZygoteConfig
-from phalanx_launcher.zygote.source import ScriptSource
 from phalanx_launcher.zygote.starter import Starter
-from phalanx_launcher.zygote.worker import can_interpret
 from phalanx_train.checkpoint.cold.ownership import Ownership
 from phalanx_train.checkpoint.cold.writer import ColdWriter
 from phalanx_train.checkpoint.service import CheckpointService
@@ -73,8 +71,8 @@ class Agent:
         self._health = HealthMonitor(options.health_check, options.health_interval)
         self._client = JobClient(settings, self._vault, self._health.check)
         self._runtime = self._client.runtime
-        self._warm = options.warm_start and can_interpret(options.command)
-        prologue = ScriptSource(options.command[2:]).prologue() if self._warm else {}
+        self._warm = options.warm_start and options.script is not None
+        prologue = options.script.prologue() if options.script and self._warm else {}
         config = ZygoteConfig(self._warm, options.fence, os.environ.get("OMP_NUM_THREADS"), prologue)
         self._zygote = Zygote(self._runtime.notifier, starter, config)
         self._pool = ProcessPool(options, self._zygote, self._runtime.notifier, self._page)

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
-import os
 import socket
-import struct
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -23,8 +21,6 @@ from phalanx_train.ipc.serving import receive, send
 from phalanx_train.protocol.records import Job
 from phalanx_train.shards.buffer import Buffer
 from phalanx_train.util.aio import Tasks
-
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @dataclass
@@ -71,8 +67,7 @@ class WorkerServer:
 
     async def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(ConnectionError, BlockingIOError, msgspec.DecodeError, UnicodeError):
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            if _CREDENTIALS.unpack(credentials)[1] == os.getuid():  # the abstract namespace has no permissions
+            if link.is_own_user(connection):
                 try:
                     await self._dispatch(connection)
                 except StaleEpochError as error:

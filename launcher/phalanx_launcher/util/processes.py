@@ -5,7 +5,6 @@ import contextlib
 import functools
 import os
 import re
-import signal
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import psutil
 
 from phalanx_train.compat import linux
 
-_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -22,24 +20,12 @@ def adopt_orphans() -> None:
     linux.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with(parent: int) -> None:
-    """Have this process killed when its parent, whose pid is given, ends."""
-    linux.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died first
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-def descendants() -> list[psutil.Process]:
-    """This process's children, their children, and so on."""
-    return psutil.Process().children(recursive=True)
-
-
-def descendants_except(parent: int, leaders: Collection[int]) -> list[psutil.Process]:
-    """A process's descendants, without the sessions of these leaders and all below them."""
+def descendants(parent: int | None = None, but: Collection[int] = ()) -> list[psutil.Process]:
+    """A process's descendants, or this one's; without the sessions of the leaders in `but`, and all below them."""
     found, spared = [], set[int]()
     for process in psutil.Process(parent).children(recursive=True):  # each comes after its parent
         with contextlib.suppress(psutil.Error, OSError):
-            if leaders and (os.getsid(process.pid) in leaders or process.pid in leaders or process.ppid() in spared):
+            if but and (os.getsid(process.pid) in but or process.pid in but or process.ppid() in spared):
                 spared.add(process.pid)
             else:
                 found.append(process)

@@ -75,7 +75,7 @@ def nccl_error_handling(may_save: bool) -> dict[str, str]:
 
 def nccl_for_aborts() -> dict[str, str]:
     """The same for a worker that may outlive its epoch. It aborts its groups itself, and the watchdog must not kill."""
-    return {name: os.environ.get(name, value) for name, value in FOR_ABORTS.items() if can_abort()}
+    return {name: os.environ.get(name, value) for name, value in FOR_ABORTS.items()} if can_abort() else {}
 
 
 def gloo_interface(job: Job, me: Peer) -> dict[str, str]:

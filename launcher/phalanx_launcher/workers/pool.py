@@ -6,7 +6,6 @@ takes each rank.
 
 import contextlib
 import os
-import signal
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,13 +21,14 @@ from phalanx_launcher.workers.environment import nccl_for_aborts
 from phalanx_launcher.workers.failures import how_it_ended
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import Raised, WorkerLaunch
+from phalanx_launcher.zygote.source import first_edited
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc import link
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.ipc.serving import receive, send
 from phalanx_train.protocol import survivors
 from phalanx_train.protocol.records import Job
-from phalanx_train.protocol.survivors import Process, Stage
+from phalanx_train.protocol.survivors import Ending, Process, Stage
 from phalanx_train.util.aio import Notifier
 
 LEAVE_TIMEOUT = 5.0  # seconds for a worker to leave its function and say that it is quiet
@@ -89,6 +89,7 @@ class ProcessPool:
         """Give each local rank a survivor, a standby or a new process."""
         self._launches, self._origins = launches, ["new"] * len(launches)
         self.refresh(job)
+        self._note_stamps()  # a module that the script imports may have been made since
         with self.spawning():
             await self.zygote.spawn(job.epoch, launches, self._adopt)
             for local_rank, pid in enumerate(self.zygote.pids):
@@ -126,11 +127,11 @@ class ProcessPool:
             return
         why = None
         if not self.workers:  # which go on with their code, as do their standbys, until the epoch ends
-            stamps = self.options.script.stamps() if self.options.script else {}
-            edited = next((file for file, stamp in self._stamps.items() if stamps.get(file) != stamp), None)
-            is_restarted = job.generation != self._generation
+            edited, is_restarted = first_edited(self._stamps), job.generation != self._generation
             why = "the job was restarted" if is_restarted else edited and f"{edited} has changed"
-            self._generation, self._stamps = job.generation, stamps
+            self._generation = job.generation
+            if why or not self._stamps:
+                self._note_stamps()
         for each in list(self.processes.values()):
             if not each.has_rank and (why or not is_alive(each.process)):
                 self.dismiss(each, why or "it died while it waited")
@@ -169,14 +170,16 @@ class ProcessPool:
                 send(connection, link.Leave())
         await self.notifier.until(lambda: not leaving() or hurry(), LEAVE_TIMEOUT)
         for index, each in workers.items():
-            code = exits[index].code if index in exits else None
             is_waiting = each.connection and each.state.stage is not Stage.SET_UP  # after another rank's error
-            has_failed = (code or 0) > 0 or (index in raised and not is_waiting and not each.why)
-            if code is not None or has_failed or index in blamed or not survivors.may_outlive(each.state):
-                self._why[index] = f"it {how_it_ended(code)}" if code is not None else _why_not(each, has_failed)
+            ending = Ending(
+                exit_code=exits[index].code if index in exits else None,
+                has_raised=index in raised and not is_waiting and not each.why,
+                is_blamed=index in blamed,
+            )
+            if not survivors.stays(each.state, ending):
+                self._why[index] = _why_not(each, ending)
                 self._forget(each)
-                is_its_own_doing = has_failed or (code != -signal.SIGKILL and (code or index in blamed))
-                if is_its_own_doing and not self.page.has_trained:  # the set-up may be the cause
+                if survivors.suspects_set_up(ending, self.page.has_trained):
                     self._dismiss_forks(each)
 
     def give_up(self) -> None:
@@ -203,7 +206,9 @@ class ProcessPool:
         if isinstance(request, link.Reads):
             await self._answer_read(connection, pooled, request.variable)
             return
-        self.is_recoverable = True
+        if not self.is_recoverable:
+            self.is_recoverable = True
+            self._note_stamps()
         unwatched = {} if request.is_watched else {name: pooled.launch.env[name] for name in link.OF_RANK}
         stage = Stage.BOUND if request.is_bound else Stage.QUIET
         pooled.state = replace(pooled.state, stage=stage, assumed={**unwatched, **pooled.state.assumed})
@@ -226,6 +231,10 @@ class ProcessPool:
             is_bound = not is_guess and pooled.state.stage is Stage.SET_UP  # it may make a group at any time now
             pooled.state = replace(pooled.state, assumed=assumed, stage=Stage.BOUND if is_bound else pooled.state.stage)
             self._send_launch(connection, pooled)
+
+    def _note_stamps(self) -> None:
+        if self.is_recoverable and self.options.script:
+            self._stamps = self.options.script.stamps()
 
     def _hear(self, pooled: Pooled, message: link.Request) -> None:
         match message:
@@ -299,8 +308,10 @@ def _local_rank(worker: Pooled) -> int:
     return worker.state.local_rank
 
 
-def _why_not(worker: Pooled, has_failed: bool) -> str:
-    if worker.why or has_failed:
+def _why_not(worker: Pooled, ending: Ending) -> str:
+    if ending.exit_code is not None:
+        return f"it {how_it_ended(ending.exit_code)}"
+    if worker.why or ending.has_raised:
         return worker.why or "it raised an exception"
     if worker.state.stage is not Stage.INSIDE:
         return "it had not finished its set-up"

@@ -15,11 +15,11 @@ from phalanx_train.engine.job_view import JobView
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.ipc.link import OF_SIZE
 from phalanx_train.protocol.records import Phase
+from phalanx_train.protocol.survivors import MEMORY_SHARE
 
 log = logging.getLogger(__name__)
 
 _INTERVAL = 0.5  # seconds between looks
-_MEMORY_SHARE = 0.25  # of what is free, for a member's standby
 _LAST_OUTPUT = 300  # bytes of a failed standby's output that are shown
 
 
@@ -90,7 +90,7 @@ class Standbys:
         is_local = options.cpus or options.devices or worker.launch.command != list(options.command)
         if not (waiting and worker.connection) or is_local or waiting.is_bound or waiting.has_started_cuda:
             return False
-        return worker.state.assumed.keys() <= set(OF_SIZE) and waiting.private_bytes <= memory_room(0) * _MEMORY_SHARE
+        return worker.state.assumed.keys() <= set(OF_SIZE) and waiting.private_bytes <= memory_room(0) * MEMORY_SHARE
 
     async def _start(self, local_rank: int | None) -> None:
         """Its variables are placeholders: the last node's, lest a program that it starts take itself for rank 0."""

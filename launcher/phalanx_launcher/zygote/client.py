@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Coroutine, Iterable
 
 import psutil
 
-from phalanx_launcher.util.processes import adopt_orphans, descendants_except, is_stopped, kill_all
+from phalanx_launcher.util.processes import adopt_orphans, descendants, is_stopped, kill_all
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.messages import Exited, Preloaded, Raised, TraceEntry, WorkerLaunch, ZygoteConfig
 from phalanx_launcher.zygote.starter import Starter
@@ -232,4 +232,4 @@ class Zygote:
                 return in_our_sessions or process.environ().get(SOCKET_VARIABLE) == self._starter.socket_name
             return False
 
-        return list(filter(is_ours, descendants_except(os.getpid(), but)))
+        return list(filter(is_ours, descendants(but=but)))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.util.processes import descendants_except, kill_all
+from phalanx_launcher.util.processes import descendants, kill_all
 
 POLL_INTERVAL = 0.02
 _STATE, _THREADS, _EXIT_STATUS = 0, 17, 49  # in /proc/PID/stat, after the name
@@ -37,7 +37,7 @@ def kill_workers(zygote: int, workers: Collection[int], keep: Collection[int] = 
             return (process.pid in workers or os.getsid(process.pid) != zygote) and not _has_ended(process.pid)
         return False
 
-    while alive := list(filter(is_alive, descendants_except(zygote, keep))):
+    while alive := list(filter(is_alive, descendants(zygote, keep))):
         kill_all(alive)
         time.sleep(POLL_INTERVAL)
 

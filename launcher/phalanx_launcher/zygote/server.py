@@ -12,14 +12,7 @@ import traceback
 from collections.abc import Collection, Iterator
 from typing import NamedTuple, NoReturn
 
-from phalanx_launcher.util.processes import (
-    adopt_orphans,
-    descendants_except,
-    die_with,
-    is_child,
-    kill_all,
-    signal_if_handled,
-)
+from phalanx_launcher.util.processes import adopt_orphans, descendants, is_child, kill_all, signal_if_handled
 from phalanx_launcher.zygote import messages, monitor, trial_import, worker
 from phalanx_launcher.zygote.messages import (
     Exited,
@@ -179,7 +172,7 @@ class _Zygote:
         zygote, (ours, theirs) = os.getpid(), socket.socketpair()
         if (fork := os.fork()) == 0:
             try:
-                die_with(zygote)
+                linux.die_with(zygote)
                 signal.set_wakeup_fd(-1)
                 self._monitoring = zygote
                 theirs.sendall(messages.encode(self._monitor(zygote, theirs)))
@@ -289,7 +282,7 @@ class _Zygote:
         zygote, reports = os.getpid(), WorkerReports() if warm else None
         if (pid := self.preloaded.fork()) == 0:
             os.setsid()
-            die_with(zygote)
+            linux.die_with(zygote)
             self._close_in_worker()
         elif reports:
             self._worker_reports[pid] = reports
@@ -343,7 +336,7 @@ class _Zygote:
         self._close_trial_import()
         for pid in dying:  # they mostly leave nothing behind, which saves a walk of all the machine's processes
             _wait_for_end(pid, 0.1 / len(dying))
-        while self._reap(swept=self._workers) and (left := descendants_except(os.getpid(), keep)):
+        while self._reap(swept=self._workers) and (left := descendants(but=keep)):
             # Whatever a dying process forks in the meantime comes to us, and is found on the next round.
             kill_all(left)
             if select.select([self._woken], [], [], 0.1)[0]:

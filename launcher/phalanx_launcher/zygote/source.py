@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,6 +120,11 @@ def makes_state(command: Sequence[str]) -> bool:
     is_python = len(command) > 2 and command[1] == "-u"
     scripts = [command[2:]] if is_python else [[each] for each in command if each.endswith(".py")]
     return any(ScriptSource(each).makes_state() for each in scripts)
+
+
+def first_edited(stamps: Mapping[Path, object]) -> Path | None:
+    """The first file that has changed since `ScriptSource.stamps` returned this."""
+    return next((file for file, stamp in stamps.items() if _stamp(file) != stamp), None)
 
 
 def _locate(module: str, roots: Sequence[Path]) -> list[Path]:

@@ -21,11 +21,11 @@ from typing import Any, NoReturn, SupportsIndex
 import psutil
 from msgspec import Struct
 
-from phalanx_launcher.util.processes import die_with
 from phalanx_launcher.zygote import messages
 from phalanx_launcher.zygote.messages import ChangedVariable, ForeignPackage, Import, Preloaded, Refusal, TraceEntry
 from phalanx_launcher.zygote.preloaded import PreloadedModules, file_of
 from phalanx_launcher.zygote.source import is_installed, is_standard
+from phalanx_train.compat.linux import die_with
 
 _TIME_LIMIT = 120  # seconds for one import
 _MAX_REASON = 1000  # characters, so that a message fits in a pipe that is not yet read

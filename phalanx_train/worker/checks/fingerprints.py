@@ -158,12 +158,17 @@ def attributes_of(value: object) -> dict[str, Any]:
     attributes: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
         attributes |= object.__getattribute__(value, "__dict__")
-    for base in type(value).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    attributes[name] = slot.__get__(value)
+    for slot in slots_of(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            attributes[slot.__name__] = slot.__get__(value)
     return attributes
+
+
+@functools.cache
+def slots_of(kind: type) -> list[types.MemberDescriptorType]:
+    """The slots that a class and its bases declare."""
+    declared = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return [each for base in declared for each in vars(base).values() if type(each) is types.MemberDescriptorType]
 
 
 def is_private_name(name: str) -> bool:

@@ -15,7 +15,7 @@ import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -72,6 +72,17 @@ def is_installed(file: str) -> bool:
 def is_scripts_module(name: str, file: str | None) -> bool:
     """Whether the module of this name and file is the script's, and not an installed package's."""
     return name == "__main__" or not (file is None or is_installed(file) or name.startswith("phalanx_"))
+
+
+def belongs_with(function: Any, name: str) -> bool:
+    """Whether the loaded module of this name is the script's own Python code, or of this function's package."""
+    module, package = sys.modules.get(name), name.partition(".")[0]
+    if not issubclass(type(module), ModuleType) or package == "torch" or name in ("__mp_main__", "sitecustomize"):
+        return False
+    file = object.__getattribute__(module, "__dict__").get("__file__")  # which does not make a lazy module load
+    is_source = isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute()
+    is_functions = package == str(getattr(function, "__module__", "")).partition(".")[0]
+    return name == "__main__" or (is_source and (is_functions or is_scripts_module(name, file)))
 
 
 def is_scripts_code(code: Any) -> bool:

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import inspect
 import linecache
-import os
 import re
 import sys
 import types
@@ -15,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from phalanx_train.worker.checks.fingerprints import CODE, GOES_ON, Node, attributes_of, is_private_name, walk
-from phalanx_train.worker.checks.source import is_scripts_module, stack
+from phalanx_train.worker.checks.source import belongs_with, stack
 from phalanx_train.worker.drill.hook import Leak, Place, tell_leaks
 
 _MAX_OBJECTS = 200_000  # that are looked at for one variable
@@ -59,7 +58,7 @@ class Fingerprint:
         return sorted(found.values(), key=lambda leak: not leak.is_likely)[:_MAX_LEAKS]
 
     def _roots(self, call: "functools.partial[Any]") -> Iterator[tuple[Node, Place]]:
-        own = {name: module for name, module in list(sys.modules.items()) if _is_scripts(name, module, call)}
+        own = {name: module for name, module in list(sys.modules.items()) if belongs_with(call.func, name)}
         variables: dict[str, object] = {}
         for name, module in sorted(own.items(), key=lambda item: item[0] != "__main__"):
             self._files.append(vars(module).get("__file__") or "")
@@ -92,13 +91,6 @@ def note_entry(call: "functools.partial[Any]") -> None:
         _first.append(fingerprint)
     elif leaks := fingerprint.leaks_since(_first[0]):
         tell_leaks(leaks)
-
-
-def _is_scripts(name: str, module: object, call: "functools.partial[Any]") -> bool:
-    file = attributes_of(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
-    if name == "__mp_main__" or not (isinstance(file, str) and os.path.isabs(file)):
-        return name == "__main__"
-    return name == getattr(call.func, "__module__", None) or is_scripts_module(name, file)
 
 
 def _library_of(value: Any) -> str:

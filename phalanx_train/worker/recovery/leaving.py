@@ -41,14 +41,13 @@ class Entry:
         self._compiles = reentry.compiles()
         self._groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self._obstacle = ""
-        self._lock, self._has_ended = threading.Lock(), threading.Event()
+        self._lock, self._has_heard, self._has_ended = threading.Lock(), threading.Event(), threading.Event()
         self._listener = threading.Thread(target=self._listen, name="phalanx-leave", daemon=True)
         self._listener.start()
 
     def wait(self) -> None:
         """Wait until the agent has asked the worker to leave, or will never do so."""
-        while self._listener.is_alive() and not self.is_over:
-            self._listener.join(_INTERVAL / 5)
+        self._has_heard.wait()
 
     def end(self, has_returned: bool = False) -> bool:
         """Note that the function has ended, and return whether the worker is to leave it for another epoch."""
@@ -96,13 +95,19 @@ class Entry:
         try:
             self._watch_nccl()
             self._link.receive(Leave)
+            with self._lock:
+                if self._has_ended.is_set():
+                    return
+                self._groups.update(groups.existing())
+                self.is_over = True
         except StaleEpochError:
             return
-        with self._lock:
-            if self._has_ended.is_set():
-                return
-            self._groups.update(groups.existing())
-            self.is_over = True
+        finally:
+            self._has_heard.set()
+        self._free_main_thread()
+
+    def _free_main_thread(self) -> None:
+        """Fail whatever collective the function waits in, or goes on to, until it has ended."""
         launched = default_group.launched
         agent, store_port = socket_address(launched[SOCKET_VARIABLE]).encode(), int(launched["MASTER_PORT"])
         self._shut_sockets(lambda peer: peer == agent)  # first, since an abort lets the GPU go on with partial sums

@@ -20,7 +20,7 @@ from torch.utils import data
 
 from phalanx_train.compat import libraries
 from phalanx_train.compat.modules import version_of
-from phalanx_train.worker.checks.fingerprints import CODE, MAX_ITEMS, Node, walk
+from phalanx_train.worker.checks.fingerprints import CODE, MAX_ITEMS, Node, slots_of, walk
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 from phalanx_train.worker.exemptions import is_untracked
@@ -52,7 +52,8 @@ class Objects:
         self.obstacle = ""
         self._is_scripts = functools.cache(is_scripts)
         self._is_followed: Callable[[type], bool] = functools.cache(self._should_follow)
-        self._tensors = Tensors(room)
+        self._tensors = Tensors(room, self._watch)
+        self._watched: list[tuple[str, Callable[[], object], object]] = []
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}
         self._others: list[tuple[str, object]] = []
@@ -86,13 +87,20 @@ class Objects:
                     raise CannotPutBackError(f"its set-up made more than {MAX_OBJECTS:,} objects, as in `{name}`")
         self._tensors.copy()
         for name, each in self._others:
-            self._tensors.watch(name, functools.partial(self._digest, each))
+            self._watch(name, functools.partial(self._digest, each))
 
     def put_back(self) -> None:
         """Make each object as it was. Raises `CannotPutBackError` if data that has no copy has changed."""
         for undo in self._undo:
             undo()
+        for name, look, before in self._watched:
+            if look() != before:
+                raise CannotPutBackError(f"the function changed data in `{name}` that has no copy")
         self._tensors.put_back()
+
+    def _watch(self, name: str, look: Callable[[], object]) -> None:
+        """Note data in the variable `name` that has no copy, and has changed if what `look` returns has."""
+        self._watched.append((name, look, look()))
 
     def _keep(self, name: str, each: Any, is_trained: bool) -> Iterator[object]:
         """Remember one object, and yield what it holds. `name` is the variable that leads to it."""
@@ -148,7 +156,7 @@ class Objects:
         if len(items) <= MAX_ITEMS or any(issubclass(kind, (*_TRAINED, torch.nn.Parameter)) for kind in kinds):
             return items
         sample = list(itertools.islice(items, MAX_ITEMS, None, (len(items) - MAX_ITEMS) // _WATCHED_ITEMS + 1))
-        self._tensors.watch(name, lambda: list(map(_mark, sample)))
+        self._watch(name, lambda: list(map(_mark, sample)))
         return itertools.islice(items, MAX_ITEMS)
 
     def _keep_attributes(self, each: object) -> Iterator[object]:
@@ -157,7 +165,7 @@ class Objects:
         with contextlib.suppress(AttributeError):
             yield (attributes := object.__getattribute__(each, "__dict__"))
             self._undo.append(functools.partial(_set_dict, each, attributes))
-        for slot in _slots(kind):  # type: ignore[arg-type]
+        for slot in slots_of(kind):  # type: ignore[arg-type]
             with contextlib.suppress(AttributeError):
                 yield (value := slot.__get__(each))
                 self._undo.append(functools.partial(slot.__set__, each, value))
@@ -230,12 +238,6 @@ def _mark(each: Any, depth: int = _MARK_DEPTH) -> object:
 def _is_lru_index(held: object) -> bool:
     """Whether it is the dict of a bounded cache, which must stay in step with that cache's list."""
     return type(held) is dict and type(next(iter(held.values()), None)).__name__ == "_lru_list_elem"
-
-
-@functools.cache
-def _slots(kind: type) -> list[Any]:
-    declared = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return [each for base in declared for each in vars(base).values() if type(each) is types.MemberDescriptorType]
 
 
 def _refill(base: Any, container: Any, items: list[Any], values: list[Any] | None) -> None:

@@ -9,27 +9,26 @@ import linecache
 import os
 import sys
 import threading
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import psutil
 
 from phalanx_train.checkpoint.vault import memory_room
 from phalanx_train.compat import features, libraries, reentry
+from phalanx_train.protocol.survivors import MEMORY_SHARE
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import exemptions
-from phalanx_train.worker.checks.source import is_scripts_module, stack
+from phalanx_train.worker.checks.source import belongs_with, stack
 from phalanx_train.worker.recovery.objects import Objects
 from phalanx_train.worker.recovery.processes import frame_of
 from phalanx_train.worker.recovery.settings import Settings
 from phalanx_train.worker.recovery.tensors import CannotPutBackError
 
-_MEMORY_SHARE = 0.25  # of what is free, for a node's copies of weights; and as much for its forks
-
 
 def share_of_memory() -> int:
     """The bytes that each of the node's workers may spend on a copy of its weights, and on a standby."""
-    return int(memory_room(0) * _MEMORY_SHARE / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return int(memory_room(0) * MEMORY_SHARE / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def private_bytes() -> int:
@@ -49,8 +48,8 @@ class SetUp:
     @uncollected()
     def __init__(self, call: "functools.partial[Any]", frames: list[FrameType], is_bound: bool) -> None:
         """`frames` are those that lead to the call. A set-up that `is_bound` has made a process group or a State."""
+        self._is_scripts = functools.partial(belongs_with, call.func)
         self.settings = Settings(self._is_scripts)
-        self._package = str(getattr(call.func, "__module__", "")).partition(".")[0]
         self._imported = set(sys.modules)
         self._objects = Objects(self._is_scripts, share_of_memory())
         self.obstacle = "its set-up made a process group or a State" if is_bound else self._find_obstacle()
@@ -98,15 +97,6 @@ class SetUp:
             if thread is not threading.current_thread() and any(map(self._is_scripts, names)):
                 return f"its set-up left the thread {thread.name!r} running the script's code"
         return ""
-
-    def _is_scripts(self, name: str) -> bool:
-        """Whether the module of this name is the script's own Python code, or of its function's package."""
-        module, package = sys.modules.get(name), name.partition(".")[0]
-        if not issubclass(type(module), ModuleType) or package == "torch" or name in ("__mp_main__", "sitecustomize"):
-            return False
-        file = object.__getattribute__(module, "__dict__").get("__file__")  # which does not make a lazy module load
-        is_source = isinstance(file, str) and file.endswith(".py") and os.path.isabs(file)
-        return name == "__main__" or (is_source and (package == self._package or is_scripts_module(name, file)))
 
 
 def _is_in_try(frame: FrameType) -> bool:

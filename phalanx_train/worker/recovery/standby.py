@@ -3,15 +3,12 @@
 import contextlib
 import fcntl
 import os
-import signal
 import stat
 import time
 
 from phalanx_train.compat import linux
 from phalanx_train.worker.recovery import processes
 from phalanx_train.worker.recovery.set_up import SetUp, private_bytes, share_of_memory
-
-_PR_SET_PDEATHSIG = 1
 
 
 def can_fork(set_up: SetUp) -> bool:
@@ -42,9 +39,7 @@ def fork() -> bool:
     os.setsid()
     while os.getppid() == between:
         time.sleep(0.005)
-    linux.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != zygote:
-        os._exit(0)
+    linux.die_with(zygote)
     return True
 
 

@@ -34,12 +34,13 @@ class Tensors:
     A copy is in the host's memory and of a whole storage, so views and tied weights stay what they are.
     """
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: int, watch: Callable[[str, Callable[[], object]], None]) -> None:
+        """`watch` is given each variable with data that gets no copy, and a function that takes its checksum."""
         self.shares_memory = False
         self._room = room
+        self._watch = watch
         self._memories: dict[int, _Memory] = {}
         self._undo: list[Callable[[], object]] = []
-        self._watched: list[tuple[str, Callable[[], object], object]] = []
 
     def keep(self, name: str, tensor: torch.Tensor, is_trained: bool) -> list[object]:
         """Note a tensor that the variable `name` leads to, and return what it holds."""
@@ -53,7 +54,7 @@ class Tensors:
         else:
             is_data = tensor.layout is not torch.strided or tensor.is_nested
         if is_data and not tensor.is_inference():
-            self.watch(name, lambda: version_of(tensor))
+            self._watch(name, lambda: version_of(tensor))
         return held
 
     def keep_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
@@ -65,7 +66,7 @@ class Tensors:
             copy = array.copy()
             self._undo.append(lambda: np.copyto(array, copy))
         else:
-            self.watch(name, lambda: _checksum(array.flat[:: max(array.size // _SAMPLES**2 * 256, 1)]))
+            self._watch(name, lambda: _checksum(array.flat[:: max(array.size // _SAMPLES**2 * 256, 1)]))
 
     def copy(self) -> None:
         """Make the copies, once all tensors are noted."""
@@ -74,13 +75,10 @@ class Tensors:
             if memory.is_copied:
                 memory.copy = _bytes(memory.storage).to("cpu", copy=True)
             else:
-                self.watch(memory.name, lambda memory=memory: _sampled(memory.storage))  # type: ignore[misc]
+                self._watch(memory.name, lambda memory=memory: _sampled(memory.storage))  # type: ignore[misc]
 
     def put_back(self) -> None:
         """Give each tensor its memory and values again."""
-        for name, look, before in self._watched:
-            if look() != before:
-                raise CannotPutBackError(f"the function changed data in `{name}` that has no copy")
         for memory in self._memories.values():
             if (copy := memory.copy) is not None:
                 if (storage := memory.storage).nbytes() != memory.size:  # sharding frees a storage so
@@ -90,10 +88,6 @@ class Tensors:
                     _bytes(storage).copy_(copy)
         for undo in self._undo:
             undo()
-
-    def watch(self, name: str, look: Callable[[], object]) -> None:
-        """Note data in the variable `name` that has no copy, and has changed if what `look` returns has."""
-        self._watched.append((name, look, look()))
 
     def _spend(self, size: int) -> None:
         if size > self._room:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, Finding, Report, Reports
-from phalanx_launcher.util.processes import die_with
+from phalanx_train.compat.linux import die_with
 from phalanx_train.errors import PhalanxError
 
 

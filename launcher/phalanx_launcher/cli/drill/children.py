@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from phalanx_launcher.util.processes import descendants, die_with, kill_all
+from phalanx_launcher.util.processes import descendants, kill_all
 from phalanx_train.compat import linux
+from phalanx_train.compat.linux import die_with
 from phalanx_train.util.aio import Notifier
 
 _TAIL_BYTES = 8192

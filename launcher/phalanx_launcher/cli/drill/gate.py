@@ -3,10 +3,7 @@
 import asyncio
 import contextlib
 import math
-import os
 import secrets
-import socket
-import struct
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -14,11 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from phalanx_train.ipc.link import socket_address
+from phalanx_train.ipc.link import credentials, is_own_user, socket_address
 from phalanx_train.util.aio import Notifier, Tasks
 from phalanx_train.worker.drill.hook import Committed, DrillOrder, Leaked, Opened, Reached, Stop
-
-_CREDENTIALS = struct.Struct("3i")
 
 
 @dataclass
@@ -90,10 +85,9 @@ class Gate:
         return worker.step >= self._end or (worker.epoch > after_epoch and worker.step >= step)
 
     async def _serve_worker(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, user, _ = _CREDENTIALS.unpack(peer)
+        pid, *_ = credentials(connection := writer.get_extra_info("socket"))
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, msgspec.DecodeError):
-            if user != os.geteuid():
+            if not is_own_user(connection):
                 return
             opened = msgspec.json.decode(await reader.readline(), type=Opened | Leaked)
             if isinstance(opened, Leaked):
