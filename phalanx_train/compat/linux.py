@@ -6,6 +6,7 @@ conda's builds of Python also leave some out of `os`, since they are built again
 import ctypes
 import os
 import signal
+from pathlib import Path
 
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
@@ -32,6 +33,16 @@ def madvise(address: int, size: int, advice: int) -> None:
 def differs(first: int, second: int, size: int) -> bool:
     """Whether the memory at two addresses differs."""
     return bool(_libc.memcmp(ctypes.c_void_p(first), ctypes.c_void_p(second), ctypes.c_size_t(size)))
+
+
+def shared_mappings() -> dict[range, bytes]:
+    """The addresses that this process can write to and a fork would share, with the name of each one's file."""
+    found = {}
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, permissions, _, _, _, *name = line.split(maxsplit=5)
+        if permissions.startswith(b"rw") and permissions.endswith(b"s"):
+            found[range(*(int(each, 16) for each in span.split(b"-")))] = b"".join(name)
+    return found
 
 
 def prctl(option: int, value: int) -> None:

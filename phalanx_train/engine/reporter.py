@@ -50,9 +50,9 @@ class Reporter:
         """Say whether the node's zygote is ready to fork workers."""
         self._update(warm=is_warm)
 
-    def ready(self, epoch: int) -> None:
+    def ready(self, epoch: int, expects_state: bool = False) -> None:
         """Say that the epoch's workers have started, and that the node holds its shards."""
-        self._update(ready=epoch)
+        self._update(ready=epoch, expects_state=expects_state)
 
     def done(self, epoch: int) -> None:
         """Say that the epoch's workers have all exited 0."""

@@ -150,6 +150,13 @@ class Waiting(Struct, tag=True):
     obstacle: str = ""  # why it will not be able to leave the function
 
 
+class Runs(Struct, tag=True):
+    """One of the script's own modules, which the set-up has imported. These follow `Waiting`."""
+
+    file: bytes
+    stamp: tuple[int, int] | None  # when it was written, and its size
+
+
 class Launch(Struct, tag=True):
     """The launcher's variables. A process that is new to its rank also gets descriptors for its stdout and stderr."""
 
@@ -195,7 +202,7 @@ class Refused(Struct, tag=True):
 
 
 _OfSnapshots = CheckRoom | Reserve | Written | Dropped | Diverged | AwaitDue
-_OfRecoverables = Reads | Waiting | Quiet | CannotStay | CleansUp | Caught
+_OfRecoverables = Reads | Waiting | Runs | Quiet | CannotStay | CleansUp | Caught
 Request = Hello | WatchHello | GetShard | _OfSnapshots | Admit | Passed | Fatal | Failed | _OfRecoverables
 
 

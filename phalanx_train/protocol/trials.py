@@ -34,7 +34,8 @@ def accept(view: View) -> Decision | None:
     job = view.job
     has_sealed = view.seals and view.seals[0].checkpoint.epoch == job.epoch
     if job.on_trial and (has_sealed or view.now >= view.trial_ends()):
-        return rewrite(view, replace(job, on_trial=False), f"Accept: generation {job.generation}")
+        accepted = replace(job, on_trial=False, stateful=job.stateful or bool(has_sealed))
+        return rewrite(view, accepted, f"Accept: generation {job.generation}")
     return None
 
 

@@ -187,7 +187,8 @@ class View:
     def trial_ends(self) -> float:
         """When new code that has no step to seal has run for long enough."""
         job = self.job
-        is_timed = job.on_trial and job.phase is Phase.RUN and not job.stateful
+        expects_state = (report.expects_state for member in job.members if (report := self.live.get(member.node)))
+        is_timed = job.on_trial and job.phase is Phase.RUN and not (job.stateful or any(expects_state))
         return self.epoch_since + TRIAL_TTLS * job.spec.lease_ttl if is_timed else math.inf
 
     def next_alarm(self) -> float:

@@ -145,6 +145,28 @@ def test_no_process_goes_on_with_code_that_has_been_edited(job, bits_of):
     assert "in_place.py has changed" in a.says("recovered")
 
 
+def test_an_edit_is_noticed_in_a_module_that_only_running_the_script_finds(job):
+    (job.folder / "lib").mkdir()
+    (helper := job.folder / "lib/helper.py").write_text("CODE = 'old'")
+    (job.folder / "train.py").write_text(
+        f"import sys, phalanx_train as phalanx\nsys.path += [{str(helper.parent)!r}, {str(SCRIPTS)!r}]\n"
+        "import helper, probe\n"
+        "@phalanx.recoverable\n"
+        "def train():\n"
+        "    state = phalanx.State()\n"
+        "    probe.point('step', code=helper.CODE)\n"
+        "    state.commit()\n"
+        "train()\n"
+    )
+    hold = job.points.hold("step", epoch=1)
+    job.configure(job.folder / "train.py", nnodes=1, nproc_per_node=1, max_restarts=1)
+    (node,) = job.gang("a")
+    hold.reached()
+    helper.write_text("CODE = 'edited'")
+    job.kill_worker(hold)
+    assert node.exit_code() == 0 and [point.code for point in job.points.seen("step")] == ["old", "edited"]
+
+
 def test_a_restart_keeps_no_worker_and_no_standby(job, bits_of):
     hold, later = (job.points.hold("step", epoch=epoch, step=step, rank=2) for epoch, step in ((1, 6), (2, 11)))
     a, b, c = launch(job, spares="c", lease_ttl=60)

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import io
 import logging
+import mmap
 import random
 import sys
 import types
@@ -256,6 +257,35 @@ def test_an_iterator_is_an_obstacle_unless_it_has_ended_or_is_untracked():
     list(ended)
     assert not kept(ended=ended, ids=phalanx.untracked(iter(range(3)))).obstacle
     assert "in `batches`" in kept(batches=[iter(range(3))]).obstacle
+
+
+VIEWS = {
+    "cast": ("r", lambda mapped: mapped.astype(np.float32)),
+    "copied": ("r+", lambda mapped: mapped.copy()),
+    "copied on write": ("c", lambda mapped: mapped),
+    "the file's": ("r+", lambda mapped: mapped),
+    "the file's, as a plain array": ("r+", np.asarray),
+    "the file's, as a tensor": ("r+", torch.from_numpy),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_what_is_read_from_a_mapped_file_is_put_back_and_what_is_written_to_one_is_not(tmp_path, name):
+    mode, view = VIEWS[name]
+    np.save(file := tmp_path / "numbers.npy", np.arange(3.0))
+    numbers = view(np.load(file, mmap_mode=mode))
+    objects = kept(numbers=numbers)
+    numbers *= 2
+    objects.put_back()
+    assert numbers.tolist() == np.load(file).tolist() == ([0, 2, 4] if "file's" in name else [0, 1, 2])
+
+
+def test_an_array_in_memory_that_a_fork_would_share_is_put_back_and_prevents_forks():
+    numbers = np.frombuffer(mmap.mmap(-1, 16))
+    objects = kept(numbers=numbers)
+    numbers += 1
+    objects.put_back()
+    assert numbers.tolist() == [0, 0] and objects.shares_memory and not kept(numbers=numbers.copy()).shares_memory
 
 
 def test_the_processs_settings_are_put_back(monkeypatch, tmp_path):

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import shutil
 import socket
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -100,7 +102,7 @@ def test_a_node_that_joins_after_the_fault_gets_them_for_a_cold_script_with_no_s
 
 
 @contextlib.asynccontextmanager
-async def two_members(givers_secret="secret", takers_secret="secret", givers_run="run"):
+async def two_members(givers_secret="secret", takers_secret="secret", givers_run="run", givers_env=()):
     """Two agents that both hold the vault key, in a job that has had a fault."""
     runtime, agents, members = Runtime(), [], []
     for node, secret, run in (("giver", givers_secret, givers_run), ("taker", takers_secret, "run")):
@@ -110,7 +112,8 @@ async def two_members(givers_secret="secret", takers_secret="secret", givers_run
         job = SimpleNamespace(key=run, epoch=2, members=members)
         view = SimpleNamespace(notifier=runtime.notifier, me=me, job=job, key="vault", is_member=True)
         name = f"phalanx-test-{secrets.token_hex(8)}"
-        caches, peers = CompileCaches(view, name, secret), PeerServer(listener, node, runtime.tasks)
+        with mock.patch.dict(os.environ, givers_env if node == "giver" else ()):
+            caches, peers = CompileCaches(view, name, secret), PeerServer(listener, node, runtime.tasks)
         peers.set_key(view.key)
         caches.serve(peers)
         runtime.tasks.spawn(caches.run())
@@ -157,6 +160,15 @@ async def test_the_vault_key_alone_gets_no_artifact_loaded(caplog, setting, line
         await give(giver, b"a", b"b")
         assert await take(taker) == []
     assert caplog.text.count(line) == 1
+
+
+async def test_what_was_compiled_for_other_vector_instructions_stays_behind(caplog):
+    """torch would take it for a hit, and build it for another width, with wrong results."""
+    caplog.set_level(logging.INFO)
+    async with two_members(givers_env={"ATEN_CPU_CAPABILITY": "default"}) as (giver, taker):
+        await give(giver, b"a", b"b")
+        assert await take(taker) == []
+    assert caplog.text.count("since its CPU has other vector instructions") == 1
 
 
 async def test_bytes_that_changed_under_their_signature_are_refused():

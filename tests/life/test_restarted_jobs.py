@@ -7,6 +7,7 @@ import re
 import pytest
 
 from phalanx_train.protocol.trials import is_held
+from phalanx_train.protocol.view import TRIAL_TTLS
 from tests.conftest import checked_job
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import tool
@@ -204,3 +205,14 @@ def test_an_edit_deep_in_a_preloaded_package_takes_effect(job):
     (package / "inner.py").write_text("VALUE = 'edited'")
     assert operator.restart(source)["ok"] and node.exit_code() == 0
     assert [point.value for point in job.points.seen("loaded")] == ["old", "edited"]
+
+
+@pytest.mark.slow
+def test_code_that_has_yet_to_make_the_jobs_first_state_is_on_trial_for_as_long_as_that_takes(job):
+    slow = PATH + "import probe, time\nprobe.point('set-up')\ntime.sleep({})\nraise NameError\n"
+    operator = Operator(job, slow.format(600), nnodes=1, lease_ttl=2)
+    job.points.hold("finished")
+    job.gang("a")
+    job.points.wait("set-up")
+    assert operator.restart(slow.format(2 * TRIAL_TTLS + 3) + ORIGINAL, "--now")["outcome"] == "failed"
+    assert operator.restart(ORIGINAL)["message"] == "the new code trains"

@@ -10,12 +10,15 @@ import contextlib
 import hashlib
 import logging
 import os
+import platform
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import zlib
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -36,6 +39,7 @@ _FOLDER_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _SOURCES = 32  # members that a spare follows. One is too few: a pipeline's stages compile different graphs
 _SETTLE_TIME = 1.0  # seconds without a new artifact, after which a spare loads what it has
 _FETCH_TIMEOUT = 60.0
+_VECTOR_FLAG = re.compile(rb"\b(?:avx|amx|sve|asimd|bf16|vsx|vx)\w*")
 _PAGE = 10  # labels that fit one message
 
 
@@ -46,6 +50,7 @@ class Label(Struct, frozen=True):
     folder: Folder  # the script's own choice; empty if it made none
     size: Annotated[int, Meta(gt=0)]
     digest: bytes
+    cpu: int  # a checksum of the vector instructions that it was compiled for
     signature: str = ""
 
 
@@ -81,6 +86,7 @@ class CompileCaches:
         self._notifier = view.notifier
         self._socket_name = socket_name
         self._secret = job_secret
+        self._cpu = _vector_instructions()
         self._labels: list[Label] = []
         self._data: dict[Name, bytes] = {}
         self._room = artifacts.MAX_BYTES
@@ -140,7 +146,8 @@ class CompileCaches:
             match _REQUEST.decode(await reader.readexactly(length)):
                 case Offer(name, folder, size) if self._wants(name, size):
                     data = await reader.readexactly(size)
-                    label = Label(name, b"" if folder == _launchers_folder() else folder, size, await _digest(data))
+                    chosen = b"" if folder == _launchers_folder() else folder
+                    label = Label(name, chosen, size, await _digest(data), self._cpu)
                     self._keep(msgspec.structs.replace(label, signature=self._signature(label)), data, False)
                 case Ask(folder):
                     await self._catch_up()
@@ -212,6 +219,9 @@ class CompileCaches:
                     await self._take(connection, member, label)
 
     async def _take(self, connection: Connection, member: Peer, label: Label) -> None:
+        if label.cpu != self._cpu:
+            self._say_once(f"took no compile caches from {member.node}, since its CPU has other vector instructions")
+            return
         if secret.matches(label.signature, self._signature(label)):
             async with self._fetching, asyncio.timeout(_FETCH_TIMEOUT):
                 if not self._wants(label.name, label.size):
@@ -264,6 +274,12 @@ def _launchers_folder() -> bytes:
     """The folder that this node's environment names. Another node's may name another."""
     named = os.environ.get(_FOLDER_VARIABLE)
     return os.fsencode(os.path.abspath(named)) if named else b""
+
+
+def _vector_instructions() -> int:
+    """torch generates C++ for one vector width, which is not in its caches' keys. At another, results are wrong."""
+    flags = sorted(set(_VECTOR_FLAG.findall(Path("/proc/cpuinfo").read_bytes())))
+    return zlib.crc32(repr((platform.machine(), flags, os.environ.get("ATEN_CPU_CAPABILITY"))).encode())
 
 
 async def _digest(data: bytes | bytearray) -> bytes:

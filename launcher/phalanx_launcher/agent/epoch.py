@@ -1,5 +1,6 @@
 """One epoch in which this node has ranks: its workers, and all that watches and serves them."""
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -18,6 +19,7 @@ from phalanx_launcher.workers import failures
 from phalanx_launcher.workers.group import Workers
 from phalanx_launcher.workers.pool import ProcessPool
 from phalanx_launcher.zygote.client import Zygote
+from phalanx_launcher.zygote.source import makes_state
 from phalanx_train.checkpoint.cold.ownership import Ownership
 from phalanx_train.checkpoint.service import CheckpointService
 from phalanx_train.engine.job_view import JobView
@@ -164,7 +166,8 @@ class RunningEpoch:
         watching = self._tasks.spawn(self._watchdog.run())
         self._recovery.spawned()
         await notifier.until(lambda: self._checkpoints.has_shards)
-        parts.reporter.ready(self._job.epoch)
+        expects_state = self._job.on_trial and await asyncio.to_thread(makes_state, parts.options.command)
+        parts.reporter.ready(self._job.epoch, expects_state)
         if not history.told_of_replicas:
             await notifier.until(lambda: self._has_state() or workers.succeeded)
             history.told_of_replicas = True

@@ -21,7 +21,6 @@ from phalanx_launcher.workers.environment import nccl_for_aborts
 from phalanx_launcher.workers.failures import how_it_ended
 from phalanx_launcher.zygote.client import Zygote
 from phalanx_launcher.zygote.messages import Raised, WorkerLaunch
-from phalanx_launcher.zygote.source import first_edited
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc import link
 from phalanx_train.ipc.control import ControlPage
@@ -30,6 +29,7 @@ from phalanx_train.protocol import survivors
 from phalanx_train.protocol.records import Job
 from phalanx_train.protocol.survivors import Ending, Process, Stage
 from phalanx_train.util.aio import Notifier
+from phalanx_train.util.stamps import Stamp, first_edited
 
 LEAVE_TIMEOUT = 5.0  # seconds for a worker to leave its function and say that it is quiet
 
@@ -73,7 +73,7 @@ class ProcessPool:
         self._why: dict[int, str] = {}  # by local rank: why its last worker is gone
         self._spawning = 0
         self._generation = 0
-        self._stamps: dict[Path, object] = {}
+        self._stamps: dict[Path, Stamp] = {}  # of the code that its processes run
 
     @property
     def pids(self) -> list[int]:
@@ -131,6 +131,7 @@ class ProcessPool:
             why = "the job was restarted" if is_restarted else edited and f"{edited} has changed"
             self._generation = job.generation
             if why or not self._stamps:
+                self._stamps = {}
                 self._note_stamps()
         for each in list(self.processes.values()):
             if not each.has_rank and (why or not is_alive(each.process)):
@@ -206,9 +207,7 @@ class ProcessPool:
         if isinstance(request, link.Reads):
             await self._answer_read(connection, pooled, request.variable)
             return
-        if not self.is_recoverable:
-            self.is_recoverable = True
-            self._note_stamps()
+        self.is_recoverable = True
         unwatched = {} if request.is_watched else {name: pooled.launch.env[name] for name in link.OF_RANK}
         stage = Stage.BOUND if request.is_bound else Stage.QUIET
         pooled.state = replace(pooled.state, stage=stage, assumed={**unwatched, **pooled.state.assumed})
@@ -234,10 +233,13 @@ class ProcessPool:
 
     def _note_stamps(self) -> None:
         if self.is_recoverable and self.options.script:
-            self._stamps = self.options.script.stamps()
+            self._stamps = self.options.script.stamps() | self._stamps
 
     def _hear(self, pooled: Pooled, message: link.Request) -> None:
         match message:
+            case link.Runs(file, stamp):
+                self._stamps.setdefault(Path(os.fsdecode(file)), stamp)
+                return
             case link.Quiet():
                 pooled.state = replace(pooled.state, stage=Stage.QUIET)
             case link.CannotStay(reason):

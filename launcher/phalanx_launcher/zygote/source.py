@@ -7,9 +7,11 @@ import re
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from phalanx_train.util.stamps import Stamp, stamp_of
 
 RUN_PATH = "phalanx_launcher.zygote.run_path"
 GENERATION_VARIABLE = "PHALANX_GENERATION"
@@ -79,9 +81,9 @@ class ScriptSource:
         """Whether the script, or one of the user's modules that it imports, seems to have a `recoverable` function."""
         return self._uses(_RECOVERABLE)
 
-    def stamps(self) -> dict[Path, object]:
+    def stamps(self) -> dict[Path, Stamp]:
         """For the script, and each of the user's modules that it imports, a value that changes when it is edited."""
-        return {file: _stamp(file) for file in self._follow_imports()[1]}
+        return {file: stamp_of(file) for file in self._follow_imports()[1]}
 
     def _uses(self, name: re.Pattern[bytes]) -> bool:
         return any(b"phalanx_train" in text and name.search(text) for text in map(_read, self._follow_imports()[1]))
@@ -96,7 +98,7 @@ class ScriptSource:
             if file in visited or len(visited) >= _MAX_FILES:
                 return
             visited.add(file)
-            at_top, deferred = _outline(file, _stamp(file))
+            at_top, deferred = _outline(file, stamp_of(file))
             in_functions.extend(deferred)
             for event in at_top:
                 if isinstance(event, Write):
@@ -122,27 +124,14 @@ def makes_state(command: Sequence[str]) -> bool:
     return any(ScriptSource(each).makes_state() for each in scripts)
 
 
-def first_edited(stamps: Mapping[Path, object]) -> Path | None:
-    """The first file that has changed since `ScriptSource.stamps` returned this."""
-    return next((file for file, stamp in stamps.items() if _stamp(file) != stamp), None)
-
-
 def _locate(module: str, roots: Sequence[Path]) -> list[Path]:
     """The files that importing `module` runs, as far as they exist."""
     parts = module.split(".")
     for root in roots:
         stems = [root.joinpath(*parts[: length + 1]) for length in range(len(parts))]
-        if files := [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")) if _stamp(file)]:
+        if files := [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")) if stamp_of(file)]:
             return files
     return []
-
-
-def _stamp(file: Path) -> tuple[int, int] | None:
-    try:
-        status = file.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size
 
 
 def _read(file: Path) -> bytes:

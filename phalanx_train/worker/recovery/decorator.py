@@ -17,8 +17,9 @@ import torch
 from phalanx_train.compat import default_group, forks, libraries, rank_holders
 from phalanx_train.compat.collective_errors import mentions_lost_peer
 from phalanx_train.errors import StaleEpochError
-from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, Fork, Launch, Quiet, Waiting
+from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caught, Fork, Launch, Quiet, Runs, Waiting
 from phalanx_train.util import garbage
+from phalanx_train.util.stamps import stamp_of
 from phalanx_train.worker import checkpointer, cold_start
 from phalanx_train.worker.checks.source import stack
 from phalanx_train.worker.drill import hook, leaks
@@ -112,6 +113,8 @@ class _Worker(Generic[T]):
             with self._waiting():
                 link, parent = variables.connect(self._launched), os.getpid()
                 link.tell(waiting)
+                for file in () if waiting.forked_from else self._set_up.files:
+                    link.tell(Runs(os.fsencode(file), stamp_of(file)))
                 if launch := self._fork_until_launch(link):
                     standby.seek(self._offsets)
                     return launch, link

@@ -9,6 +9,7 @@ import linecache
 import os
 import sys
 import threading
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -41,6 +42,7 @@ class SetUp:
     """The script's objects and modules, and the process's settings, as they are at the call.
 
     Attributes:
+        files: those of the script's modules.
         obstacle: why they cannot be put back; "" if they can.
         cleans_up: if the function raised, the script might delete files on its way out.
     """
@@ -51,13 +53,14 @@ class SetUp:
         self._is_scripts = functools.partial(belongs_with, call.func)
         self.settings = Settings(self._is_scripts)
         self._imported = set(sys.modules)
+        modules = [sys.modules[name] for name in self._imported if self._is_scripts(name)]
+        self.files = [Path(file).absolute() for each in modules if (file := vars(each).get("__file__"))]
         self._objects = Objects(self._is_scripts, share_of_memory())
         self.obstacle = "its set-up made a process group or a State" if is_bound else self._find_obstacle()
         self.shares_memory = self.cleans_up = True  # for all that is known
         own = [frame for frame in frames if self._is_scripts(frame.f_globals.get("__name__", ""))]
         self._callers = [(frame.f_code.co_filename, frame.f_lineno) for frame in own]
         if not is_bound:
-            modules = [sys.modules[name] for name in self._imported if self._is_scripts(name)]
             roots = [each for frame in own if frame.f_locals is not frame.f_globals for each in frame.f_locals.items()]
             roots += [("the function", call), ("", exemptions.registry())]
             roots += [("", each) for each in (*reentry.hooks(), *libraries.singletons())]

@@ -12,6 +12,7 @@ from phalanx_train.compat import linux, reentry
 from phalanx_train.compat.modules import version_of
 
 MAX_COPIED = 16 << 20  # bytes of one tensor or array that is no module's or optimizer's. A larger one is data
+_TORCHS_FILES = b"/dev/shm/torch_"  # behind `share_memory_`, which each process makes anew
 _SAMPLES, _SAMPLE_BYTES = 4096, 4096  # of which the checksum of data is taken
 
 
@@ -39,6 +40,7 @@ class Tensors:
         self.shares_memory = False
         self._room = room
         self._watch = watch
+        self._shared = linux.shared_mappings()
         self._memories: dict[int, _Memory] = {}
         self._undo: list[Callable[[], object]] = []
 
@@ -47,9 +49,10 @@ class Tensors:
         held, undo = reentry.keep_tensor(tensor)
         self._undo.append(undo)
         if (storage := reentry.storage_of(tensor)) is not None and storage.nbytes():
+            if tensor.is_cpu and self._is_a_files(storage.data_ptr()):
+                return held
             memory = self._memories.setdefault(id(storage), _Memory(storage, storage.nbytes(), name))
             memory.is_copied |= is_trained or tensor.requires_grad or memory.size <= MAX_COPIED
-            self.shares_memory |= tensor.is_cpu and storage.is_shared()
             is_data = not memory.is_copied
         else:
             is_data = tensor.layout is not torch.strided or tensor.is_nested
@@ -58,8 +61,8 @@ class Tensors:
         return held
 
     def keep_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
-        """Note an array. One that maps a file is that file's, and not the set-up's."""
-        if not array.flags.writeable or isinstance(array, np.memmap):
+        """Note an array."""
+        if not array.flags.writeable or self._is_a_files(array.ctypes.data):
             return
         if array.nbytes <= MAX_COPIED:
             self._spend(array.nbytes)
@@ -88,6 +91,14 @@ class Tensors:
                     _bytes(storage).copy_(copy)
         for undo in self._undo:
             undo()
+
+    def _is_a_files(self, address: int) -> bool:
+        """Whether writes there go to a file, where a new process would find them. Notes any other shared memory."""
+        name = next((name for span, name in self._shared.items() if address in span), None)
+        if name and name.startswith(b"/") and not (name.endswith(b" (deleted)") or name.startswith(_TORCHS_FILES)):
+            return True
+        self.shares_memory |= name is not None
+        return False
 
     def _spend(self, size: int) -> None:
         if size > self._room:
