@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually
 
@@ -35,3 +37,18 @@ def test_a_member_lets_go_of_the_connections_of_a_spare_that_has_died(job):
     eventually(lambda: len(states()) >= 2, "the spare to watch the member, and to follow its import trace")
     spare.kill()
     eventually(lambda: not states(), "the connections to be closed", timeout=20)
+
+
+@pytest.mark.slow
+def test_standbys_that_die_with_their_zygote_are_reaped(job):
+    first, second = (job.points.hold("step", epoch=epoch) for epoch in (1, 2))
+    job.configure("endless_in_place.py", 0, nnodes=1, max_restarts=1)
+    (node,) = job.gang("a")
+    first.reached()
+    (zygote,) = node.agent.children()
+    old = eventually(lambda: len(found := zygote.children()) > 1 and found, "a standby")
+    zygote.kill()
+    second.reached()
+    assert not [each for each in old if each.is_running()]
+    second.release("end")
+    assert node.exit_code() == 0

@@ -117,7 +117,8 @@ class ProcessPool:
         stage = Stage.SET_UP if link.RECOVERABLE_VARIABLE in launch.env else Stage.BOUND
         with contextlib.suppress(psutil.Error):
             state = Process(pid=pid, stage=stage, local_rank=local_rank)
-            self.processes[pid] = Pooled(psutil.Process(pid), state, launch, has_rank)
+            self.processes[pid] = Pooled(process := psutil.Process(pid), state, launch, has_rank)
+            self.zygote.note_child(process)
         return self.processes.get(pid)
 
     def refresh(self, job: Job) -> None:

@@ -50,6 +50,7 @@ class Zygote:
         self._swept_by: float | None = None  # while workers that were killed are not yet dead: the deadline
         self._cold_because: str | None = None
         self._standby: int | None = None  # the answer to the last `StandBy`
+        self._leaders: list[psutil.Process] = []  # workers and standbys, until they have been reaped
         adopt_orphans()
 
     async def run(self) -> None:
@@ -103,6 +104,10 @@ class Zygote:
         self._send(messages.StandBy(launch))
         await self._notifier.until(lambda: self._standby is not None or not self.ready)
         return self._standby or 0
+
+    def note_child(self, process: psutil.Process) -> None:
+        """Note a worker or a standby, which this process must reap if the zygote dies."""
+        self._leaders = [process, *(each for each in self._leaders if each.is_running())]
 
     @property
     def running(self) -> bool:
@@ -226,9 +231,11 @@ class Zygote:
         self._notifier.notify()
 
     def _ours(self, but: Collection[int] = ()) -> list[psutil.Process]:
+        sessions = {self._pid, *self.pids, *(each.pid for each in self._leaders if each.is_running())}
+
         def is_ours(process: psutil.Process) -> bool:
             with contextlib.suppress(psutil.Error, OSError):
-                in_our_sessions = os.getsid(process.pid) in (self._pid, *self.pids)  # the dead have no environment
+                in_our_sessions = os.getsid(process.pid) in sessions  # the dead have no environment
                 return in_our_sessions or process.environ().get(SOCKET_VARIABLE) == self._starter.socket_name
             return False
 
