@@ -30,6 +30,7 @@ _LIMITS = {
     "agent's buffers": SLOTS_PER_RANK * RANKS + 2,  # and those that a spare has at hand
     "agent's connections to etcd": 24,  # its client keeps idle ones to each member for a while
     "zygote's descriptors": 150,
+    "zygote's children": 4,  # a worker, two standbys and a trial import
     "agent's growth in MiB": 30,
     # Since it was first seen with the same duties, and besides its buffers and connections to etcd:
     "agent's growth in descriptors": 12,
@@ -168,11 +169,17 @@ class Arena(contextlib.ExitStack):
         return present and current and job.phase is Phase.RUN and not job.move
 
     def _orphans(self):
-        """What is under no agent, what nobody has reaped, and the workers of epochs that are over."""
+        """What is under no agent, what nobody has reaped, and the workers of epochs that are over.
+
+        One that has left its function may wait on a spare, as its standby.
+        """
         processes = self.job.processes()
         agents = [node.agent for node in self.nodes.values()]
         ours = {process for agent in agents for process in (agent, *agent.children(recursive=True))}
         epochs = {point.pid: point.epoch for point in self.job.points.seen("start")}
+        for point in self.job.points.seen("left"):
+            if epochs.get(point.pid) == point.epoch and point.node not in self.members():
+                del epochs[point.pid]
 
         def is_left_over(process):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -205,7 +212,8 @@ class Arena(contextlib.ExitStack):
             key = (node, what) if what == "MiB" else (node, what, part)
             usage[f"agent's growth in {what}"] = amount - self._at_first.setdefault(key, amount)
         with contextlib.suppress(psutil.NoSuchProcess):
-            usage["zygote's descriptors"] = zygote.num_fds() if (zygote := self.zygote(name)) else 0
+            if zygote := self.zygote(name):
+                usage |= {"zygote's descriptors": zygote.num_fds(), "zygote's children": len(zygote.children())}
         return usage
 
 

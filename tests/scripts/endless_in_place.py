@@ -1,7 +1,17 @@
 """`endless.py` with a recoverable function."""
 
 from endless_loop import network, train
+from probe import point
 
 import phalanx_train as phalanx
 
-phalanx.recoverable(train)(network())
+
+@phalanx.recoverable
+def run(net):
+    try:
+        train(net)
+    finally:
+        point("left")
+
+
+run(network())
