@@ -50,9 +50,13 @@ class Reporter:
         """Say whether the node's zygote is ready to fork workers."""
         self._update(warm=is_warm)
 
-    def ready(self, epoch: int, expects_state: bool = False) -> None:
+    def ready(self, epoch: int) -> None:
         """Say that the epoch's workers have started, and that the node holds its shards."""
-        self._update(ready=epoch, expects_state=expects_state)
+        self._update(ready=epoch)
+
+    def expects_state(self, is_expected: bool) -> None:
+        """Say whether the code that is on trial has made a `State`, or may be about to."""
+        self._update(expects_state=is_expected)
 
     def done(self, epoch: int) -> None:
         """Say that the epoch's workers have all exited 0."""

@@ -337,7 +337,6 @@ class AgentRecord(Record, frozen=True, kw_only=True):
     guest: bool = False  # it lacks the embedded store's secret, so it can be no engine before the first gang
     warm: bool = False
     ready: int = 0  # the epoch whose workers it has started, and whose shards it holds
-    expects_state: bool = False  # in that epoch, the source of the code that is on trial shows a `State`
     done: int = 0  # the epoch whose workers have all exited 0 here
     cause: Cause | None = None  # why it wants an epoch to end
     stopped: int = -1  # the epoch that it has fenced and killed. The fields below are as of then
@@ -347,6 +346,7 @@ class AgentRecord(Record, frozen=True, kw_only=True):
     last_marks: Stall | None = None  # where its workers stood when they were stopped, whether or not they had stalled
     stateful: bool = False
     # What follows is current, and may be taken back.
+    expects_state: bool = False  # the code that is on trial has made a `State`, or may be about to
     leaving: str = ""  # the signal that it has had
     stopping: str = ""  # in place of that, a signal for which the whole job is to stop
     cordoned: str = ""  # why its scheduler wants the node cleared

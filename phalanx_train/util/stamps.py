@@ -16,5 +16,5 @@ def stamp_of(file: Path) -> Stamp:
 
 
 def first_edited(stamps: Mapping[Path, Stamp]) -> Path | None:
-    """The first of the files whose stamp has changed."""
-    return next((file for file, stamp in stamps.items() if stamp_of(file) != stamp), None)
+    """The first of the files whose stamp has changed. One that has gone was temporary, or its import will fail."""
+    return next((file for file, stamp in stamps.items() if stamp_of(file) not in (stamp, None)), None)

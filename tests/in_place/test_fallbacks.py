@@ -167,6 +167,28 @@ def test_an_edit_is_noticed_in_a_module_that_only_running_the_script_finds(job):
     assert node.exit_code() == 0 and [point.code for point in job.points.seen("step")] == ["old", "edited"]
 
 
+def test_a_module_that_a_worker_deletes_on_its_way_out_is_no_edit(job):
+    (job.folder / "train.py").write_text(
+        "import pathlib, sys, tempfile, phalanx_train as phalanx\n"
+        f"sys.path += [(folder := tempfile.TemporaryDirectory()).name, {str(SCRIPTS)!r}]\n"
+        "pathlib.Path(folder.name, 'generated.py').touch()\n"
+        "import generated, probe\n"
+        "@phalanx.recoverable\n"
+        "def train():\n"
+        "    state = phalanx.State()\n"
+        "    while probe.point('step') != 'end':\n"
+        "        state.commit()\n"
+        "train()\n"
+    )
+    job.points.hold("step", epoch=2).release("end")
+    victim = job.points.hold("step", epoch=1, rank=1)
+    job.configure(job.folder / "train.py", nnodes=1, nproc_per_node=2, max_restarts=1, snapshot_every=10**9)
+    (node,) = job.gang("a")
+    survivor = job.points.wait("step", rank=0)[0]
+    victim.release("crash")
+    assert node.exit_code() == 0 and job.points.seen("step", epoch=2, rank=0)[0].pid == survivor.pid
+
+
 def test_a_restart_keeps_no_worker_and_no_standby(job, bits_of):
     hold, later = (job.points.hold("step", epoch=epoch, step=step, rank=2) for epoch, step in ((1, 6), (2, 11)))
     a, b, c = launch(job, spares="c", lease_ttl=60)

@@ -269,15 +269,25 @@ VIEWS = {
 }
 
 
+@pytest.mark.parametrize("is_a_librarys", [False, True])
 @pytest.mark.parametrize("name", VIEWS)
-def test_what_is_read_from_a_mapped_file_is_put_back_and_what_is_written_to_one_is_not(tmp_path, name):
+def test_what_came_from_a_mapped_file_is_put_back_or_noticed_and_the_file_is_left_alone(tmp_path, name, is_a_librarys):
     mode, view = VIEWS[name]
     np.save(file := tmp_path / "numbers.npy", np.arange(3.0))
-    numbers = view(np.load(file, mmap_mode=mode))
-    objects = kept(numbers=numbers)
-    numbers *= 2
+    numbers, is_the_files = view(np.load(file, mmap_mode=mode)), "file's" in name
+    holder = type("Table", (), {"__module__": "library"})()
+    holder.numbers = numbers
+    objects = kept(numbers=holder if is_a_librarys else numbers)
     objects.put_back()
-    assert numbers.tolist() == np.load(file).tolist() == ([0, 2, 4] if "file's" in name else [0, 1, 2])
+    numbers *= 2
+    if is_the_files or is_a_librarys:
+        with pytest.raises(CannotPutBackError, match="`numbers`"):
+            objects.put_back()
+    else:
+        objects.put_back()
+        assert numbers.tolist() == [0, 1, 2]
+    assert np.load(file).tolist() == ([0, 2, 4] if is_the_files else [0, 1, 2])
+    assert is_a_librarys or objects.shares_memory == is_the_files
 
 
 def test_an_array_in_memory_that_a_fork_would_share_is_put_back_and_prevents_forks():

@@ -216,3 +216,20 @@ def test_code_that_has_yet_to_make_the_jobs_first_state_is_on_trial_for_as_long_
     job.points.wait("set-up")
     assert operator.restart(slow.format(2 * TRIAL_TTLS + 3) + ORIGINAL, "--now")["outcome"] == "failed"
     assert operator.restart(ORIGINAL)["message"] == "the new code trains"
+
+
+@pytest.mark.slow
+def test_the_trial_of_code_that_only_mentions_a_state_ends(job):
+    source, job.conf = "import signal  # and no phalanx_train.State\nsignal.pause()\n", "join_timeout=15"
+    operator = Operator(job, source, nnodes=1, lease_ttl=2)
+    job.gang("a")
+    assert operator.restart(source, "--now")["outcome"] == "running"
+
+
+@pytest.mark.slow
+def test_a_state_that_the_source_does_not_show_is_on_trial_until_it_seals(job):
+    operator = Operator(job, "import signal\nsignal.pause()\n", nnodes=1, lease_ttl=2)
+    job.gang("a")
+    hidden = "import time, phalanx_train\ngetattr(phalanx_train, 'St' + 'ate')()\n"
+    hidden += f"time.sleep({2 * TRIAL_TTLS + 3})\nraise NameError\n"
+    assert operator.restart(hidden, "--now")["outcome"] == "failed"

@@ -166,8 +166,10 @@ class RunningEpoch:
         watching = self._tasks.spawn(self._watchdog.run())
         self._recovery.spawned()
         await notifier.until(lambda: self._checkpoints.has_shards)
-        expects_state = self._job.on_trial and await asyncio.to_thread(makes_state, parts.options.command)
-        parts.reporter.ready(self._job.epoch, expects_state)
+        if self._job.on_trial and not self._job.stateful:
+            parts.reporter.expects_state(await asyncio.to_thread(makes_state, parts.options.command))
+            self._tasks.spawn(self._look_for_state())
+        parts.reporter.ready(self._job.epoch)
         if not history.told_of_replicas:
             await notifier.until(lambda: self._has_state() or workers.succeeded)
             history.told_of_replicas = True
@@ -182,6 +184,14 @@ class RunningEpoch:
                 self._abort(problem)
             else:
                 parts.reporter.done(self._job.epoch)
+
+    async def _look_for_state(self) -> None:
+        """The source may show a `State` that is never made, or hide one that is."""
+        reporter, notifier = self._parts.reporter, self._parts.view.notifier
+        if not await notifier.until(self._has_state, self._job.spec.join_timeout):
+            reporter.expects_state(False)
+            await notifier.until(self._has_state)
+        reporter.expects_state(True)
 
     def _has_state(self) -> bool:
         return bool(self._context.present)

@@ -95,6 +95,7 @@ class WorkerServer:
         if rank in context.present:
             raise StaleEpochError(f"another process has made rank {rank}'s State in RRP epoch {context.epoch}")
         context.present.add(rank)
+        self._pool.notifier.notify()
         context.passed(rank, "start")
         cache = await context.checkpoints.restore_cache()
         context.first_step, saved_ranks = (cache.source.step, cache.source.ranks) if cache else (0, 0)

@@ -74,7 +74,7 @@ def _look(node: Node) -> tuple[object, Iterable[Node]]:
     if issubclass(kind, torch.Tensor):
         sample = value.detach().flatten()[:: value.numel() // _MAX_VALUES + 1].to("cpu", copy=True)
         return (value.shape, xxhash.xxh3_64_intdigest(sample.contiguous().view(torch.uint8).numpy().data)), ()
-    if issubclass(kind, np.ndarray | np.generic) and not issubclass(kind, np.memmap):
+    if issubclass(kind, np.ndarray | np.generic) and not (issubclass(kind, np.memmap) and value.mode == "r"):
         values = value.flat[:: value.size // _MAX_VALUES + 1]
         if value.dtype.hasobject:
             return _look(node._replace(value=values.tolist()))

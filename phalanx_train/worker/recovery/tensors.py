@@ -12,7 +12,7 @@ from phalanx_train.compat import linux, reentry
 from phalanx_train.compat.modules import version_of
 
 MAX_COPIED = 16 << 20  # bytes of one tensor or array that is no module's or optimizer's. A larger one is data
-_TORCHS_FILES = b"/dev/shm/torch_"  # behind `share_memory_`, which each process makes anew
+_TORCHS = b"/dev/shm/torch_"  # the files behind `share_memory_`, which each process makes anew
 _SAMPLES, _SAMPLE_BYTES = 4096, 4096  # of which the checksum of data is taken
 
 
@@ -50,6 +50,7 @@ class Tensors:
         self._undo.append(undo)
         if (storage := reentry.storage_of(tensor)) is not None and storage.nbytes():
             if tensor.is_cpu and self._is_a_files(storage.data_ptr()):
+                self._watch_array(name, _bytes(storage).numpy())
                 return held
             memory = self._memories.setdefault(id(storage), _Memory(storage, storage.nbytes(), name))
             memory.is_copied |= is_trained or tensor.requires_grad or memory.size <= MAX_COPIED
@@ -62,14 +63,14 @@ class Tensors:
 
     def keep_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
         """Note an array."""
-        if not array.flags.writeable or self._is_a_files(array.ctypes.data):
+        if not array.flags.writeable:
             return
-        if array.nbytes <= MAX_COPIED:
+        if not self._is_a_files(array.ctypes.data) and array.nbytes <= MAX_COPIED:
             self._spend(array.nbytes)
             copy = array.copy()
             self._undo.append(lambda: np.copyto(array, copy))
         else:
-            self._watch(name, lambda: _checksum(array.flat[:: max(array.size // _SAMPLES**2 * 256, 1)]))
+            self._watch_array(name, array)
 
     def copy(self) -> None:
         """Make the copies, once all tensors are noted."""
@@ -92,13 +93,14 @@ class Tensors:
         for undo in self._undo:
             undo()
 
+    def _watch_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
+        self._watch(name, lambda: _checksum(array.flat[:: max(array.size // _SAMPLES**2 * 256, 1)]))
+
     def _is_a_files(self, address: int) -> bool:
-        """Whether writes there go to a file, where a new process would find them. Notes any other shared memory."""
+        """Whether writes there go to a file, which a new process may keep or make anew. Notes any shared memory."""
         name = next((name for span, name in self._shared.items() if address in span), None)
-        if name and name.startswith(b"/") and not (name.endswith(b" (deleted)") or name.startswith(_TORCHS_FILES)):
-            return True
         self.shares_memory |= name is not None
-        return False
+        return bool(name and name.startswith(b"/") and not (name.endswith(b"(deleted)") or name.startswith(_TORCHS)))
 
     def _spend(self, size: int) -> None:
         if size > self._room:
