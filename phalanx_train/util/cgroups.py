@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _V1 = "memory.limit_in_bytes", "total_rss", "total_shmem"
 _V2 = "memory.max", "anon", "shmem"
+_NO_LIMIT = 1 << 62  # version 1 says about twice this for none. Reading the usage takes most of the time
 
 
 class Limit(NamedTuple):
@@ -27,6 +28,7 @@ def memory_limits(mount: Path, membership: Path = Path("/proc/self/cgroup")) -> 
                 group = Path(path.lstrip("/"))
                 for folder in (mount / controllers / each for each in (group, *group.parents)):
                     with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-                        size = int((folder / limit_file).read_text())
+                        if (size := int((folder / limit_file).read_text())) >= _NO_LIMIT:
+                            continue
                         usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                         yield Limit(size, *(int(usage.get(kind, 0)) for kind in kinds))

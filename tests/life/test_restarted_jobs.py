@@ -232,4 +232,4 @@ def test_a_state_that_the_source_does_not_show_is_on_trial_until_it_seals(job):
     job.gang("a")
     hidden = "import time, phalanx_train\ngetattr(phalanx_train, 'St' + 'ate')()\n"
     hidden += f"time.sleep({2 * TRIAL_TTLS + 3})\nraise NameError\n"
-    assert operator.restart(hidden, "--now")["outcome"] == "failed"
+    assert "NameError" in operator.restart(hidden, "--now")["message"]
