@@ -228,8 +228,9 @@ def test_the_trial_of_code_that_only_mentions_a_state_ends(job):
 
 @pytest.mark.slow
 def test_a_state_that_the_source_does_not_show_is_on_trial_until_it_seals(job):
-    operator = Operator(job, "import signal\nsignal.pause()\n", nnodes=1, lease_ttl=2)
+    operator = Operator(job, PATH + "import probe, signal\nprobe.point('ran')\nsignal.pause()\n", nnodes=1, lease_ttl=2)
     job.gang("a")
+    job.points.wait("ran")
     hidden = "import time, phalanx_train\ngetattr(phalanx_train, 'St' + 'ate')()\n"
     hidden += f"time.sleep({2 * TRIAL_TTLS + 3})\nraise NameError\n"
     assert "NameError" in operator.restart(hidden, "--now")["message"]
