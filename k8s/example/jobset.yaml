@@ -1,4 +1,4 @@
-# phalanx k8s render --name gpt --image registry.example/phalanx --nodes 2 --spares 1 -- examples/train_gpt.py --steps 1000
+# phalanx k8s render --name gpt --image registry.example/phalanx --nodes 2 --spares 1 --cpu 1 --memory 4Gi -- examples/train_gpt.py --steps 1000
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -97,6 +97,18 @@ spec:
         matchLabels:
           jobset.sigs.k8s.io/jobset-name: gpt
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gpt-phalanx
+  namespace: default
+spec:
+  selector:
+    matchLabels:
+      jobset.sigs.k8s.io/jobset-name: gpt
+  minAvailable: 2
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
@@ -114,7 +126,7 @@ spec:
         completionMode: Indexed
         completions: 3
         parallelism: 3
-        backoffLimitPerIndex: 10
+        backoffLimitPerIndex: 10000
         maxFailedIndexes: 0
         podReplacementPolicy: Failed
         podFailurePolicy:
@@ -212,6 +224,12 @@ spec:
               ports:
               - name: probes
                 containerPort: 29490
+              resources:
+                requests:
+                  cpu: "1"
+                  memory: "4Gi"
+                limits:
+                  memory: "4Gi"
               startupProbe:
                 httpGet:
                   path: /livez

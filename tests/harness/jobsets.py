@@ -17,27 +17,27 @@ from tests.harness.machine import eventually
 OWNER = "test.phalanx.dev/cluster"
 
 _ANYTHING = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-_STAND_IN = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "jobsets.jobset.x-k8s.io"},
-    "spec": {
-        "group": "jobset.x-k8s.io",
-        "scope": "Namespaced",
-        "names": {"kind": "JobSet", "plural": "jobsets"},
-        "versions": [{"name": "v1alpha2", "served": True, "storage": True, "schema": _ANYTHING}],
-    },
+CRDS = {  # by its file among the samples: the API, the kind and the scope
+    "jobset/jobset-crd.yaml": ("jobset.x-k8s.io/v1alpha2", "JobSet", "Namespaced"),
+    "volcano/podgroup-crd.yaml": ("scheduling.volcano.sh/v1beta1", "PodGroup", "Namespaced"),
+    "coscheduling/podgroup-crd.yaml": ("scheduling.x-k8s.io/v1alpha1", "PodGroup", "Namespaced"),
+    "kubeflow/clustertrainingruntime-crd.yaml": ("trainer.kubeflow.org/v1alpha1", "ClusterTrainingRuntime", "Cluster"),
+    "kubeflow/trainjob-crd.yaml": ("trainer.kubeflow.org/v1alpha1", "TrainJob", "Namespaced"),
 }
 
 
-def install_crd(kube):
-    """JobSet's own where there are samples, and otherwise one that takes anything."""
-    samples = os.environ.get("PHALANX_SAMPLES")
-    if samples and (real := Path(samples, "jobset", "jobset-crd.yaml")).exists():
+def install_crd(kube, file="jobset/jobset-crd.yaml"):
+    """The project's own where the samples have it, and otherwise one that takes anything."""
+    api, kind, scope = CRDS[file]
+    (group, version), plural, samples = api.split("/"), f"{kind.lower()}s", os.environ.get("PHALANX_SAMPLES")
+    if samples and (real := Path(samples, file)).exists():
         kube.kubectl("apply", "--server-side", f"--filename={real}")
     else:
-        kube.apply(_STAND_IN)
-    eventually(lambda: kube.kubectl("get", "jobsets", "--output=json", check=False), "the JobSet CRD")
+        versions = [{"name": version, "served": True, "storage": True, "schema": _ANYTHING}]
+        spec = {"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": versions}
+        crd = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+        kube.apply(crd | {"metadata": {"name": f"{plural}.{group}"}, "spec": spec})
+    eventually(lambda: kube.kubectl("get", f"{plural}.{group}", "--output=json", check=False), f"the {kind} CRD")
 
 
 def render(*arguments):
@@ -101,12 +101,25 @@ class Cluster:
         ours = f"--namespace={self.namespace}", f"--node-selector={OWNER}={self.namespace}", f"--etcd={etcd}"
         return render("--name=train", "--image=registry.example/train", *ours, *arguments)
 
-    def submit(self, manifests):
-        """Apply the text, and return the JobSet as it is stored, once it has its Job."""
+    def add_volume(self, claim):
+        """A claim that is bound already, since nothing here provides volumes."""
+        modes, size = {"accessModes": ["ReadWriteMany"]}, {"storage": "1Gi"}
+        volume = modes | {"capacity": size, "hostPath": {"path": "/unused"}}
+        self.kube.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": self.namespace}, "spec": volume})
+        metadata = {"name": claim, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+        spec = modes | {"volumeName": self.namespace, "resources": {"requests": size}}
+        self.kube.call("POST", f"{self.path}/persistentvolumeclaims", {"metadata": metadata, "spec": spec})
+
+    def suspend(self, is_suspended):
+        """What JobSet's controller does to the Job when its JobSet is suspended, or resumed."""
+        self.kube.call("PATCH", f"{self._jobs}/train-node-0", {"spec": {"suspend": is_suspended}})
+
+    def submit(self, manifests, admit=lambda jobset: jobset):
+        """Apply the text, and return the JobSet as it is stored, once it has its Job. `admit` is as a queue's edit."""
         self.kube.kubectl("apply", "--server-side", "--validate=strict", "--filename=-", input=manifests)
         (name,) = (each["metadata"]["name"] for each in yaml.safe_load_all(manifests) if each["kind"] == "JobSet")
         jobset = self.kube.call("GET", f"/apis/jobset.x-k8s.io/v1alpha2/namespaces/{self.namespace}/jobsets/{name}")
-        self.kube.call("POST", self._jobs, job_of(jobset))
+        self.kube.call("POST", self._jobs, job_of(admit(copy.deepcopy(jobset))))
         return jobset
 
     def restart(self, jobset, attempt):

@@ -38,7 +38,7 @@ class Kube:
         try:
             self.start_api_server()
             client = {"kubeconfig": self.admin, "secure_port": 0, "leader_elect": "false"}
-            controllers = "job,garbagecollector,serviceaccount,serviceaccount-token,namespace"
+            controllers = "job,garbagecollector,serviceaccount,serviceaccount-token,namespace,disruption"
             signing = {"service_account_private_key_file": "sa.key"}
             self._start("kube-controller-manager", controllers=controllers, **signing, **client)
             self._start("kube-scheduler", **client)

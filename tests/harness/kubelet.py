@@ -81,6 +81,8 @@ class Sandbox:
             folder.mkdir(exist_ok=True)
             for item in volume.get("secret", {}).get("items", []):
                 (folder / item["path"]).write_text(self._secret(volume["secret"]["secretName"])[item["key"]])
+            for item in volume.get("downwardAPI", {}).get("items", []):
+                (folder / item["path"]).write_text(self._value({"valueFrom": item}))
         return {mount["mountPath"]: folders[mount["name"]] for mount in self.spec.get("volumeMounts", [])}
 
     def _value(self, variable):
@@ -112,7 +114,8 @@ class Container(Sandbox):
         super().__init__(cluster, pod, job.folder)
         self.ready, self.deadline, self.reported = False, None, False
         with _children:
-            self.process = job.launch(self.name, self.command, job.fork, **self.env)
+            fork = job.fork and self.spec["command"] == ["phalanx-run"]
+            self.process = job.launch(self.name, self.command, fork, **self.env)
             self.process._popen = _OneAtATime(self.process._popen)
 
     @property
@@ -126,7 +129,7 @@ class Container(Sandbox):
     def probe(self, kind, timeout=TIMEOUT):
         """The status with which it answers one of the pod's probes, if it does."""
         action = self.spec[f"{kind}Probe"]["httpGet"]
-        port = next(port["containerPort"] for port in self.spec["ports"] if port["name"] == action["port"])
+        port = next(port["containerPort"] for port in self.spec["ports"] if port.get("name") == action["port"])
         line = http.client.HTTPConnection(self.ip, port, timeout=timeout)
         with contextlib.closing(line), contextlib.suppress(OSError):
             line.request("GET", action["path"])

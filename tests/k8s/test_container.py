@@ -13,6 +13,7 @@ import pytest
 
 from phalanx_launcher.config.pod_identity import identify
 from phalanx_launcher.k8s.container import termination_message
+from phalanx_launcher.k8s.pod_hooks import memlock_warning
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, free_port, tool
 
@@ -136,3 +137,15 @@ def test_another_pod_is_left_alone_and_lightkube_is_not_imported(job, pod, tmp_p
     node = job.launch("other", [sys.executable, "-c", code, "--no-python", "false"], **env)
     node.exit_code()
     assert node.log.endswith("1 False\n") and not last_words(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("limit", "devices", "capabilities", "warns"),
+    [(8 << 20, True, 0, True), (-1, True, 0, False), (8 << 20, False, 0, False), (8 << 20, True, 0x4000, False)],
+)
+def test_a_pod_with_rdma_is_told_if_it_cannot_lock_memory(monkeypatch, tmp_path, limit, devices, capabilities, warns):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (limit, limit))
+    for folder in ["proc/self", *["dev/infiniband"] * devices]:
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "proc/self/status").write_text(f"CapPrm:\tffff\nCapEff:\t{capabilities:016x}\n")
+    assert ("may lock only 8192 KiB" in memlock_warning(tmp_path)) == warns

@@ -204,12 +204,7 @@ def test_a_job_whose_pods_are_all_deleted_goes_on_from_the_cold_tier(cluster, jo
     stuck = when == "in a step that does not end"
     hold = job.points.hold("step", step=6, epoch=1)
     cold = "--volume=shared:/shared", "--cold-dir=/shared/cold"
-    claim = {"metadata": {"name": "shared", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}}
-    size = {"accessModes": ["ReadWriteMany"], "volumeName": cluster.namespace}
-    volume = {"accessModes": ["ReadWriteMany"], "capacity": {"storage": "1Gi"}, "hostPath": {"path": "/unused"}}
-    cluster.kube.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": cluster.namespace}, "spec": volume})
-    size["resources"] = {"requests": {"storage": "1Gi"}}
-    cluster.kube.call("POST", f"{cluster.path}/persistentvolumeclaims", claim | {"spec": size})
+    cluster.add_volume("shared")
     flags = "--snapshot-every=5", f"--shutdown-timeout={4 if stuck else 120}"
     submit(cluster, job, "--nodes=3", *cold, "--", *flags, SCRIPTS / "count.py", 8)
     first = kubelet.started(3)
@@ -230,6 +225,25 @@ def test_a_job_whose_pods_are_all_deleted_goes_on_from_the_cold_tier(cluster, jo
     kubelet.pulling = set()
     assert cluster.outcome()["type"] == "Complete"
     assert [point.step for point in job.points.seen("restored")] == [0] * 3 + [5 if stuck else 6] * 3
+
+
+@pytest.mark.campaign
+def test_a_pod_is_replaced_many_times_but_not_once_the_last_step_is_lost(cluster, job, kubelet):
+    cluster.add_volume("shared")
+    hold, cold = job.points.hold("step", step=2), ("--volume=shared:/shared", "--cold-dir=/shared/cold")
+    jobset = submit(cluster, job, *cold, "--", "--cold-timeout=0", SCRIPTS / "count.py", 2)
+    assert jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["backoffLimitPerIndex"] > 6 * 24 * 60  # two months
+    hold.reached()
+    (job.folder / "shared").rename(job.folder / "gone")
+    (job.folder / "shared").touch()
+    kubelet.pulling = {0}
+    hold.release()
+    assert kubelet.containers[0].exit_code() == 75
+    (job.folder / "shared").unlink()
+    kubelet.pulling = set()
+    assert cluster.outcome()["reason"] == "PodFailurePolicy"
+    assert [each.exit_code() for each in kubelet.containers] == [75, 1]
+    assert "step 2 could not be saved" in kubelet.containers[1].message
 
 
 @pytest.mark.campaign

@@ -9,7 +9,7 @@ import yaml
 
 from phalanx_launcher.k8s.render.command import ETCD
 from tests.harness.history import revision_of
-from tests.harness.jobsets import job_of
+from tests.harness.jobsets import CRDS, install_crd, job_of
 from tests.harness.kube import RefusedError
 from tests.harness.kubelet import Sandbox, expand
 from tests.harness.machine import ROOT, TIMEOUT, eventually, free_port, tool
@@ -19,6 +19,8 @@ EVERYTHING = [
     *("--etcd=etcds://127.0.0.1:1", "--etcd-ca-secret=tls", "--etcd-cert-secret=tls", "--etcd-user-secret=login"),
     *("--volume=data:/data", "--volume=data:/cold", "--cold-dir=/cold/run", "--env=A=b", "--env-secret=keys"),
     *("--pull-secret=pull", "--tolerate=example.com/spot", "--topology-levels=example.com/pod,rack", "--user=7"),
+    *("--label=team=a", "--annotation=k8s.v1.cni.cncf.io/networks=rdma", "--resource-claim=gpus.v1"),
+    *("--priority-class=high", "--runtime-class=nvidia", "--scheduler-name=mine"),
     *("--share-nodes", "--name=" + "x" * 48, "--", "--metrics-port=9000", "--tp=8", "train.py"),
 ]
 
@@ -33,9 +35,8 @@ def validate(cluster, objects):
             objects.append(job_of(each | {"metadata": each["metadata"] | {"uid": "1"}}))
     # A template that breaks the level earns only a warning.
     strictly = "--dry-run=server", "--validate=strict", "--warnings-as-errors"
-    cluster.kube.kubectl(
-        "apply", "--server-side", "--force-conflicts", *strictly, "-f-", input=yaml.safe_dump_all(objects)
-    )
+    text = "".join(map(json.dumps, objects))
+    cluster.kube.kubectl("apply", "--server-side", "--force-conflicts", *strictly, "-f-", input=text)
 
 
 def built(kube, folder):
@@ -56,6 +57,25 @@ def test_every_flag_renders_valid_and_restricted_objects(cluster):
     eventually(lambda: cluster.kube.kubectl("get", "gangclaims", "--output=json", check=False), "the CRDs")
     gang = "--gang", "--gang-policy=racks", "--nodes=2", "--service-account=mine", "train.py"
     validate(cluster, [each for flags in (EVERYTHING, gang) for each in yaml.safe_load_all(cluster.render(*flags))])
+
+
+def test_each_queue_and_scheduler_and_kubeflows_objects_are_valid(cluster):
+    for file in CRDS:
+        install_crd(cluster.kube, file)
+    choices = [
+        ("--queue=team", "--queue-priority=high", "--require-topology=example.com/block"),
+        ("--queue=1e3", "--prefer-topology=rack"),
+        ("--scheduler=volcano", "--volcano-queue=team"),
+        ("--scheduler=coscheduling",),
+    ]
+    for flags in choices:
+        validate(cluster, yaml.safe_load_all(cluster.render(*flags, *EVERYTHING)))
+    others = [each for base in ("kubeflow", "secret") for each in built(cluster.kube, ROOT / "k8s" / base)]
+    validate(cluster, [*others, yaml.safe_load((ROOT / "k8s/example/trainjob.yaml").read_text())])
+    # This API server is too old for Kubernetes' own PodGroup, or for a pod that names one. JobSet's CRD is not.
+    *_, jobset = yaml.safe_load_all(cluster.render("--scheduler=kubernetes", *EVERYTHING))
+    strictly = "--server-side", "--dry-run=server", "--validate=strict"
+    cluster.kube.kubectl("apply", *strictly, "-f-", input=yaml.dump(jobset))
 
 
 def test_the_rbac_base_follows_a_kustomizations_namespace(kube, tmp_path):
@@ -85,9 +105,11 @@ def test_a_users_text_reaches_the_script_as_it_was_and_the_pod_can_read_no_more_
         "--nodes",
     ]
     node = cluster.add_node("a")
-    cluster.submit(cluster.render(*(f"--env=V{n}={text}" for n, text in enumerate(texts)), "--", "a.py", *texts))
+    flags = [f"--{flag}=V{n}={text}" for n, text in enumerate(texts) for flag in ("env", "annotation")]
+    cluster.submit(cluster.render(*flags, "--", "a.py", *texts))
     sandbox = Sandbox(cluster, cluster.bound()[0], tmp_path)
     assert sandbox.command[2:] == [sandbox.env[f"V{n}"] for n in range(len(texts))] == texts
+    assert [sandbox.pod["metadata"]["annotations"][f"V{n}"] for n in range(len(texts))] == texts
 
     pod = f"{cluster.path}/pods/{sandbox.name}"
     assert cluster.kube.call("GET", pod, token=sandbox.token)

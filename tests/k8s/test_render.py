@@ -6,6 +6,7 @@ import shlex
 import pytest
 import yaml
 
+from phalanx_launcher.k8s.render import command
 from phalanx_launcher.k8s.render.manifests import rbac
 from phalanx_train.errors import UsageError
 from tests.harness.jobsets import render
@@ -23,8 +24,8 @@ def pod_of(objects):
 
 
 def test_the_example_is_what_its_first_line_renders():
-    command, _, text = (ROOT / "k8s/example/jobset.yaml").read_text().partition("\n")
-    assert text == render(*shlex.split(command.removeprefix("# phalanx k8s render")))
+    line, _, text = (ROOT / "k8s/example/jobset.yaml").read_text().partition("\n")
+    assert text == render(*shlex.split(line.removeprefix("# phalanx k8s render")))
 
 
 def test_the_base_grants_what_render_does():
@@ -64,6 +65,65 @@ def test_a_gang_has_its_gate_and_a_claim_that_follows_the_pods_flags_and_not_thi
     assert pod_of(objects)["metadata"]["labels"]["phalanx.dev/claim"] == objects["GangClaim"]["metadata"]["name"]
 
 
+@pytest.mark.parametrize("scheduler", ["volcano", "coscheduling", "kubernetes"])
+def test_a_pod_groups_minimum_is_the_fewest_nodes_that_can_train_and_the_pods_name_it(scheduler):
+    flags = "--nodes=3:4", "--spares=2", "--gpus=8", "--cpu=500m", "--memory=1Ki"
+    objects = rendered(f"--scheduler={scheduler}", *flags, "a.py")
+    group, pod = objects["PodGroup"], pod_of(objects)
+    if scheduler == "kubernetes":
+        assert group["spec"] == {"schedulingPolicy": {"gang": {"minCount": 3}}} and "schedulerName" not in pod["spec"]
+        named = pod["spec"]["schedulingGroup"]["podGroupName"]
+    else:
+        amounts = {name: float(each) for name, each in group["spec"]["minResources"].items()}
+        assert group["spec"]["minMember"] == 3 and amounts == {"cpu": 1.5, "memory": 3072, "nvidia.com/gpu": 24}
+        assert pod["spec"]["schedulerName"] == {"volcano": "volcano"}.get(scheduler, "scheduler-plugins-scheduler")
+        marks = pod["metadata"]["labels"] | pod["metadata"].get("annotations", {})
+        named = marks["scheduling.k8s.io/group-name" if scheduler == "volcano" else "scheduling.x-k8s.io/pod-group"]
+    assert named == group["metadata"]["name"]
+
+
+def test_kueue_finds_its_queue_on_the_jobset_and_its_topology_on_the_pods_which_may_share_a_node():
+    objects = rendered("--queue=team", "--require-topology=block", "--gpus=1", "--cold-dir=s3://cold", "a.py")
+    assert objects["JobSet"]["metadata"]["labels"] == {"kueue.x-k8s.io/queue-name": "team"}
+    assert pod_of(objects)["metadata"]["annotations"]["kueue.x-k8s.io/podset-required-topology"] == "block"
+    assert list(pod_of(objects)["spec"]["affinity"]["podAntiAffinity"]) == [
+        "preferredDuringSchedulingIgnoredDuringExecution"
+    ]
+
+
+def test_a_pod_gets_its_classes_and_its_container_its_claims():
+    spec = pod_of(rendered("--priority-class=high", "--runtime-class=nvidia", "--resource-claim=gpus", "a.py"))["spec"]
+    assert (spec["priorityClassName"], spec["runtimeClassName"]) == ("high", "nvidia")
+    (claim,), (container,) = spec["resourceClaims"], spec["containers"]
+    assert claim["resourceClaimTemplateName"] == "gpus"
+    assert container["resources"]["claims"] == [{"name": claim["name"]}]
+
+
+@pytest.mark.parametrize(("flag", "warns"), [("--gpus=8", True), ("--cpu=1", False), ("--memory=1Gi", False)])
+def test_pods_that_would_be_evicted_first_get_a_warning(monkeypatch, flag, warns):
+    monkeypatch.setattr(command.log, "warning", (said := []).append)
+    rendered(flag, "a.py")
+    assert ["BestEffort" in line for line in said] == [True] * warns
+
+
+def test_kubeflows_runtime_has_all_that_a_rendered_job_has():
+    runtime = yaml.safe_load((ROOT / "k8s/kubeflow/runtime.yaml").read_text())["spec"]["template"]
+    flags = "--queue=q", "--gpus=1", "--cold-dir=s3://cold", "--service-account=phalanx-pod"
+    jobset = rendered(*flags, "--job-secret=phalanx-secret", "a.py")["JobSet"]
+    from_trainjob = {"completions", "parallelism", "image", "args", "resources", "PET_NNODES", "PET_NPROC_PER_NODE"}
+    ignored = from_trainjob | {"replicas", "PET_COLD_DIR", "annotations", "labelSelector"}
+
+    def lacks(theirs, ours):
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            return [path for key in ours.keys() - ignored for path in lacks(theirs.get(key), ours[key])]
+        if isinstance(ours, list) and isinstance(theirs, list):
+            wanted = [each for each in ours if not isinstance(each, dict) or each.get("name") not in ignored]
+            return [each for each in wanted if all(lacks(other, each) for other in theirs)]
+        return [] if theirs == ours else [ours]
+
+    assert lacks(runtime["spec"], jobset["spec"]) == []
+
+
 def test_a_name_may_be_as_long_as_the_last_pods_allows():
     rendered("--name", "x" * 48, "--nodes=10", "a.py")
     with pytest.raises(UsageError, match="may have 47 characters, not 48"):
@@ -96,6 +156,19 @@ def test_a_name_may_be_as_long_as_the_last_pods_allows():
         ("--volume=a:/data --volume=b:/data/ a.py", "something else is mounted"),
         ("--gang --topology-levels=rack a.py", "in a --gang-policy"),
         ("--gang-policy=racks a.py", "needs --gang"),
+        ("--queue=q --gpus=1 a.py", "--queue needs --cold-dir"),
+        ("--queue=q --cold-dir=s3://b a.py", "on one Node"),
+        ("--queue=q --gang a.py", "--gang cannot go with --queue"),
+        ("--queue=q --scheduler=volcano a.py", "--queue cannot go with --scheduler"),
+        ("--gang --scheduler=kubernetes a.py", "--gang cannot go with --scheduler"),
+        ("--require-topology=rack a.py", "needs --queue"),
+        ("--queue=q --require-topology=a --prefer-topology=b a.py", "takes only one"),
+        ("--scheduler=coscheduling --volcano-queue=q a.py", "needs --scheduler volcano"),
+        ("--gang --label=phalanx.dev/claim=other a.py", "--label cannot set phalanx.dev/claim"),
+        ("--annotation=jobset.sigs.k8s.io/jobset-uid=x a.py", "--annotation cannot set"),
+        ("--annotation=a=\udcff a.py", "not UTF-8"),
+        pytest.param(f"--annotation=a={'x' * (1 << 18)} a.py", "may have 250 KiB", id="a long annotation"),
+        ("-- --spares-in-nnodes=1 a.py", "give --spares"),
         ("a.py \udcff", "not UTF-8"),
     ],
     ids=ascii,

@@ -43,6 +43,7 @@ def parse(*flags):
     [
         ("--nnodes=0", "--nnodes must be"),
         ("--nnodes=3:2", "--nnodes must be"),
+        ("--nnodes=1:2 --spares-in-nnodes=2", "none of 2 nodes can train"),
         ("--nproc-per-node=0", "--nproc-per-node must be"),
         ("--nproc-per-node=many", "many"),
         ("--snapshot-every=0", "--snapshot-every.*: '0' is neither"),
@@ -195,3 +196,9 @@ def test_every_abbreviation_that_torchrun_takes_means_the_same():
             if short == flag or sum(other.startswith(short) for other in [*spellings, "--help"]) == 1:
                 line = [short, *value, "train.py"]
                 assert getattr(parse_flags(line), action.dest) == getattr(parser.parse_args(line), action.dest), short
+
+
+@pytest.mark.parametrize(("nodes", "counts"), [("5", (3, 3)), ("2:5", (2, 3)), ("4:5", (3, 3))])
+def test_spares_may_be_counted_in_nnodes(nodes, counts):
+    spec = parse(f"--nnodes={nodes}", "--spares-in-nnodes=2").settings.spec
+    assert (spec.min_nodes, spec.max_nodes) == counts

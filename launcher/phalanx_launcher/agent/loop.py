@@ -138,6 +138,8 @@ class Agent:
         membership = await self._client.join()
         view, server = membership.view, self._client.link.server
         self._announce(view)
+        if self._pod:
+            self._pod.joined(view)
         self._shutdown.follow(view, membership.reporter, serves_store=bool(server))
         parts = self._make_parts(membership)
         preloader, relay = Preloader(view, self._zygote), Relay(view, server, tasks, self._zygote)

@@ -69,6 +69,13 @@ def _add_phalanx_flags(parser: ArgumentParser) -> None:
         add(flag, None, explanation, check_env)
 
     add("node-id", "NAME", "This node's name. Jobs on one store share the nodes that have one.")
+    add(
+        "spares-in-nnodes",
+        "N",
+        "How many of the --nnodes are spares, where a platform sets that to the number of its pods (default 0).",
+        type=whole(0),
+        default="0",
+    )
     add("topology", "FILE", "A file that describes the fabric. Repeat it to merge several.", action="append")
     add("topology-path", "A/B/C", "This node's place in the fabric, widest domain first.")
     for flag, kind in (("tp", "tensor"), ("pp", "pipeline")):

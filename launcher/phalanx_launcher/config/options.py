@@ -88,7 +88,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     flags = parse_flags(argv)
     _check(flags)
     quoted_conf, flags.rdzv_conf = flags.rdzv_conf, unquote_conf(flags.rdzv_conf)
-    least, most = _node_counts(flags.nnodes)
+    least, most = _node_counts(flags)
     command = _command(flags)
     signals = _handled_signals(flags)
     pod = _pod()
@@ -221,7 +221,8 @@ def _cold_request(flags: Namespace, jobset: str) -> Request:
 def _check_layout(flags: Namespace, workers: int, least: int, most: int) -> None:
     if flags.tp * flags.pp > 1 and not Layout(workers, flags.tp, flags.pp).templates(least, most):
         grid = f"--tp {flags.tp} x --pp {flags.pp}"
-        raise UsageError(f"--nnodes {flags.nnodes} with {workers} workers on each is not a whole multiple of {grid}")
+        nodes = flags.nnodes + (f", less {flags.spares_in_nnodes} as spares," if flags.spares_in_nnodes else "")
+        raise UsageError(f"--nnodes {nodes} with {workers} workers on each is not a whole multiple of {grid}")
 
 
 def _without_effect(flags: Namespace, idle_keys: list[str]) -> Iterator[str]:
@@ -261,11 +262,15 @@ def _check(flags: Namespace) -> None:
         Address.parse(str(Address(flags.local_addr, 0)), 0)
 
 
-def _node_counts(text: str) -> tuple[int, int]:
+def _node_counts(flags: Namespace) -> tuple[int, int]:
+    """The fewest and the most nodes that train."""
+    text, spares = flags.nnodes, flags.spares_in_nnodes
     match = re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)
     if not match or not 0 < (least := int(match[1])) <= (most := int(match[2] or least)) <= MAX_NODES:
         raise UsageError(f"--nnodes must be N or MIN:MAX, with 1 <= MIN <= MAX <= {MAX_NODES}, not {text!r}")
-    return least, most
+    if spares >= most:
+        raise UsageError(f"--spares-in-nnodes (or PET_SPARES_IN_NNODES) is {spares}, so none of {most} nodes can train")
+    return min(least, most - spares), most - spares
 
 
 def _command(flags: Namespace) -> tuple[str, ...]:
@@ -301,7 +306,7 @@ def _signals(names: str) -> tuple[signal.Signals, ...]:
 def _store_and_job_id(flags: Namespace, most_nodes: int, pod: AgentPod | None) -> tuple[Endpoint, str]:
     """The store and the job's id, by torchrun's rules."""
     conf = split_conf(flags.rdzv_conf)
-    if flags.standalone and _node_counts(flags.nnodes)[0] > 1:
+    if flags.standalone and _node_counts(flags)[0] > 1:
         raise UsageError(f"--standalone is for one node, and no other could join it: --nnodes is {flags.nnodes}")
     if (shared := shared_store(flags, most_nodes == 1)) is None:
         return Endpoint.parse(PRIVATE_STORE, conf), (pod and pod.identity.job_id) or str(uuid.uuid4())

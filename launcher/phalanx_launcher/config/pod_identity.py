@@ -11,6 +11,7 @@ from pathlib import Path
 UID_LABEL = "jobset.sigs.k8s.io/jobset-uid"
 NAME_LABEL = "jobset.sigs.k8s.io/jobset-name"
 ATTEMPT_LABEL = "jobset.sigs.k8s.io/restart-attempt"
+KUEUE = "kueue.x-k8s.io"  # the prefix of its labels and annotations
 
 SWITCH = "PHALANX_KUBERNETES"
 LEVELS = "PHALANX_TOPOLOGY_LEVELS"

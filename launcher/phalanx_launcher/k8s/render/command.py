@@ -1,6 +1,7 @@
 """The flags of `phalanx k8s render`, and its YAML or JSON output."""
 
 import json
+import logging
 import re
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -9,7 +10,11 @@ from typing import Any
 from phalanx_launcher.util.arguments import whole
 from phalanx_train.errors import ExitCode
 
+log = logging.getLogger(__name__)
+
 ETCD = "etcd://" + ",".join(f"phalanx-etcd-{member}.phalanx-etcd.phalanx-system.svc:2379" for member in range(3))
+SCHEDULERS = {"volcano": "volcano", "coscheduling": "scheduler-plugins-scheduler", "kubernetes": ""}
+"""Those that have PodGroups, each with the `schedulerName` that it is installed under."""
 
 _EXAMPLE = "example: phalanx k8s render --name gpt --image IMAGE --nodes 4 --spares 1 --gpus 8 -- --tp 8 train.py"
 
@@ -37,6 +42,8 @@ _quantity = _matching(r"(\d{1,15}(\.\d{1,9})?|\.\d{1,9})([KMGTPE]i|[mkMGTPE])?",
 _node_counts = _matching(r"\d{1,4}(:\d{1,4})?", "N or MIN:MAX")
 _variable = _matching(r"[A-Za-z_]\w*=.*", "NAME=VALUE")
 _label = _matching(rf"{_KEY}=({_VALUE})?", "a label's KEY=VALUE")
+_label_value = _matching(_VALUE, "up to 63 letters, digits, hyphens, underscores and dots")
+_annotation = _matching(rf"{_KEY}=.*", "an annotation's KEY=VALUE")
 _label_key = _matching(_KEY, "a label's or a taint's key")
 _label_keys = _matching(rf"{_KEY}(,{_KEY})*", "labels' keys with commas between")
 _resource = _matching(rf"{_SUBDOMAIN}/{_VALUE}=\d{{1,9}}", "DOMAIN/NAME=COUNT")
@@ -45,7 +52,7 @@ _mount = _matching(rf"{_SUBDOMAIN}:/[^:]+", "CLAIM:/PATH")
 
 def register(parser: ArgumentParser) -> None:
     """Add the command's flags to its parser."""
-    parser.description = "Write a JobSet in which only a dead pod is replaced, with its Secret, RBAC and NetworkPolicy."
+    parser.description = "Write a JobSet in which only a dead pod is replaced, with the objects that it needs."
     parser.epilog = _EXAMPLE
 
     def add(flag: str, kind: Any, metavar: str, explanation: str, **options: Any) -> None:
@@ -59,11 +66,16 @@ def register(parser: ArgumentParser) -> None:
     add("image", _image, "IMAGE", "it holds phalanx-run and the script", required=True)
     add("nodes", _node_counts, "N|MIN:MAX", "the pods that train (default 1)", default="1")
     add("spares", whole(0, 1024), "N", "further pods, as hot spares (default 0)", default=0)
-    add("max-replacements", whole(0, 10**6), "N", "of each pod, disruptions aside (default 10)", default=10)
+    add("max-replacements", whole(0, 10**6), "N", "of each pod, disruptions aside (default 10000)", default=10_000)
     add("gpus", whole(0, 1024), "N", "for each pod, with a worker on each (default 0: one worker)", default=0)
     add("cpu", _quantity, "QUANTITY", "each pod's request")
     add("memory", _quantity, "QUANTITY", "each pod's request and limit; checkpoints count towards it")
     repeated("resource", _resource, "NAME=COUNT", "another device for each pod, such as a NIC")
+    repeated("resource-claim", _object_name, "TEMPLATE", "devices for each pod, from a ResourceClaimTemplate")
+    repeated("label", _label, "KEY=VALUE", "a label for each pod")
+    repeated("annotation", _annotation, "KEY=VALUE", "an annotation for each pod, such as a second network's")
+    add("priority-class", _object_name, "NAME", "the pods' PriorityClass")
+    add("runtime-class", _object_name, "NAME", "the pods' RuntimeClass")
     add("etcd", str, "URL", "etcd://H:P,H:P or etcds:// (default: the one that k8s/ installs)", default=ETCD)
     add("etcd-ca-secret", _object_name, "SECRET", "its ca.crt is what etcd's certificate is checked against")
     add("etcd-cert-secret", _object_name, "SECRET", "its tls.crt and tls.key are the client's certificate")
@@ -82,6 +94,14 @@ def register(parser: ArgumentParser) -> None:
     add("probe-port", whole(1024, 65535), "PORT", "default: 29490", default=29490)
     parser.add_argument("--share-nodes", action="store_true", help="let two of the job's pods run on one Node")
     parser.add_argument("--no-network-policy", action="store_true", help="let any pod connect to the job's")
+    parser.add_argument("--no-disruption-budget", action="store_true", help="let a drain evict several pods at once")
+    add("queue", _label_value, "NAME", "have Kueue admit the job, from this LocalQueue; it needs a --cold-dir")
+    add("queue-priority", _label_value, "NAME", "Kueue's WorkloadPriorityClass")
+    add("require-topology", _label_key, "KEY", "the Node label within one domain of which Kueue must put the pods")
+    add("prefer-topology", _label_key, "KEY", "the same, but Kueue may go wider")
+    parser.add_argument("--scheduler", choices=SCHEDULERS, help="have this scheduler start the pods as a PodGroup")
+    add("scheduler-name", _object_name, "NAME", "the pods' schedulerName, if it is not the usual one")
+    add("volcano-queue", _object_name, "NAME", "the PodGroup's queue (default: `default`)")
     parser.add_argument("--gang", action="store_true", help="have the gang controller admit and place the pods")
     add("gang-policy", _object_name, "NAME", "the gang's TopologyPolicy")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -94,6 +114,8 @@ def _run(flags: Namespace) -> ExitCode:
     from phalanx_launcher.k8s.render.request import request_of  # it imports torch
 
     objects = manifests(request_of(flags))
+    if not (flags.cpu or flags.memory):
+        log.warning("without --cpu or --memory the pods are BestEffort, and the first that a Node evicts")
     listed = {"apiVersion": "v1", "kind": "List", "items": objects}
     print(json.dumps(listed, indent=2) + "\n" if flags.json else _as_yaml(objects), end="")
     return ExitCode.SUCCESS

@@ -19,21 +19,25 @@ from phalanx_train.store import secret
 from phalanx_train.store.endpoint import Endpoint
 
 REPLICATED_JOB = "node"
+GPU = "nvidia.com/gpu"
 SECRETS = "/etc/phalanx"
 SHARED_MEMORY = "/dev/shm"
 ETCD_USER = "PHALANX_ETCD_USER"
 
 _MAX_NAME = 63
+_MAX_ANNOTATION_BYTES = 250 << 10  # the API server takes 256 KiB, and JobSet adds its own
 _JOIN_TIMEOUT = 1800  # the Job controller waits up to ten minutes to replace a pod, and then an image is pulled
 _TORCHRUN_SHUTDOWN_TIMEOUT = 30
 _FORBIDDEN_FLAGS = {
     "nnodes": "give --nodes",
+    "spares_in_nnodes": "give --spares",
     "rdzv_endpoint": "give --etcd",
     "rdzv_id": "the id is the JobSet's",
     "standalone": "the pods meet at --etcd",
     "node_id": "each pod has a name of its own",
     "node_rank": "every pod would have the same",
 }
+_NEEDS = {"gang_policy": "gang", "queue_priority": "queue", "require_topology": "queue", "prefer_topology": "queue"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +71,18 @@ class RenderRequest:
         return int(self.flags.gpus) if given in ("gpu", "auto") else 0
 
     @property
+    def resources(self) -> dict[str, str | int]:
+        """What each pod asks for, by resource."""
+        flags = self.flags
+        asked = {"cpu": flags.cpu, "memory": flags.memory, GPU: flags.gpus}
+        return {name: amount for name, amount in asked.items() if amount} | pairs(flags.resource)
+
+    @property
+    def claims(self) -> dict[str, str]:
+        """Each pod's ResourceClaimTemplates, by the name that it has for each."""
+        return {f"devices-{index}": each for index, each in enumerate(self.flags.resource_claim)}
+
+    @property
     def shutdown_timeout(self) -> int:
         """The pods' `--shutdown-timeout`, in seconds."""
         return int(self.run.shutdown_timeout)
@@ -88,9 +104,11 @@ def request_of(flags: Namespace) -> RenderRequest:
     command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     if not command:
         raise UsageError("name the script after `--`, behind any flags for phalanx-run")
-    for text in (*command, *flags.env, *flags.volume, flags.cold_dir or ""):
+    for text in (*command, *flags.env, *flags.annotation, *flags.volume, flags.cold_dir or ""):
         if SURROGATE.search(text):
             raise UsageError(f"{text[:80]!r} is not UTF-8, as all text in a manifest must be")
+    if len("".join(flags.annotation).encode()) > _MAX_ANNOTATION_BYTES:
+        raise UsageError(f"a pod's annotations may have {_MAX_ANNOTATION_BYTES >> 10} KiB in all")
     least, _, most = flags.nodes.partition(":")
     if not 0 < int(least) <= int(most or least) <= MAX_NODES:
         raise UsageError(f"--nodes must be N or MIN:MAX, with 1 <= MIN <= MAX <= {MAX_NODES}, not {flags.nodes!r}")
@@ -104,7 +122,7 @@ def request_of(flags: Namespace) -> RenderRequest:
         min_nodes=int(least),
         max_nodes=int(most or least),
     )
-    for check in (_check_name, _check_etcd, _check_cold_dir, _check_layout, _check_run):
+    for check in (_check_name, _check_etcd, _check_cold_dir, _check_admission, _check_layout, _check_run):
         check(request)
     return request
 
@@ -212,14 +230,29 @@ def _check_cold_dir(request: RenderRequest) -> None:
         raise UsageError(f"--cold-dir {cold_dir} is on no --volume, so each pod would have its own and lose it")
 
 
-def _check_layout(request: RenderRequest) -> None:
-    flags, run = request.flags, request.run
-    if flags.gang_policy and not flags.gang:
-        raise UsageError("--gang-policy needs --gang")
+def _check_admission(request: RenderRequest) -> None:
+    flags = request.flags
+    for name, needed in _NEEDS.items():
+        if getattr(flags, name) and not getattr(flags, needed):
+            raise UsageError(f"--{name.replace('_', '-')} needs --{needed}")
+    if flags.volcano_queue and flags.scheduler != "volcano":
+        raise UsageError("--volcano-queue needs --scheduler volcano")
+    if len(chosen := [name for name in ("gang", "queue", "scheduler") if getattr(flags, name)]) > 1:
+        raise UsageError(f"--{chosen[0]} cannot go with --{chosen[1]}: each would decide when and where the pods start")
+    if flags.require_topology and flags.prefer_topology:
+        raise UsageError("--require-topology cannot go with --prefer-topology: Kueue takes only one")
+    if flags.queue and not request.run.cold_dir:
+        raise UsageError("--queue needs --cold-dir: Kueue preempts a job by deleting all its pods, and their RAM")
+    if flags.queue and not (request.resources or request.claims):
+        raise UsageError("--queue needs --gpus, --cpu or --memory: Kueue would put pods that ask for none on one Node")
     if flags.gang and flags.topology_levels:
         raise UsageError("--topology-levels cannot go with --gang; name the labels in a --gang-policy, which both use")
     if flags.gang and flags.share_nodes:
         raise UsageError("--share-nodes cannot go with --gang, which gives each pod a Node of its own")
+
+
+def _check_layout(request: RenderRequest) -> None:
+    flags, run = request.flags, request.run
     if not request.workers:
         if flags.gang or run.nproc_per_node not in ("auto", "cpu", "xpu"):
             raise UsageError(f"--nproc-per-node {run.nproc_per_node}: give a number of workers, 1 or more")
