@@ -25,6 +25,10 @@ rules:
   - apiGroups: [phalanx.dev]
     resources: [gangclaims/status]
     verbs: [patch]
+  # To learn which resources DRA serves.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -68,6 +68,12 @@ spec:
                   minimum: 1
                   maximum: 86400
                   default: 120
+                createTimeoutSeconds:
+                  description: For how long a bound pod may be in ContainerCreating, pulls included, before it is evicted.
+                  type: integer
+                  minimum: 1
+                  maximum: 86400
+                  default: 1800
             status:
               type: object
               properties:

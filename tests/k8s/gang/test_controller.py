@@ -354,7 +354,8 @@ def test_a_paged_list_an_expired_watch_and_a_line_that_breaks_are_survived(site)
 
     relay.hold(lambda call: call.is_watch)
     relay.end_watches()
-    eventually(lambda: len(relay.held) == 4, "the watches to be asked for again")
+    watched = {(kind, "watch") for kind in ("nodes", "pods", "gangclaims", "topologypolicies")}
+    eventually(lambda: watched <= set(map(permission, relay.held)), "the watches to be asked for again")
     site.delete_pod("tenant")
     site.delete_pod("filler-0")
     site.add_nodes("z1")

@@ -56,6 +56,7 @@ class Model:
         self.machines = {name: KubeNode(name, {"rack": name[0]}, dict(GPUS)) for name in nodes.split()}
         self.policies = {"racks": Policy("racks", PolicySpec(("rack",), **policy))}
         self.claims, self.pods, self.stuck, self.store = {}, {}, {}, {}
+        self.known = {}  # further fields of the world
         self.loads = []  # besides those of `pods`
         self.revision, self.now, self.serial = 1, 0.0, itertools.count()
 
@@ -89,7 +90,9 @@ class Model:
         value, at = self.store.get(QUEUE, (b"{}", 0))
         pods = list(self.pods.values())
         loads = self.loads + [
-            Load(pod.node, GPUS, False, pod.uid, pod.stage is PodStage.PINNED) for pod in pods if pod.node
+            Load(pod.node, GPUS, False, pod.uid, pod.stage is PodStage.PINNED)
+            for pod in pods
+            if pod.node and not (pod.failed and pod.stage is PodStage.OVER)
         ]
         fleet, claims, queue = (
             NodeInventory(self.machines.values()),
@@ -97,7 +100,7 @@ class Model:
             decode(QUEUE, value, Queue),
         )
         known = owners, self.revision, Seen(queue, at), dict(self.stuck), self.now
-        return World(fleet, claims, pods, loads, dict(self.policies), *known)
+        return World(fleet, claims, pods, loads, dict(self.policies), *known, **self.known)
 
     def transact(self, txn):
         for guard in txn.guards:
@@ -133,9 +136,15 @@ class Model:
             assert self.transact(found[1].txn)
         raise AssertionError("the decisions do not come to an end")
 
-    def phase(self, name):
+    def status(self, name):
         world = self.world()
-        return next(status_of(world, gang, gang.claim, "").phase for gang in world.gangs if gang.name == name)
+        return next(status_of(world, gang, gang.claim, "") for gang in world.gangs if gang.name == name)
+
+    def phase(self, name):
+        return self.status(name).phase
+
+    def message(self, name):
+        return self.status(name).conditions[0].message
 
 
 def test_a_gang_is_passed_eight_times_and_no_more_and_impossible_ones_hold_nobody_up():

@@ -53,6 +53,11 @@ class Allocation(Claim, frozen=True, kw_only=True):
     short_since: float | None = None  # since when it has had too few pods to start
     shunned: tuple[tuple[str, float], ...] = ()  # nodes on which a pod could not be bound, each until when
 
+    @property
+    def staying(self) -> int:
+        """How many seats have a pod that is not being evicted."""
+        return sum(bool(seat.pod) and not seat.evicting for seat in self.seats)
+
 
 class Queue(Record, frozen=True, kw_only=True):
     """How often each waiting gang has been overtaken by a later one."""

@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_ABSENT_PAUSE = 30.0
 _WATCH_SECONDS = 120  # a connection that has died in silence looks like one with no changes
 
 
@@ -65,6 +66,7 @@ class Events(GenericNamespacedResource):
 
 Claims = create_namespaced_resource(GROUP, VERSION, "GangClaim", "gangclaims")
 Policies = create_global_resource(GROUP, VERSION, "TopologyPolicy", "topologypolicies")
+DeviceClasses = create_global_resource("resource.k8s.io", "v1", "DeviceClass", "deviceclasses")
 
 
 def code_of(error: BaseException) -> int:
@@ -175,13 +177,14 @@ class Reflector(Generic[T]):
         self.current = False
         self.changes = 0
         self._server, self._kind, self._keep, self._changed = server, kind, keep, changed
+        self._last_warning = ""
 
     async def run(self) -> None:
         """List, then watch, and list again after any failure.
 
         lightkube would go on from an expired version without a list, and so miss the deletions in between.
         """
-        pause, last_warning = _FIRST_PAUSE, ""
+        pause = _FIRST_PAUSE
         while True:
             try:
                 self.items, version = await self._server.read(self._kind, self._keep)
@@ -192,16 +195,25 @@ class Reflector(Generic[T]):
                         async with asyncio.timeout(_WATCH_SECONDS):
                             async for event, changed in self._server.watch(self._kind, version):
                                 self._apply(event, changed)
-                                version, pause, last_warning = changed["metadata"]["resourceVersion"], _FIRST_PAUSE, ""
+                                version, pause = changed["metadata"]["resourceVersion"], _FIRST_PAUSE
+                                self._last_warning = ""
                     pause = _FIRST_PAUSE
             except FAILURES as error:
-                self.current = False
-                if code_of(error) == httpx2.codes.GONE:  # its version is too old, so a new list is needed
-                    log.debug("the watch of %s has expired", self._kind.__name__)
-                elif last_warning != (last_warning := explain(error)):
-                    log.warning("cannot follow %s, and will try again: %s", self._kind.__name__, last_warning)
-                await asyncio.sleep(pause)
+                await asyncio.sleep(max(pause, self._on_failure(error)))
                 pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _on_failure(self, error: BaseException) -> float:
+        """Returns the least time to wait before the next list."""
+        self.current = False
+        self._report(error)
+        return 0.0
+
+    def _report(self, error: BaseException) -> None:
+        if code_of(error) == httpx2.codes.GONE:  # its version is too old, so a new list is needed
+            log.debug("the watch of %s has expired", self._kind.__name__)
+        elif self._last_warning != (warning := explain(error)):
+            self._last_warning = warning
+            log.warning("cannot follow %s, and will try again: %s", self._kind.__name__, warning)
 
     def _apply(self, event: str, changed: Json) -> None:
         uid, item = changed["metadata"]["uid"], None if event == "DELETED" else self._keep(changed)
@@ -216,6 +228,20 @@ class Reflector(Generic[T]):
     def _notify(self) -> None:
         self.changes += 1
         self._changed()
+
+
+class OptionalReflector(Reflector[T]):
+    """A copy of a kind that the cluster may lack, or the account may not read. Its failures hold nothing up."""
+
+    def _on_failure(self, error: BaseException) -> float:
+        code = code_of(error)
+        if code == httpx2.codes.NOT_FOUND:
+            self.items = {}
+        else:
+            self._report(error)
+        self.current = True
+        self._notify()
+        return _ABSENT_PAUSE if code in (httpx2.codes.NOT_FOUND, httpx2.codes.FORBIDDEN) else 0.0
 
 
 def _everywhere(kind: Any) -> dict[str, str]:

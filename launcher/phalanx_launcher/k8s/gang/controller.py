@@ -17,7 +17,9 @@ from phalanx_launcher.k8s.gang.api_server import (
     FAILURES,
     ApiServer,
     Claims,
+    DeviceClasses,
     Nodes,
+    OptionalReflector,
     Pods,
     Policies,
     Reflector,
@@ -72,7 +74,8 @@ class Controller:
         self._pods = Reflector(server, Pods, objects.pod_info, self._wake)
         self._claims = Reflector(server, Claims, objects.claim, self._wake)
         self._policies = Reflector(server, Policies, objects.policy, self._wake)
-        self._reflectors = self._nodes, self._pods, self._claims, self._policies
+        self._classes = OptionalReflector(server, DeviceClasses, objects.device_class, self._wake)
+        self._reflectors = self._nodes, self._pods, self._claims, self._policies, self._classes
         self._mirrors = Mirror(store, CLAIMS, self._apply), Mirror(store, Span(QUEUE), self._apply)
         self._owners: dict[str, Seen[Claim]] = {}
         self._queue = Seen(Queue(), 0)
@@ -80,6 +83,7 @@ class Controller:
         self._sent: dict[tuple[str, ...], float] = {}  # by purpose, uid and version: when the round that sent it ended
         self._refused: set[str] = set()  # the uids of the pods whose pins were refused
         self._stuck_since: dict[str, float] = {}
+        self._creating_since: dict[str, float] = {}
         self._write_slots = asyncio.Semaphore(_MAX_CONCURRENT_WRITES)
         self._last_warning = ""
 
@@ -121,6 +125,9 @@ class Controller:
         stuck = self._refused | {pod.uid for pod in pods if pod.stage is PodStage.PINNED and pod.unschedulable}
         stuck |= {pod.uid for pod in pods if pod.stalled}
         self._stuck_since = {uid: self._stuck_since.get(uid, now) for uid in stuck}
+        # A pull that fails and is tried again goes back and forth between the two, and must not start the clock anew.
+        creating = (pod.uid for pod in pods if pod.creating or pod.stalled)
+        self._creating_since = {uid: self._creating_since.get(uid, now) for uid in creating}
         return World(
             inventory=self._inventory,
             claims=list(self._claims.items.values()),
@@ -132,6 +139,8 @@ class Controller:
             queue=self._queue,
             stuck_since=self._stuck_since,
             now=now,
+            creating_since=self._creating_since,
+            dra=frozenset().union(*self._classes.items.values()),
         )
 
     async def _rounds(self) -> None:
@@ -203,7 +212,8 @@ class Controller:
             self._refused.add(pod.uid)
             message += f": {refusal}"
         else:
-            why = pod.unschedulable or pod.stalled or "its gang cannot start as it was placed"
+            creating = "its containers are still being created" if pod.creating else ""
+            why = pod.unschedulable or pod.stalled or creating or "its gang cannot start as it was placed"
             reason, message = "Evicting", f"{pod.name} gives up {action.node}: {why}"
             await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         if gang.claim:

@@ -11,6 +11,7 @@ from phalanx_launcher.k8s.gang.allocation import QUEUE, Allocation, Queue, Seat,
 from phalanx_launcher.k8s.gang.model import GangRequest, Pod, PodStage, request_of
 from phalanx_launcher.k8s.gang.placement import choose, shortfall
 from phalanx_launcher.k8s.gang.reconcile import adopt, new_allocation, reconcile
+from phalanx_launcher.k8s.gang.shunning import failing_nodes
 from phalanx_launcher.k8s.gang.world import Counting, GangState, World
 from phalanx_train.planner import FairQueue
 from phalanx_train.protocol.decision import Decision
@@ -145,8 +146,12 @@ def _admit(world: World) -> Iterator[tuple[GangState, Decision]]:
 def _fit(world: World, gang: GangState, want: GangRequest) -> list[Node] | None:
     """Nodes for the whole gang, or else for its minimum, whose other pods are seated later as replacements are."""
     tree, here = world.inventory.tree(want.levels), len(gang.at(PodStage.WAITING))
-    sizes = (each for each in dict.fromkeys((want, least_of(gang, want))) if each.size <= here)
-    return next(filter(None, (choose(tree, _free(_objections(world, gang, each)), each) for each in sizes)), None)
+    failing = failing_nodes(gang)
+    for each in (each for each in dict.fromkeys((want, least_of(gang, want))) if each.size <= here):
+        usable = _free(_objections(world, gang, each))
+        if nodes := choose(tree, usable, each):
+            return (choose(tree, [node for node in usable if node not in failing], each) if failing else None) or nodes
+    return None
 
 
 def _wanted_nodes(world: World, gang: GangState, want: GangRequest) -> frozenset[str]:

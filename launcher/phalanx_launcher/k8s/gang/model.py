@@ -11,6 +11,8 @@ from phalanx_train.planner import Layout
 Amounts = tuple[tuple[str, int], ...]  # by resource, in thousandths
 Pairs = tuple[tuple[str, str], ...]
 
+DEVICES = "devices for resource claims"  # which are not counted: a node's are taken to go to one pod
+
 
 class Taint(Struct, frozen=True):
     """A Node's taint."""
@@ -99,6 +101,8 @@ class Pod(Struct, frozen=True):
     job_id: str = ""
     stalled: str = ""  # why the kubelet cannot start it
     ran: bool = False
+    creating: bool = False  # the kubelet is mounting its volumes, making its network or pulling an image
+    failed: bool = False  # by itself: it was not evicted or deleted
 
 
 class GangRequest(Struct, frozen=True):
@@ -112,6 +116,7 @@ class GangRequest(Struct, frozen=True):
     depth: int = 0  # how many of those levels all of its nodes must share
     reserves: tuple[tuple[int, int], ...] = ()  # a depth, and how many nodes each domain there keeps for repairs
     bind_timeout: int = 120
+    create_timeout: int = 1800
 
     @property
     def size(self) -> int:
@@ -137,6 +142,7 @@ class ClaimSpec(Struct, frozen=True, rename="camel"):
     policy: str = ""
     job_id: str = ""
     bind_timeout_seconds: int = 120
+    create_timeout_seconds: int = 1800
 
 
 class Condition(Struct, frozen=True, rename="camel"):
@@ -242,4 +248,5 @@ def request_of(claim: GangClaim, policies: Mapping[str, Policy]) -> GangRequest 
         depth=depths[policy.alignment],
         reserves=tuple((depths[reserve.level], reserve.nodes) for reserve in policy.spares),
         bind_timeout=spec.bind_timeout_seconds,
+        create_timeout=spec.create_timeout_seconds,
     )

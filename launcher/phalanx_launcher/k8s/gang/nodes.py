@@ -1,10 +1,10 @@
 """The cluster's Nodes: the topology that their labels give, and whether a pod fits on one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from phalanx_launcher.k8s.gang.model import KubeNode, Needs, Requirement, Taint, Term, Toleration
+from phalanx_launcher.k8s.gang.model import DEVICES, KubeNode, Needs, Requirement, Taint, Term, Toleration
 from phalanx_train.errors import UsageError
 from phalanx_train.topology import Node, Tree
 from phalanx_train.topology.compiler import compile_objects
@@ -38,8 +38,11 @@ def _locate(node: KubeNode, levels: tuple[str, ...]) -> Node:
     return replace(place, path=tuple(node.labels[level] for level in levels)) if levels else place
 
 
-def objection(node: KubeNode, needs: Needs, used: Mapping[str, int]) -> str:
-    """Why the scheduler would keep a pod off the Node, worded to follow a number of nodes; or ""."""
+def objection(node: KubeNode, needs: Needs, used: Mapping[str, int], dra: Collection[str] = ()) -> str:
+    """Why the scheduler would keep a pod off the Node, worded to follow a number of nodes; or "".
+
+    DRA serves the resources in `dra` wherever no device plugin does, and a Node does not say how many it has.
+    """
     selected = all(node.labels.get(key) == value for key, value in needs.selector)
     if not selected or (needs.terms and not any(_matches(node, term) for term in needs.terms)):
         return "not selected by the pods"
@@ -51,7 +54,10 @@ def objection(node: KubeNode, needs: Needs, used: Mapping[str, int]) -> str:
         if taint.effect != "PreferNoSchedule" and not any(_tolerates(each, taint) for each in needs.tolerations):
             return f"tainted with {taint.key}"
     for resource, amount in needs.requests:
-        if amount > node.allocatable.get(resource, 0) - used.get(resource, 0):
+        if resource in dra and not node.allocatable.get(resource):
+            if used.get(resource) or used.get(DEVICES):
+                return f"with {resource} in use"
+        elif amount > node.allocatable.get(resource, 0) - used.get(resource, 0):
             return f"short of {resource}"
     return ""
 

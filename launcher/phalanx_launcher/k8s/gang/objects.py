@@ -12,13 +12,12 @@ from lightkube.utils.quantity import parse_quantity
 from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, NODE_ANNOTATION
 from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, UID_LABEL, PodIdentity
 from phalanx_launcher.k8s.gang import model
-from phalanx_launcher.k8s.gang.model import Amounts, PodStage
+from phalanx_launcher.k8s.gang.model import DEVICES, Amounts, PodStage
 
 Json = Mapping[str, Any]
 T = TypeVar("T")
 
 _ONE = 1000
-_DEVICES = "devices for resource claims"  # which are not counted: a node's are taken to go to one pod
 _STARTING = "ContainerCreating", "PodInitializing"
 
 
@@ -36,7 +35,7 @@ def kube_node(node: Json) -> model.KubeNode:
     return model.KubeNode(
         name=node["metadata"]["name"],
         labels={sys.intern(key): sys.intern(value) for key, value in labels.items()},
-        allocatable={**_amounts(status.get("allocatable")), _DEVICES: _ONE},
+        allocatable={**_amounts(status.get("allocatable")), DEVICES: _ONE},
         taints=msgspec.convert(spec.get("taints", ()), tuple[model.Taint, ...]),
         ready=_condition(status, "Ready").get("status") == "True" and "deletionTimestamp" not in node["metadata"],
         cordoned=spec.get("unschedulable", False),
@@ -78,6 +77,8 @@ def pod_info(pod: Json) -> PodInfo | None:
         job_id=PodIdentity(jobset=labels.get(UID_LABEL, ""), attempt=labels.get(ATTEMPT_LABEL, "")).job_id,
         stalled=_stalled(status) if status.get("phase") == "Pending" else "",
         ran=ended or status.get("phase") == "Running",
+        creating=status.get("phase") == "Pending" and _is_creating(spec, status),
+        failed=_has_failed(status, deleted),
     )
     return PodInfo(load, member)
 
@@ -106,6 +107,12 @@ def policy(given: Json) -> model.Policy:
     return model.Policy(given["metadata"]["name"], _read(given.get("spec", {}), model.PolicySpec))
 
 
+def device_class(given: Json) -> frozenset[str]:
+    """The resources by which a pod with no resource claim can ask for the devices of a DeviceClass."""
+    implicit = f"deviceclass.resource.kubernetes.io/{given['metadata']['name']}"
+    return frozenset({implicit, given.get("spec", {}).get("extendedResourceName") or implicit})
+
+
 def _read(value: object, kind: type[T]) -> T | str:
     try:
         return msgspec.convert(value, kind)
@@ -117,10 +124,29 @@ def _condition(status: Json, kind: str) -> Json:
     return next((each for each in status.get("conditions") or () if each["type"] == kind), {})
 
 
+def _containers(status: Json) -> tuple[Json, ...]:
+    return *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
+
+
+def _waits(status: Json) -> list[str]:
+    reasons = (each.get("state", {}).get("waiting", {}).get("reason") for each in _containers(status))
+    return [reason for reason in reasons if reason]
+
+
 def _stalled(status: Json) -> str:
-    containers = *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
-    reasons = (each.get("state", {}).get("waiting", {}).get("reason") for each in containers)
-    return next((reason for reason in reasons if reason and reason not in _STARTING), "")
+    return next((reason for reason in _waits(status) if reason not in _STARTING), "")
+
+
+def _is_creating(spec: Json, status: Json) -> bool:
+    """Whether a pod waits for the kubelet. One with init containers says PodInitializing, also while they run."""
+    sidecars = {each["name"] for each in spec.get("initContainers", ()) if each.get("restartPolicy") == "Always"}
+    running = {each["name"] for each in status.get("initContainerStatuses", ()) if "running" in each.get("state", {})}
+    return running <= sidecars and any(reason in _STARTING for reason in _waits(status))
+
+
+def _has_failed(status: Json, deleted: bool) -> bool:
+    disrupted = deleted or _condition(status, "DisruptionTarget").get("status") == "True"
+    return status.get("phase") == "Failed" and not disrupted
 
 
 def _needs(spec: Json, requests: Amounts) -> model.Needs:
@@ -146,7 +172,7 @@ def _requests(spec: Json, daemon: bool) -> Amounts:
     total = Counter({**(peak | running), **_asked(spec)}) + _amounts(spec.get("overhead"))
     total["pods"] = _ONE
     if spec.get("resourceClaims") and not daemon:
-        total[_DEVICES] = _ONE
+        total[DEVICES] = _ONE
     return _shared(tuple(sorted(total.items())))
 
 

@@ -1,23 +1,20 @@
 """Updates an admitted gang's allocation: for pods that are gone, replacements, pods that are stuck, and its end."""
 
-import math
-
 from msgspec.structs import replace
 
 from phalanx_launcher.k8s.gang.allocation import Allocation, Seat
-from phalanx_launcher.k8s.gang.model import GangRequest, PodStage, request_of
+from phalanx_launcher.k8s.gang.model import GangRequest, Pod, PodStage, request_of
 from phalanx_launcher.k8s.gang.placement import replace_nodes
+from phalanx_launcher.k8s.gang.shunning import failing_nodes, give_up_on_stuck
 from phalanx_launcher.k8s.gang.world import GangState, World
 from phalanx_train.topology import Node
 
 _LIVE = PodStage.WAITING, PodStage.PINNED, PodStage.BOUND
-SHUNNED_FOR = 5  # bind timeouts
-START_TIMEOUT = 10  # likewise
 
 
 def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocation | None:
     """The allocation as it should now be; None if its nodes are to be freed."""
-    allocation = _give_up_on_stuck(world, gang, _vacate(gang, allocation))
+    allocation = give_up_on_stuck(world, gang, _vacate(gang, allocation))
     seated = {seat.pod for seat in allocation.seats if seat.pod}
     if gang.claim is None:
         # An admission is always finished, since a paused replica may yet send its pins.
@@ -26,10 +23,10 @@ def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocati
         return None
     if isinstance(want := request_of(gang.claim, world.policies), GangRequest):
         allocation = replace(allocation, want=want if want.levels == allocation.want.levels else allocation.want)
-    if _staying(allocation):
+    if allocation.staying:
         # These were not yet bound when it was adopted.
-        unseated = _unseated_bound(world, gang, allocation.want, allocation.seats)
-        allocation = _refill(world, gang, replace(allocation, seats=allocation.seats + unseated))
+        bound = _unseated_bound(world, gang, allocation.want, allocation.seats)
+        allocation = _refill(world, gang, replace(allocation, seats=allocation.seats + bound))
     allocation = _start_or_withdraw(world, gang, allocation)
     return replace(allocation, nodes=tuple(seat.node for seat in allocation.seats))
 
@@ -56,10 +53,6 @@ def _unseated_bound(world: World, gang: GangState, want: GangRequest, seats: tup
     return found[: max(0, want.size - len(seats))]
 
 
-def _staying(allocation: Allocation) -> int:
-    return sum(bool(seat.pod) and not seat.evicting for seat in allocation.seats)
-
-
 def _vacate(gang: GangState, allocation: Allocation) -> Allocation:
     """Empty the seats of pods that are gone. The node stays the gang's, for the replacement."""
     live = {pod.uid for pod in gang.pods if pod.stage in _LIVE}
@@ -67,40 +60,45 @@ def _vacate(gang: GangState, allocation: Allocation) -> Allocation:
     return replace(allocation, seats=tuple(seats))
 
 
-def _give_up_on_stuck(world: World, gang: GangState, allocation: Allocation) -> Allocation:
-    """Evict the pods that have been stuck too long, since a pin cannot be changed, and avoid their nodes."""
-    timeout = allocation.want.bind_timeout
-    limits = {pod.uid: timeout for pod in gang.pods if pod.stage is PodStage.WAITING or pod.unschedulable}
-    limits |= {pod.uid: START_TIMEOUT * timeout for pod in gang.pods if pod.stalled}
-    overdue = {uid for uid, limit in limits.items() if world.now >= world.stuck_since.get(uid, math.inf) + limit}
-    stuck = {seat.node for seat in allocation.seats if seat.pod in overdue and not seat.evicting}
-    shunned = {node: until for node, until in allocation.shunned if until > world.now}
-    shunned |= dict.fromkeys(sorted(stuck), world.now + SHUNNED_FOR * timeout)
-    seats = (replace(seat, evicting=True) if seat.node in stuck else seat for seat in allocation.seats)
-    return replace(allocation, seats=tuple(seats), shunned=tuple(shunned.items()))
-
-
 def _refill(world: World, gang: GangState, allocation: Allocation) -> Allocation:
-    """Seat the replacements: on a vacated node that can still take one, or else where Replan says."""
+    """Seat the replacements, on nodes where its pods keep failing only as a last resort."""
     want, seats = allocation.want, {seat.node: seat for seat in allocation.seats}
     for surplus in [node for node in reversed(seats) if not seats[node].pod][: max(0, len(seats) - want.size)]:
         del seats[surplus]
-    seated = {seat.pod for seat in seats.values()}
-    waiting = [pod for pod in gang.at(PodStage.WAITING) if pod.uid not in seated]
-    vacant, missing = [node for node in seats if not seats[node].pod], max(0, want.size - len(seats))
-    if not waiting or not (vacant or missing):
-        return replace(allocation, seats=tuple(seats.values()))
+    refilled = replace(allocation, seats=tuple(seats.values()))
+    waiting = unseated(gang, refilled)
+    if not waiting or (len(seats) >= want.size and all(seat.pod for seat in seats.values())):
+        return refilled
 
-    fitting = {node for node, why in world.objections(waiting).items() if not why} - dict(allocation.shunned).keys()
-    replacements = {node: seats[node].place for node in [node for node in vacant if node in fitting][: len(waiting)]}
-    lost = [node for node in vacant if node not in fitting][: len(waiting) - len(replacements)]
+    usable = usable_nodes(world, allocation, waiting)
+    for nodes in dict.fromkeys((usable - failing_nodes(gang), usable)):
+        refilled = _seat(world, refilled, unseated(gang, refilled), nodes)
+    return refilled if refilled.staying >= want.least else allocation  # more nodes would only be held idle
+
+
+def unseated(gang: GangState, allocation: Allocation) -> list[Pod]:
+    """The gang's waiting pods that have no seat."""
+    seated = {seat.pod for seat in allocation.seats}
+    return [pod for pod in gang.at(PodStage.WAITING) if pod.uid not in seated]
+
+
+def usable_nodes(world: World, allocation: Allocation, pods: list[Pod]) -> frozenset[str]:
+    """The nodes, its own or nobody's, that can take any one of these pods and are not shunned."""
+    barred = world.taken.difference(allocation.nodes).union(node for node, _ in allocation.shunned)
+    return frozenset(node for node, why in world.objections(pods).items() if not why) - barred
+
+
+def _seat(world: World, allocation: Allocation, waiting: list[Pod], usable: frozenset[str]) -> Allocation:
+    """Seat as many as can be: on a vacated node that is usable, or else where Replan says."""
+    want, seats = allocation.want, {seat.node: seat for seat in allocation.seats}
+    vacant, missing = [node for node in seats if not seats[node].pod], max(0, want.size - len(seats))
+    replacements = {node: seats[node].place for node in [node for node in vacant if node in usable][: len(waiting)]}
+    lost = [node for node in vacant if node not in usable][: len(waiting) - len(replacements)]
     added: list[Node] = []
     if (more := min(missing, len(waiting) - len(replacements) - len(lost))) or lost:
         tree, places = world.inventory.tree(want.levels), [seat.place for seat in seats.values()]
-        found, added = replace_nodes(tree, fitting - world.taken, want, places, lost, more)
+        found, added = replace_nodes(tree, usable.difference(seats), want, places, lost, more)
         replacements |= found
-    if _staying(allocation) + len(replacements) + len(added) < want.least:  # more nodes would only be held idle
-        return allocation
     pods = (pod.uid for pod in waiting)
     kept = [Seat.at(replacements[node], next(pods)) if node in replacements else seat for node, seat in seats.items()]
     return replace(allocation, seats=(*kept, *(Seat.at(node, next(pods)) for node in added)))
@@ -111,7 +109,7 @@ def _start_or_withdraw(world: World, gang: GangState, allocation: Allocation) ->
     want, bound = allocation.want, {pod.uid for pod in gang.pods if pod.stage is PodStage.BOUND}
     if allocation.started or sum(seat.pod in bound and not seat.evicting for seat in allocation.seats) >= want.least:
         return replace(allocation, started=True, short_since=None)
-    if _staying(allocation) >= want.least:
+    if allocation.staying >= want.least:
         return replace(allocation, short_since=None)
     if allocation.short_since is None:
         return replace(allocation, short_since=world.now)

@@ -67,6 +67,8 @@ def _held(gang: GangState, allocation: Allocation) -> _Summary:
         phase, message = GangPhase.DEGRADED, f"{stalled.name} cannot start on {stalled.node}: {stalled.stalled}"
     elif bound >= size:
         phase, message = GangPhase.PLACED, f"on {names(allocation.nodes)}"
+        if creating := [pod.node for pod in seated if pod.creating]:
+            message += f"; containers are still being created on {names(creating)}"
     elif stuck := next((pod for pod in seated if pod.unschedulable), None):
         phase, message = GangPhase.DEGRADED, f"{stuck.name} cannot be bound to {stuck.node}: {stuck.unschedulable}"
     elif len(seated) >= size:

@@ -61,6 +61,8 @@ class World:
     queue: Seen[Queue] = field(default_factory=lambda: Seen(Queue(), 0))
     stuck_since: Mapping[str, float] = field(default_factory=dict)  # by uid: the pods that cannot be pinned or bound
     now: float = 0.0
+    creating_since: Mapping[str, float] = field(default_factory=dict)  # by uid: the pods that wait for their kubelet
+    dra: frozenset[str] = frozenset()  # the resources that DeviceClasses name
 
     @cached_property
     def gangs(self) -> list[GangState]:
@@ -96,9 +98,9 @@ class World:
         """By node: why it cannot take any one of these pods, or ""."""
         kinds = tuple(dict.fromkeys(pod.needs for pod in pods))
         if (kinds, counting) not in self._objections:
-            used = self._used(counting)
+            used, dra = self._used(counting), self.dra
             self._objections[kinds, counting] = {
-                name: next(filter(None, (objection(node, needs, used.get(name, {})) for needs in kinds)), "")
+                name: next(filter(None, (objection(node, needs, used.get(name, {}), dra) for needs in kinds)), "")
                 for name, node in self.inventory.nodes.items()
             }
         return self._objections[kinds, counting]
