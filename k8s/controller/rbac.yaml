@@ -25,6 +25,10 @@ rules:
   - apiGroups: [phalanx.dev]
     resources: [gangclaims/status]
     verbs: [patch]
+  # To learn which groups are scaled away, and which can never gather.
+  - apiGroups: [leaderworkerset.x-k8s.io]
+    resources: [leaderworkersets]
+    verbs: [list, watch]
   # To learn which resources DRA serves.
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses]

@@ -24,7 +24,7 @@ spec:
         - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Admitted")].message', priority: 1}
       schema:
         openAPIV3Schema:
-          description: Asks for a node for each of nodes.max + spares pods, all at once or not at all.
+          description: Asks for a node for each of nodes.max + spares pods, or of a group, all at once or not at all.
           type: object
           required: [spec]
           properties:
@@ -36,8 +36,17 @@ spec:
                 name: {type: string, maxLength: 63}  # pods name it in a label
             spec:
               type: object
-              required: [nodes]
+              x-kubernetes-validations:
+                - rule: has(self.nodes) != has(self.leaderWorkerSet)
+                  message: give either nodes or leaderWorkerSet, whose pods tell each group's size
+                - rule: "!has(self.leaderWorkerSet) || (self.spares == 0 && !has(self.jobId))"
+                  message: a LeaderWorkerSet has no spare pods and no jobId; a TopologyPolicy's spares keep Nodes for it
               properties:
+                leaderWorkerSet:
+                  description: The name of a LeaderWorkerSet in this namespace, each of whose groups is a gang.
+                  type: string
+                  minLength: 1
+                  maxLength: 63
                 nodes:
                   description: As --nnodes. The templates are the sizes between at which tp and pp divide the ranks.
                   type: object

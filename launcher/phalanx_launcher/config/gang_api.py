@@ -17,6 +17,9 @@ LEVELS_ANNOTATION = f"{GROUP}/levels"
 NODE_ANNOTATION = f"{GROUP}/node"
 """Set on a pod as it is pinned: its node."""
 
+LWS_PREFIX = "leaderworkerset.sigs.k8s.io/"
+"""Of the labels and annotations by which a LeaderWorkerSet tells its groups apart."""
+
 
 def gang_claim(
     name: str,

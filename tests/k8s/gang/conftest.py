@@ -3,12 +3,18 @@ import contextlib
 import pytest
 
 from tests.harness.etcd import Etcd
+from tests.k8s.gang import leader_worker_sets
 from tests.k8s.gang.ground import Site, install
 
 
 @pytest.fixture(scope="session")
 def controller_token(kube):
     return install(kube)
+
+
+@pytest.fixture(scope="session")
+def lws_crd(kube):
+    leader_worker_sets.install_crd(kube)
 
 
 @pytest.fixture(scope="session")

@@ -172,7 +172,7 @@ def test_a_gang_gets_only_nodes_that_the_scheduler_will_give_it(site):
     assert site.bound("job", 4) == ["a1", "b1", "b2", "b3"]
 
 
-def test_a_pod_that_cannot_be_bound_is_replaced_elsewhere_or_its_gang_gives_every_node_back(site):
+def test_a_pod_that_cannot_be_bound_is_replaced_elsewhere_or_its_gang_gives_every_node_back(lws_crd, site):
     site.add_nodes("a1 a2 a3")
     port = {"container": {"ports": [{"containerPort": 80, "hostPort": 80}]}}  # which the controller does not consider
     site.add_pod("squatter", asks={}, nodeName=site.node("a1"), **port)
@@ -300,6 +300,13 @@ def test_the_api_server_refuses_what_a_schema_can_tell_is_wrong(site):
     for sizes, words in ({"max_nodes": 1}, "min must not be above max"), ({"tp": 0}, "spec.tp"):
         with pytest.raises(AssertionError, match=words):
             site.add_claim("job", 2, **sizes)
+    for spec, words in (
+        ({"leaderWorkerSet": "serve"}, "either nodes or leaderWorkerSet"),
+        ({"nodes": None}, "either nodes or leaderWorkerSet"),
+        ({"nodes": None, "leaderWorkerSet": "serve", "spares": 1}, "no spare pods"),
+    ):
+        with pytest.raises(AssertionError, match=words):
+            site.add_claim("job", 2, spec)
     with pytest.raises(AssertionError, match="63"):
         site.kube.apply(gang_claim("x" * 64, site.name, min_nodes=1, max_nodes=1))
     for spec, words in (

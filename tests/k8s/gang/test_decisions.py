@@ -137,8 +137,7 @@ class Model:
         raise AssertionError("the decisions do not come to an end")
 
     def status(self, name):
-        world = self.world()
-        return next(status_of(world, gang, gang.claim, "") for gang in world.gangs if gang.name == name)
+        return status_of(self.world(), self.claims[name], "")
 
     def phase(self, name):
         return self.status(name).phase
@@ -507,7 +506,7 @@ def test_what_daemons_hold_makes_a_claim_impossible_and_what_others_hold_makes_i
     model.claim("job", 1)
     for daemon, phase in (True, "Impossible"), (False, "Queued"):
         world = changed(model.world(), loads=[Load("a1", (("gpu", 1),), daemon)])
-        assert status_of(world, world.gangs[0], model.claims["job"], "").phase == phase
+        assert status_of(world, model.claims["job"], "").phase == phase
 
 
 def test_without_a_policy_known_labels_make_the_tree_and_odd_ones_spoil_nothing():
@@ -520,7 +519,7 @@ def test_without_a_policy_known_labels_make_the_tree_and_odd_ones_spoil_nothing(
 def test_a_claim_older_than_its_schema_is_invalid():
     model = Model("a1")
     metadata = {"uid": "u", "namespace": "ns", "name": "job", "resourceVersion": "1", "creationTimestamp": ""}
-    for spec in {"nodes": "two"}, {"nodes": {"min": 1, "max": 1}, "tp": 0}, None:
+    for spec in {"nodes": "two"}, {"nodes": {"min": 1, "max": 1}, "tp": 0}, {}, None:
         model.claims["job"] = objects.claim({"metadata": metadata | {"generation": 1}, "spec": spec})
         assert model.settle().phase("job") == "Invalid"
 

@@ -100,6 +100,8 @@ def test_a_long_pull_does_not_count_against_one_failure_and_failures_do_not_rest
     [
         ({"phase": "Failed"}, True),
         ({"phase": "Succeeded"}, False),
+        ({"phase": "Running", "containerStatuses": [{"restartCount": 0}]}, False),
+        ({"phase": "Running", "containerStatuses": [{"restartCount": 1}]}, True),
         ({"phase": "Failed", "conditions": [{"type": "DisruptionTarget", "status": "True"}]}, False),
     ],
 )

@@ -52,6 +52,8 @@ class Allocation(Claim, frozen=True, kw_only=True):
     started: bool = False  # enough of its pods have been bound for the job to run
     short_since: float | None = None  # since when it has had too few pods to start
     shunned: tuple[tuple[str, float], ...] = ()  # nodes on which a pod could not be bound, each until when
+    group: int | None = None  # its index, if the gang is a group of a LeaderWorkerSet
+    failures: tuple[tuple[str, str, float], ...] = ()  # a group's pods that failed: node, uid, and until when it counts
 
     @property
     def staying(self) -> int:
@@ -70,7 +72,7 @@ class _Owner(Struct):
 
 
 def keys_of(uid: str) -> Keys:
-    """The store's keys for the gang whose GangClaim has this uid."""
+    """The store's keys for the gang with this uid: its GangClaim's, followed by its index if it is a group."""
     return Keys(_PREFIX + uid)
 
 

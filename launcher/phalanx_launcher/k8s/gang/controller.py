@@ -23,6 +23,7 @@ from phalanx_launcher.k8s.gang.api_server import (
     Pods,
     Policies,
     Reflector,
+    Sets,
     code_of,
     explain,
 )
@@ -75,7 +76,8 @@ class Controller:
         self._claims = Reflector(server, Claims, objects.claim, self._wake)
         self._policies = Reflector(server, Policies, objects.policy, self._wake)
         self._classes = OptionalReflector(server, DeviceClasses, objects.device_class, self._wake)
-        self._reflectors = self._nodes, self._pods, self._claims, self._policies, self._classes
+        self._sets = OptionalReflector(server, Sets, objects.leader_worker_set, self._wake)
+        self._reflectors = self._nodes, self._pods, self._claims, self._policies, self._classes, self._sets
         self._mirrors = Mirror(store, CLAIMS, self._apply), Mirror(store, Span(QUEUE), self._apply)
         self._owners: dict[str, Seen[Claim]] = {}
         self._queue = Seen(Queue(), 0)
@@ -141,6 +143,7 @@ class Controller:
             now=now,
             creating_since=self._creating_since,
             dra=frozenset().union(*self._classes.items.values()),
+            sets={(each.namespace, each.name): each for each in self._sets.items.values()},
         )
 
     async def _rounds(self) -> None:
@@ -169,7 +172,7 @@ class Controller:
             except (StoreUnavailableError, *FAILURES) as error:
                 self._warn_once(f"cannot decide for {gang}, and will try again: {explain(error)}")
                 break
-        await asyncio.gather(*(self._update_status(world, gang, gang.claim) for gang in world.gangs if gang.claim))
+        await asyncio.gather(*(self._update_status(world, claim) for claim in world.claims))
 
     async def _commit(self, world: World, gang: GangState) -> bool:
         """Read the gang afresh, decide again, and write the decision. Returns whether there was one.
@@ -180,12 +183,18 @@ class Controller:
         claims, _ = await self._server.read(Claims, objects.claim, fields={"metadata.name": gang.name}, **where)
         infos, _ = await self._server.read(Pods, objects.pod_info, labels={CLAIM_LABEL: gang.name}, **where)
         name = gang.namespace, gang.name
+        reread = {pod.uid for pod in world.pods_naming(*name)} | infos.keys()
         world = replace(
             world,
             claims=[*(each for each in world.claims if (each.namespace, each.name) != name), *claims.values()],
             pods=[
                 *(each for each in world.pods if (each.namespace, each.claim) != name),
                 *(each.pod for each in infos.values() if each.pod),
+            ],
+            # Or a pod that has just gone would keep its replacement off its node.
+            loads=[
+                *(each for each in world.loads if each.pod not in reread),
+                *(each.load for each in infos.values() if each.load and each.load.pod),
             ],
         )
         if not (decision := next((decision for each, decision in decide(world) if each.uid == gang.uid), None)):
@@ -219,15 +228,17 @@ class Controller:
         if gang.claim:
             await self._emit_event(gang.claim, pod.uid, reason, message, warning=True)
 
-    async def _update_status(self, world: World, gang: GangState, claim: GangClaim) -> None:
-        status = status_of(world, gang, claim, _timestamp())
+    async def _update_status(self, world: World, claim: GangClaim) -> None:
+        status = status_of(world, claim, _timestamp())
         if status == claim.status or not self._is_due("status", claim.uid, claim.version):
             return
         if status.phase != claim.status.phase:  # first, so that no kill can come between and lose it
             await self._emit_event(
                 claim, claim.version, status.phase, status.conditions[0].message, status.phase in WARNING_PHASES
             )
-        await self._send(f"the status of {gang} cannot be set", self._server.set_status(claim, status))
+        await self._send(
+            f"the status of {claim.namespace}/{claim.name} cannot be set", self._server.set_status(claim, status)
+        )
 
     async def _emit_event(self, claim: GangClaim, key: str, reason: str, message: str, warning: bool) -> None:
         event = self._server.create_event(claim, key, reason, message, warning, _timestamp())

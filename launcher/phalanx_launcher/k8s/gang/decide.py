@@ -8,6 +8,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Allocation, Queue, Seat, free, hold, keys_of
+from phalanx_launcher.k8s.gang.groups import reconcile_group
 from phalanx_launcher.k8s.gang.model import GangRequest, Pod, PodStage, request_of
 from phalanx_launcher.k8s.gang.placement import choose, shortfall
 from phalanx_launcher.k8s.gang.reconcile import adopt, new_allocation, reconcile
@@ -81,7 +82,7 @@ def least_of(gang: GangState, want: GangRequest) -> GangRequest:
 
 def why_never(world: World, gang: GangState, want: GangRequest) -> str:
     """Why the gang would not fit even if no other ran; "" if it would."""
-    return _why_not(world, want, world.objections(gang.at(PodStage.WAITING)[: want.size], Counting.DAEMONS))
+    return _why_not(world, want, world.objections(gang.waiting[: want.size], Counting.DAEMONS))
 
 
 def why_not_now(world: World, gang: GangState, want: GangRequest) -> str:
@@ -95,8 +96,10 @@ def _maintain(world: World, gang: GangState) -> Decision | None:
         found = adopt(world, gang, want) if isinstance(want, GangRequest) else None
         return _guarded(world, gang, f"Adopt: {gang} runs on {names(found.nodes)}", hold(found)) if found else None
     before = gang.allocation.record
-    if (after := reconcile(world, gang, before)) is None:
-        return _guarded(world, gang, f"Free: {gang} {'has ended' if gang.claim else 'is deleted'}", free(gang.uid))
+    is_group = gang.claim is not None and gang.group is not None
+    if (after := (reconcile_group if is_group else reconcile)(world, gang, before)) is None:
+        why = "has no pod on its nodes" if is_group else "has ended" if gang.claim else "is deleted"
+        return _guarded(world, gang, f"Free: {gang} {why}", free(gang.uid))
     return _guarded(world, gang, _describe_change(gang, before, after), hold(after)) if after != before else None
 
 
@@ -119,7 +122,7 @@ def _admit(world: World) -> Iterator[tuple[GangState, Decision]]:
         want = request_of(gang.claim, world.policies) if gang.claim and not gang.allocation else ""
         if not isinstance(want, GangRequest) or world.is_unreadable(gang):
             continue
-        if len(gang.at(PodStage.WAITING)) >= (least := least_of(gang, want)).size and not why_never(world, gang, least):
+        if len(gang.waiting) >= (least := least_of(gang, want)).size and not why_never(world, gang, least):
             entries[gang.uid] = gang, want
             queue.add(gang.uid, want.layout, want.size, counts.get(gang.uid, 0))
 
@@ -133,7 +136,7 @@ def _admit(world: World) -> Iterator[tuple[GangState, Decision]]:
     if not (turn := next(queue.serve(lambda uid, *_: _fit(world, *entries[uid]), competes), None)):
         return
     (gang, want), nodes = entries[turn[0]], turn[1]
-    seats = tuple(Seat.at(node, pod.uid) for node, pod in zip(nodes, gang.at(PodStage.WAITING), strict=False))
+    seats = tuple(Seat.at(node, pod.uid) for node, pod in zip(nodes, gang.waiting, strict=False))
     # A gang that is out of the queue for a moment, as while a node is not ready, keeps its count.
     others = {each.uid for each in world.gangs if each.claim and not each.allocation} - {gang.uid}
     counts = counts | dict(queue.overtaken())
@@ -145,7 +148,7 @@ def _admit(world: World) -> Iterator[tuple[GangState, Decision]]:
 
 def _fit(world: World, gang: GangState, want: GangRequest) -> list[Node] | None:
     """Nodes for the whole gang, or else for its minimum, whose other pods are seated later as replacements are."""
-    tree, here = world.inventory.tree(want.levels), len(gang.at(PodStage.WAITING))
+    tree, here = world.inventory.tree(want.levels), len(gang.waiting)
     failing = failing_nodes(gang)
     for each in (each for each in dict.fromkeys((want, least_of(gang, want))) if each.size <= here):
         usable = _free(_objections(world, gang, each))
@@ -157,7 +160,7 @@ def _fit(world: World, gang: GangState, want: GangRequest) -> list[Node] | None:
 def _wanted_nodes(world: World, gang: GangState, want: GangRequest) -> frozenset[str]:
     """The nodes that it could use if the other gangs ended; none if it would not fit even then."""
     tree, least = world.inventory.tree(want.levels), least_of(gang, want)
-    objections = world.objections(gang.at(PodStage.WAITING)[: least.size], Counting.NO_GANGS)
+    objections = world.objections(gang.waiting[: least.size], Counting.NO_GANGS)
     nodes = [node for node in _free(objections) if node in tree.home and node not in world.taken_by_jobs]
     return frozenset(nodes if choose(tree, nodes, least) else ())
 
@@ -172,7 +175,7 @@ def _guarded(world: World, gang: GangState, says: str, writes: Iterable[Put | De
 
 
 def _objections(world: World, gang: GangState, want: GangRequest) -> dict[str, str]:
-    pods = gang.at(PodStage.WAITING)[: want.size]
+    pods = gang.waiting[: want.size]
     lasting, found = world.objections(pods, Counting.DAEMONS), world.objections(pods)
     return {node: lasting[node] or ("owned by others" if node in world.taken else why) for node, why in found.items()}
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from phalanx_train.errors import ExitCode
 from phalanx_train.planner import Layout
@@ -86,6 +87,16 @@ class PodStage(Enum):
     OVER = auto()  # it has ended, or is being deleted
 
 
+class GroupRole(Struct, frozen=True):
+    """A pod's place in a LeaderWorkerSet."""
+
+    owner: str  # the LeaderWorkerSet's name
+    group: int
+    index: int  # 0 leads
+    size: int  # of its group. In a rolling update, groups may differ
+    revision: str = ""
+
+
 class Pod(Struct, frozen=True):
     """A pod that names a claim."""
 
@@ -103,6 +114,7 @@ class Pod(Struct, frozen=True):
     ran: bool = False
     creating: bool = False  # the kubelet is mounting its volumes, making its network or pulling an image
     failed: bool = False  # by itself: it was not evicted or deleted
+    role: GroupRole | None = None
 
 
 class GangRequest(Struct, frozen=True):
@@ -134,7 +146,7 @@ class Size(Struct, frozen=True):
 class ClaimSpec(Struct, frozen=True, rename="camel"):
     """A GangClaim's `spec`."""
 
-    nodes: Size
+    nodes: Size | None = None  # None with a LeaderWorkerSet, whose pods give each group's size
     spares: int = 0
     workers_per_node: int = 1
     tp: int = 1
@@ -143,6 +155,7 @@ class ClaimSpec(Struct, frozen=True, rename="camel"):
     job_id: str = ""
     bind_timeout_seconds: int = 120
     create_timeout_seconds: int = 1800
+    leader_worker_set: str = ""
 
 
 class Condition(Struct, frozen=True, rename="camel"):
@@ -195,6 +208,26 @@ class GangClaim(Struct, frozen=True):
     status: ClaimStatus = ClaimStatus()
     progress: JobProgress = JobProgress()
 
+    @property
+    def leader_worker_set(self) -> str:
+        """The LeaderWorkerSet each of whose groups is a gang; "" if all of the claim's pods are one."""
+        return "" if isinstance(self.spec, str) else self.spec.leader_worker_set
+
+    def sized(self, size: int) -> "GangClaim":
+        """The claim as it applies to a group of `size` pods."""
+        spec = self.spec if isinstance(self.spec, str) else replace(self.spec, nodes=Size(size, size), spares=0)
+        return replace(self, spec=spec)
+
+
+class LeaderWorkerSet(Struct, frozen=True):
+    """A LeaderWorkerSet."""
+
+    namespace: str
+    name: str
+    replicas: int = 1
+    leader_ready: bool = False  # its startupPolicy
+    exclusive: bool = False  # it has the annotation exclusive-topology
+
 
 class SpareReserve(Struct, frozen=True):
     """The number of nodes that each domain of a level keeps free for repairs."""
@@ -225,6 +258,8 @@ def request_of(claim: GangClaim, policies: Mapping[str, Policy]) -> GangRequest 
     """
     if isinstance(spec := claim.spec, str):
         return f"the spec cannot be read: {spec}"
+    if spec.nodes is None:
+        return "the spec has neither nodes nor leaderWorkerSet"
     least, most, layout = spec.nodes.min, spec.nodes.max, Layout(spec.workers_per_node, spec.tp, spec.pp)
     if min(least, layout.slots, layout.tp, layout.pp) < 1 or most < least or spec.spares < 0:
         return "a number in the spec is too small, or nodes.max is below nodes.min"

@@ -1,5 +1,6 @@
 """From the API's JSON to the records in `model`. Nothing else of an object is kept."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from lightkube.utils.quantity import parse_quantity
 
-from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, NODE_ANNOTATION
+from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, LWS_PREFIX, NODE_ANNOTATION
 from phalanx_launcher.config.pod_identity import ATTEMPT_LABEL, UID_LABEL, PodIdentity
 from phalanx_launcher.k8s.gang import model
 from phalanx_launcher.k8s.gang.model import DEVICES, Amounts, PodStage
@@ -18,6 +19,7 @@ Json = Mapping[str, Any]
 T = TypeVar("T")
 
 _ONE = 1000
+_NUMBER = re.compile(r"[0-9]{1,9}")
 _STARTING = "ContainerCreating", "PodInitializing"
 
 
@@ -79,6 +81,7 @@ def pod_info(pod: Json) -> PodInfo | None:
         ran=ended or status.get("phase") == "Running",
         creating=status.get("phase") == "Pending" and _is_creating(spec, status),
         failed=_has_failed(status, deleted),
+        role=_role(metadata),
     )
     return PodInfo(load, member)
 
@@ -105,6 +108,18 @@ def claim(given: Json) -> model.GangClaim | None:
 def policy(given: Json) -> model.Policy:
     """Parse a TopologyPolicy."""
     return model.Policy(given["metadata"]["name"], _read(given.get("spec", {}), model.PolicySpec))
+
+
+def leader_worker_set(given: Json) -> model.LeaderWorkerSet:
+    """Parse a LeaderWorkerSet."""
+    metadata, spec = given["metadata"], given.get("spec", {})
+    return model.LeaderWorkerSet(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        replicas=replicas if isinstance(replicas := spec.get("replicas"), int) else 1,
+        leader_ready=spec.get("startupPolicy") == "LeaderReady",
+        exclusive=f"{LWS_PREFIX}exclusive-topology" in metadata.get("annotations", {}),
+    )
 
 
 def device_class(given: Json) -> frozenset[str]:
@@ -145,8 +160,21 @@ def _is_creating(spec: Json, status: Json) -> bool:
 
 
 def _has_failed(status: Json, deleted: bool) -> bool:
-    disrupted = deleted or _condition(status, "DisruptionTarget").get("status") == "True"
-    return status.get("phase") == "Failed" and not disrupted
+    """A LeaderWorkerSet's pod never ends: a container restarts, and then the pod is deleted with its group."""
+    if _condition(status, "DisruptionTarget").get("status") == "True":
+        return False
+    restarted = any(each.get("restartCount") for each in _containers(status))
+    return restarted or (status.get("phase") == "Failed" and not deleted)
+
+
+def _role(metadata: Json) -> model.GroupRole | None:
+    labels, size = metadata["labels"], metadata.get("annotations", {}).get(f"{LWS_PREFIX}size", "")
+    owner, group, index, revision = (
+        labels.get(LWS_PREFIX + key, "") for key in ("name", "group-index", "worker-index", "template-revision-hash")
+    )
+    if not owner or not all(map(_NUMBER.fullmatch, (group, index, size))):
+        return None
+    return model.GroupRole(owner, int(group), int(index), int(size), revision)
 
 
 def _needs(spec: Json, requests: Amounts) -> model.Needs:

@@ -1,6 +1,6 @@
 """Asks the planner for a gang's nodes, and for those of its replacements."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from phalanx_launcher.k8s.gang.model import GangRequest
 from phalanx_train.planner import Cluster, Layout, Placement, place, replan
@@ -62,6 +62,26 @@ def replace_nodes(
     cluster.take(replacement.name for replacement in replacements.values())
     grown = grow(cluster, before, Layout(), len(gang) + more) or before
     return replacements, [tree.nodes[node] for node in grown.nodes[len(gang) :]]
+
+
+def patch_group(
+    tree: Tree, free: Collection[str], want: GangRequest, group: Sequence[Node], lost: Collection[str]
+) -> list[Node] | None:
+    """A whole group in its order, with the nearest free node for each that is lost or missing; or None.
+
+    No engine will move its ranks, so a TP block that spans nodes is mended within its own NVLink domain.
+    """
+    nodes, spares, in_blocks = list(group), set(free).intersection(tree.nodes), want.layout.block > 1
+    for index, hole in enumerate(group):
+        spares.difference_update(node.name for node in nodes)
+        if hole.name in lost:
+            near = [node for node in spares if not in_blocks or tree.nodes[node].nvlink == hole.nvlink]
+            if not (found := replace_nodes(tree, near, want, nodes, [hole.name], 0)[0]):
+                return None
+            nodes[index] = found[hole.name]
+    if (missing := want.size - len(nodes)) and not in_blocks:
+        nodes += replace_nodes(tree, spares.difference(node.name for node in nodes), want, nodes, [], missing)[1]
+    return nodes if len(nodes) == want.size else None
 
 
 def _depth(domain: Domain) -> int:

@@ -14,7 +14,7 @@ _LIVE = PodStage.WAITING, PodStage.PINNED, PodStage.BOUND
 
 def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocation | None:
     """The allocation as it should now be; None if its nodes are to be freed."""
-    allocation = give_up_on_stuck(world, gang, _vacate(gang, allocation))
+    allocation = give_up_on_stuck(world, gang, vacate(gang, allocation))
     seated = {seat.pod for seat in allocation.seats if seat.pod}
     if gang.claim is None:
         # An admission is always finished, since a paused replica may yet send its pins.
@@ -25,7 +25,7 @@ def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocati
         allocation = replace(allocation, want=want if want.levels == allocation.want.levels else allocation.want)
     if allocation.staying:
         # These were not yet bound when it was adopted.
-        bound = _unseated_bound(world, gang, allocation.want, allocation.seats)
+        bound = unseated_bound(world, gang, allocation.want, allocation.seats)
         allocation = _refill(world, gang, replace(allocation, seats=allocation.seats + bound))
     allocation = _start_or_withdraw(world, gang, allocation)
     return replace(allocation, nodes=tuple(seat.node for seat in allocation.seats))
@@ -33,7 +33,7 @@ def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocati
 
 def adopt(world: World, gang: GangState, want: GangRequest) -> Allocation | None:
     """A record for pods that are bound and have none, as when their claim was made again or the store was lost."""
-    seats = _unseated_bound(world, gang, want, ())
+    seats = unseated_bound(world, gang, want, ())
     return new_allocation(gang, want, seats, started=True) if seats else None
 
 
@@ -41,11 +41,18 @@ def new_allocation(gang: GangState, want: GangRequest, seats: tuple[Seat, ...], 
     """An allocation of these seats to the gang."""
     nodes = tuple(seat.node for seat in seats)
     return Allocation(
-        nodes=nodes, uid=gang.uid, namespace=gang.namespace, name=gang.name, want=want, seats=seats, started=started
+        nodes=nodes,
+        uid=gang.uid,
+        namespace=gang.namespace,
+        name=gang.name,
+        want=want,
+        seats=seats,
+        started=started,
+        group=gang.group,
     )
 
 
-def _unseated_bound(world: World, gang: GangState, want: GangRequest, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
+def unseated_bound(world: World, gang: GangState, want: GangRequest, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
     """Seats for bound pods on nodes that nobody owns. A pin does not count, since anyone can annotate a pod."""
     tree = world.inventory.tree(want.levels)
     pods = {pod.node: pod for pod in gang.at(PodStage.BOUND) if pod.node not in world.taken}
@@ -53,7 +60,7 @@ def _unseated_bound(world: World, gang: GangState, want: GangRequest, seats: tup
     return found[: max(0, want.size - len(seats))]
 
 
-def _vacate(gang: GangState, allocation: Allocation) -> Allocation:
+def vacate(gang: GangState, allocation: Allocation) -> Allocation:
     """Empty the seats of pods that are gone. The node stays the gang's, for the replacement."""
     live = {pod.uid for pod in gang.pods if pod.stage in _LIVE}
     seats = (seat if seat.pod in live else replace(seat, pod="", evicting=False) for seat in allocation.seats)
@@ -79,7 +86,7 @@ def _refill(world: World, gang: GangState, allocation: Allocation) -> Allocation
 def unseated(gang: GangState, allocation: Allocation) -> list[Pod]:
     """The gang's waiting pods that have no seat."""
     seated = {seat.pod for seat in allocation.seats}
-    return [pod for pod in gang.at(PodStage.WAITING) if pod.uid not in seated]
+    return [pod for pod in gang.waiting if pod.uid not in seated]
 
 
 def usable_nodes(world: World, allocation: Allocation, pods: list[Pod]) -> frozenset[str]:

@@ -12,6 +12,7 @@ from phalanx_launcher.k8s.gang.world import GangState, World
 SHUNNED_FOR = 5  # bind timeouts
 START_TIMEOUT = 10  # likewise
 FAILURES_TO_SHUN = 2  # one failure is as likely to be the job's, or a peer's
+FAILURE_MEMORY = 86400  # seconds
 
 
 def give_up_on_stuck(world: World, gang: GangState, allocation: Allocation) -> Allocation:
@@ -29,10 +30,22 @@ def give_up_on_stuck(world: World, gang: GangState, allocation: Allocation) -> A
     return replace(allocation, seats=tuple(seats), shunned=tuple(shunned.items()))
 
 
+def note_failures(world: World, gang: GangState, allocation: Allocation) -> Allocation:
+    """Record the pods that have failed, for a gang whose owner deletes them."""
+    failures = [(node, uid, until) for node, uid, until in allocation.failures if until > world.now]
+    for pod in gang.pods:
+        if pod.failed and pod.node:
+            known = [uid for node, uid, _ in failures if node == pod.node]
+            if pod.uid not in known and len(known) < FAILURES_TO_SHUN:
+                failures.append((pod.node, pod.uid, world.now + FAILURE_MEMORY))
+    return replace(allocation, failures=tuple(failures))
+
+
 def failing_nodes(gang: GangState) -> set[str]:
     """The nodes on which the gang's pods keep failing. It uses them only if it has nowhere else to go.
 
-    A Job keeps its failed pods, so this outlasts the gang's record.
+    A Job keeps its failed pods, so those need no record, and outlast one.
     """
-    counts = Counter(pod.node for pod in gang.pods if pod.failed)
+    noted = {(node, uid) for node, uid, _ in gang.allocation.record.failures} if gang.allocation else set()
+    counts = Counter(node for node, _ in noted | {(pod.node, pod.uid) for pod in gang.pods if pod.failed})
     return {node for node, count in counts.items() if count >= FAILURES_TO_SHUN}
