@@ -100,7 +100,7 @@ def test_a_restarted_group_has_its_nodes_back_before_an_older_claim():
 @pytest.mark.parametrize(
     ("others", "policy", "expected"),
     [
-        ("a3 b1 b2", {}, ["a1", "a3"]),
+        ("a3 a4 a5 b1 b2", {}, ["a1", "a3"]),
         ("b1 b2", {}, ["b1", "b2"]),
         ("b1 b2", {"spares": (SpareReserve("rack", 1),)}, ["b1", "b2"]),
         ("b1", {}, ["", ""]),
@@ -166,6 +166,21 @@ def test_a_new_leader_is_not_put_with_the_old_ones_workers():
     assert model.delete(0, 0).make(0, 0).settle().on(0) == ["", "a2"]
     model.lose("a2")
     assert model.make(0, 1).settle().on(0) == ["b1", "b2"]
+
+
+def test_workers_that_outlive_their_leader_are_at_last_evicted_for_the_new_one():
+    model = Serving("a1 a2")
+    assert model.delete(0, 0).make(0, 0).wait(9).on(0) == ["", "a2"]
+    assert not model.wait(1).group(0, 1)
+    assert model.make(0, 1).settle().on(0) == ["a1", "a2"]
+
+
+def test_a_group_whose_policy_has_gone_keeps_its_place_unless_its_size_changes():
+    model = Serving("a1 a2")
+    model.policies.clear()
+    assert model.restart(0).on(0) == ["a1", "a2"]
+    model.size = 3
+    assert (model.restart(0).on(0), model.phase("serve")) == (["", "", ""], "Invalid")
 
 
 def test_a_waiting_worker_of_another_revision_does_not_count():
