@@ -37,6 +37,7 @@ class Settings:
     role: str = "default"
     path: tuple[str, ...] = ()
     nvlink: str | None = None
+    rails: tuple[str, ...] = ()
     position: int | None = None
     local_addr: str | None = None
     replica_interface: str | None = None

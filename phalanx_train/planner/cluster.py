@@ -32,6 +32,12 @@ class Cluster:
             self.free.add(node)
             self._count(node, 1)
 
+    def only(self, nodes: Iterable[str]) -> "Cluster":
+        """The cluster with only these of its free nodes. The others are the first to be kept back as spares."""
+        part = Cluster(self.tree, nodes)
+        part.spares = {each: max(0, kept - self.counts[each] + part.counts[each]) for each, kept in self.spares.items()}
+        return part
+
     def free_in(self, domain: Domain) -> Iterator[str]:
         """The free nodes in a domain, in tree order."""
         if self.counts[domain]:

@@ -8,12 +8,20 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from phalanx_train.planner.cluster import Cluster
 from phalanx_train.planner.gang import Layout, Placement
+from phalanx_train.planner.rails import aligned
 from phalanx_train.topology import Domain
 from phalanx_train.topology.tree import NVLINK, natural
 
 
 def place(cluster: Cluster, layout: Layout, least: int, most: int) -> Placement | None:
-    """The largest gang of `least` to `most` nodes, at the lowest level that holds it; or None if none fits."""
+    """The largest gang of `least` to `most` nodes, at the lowest level that holds it; or None if none fits.
+
+    At that size and level, its nodes have the same rails if they can.
+    """
+    return aligned(cluster, lambda part: _place(part, layout, least, most))
+
+
+def _place(cluster: Cluster, layout: Layout, least: int, most: int) -> Placement | None:
     capacity = cluster.capacities(layout.block)
     room = capacity[cluster.tree.root] * layout.block
     if not (sizes := layout.templates(least, min(most, room))):
@@ -113,6 +121,10 @@ def keeps_tp_groups_whole(placement: Placement, layout: Layout) -> bool:
 
 def grow(cluster: Cluster, gang: Placement, layout: Layout, most: int) -> Placement | None:
     """The largest gang of up to `most` nodes that begins with `gang`, the rest as near as can be; None if no larger."""
+    return aligned(cluster, lambda part: _grow(part, gang, layout, most), gang)
+
+
+def _grow(cluster: Cluster, gang: Placement, layout: Layout, most: int) -> Placement | None:
     size, block = len(gang.nodes), layout.block
     capacity = cluster.capacities(block)
     if not (sizes := layout.templates(size + 1, min(most, size + capacity[cluster.tree.root] * block))):
@@ -128,6 +140,10 @@ def tighten(cluster: Cluster, gang: Placement, layout: Layout) -> Placement | No
 
     The free nodes must have as many slots as the gang's. Those that stay keep their ranks.
     """
+    return aligned(cluster, lambda part: _tighten(part, gang, layout), gang)
+
+
+def _tighten(cluster: Cluster, gang: Placement, layout: Layout) -> Placement | None:
     tree, block = gang.tree, layout.block
     blocks = [gang.nodes[first : first + block] for first in range(0, len(gang.nodes), block)]
     held = Counter(domain for nodes in blocks for domain in tree.home[nodes[0]].upwards())

@@ -9,6 +9,7 @@ from phalanx_train.planner.cluster import Cluster
 from phalanx_train.planner.costs import Workload, is_worth_moving
 from phalanx_train.planner.gang import Layout, Placement
 from phalanx_train.planner.placement import place
+from phalanx_train.planner.rails import Rails, is_on, rails_among
 from phalanx_train.topology import Domain
 from phalanx_train.topology.tree import NVLINK
 
@@ -46,7 +47,8 @@ def replan(
 ) -> Repair | None:
     """Repair `gang`, none of whose nodes is free, with `least` nodes or more. None means waiting.
 
-    Among spares at one distance, the `preferred` go first. Without a `workload`, a gang never moves to keep its level.
+    A spare on the gang's rails goes before any that gives no lower level. Then the nearest goes first, and then the
+    `preferred`. Without a `workload`, a gang never moves to keep its level.
     """
     nodes, inside, moved_a_block = _patch(cluster, gang, layout, lost, preferred)
     patched = Placement(gang.tree, tuple(filter(None, nodes)))
@@ -82,14 +84,16 @@ def _patch(
     holes = sorted(map(gang.nodes.index, lost))
     taken: set[str] = set()
     inside = True
+    wanted = [*rails_among(tree, (node for node in gang.nodes if node not in lost))[:1], ()]
 
-    def spares(domain: Domain, like: str) -> Iterator[str]:
+    def spares(domain: Domain, like: str, rails: Rails) -> Iterator[str]:
         free = cluster.free_in(domain)
         if preferred:
             free = chain(
                 filter(preferred.__contains__, free), (n for n in cluster.free_in(domain) if n not in preferred)
             )
-        return (node for node in free if node not in taken and tree.nodes[node].slots == tree.nodes[like].slots)
+        slots = tree.nodes[like].slots
+        return (n for n in free if n not in taken and tree.nodes[n].slots == slots and is_on(tree, n, rails))
 
     def fill(first: int, found: list[str], domain: Domain) -> None:
         nonlocal inside
@@ -99,9 +103,10 @@ def _patch(
 
     # Level by level, so that no lost node takes a distant spare that is the neighbour of another lost node.
     ancestors = {hole: list(islice(tree.home[gang.nodes[hole]].upwards(), None if size == 1 else 1)) for hole in holes}
-    candidates = [(domain, hole) for hole in holes for domain in ancestors[hole]]
-    for domain, hole in sorted(candidates, key=lambda candidate: candidate[0].level):
-        if nodes[hole] == gang.nodes[hole] and (spare := next(spares(domain, gang.nodes[hole]), None)):
+    candidates = [(domain, rails, hole) for hole in holes for domain in ancestors[hole] for rails in wanted]
+    level = gang.span.level
+    for domain, rails, hole in sorted(candidates, key=lambda c: (max(c[0].level, level), not c[1], c[0].level)):
+        if nodes[hole] == gang.nodes[hole] and (spare := next(spares(domain, gang.nodes[hole], rails), None)):
             fill(hole, [spare], domain)
 
     broken = sorted({hole - hole % size for hole in holes if nodes[hole] == gang.nodes[hole]})
@@ -109,8 +114,9 @@ def _patch(
         taken.difference_update(nodes[first : first + size])
         nodes[first : first + size] = [None] * size
         for domain in tree.home[gang.nodes[first]].upwards() if size > 1 else ():
-            cliques = (each for each in domain.downwards() if each.level == NVLINK and cluster.counts[each] >= size)
-            blocks = (list(islice(spares(clique, gang.nodes[first]), size)) for clique in cliques)
+            cliques = [each for each in domain.downwards() if each.level == NVLINK and cluster.counts[each] >= size]
+            like = gang.nodes[first]
+            blocks = (list(islice(spares(clique, like, rails), size)) for rails in wanted for clique in cliques)
             if found := next((block for block in blocks if len(block) == size), None):
                 fill(first, found, domain)
                 break

@@ -1,17 +1,20 @@
-"""Planned moves: off a node that is leaving, drained, sick or slow, and onto nodes that have come.
+"""Planned moves: off a node that is leaving, drained, sick or slow, onto nodes that have come, and closer together.
 
 The engine asks; each member bids the first step that its workers have not passed; the engine names the greatest.
 Once that step is sealed the first member ends the epoch, and the rest is as after any fault.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace as with_fields
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from phalanx_train.planner import Placement
 from phalanx_train.protocol.decision import Decision, rewrite
 from phalanx_train.protocol.obstacles import Short, names
-from phalanx_train.protocol.records import Concern, Job, Move, Standing
-from phalanx_train.protocol.succession import Gang, successor
+from phalanx_train.protocol.records import AgentRecord, Concern, Job, Move, Phase, Standing
+from phalanx_train.protocol.succession import Gang, successor, tree_of
 from phalanx_train.protocol.view import View
 
 
@@ -27,9 +30,13 @@ def plan_move(view: View) -> Decision | None:
         return None
     if not all(report and report.done != job.epoch for report in reports):  # a fault, or the job's end, is near
         return None
-    if view.now >= view.notices_close() and (move := _escape(view) or _growth(view)):
-        return rewrite(view, replace(job, move=move), f"Ask: {move.node}: {move.detail}", view.claims_are_known())
+    if view.now >= view.notices_close() and (move := _escape(view) or _growth(view) or _tightening(view)):
+        return _ask(view, move)
     return _bar_straggler(view)
+
+
+def _ask(view: View, move: Move) -> Decision:
+    return rewrite(view, replace(view.job, move=move), f"Ask: {move.node}: {move.detail}", view.claims_are_known())
 
 
 def barring(job: Job, concern: Concern) -> Job:
@@ -59,12 +66,54 @@ def _growth(view: View) -> Move | None:
     members = {member.node for member in view.job.members}
     if len(members) == view.job.spec.max_nodes:
         return None
-    steady = {node: agent for node, agent in view.live.items() if node in members or view.now >= view.steady_from(node)}
-    gang = successor(view, steady)
+    gang = successor(view, _steady(view))
     if isinstance(gang, Short) or len(gang.members) <= len(members):
         return None
     newcomers = names(member.node for member in gang.members if member.node not in members)
     return Move(newcomers, f"the job grows from {len(members)} to {len(gang.members)} nodes")
+
+
+def _steady(view: View) -> dict[str, AgentRecord]:
+    members = {member.node for member in view.job.members}
+    return {node: agent for node, agent in view.live.items() if node in members or view.now >= view.steady_from(node)}
+
+
+def _tightening(view: View) -> Move | None:
+    """Tighten a gang that has been widened. The seal shows that the move loses no step, and that the job gets on."""
+    job = view.job
+    if not (job.widened and job.phase is Phase.RUN and view.seals and view.seals[0].checkpoint.epoch == job.epoch):
+        return None
+    steady = _steady(view)
+    found = tighter(view, steady) if len(steady) > len(job.members) else None
+    return found.move if found else None
+
+
+class Tightening(NamedTuple):
+    """A move to a narrower domain: what it changes, and the decision that asks for it."""
+
+    before: Placement
+    after: Placement
+    ranks: int  # that change their node
+    size: int  # of their shards, in bytes at most
+    move: Move
+    decision: Decision
+
+
+def tighter(view: View, agents: Mapping[str, AgentRecord]) -> Tightening | None:
+    """The move to a narrower domain that these agents allow."""
+    job = view.job
+    move = Move(job.members[0].node, "", tighten=True)
+    gang = successor(with_fields(view, job=replace(job, move=move)), agents)
+    if not isinstance(gang, Gang) or len(gang.members) != len(job.members) or gang.members == job.members:
+        return None
+    tree = tree_of([*job.members, *(agent.peer for agent in agents.values())])
+    before, after = (Placement(tree, tuple(peer.node for peer in peers)) for peers in (job.members, gang.members))
+    if after.level >= before.level:
+        return None
+    left = [old for old, new in zip(job.members, gang.members, strict=True) if old != new]
+    move = replace(move, node=left[0].node, detail=f"the job is defragmented, from {before.span} into {after.span}")
+    ranks, shard = sum(peer.workers for peer in left), view.seals[0].largest if view.seals else 0
+    return Tightening(before, after, ranks, ranks * shard, move, _ask(view, move))
 
 
 def _bar_straggler(view: View) -> Decision | None:

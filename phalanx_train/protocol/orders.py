@@ -1,16 +1,11 @@
 """An operator's transactions: to drain a node or take that back, to tighten a placement, to restart or stop a job."""
 
-from dataclasses import replace as with_fields
-from typing import NamedTuple
-
 from msgspec.structs import replace
 
-from phalanx_train.planner import Placement
 from phalanx_train.protocol import stops, trials
 from phalanx_train.protocol.decision import Decision, rewrite
-from phalanx_train.protocol.moves import barring, can_spare
-from phalanx_train.protocol.records import Concern, Move, Phase, Standing
-from phalanx_train.protocol.succession import Gang, successor, tree_of
+from phalanx_train.protocol.moves import Tightening, barring, can_spare, tighter
+from phalanx_train.protocol.records import Concern, Phase, Standing
 from phalanx_train.protocol.view import View
 
 
@@ -42,32 +37,6 @@ def restart(view: View, now: bool = False) -> Decision | None:
     return None if view.job.stop else trials.ask(view, now)
 
 
-class Tightening(NamedTuple):
-    """A move to a narrower domain: what it changes, and the decision that asks for it."""
-
-    before: Placement
-    after: Placement
-    ranks: int  # that change their node
-    size: int  # of their shards, in bytes at most
-    decision: Decision
-
-
 def tightening(view: View) -> Tightening | None:
     """The move to a narrower domain that the job could make now."""
-    job = view.job
-    if job.phase is not Phase.RUN or job.move:
-        return None
-    move = Move(job.members[0].node, "", tighten=True)
-    gang = successor(with_fields(view, job=replace(job, move=move)), view.live)
-    if not isinstance(gang, Gang) or len(gang.members) != len(job.members):
-        return None
-    tree = tree_of([*job.members, *(agent.peer for agent in view.live.values())])
-    before, after = (Placement(tree, tuple(peer.node for peer in peers)) for peers in (job.members, gang.members))
-    if after.level >= before.level:
-        return None
-    left = [old for old, new in zip(job.members, gang.members, strict=True) if old != new]
-    move = replace(move, node=left[0].node, detail=f"the job is defragmented, from {before.span} into {after.span}")
-    ranks, shard = sum(peer.workers for peer in left), view.seals[0].largest if view.seals else 0
-    return Tightening(
-        before, after, ranks, ranks * shard, rewrite(view, replace(job, move=move), f"Ask: {move.detail}")
-    )
+    return None if view.job.phase is not Phase.RUN or view.job.move else tighter(view, view.live)

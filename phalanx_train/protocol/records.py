@@ -69,6 +69,7 @@ class Peer(Struct, frozen=True, array_like=True):
     path: tuple[str, ...] = ()  # its place in the fabric, widest domain first
     nvlink: str | None = None
     replica_address: tuple[str, int] | None = None  # its IP address and port on --replica-interface
+    rails: tuple[str, ...] = ()  # by GPU: its nearest NIC, where that is known
 
     @property
     def rack(self) -> tuple[str, ...]:
@@ -263,6 +264,7 @@ class Job(Record, frozen=True, kw_only=True):
     members: tuple[Peer, ...] = ()  # in rank order
     placed: str = ""  # why these, where there was a topology to choose by
     moved: bool = False  # survivors have not all kept their ranks
+    widened: bool = False  # a repair or growth has raised the gang's level, so it tightens whenever it can
     keepers: tuple[Peer, ...] = ()  # spares that hold replicas, where the members are too few
     silent: tuple[Peer, ...] = ()  # replaced without being known dead: they may yet hold shards
     engines: tuple[str, ...] = ()

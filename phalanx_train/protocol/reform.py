@@ -32,7 +32,7 @@ from phalanx_train.protocol.records import (
     manifest_hash,
 )
 from phalanx_train.protocol.staffing import staff
-from phalanx_train.protocol.succession import Gang
+from phalanx_train.protocol.succession import Gang, is_wider
 from phalanx_train.protocol.upkeep import choose_keepers
 from phalanx_train.protocol.view import Liveness, View
 from phalanx_train.store.types import Delete, Put, Span
@@ -82,6 +82,7 @@ def reform(view: View) -> Decision | None:
         members=gang.members,
         placed=gang.placed,
         moved=gang.moved,
+        widened=job.widened or (bool(job.members) and is_wider(gang.members, job.members)),
         move=None,
         generation=job.generation + job.is_restarting,
         on_trial=job.on_trial or job.is_restarting,

@@ -1,6 +1,6 @@
 """The gang that would follow the job's present one. Asking for a move and committing it both rest on this."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from phalanx_train.planner import Cluster, Layout, Placement, Remedy, Repair, replan
@@ -31,9 +31,15 @@ class Gang(NamedTuple):
 
 def tree_of(peers: Iterable[Peer]) -> Tree:
     """The topology that these agents have reported."""
-    return Tree(
-        {peer.node: Node(peer.node, peer.workers, path=peer.path, nvlink=peer.nvlink) for peer in peers}.values()
-    )
+    nodes = (Node(peer.node, peer.workers, path=peer.path, nvlink=peer.nvlink, rails=peer.rails) for peer in peers)
+    return Tree({node.name: node for node in nodes}.values())
+
+
+def is_wider(gang: Sequence[Peer], other: Sequence[Peer]) -> bool:
+    """Whether a gang spans a higher domain than another."""
+    tree = tree_of([*other, *gang])
+    spans = [tree.span(peer.node for peer in peers) for peers in (gang, other)]
+    return spans[0].level > spans[1].level
 
 
 def unowned(view: View, agents: Mapping[str, AgentRecord]) -> dict[str, AgentRecord]:

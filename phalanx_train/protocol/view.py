@@ -30,7 +30,7 @@ ANSWER_WINDOW = 0.2  # seconds in which the accused can answer (rule 9)
 JOINING_WINDOW = 1.0  # seconds without a newcomer, before a first placement on a topology
 SPARE_WINDOW = 0.5  # seconds for which a repair waits to hear from every spare
 NOTICE_WINDOW = 1.0  # seconds in which a signal to one agent may turn out to be a signal to all
-STEADY_TTLS = 2  # for which a node must have stayed, and the job have run, before the job grows
+STEADY_TTLS = 2  # for which a node must have stayed, and the job have run, before it grows or tightens
 TRIAL_TTLS = 6  # for which new code without a `State` is on trial
 
 
@@ -179,7 +179,7 @@ class View:
         return self.agents[self.leavers[0].peer.node].since + NOTICE_WINDOW if self.leavers else -math.inf
 
     def steady_from(self, node: str) -> float:
-        """When the job may grow onto a node. Each further failure that it causes doubles the wait."""
+        """When the job may grow or tighten onto a node. Each further failure that it causes doubles the wait."""
         strikes = sum(host_of(strike.node) == host_of(node) for strike in self.job.strikes)
         since = max(self.agents[node].since, self.forming_since, self.reachable_since)
         return since + STEADY_TTLS * self.job.spec.lease_ttl * 2.0 ** max(strikes - 1, 0)
@@ -200,7 +200,7 @@ class View:
         yield from (max(seen.since, self.reachable_since) + ANSWER_WINDOW for seen in self.accusations.values())
         yield self.notices_close()
         yield self.trial_ends()
-        if self.job.phase.active and len(self.job.members) < self.job.spec.max_nodes:
+        if self.job.phase.active and (self.job.widened or len(self.job.members) < self.job.spec.max_nodes):
             yield from map(self.steady_from, self.live)
         if self.job.phase.forming:
             yield self.now - self.waited + SPARE_WINDOW

@@ -4,9 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
 from random import Random
+from statistics import fmean
 
 from phalanx_train.errors import UsageError
 from phalanx_train.planner import Cluster, Placement
+from phalanx_train.planner.placement import tighten
 from phalanx_train.sim import Track, untracked
 from phalanx_train.sim.ettr import Regime
 from phalanx_train.sim.fleet import Fleet
@@ -23,6 +25,9 @@ class Replayed:
     ettr: float
     waiting: float  # the share of time without enough nodes
     mean_inflation: float
+    at_first_level: float  # the share of time, with each gang counting the same whatever its size
+    gangs_at_first_level: list[tuple[int, float]]  # for each gang: its nodes, and that share
+    tightenings: int
 
 
 class _Change(IntEnum):
@@ -39,6 +44,7 @@ class _Gang:
     placement: Placement
     lost: set[str] = field(default_factory=set)
     since: float = 0.0  # when it last began to wait, or its last recovery ends
+    wide: float = 0.0  # seconds above its first level
 
 
 def locate(trace: Trace, tree: Tree, seed: int) -> Trace:
@@ -53,11 +59,17 @@ def locate(trace: Trace, tree: Tree, seed: int) -> Trace:
 
 
 def replay(
-    fleet: Fleet, trace: Trace, policy: RepairPolicy, regime: Regime, seed: int, track: Track = untracked
+    fleet: Fleet,
+    trace: Trace,
+    policy: RepairPolicy,
+    regime: Regime,
+    seed: int,
+    track: Track = untracked,
+    tightens: bool = True,
 ) -> Replayed:
     """Run the fleet through a trace that names its nodes, and leave the fleet unchanged.
 
-    A failure during a recovery starts that recovery again.
+    A failure during a recovery starts that recovery again. Only the policy `phalanx` ever `tightens`.
     """
     instants = defaultdict(list)
     for node, start, end in trace.outages:
@@ -68,6 +80,8 @@ def replay(
         for node in nodes:
             (run.fail if change is _Change.FAIL else run.bring_back)(node, now)
         run.repair(now)
+        if tightens and policy is RepairPolicy.PHALANX:
+            run.tighten(now)
     return run.finish()
 
 
@@ -81,6 +95,7 @@ class _Run:
         self._waiting: list[_Gang] = []
         self._outcomes: list[RepairOutcome] = []
         self._kept = self._waited = self._inflated = 0.0  # in node-seconds
+        self._tightenings = 0
 
     def fail(self, node: str, now: float) -> None:
         self._cluster.take([node])
@@ -103,24 +118,46 @@ class _Run:
                 after = self._policy.repair(self._cluster, gang.placement, self._layout, sorted(gang.lost), self._rng)
                 if not after:
                     continue
+                self._outcomes.append(judge(gang.first, gang.placement, after, self._layout))
                 self._move(gang, after, now)
             self._waiting.remove(gang)
             self._waited += (now - gang.since) * len(gang.first.nodes)
             gang.since = now + self._regime.recovery
+
+    def tighten(self, now: float) -> None:
+        """Such a move is planned: it takes as long as a recovery, and loses no work."""
+        for gang in self._gangs:
+            if gang.placement.level <= gang.first.level or gang in self._waiting:
+                continue
+            spares = Cluster(self._cluster.tree, self._cluster.free)  # none is kept back from a job that has it
+            if after := tighten(spares, gang.placement, self._layout):
+                self._move(gang, after, now)
+                self._kept += max(now - gang.since, 0) * (1 - self._regime.overhead) * len(after.nodes)
+                gang.since = max(now, gang.since) + self._regime.recovery
+                self._tightenings += 1
 
     def finish(self) -> Replayed:
         # Every outage has ended by now, so no gang still waits.
         for gang in self._gangs:
             self._kept += max(self._duration - gang.since, 0) * (1 - self._regime.overhead) * len(gang.first.nodes)
         total = self._duration * len(self._owners)
-        return Replayed(score(self._outcomes), self._kept / total, self._waited / total, 1 + self._inflated / total)
+        shares = [(len(gang.first.nodes), 1 - gang.wide / self._duration) for gang in self._gangs]
+        return Replayed(
+            score(self._outcomes),
+            ettr=self._kept / total,
+            waiting=self._waited / total,
+            mean_inflation=1 + self._inflated / total,
+            at_first_level=fmean(share for _, share in shares),
+            gangs_at_first_level=shares,
+            tightenings=self._tightenings,
+        )
 
     def _move(self, gang: _Gang, after: Placement, now: float) -> None:
         before = gang.placement
-        self._outcomes.append(judge(gang.first, before, after, self._layout))
         # Charged to the end of the trace: a later move corrects it.
         change = inflation(gang.first, after.level) - inflation(gang.first, before.level)
         self._inflated += change * (self._duration - now) * len(after.nodes)
+        gang.wide += ((after.level > gang.first.level) - (before.level > gang.first.level)) * (self._duration - now)
         old, new = set(before.nodes), set(after.nodes)
         for node in old - new:
             del self._owners[node]

@@ -84,6 +84,7 @@ class Tree:
         self.nodes = {name: by_name[name] for domain in self.root.downwards() for name in domain.nodes}
         """By name, in tree order: node7 comes before node66."""
         self.order = {name: index for index, name in enumerate(self.nodes)}
+        self.has_mixed_rails = len({node.rails for node in given if node.rails}) > 1
 
     def span(self, names: Iterable[str]) -> Domain:
         """The narrowest domain that holds all of these nodes."""

@@ -196,3 +196,25 @@ def test_a_straggler_is_replaced_and_defrag_then_moves_the_job_into_one_rack(etc
     assert (moved["to"], moved["nodes"]) == ("r1", [job.named("a"), job.named("b")])
     assert [node.exit_code() for node in (a, b, c)] == [0, 0, 0]
     assert steps_of(job) == list(range(1, len(steps_of(job)) + 1))
+
+
+@pytest.mark.slow
+def test_rails_choose_the_spare_and_the_job_tightens_by_itself(etcd, make_job, undisturbed, tmp_path):
+    job = make_job(etcd.endpoint)
+    places = {"a": ("r1", "nic[0-1]"), "b": ("r1", "nic[0-1]"), "x": ("r2", "nic[2-3]"), "y": ("r3", "nic[0-1]")}
+    nodes = {job.named(name): {"path": path, "rails": rails} for name, (path, rails) in places.items()}
+    (topology := tmp_path / "topology.json").write_text(json.dumps({"gpus": 2, "nodes": nodes}))
+    first, second = job.points.hold("step", step=4, epoch=1), job.points.hold("step", step=10, epoch=2)
+    job.configure("train.py", STEPS, nnodes=2, nproc_per_node=2, snapshot_every=1, topology=topology)
+    a, b, x, y = job.gang("ab", "xy")
+    first.reached()
+    job.until(lambda view: len(view.live) == 4, "the spares")
+    b.kill()
+    second.reached()
+    assert gang_of(job.view()) == "ay"
+
+    back = job.start("b")
+    release_once_named(job, second)
+    assert "the job is defragmented, from the cluster into r1" in back.says("0 steps lost")
+    assert [node.exit_code() for node in (a, back, x, y)] == [0] * 4
+    assert job.digests() == undisturbed

@@ -236,3 +236,53 @@ def test_defragmenting_replaces_only_the_nodes_outside_the_narrower_domain():
     stage.store.transact(move.decision.txn)
     stage.hand_over()
     assert (stage.gang, orders.tightening(stage.view)) == ("ab", None)
+
+
+def repaired_wide():
+    """A job on a and the distant x, which has replaced b."""
+    stage = running("abx", racks={"a": "1", "b": "1", "x": "2", "y": "3"})
+    stage.kill("b")
+    stage.run()
+    assert stage.gang == "ax"
+    return stage
+
+
+def test_a_gang_that_was_repaired_wide_tightens_once_a_near_node_has_stayed():
+    stage = repaired_wide()
+    stage.checkpoint(5, ["ax", "ax"])
+    stage.join("y")
+    stage.wait(STEADY)
+    stage.join("b")
+    stage.run()
+    assert (stage.job.move, stage.job.epoch) == (None, 2)
+    alarms = []
+    while not stage.decide():
+        alarms.append(stage.view.next_alarm() - stage.now)
+        stage.wait(alarms[-1])
+    assert sum(alarms) == pytest.approx(STEADY)
+    stage.hand_over()
+    assert (stage.gang, stage.job.epoch, stage.job.restarts.count) == ("ab", 3, 0)
+    stage.checkpoint(6, ["ab", "ab"], previous=Checkpoint(2, 5))
+    stage.wait(STEADY)
+    assert stage.run() is None and stage.job.move is None
+
+
+@pytest.mark.parametrize("obstacle", ["no seal", "a sick node", "a drained node"])
+def test_a_gang_does_not_tighten_by_itself_if_that_may_lose_steps_or_the_node_is_unfit(obstacle):
+    stage = repaired_wide()
+    stage.join("b")
+    if obstacle != "no seal":
+        stage.checkpoint(5, ["ax", "ax"])
+        stage.say("b", suspect="XID 79") if obstacle == "a sick node" else stage.order(orders.drain, "b")
+    stage.wait(STEADY)
+    stage.run()
+    assert (stage.gang, stage.job.move) == ("ax", None)
+
+
+def test_a_gang_that_began_wide_is_left_to_defrag():
+    stage = running("ax", racks={"a": "1", "x": "2", "b": "1"})
+    stage.checkpoint(5, ["ax", "ax"])
+    stage.join("b")
+    stage.wait(STEADY)
+    stage.run()
+    assert stage.job.move is None and orders.tightening(stage.view)

@@ -19,10 +19,10 @@ TREE = Tree(Node(name, 8, path=(name[0],)) for name in ("a1", "a2", "a3", "b1", 
 CROWDED = populate(reference_tree(40), 0.9, 1, seed=0)
 
 
-def run(free, outages, policy=RepairPolicy.PHALANX):
+def run(free, outages, policy=RepairPolicy.PHALANX, **options):
     """A gang on a1 and a2, for 1,000 seconds."""
     fleet = Fleet(Cluster(TREE, free.split()), Layout(8, tp=8), [Placement(TREE, ("a1", "a2"))])
-    return replay(fleet, Trace([Outage(*each) for each in outages], 1000), policy, REGIME, seed=0)
+    return replay(fleet, Trace([Outage(*each) for each in outages], 1000), policy, REGIME, seed=0, **options)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,13 @@ def test_a_far_spare_slows_the_rest_of_the_run_and_a_moved_gang_does_not():
     assert (paper.score.level_kept, paper.score.most_ranks_moved) == (0, 8)
     slower = (4 / 900 + 17.5 / 12.5) / (4 / 900 + 17.5 / 50)
     assert paper.mean_inflation == pytest.approx((1 + slower) / 2)
+
+
+def test_a_gang_tightens_when_its_node_returns_at_the_cost_of_a_recovery_and_no_work():
+    tightened, left = (run("b1", [("a1", 230, 600)], tightens=tightens) for tightens in (True, False))
+    assert (tightened.tightenings, tightened.at_first_level, tightened.ettr) == pytest.approx((1, 0.63, 0.87))
+    assert (left.tightenings, left.at_first_level, left.ettr) == pytest.approx((0, 0.23, 0.92))
+    assert tightened.score == left.score
 
 
 @settings(max_examples=50)

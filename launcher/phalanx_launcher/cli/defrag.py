@@ -11,7 +11,8 @@ from phalanx_launcher.util.jobs import add_job_flags, connected, endpoint_of, jo
 from phalanx_train.errors import ExitCode, PhalanxError
 from phalanx_train.protocol.decision import Decision
 from phalanx_train.protocol.keys import title_of
-from phalanx_train.protocol.orders import Tightening, tightening
+from phalanx_train.protocol.moves import Tightening
+from phalanx_train.protocol.orders import tightening
 from phalanx_train.protocol.records import Phase, RecordError
 from phalanx_train.protocol.view import View
 from phalanx_train.store.endpoint import Endpoint

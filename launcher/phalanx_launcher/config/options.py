@@ -124,6 +124,7 @@ def parse_options(argv: Sequence[str]) -> Options:
         role=flags.role,
         path=here.path,
         nvlink=here.nvlink,
+        rails=here.rails,
         position=flags.node_rank,
         local_addr=flags.local_addr,
         replica_interface=flags.replica_interface,

@@ -41,9 +41,10 @@ class AgentPod:
             raise InfrastructureError(f"this pod needs {what}, and the API server has not told it")
 
     def locate(self, given: Node) -> Node:
-        """Fill in from the Node's labels what flags, topology files and NVML have left unset."""
+        """Fill in from the Node's labels and slices what flags, topology files and NVML have left unset."""
         here = self.here or given
-        return replace(given, path=given.path or here.path, nvlink=given.nvlink or here.nvlink)
+        path, nvlink, rails = given.path or here.path, given.nvlink or here.nvlink, given.rails or here.rails
+        return replace(given, path=path, nvlink=nvlink, rails=rails)
 
     def log_location(self) -> None:
         """Log the pod's Node and its place in the topology."""

@@ -99,6 +99,7 @@ def _replay(parser: ArgumentParser) -> None:
     _fleet(parser, 400)
     _recovery(parser)
     _number(parser, "--interval", _between(float, 0.001, 86_400), 150, "SECONDS", "from one snapshot to the next")
+    parser.add_argument("--no-tightening", action="store_true", help="a gang that was repaired wide stays wide")
 
 
 def _placement(parser: ArgumentParser) -> None:

@@ -205,8 +205,11 @@ def _options(title: str, options: Sequence[Option], best: Option) -> ResultTable
 
 
 def _time_shares(title: str, results: Mapping[str, Replayed]) -> ResultTable:
-    rows = [(name, f"{r.waiting:.2%}", f"{r.ettr:.2%}", f"{r.mean_inflation:.2f}") for name, r in results.items()]
-    return ResultTable(title, ("policy", "waiting", "ETTR", "mean inflation"), rows)
+    rows = [
+        (name, f"{r.waiting:.2%}", f"{r.ettr:.2%}", f"{r.mean_inflation:.2f}", f"{r.at_first_level:.1%}")
+        for name, r in results.items()
+    ]
+    return ResultTable(title, ("policy", "waiting", "ETTR", "mean inflation", "at first level"), rows)
 
 
 def _scores(title: str, scores: Mapping[str, Score]) -> ResultTable:

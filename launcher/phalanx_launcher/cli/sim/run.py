@@ -68,7 +68,8 @@ def _replay(flags: Namespace, track: Track) -> _Result:
         trace = locate(trace, fleet.cluster.tree, flags.seed)
     except UsageError as error:
         raise UsageError(f"{flags.trace}: {error}; give a larger --nodes or --topology") from None
-    results = {str(policy): replay(fleet, trace, policy, regime, flags.seed, track) for policy in RepairPolicy}
+    tightens = not flags.no_tightening
+    results = {str(each): replay(fleet, trace, each, regime, flags.seed, track, tightens) for each in RepairPolicy}
     cluster = occupancy(fleet)
     return {
         "trace": {
