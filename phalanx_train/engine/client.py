@@ -207,7 +207,7 @@ class JobClient:
             path=settings.path,
             nvlink=settings.nvlink,
             replica_address=(network.ip, port_of(replica_listener)) if network else None,
-            rails=settings.rails,
+            rails=settings.rails or None,
         )
         return me, peers
 

@@ -69,7 +69,7 @@ class Peer(Struct, frozen=True, array_like=True):
     path: tuple[str, ...] = ()  # its place in the fabric, widest domain first
     nvlink: str | None = None
     replica_address: tuple[str, int] | None = None  # its IP address and port on --replica-interface
-    rails: tuple[str, ...] = ()  # by GPU: its nearest NIC, where that is known
+    rails: tuple[str, ...] | None = None  # by GPU: its nearest NIC, where that is known
 
     @property
     def rack(self) -> tuple[str, ...]:

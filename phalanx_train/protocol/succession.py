@@ -31,7 +31,7 @@ class Gang(NamedTuple):
 
 def tree_of(peers: Iterable[Peer]) -> Tree:
     """The topology that these agents have reported."""
-    nodes = (Node(peer.node, peer.workers, path=peer.path, nvlink=peer.nvlink, rails=peer.rails) for peer in peers)
+    nodes = (Node(p.node, p.workers, path=p.path, nvlink=p.nvlink, rails=p.rails or ()) for p in peers)
     return Tree({node.name: node for node in nodes}.values())
 
 
