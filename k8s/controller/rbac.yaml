@@ -29,9 +29,9 @@ rules:
   - apiGroups: [leaderworkerset.x-k8s.io]
     resources: [leaderworkersets]
     verbs: [list, watch]
-  # To learn which resources DRA serves.
+  # To learn which resources DRA serves, and each Node's rails.
   - apiGroups: [resource.k8s.io]
-    resources: [deviceclasses]
+    resources: [deviceclasses, resourceslices]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -116,3 +116,34 @@ def test_a_gangs_jobset_completes_though_a_replacement_comes_after_the_end(
     eventually(lambda: len(cluster.pods()) == 3, "the replacement")
     eventually(lambda: len(kubelet.containers) == 3, "the replacement to be let in")
     assert cluster.outcome()["type"] == "Complete"
+
+
+@pytest.mark.campaign
+def test_a_gang_that_was_repaired_wide_tightens_when_a_near_node_returns(
+    cluster, job, kubelet, controller, undisturbed
+):
+    racks = {cluster.add_node(f"n{n}", {RACK: rack}, gpus=2): rack for n, rack in enumerate("aabc")}
+    policy = {"apiVersion": "phalanx.dev/v1alpha1", "kind": "TopologyPolicy", "metadata": {"name": cluster.namespace}}
+    cluster.kube.apply(policy | {"spec": {"levels": [RACK]}})
+    death, wide = job.points.hold("step", step=4, epoch=1), job.points.hold("step", step=10, epoch=2)
+    flags = "--nodes=2", "--spares=1", "--gpus=2", "--gang", f"--gang-policy={cluster.namespace}"
+    submit(cluster, job, *flags, "--", "--snapshot-every=1", SCRIPTS / "train.py", STEPS, nodes=0)
+    stayer, victim, far = sorted(kubelet.started(3), key=lambda each: racks[each.node])
+    death.reached(4)
+    job.until(lambda view: len(view.live) == 3, "the spare")
+    set_ready(cluster, victim.node, "False")
+    victim.process.kill()
+    wide.reached(4)
+    idle = kubelet.started(4)[-1]
+    job.until(lambda view: agent_of(view, idle), "the replacement to join")
+    assert [racks[each.node] for each in (far, idle)] == ["b", "c"]
+
+    set_ready(cluster, victim.node, "True")
+    near = kubelet.started(5)[-1]
+    assert (near.node, idle.exit_code()) == (victim.node, 75)
+    job.until(lambda view: view.job.move and view.job.move.step, "the move")
+    wide.release()
+    step, pods = resumed(job, 3, 4)
+    assert (step, pods) == (max(point.step for point in job.points.seen("step", epoch=2)), {stayer.name, near.name})
+    assert cluster.outcome()["type"] == "Complete"
+    assert job.digests() == undisturbed and len(kubelet.containers) == 5

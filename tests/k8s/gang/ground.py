@@ -93,7 +93,7 @@ class Site:
             controller.kill()
         for everything in (self._claims, f"{self._pods}?gracePeriodSeconds=0"):
             self.ask("DELETE", everything)
-        for ours in ("/api/v1/nodes", f"{_OURS}/topologypolicies"):
+        for ours in ("/api/v1/nodes", f"{_OURS}/topologypolicies", "/apis/resource.k8s.io/v1/resourceslices"):
             self.ask("DELETE", f"{ours}?labelSelector={SITE}={self.name}")
         self.wipe_store()
 

@@ -11,8 +11,9 @@ from phalanx_launcher.cli.main import run_operator
 from phalanx_launcher.config.gang_api import CLAIM_LABEL, NODE_ANNOTATION
 from phalanx_launcher.k8s.gang import objects
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, keys_of, read_claim
-from phalanx_launcher.k8s.gang.controller import Controller, is_its_own
+from phalanx_launcher.k8s.gang.controller import Controller
 from phalanx_launcher.k8s.gang.decide import Pin, Release, decide, pod_actions
+from phalanx_launcher.k8s.gang.jobs import is_its_own
 from phalanx_launcher.k8s.gang.model import (
     ClaimSpec,
     GangClaim,

@@ -67,6 +67,7 @@ class Events(GenericNamespacedResource):
 Claims = create_namespaced_resource(GROUP, VERSION, "GangClaim", "gangclaims")
 Policies = create_global_resource(GROUP, VERSION, "TopologyPolicy", "topologypolicies")
 DeviceClasses = create_global_resource("resource.k8s.io", "v1", "DeviceClass", "deviceclasses")
+Slices = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
 Sets = create_namespaced_resource("leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet", "leaderworkersets")
 
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from http import HTTPStatus
 
 from phalanx_launcher.config.gang_api import CLAIM_LABEL
-from phalanx_launcher.config.pod_identity import PodIdentity
 from phalanx_launcher.k8s.gang import objects
 from phalanx_launcher.k8s.gang.allocation import QUEUE, Queue, read_claim, salvage
 from phalanx_launcher.k8s.gang.api_server import (
@@ -24,16 +23,18 @@ from phalanx_launcher.k8s.gang.api_server import (
     Policies,
     Reflector,
     Sets,
+    Slices,
     code_of,
     explain,
 )
 from phalanx_launcher.k8s.gang.decide import Evict, Pin, Release, decide, pod_actions
-from phalanx_launcher.k8s.gang.model import GangClaim, JobProgress, PodStage
-from phalanx_launcher.k8s.gang.nodes import NodeInventory
+from phalanx_launcher.k8s.gang.jobs import job_id_of, progress_of, read_job, wide_job
+from phalanx_launcher.k8s.gang.model import GangClaim, JobProgress, PodStage, WideJob
+from phalanx_launcher.k8s.gang.nodes import NodeInventory, RailReader
 from phalanx_launcher.k8s.gang.status import WARNING_PHASES, status_of
 from phalanx_launcher.k8s.gang.world import GangState, World
-from phalanx_train.protocol.keys import CLAIMS, Keys
-from phalanx_train.protocol.records import Claim, Job, RecordError, Seal, decode
+from phalanx_train.protocol.keys import CLAIMS
+from phalanx_train.protocol.records import Claim, RecordError, decode
 from phalanx_train.protocol.view import Seen
 from phalanx_train.store.mirror import Mirror
 from phalanx_train.store.types import Change, Span, Store, StoreUnavailableError
@@ -77,11 +78,14 @@ class Controller:
         self._policies = Reflector(server, Policies, objects.policy, self._wake)
         self._classes = OptionalReflector(server, DeviceClasses, objects.device_class, self._wake)
         self._sets = OptionalReflector(server, Sets, objects.leader_worker_set, self._wake)
-        self._reflectors = self._nodes, self._pods, self._claims, self._policies, self._classes, self._sets
+        self._slices = OptionalReflector(server, Slices, objects.resource_slice, self._wake)
+        optional = self._classes, self._sets, self._slices
+        self._reflectors = self._nodes, self._pods, self._claims, self._policies, *optional
         self._mirrors = Mirror(store, CLAIMS, self._apply), Mirror(store, Span(QUEUE), self._apply)
         self._owners: dict[str, Seen[Claim]] = {}
         self._queue = Seen(Queue(), 0)
-        self._inventory, self._inventory_at = NodeInventory(()), 0
+        self._inventory, self._inventory_at, self._rails = NodeInventory(()), 0, RailReader()
+        self._wide: dict[str, WideJob] = {}
         self._sent: dict[tuple[str, ...], float] = {}  # by purpose, uid and version: when the round that sent it ended
         self._refused: set[str] = set()  # the uids of the pods whose pins were refused
         self._stuck_since: dict[str, float] = {}
@@ -119,8 +123,9 @@ class Controller:
         return all(each.current for each in self._reflectors) and all(each.revision for each in self._mirrors)
 
     def _world(self) -> World:
-        if self._inventory_at != self._nodes.changes:
-            self._inventory, self._inventory_at = NodeInventory(self._nodes.items.values()), self._nodes.changes
+        if self._inventory_at != (changes := self._nodes.changes + self._slices.changes):
+            rails = self._rails.read(self._slices.items.values())
+            self._inventory, self._inventory_at = NodeInventory(self._nodes.items.values(), rails), changes
         infos, now = self._pods.items.values(), time.time()
         pods = [each.pod for each in infos if each.pod]
         self._refused &= {pod.uid for pod in pods if pod.stage is PodStage.WAITING}
@@ -144,6 +149,7 @@ class Controller:
             creating_since=self._creating_since,
             dra=frozenset().union(*self._classes.items.values()),
             sets={(each.namespace, each.name): each for each in self._sets.items.values()},
+            wide=self._wide,
         )
 
     async def _rounds(self) -> None:
@@ -182,6 +188,10 @@ class Controller:
         where = {"namespace": gang.namespace}
         claims, _ = await self._server.read(Claims, objects.claim, fields={"metadata.name": gang.name}, **where)
         infos, _ = await self._server.read(Pods, objects.pod_info, labels={CLAIM_LABEL: gang.name}, **where)
+        if gang.claim and gang.uid in world.wide:  # its idle spare may have become a member since the last poll
+            found = await read_job(self._store, gang, job_id_of(gang, gang.claim))
+            if not found or wide_job(gang, *found) != world.wide[gang.uid]:
+                world = replace(world, wide={})
         name = gang.namespace, gang.name
         reread = {pod.uid for pod in world.pods_naming(*name)} | infos.keys()
         world = replace(
@@ -220,13 +230,19 @@ class Controller:
                 return
             self._refused.add(pod.uid)
             message += f": {refusal}"
+        elif pod.node not in ("", action.node):
+            reason, message = (
+                "Tightening",
+                f"the spare {pod.name} leaves {pod.node} for the nearer {action.node}",
+            )
+            await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         else:
             creating = "its containers are still being created" if pod.creating else ""
             why = pod.unschedulable or pod.stalled or creating or "its gang cannot start as it was placed"
             reason, message = "Evicting", f"{pod.name} gives up {action.node}: {why}"
             await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         if gang.claim:
-            await self._emit_event(gang.claim, pod.uid, reason, message, warning=True)
+            await self._emit_event(gang.claim, pod.uid, reason, message, warning=reason != "Tightening")
 
     async def _update_status(self, world: World, claim: GangClaim) -> None:
         status = status_of(world, claim, _timestamp())
@@ -248,13 +264,17 @@ class Controller:
         """Copy each job's progress to its claim. This polls, since a job may seal many times a second."""
         while True:
             await asyncio.sleep(self._progress_every)
+            wide = {}
             for gang in self._world().gangs if self._is_synced() else ():
-                if (claim := gang.claim) and (job_id := _job_id_of(gang, claim)):
+                if (claim := gang.claim) and (job_id := job_id_of(gang, claim)):
                     with contextlib.suppress(StoreUnavailableError):
-                        await self._update_progress(claim, await _read_progress(self._store, gang, job_id))
+                        if found := await read_job(self._store, gang, job_id):
+                            wide[gang.uid] = wide_job(gang, *found)
+                            await self._update_progress(claim, progress_of(job_id, *found))
+            self._wide = {uid: job for uid, job in wide.items() if job}
 
-    async def _update_progress(self, claim: GangClaim, progress: JobProgress | None) -> None:
-        if progress and progress != claim.progress:
+    async def _update_progress(self, claim: GangClaim, progress: JobProgress) -> None:
+        if progress != claim.progress:
             await self._send(
                 f"the status of {claim.name} cannot be set", self._server.set_status(claim, {"job": progress})
             )
@@ -281,47 +301,6 @@ class Controller:
         if message != self._last_warning:
             self._last_warning = message
             log.warning("%s", message)
-
-
-def _job_id_of(gang: GangState, claim: GangClaim) -> str:
-    """The id of the gang's job; "" if there is none, or if its pods are over and its verdict is already shown."""
-    given = "" if isinstance(claim.spec, str) else claim.spec.job_id
-    pods = gang.at(PodStage.BOUND) or gang.at(PodStage.WAITING) or ([] if claim.progress.id else gang.at(PodStage.OVER))
-    job_id = given or next((pod.job_id for pod in pods if pod.job_id), claim.progress.id)
-    settled = job_id == claim.progress.id and claim.progress.is_settled
-    return "" if settled and not gang.allocation and not gang.at(PodStage.WAITING) else job_id
-
-
-def is_its_own(gang: GangState, job: Job) -> bool:
-    """Whether the job's record names the gang's pods. A claim or a label could name any job, of any namespace."""
-    launches = {pod.job_id for pod in gang.pods} | {gang.claim.progress.launch if gang.claim else ""}
-    agents = tuple(PodIdentity(name=pod.name, uid=pod.uid).agent for pod in gang.pods)  # prefixes of names
-    return job.spec.launch in launches - {""} or any(peer.node.startswith(agents) for peer in job.holders)
-
-
-async def _read_progress(store: Store, gang: GangState, job_id: str) -> JobProgress | None:
-    keys = Keys(job_id)
-    if not (jobs := (await store.read(Span(keys.job))).entries):
-        return None
-    seals = (await store.read(keys.seals)).entries
-    try:
-        job = decode(keys.job, jobs[0].value, Job)
-        sealed = decode(seals[-1].key, seals[-1].value, Seal).checkpoint if seals else None
-    except RecordError:  # another version's job
-        return None
-    if not is_its_own(gang, job):
-        return None
-    epoch, step = (sealed.epoch, sealed.step) if sealed else (None, None)
-    exit_code = int(job.exit_code) if job.phase.final else None
-    return JobProgress(
-        id=job_id,
-        phase=job.phase,
-        epoch=job.epoch,
-        sealed_epoch=epoch,
-        sealed_step=step,
-        launch=job.spec.launch,
-        exit_code=exit_code,
-    )
 
 
 def _timestamp() -> str:

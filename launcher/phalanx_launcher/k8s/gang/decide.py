@@ -13,6 +13,7 @@ from phalanx_launcher.k8s.gang.model import GangRequest, Pod, PodStage, request_
 from phalanx_launcher.k8s.gang.placement import choose, shortfall
 from phalanx_launcher.k8s.gang.reconcile import adopt, new_allocation, reconcile
 from phalanx_launcher.k8s.gang.shunning import failing_nodes
+from phalanx_launcher.k8s.gang.tightening import move_spares
 from phalanx_launcher.k8s.gang.world import Counting, GangState, World
 from phalanx_train.planner import FairQueue
 from phalanx_train.protocol.decision import Decision
@@ -34,7 +35,7 @@ class Pin:
 
 @dataclass(frozen=True)
 class Evict:
-    """Evict a pod that cannot use the node that it was given."""
+    """Evict a pod that cannot use the node that it was given, or a spare whose seat has moved to `node`."""
 
     pod: Pod
     node: str
@@ -53,6 +54,10 @@ def decide(world: World) -> Iterator[tuple[GangState, Decision]]:
         if not world.is_unreadable(gang) and (decision := _maintain(world, gang)):
             yield gang, decision
     yield from _admit(world)
+    for gang in world.gangs:
+        if gang.claim and gang.allocation and (after := move_spares(world, gang, gang.allocation.record)):
+            nearer = names(node for node in after.nodes if node not in gang.allocation.record.nodes)
+            yield gang, _guarded(world, gang, f"Tighten: {gang} moves spares to {nearer}", hold(after))
 
 
 def pod_actions(gang: GangState) -> Iterator[Pin | Evict | Release]:

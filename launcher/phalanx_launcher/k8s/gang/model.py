@@ -65,6 +65,14 @@ class KubeNode(Struct, frozen=True):
     taints: tuple[Taint, ...] = ()
     ready: bool = True
     cordoned: bool = False
+    ready_since: float = 0.0
+
+
+class Slice(Struct, frozen=True):
+    """A ResourceSlice of one Node."""
+
+    node: str
+    spec: bytes  # as JSON, which is smaller and can be hashed
 
 
 class Load(Struct, frozen=True):
@@ -193,6 +201,14 @@ class JobProgress(Struct, frozen=True, rename="camel"):
     def is_settled(self) -> bool:
         """Whether the job has a verdict that later pods of its launch will take."""
         return self.exit_code not in (None, ExitCode.INFRASTRUCTURE)
+
+
+class WideJob(Struct, frozen=True):
+    """The pods, by uid, of a running job that a repair has spread wider."""
+
+    members: tuple[str, ...]
+    spares: tuple[str, ...]
+    idle: frozenset[str]  # the spares that hold no shard
 
 
 class GangClaim(Struct, frozen=True):

@@ -4,6 +4,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,15 +34,22 @@ class PodInfo(NamedTuple):
 def kube_node(node: Json) -> model.KubeNode:
     """Parse a Node."""
     spec, status = node.get("spec", {}), node.get("status", {})
-    labels = node["metadata"].get("labels", {})
+    labels, ready = node["metadata"].get("labels", {}), _condition(status, "Ready")
     return model.KubeNode(
         name=node["metadata"]["name"],
         labels={sys.intern(key): sys.intern(value) for key, value in labels.items()},
         allocatable={**_amounts(status.get("allocatable")), DEVICES: _ONE},
         taints=msgspec.convert(spec.get("taints", ()), tuple[model.Taint, ...]),
-        ready=_condition(status, "Ready").get("status") == "True" and "deletionTimestamp" not in node["metadata"],
+        ready=ready.get("status") == "True" and "deletionTimestamp" not in node["metadata"],
         cordoned=spec.get("unschedulable", False),
+        ready_since=datetime.fromisoformat(since).timestamp() if (since := ready.get("lastTransitionTime")) else 0.0,
     )
+
+
+def resource_slice(given: Json) -> model.Slice | None:
+    """Parse a ResourceSlice; None if it is not of one Node."""
+    node = given["spec"].get("nodeName")
+    return model.Slice(node, msgspec.json.encode(given["spec"])) if node else None
 
 
 def pod_info(pod: Json) -> PodInfo | None:
@@ -73,7 +81,7 @@ def pod_info(pod: Json) -> PodInfo | None:
         version=metadata["resourceVersion"],
         claim=labels[CLAIM_LABEL],
         stage=stage,
-        needs=_needs(spec, requests) if stage is PodStage.WAITING else model.Needs(),
+        needs=_needs(spec, requests, pinned) if stage in (PodStage.WAITING, PodStage.BOUND) else model.Needs(),
         node=pinned and spec.get("nodeName", pinned),
         unschedulable=scheduled.get("message", "no reason") if scheduled.get("reason") == "Unschedulable" else "",
         job_id=PodIdentity(jobset=labels.get(UID_LABEL, ""), attempt=labels.get(ATTEMPT_LABEL, "")).job_id,
@@ -177,12 +185,17 @@ def _role(metadata: Json) -> model.GroupRole | None:
     return model.GroupRole(owner, int(group), int(index), int(size), revision)
 
 
-def _needs(spec: Json, requests: Amounts) -> model.Needs:
+def _needs(spec: Json, requests: Amounts, pinned: str) -> model.Needs:
+    """What the pod asked for before it was pinned, as its replacement will."""
     required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    terms = msgspec.convert((required or {}).get("nodeSelectorTerms") or (), tuple[model.Term, ...])
+    if pinned:
+        unpinned = tuple(model.Term(term.match_expressions, term.match_fields[:-1]) for term in terms)
+        terms = () if unpinned == (model.Term(),) else unpinned
     return model.Needs(
         requests=requests,
         selector=tuple(sorted(spec.get("nodeSelector", {}).items())),
-        terms=msgspec.convert((required or {}).get("nodeSelectorTerms") or (), tuple[model.Term, ...]),
+        terms=terms,
         tolerations=msgspec.convert(spec.get("tolerations", ()), tuple[model.Toleration, ...]),
     )
 

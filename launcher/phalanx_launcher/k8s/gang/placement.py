@@ -1,17 +1,35 @@
 """Asks the planner for a gang's nodes, and for those of its replacements."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from phalanx_launcher.k8s.gang.model import GangRequest
 from phalanx_train.planner import Cluster, Layout, Placement, place, replan
-from phalanx_train.planner.placement import grow, why_not
+from phalanx_train.planner.placement import grow, tighten, why_not
+from phalanx_train.planner.rails import aligned
 from phalanx_train.topology import Domain, Node, Tree
 from phalanx_train.topology.tree import NVLINK
 
 
 def choose(tree: Tree, free: Iterable[str], want: GangRequest) -> list[Node] | None:
-    """Nodes for a gang, or None: members in the lowest domain that has room, then spares as near as can be."""
-    cluster, block = _cluster(tree, free, want), want.layout.block
+    """Nodes for a gang, or None: members in the lowest domain that has room, then spares as near as can be.
+
+    They all have the same rails, unless that would spread the members or the gang wider.
+    """
+    cluster = _cluster(tree, free, want)
+    if not (best := _choose(cluster, want)):
+        return None
+
+    def as_narrow(part: Cluster) -> Placement | None:
+        found = best if part is cluster else _choose(part, want)
+        levels = [tree.span(each.nodes[: want.most]).level for each in (found or best, best)]
+        return found if levels[0] <= levels[1] else None
+
+    return [tree.nodes[node] for node in (aligned(cluster, as_narrow) or best).nodes]
+
+
+def _choose(cluster: Cluster, want: GangRequest) -> Placement | None:
+    tree, block = cluster.tree, want.layout.block
     room, blocks = cluster.capacities(1), cluster.capacities(block)
     lowest: dict[Domain, int] = {}  # the level that the members would have, within each domain that can hold them
     for domain in reversed(cluster.counts):
@@ -30,7 +48,7 @@ def choose(tree: Tree, free: Iterable[str], want: GangRequest) -> list[Node] | N
             next(node for each in near.upwards() for node in cluster.free_in(each) if _is_unreserved(cluster, node))
         )
         cluster.take(nodes[-1:])
-    return [tree.nodes[node] for node in nodes]
+    return Placement(tree, tuple(nodes))
 
 
 def shortfall(tree: Tree, free: Iterable[str], want: GangRequest) -> str:
@@ -50,10 +68,8 @@ def replace_nodes(
 
     A bound pod cannot move, so this asks only for spares. Whether the job then moves a TP block is up to its engine.
     """
-    tree = Tree((tree.nodes | {node.name: node for node in gang}).values())
-    before = Placement(tree, tuple(node.name for node in gang))
-    boundary = Domain(tree.home[gang[0].name].path[: want.depth])
-    cluster = Cluster(tree, (node for node in free if node in tree.home and boundary.holds(tree.home[node])))
+    cluster, before = _around(tree, free, want, gang)
+    tree = cluster.tree
     repair = replan(cluster, before, Layout(), lost, least=1, workload=None) if lost else None
     holes, replacements = list(lost), {}
     for replacement in (node for node in repair.placement.nodes if node in cluster.free) if repair else ():
@@ -82,6 +98,22 @@ def patch_group(
     if (missing := want.size - len(nodes)) and not in_blocks:
         nodes += replace_nodes(tree, spares.difference(node.name for node in nodes), want, nodes, [], missing)[1]
     return nodes if len(nodes) == want.size else None
+
+
+def tighter_nodes(tree: Tree, free: Iterable[str], want: GangRequest, members: Sequence[Node]) -> list[Node]:
+    """The free nodes with which a job's members would be in a narrower domain. They may be of the reserves."""
+    cluster, before = _around(tree, free, want, members)
+    after = tighten(cluster, before, want.layout) or before
+    return [cluster.tree.nodes[node] for node in after.nodes if node in cluster.free]
+
+
+def _around(tree: Tree, free: Iterable[str], want: GangRequest, gang: Sequence[Node]) -> tuple[Cluster, Placement]:
+    """The free nodes within the gang's alignment, and the gang where its record has it."""
+    placed = {node.name: replace(node, rails=tree.nodes.get(node.name, node).rails) for node in gang}
+    tree = Tree((tree.nodes | placed).values())
+    boundary = Domain(tree.home[gang[0].name].path[: want.depth])
+    cluster = Cluster(tree, (node for node in free if node in tree.home and boundary.holds(tree.home[node])))
+    return cluster, Placement(tree, tuple(placed))
 
 
 def _depth(domain: Domain) -> int:

@@ -7,7 +7,17 @@ from enum import Enum, auto
 from functools import cached_property
 
 from phalanx_launcher.k8s.gang.allocation import Allocation, Queue, keys_of
-from phalanx_launcher.k8s.gang.model import GangClaim, GroupRole, LeaderWorkerSet, Load, Needs, Pod, PodStage, Policy
+from phalanx_launcher.k8s.gang.model import (
+    GangClaim,
+    GroupRole,
+    LeaderWorkerSet,
+    Load,
+    Needs,
+    Pod,
+    PodStage,
+    Policy,
+    WideJob,
+)
 from phalanx_launcher.k8s.gang.nodes import NodeInventory, objection
 from phalanx_train.protocol.records import Claim
 from phalanx_train.protocol.view import Seen
@@ -80,6 +90,7 @@ class World:
     creating_since: Mapping[str, float] = field(default_factory=dict)  # by uid: the pods that wait for their kubelet
     dra: frozenset[str] = frozenset()  # the resources that DeviceClasses name
     sets: Mapping[tuple[str, str], LeaderWorkerSet] = field(default_factory=dict)  # by namespace and name
+    wide: Mapping[str, WideJob] = field(default_factory=dict)  # by the gang's uid
 
     @cached_property
     def gangs(self) -> list[GangState]:
