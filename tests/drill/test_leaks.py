@@ -56,7 +56,7 @@ def found(monkeypatch, tmp_path):
 
     def found(set_up, body):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(leaks, "_is_scripts", lambda name, *_: name == "s")
+        monkeypatch.setattr(leaks, "belongs_with", lambda _, name: name == "s")
         module("library", f"{sysconfig.get_path('purelib')}/library.py", LIBRARY)
         (file := tmp_path / "s.py").write_text(f"{IMPORTS}{set_up}\ndef train():\n    {body}\n")
         script = module("s", file, file.read_text())

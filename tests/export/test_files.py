@@ -85,9 +85,10 @@ def test_a_folder_has_numbered_files_above_the_limit_and_a_named_file_is_never_s
 def test_an_export_takes_the_memory_of_one_file(old, tmp_path):
     large = save(tmp_path / "cold", {"model": {str(n): torch.ones(1).expand(1 << 20) for n in range(64)}})  # 256 MiB
     command = [sys.executable, "-c", MEASURE, old, large, tmp_path]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=TIMEOUT).stdout
-    in_files, as_dcp, in_one = map(int, printed.split())
-    assert in_files <= 96 and as_dcp <= 96 and in_one >= 240
+    # Otherwise glibc moves such tensors to its heap, of which it keeps up to 30 MiB more by chance.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(1 << 17)}
+    in_files, as_dcp, in_one = map(int, subprocess.check_output(command, env=env, timeout=TIMEOUT).split())
+    assert in_files <= 80 and as_dcp <= 80 and in_one >= 240
 
 
 @pytest.mark.parametrize(("before", "after"), list(itertools.product(SIZES, repeat=2)))
