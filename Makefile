@@ -4,11 +4,12 @@ BIN := .venv/bin
 ETCD := $(if $(shell command -v etcd),,.tools/bin/etcd)
 TLC := $(if $(TLA2TOOLS_JAR),,.tools/tla2tools.jar)
 NFT := $(if $(shell command -v nft),,$(if $(filter 0,$(shell id -u)),.tools/bin/nft))
+SANDBOX := $(BIN)/python -m tests.pods.sandbox
 MINIO := .tools/minio/bin/minio
 # The Debian releases whose etcd `make test-long` runs too. They had 3.5.16 and 3.5.30.
 ETCD_RELEASES ?= trixie forky
 TORCHES ?= oldest between newest
-WITH_SLOW := -m 'not campaign and not slurm and not k8s'
+WITH_SLOW := -m 'not campaign and not slurm and not k8s and not pods'
 ON_OLDEST_IN_CI := tests/compat tests/launcher tests/worker/test_state.py tests/worker/test_exact_resume.py
 ON_EVERY_TORCH := tests/compat tests/launcher tests/drop_in tests/checkpoint tests/worker tests/fences tests/hf tests/dcp tests/drill \
 	tests/in_place/test_set_up.py tests/in_place/test_recovery.py tests/in_place/test_fallbacks.py
@@ -19,7 +20,7 @@ UNINSTALLED = TEST_DEVICE=$(DEVICE) PYTHONPATH="$(CURDIR):$(CURDIR)/launcher$${P
 	$(if $(filter cpu,$(DEVICE)),CUDA_VISIBLE_DEVICES=) $(PYTHON)
 
 .PHONY: test-gpu bench-gpu
-.PHONY: run test test-slow test-k8s test-long test-etcd test-oldest test-versions test-scripts chaos verify slurm lint bench bench-parts mutants clean
+.PHONY: run test test-slow test-k8s test-pods bench-pods image test-long test-etcd test-oldest test-versions test-scripts chaos verify slurm lint bench bench-parts mutants clean
 
 run: .venv/installed
 	$(BIN)/phalanx drill --snapshot-every 5 examples/train_gpt.py --steps 100
@@ -32,6 +33,17 @@ test-slow: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
 
 test-k8s: .venv/installed $(ETCD) $(TLC) $(JAVA) .tools/k8s/bin/kube-apiserver
 	$(BIN)/pytest -m 'k8s and not campaign' tests/k8s
+
+test-pods: image
+	$(SANDBOX) $(BIN)/pytest -m pods tests/pods
+
+bench-pods: image
+	$(SANDBOX) $(BIN)/python -m benchmarks.pods
+
+image: .venv/installed
+	@$(SANDBOX)
+	$(MAKE) $(ETCD) .tools/k8s/bin/kube-apiserver .tools/containers
+	scripts/build-image $(BIN)/python .tools
 
 test-long: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT) $(MINIO) .tools/k8s/bin/kube-apiserver test-etcd
 	$(BIN)/pytest -m campaign --ignore tests/specs --ignore tests/simulation
@@ -127,6 +139,9 @@ $(MINIO):
 
 .tools/k8s/bin/kube-apiserver:
 	scripts/fetch-k8s .tools
+
+.tools/containers:
+	scripts/unpack-debs $@ containerd runc containernetworking-plugins buildah debootstrap busybox-static
 
 .tools/peers/installed: scripts/fetch-peers constraints.txt
 	scripts/fetch-peers $(PYTHON) .tools

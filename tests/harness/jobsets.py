@@ -101,10 +101,10 @@ class Cluster:
         ours = f"--namespace={self.namespace}", f"--node-selector={OWNER}={self.namespace}", f"--etcd={etcd}"
         return render("--name=train", "--image=registry.example/train", *ours, *arguments)
 
-    def add_volume(self, claim):
+    def add_volume(self, claim, path="/unused"):
         """A claim that is bound already, since nothing here provides volumes."""
         modes, size = {"accessModes": ["ReadWriteMany"]}, {"storage": "1Gi"}
-        volume = modes | {"capacity": size, "hostPath": {"path": "/unused"}}
+        volume = modes | {"capacity": size, "hostPath": {"path": str(path)}}
         self.kube.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": self.namespace}, "spec": volume})
         metadata = {"name": claim, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
         spec = modes | {"volumeName": self.namespace, "resources": {"requests": size}}

@@ -22,9 +22,9 @@ class RefusedError(Exception):
 
 
 class Kube:
-    def __init__(self, folder):
+    def __init__(self, folder, port=None):
         assert (BIN / "kube-apiserver").exists(), "there is no control plane; `make test-k8s` fetches it"
-        self.folder, self.port, self.token = folder, free_port(), secrets.token_hex(16)
+        self.folder, self.port, self.token = folder, port or free_port(), secrets.token_hex(16)
         self.ca = folder / "certs" / "apiserver.crt"
         self.admin = self.kubeconfig("admin", self.token)
         self._etcd, self._processes = Etcd(folder, 1), {}
@@ -117,6 +117,8 @@ class Kube:
         self._etcd.call("kv/compaction", revision=self._etcd.call("maintenance/status")["header"]["revision"])
 
     def _start(self, name, **flags):
-        command = [BIN / name, *(f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items())]
+        self.run(name, [BIN / name, *(f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items())])
+
+    def run(self, name, command):
         with open(self.folder / f"{name}.log", "ab") as log:
             self._processes[name] = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)

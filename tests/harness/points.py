@@ -26,8 +26,9 @@ class Hold:
 
 
 class Points:
-    def __init__(self, still_possible=lambda: True):
-        self.address = f"phalanx-test-{secrets.token_hex(8)}"
+    def __init__(self, still_possible=lambda: True, address=None):
+        """An `address` is a path, for workers in other network namespaces."""
+        self.address = address or f"phalanx-test-{secrets.token_hex(8)}"
         self._still_possible = still_possible
         self._passed, self._holds = [], []
         self._news = threading.Condition()
@@ -39,7 +40,7 @@ class Points:
                     for line in self.rfile:
                         self.wfile.write(points._pass(json.loads(line)).encode() + b"\n")
 
-        self._server = socketserver.ThreadingUnixStreamServer("\0" + self.address, Handler)
+        self._server = socketserver.ThreadingUnixStreamServer(address or "\0" + self.address, Handler)
         self._server.daemon_threads, self._server.block_on_close = True, False
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 

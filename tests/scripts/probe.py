@@ -10,7 +10,8 @@ import time
 @functools.cache
 def _line(pid):
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect("\0" + os.environ["TEST_POINTS"])
+    address = os.environ["TEST_POINTS"]
+    connection.connect(address if address.startswith("/") else "\0" + address)
     return connection.makefile("rw")
 
 
@@ -18,7 +19,7 @@ def point(name, **fields):
     """Returns the test's order, which is "go" unless it says otherwise."""
     fields |= {
         "name": name,
-        "node": os.environ.get("TEST_NODE"),
+        "node": os.environ.get("TEST_NODE") or os.environ.get("PHALANX_POD_NAME"),
         "rank": int(os.environb.get(b"RANK", 0)),  # which does not count as a set-up's reading it
         "epoch": int(os.environb.get(b"PHALANX_EPOCH", 0)),
         "restarts": int(os.environb.get(b"TORCHELASTIC_RESTART_COUNT", 0)),
