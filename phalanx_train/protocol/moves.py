@@ -15,7 +15,7 @@ from phalanx_train.protocol.decision import Decision, rewrite
 from phalanx_train.protocol.obstacles import Short, names
 from phalanx_train.protocol.records import AgentRecord, Concern, Job, Move, Phase, Standing
 from phalanx_train.protocol.succession import Gang, successor, tree_of
-from phalanx_train.protocol.view import View
+from phalanx_train.protocol.view import STRIKES, View
 
 
 def plan_move(view: View) -> Decision | None:
@@ -83,7 +83,9 @@ def _tightening(view: View) -> Move | None:
     job = view.job
     if not (job.widened and job.phase is Phase.RUN and view.seals and view.seals[0].checkpoint.epoch == job.epoch):
         return None
-    steady = _steady(view)
+    members = {member.node for member in job.members}
+    # Each pod on a Node has a new name, so quarantine does not keep the job off that Node.
+    steady = {node: each for node, each in _steady(view).items() if node in members or view.strikes_of(node) < STRIKES}
     found = tighter(view, steady) if len(steady) > len(job.members) else None
     return found.move if found else None
 
@@ -111,7 +113,9 @@ def tighter(view: View, agents: Mapping[str, AgentRecord]) -> Tightening | None:
     if after.level >= before.level:
         return None
     left = [old for old, new in zip(job.members, gang.members, strict=True) if old != new]
-    move = replace(move, node=left[0].node, detail=f"the job is defragmented, from {before.span} into {after.span}")
+    onto = tuple(node for node in after.nodes if node not in before.nodes)
+    detail = f"the job is defragmented, from {before.span} into {after.span}"
+    move = replace(move, node=left[0].node, detail=detail, onto=onto)
     ranks, shard = sum(peer.workers for peer in left), view.seals[0].largest if view.seals else 0
     return Tightening(before, after, ranks, ranks * shard, move, _ask(view, move))
 

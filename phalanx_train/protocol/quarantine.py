@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from phalanx_train.protocol.faults import MAX_FUTILE_RESTARTS
 from phalanx_train.protocol.moves import barring
 from phalanx_train.protocol.records import Concern, Fault, Job, Restarts, Standing, Strike
+from phalanx_train.protocol.view import STRIKES
 
-STRIKES = 3
 EXCESS = 1.5  # times an even share
 REMEMBERED = 8  # failures
 FORGOTTEN_AFTER = 3600.0  # seconds, in one epoch

@@ -184,6 +184,7 @@ class Move(Struct, frozen=True):
     step: int | None = None  # after which the workers stop, once every member has bid
     stop: str = ""  # the signal or the command by which the job is to end there
     restart: bool = False  # the next epoch is to begin a generation
+    onto: tuple[str, ...] = ()  # the spares with which it is to tighten
 
 
 class Stall(Struct, frozen=True, array_like=True):

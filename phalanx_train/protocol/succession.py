@@ -117,6 +117,8 @@ class _Succession:
     def _tighten(self, gang: Placement, spares: set[str]) -> Placement | None:
         nodes = self._tree.nodes
         slots = {nodes[node].slots for node in gang.nodes}
+        if self._job.move and self._job.move.onto:
+            spares = spares.intersection((*self._job.move.onto, *self._before.nodes))
         return tighten(
             Cluster(self._tree, (node for node in spares if {nodes[node].slots} == slots)), gang, self._layout
         )

@@ -31,6 +31,7 @@ JOINING_WINDOW = 1.0  # seconds without a newcomer, before a first placement on 
 SPARE_WINDOW = 0.5  # seconds for which a repair waits to hear from every spare
 NOTICE_WINDOW = 1.0  # seconds in which a signal to one agent may turn out to be a signal to all
 STEADY_TTLS = 2  # for which a node must have stayed, and the job have run, before it grows or tightens
+STRIKES = 3  # failures on one node, after which the job avoids it
 TRIAL_TTLS = 6  # for which new code without a `State` is on trial
 
 
@@ -180,9 +181,12 @@ class View:
 
     def steady_from(self, node: str) -> float:
         """When the job may grow or tighten onto a node. Each further failure that it causes doubles the wait."""
-        strikes = sum(host_of(strike.node) == host_of(node) for strike in self.job.strikes)
         since = max(self.agents[node].since, self.forming_since, self.reachable_since)
-        return since + STEADY_TTLS * self.job.spec.lease_ttl * 2.0 ** max(strikes - 1, 0)
+        return since + STEADY_TTLS * self.job.spec.lease_ttl * 2.0 ** max(self.strikes_of(node) - 1, 0)
+
+    def strikes_of(self, node: str) -> int:
+        """How many of the failures that the job remembers were caused on this agent's host."""
+        return sum(host_of(strike.node) == host_of(node) for strike in self.job.strikes)
 
     def trial_ends(self) -> float:
         """When new code that has no step to seal has run for long enough."""
@@ -275,8 +279,8 @@ class RecordCache:
 
 
 def host_of(node: str) -> str:
-    """Without --node-id, each agent on a host has another name: the host's, its pid, and four random digits."""
-    return re.sub(r"-\d+-[0-9a-f]{4}$", "", node)
+    """Without --node-id, each agent on a host has another name: POD.UID@HOST, or HOST-PID and four random digits."""
+    return node.rpartition("@")[2] if "@" in node else re.sub(r"-\d+-[0-9a-f]{4}$", "", node)
 
 
 def _state(agent: AgentRecord) -> tuple[Peer, bool, bool]:

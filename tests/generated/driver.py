@@ -27,6 +27,7 @@ store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))  # t
 
 for script, _, port in (argument.rpartition(":") for argument in sys.argv[1:]):
     if not (child := os.fork()):
+        os.setpgid(0, 0)
         signal.alarm(TIME_LIMIT)
         os.environ.update(MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="False", TEST_NODE=script)
         with open(Path(script).with_suffix(".log"), "ab") as log:
@@ -35,6 +36,8 @@ for script, _, port in (argument.rpartition(":") for argument in sys.argv[1:]):
         sys.argv, sys.path[0] = [script], str(Path(script).parent)
         runpy.run_path(script, run_name="__main__")
         break
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    os.killpg(child, signal.SIGKILL)  # one that met its time limit leaves its loader's workers
     os.waitpid(child, 0)
     # If one rank hung as it ended, it would otherwise stay a script behind the others, and all of those would time out.
     store.set(f"{script}/{os.environ['RANK']}", "ended")

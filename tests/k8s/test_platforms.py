@@ -98,10 +98,13 @@ def test_a_trainjob_that_names_the_runtime_has_a_spare_that_takes_over(cluster, 
         cluster.add_node(name)
     job.env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     hold = job.points.hold("step", step=3, epoch=1)
+    kubelet.pulling = {0}  # any two pods can begin, whatever ranks Kubeflow has given them
     job.id = cluster.submit(yaml.safe_dump(jobset))["metadata"]["uid"]
 
-    stayer, leaver, spare = sorted(kubelet.started(3), key=lambda each: each.index)
+    stayer, leaver = kubelet.started(2)
     hold.reached(2)
+    kubelet.pulling = set()
+    spare = kubelet.started(3)[-1]
     job.until(lambda view: agent_of(view, spare), "the spare")
     kubelet.pulling = {leaver.index}
     cluster.delete_pod(leaver.name)

@@ -12,7 +12,7 @@ from tests.harness.job import read_view
 from tests.harness.machine import eventually
 from tests.pods.cluster import RealCluster, control_plane
 
-pytestmark = pytest.mark.pods, pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.pods, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,8 @@ def states(cluster):
 
 
 def test_a_job_loses_pods_is_suspended_and_resumed_and_ends_with_the_same_bits(cluster, undisturbed):
-    points, slow = cluster.points, 300
-    deletion, death, suspension = (points.hold("step", step=step, epoch=n + 1) for n, step in enumerate((4, 12, 14)))
+    points, slow = cluster.points, 180
+    deletion, death, suspension = (points.hold("step", step=step, epoch=n + 1) for n, step in enumerate((4, 12, 17)))
     flags = "--nodes=2", "--spares=1", "--", "--nproc-per-node=2", "--snapshot-every=5", "--shutdown-timeout=120"
     job_id = cluster.submit(cluster.render(*flags, "/shared/train.py", STEPS))["metadata"]["uid"]
 
@@ -64,11 +64,11 @@ def test_a_job_loses_pods_is_suspended_and_resumed_and_ends_with_the_same_bits(c
     assert restored(8) == ({4}, {stayer, spare})
 
     death.reached(4)
-    until(lambda view: len(view.live) == 3 and view.seals[0].checkpoint.step == 10, "the replacement and a seal")
+    until(lambda view: len(view.live) == 3 and view.seals[0].checkpoint.step == 9, "the replacement and a seal")
     container = states(cluster)[spare]["containerID"].removeprefix("containerd://")
     subprocess.run(["ctr", "--namespace=k8s.io", "tasks", "kill", "--all", "--signal=KILL", container], check=True)
     steps, pods = restored(12)
-    assert steps == {10} and stayer in pods and spare not in pods
+    assert steps == {9} and stayer in pods and spare not in pods
 
     suspension.reached(4)
     cluster.suspend(True)
@@ -77,7 +77,7 @@ def test_a_job_loses_pods_is_suspended_and_resumed_and_ends_with_the_same_bits(c
     eventually(lambda: not any("running" in each["state"] for each in states(cluster).values()), "the stop", slow, 0.2)
     stopped_at = last_step()
     cluster.suspend(False)
-    assert restored(16)[0] == {stopped_at} == {14}
+    assert restored(16)[0] == {stopped_at} == {17}
 
     assert {point.rank: point.digest for point in points.wait("finished", 4, slow)} == undisturbed
     assert cluster.outcome()["type"] == "Complete"

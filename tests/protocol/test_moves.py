@@ -1,10 +1,12 @@
 """Drains, notices, suspects, stragglers, growth and defragmentation."""
 
+import itertools
+
 import pytest
 
 from phalanx_train.errors import ExitCode
 from phalanx_train.protocol import orders
-from phalanx_train.protocol.records import Checkpoint, Fault, Phase, Standing
+from phalanx_train.protocol.records import START, Checkpoint, Fault, Phase, Standing
 from phalanx_train.protocol.view import NOTICE_WINDOW, SPARE_WINDOW, STEADY_TTLS
 from tests.protocol.stage import Stage, running
 
@@ -286,3 +288,32 @@ def test_a_gang_that_began_wide_is_left_to_defrag():
     stage.wait(STEADY)
     stage.run()
     assert stage.job.move is None and orders.tightening(stage.view)
+
+
+def test_a_gang_tightens_onto_the_node_that_has_stayed():
+    stage = running("abx", racks={"a": "1", "b": "1", "c": "1", "x": "2"})
+    stage.kill("b")
+    stage.run()
+    stage.checkpoint(5, ["ax", "ax"])
+    stage.join("c")
+    stage.wait(STEADY)
+    stage.join("b")
+    stage.run()
+    stage.hand_over()
+    assert stage.gang == "ac"
+
+
+def test_a_gang_gives_up_tightening_onto_a_node_whose_pods_keep_dying():
+    pods = [f"pod.{uid}@b" for uid in range(4)]
+    stage = running(["a", pods[0], "x"], racks={"a": "1", "x": "2"} | dict.fromkeys(pods, "1"))
+    waits, sealed = [], START
+    for step, (old, new) in enumerate(itertools.pairwise(pods), 5):
+        if stage.job.move:
+            stage.hand_over()
+        stage.kill(old)
+        stage.run()
+        sealed = stage.checkpoint(step, ["ax", "ax"], sealed)
+        stage.join(new)
+        stage.run()
+        waits.append(next((n for n in range(1, 10) if (stage.wait(STEADY), stage.run(), stage.job.move)[-1]), None))
+    assert waits == [1, 2, None]

@@ -125,7 +125,8 @@ def parse_options(argv: Sequence[str]) -> Options:
         path=here.path,
         nvlink=here.nvlink,
         rails=here.rails,
-        position=flags.node_rank,
+        # A platform that numbers its pods does not choose the spares, or the job would wait for one pod beside a spare.
+        position=None if pod and flags.spares_in_nnodes else flags.node_rank,
         local_addr=flags.local_addr,
         replica_interface=flags.replica_interface,
         script=(flags.training_script, *flags.training_script_args),
