@@ -8,6 +8,7 @@ spec:
   runtimeRef:
     name: phalanx
   trainer:
+    image: registry.example/phalanx # put in yours
     numNodes: 3
     args: [examples/train_gpt.py, --steps, "1000"]
     resourcesPerNode:

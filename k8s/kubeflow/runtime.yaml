@@ -36,6 +36,7 @@ spec:
                   labels:
                     phalanx.dev/etcd-client: "true"
                   annotations:
+                    kueue.x-k8s.io/safe-to-forcefully-delete: "true"
                     # Kubeflow's Python SDK replaces the command by a bash script that ends in `torchrun`.
                     phalanx.dev/bash-env: "unset BASH_ENV; shopt -s expand_aliases; alias torchrun=phalanx-run"
                 spec:

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import re
+import shutil
 import subprocess
 
 import pytest
@@ -143,3 +145,15 @@ def test_the_stateful_sets_commands_make_the_etcd_that_render_names(kube, tmp_pa
             stack.callback(process.kill)
         for member in on_loopback(ETCD).removeprefix("etcd://").split(","):
             eventually(lambda: revision_of(f"etcd://{member}"), "a quorum")  # noqa: B023
+
+
+def test_the_manuals_overlay_for_a_second_namespace_has_the_names_that_kubeflows_runtime_uses(kube, tmp_path):
+    overlay = re.search(r"# team-b/kustomization.yaml\n(.*?)```", (ROOT / "docs/schedulers.md").read_text(), re.DOTALL)
+    shutil.copytree(ROOT / "k8s", tmp_path / "k8s")
+    (tmp_path / "team-b").mkdir()
+    (tmp_path / "team-b/kustomization.yaml").write_text(overlay[1])
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in built(kube, tmp_path / "team-b")}
+    for name in ("ServiceAccount", "phalanx-pod"), ("ServiceAccount", "phalanx-secret"), ("Secret", "phalanx-secret"):
+        assert objects[name]["metadata"]["namespace"] == "team-b"
+    (subject,) = objects["ClusterRoleBinding", "phalanx-pod-team-b"]["subjects"]
+    assert (subject["name"], subject["namespace"]) == ("phalanx-pod", "team-b")

@@ -111,7 +111,7 @@ def test_kubeflows_runtime_has_all_that_a_rendered_job_has():
     flags = "--queue=q", "--gpus=1", "--cold-dir=s3://cold", "--service-account=phalanx-pod"
     jobset = rendered(*flags, "--job-secret=phalanx-secret", "a.py")["JobSet"]
     from_trainjob = {"completions", "parallelism", "image", "args", "resources", "PET_NNODES", "PET_NPROC_PER_NODE"}
-    ignored = from_trainjob | {"replicas", "PET_COLD_DIR", "annotations", "labelSelector"}
+    ignored = from_trainjob | {"replicas", "PET_COLD_DIR", "labelSelector"}
 
     def lacks(theirs, ours):
         if isinstance(ours, dict) and isinstance(theirs, dict):
@@ -158,6 +158,7 @@ def test_a_name_may_be_as_long_as_the_last_pods_allows():
         ("--gang-policy=racks a.py", "needs --gang"),
         ("--queue=q --gpus=1 a.py", "--queue needs --cold-dir"),
         ("--queue=q --cold-dir=s3://b a.py", "on one Node"),
+        ("--queue=q --cold-dir=s3://b --cpu=0 --resource-claim=gpus -- --nproc-per-node=8 a.py", "on one Node"),
         ("--queue=q --gang a.py", "--gang cannot go with --queue"),
         ("--queue=q --scheduler=volcano a.py", "--queue cannot go with --scheduler"),
         ("--gang --scheduler=kubernetes a.py", "--gang cannot go with --scheduler"),

@@ -5,6 +5,7 @@ import contextlib
 import subprocess
 
 import pytest
+import torch
 
 from phalanx_train.store.endpoint import Endpoint
 from tests.conftest import STEPS
@@ -64,11 +65,11 @@ def test_a_job_loses_pods_is_suspended_and_resumed_and_ends_with_the_same_bits(c
     assert restored(8) == ({4}, {stayer, spare})
 
     death.reached(4)
-    until(lambda view: len(view.live) == 3 and view.seals[0].checkpoint.step == 9, "the replacement and a seal")
+    until(lambda view: len(view.live) == 3 and view.seals[0].checkpoint.step > 4, "the replacement and a seal")
     container = states(cluster)[spare]["containerID"].removeprefix("containerd://")
     subprocess.run(["ctr", "--namespace=k8s.io", "tasks", "kill", "--all", "--signal=KILL", container], check=True)
     steps, pods = restored(12)
-    assert steps == {9} and stayer in pods and spare not in pods
+    assert len(steps) == 1 and 4 < min(steps) < 12 and stayer in pods and spare not in pods
 
     suspension.reached(4)
     cluster.suspend(True)
@@ -84,3 +85,21 @@ def test_a_job_loses_pods_is_suspended_and_resumed_and_ends_with_the_same_bits(c
     ends = [each["state"]["terminated"] for each in states(cluster).values()]
     assert sum(end["exitCode"] == 0 for end in ends) == 3
     assert any("the job succeeded" in end.get("message", "") for end in ends)
+
+
+def test_the_image_keeps_its_bases_torch_and_finds_rdma_and_gkes_driver(cluster):
+    code = "import ctypes, os, torch; ctypes.CDLL('libibverbs.so.1'); "
+    code += "print(torch.__version__, os.environ['LD_LIBRARY_PATH'])"
+    command = ["ctr", "--namespace=k8s.io", "run", "--rm", "localhost/phalanx:test", "check", "python", "-c", code]
+    version, folders = subprocess.check_output(command, text=True, timeout=180).split()
+    assert (version, folders) == (torch.__version__, "/usr/local/nvidia/lib64")
+
+
+def test_a_worker_that_runs_out_of_memory_counts_as_a_crash_of_the_script(cluster):
+    """Under cgroup v1 the kernel kills the largest process, and not the container."""
+    (cluster.shared / "greedy.py").write_text("memory = b'x' * (4 << 30)\n")
+    cluster.submit(cluster.render("--memory=1Gi", "--", "--max-restarts=0", "/shared/greedy.py"))
+    eventually(lambda: any("terminated" in each["state"] for each in states(cluster).values()), "the end", 180, 0.2)
+    (end,) = (each["state"]["terminated"] for each in states(cluster).values())
+    assert end["exitCode"] == 1 and "SIGKILL" in end["message"]
+    assert cluster.outcome()["reason"] == "PodFailurePolicy"

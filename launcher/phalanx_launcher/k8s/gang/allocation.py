@@ -54,6 +54,7 @@ class Allocation(Claim, frozen=True, kw_only=True):
     shunned: tuple[tuple[str, float], ...] = ()  # nodes on which a pod could not be bound, each until when
     group: int | None = None  # its index, if the gang is a group of a LeaderWorkerSet
     failures: tuple[tuple[str, str, float], ...] = ()  # a group's pods that failed: node, uid, and until when it counts
+    tried: tuple[tuple[str, float], ...] = ()  # nodes to which a spare was moved, each until when it is not tried again
 
     @property
     def staying(self) -> int:

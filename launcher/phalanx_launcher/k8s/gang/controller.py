@@ -190,8 +190,7 @@ class Controller:
         infos, _ = await self._server.read(Pods, objects.pod_info, labels={CLAIM_LABEL: gang.name}, **where)
         if gang.claim and gang.uid in world.wide:  # its idle spare may have become a member since the last poll
             found = await read_job(self._store, gang, job_id_of(gang, gang.claim))
-            if not found or wide_job(gang, *found) != world.wide[gang.uid]:
-                world = replace(world, wide={})
+            world = replace(world, wide={gang.uid: job} if found and (job := wide_job(gang, *found)) else {})
         name = gang.namespace, gang.name
         reread = {pod.uid for pod in world.pods_naming(*name)} | infos.keys()
         world = replace(

@@ -56,10 +56,12 @@ def wide_job(gang: GangState, job: Job, sealed: Checkpoint | None) -> WideJob | 
     if not (job.widened and job.phase is Phase.RUN and not job.move and sealed and sealed.epoch == job.epoch):
         return None
     pods = {_agent_prefix(pod): pod.uid for pod in gang.at(PodStage.BOUND) if pod.ran}
-    holders = {peer: pods.get(f"{peer.node.partition('@')[0]}@", "") for peer in job.holders}
-    members = tuple(holders[peer] for peer in job.members)
+    members, keepers, barred = (
+        tuple(pods.get(f"{each.node.partition('@')[0]}@", "") for each in agents)
+        for agents in (job.members, job.keepers, job.barred)
+    )
     spares = tuple(pod for pod in pods.values() if pod not in members)
-    return WideJob(members, spares, frozenset(spares).difference(holders.values())) if all(members) else None
+    return WideJob(members, spares, frozenset(spares).difference(keepers), frozenset(barred)) if all(members) else None
 
 
 def _agent_prefix(pod: Pod) -> str:

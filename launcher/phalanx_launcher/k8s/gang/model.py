@@ -209,6 +209,7 @@ class WideJob(Struct, frozen=True):
     members: tuple[str, ...]
     spares: tuple[str, ...]
     idle: frozenset[str]  # the spares that hold no shard
+    barred: frozenset[str]  # those that the job will not use
 
 
 class GangClaim(Struct, frozen=True):

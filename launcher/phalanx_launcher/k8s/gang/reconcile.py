@@ -14,7 +14,7 @@ _LIVE = PodStage.WAITING, PodStage.PINNED, PodStage.BOUND
 
 def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocation | None:
     """The allocation as it should now be; None if its nodes are to be freed."""
-    allocation = give_up_on_stuck(world, gang, vacate(gang, allocation))
+    allocation = give_up_on_stuck(world, gang, _keep_busy_spares(world, gang, vacate(gang, allocation)))
     seated = {seat.pod for seat in allocation.seats if seat.pod}
     if gang.claim is None:
         # An admission is always finished, since a paused replica may yet send its pins.
@@ -27,8 +27,30 @@ def reconcile(world: World, gang: GangState, allocation: Allocation) -> Allocati
         # These were not yet bound when it was adopted.
         bound = unseated_bound(world, gang, allocation.want, allocation.seats)
         allocation = _refill(world, gang, replace(allocation, seats=allocation.seats + bound))
-    allocation = _start_or_withdraw(world, gang, allocation)
-    return replace(allocation, nodes=tuple(seat.node for seat in allocation.seats))
+    return with_nodes(gang, _start_or_withdraw(world, gang, allocation))
+
+
+def with_nodes(gang: GangState, allocation: Allocation) -> Allocation:
+    """The allocation as the owner of its seats' nodes, and of those that its spares have yet to leave."""
+    return replace(allocation, nodes=(*(seat.node for seat in allocation.seats), *_moving(gang, allocation).values()))
+
+
+def _moving(gang: GangState, allocation: Allocation) -> dict[Seat, str]:
+    """By each seat that has moved ahead of its pod, that pod's node."""
+    nodes = {pod.uid: pod.node for pod in gang.at(PodStage.BOUND)}
+    evicting = (seat for seat in allocation.seats if seat.evicting)
+    return {seat: node for seat in evicting if (node := nodes.get(seat.pod, seat.node)) != seat.node}
+
+
+def _keep_busy_spares(world: World, gang: GangState, allocation: Allocation) -> Allocation:
+    """A disruption budget can hold up a spare's eviction for minutes. Call it off if the job may now need that pod."""
+    if not (moving := _moving(gang, allocation)):
+        return allocation
+    job, places = world.wide.get(gang.uid), world.inventory.tree(allocation.want.levels).nodes
+    busy = (seat for seat, node in moving.items() if node in places and not (job and seat.pod in job.idle))
+    back = {seat.node: Seat.at(places[moving[seat]], seat.pod) for seat in busy}
+    tried = tuple((node, until) for node, until in allocation.tried if node not in back)
+    return replace(allocation, seats=tuple(back.get(seat.node, seat) for seat in allocation.seats), tried=tried)
 
 
 def adopt(world: World, gang: GangState, want: GangRequest) -> Allocation | None:

@@ -110,7 +110,7 @@ def _held(gang: GangState, allocation: Allocation) -> _Summary:
     pods, size = {pod.uid: pod for pod in gang.pods}, allocation.want.size
     seated = [pods[seat.pod] for seat in allocation.seats if seat.pod in pods and not seat.evicting]
     bound = sum(pod.stage is PodStage.BOUND for pod in seated)
-    span = str(Tree(seat.place for seat in allocation.seats).span(allocation.nodes))
+    span = str(Tree(seat.place for seat in allocation.seats).span(seat.node for seat in allocation.seats))
     if stalled := next((pod for pod in seated if pod.stalled), None):
         phase, message = GangPhase.DEGRADED, f"{stalled.name} cannot start on {stalled.node}: {stalled.stalled}"
     elif bound >= size:

@@ -124,7 +124,7 @@ class World:
     def _groups(self, claim: GangClaim) -> list[GangState]:
         """The groups that have a pod that is not over, or a record."""
         pods: dict[int, list[Pod]] = defaultdict(list)
-        sizes = {}
+        sizes: dict[int, int] = {}
         for pod in self.pods_naming(claim.namespace, claim.name):
             if pod.role and pod.role.owner == claim.leader_worker_set:
                 pods[pod.role.group].append(pod)

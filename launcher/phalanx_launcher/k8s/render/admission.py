@@ -6,8 +6,7 @@ from lightkube.utils.quantity import parse_quantity
 
 from phalanx_launcher.config.gang_api import CLAIM_LABEL, GATE, gang_claim
 from phalanx_launcher.config.pod_identity import KUEUE
-from phalanx_launcher.k8s.render.command import SCHEDULERS
-from phalanx_launcher.k8s.render.objects import Object, kube_object, without_empty
+from phalanx_launcher.k8s.render.objects import SCHEDULERS, Object, kube_object, without_empty
 from phalanx_launcher.k8s.render.request import RenderRequest
 
 

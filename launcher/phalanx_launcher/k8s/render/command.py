@@ -7,14 +7,13 @@ from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any
 
+from phalanx_launcher.k8s.render.objects import SCHEDULERS
 from phalanx_launcher.util.arguments import whole
 from phalanx_train.errors import ExitCode
 
 log = logging.getLogger(__name__)
 
 ETCD = "etcd://" + ",".join(f"phalanx-etcd-{member}.phalanx-etcd.phalanx-system.svc:2379" for member in range(3))
-SCHEDULERS = {"volcano": "volcano", "coscheduling": "scheduler-plugins-scheduler", "kubernetes": ""}
-"""Those that have PodGroups, each with the `schedulerName` that it is installed under."""
 
 _EXAMPLE = "example: phalanx k8s render --name gpt --image IMAGE --nodes 4 --spares 1 --gpus 8 -- --tp 8 train.py"
 

@@ -4,6 +4,9 @@ from typing import Any
 
 Object = dict[str, Any]
 
+SCHEDULERS = {"volcano": "volcano", "coscheduling": "scheduler-plugins-scheduler", "kubernetes": ""}
+"""Those that have PodGroups, each with the `schedulerName` that it is installed under."""
+
 
 def kube_object(version: str, kind: str, name: str, namespace: str | None, **fields: Any) -> Object:
     """An object of this kind. One that belongs to the whole cluster has no `namespace`."""

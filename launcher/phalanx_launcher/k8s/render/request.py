@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from lightkube.utils.quantity import parse_quantity
+
 from phalanx_launcher.config import pod_identity
 from phalanx_launcher.config.flags import parse_flags
 from phalanx_launcher.config.options import MAX_NODES
@@ -243,7 +245,7 @@ def _check_admission(request: RenderRequest) -> None:
         raise UsageError("--require-topology cannot go with --prefer-topology: Kueue takes only one")
     if flags.queue and not request.run.cold_dir:
         raise UsageError("--queue needs --cold-dir: Kueue preempts a job by deleting all its pods, and their RAM")
-    if flags.queue and not (request.resources or request.claims):
+    if flags.queue and not any(parse_quantity(str(amount)) for amount in request.resources.values()):
         raise UsageError("--queue needs --gpus, --cpu or --memory: Kueue would put pods that ask for none on one Node")
     if flags.gang and flags.topology_levels:
         raise UsageError("--topology-levels cannot go with --gang; name the labels in a --gang-policy, which both use")
