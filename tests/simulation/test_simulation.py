@@ -1,6 +1,7 @@
 """The simulation repeats itself, keeps its old finds, and would find a guard missing from the production code."""
 
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -75,6 +76,14 @@ def never_reports(node, real=lifecycle.next_action):
 
 def spares_also(stage, real=survivors.may_outlive):
     return lambda process: real(process) or process.stage is stage
+
+
+def findings():
+    for seed in range(100):
+        try:
+            scenario.explore(seed)
+        except scenario.ScenarioError as error:
+            yield error
 
 
 def own_ranks(job, holder):
@@ -162,10 +171,9 @@ def test_a_seed_gives_the_same_history_in_every_process():
 def test_a_planted_bug_is_found_and_shrunk_to_a_scenario(monkeypatch, tmp_path, module, name, stand_in, broken):
     with monkeypatch.context() as planted:
         planted.setattr(module, name, stand_in)
-        with pytest.raises(scenario.ScenarioError, match=rf"seed \d+ breaks .*{broken}") as found:
-            for seed in range(100):
-                scenario.explore(seed)
-        events = scenario.read(found.value.save(tmp_path))
+        found = next((error for error in findings() if re.match(rf"seed \d+ breaks .*{broken}", str(error))), None)
+        assert found, f"no seed breaks {broken}"  # a bug may break other properties too, with earlier seeds
+        events = scenario.read(found.save(tmp_path))
         assert len(events) < 100
         with pytest.raises(AssertionError, match=broken):
             scenario.replay(events)

@@ -125,7 +125,7 @@ RETRIES = [
     Mutant("the detection of hangs", "Recovers", "hanging", "Records", r"\/ Hung(v)", r"\/ FALSE"),
     Mutant("naming a move's step", "Recovers", "growing", "Records", r"\/ Halt(j, v) ", ""),
     Mutant("the end of a move at Commit", "EpochsAreFew", "growing", "Records",
-           ", !.move = NoMove]", ", !.move.step = 0]"),
+           "sources, !.move = NoMove,", "sources, !.move.step = 0,"),
     Mutant("asking to leave a node", "Vacates", "defrag", "Records",
            r"=> \E m \in Members(v) : Concerned(v, m)", "=> FALSE"),
     Mutant("the end of a stop whose epoch is over", "Recovers", "a fault in a stop", "Records",

@@ -40,3 +40,8 @@ def test_a_mutant_breaks_its_property(mutant):
 
 def test_every_property_has_a_mutant_that_breaks_it():
     assert {mutant.breaks for mutant in FOREMOST if mutant.model in QUICK} == {*INVARIANTS, *ACTIONS, *LIVENESS}
+
+
+def test_every_mutant_finds_its_text_once():
+    stale = [each.without for each in MUTANTS if (tlc.SPECS / f"{each.module}.tla").read_text().count(each.text) != 1]
+    assert not stale
