@@ -137,6 +137,7 @@ def control_plane():
             install_crd(kube)
             kube.add_kubelet()
             yield kube
-        finally:
+        except Exception:
             for log in filter(Path.exists, [folder / "containerd.log", folder / "kubelet.log"]):
                 print(f"---- {log.name} ----\n{log.read_text()[-4000:]}")
+            raise
