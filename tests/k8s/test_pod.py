@@ -37,7 +37,7 @@ def enter(cluster, tmp_path, monkeypatch):
 
     def enter(*flags, bare=False, account=None):
         cluster.add_node("a", LABELS)
-        *others, jobset = yaml.safe_load_all(cluster.render(*flags, "train.py"))
+        *others, jobset = yaml.safe_load_all(cluster.render("--cpu=1", *flags, "train.py"))
         spec = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
         if bare:
             del spec["containers"][0]["env"]
