@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from phalanx_train.planner import Placement
 from phalanx_train.protocol.decision import Decision, rewrite
 from phalanx_train.protocol.obstacles import Short, names
-from phalanx_train.protocol.records import AgentRecord, Concern, Job, Move, Phase, Standing
+from phalanx_train.protocol.records import AgentRecord, Checkpoint, Concern, Job, Move, Phase, Standing
 from phalanx_train.protocol.succession import Gang, successor, tree_of
 from phalanx_train.protocol.view import STRIKES, View
 
@@ -78,10 +78,14 @@ def _steady(view: View) -> dict[str, AgentRecord]:
     return {node: agent for node, agent in view.live.items() if node in members or view.now >= view.steady_from(node)}
 
 
+def wants_to_tighten(job: Job, sealed: Checkpoint | None) -> bool:
+    """Whether a widened gang would take nearer nodes now. A seal of this epoch shows that the move loses no step."""
+    return job.widened and job.phase is Phase.RUN and not job.move and sealed is not None and sealed.epoch == job.epoch
+
+
 def _tightening(view: View) -> Move | None:
-    """Tighten a gang that has been widened. The seal shows that the move loses no step, and that the job gets on."""
     job = view.job
-    if not (job.widened and job.phase is Phase.RUN and view.seals and view.seals[0].checkpoint.epoch == job.epoch):
+    if not wants_to_tighten(job, view.seals[0].checkpoint if view.seals else None):
         return None
     members = {member.node for member in job.members}
     # Each pod on a Node has a new name, so quarantine does not keep the job off that Node.

@@ -65,6 +65,11 @@ def answers_to(agent: str, name: str) -> bool:
     return match is not None and (match["pod"] == name or match["node"] == name[:_MAX_NODE_NAME])
 
 
+def without_node(agent: str) -> str:
+    """The name that a pod's agent would have if its Node were not known."""
+    return "".join(agent.partition("@")[:2])
+
+
 def account_folder() -> Path:
     """The folder with the service account's token and CA certificate."""
     return Path(os.environ.get("PHALANX_SERVICE_ACCOUNT_DIR") or "/var/run/secrets/kubernetes.io/serviceaccount")

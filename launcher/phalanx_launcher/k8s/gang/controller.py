@@ -229,16 +229,8 @@ class Controller:
                 return
             self._refused.add(pod.uid)
             message += f": {refusal}"
-        elif pod.node not in ("", action.node):
-            reason, message = (
-                "Tightening",
-                f"the spare {pod.name} leaves {pod.node} for the nearer {action.node}",
-            )
-            await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         else:
-            creating = "its containers are still being created" if pod.creating else ""
-            why = pod.unschedulable or pod.stalled or creating or "its gang cannot start as it was placed"
-            reason, message = "Evicting", f"{pod.name} gives up {action.node}: {why}"
+            reason, message = _why_evicted(action)
             await self._send(f"{pod.name} cannot be evicted", self._server.evict(pod))
         if gang.claim:
             await self._emit_event(gang.claim, pod.uid, reason, message, warning=reason != "Tightening")
@@ -300,6 +292,16 @@ class Controller:
         if message != self._last_warning:
             self._last_warning = message
             log.warning("%s", message)
+
+
+def _why_evicted(action: Evict) -> tuple[str, str]:
+    """The reason and the message of an eviction's Event."""
+    pod = action.pod
+    if pod.node not in ("", action.node):
+        return "Tightening", f"the spare {pod.name} leaves {pod.node} for the nearer {action.node}"
+    creating = "its containers are still being created" if pod.creating else ""
+    why = pod.unschedulable or pod.stalled or creating or "its gang cannot start as it was placed"
+    return "Evicting", f"{pod.name} gives up {action.node}: {why}"
 
 
 def _timestamp() -> str:

@@ -1,10 +1,11 @@
 """What the controller reads of a gang's job in etcd: its progress, and which of its pods train."""
 
-from phalanx_launcher.config.pod_identity import PodIdentity
+from phalanx_launcher.config.pod_identity import PodIdentity, without_node
 from phalanx_launcher.k8s.gang.model import GangClaim, JobProgress, Pod, PodStage, WideJob
 from phalanx_launcher.k8s.gang.world import GangState
 from phalanx_train.protocol.keys import Keys
-from phalanx_train.protocol.records import Checkpoint, Job, Phase, RecordError, Seal, decode
+from phalanx_train.protocol.moves import wants_to_tighten
+from phalanx_train.protocol.records import Checkpoint, Job, RecordError, Seal, decode
 from phalanx_train.store.types import Span, Store
 
 
@@ -53,11 +54,11 @@ def progress_of(job_id: str, job: Job, sealed: Checkpoint | None) -> JobProgress
 
 def wide_job(gang: GangState, job: Job, sealed: Checkpoint | None) -> WideJob | None:
     """The parts that the gang's running pods have in the job, if that would tighten now, given nearer spares."""
-    if not (job.widened and job.phase is Phase.RUN and not job.move and sealed and sealed.epoch == job.epoch):
+    if not wants_to_tighten(job, sealed):
         return None
     pods = {_agent_prefix(pod): pod.uid for pod in gang.at(PodStage.BOUND) if pod.ran}
     members, keepers, barred = (
-        tuple(pods.get(f"{each.node.partition('@')[0]}@", "") for each in agents)
+        tuple(pods.get(without_node(each.node), "") for each in agents)
         for agents in (job.members, job.keepers, job.barred)
     )
     spares = tuple(pod for pod in pods.values() if pod not in members)

@@ -37,7 +37,8 @@ def _choose(cluster: Cluster, want: GangRequest) -> Placement | None:
             lowest[domain] = min([domain.level, *(lowest[child] for child in domain.children if child in lowest)])
     if not (fitting := [each for each in lowest if room[each] >= want.size and _depth(each) >= want.depth]):
         return None
-    cluster = _within(cluster, min(reversed(fitting), key=lambda each: (lowest[each], each.level, room[each])))
+    domain = min(reversed(fitting), key=lambda each: (lowest[each], each.level, room[each]))
+    cluster = cluster.only(cluster.free_in(domain))
     members = place(cluster, want.layout, want.most, want.most)
     assert members
     nodes = list(members.nodes)
@@ -125,13 +126,6 @@ def _cluster(tree: Tree, free: Iterable[str], want: GangRequest) -> Cluster:
     switches = (domain for domain in tree.root.downwards() if domain.level != NVLINK)
     spares = {domain: reserves[len(domain.path)] for domain in switches if len(domain.path) in reserves}
     return Cluster(tree, (node for node in free if node in tree.home), spares)
-
-
-def _within(cluster: Cluster, domain: Domain) -> Cluster:
-    """The part of the cluster in `domain`. A wider domain's reserve is met first by its free nodes outside."""
-    outside = {wider: cluster.counts[wider] - cluster.counts[domain] for wider in domain.upwards()}
-    spares = {each: max(0, kept - outside.get(each, 0)) for each, kept in cluster.spares.items()}
-    return Cluster(cluster.tree, cluster.free_in(domain), spares)
 
 
 def _is_unreserved(cluster: Cluster, node: str) -> bool:
