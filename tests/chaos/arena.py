@@ -206,7 +206,7 @@ class Arena(contextlib.ExitStack):
         part = name in self.members(), name == self.members()[0], self.job.named(name) in self.view.job.engines
         part += (any(keeper.node == self.job.named(name) for keeper in self.view.job.keepers),)
         endpoint = Endpoint.parse((self.network or self.job).endpoint)
-        usage["agent's connections to etcd"] = pooled = _calls(node, {each.port for each in endpoint.members})
+        usage["agent's connections to etcd"] = pooled = node.connections(*(each.port for each in endpoint.members))
         memory, others = node.agent.memory_full_info().uss >> 20, descriptors - 2 * buffers - pooled
         for what, amount in {"MiB": memory, "descriptors": others, "threads": threads}.items():
             key = (node, what) if what == "MiB" else (node, what, part)
@@ -215,13 +215,6 @@ class Arena(contextlib.ExitStack):
             if zygote := self.zygote(name):
                 usage |= {"zygote's descriptors": zygote.num_fds(), "zygote's children": len(zygote.children())}
         return usage
-
-
-def _calls(node, ports):
-    """How many connections its agent holds to these ports. psutil would not look in its network namespace."""
-    held = node.open_files("socket:")
-    rows = [line.split() for line in Path(f"/proc/{node.agent.pid}/net/tcp").read_text().splitlines()[1:]]
-    return sum(int(row[2][-4:], 16) in ports and int(row[9]) in held for row in rows)
 
 
 def _descriptors(node):

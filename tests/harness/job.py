@@ -84,6 +84,12 @@ class Node:
                     found[path.stat().st_ino] = path
         return found
 
+    def connections(self, *ports):
+        """How many of the agent's sockets have one of these ports. psutil would not look in its network namespace."""
+        held = self.open_files("socket:")
+        rows = [line.split() for line in Path(f"/proc/{self.agent.pid}/net/tcp").read_text().splitlines()[1:]]
+        return sum(int(row[9]) in held and any(int(end[-4:], 16) in ports for end in row[1:3]) for row in rows)
+
     def shard_buffers(self):
         """A path to each buffer of the agent's vault."""
         return list(self.open_files("phalanx-shard").values())

@@ -9,6 +9,9 @@ import pytest
 from tests.in_place.jobs import assert_exact, launch, set_ups, stayed
 
 SETTLED = 20  # recoveries, after which caches are full
+# The store's client keeps as many connections as it has ever had requests at once, which is a matter of timing. Fewer
+# than ten tasks make requests, one at a time, and the agent that serves the store has both ends and a listener.
+STORE_SOCKETS = 2 * 10 + 1
 
 
 @pytest.mark.campaign
@@ -23,7 +26,10 @@ def test_many_recoveries_in_a_row_leave_a_survivor_and_its_agent_as_they_were(jo
     for hold in holds:
         victim = hold.reached()
         zygote = psutil.Process(victim.pid).parent()
-        agents.append((node.agent.num_fds() - len(node.shard_buffers()), zygote.num_fds(), len(zygote.children())))
+        to_store = node.connections(int(job.endpoint.rpartition(":")[2]))
+        assert 0 < to_store <= STORE_SOCKETS
+        others = node.agent.num_fds() - len(node.shard_buffers()) - to_store
+        agents.append((others, zygote.num_fds(), len(zygote.children())))
         os.kill(victim.pid, signal.SIGKILL)
 
     assert_exact(job, bits_of(kind, steps=steps, **grid), node)
