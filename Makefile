@@ -75,8 +75,8 @@ bench-gpu:
 test-scripts: .venv/installed
 	$(BIN)/python -m tests.generated $(SEEDS)
 
-chaos: .venv/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
-	$(BIN)/python -m tests.chaos
+chaos: .venv/installed .tools/torch-oldest/installed $(ETCD) $(TLC) $(JAVA) $(NFT)
+	$(BIN)/python -m tests.chaos $(CHAOS)
 
 verify: .venv/installed $(ETCD) $(TLC) $(JAVA)
 	$(BIN)/pytest -m '' -s --timeout 0 tests/specs tests/simulation

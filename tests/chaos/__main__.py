@@ -1,5 +1,3 @@
-"""Apart from the campaign, since multiprocessing would import any other main module again in each agent."""
-
 import sys
 
 from tests.chaos.campaign import main

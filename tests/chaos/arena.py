@@ -1,4 +1,4 @@
-"""A real job of three ranks and two spares, on three etcd members, and what must hold of it between faults."""
+"""A real job on three etcd members, and what must hold of it between faults."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,7 @@ from phalanx_train.store.types import StoreUnavailableError
 from tests.harness.forked import OWN_SESSION
 from tests.harness.machine import TIMEOUT, eventually
 
-NAMES, RANKS = "abcde", 3
-LEASE_TTL, HANG_TIMEOUT = 3, 6
+LEASE_TTL, HANG_TIMEOUT, COLD_EVERY = 3, 6, 10
 REST, SPRINT = 0.25, 0.1  # seconds: between steps, and without that before a fault
 _POLL, CLOSE_POLL = 0.3, 0.1  # seconds; the second, where a fault is to land in a recovery
 _WITH_IMPORTS = 180  # seconds: on a busy machine, a new zygote alone can take a minute
@@ -27,7 +26,7 @@ _TIDYING = 15  # seconds in which what a recovery leaves behind must go
 _LIMITS = {
     "agent's descriptors": 150,
     "agent's threads": 150,
-    "agent's buffers": SLOTS_PER_RANK * RANKS + 2,  # and those that a spare has at hand
+    "agent's buffers": SLOTS_PER_RANK * 3 + 2,  # and those that a spare has at hand
     "agent's connections to etcd": 24,  # its client keeps idle ones to each member for a while
     "zygote's descriptors": 150,
     "zygote's children": 4,  # a worker, two standbys and a trial import
@@ -39,13 +38,14 @@ _LIMITS = {
 
 
 class Arena(contextlib.ExitStack):
-    def __init__(self, job, etcd, network, rng, tell, in_place=False):
+    def __init__(self, job, etcd, network, workload, rng, tell):
         """Without a `network`, the nodes are on loopback and cannot be cut off."""
         super().__init__()
         self.job, self.etcd, self.network, self.rng, self.tell = job, etcd, network, rng, tell
-        self._script = "endless_in_place.py" if in_place else "endless.py"
+        self.workload, self.names = workload, workload.names
+        self.cold = job.folder / "cold" if rng.random() < 0.5 else None
         self.nodes, self.peaks, self._at_first = {}, {}, {}
-        self._sealed = {}  # by epoch: a step that was sealed in it
+        self._floors = {}  # by epoch: a step behind which later epochs may not begin
 
     def begin(self):
         self._loop, self._endpoint = self.enter_context(asyncio.Runner()), Endpoint.parse(self.job.endpoint)
@@ -55,13 +55,35 @@ class Arena(contextlib.ExitStack):
         self.job.env[OWN_SESSION] = "1"
         self._rest = self.job.points.hold("rest")
         self._rest.release()
-        self.job.configure(self._script, REST, nnodes=RANKS, snapshot_every=self.rng.choice([1, 2, 5]), **flags)
-        for name in NAMES:
+        workload = self.workload
+        flags |= {"nnodes": f"2:{workload.ranks}" if workload.resizes else workload.ranks}
+        flags |= {"snapshot_every": self.rng.choice([1, 2, 5])}
+        flags |= {"cold_dir": self.cold, "cold_every": COLD_EVERY} if self.cold else {}
+        self.tell(f"{workload}, with {flags}")
+        self.job.configure(workload.entry(self.job.folder), REST, *workload.habits, **flags)
+        for name in self.names:
             self.start(name)
         self.settle()
 
     def start(self, name):
         self.nodes[name] = self.network.start(self.job, name) if self.network else self.job.start(name)
+
+    def relaunch(self, floor):
+        """Start every node again, once all have gone. The job may not go back behind the step `floor`."""
+        self._floors[self.job.view().job.epoch] = floor
+        for name in self.names:
+            self.start(name)
+        self.job.until(lambda view: not view.job.phase.final, "the relaunch")
+        self.moves_on()
+
+    def newest_step(self):
+        return max(point.step for point in self.job.points.seen("step", epoch=self.view.job.epoch))
+
+    def pardon(self):
+        """Or quarantines would soon leave the job nowhere to go, and keep it from growing."""
+        job = self.until(lambda _: True, "the store").job
+        for node in {each.node for each in (*job.barred, *job.strikes)} - {"", *job.unreachable}:
+            self.operate("drain", node, "--undo")
 
     def members(self, view=None):
         return [member.node[0] for member in (view or self.view).job.members]
@@ -71,7 +93,7 @@ class Arena(contextlib.ExitStack):
 
     def any_node(self):
         """Mostly a member."""
-        return self._choose([*NAMES, *self.members() * 3])
+        return self._choose([*self.names, *self.members() * 3])
 
     def zygote(self, name):
         return next(iter(self.nodes[name].agent.children()), None)
@@ -113,7 +135,9 @@ class Arena(contextlib.ExitStack):
 
     def aim(self):
         """Workers mostly rest, to spare the machine. A fault should find them in a step, a snapshot or a seal."""
-        self.view = self.until(self._is_whole, "every node to be back", _POLL)
+        if self.workload.resizes:  # each failure of a node doubles the wait before the job grows onto it
+            self.pardon()
+        self.view = self._whole()
         self._rest.release("sprint")
         threading.Timer(REST + 1.5 * SPRINT, self._rest.release).start()
         time.sleep(REST)
@@ -127,13 +151,13 @@ class Arena(contextlib.ExitStack):
         """Wait until every node is there, and the job has sealed a further step. So it has not hung."""
         for name, node in self.nodes.items():
             assert node.running, f"{name} has exited with {node.exit_code()}"
-        before = self.until(self._is_whole, "every node to be back", _POLL).seals[0].checkpoint
+        before = self._whole().seals[0].checkpoint
 
         def trains(view):
             return self._is_whole(view) and view.seals[0].checkpoint.step > before.step
 
         self.view = self.until(trains, "a further seal", _POLL)
-        self._sealed[self.view.job.epoch] = self.view.seals[0].checkpoint.step
+        self._floors[self.view.job.epoch] = self.view.seals[0].checkpoint.step
         assert len(self.view.seals) <= 2, f"the store keeps {len(self.view.seals)} seals"
         for find in (self._orphans, self._leaks):
             with contextlib.suppress(AssertionError):
@@ -146,13 +170,13 @@ class Arena(contextlib.ExitStack):
         last = max(point.step for point in self.job.points.seen("step")) + 20
         self.job.points.hold("step", step=last).release("end")
         self._rest.release("sprint")
-        assert (codes := [node.exit_code() for node in self.nodes.values()]) == [0] * len(NAMES), codes
+        assert (codes := [node.exit_code() for node in self.nodes.values()]) == [0] * len(self.names), codes
         ends = {point.rank: point.digest for point in self.job.points.seen("step", step=last)}
-        assert self.job.digests() == ends and len(ends) == RANKS
+        assert self.job.digests() == ends and len(ends) == self.workload.ranks
         # A job that went back to the start would end with the right bits, too.
         for point in self.job.points.seen("restored"):
-            sealed = max((step for epoch, step in self._sealed.items() if epoch < point.epoch), default=0)
-            assert point.step >= sealed, f"epoch {point.epoch} restored step {point.step}, and {sealed} was sealed"
+            _, floor = max((each for each in self._floors.items() if each[0] < point.epoch), default=(0, 0))
+            assert point.step >= floor, f"epoch {point.epoch} restored step {point.step}, and {floor} was saved"
 
     async def _connect(self):
         return self._endpoint.client(1)
@@ -162,9 +186,22 @@ class Arena(contextlib.ExitStack):
         self.tell(f"  on {name}, with {''.join(self.members())} in epoch {self.view.job.epoch}")
         return name
 
+    def _whole(self):
+        def is_shunning(view):
+            job = view.job
+            return self.workload.resizes and job.phase is Phase.RUN and len(job.barred) > len(job.unreachable)
+
+        for _ in self.names:
+            view = self.until(lambda view: self._is_whole(view) or is_shunning(view), "every node to be back", _POLL)
+            if self._is_whole(view):
+                return view
+            self.pardon()
+        raise AssertionError(f"the job keeps barring nodes: {view.job.barred}")
+
     def _is_whole(self, view):
         job = view.job
-        present = len(view.live) == len(NAMES) and all(view.report(member) for member in job.members)
+        present = (len(view.live), sum(bool(view.report(member)) for member in job.members))
+        present = present == (len(self.names), self.workload.ranks)
         current = view.seals and view.seals[0].checkpoint.epoch == job.epoch
         return present and current and job.phase is Phase.RUN and not job.move
 

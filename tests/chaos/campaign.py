@@ -1,138 +1,84 @@
 """Seeded random faults on real jobs: `make chaos`. A seed fixes the choices, and the machine's timing the rest.
 
-The jobs of odd seeds recover in place.
-
-SIGINT or SIGTERM, like --minutes, has the jobs that are running end early, with every check.
+It goes on from its ledger, until that has enough faults on the present source. SIGINT or SIGTERM, like --minutes, has
+the jobs that are running end early, with every check.
 """
 
 import argparse
 import contextlib
-import itertools
-import multiprocessing
-import os
-import random
+import json
+import math
 import shutil
 import signal
+import subprocess
 import tempfile
-import time
 import traceback
-from collections import Counter
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from tests.chaos import faults
-from tests.chaos.arena import NAMES, Arena
-from tests.chaos.faults import Effect
-from tests.chaos.reference import Reference, states_of
-from tests.conftest import checked_job
-from tests.harness.etcd import Etcd
-from tests.harness.history import changes_of
-from tests.partitions.network import Network
-from tests.specs.trace import History, validate
+from tests.chaos.ledger import Ledger, source_digest
+from tests.chaos.reference import Reference
+from tests.chaos.workloads import workload_of
+from tests.harness.machine import ROOT
 
-SECOND_FAULTS = 0.3  # the share of recoveries that are struck again
+_TRIAL = "import sys; from tests.chaos.trial import main; main(*sys.argv[1:])"
 
 
-def run(seed, count, folder, tell, must_end=lambda: False):
-    """One job under `count` faults or one more. Returns their number by kind, and the states for a `Reference`."""
-    rng, struck = random.Random(seed), Counter()
-    with Etcd(folder, 3, crowded=True) as etcd, Network() as network:
-        try:
-            network.build(NAMES, *etcd.ports)
-        except PermissionError:
-            tell("no partitions: making network namespaces needs root")
-            network = None
-        kinds = [kind for kind in faults.ALONE if network or kind is not faults.partition]
-        with (
-            checked_job(folder / "job", etcd.endpoint) as job,
-            Arena(job, etcd, network, rng, tell, in_place=bool(seed % 2)) as arena,
-        ):
-            try:
-                arena.begin()
-                while struck.total() < count and not must_end():
-                    began = time.monotonic()
-                    struck.update(strike(arena, rng.choice(kinds)))
-                    arena.settle()
-                    tell(f"  epoch {arena.view.job.epoch} trains, after {time.monotonic() - began:.1f} s")
-                arena.finish()
-            except Exception as error:
-                error.add_note(f"the job had come through {struck.total()} faults")
-                tell(traceback.format_exc())
-                keep_evidence(job, folder)
-                raise
-        tell(f"the most that any node had: {arena.peaks}")
-        history = History(changes_of([job]))
-    divergence = validate([history])
-    assert not divergence, str(divergence)
-    tell(f"TLC accepts the {len(history.revisions)} revisions")
-    return struck, states_of(job)
-
-
-def strike(arena, kind):
-    """Returns the names of the faults that found something to strike."""
-    arena.aim()
-    arena.tell(kind.__name__)
-    with kind(arena) as effect:
-        effects = {kind.__name__: effect}
-        if effect is Effect.ENDS_THE_EPOCH and arena.rng.random() < SECOND_FAULTS:
-            second = arena.rng.choice(faults.DURING_A_RECOVERY)
-            arena.tell(f"  and {second.__name__}")
-            with second(arena) as effects[f"{second.__name__} during a recovery"]:
-                arena.moves_on()
-        elif effect is Effect.ENDS_THE_EPOCH:
-            arena.moves_on()
-    return [name for name, effect in effects.items() if effect is not Effect.MISSED]
-
-
-def keep_evidence(job, folder):
-    with open(folder / "evidence.log", "w") as file, contextlib.suppress(Exception):
-        points = [point for name in ("start", "restored", "step") for point in job.points.seen(name)]
-        print(*sorted(points, key=lambda point: point.time)[-200:], *job.processes(), sep="\n", file=file)
-        print(*changes_of([job]), sep="\n", file=file)
-
-
-def run_logged(seed, count, folder):
-    """Ends early once a file named `end` is beside the folder."""
+def run_trial(seed, count, folder):
+    """In the workload's own Python, and in a session, so that Ctrl-C reaches only the campaign."""
     folder.mkdir()
-    with open(folder / "chaos.log", "w", buffering=1) as log, contextlib.redirect_stdout(log):
-        return run(seed, count, folder, lambda line: print(time.strftime("%T"), line), (folder.parent / "end").exists)
+    command = [workload_of(seed).python, "-c", _TRIAL, str(seed), str(count), folder]
+    with open(folder / "chaos.log", "w") as log:
+        ended = subprocess.run(command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
+    assert not ended.returncode, (folder / "chaos.log").read_text(errors="replace")[-3000:]
+    struck, states = json.loads((folder / "result.json").read_text())
+    return struck, set(map(tuple, states))
 
 
-def campaign(flags, root, pool, reference):
-    """Returns the faults of the jobs that passed, and the seeds of those that did not."""
-    seeds, running, struck, failed = itertools.count(flags.seed), {}, Counter(), []
+def campaign(flags, root, pool, ledger):
+    """Returns the seeds of the jobs that failed."""
+    seeds, running, failed = iter(flags.seeds or ledger.seeds()), {}, []
+    reference = Reference(root)
+
+    def count_for(seed):
+        return math.ceil(flags.each * workload_of(seed).share)
 
     def wants_another():
-        promised = struck.total() + flags.each * (len(running) + len(failed))
-        return len(running) < flags.parallel and promised < flags.faults and not (root / "end").exists()
+        promised = ledger.on_this_source() + sum(map(count_for, [*running.values(), *failed]))
+        is_wanted = flags.seeds or promised < flags.faults
+        return is_wanted and len(running) < flags.parallel and not (root / "end").exists()
 
-    while running or wants_another():
-        while wants_another():
-            seed = next(seeds)
-            running[pool.submit(run_logged, seed, flags.each, root / f"seed-{seed}")] = seed
+    while True:
+        while wants_another() and (seed := next(seeds, None)) is not None:
+            running[pool.submit(run_trial, seed, count_for(seed), root / f"seed-{seed}")] = seed
+        if not running:
+            return failed
         for ended in wait(running, return_when=FIRST_COMPLETED).done:
-            seed = running.pop(ended)
+            workload, folder = workload_of(seed := running.pop(ended)), root / f"seed-{seed}"
             try:
-                kinds, states = ended.result()
-                reference.check(states)
+                struck, states = ended.result()
+                with open(root / "reference.log", "a") as log, contextlib.redirect_stdout(log):
+                    reference.check(workload, states)
             except Exception:
                 failed.append(seed)
-                print(f"seed {seed} FAILED; see {root}/seed-{seed}\n{traceback.format_exc()[-4000:]}", flush=True)
+                ledger.add(seed, workload, None)
+                print(f"seed {seed} ({workload}) FAILED; see {folder}\n{traceback.format_exc()}", flush=True)
             else:
-                struck += kinds
-                print(f"seed {seed} passed {kinds.total()} faults, {struck.total()} so far: {dict(kinds)}", flush=True)
-                shutil.move(root / f"seed-{seed}" / "chaos.log", root / f"seed-{seed}.log")
-                shutil.rmtree(root / f"seed-{seed}")
-    return struck, failed
+                ledger.add(seed, workload, struck)
+                passed = f"{sum(struck.values())} faults, {ledger.on_this_source()} so far"
+                print(f"seed {seed} ({workload}) passed {passed}", flush=True)
+                shutil.move(folder / "chaos.log", root / f"seed-{seed}.log")
+                shutil.rmtree(folder)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--each", type=int, default=50, help="faults for one job")
-    parser.add_argument("--seed", type=int, default=1, help="of the first job")
+    parser.add_argument("--faults", type=int, default=1000, help="on the present source")
+    parser.add_argument("--each", type=int, default=60, help="faults for one job")
+    parser.add_argument("--seeds", type=int, nargs="+", help="run just these jobs")
     parser.add_argument("--parallel", type=int, default=3, help="jobs at once")
     parser.add_argument("--minutes", type=float, default=0, help="after which no further fault is begun")
+    parser.add_argument("--ledger", type=Path, default=Path(__file__).with_name("ledger.jsonl"))
     parser.add_argument("--logs", type=Path, help="where to make the folder of logs")
     flags = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="phalanx-chaos-", dir=flags.logs)).resolve()
@@ -140,12 +86,8 @@ def main():
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, lambda *_: (root / "end").touch())
     signal.setitimer(signal.ITIMER_REAL, 60 * flags.minutes)
-    with (
-        checked_job(root / "reference") as job,
-        # A session each, so that Ctrl-C reaches only this process, and the jobs end in order.
-        ProcessPoolExecutor(flags.parallel, multiprocessing.get_context("spawn"), os.setsid) as pool,
-    ):
-        struck, failed = campaign(flags, root, pool, Reference(job))
-    print(*(f"{count:5} {kind}" for kind, count in struck.most_common()), sep="\n")
-    print(f"{struck.total()} faults in jobs that passed; failed seeds: {failed or 'none'}")
+    ledger = Ledger(flags.ledger, source_digest())
+    with ThreadPoolExecutor(flags.parallel) as pool:
+        failed = campaign(flags, root, pool, ledger)
+    print(ledger.summary())
     return bool(failed)

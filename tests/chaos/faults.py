@@ -6,7 +6,8 @@ from enum import Enum, auto
 
 import psutil
 
-from tests.chaos.arena import CLOSE_POLL, LEASE_TTL, NAMES
+from phalanx_train.protocol.trials import is_held
+from tests.chaos.arena import CLOSE_POLL, LEASE_TTL
 from tests.partitions.network import STORE
 
 fault = contextlib.contextmanager
@@ -61,6 +62,33 @@ def freeze_worker(arena):
     yield effect(hit(arena.worker(arena.any_member()), signal.SIGSTOP), ends=True)
 
 
+def order(arena, name, word):
+    """Tell a node's worker to `crash` or to `spin`, after its next step."""
+    arena.job.points.hold("step", epoch=arena.view.job.epoch, node=name).release(word)
+
+
+@fault
+def crash_worker(arena):
+    order(arena, arena.any_member(), "crash")
+    yield Effect.ENDS_THE_EPOCH
+
+
+@fault
+def hang_worker(arena):
+    """Until the hang is found, or another worker dies. In place, it is not quiet in time."""
+    order(arena, name := arena.any_member(), "spin")
+    if arena.rng.random() < 0.5:
+        arena.pause(1)
+        hit(arena.worker(arena.rng.choice([each for each in arena.members() if each != name])), signal.SIGKILL)
+    yield Effect.ENDS_THE_EPOCH
+
+
+@fault
+def kill_worker_and_standbys(arena):
+    zygote = arena.zygote(arena.any_member())
+    yield effect(sum(hit(child, signal.SIGKILL) for child in zygote.children()), ends=True)
+
+
 @fault
 def kill_zygote(arena):
     name = arena.any_node()
@@ -110,10 +138,49 @@ def notice(arena):
 @fault
 def drain(arena):
     name = arena.job.named(arena.any_member())
-    for concern in arena.view.job.barred:  # or quarantines would soon leave it nowhere to go
-        arena.operate("drain", concern.node, "--undo")
+    arena.pardon()
     yield effect(arena.operate("drain", name, "--no-wait"), ends=True)
     assert arena.operate("drain", name, "--undo")
+
+
+@fault
+def restart(arena):
+    """A second fault can fail the new code's trial, and the job then waits for another restart."""
+    assert arena.operate("restart", "--no-wait")
+    yield Effect.ENDS_THE_EPOCH
+    while is_held(arena.until(lambda view: is_held(view.job) or not view.job.on_trial, "the trial's end").job):
+        assert arena.operate("restart", "--no-wait")
+        arena.until(lambda view: not is_held(view.job), "another trial")
+
+
+@fault
+def stop(arena):
+    """By `phalanx stop`, or SIGTERM to every agent; and then a relaunch, which may lose no step."""
+    reached = arena.newest_step()
+    if arena.rng.random() < 0.5:
+        assert arena.operate("stop")
+    else:
+        for node in arena.nodes.values():
+            node.agent.terminate()
+    assert (codes := [node.exit_code() for node in arena.nodes.values()]) == [1] * len(codes), codes
+    arena.relaunch(reached)
+    yield Effect.STRUCK
+
+
+@fault
+def kill_every_node(arena):
+    """And relaunch from the cold tier, before or after their leases expire."""
+
+    def written():
+        return [int(each.parent.name.split("-")[1]) for each in arena.cold.glob("step-*/manifest.json")]
+
+    arena.until(lambda _: written(), "a cold checkpoint")
+    floor = max(written())
+    for node in arena.nodes.values():
+        node.kill()
+    arena.pause(2 * LEASE_TTL)
+    arena.relaunch(floor)
+    yield Effect.STRUCK
 
 
 @fault
@@ -140,7 +207,7 @@ def freeze_etcd(arena):
 def partition(arena):
     """From the store, from its peers, or from both."""
     name = arena.any_node()
-    peers = [other for other in NAMES if other != name]
+    peers = [other for other in arena.names if other != name]
     others = arena.rng.choice([[STORE], peers, [STORE, *peers]])
     arena.tell(f"  {name} from {', '.join(others)}")
     arena.network.cut(name, *others)
@@ -175,5 +242,11 @@ ALONE = [
     *[kill_worker] * 3,
     *[kill_node, freeze_node, partition] * 2,
     *[freeze_worker, kill_zygote, freeze_zygote, kill_agent, notice, drain, kill_etcd_member, freeze_etcd],
+    *[crash_worker, hang_worker, kill_worker_and_standbys, restart, stop, stop, kill_every_node],
 ]
 DURING_A_RECOVERY = [kill_a_starting_worker, kill_a_starting_worker, kill_newcomer, kill_etcd_member, freeze_etcd]
+
+
+def possible_in(arena):
+    needs = {partition: arena.network, stop: arena.cold, kill_every_node: arena.cold}
+    return [kind for kind in ALONE if needs.get(kind, True)]

@@ -1,33 +1,43 @@
-"""The run in which nothing fails: under torchrun, where State only counts."""
+"""The runs in which nothing fails: under torchrun, where Phalanx saves nothing."""
 
-from tests.chaos.arena import RANKS
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from tests.conftest import checked_job
 from tests.harness.job import SCRIPTS
-from tests.harness.machine import eventually, tool
+from tests.harness.machine import eventually
 
 
 def states_of(job):
-    """Each rank's digest before each step that it began, in whichever epoch."""
+    """Each rank's digest after each step that it reported, in whichever epoch."""
     return {(point.step, point.rank, point.digest) for point in job.points.seen("step")}
 
 
 class Reference:
-    """One serves a whole campaign, and trains only as far as it is asked to."""
+    """One serves a whole campaign. It runs a script again only to get further."""
 
-    def __init__(self, job):
-        self._job, self._hold = job, job.points.hold("step", step=0)
-        flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
-        self._torchrun = job.launch("torchrun", [tool("torchrun"), *flags, SCRIPTS / "endless.py", 0])
+    def __init__(self, folder):
+        self._folder, self._states = folder, {}
 
-    def check(self, states):
-        last, points = max(states)[0], self._job.points
-        if last > self._hold.fields["step"]:
-            earlier, self._hold = self._hold, points.hold("step", step=last)
-            earlier.release()
-
-        def has_arrived():
-            assert self._torchrun.running, self._torchrun.log
-            return len(points.seen("step", step=last)) == RANKS
-
-        eventually(has_arrived, f"the reference to reach step {last}", timeout=900, interval=0.2)
-        wrong = states - states_of(self._job)
+    def check(self, workload, states):
+        plain, last = dataclasses.replace(workload, habits=()), max(states)[0]
+        if max(self._states.get(plain, [(-1,)]))[0] < last:
+            self._states[plain] = self._train(plain, last + last // 4)
+        wrong = states - self._states[plain]
         assert not wrong, f"the first state that differs (step, rank, digest) is {min(wrong)}"
+
+    def _train(self, workload, last):
+        torchrun = [workload.python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        with checked_job(Path(tempfile.mkdtemp(prefix="reference-", dir=self._folder), "job")) as job:
+            job.points.hold("step", step=last)
+            node = job.launch(
+                "torchrun", [*torchrun, f"--nproc-per-node={workload.ranks}", SCRIPTS / workload.script, 0]
+            )
+
+            def has_arrived():
+                assert node.running, node.log
+                return len(job.points.seen("step", step=last)) == workload.ranks
+
+            eventually(has_arrived, f"the reference to reach step {last}", timeout=900, interval=1)
+            return states_of(job)

@@ -8,15 +8,16 @@ import pytest
 
 from phalanx_train.ipc.link import socket_address
 from tests.chaos import arena as arenas
-from tests.chaos.arena import NAMES, Arena
+from tests.chaos.arena import Arena
+from tests.chaos.workloads import RESTARTS
 
 pytestmark = pytest.mark.campaign
 
 
 def test_the_arena_finds_orphans_leaks_and_hangs_but_waits_for_imports(etcd, make_job, monkeypatch):
-    with Arena(make_job(etcd.endpoint), etcd, None, random.Random(0), print) as arena:
+    with Arena(make_job(etcd.endpoint), etcd, None, RESTARTS, random.Random(0), print) as arena:
         arena.begin()
-        spare = min(set(NAMES) - set(arena.members()))
+        spare = min(set(arena.names) - set(arena.members()))
         worker_server = next(
             each.laddr for each in arena.nodes[spare].agent.net_connections("unix") if "@phalanx" in each.laddr
         )

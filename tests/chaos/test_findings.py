@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.chaos.workloads import IN_PLACE
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually
 
@@ -42,7 +43,7 @@ def test_a_member_lets_go_of_the_connections_of_a_spare_that_has_died(job):
 @pytest.mark.slow
 def test_standbys_that_die_with_their_zygote_are_reaped(job):
     first, second = (job.points.hold("step", epoch=epoch) for epoch in (1, 2))
-    job.configure("endless_in_place.py", 0, nnodes=1, max_restarts=1)
+    job.configure(IN_PLACE.entry(job.folder), 0, nnodes=1, max_restarts=1)
     (node,) = job.gang("a")
     first.reached()
     (zygote,) = node.agent.children()
