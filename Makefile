@@ -96,6 +96,7 @@ bench: .venv/installed .tools/peers/installed
 bench-parts: .venv/installed .tools/peers/installed $(ETCD) $(MINIO) .tools/k8s/bin/kube-apiserver
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.compiled
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.checkpoints

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from phalanx_train.worker.recovery.decorator import recoverable
     from phalanx_train.worker.state import State
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["PhalanxError", "StaleEpochError", "State", "StateError", "device_mesh", "recoverable", "untracked"]
 
 

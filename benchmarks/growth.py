@@ -1,0 +1,87 @@
+"""How recoveries, snapshots and memory grow with ten times the state, and with 16 ranks."""
+
+import argparse
+import itertools
+import os
+import signal
+import time
+from types import SimpleNamespace as Point
+
+from benchmarks.common import WORKLOADS, fresh_job, spread
+from tests.harness.job import Job, Node
+
+SIZES = {"4 ranks": (4, 2), "ten times the state": (4, 20), "16 ranks": (16, 2)}  # ranks, and layers
+FIRST_TOUCHES, SNAPSHOTS, PATIENCE = 3, 7, 240
+
+
+class Stepper:
+    """Lets a job take one step at a time, each after the last is sealed."""
+
+    def __init__(self, job: Job, ranks: int) -> None:
+        self._job, self._ranks = job, ranks
+        self._holds = {step: job.points.hold("committed", step=step) for step in range(1, 100)}
+        self.step = 0
+
+    def advance(self) -> tuple[list[Point], float]:
+        """Returns the ranks' commits, and the seconds from the last one's end to the seal."""
+        if self.step:
+            self._holds[self.step].release()
+        self.step += 1
+        commits = self._job.points.wait("committed", self._ranks, PATIENCE, step=self.step)
+        self._job.sealed(self.step)
+        return commits, time.monotonic() - max(each.time for each in commits)
+
+    def recover(self, struck_at: float) -> float:
+        """The seconds to the end of the first new step, on the slowest rank."""
+        self.advance()
+        seconds = max(each.time for each in self._job.points.seen("step", step=self.step)) - struck_at
+        self.advance()
+        return seconds
+
+
+def memory(node: Node) -> str:
+    vault = sum(path.stat().st_blocks for path in node.shard_buffers()) >> 11
+    processes = [node.agent, *node.agent.children(recursive=True)]
+    total = sum(each.memory_full_info().pss for each in processes) >> 20
+    return f"a vault of {vault} MiB; the agent's own {node.agent.memory_full_info().uss >> 20} MiB; {total} MiB of PSS"
+
+
+def measure(ranks: int, layers: int, faults: int) -> None:
+    with fresh_job() as job:
+        stepper = Stepper(job, ranks)
+        flags = {"nnodes": 2, "nproc_per_node": ranks // 2, "snapshot_every": 1, "lease_ttl": 30, "max_restarts": 99}
+        job.configure(WORKLOADS / "layers.py", layers, **flags)
+        first, victim = job.gang("ab")
+        rounds = [stepper.advance() for _ in range(FIRST_TOUCHES + SNAPSHOTS)][FIRST_TOUCHES:]
+        steps = [each.seconds for each in job.points.seen("step", rank=0)][FIRST_TOUCHES:]
+        pauses = [max(each.time for each in commits) - min(each.began for each in commits) for commits, _ in rounds]
+        cpu = [max(each.cpu for each in commits) for commits, _ in rounds]
+        print(f"  a step: {spread(steps, 's')}\n  a snapshot: {spread(pauses, 's')}; a rank's CPU {spread(cpu, 's')}")
+        print(f"  its seal: {spread([seal for _, seal in rounds], 's')}\n  a node: {memory(first)}")
+
+        workers, nodes = [], []
+        for name in itertools.islice("cdefghij", faults):
+            spare = job.start(name, "--rdzv-conf=is_host=false")
+            spare.says("standbys have run the set-up")
+            stepper.advance()
+            struck_at = time.monotonic()
+            victim.kill()
+            nodes.append(stepper.recover(struck_at))
+            victim = spare
+            worker, struck_at = job.points.seen("committed", node=victim.name)[-1], time.monotonic()
+            os.kill(worker.pid, signal.SIGKILL)
+            workers.append(stepper.recover(struck_at))
+        print(f"  a dead worker: {spread(workers, 's')}\n  a dead node: {spread(nodes, 's')}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=3, choices=range(1, 9), help="of each kind")
+    faults = parser.parse_args().faults
+    for name, (ranks, layers) in SIZES.items():
+        print(name, flush=True)
+        measure(ranks, layers, faults)
+
+
+if __name__ == "__main__":
+    main()
