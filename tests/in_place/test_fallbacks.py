@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.harness.job import SCRIPTS
+from tests.harness.machine import eventually
 from tests.in_place.jobs import STEPS, assert_exact, launch, pids, set_ups, stayed
 
 pytestmark = pytest.mark.slow
@@ -99,7 +100,8 @@ def test_the_worker_that_raised_is_replaced_and_shows_its_traceback(job, bits_of
     assert_exact(job, bits_of("ddp"), a, b)
     assert stayed(job) == {0, 1, 3}
     assert "rank 2 exited with code 1 (RuntimeError: the test ordered a crash)" in a.says("recovered")
-    assert "rank 2 came from a standby, since it exited with code 1; rank 3 stayed" in b.says("recovered")
+    reasons = "it exited with code 1", "its failure ended the epoch"  # the second if it was still on its way out
+    assert b.says("recovered").endswith(tuple(f"2 came from a standby, since {why}; rank 3 stayed" for why in reasons))
     assert (a.log + b.log).count("Traceback") == 1
 
 
@@ -199,7 +201,7 @@ def test_a_restart_keeps_no_worker_and_no_standby(job, bits_of):
     a.says("handing over")
     hold.release()
     later.reached()
-    job.points.wait("has set up", 4, node="c")
+    eventually(lambda: len(c.lines("standbys have run the set-up")) == 2, "the spare's new standbys")
     b.kill()
 
     assert_exact(job, bits_of("ddp"), a, c)
