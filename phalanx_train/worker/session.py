@@ -87,7 +87,8 @@ class Session:
             lambda: not own_loop or source.mentions("zero_grad"),
             tracked.engines,
         )
-        generators = random_state.Generators(source.variables(stack(maker)), tracked.held)
+        inner = ((each.name, each.value) for each in source.inner(stack(maker)))
+        generators = random_state.Generators((*source.variables(stack(maker)), *inner), tracked.held)
         release(stack(maker))
         iterators = Iterators(objects, source.skips, self._rewind_same_launch if own_loop else None, own_loop)
         if link.resizable:

@@ -615,3 +615,10 @@ def test_each_sample_is_seen_once_however_often_the_job_is_resized(make, size, s
     assert steps == length
     assert sorted(index for index, _ in seen) == list(range(size))  # with the same draws, where it is padding
     assert seen.total() - size < padding
+
+
+def test_an_enumerated_pass_has_the_length_that_a_progress_logger_asks_for():
+    pairs = Batches(Position(lambda is_last: None, lambda: lambda: None), ["a", "b", "c"]).enumerate(1)
+    assert next(pairs) == (1, "a")
+    assert len(pairs) == 3
+    assert list(pairs) == [(2, "b"), (3, "c")]

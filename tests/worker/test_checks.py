@@ -3,6 +3,7 @@
 import gc
 import runpy
 import sys
+import textwrap
 
 import pytest
 from torch.optim import optimizer
@@ -142,7 +143,118 @@ loader = DataLoader(data, 8)
 Trainer().fit()
 """
 
+AVERAGE = """
+class Average:
+    def __init__(self):
+        self.count = 0
+    def update(self, kept, live):
+        if self.count < 5:
+            {}
+        self.count += 1
+    def report(self, other):
+        print(other)
+average, ema = Average(), copy.deepcopy(net)
+state = phalanx.State(model=model, optim=optim, ema=ema)
+""" + STEPS + "    average.update(ema, net)\n" + COMMIT  # fmt: skip
+ENVS = """
+class Walk:
+    def __init__(self):
+        self.rng, self.at = np.random.default_rng(0), np.zeros(8, "f")
+    def reset(self):
+        self.at = np.zeros(8, "f")
+        return self.at
+    def step(self):
+        self.at = self.at + 1
+        return self.at
+class Mean:
+    def __init__(self):
+        self.mean, self.count = np.zeros(8, "f"), 0
+    def update(self, x):
+        {}
+class Envs:
+    def __init__(self):
+        self.all, self.rms = [Walk(), Walk()], Mean()
+    def step(self):
+        seen = np.stack([env.reset() if env.rng.random() > 2 else env.step() for env in self.all])
+        self.rms.update(seen)
+        return seen - self.rms.mean
+envs = Envs()
+state = phalanx.State(model=model, optim=optim, {})
+for step in range(state.step, 12):
+    train(torch.tensor(envs.step()))
+    state.commit()
+"""
+WALKS, RMS = "all=[vars(each) for each in envs.all]", "rms=vars(envs.rms)"
+BOTH_AT_ONCE = "self.mean, self.count = self.mean + x[0], 1"
+ANNEALS = (
+    "class Rate:\n    def __init__(self):\n        self.n = 1\n    def tick(self):\n        self.n += 1\n"
+    "    {}(self):\n        return 1 / self.n\nrate = Rate()\n"
+    + STATE + STEPS + "    rate.tick()\n    train(data * {})\n" + COMMIT
+)  # fmt: skip
+HISTORY = "losses, steps = [], []\n{}" + STEPS + "    losses.append(float(train()))\n    steps.append(step)\n" + COMMIT
+AHEAD = (
+    "progress = {{'x': data}}\nstate = phalanx.State(model=model, optim=optim, progress=progress)\n{}\n"
+    + STEPS + "    train(progress['x'])\n    progress['x'] = torch.randn(4, 8)\n" + COMMIT
+)  # fmt: skip
+
 REFUSED = {
+    "a count that decides what a method does to its arguments": (
+        AVERAGE.format("kept.load_state_dict(live.state_dict())"),
+        r"`average.count` is carried.*average=vars\(average\)",
+    ),
+    "a count that decides what a method does to its argument's parameters": (
+        AVERAGE.format("for each in kept.parameters(): each.data = each.data / 2"),
+        "`average.count` is carried",
+    ),
+    "environments in a list in an object": (
+        ENVS.format(BOTH_AT_ONCE, RMS),
+        r"`envs.all\[0\].at` is carried.*all=\[vars\(each\) for each in envs.all\]",
+    ),
+    "environments in a dict": (
+        SHARDS + "by_name = {'a': Shards()}\n" + STATE + TAKES.replace("shards.", "by_name['a']."),
+        r"by_name=\[vars\(each\) for each in by_name.values\(\)\]",
+    ),
+    "statistics in an object in an object, set in one line": (
+        ENVS.format(BOTH_AT_ONCE, WALKS),
+        r"`envs.rms.mean` is carried.*rms=vars\(envs.rms\)",
+    ),
+    "statistics that are worked out in a variable first": (
+        ENVS.format("delta = x[0] - self.mean; new = delta / 2; self.mean = new", WALKS),
+        "`envs.rms.mean` is carried",
+    ),
+    "a count behind a property": (ANNEALS.format("@property\n    def now", "rate.now"), "`rate.n` is carried"),
+    "a count behind a call of the object": (ANNEALS.format("def __call__", "rate()"), "`rate.n` is carried"),
+    "a hidden state in a tuple": (
+        "hidden = data, data\n" + STATE + STEPS + "    train(hidden[0])\n"
+        "    hidden = tuple(net(each).detach() for each in hidden)\n" + COMMIT,
+        "`hidden` is carried",
+    ),
+    "an observation in a dict that is replaced": (
+        "seen = {'x': data}\n" + STATE + STEPS + "    train(seen['x'])\n    seen = {'x': torch.randn(8)}\n" + COMMIT,
+        "`seen` is carried",
+    ),
+    "lists that are saved after the loop": (
+        HISTORY.format(STATE) + "torch.save({'losses': losses, 'steps': steps}, os.devnull)",
+        r"`losses` is carried.*losses=losses.*The same goes for `steps`",
+    ),
+    "a list whose mean is saved after the loop": (
+        HISTORY.format(STATE) + "summary = {}\nsummary['mean'] = np.mean(losses)\ntorch.save(summary, os.devnull)",
+        "`losses` is carried",
+    ),
+    "a list that is returned and saved": (
+        STATE + "def fit():\n" + textwrap.indent(HISTORY.format(""), "    ") + "    return losses\n"
+        "history = fit()\ntorch.save(history, os.devnull)",
+        "`losses` is carried",
+    ),
+    "a first value that is given over the restored one": (
+        AHEAD.format("progress['x'] = torch.randn(4, 8)"),
+        r"`progress\['x'\]` is set at line \d+, after the State.*before the State",
+    ),
+    "enumerate around a logger": (
+        "def logged(batches, every):\n    yield from batches\n" + EPOCHS
+        + "    for i, x in enumerate(logged(state.batches(loader), 2), 1):\n        train(x / i)\n" + STEP_IN_PASS,
+        r"in logged\(state.batches\(loader\).enumerate\(1\), 2\):`",
+    ),
     "a best score whose first value is in the function that updates it": (
         SETS_UP_IN_FIT.format("self.best = math.inf", "", "", "", "loss < self.best"),
         "`self.best` is carried",
@@ -382,6 +494,20 @@ REFUSED = {
 }  # fmt: skip
 
 RUN = {
+    "a count that decides only what a method prints": AVERAGE.format("print(kept)"),
+    "environments and their statistics in State": ENVS.format(BOTH_AT_ONCE, f"{WALKS}, {RMS}"),
+    "meters in a logger": METER + "class Logger:\n    def __init__(self):\n        self.meters = {'loss': meter}\n"
+    "    def show(self):\n        print([each.sum for each in self.meters.values()])\nlogger = Logger()\ndel meter\n"
+    + STATE + STEPS + "    logger.meters['loss'].update(1)\n    logger.show()\n" + COMMIT,
+    "lists in State that are saved after the loop": HISTORY.format(STATE.replace("optim)", "optim, losses=losses)"))
+    + "print(steps)\ntorch.save(losses, os.devnull)",
+    "times that are saved after the loop": HISTORY.format(STATE).replace("losses", "step_times")
+    + "torch.save(step_times, os.devnull)",
+    "a list that is made anew before it is saved": HISTORY.format(STATE)
+    + "losses = [1.0]\ntorch.save(losses, os.devnull)",
+    "a first value that is given only at the start": AHEAD.format("if not state.restored: progress['x'] = data + 1"),
+    "a first value that is worked out from the step": AHEAD.format("progress['x'] = data + state.step"),
+    "a setting that the loop does not change": AHEAD.format("progress['note'] = 1"),
     "a sum over a pass that is only logged": SETS_UP_IN_FIT.format(
         "", "self.sum = 0", "self.sum += loss", "print(self.sum)", "epoch"
     ),

@@ -48,3 +48,11 @@ def test_an_object_that_has_been_replaced_by_a_new_one_is_left_as_it_is_made(run
     first, second = run(MAKES + renews), run(MAKES)
     second["state"]._checks.variables.reinstate(first["state"]._checks.variables.capture(), False)
     assert torch.equal(second["curriculum"].batch(), first["curriculum"].batch())
+
+
+def test_a_late_counter_is_saved_for_each_object_of_a_list(run):
+    makes = MAKES.replace("curriculum = Curriculum()", "courses = [Curriculum(), Curriculum()]")
+    trains = TRAINS.replace("curriculum.batch()", "sum(each.batch() for each in courses)")
+    first, second = run(makes + trains.replace("curriculum.", "courses[1].")), run(makes)
+    second["state"]._checks.variables.reinstate(copy.deepcopy(first["state"]._checks.variables.capture()), False)
+    assert [each.level for each in second["courses"]] == [0, 1]

@@ -106,7 +106,26 @@ class Batches:
     def __bool__(self) -> bool:
         return True
 
-    def enumerate(self, start: int = 0) -> Iterator[tuple[int, Any]]:
+    def enumerate(self, start: int = 0) -> "Enumerated":
         """Each batch with its index in the pass. The index continues across a resume."""
-        batches = iter(self)
-        return ((start + batches.progress.done - 1, batch) for batch in batches)
+        return Enumerated(self, start)
+
+
+class Enumerated:
+    """The iterator of one pass, with each batch's index. It has the pass's length, for a progress bar around it."""
+
+    def __init__(self, batches: Batches, start: int) -> None:
+        self._batches, self._pass, self._start = batches, iter(batches), start
+
+    def __iter__(self) -> "Enumerated":
+        return self
+
+    def __next__(self) -> tuple[int, Any]:
+        batch = next(self._pass)
+        return self._start + self._pass.progress.done - 1, batch
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __bool__(self) -> bool:
+        return True

@@ -4,6 +4,7 @@ If training depends on such a value, it is refused when it changes in the first 
 """
 
 import ast
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import ScriptAnalysis, called, key_of, walk
+from phalanx_train.worker.checks.source import Found, ScriptAnalysis, called, key_of, walk
 from phalanx_train.worker.checks.updates import (
     changed_in_place,
     mentions,
@@ -24,11 +25,11 @@ from phalanx_train.worker.checks.updates import (
     updated_by,
 )
 from phalanx_train.worker.checks.uses import Owner, Uses, is_accumulation_test
-from phalanx_train.worker.contents.holdings import SCALARS
+from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.contents.variables import Variables
 
-_DATA = (*SCALARS, list, deque, torch.Tensor, np.ndarray, np.number)
+_DATA = (*SCALARS, list, tuple, deque, torch.Tensor, np.ndarray, np.number)
 _SAMPLED_ELEMENTS = 1024
 
 
@@ -76,7 +77,7 @@ class Counters:
         source, counts_microbatches = self._source, False
         at = _Commit(frames, loops, source.reached_from(loops[-1].node.body), self._certain(loops[0]))
         updates = [(target, node) for node in source.nodes() for target in self._targets(node, node in at.reached)]
-        for namespace in self._namespaces(at):
+        for namespace in self._namespaces(at, {_name(target) for target, _ in updates}):
             for target, update in updates:
                 if self._is_unsaved(target, namespace) and _is_data(namespace.values[_name(target)]):
                     counts_microbatches |= self._check_update(target, update, namespace, at)
@@ -109,7 +110,8 @@ class Counters:
     def _targets(self, node: ast.AST, is_reached: bool) -> Iterator[ast.expr]:
         yield from updated_by(node, self._source)
         if is_reached:
-            yield from filter(None, (recomputed_by(node), changed_in_place(node, self._source)))
+            yield from recomputed_by(node, self._source)
+            yield from filter(None, [changed_in_place(node, self._source)])
             if isinstance(node, ast.Assign) and trigger_of(node, self._source):
                 yield node.targets[0]
 
@@ -148,21 +150,35 @@ class Counters:
         helpers = (each for each in source.nodes() if isinstance(each, ast.FunctionDef) and each.name in names)
         return step | {node for each in helpers for node in _unconditional(each.body)}
 
-    def _namespaces(self, at: _Commit) -> Iterator[_Namespace]:
+    def _namespaces(self, at: _Commit, names: set[str]) -> Iterator[_Namespace]:
+        """The globals, and the objects that have one of these attributes and last from one step to the next."""
         source = self._source
         owners: dict[int, Owner] = {}
         for frame in at.frames:
             yield _Namespace(None, frame.f_globals)
-            for name, value in source.variables([frame]):
+            for name, value, holders in source.outer([frame]):
                 if source.is_own_object(value) and hasattr(value, "__dict__"):
-                    owner = owners.setdefault(id(value), Owner(value, name))
+                    owner = owners.setdefault(id(value), Owner(value, name, holders=holders))
                     owner.keys.add(name[name.find(".") :] if "." in name else name)
                     owner.functions.add(frame.f_code.co_name)
         remade = {each for each in walk(at.loops[0].node.body) if isinstance(each, ast.Assign)}
-        for owner in owners.values():
-            is_new = _is_renewed(owner, remade | set(filter(_is_reset, at.certain)), source)
-            is_new = is_new or _is_reset_before_each_use(owner, at.reached, source)
-            if not (is_new or source.is_saved(owner.value) or source.is_saved(vars(owner.value))):
+        outer = set(owners)
+        for each in source.inner(at.frames):
+            if source.is_own_object(each.value) and hasattr(each.value, "__dict__"):
+                owners[id(each.value)] = _inner_owner(each)
+        remade |= set(filter(_is_reset, at.certain))
+        is_new: dict[int, bool] = {}
+
+        def is_made_anew(owner: Owner) -> bool:
+            if (key := id(owner.value)) not in is_new:
+                is_new[key] = _is_renewed(owner, remade, source) or _is_reset_before_each_use(owner, at.reached, source)
+            return is_new[key]
+
+        for owner in (each for each in owners.values() if not names.isdisjoint(vars(each.value))):
+            around = () if id(owner.value) in outer else owner.holders
+            parents = (owners.get(id(value)) or Owner(value, name, {_key(name)}) for name, value in around)
+            is_saved = source.is_saved(owner.value) or source.is_saved(vars(owner.value))
+            if not (is_saved or any(map(is_made_anew, (*parents, owner)))):
                 yield _Namespace(owner, vars(owner.value))
 
     def _is_unsaved(self, target: ast.expr, namespace: _Namespace) -> bool:
@@ -200,6 +216,18 @@ class Counters:
         return False
 
 
+def _inner_owner(found: Found) -> Owner:
+    owner = Owner(found.value, found.name, holders=found.holders)
+    (owner.containers if found.name.endswith("]") else owner.keys).add(_key(found.name))
+    return owner
+
+
+def _key(name: str) -> str:
+    """What `key_of` gives for the expression."""
+    _, dot, last = re.sub(r"\[.*?\]", "", name).rpartition(".")
+    return dot + last
+
+
 def _name(target: ast.expr) -> str:
     return getattr(target, "attr", None) or getattr(target, "id", "")
 
@@ -213,7 +241,7 @@ def _stored(node: ast.Assign, target: ast.expr) -> ast.expr | None:
 def _unconditional(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
     for node in block:
         yield node
-        yield from _unconditional([node.test] if isinstance(node, ast.If) else ast.iter_child_nodes(node))
+        yield from _unconditional([node.test] if isinstance(node, ast.If | ast.IfExp) else ast.iter_child_nodes(node))
 
 
 def _is_data(value: object) -> bool:
@@ -227,6 +255,8 @@ def _fingerprint(value: object) -> object:
         return id(value), version(value)
     if isinstance(value, np.ndarray):
         return id(value), value.flat[:_SAMPLED_ELEMENTS].tobytes()
+    if isinstance(value, tuple):
+        return tuple(map(_fingerprint, value[:_SAMPLED_ELEMENTS]))
     return len(value) if isinstance(value, list | deque) else repr(value)
 
 
@@ -264,8 +294,12 @@ def _refusal_text(name: str, namespace: _Namespace, is_late: bool = False) -> st
     )
     if is_late:
         advice = "Give it its first value before the State is made, which then saves it"
-    elif owner and all(map(_is_data, vars(owner.value).values())):
-        advice = f"Write phalanx.State(..., {owner.name.rpartition('.')[2]}=vars({owner.name}))"
+    elif owner and all(_is_data(each) or type(each) in (dict, set, *GENERATORS) for each in vars(owner.value).values()):
+        given = f"vars({owner.name})"
+        if owner.containers:
+            items, container = owner.holders[-1]
+            given = f"[vars(each) for each in {items}{'.values()' if isinstance(container, dict) else ''}]"
+        advice = f"Write phalanx.State(..., {_key(owner.name).lstrip('.')}={given})"
     return (
         f"`{variable}` is carried from one step to the next, and a resume would lose it. {advice}. If it may be lost, "
         f"begin it with `{variable} = phalanx.untracked(...)`"

@@ -1,8 +1,10 @@
 """Refuses a variable that one iteration of a loop leaves for the next, if training uses it and nothing saves it."""
 
 import ast
+import itertools
 from collections import deque
 from collections.abc import Iterator
+from types import FrameType
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from phalanx_train.worker.checks.source import (
     ScriptAnalysis,
     ValueOrigin,
     called,
+    key_of,
     names_in_order,
     targets_in,
     value_of,
@@ -29,11 +32,14 @@ from phalanx_train.worker.checks.updates import (
 from phalanx_train.worker.checks.uses import Uses, is_accumulation_test, keeps_weights
 from phalanx_train.worker.contents.holdings import SCALARS
 
+_SAMPLED_ITEMS = 16
+
 
 def check(loops: list[Loop], source: ScriptAnalysis) -> bool:
     """Refuse such variables. Return whether one only counts micro-batches, as in `if i % 4 == 0: optim.step()`."""
     counts_microbatches = False
     for loop in loops:
+        problems: dict[str, str] = {}
         variables = [
             (*each, None) for each in (*_indices(loop, source), *_carried(loop, source), *_changed(loop, source))
         ]
@@ -41,11 +47,55 @@ def check(loops: list[Loop], source: ScriptAnalysis) -> bool:
             uses = Uses(source, loop.frame, loops[-1].node).of(variable, loop.node, item)
             counts_microbatches |= bool(uses)
             if not all(is_accumulation_test(use, source) for use in uses):
-                raise StateError(problem)
+                problems.setdefault(variable, problem)
+        if problems:
+            first, *others = problems
+            also = f". The same goes for {', '.join(f'`{each}`' for each in others)}" if others else ""
+            raise StateError(problems[first] + also)
         _check_triggers(loop, loops[-1], source)
     if loops:
         _check_kept_weights(loops[-1], source)
     return counts_microbatches
+
+
+def set_after_state(maker: FrameType, source: ScriptAnalysis) -> list[ast.expr]:
+    """The items and attributes in State that the script sets between making the State and its first training loop."""
+    nodes = (each for each in ast.walk(source.tree(maker)) if isinstance(each, ast.Assign))
+    made = next((each for each in nodes if each.lineno <= maker.f_lineno <= (each.end_lineno or 0)), None)
+    block = getattr(source.parent(made), "body", []) if made else []
+    targets: list[ast.expr] = []
+    for statement in block[block.index(made) + 1 :] if made in block else ():
+        if "commit" in map(called, source.reached_from([statement])):
+            break
+        if isinstance(statement, ast.Assign) and ValueOrigin.STEP not in source.origin(statement.value):
+            read = set(map(key_of, ast.walk(statement.value)))
+            for target in getattr(statement.targets[0], "elts", statement.targets):
+                if isinstance(target, ast.Subscript | ast.Attribute) and not read & {
+                    key_of(target),
+                    ".restored",
+                    ".step",
+                }:
+                    holder = value_of(target.value, maker)
+                    is_plain = isinstance(holder, dict) or source.is_own_object(holder)
+                    targets += [target] if is_plain and source.is_trained(holder) else []
+    return targets
+
+
+def check_first_values(targets: list[ast.expr], loops: list[Loop], source: ScriptAnalysis) -> None:
+    """Refuse those of `set_after_state` that training changes and reads: a resume would overwrite their values."""
+    nodes = source.reached_from(loops[-1].node.body) if loops and targets else set()
+    for target in targets:
+        text = ast.unparse(target)
+        same = [each for each in nodes if type(each) is type(target) and ast.unparse(each) == text]
+        parents = list(map(source.parent, same))
+        contexts = {type(getattr(each, "ctx", None)) for each in same}
+        is_updated = any(isinstance(each, ast.AugAssign) and each.target in same for each in parents)
+        is_grown = any(added_to(source.parent(each) or each) in same for each in parents if each)
+        if is_updated or is_grown or contexts >= {ast.Load, ast.Store}:
+            raise StateError(
+                f"`{text}` is set at line {target.lineno}, after the State has restored it, so a resume would lose its "
+                "value. Move that line before the State is made, or put it under `if not state.restored:`"
+            )
 
 
 def _indices(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
@@ -60,9 +110,20 @@ def _indices(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
                     index = ast.unparse(node.target.elts[0])
                     problem = (
                         f"`{index}` in {loop} would count from 0 again after a resume in mid-pass. Write "
-                        f"`for {ast.unparse(node.target)} in state.batches(loader).enumerate():`, or use state.step"
+                        f"`for {ast.unparse(node.target)} in {_enumerated(each)}:`, or use state.step"
                     )
                     yield index, problem
+
+
+def _enumerated(call: ast.Call) -> str:
+    """What to write for this call of `enumerate`. It keeps the start, and a progress bar around the batches."""
+    start = ", ".join(map(ast.unparse, (*call.args[1:], *call.keywords)))
+    inner = call.args[0]
+    while isinstance(inner, ast.Call) and inner.args and called(inner) not in ("batches", "zip", "map", "filter"):
+        inner = inner.args[0]
+    if called(inner) != "batches":
+        return f"state.batches(loader).enumerate({start})"
+    return ast.unparse(call.args[0]).replace(ast.unparse(inner), f"{ast.unparse(inner)}.enumerate({start})", 1)
 
 
 def _carried(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
@@ -81,13 +142,30 @@ def _carried(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
         kinds = (int, float, torch.Tensor, np.ndarray, np.number, *((list, deque) if variable in grown else ()))
         is_data = isinstance(value, kinds) and not isinstance(value, bool | torch.nn.Parameter)
         mine = [each for each in stores if variable in assigned(each)]
+        is_data |= bool(mine) and _holds_arrays(value)
         is_data |= value is None and any(any(updated_by(each, source)) for each in mine)  # no best score yet
         is_reset = bool(
             {f"{variable}.clear()", f"del {variable}[:]"} & set(map(ast.unparse, loop.block_of_call))
         ) or any(each in loop.block_of_call and isinstance(each, ast.Assign) and _is_fresh(each) for each in mine)
         is_time = any(called(each.value) in ("time", "monotonic", "perf_counter") for each in mine)
         if is_read and is_data and not (is_reset or is_time or source.is_saved(value) or _resumes(name, loop, source)):
-            yield variable, _refusal_text(variable, loop)
+            is_only_grown = isinstance(value, list | deque) and not mine
+            yield variable, _in_place_text(variable, loop) if is_only_grown else _refusal_text(variable, loop)
+
+
+def _holds_arrays(value: object, depth: int = 3) -> bool:
+    """Whether it is a container of tensors or arrays, such as an LSTM's hidden state."""
+    if not isinstance(value, tuple | list | dict):
+        return isinstance(value, torch.Tensor | np.ndarray) and not isinstance(value, torch.nn.Parameter)
+    items = itertools.islice(value.values() if isinstance(value, dict) else value, _SAMPLED_ITEMS)
+    return depth > 0 and any(_holds_arrays(each, depth - 1) for each in items)
+
+
+def _in_place_text(variable: str, loop: Loop) -> str:
+    return (
+        f"`{variable}` is carried from one iteration of {loop} to the next, and a resume would lose it. "
+        f"Write phalanx.State(..., {variable}={variable}); or, if it may be lost, phalanx.untracked({variable})"
+    )
 
 
 def _refusal_text(variable: str, loop: Loop) -> str:
@@ -110,12 +188,7 @@ def _changed(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:
             counts = isinstance(node, ast.AugAssign) and not isinstance(getattr(node.target, "slice", 0), ast.Constant)
             is_data = isinstance(value, torch.Tensor | np.ndarray) or (counts and isinstance(value, dict | list))
             if is_data and not (source.is_saved(value) or source.is_saved_memory(value)):
-                problem = (
-                    f"`{name.id}` is carried from one iteration of {loop} to the next, and a resume would lose it. "
-                    f"Write phalanx.State(..., {name.id}={name.id}); or, if it may be lost, "
-                    f"phalanx.untracked({name.id})"
-                )
-                yield name.id, problem
+                yield name.id, _in_place_text(name.id, loop)
 
 
 def _check_triggers(loop: Loop, outermost: Loop, source: ScriptAnalysis) -> None:

@@ -34,7 +34,9 @@ class Checks:
         self.copies = ModuleCopies(source.variables(stack(maker)), tracked.held)
         self.left_out = LeftOut(tracked, source, self.copies)
         frames = list(filter(source.is_script, stack(maker)))
-        self.variables = Variables(frames, source.variables(frames), source.is_own_object)
+        inner = ((each.name, each.value) for each in source.inner(frames))
+        self.variables = Variables(frames, (*source.variables(frames), *inner), source.is_own_object)
+        self._first_values = loop_variables.set_after_state(maker, source) if own_loop else []
         self._counters = Counters(source, self.variables, frames)
         self._source = source
         self._own_loop = own_loop
@@ -65,6 +67,7 @@ class Checks:
             prefetchers.check(around, self._source)
             loops.check(around, self._source)
             self.counts_microbatches |= loop_variables.check(around, self._source)
+            loop_variables.check_first_values(self._first_values, around, self._source)
             unset.check(around, self._source)
         if around and count in EARLY:
             self.counts_microbatches |= self._counters.check(frames, around)

@@ -8,22 +8,23 @@ import ctypes
 import enum
 import functools
 import inspect
+import itertools
 import linecache
 import re
 import sys
 import sysconfig
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from phalanx_train.compat.deepspeed import COUNTERS, is_engine
 from phalanx_train.compat.modules import submodule_slots
-from phalanx_train.worker.contents.holdings import SCALARS
+from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 from phalanx_train.worker.contents.tensors import is_plain
 from phalanx_train.worker.contents.weights import tensors_in
 from phalanx_train.worker.exemptions import is_untracked
@@ -40,6 +41,8 @@ _SEEKS = re.compile(
 _CALLED_IMPLICITLY = re.compile(r"forward|__(call|iter|next|getitem)__")  # by Python or torch, and not by name
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _EVALUATED_BACKWARDS = (ast.Assign, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_DEPTH, _ITEMS = 6, 256  # how far the script's objects are looked for: in levels, and in each container
+_MOST_OBJECTS = 50_000
 UNKNOWN = object()
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -54,6 +57,19 @@ class ValueOrigin(enum.Flag):
     SAVED = enum.auto()  # a counter, loader or scheduler that is in State; or something that is untracked
     LOADER = enum.auto()  # a DataLoader that is not in State
     RESUMED = STEP | EPOCHS | BATCHES | SAVED
+
+
+class Found(NamedTuple):
+    """A value that the script's variables lead to.
+
+    Attributes:
+        name: an expression for it, such as `envs.all[0]`.
+        holders: the objects and containers on the way to it, outermost first, each with its own expression.
+    """
+
+    name: str
+    value: object
+    holders: tuple[tuple[str, object], ...] = ()
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -204,6 +220,44 @@ class ScriptAnalysis:
                 if self.is_own_object(value):
                     yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
 
+    def outer(self, frames: Iterable[FrameType]) -> Iterator[Found]:
+        """The same as `variables`, with the holder of each attribute."""
+        holder: tuple[str, object] = ("", None)
+        for name, value in self.variables(frames):
+            holder = holder if "." in name else (name, value)
+            yield Found(name, value, (holder,) if "." in name else ())
+
+    def inner(self, frames: Iterable[FrameType]) -> Iterator[Found]:
+        """The script's own objects and the random generators that lie deeper than `variables` looks.
+
+        Those are in containers, or in attributes of attributes. What a data set or a sampler holds is left out.
+        """
+        named = [each for each in self.outer(frames) if not each.name.startswith("__")]
+        seen, queue = {id(each.value) for each in named}, deque(named)
+        while queue and len(seen) < _MOST_OBJECTS:
+            name, holder, holders = queue.popleft()
+            for suffix, value in self._parts(holder) if len(holders) < _DEPTH else ():
+                if type(value) not in SCALARS and id(value) not in seen:
+                    seen.add(id(value))
+                    queue.append(found := Found(name + suffix, value, (*holders, (name, holder))))
+                    if type(value) in GENERATORS or self.is_own_object(value):
+                        yield found
+
+    def _parts(self, holder: Any) -> Iterable[tuple[str, object]]:
+        kind = type(holder)
+        if issubclass(kind, Dataset | Sampler) or self.is_saved(holder):
+            return ()
+        if self.is_own_object(holder):
+            attributes = getattr(holder, "__dict__", {}).items()
+            hidden = "_" if issubclass(kind, torch.nn.Module) else "__"
+            return [(f".{key}", each) for key, each in attributes if not str(key).startswith(hidden)]
+        if kind in (list, tuple, dict, defaultdict):
+            pairs = holder.items() if isinstance(holder, dict) else enumerate(holder)
+            items = list(itertools.islice(pairs, _ITEMS))
+            is_data = not isinstance(holder, dict) and len(holder) > _ITEMS and not self.is_own_object(holder[0])
+            return [] if is_data else [(f"[{key!r}]", each) for key, each in items if type(key) in (str, int)]
+        return ()
+
     def learn(self, frames: list[FrameType]) -> None:
         """Read these frames' files and variables, and propagate origins through assignments and calls."""
         self._read(frames)
@@ -225,6 +279,8 @@ class ScriptAnalysis:
                 self._origins[key] |= (
                     ValueOrigin.SAVED if any(id(part) in held for part in parts) else ValueOrigin.LOADER
                 )
+        for each in {type(each.value): each.value for each in self.inner(frames)}.values():
+            self._read_definition(each)
         flows = list(self._flows())
         before = None
         while before != (before := dict(self._origins)):
@@ -267,6 +323,17 @@ class ScriptAnalysis:
     def receivers(self, argument: ast.AST) -> set[tuple[ast.FunctionDef, str]]:
         """The script's own functions that this argument may be passed to, each with its parameter's name."""
         return self._receivers.get(argument, set())
+
+    def arguments(self, function: ast.FunctionDef, parameter: str) -> list[ast.AST]:
+        """The expressions that the script may pass for this parameter of one of its functions."""
+        return [each for each, receivers in self._receivers.items() if (function, parameter) in receivers]
+
+    def is_trained(self, value: object) -> bool:
+        """Whether the State holds the value or its attributes, or it is a group of an optimizer."""
+        if type(value) in SCALARS:
+            return False
+        attributes = getattr(value, "__dict__", UNKNOWN) if self.is_own_object(value) else UNKNOWN
+        return id(value) in self._held or id(attributes) in self._held or (type(value) is dict and "params" in value)
 
     def reached_from(self, block: Iterable[ast.AST]) -> set[ast.AST]:
         """The block's nodes, and those of the script's functions that it may call, directly or not."""

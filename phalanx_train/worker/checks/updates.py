@@ -47,11 +47,25 @@ def updated_by(node: ast.AST, source: ScriptAnalysis) -> Iterator[ast.expr]:
                 yield one
 
 
-def recomputed_by(node: ast.AST) -> ast.expr | None:
-    """The `x` of `x = 0.9 * x + y`."""
-    if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name | ast.Attribute):
-        return node.targets[0] if mentions(node.value, node.targets[0]) else None
-    return None
+def recomputed_by(node: ast.AST, source: ScriptAnalysis) -> Iterator[ast.expr]:
+    """The `x` of `x = 0.9 * x + y`, of `x, n = x + y, 1`, and of `new = self.x + y; self.x = new`."""
+    if isinstance(node, ast.Assign):
+        for target in getattr(node.targets[0], "elts", node.targets[:1]):
+            values = _inputs(node, source) if isinstance(target, ast.Attribute) else [node.value]
+            if isinstance(target, ast.Name | ast.Attribute) and any(mentions(each, target) for each in values):
+                yield target
+
+
+def _inputs(statement: ast.Assign, source: ScriptAnalysis) -> list[ast.expr]:
+    """The assigned value, and the values of its function's variables that it is computed from."""
+    function = source.enclosing(statement, ast.FunctionDef)
+    earlier = [each for each in walk(function.body if function else []) if isinstance(each, ast.Assign | ast.AugAssign)]
+    values = [statement.value]
+    for each in sorted(earlier, key=lambda each: (each.lineno, each.col_offset), reverse=True):
+        is_before = (each.lineno, each.col_offset) < (statement.lineno, statement.col_offset)
+        if is_before and not set(map(key_of, walk(values))).isdisjoint(assigned(each)):
+            values.append(each.value)
+    return values
 
 
 def changed_in_place(node: ast.AST, source: ScriptAnalysis) -> ast.expr | None:
