@@ -161,7 +161,7 @@ class Counters:
                     owner = owners.setdefault(id(value), Owner(value, name, holders=holders))
                     owner.keys.add(name[name.find(".") :] if "." in name else name)
                     owner.functions.add(frame.f_code.co_name)
-        remade = {each for each in walk(at.loops[0].node.body) if isinstance(each, ast.Assign)}
+        remade: set[ast.AST] = {each for each in walk(at.loops[0].node.body) if isinstance(each, ast.Assign)}
         outer = set(owners)
         for each in source.inner(at.frames):
             if source.is_own_object(each.value) and hasattr(each.value, "__dict__"):
