@@ -250,6 +250,18 @@ REFUSED = {
         AHEAD.format("progress['x'] = torch.randn(4, 8)"),
         r"`progress\['x'\]` is set at line \d+, after the State.*before the State",
     ),
+    "noise that is drawn after the State": (
+        STATE + "noise = torch.randn(4, 8)\n" + STEPS + "    train(noise)\n" + COMMIT,
+        r"`torch.randn` draws at line \d+, after the State.*before the State",
+    ),
+    "a seed that is set after the State": (
+        STATE + "torch.manual_seed(1)\n" + STEPS + COMMIT,
+        r"`torch.manual_seed` is called at line \d+, after the State.*before the State",
+    ),
+    "a seed that a helper sets after the State": (
+        "def reseed():\n    np.random.seed(1)\n" + STATE + "reseed()\n" + STEPS + "    np.random.rand()\n" + COMMIT,
+        "`np.random.seed` is called",
+    ),
     "enumerate around a logger": (
         "def logged(batches, every):\n    yield from batches\n" + EPOCHS
         + "    for i, x in enumerate(logged(state.batches(loader), 2), 1):\n        train(x / i)\n" + STEP_IN_PASS,
@@ -494,6 +506,13 @@ REFUSED = {
 }  # fmt: skip
 
 RUN = {
+    "a seed after the State, of a generator that training leaves alone": STATE + "np.random.seed(1)\n" + STEPS + COMMIT,
+    "a seed after the State, only at the start": STATE + "if not state.restored: torch.manual_seed(1)\n" + STEPS
+    + COMMIT,
+    "a seed after the State, and in each step": STATE + "torch.manual_seed(1)\n"
+    "for step in range(state.step, 12):\n    torch.manual_seed(step)\n    train()\n" + COMMIT,
+    "noise after the State, from a generator of its own": STATE
+    + "noise = torch.randn(4, 8, generator=torch.Generator().manual_seed(1))\n" + STEPS + "    train(noise)\n" + COMMIT,
     "a count that decides only what a method prints": AVERAGE.format("print(kept)"),
     "environments and their statistics in State": ENVS.format(BOTH_AT_ONCE, f"{WALKS}, {RMS}"),
     "meters in a logger": METER + "class Logger:\n    def __init__(self):\n        self.meters = {'loss': meter}\n"

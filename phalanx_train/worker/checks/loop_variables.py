@@ -4,7 +4,6 @@ import ast
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from phalanx_train.worker.checks.source import (
     ScriptAnalysis,
     ValueOrigin,
     called,
-    key_of,
     names_in_order,
     targets_in,
     value_of,
@@ -56,46 +54,6 @@ def check(loops: list[Loop], source: ScriptAnalysis) -> bool:
     if loops:
         _check_kept_weights(loops[-1], source)
     return counts_microbatches
-
-
-def set_after_state(maker: FrameType, source: ScriptAnalysis) -> list[ast.expr]:
-    """The items and attributes in State that the script sets between making the State and its first training loop."""
-    nodes = (each for each in ast.walk(source.tree(maker)) if isinstance(each, ast.Assign))
-    made = next((each for each in nodes if each.lineno <= maker.f_lineno <= (each.end_lineno or 0)), None)
-    block = getattr(source.parent(made), "body", []) if made else []
-    targets: list[ast.expr] = []
-    for statement in block[block.index(made) + 1 :] if made in block else ():
-        if "commit" in map(called, source.reached_from([statement])):
-            break
-        if isinstance(statement, ast.Assign) and ValueOrigin.STEP not in source.origin(statement.value):
-            read = set(map(key_of, ast.walk(statement.value)))
-            for target in getattr(statement.targets[0], "elts", statement.targets):
-                if isinstance(target, ast.Subscript | ast.Attribute) and not read & {
-                    key_of(target),
-                    ".restored",
-                    ".step",
-                }:
-                    holder = value_of(target.value, maker)
-                    is_plain = isinstance(holder, dict) or source.is_own_object(holder)
-                    targets += [target] if is_plain and source.is_trained(holder) else []
-    return targets
-
-
-def check_first_values(targets: list[ast.expr], loops: list[Loop], source: ScriptAnalysis) -> None:
-    """Refuse those of `set_after_state` that training changes and reads: a resume would overwrite their values."""
-    nodes = source.reached_from(loops[-1].node.body) if loops and targets else set()
-    for target in targets:
-        text = ast.unparse(target)
-        same = [each for each in nodes if type(each) is type(target) and ast.unparse(each) == text]
-        parents = list(map(source.parent, same))
-        contexts = {type(getattr(each, "ctx", None)) for each in same}
-        is_updated = any(isinstance(each, ast.AugAssign) and each.target in same for each in parents)
-        is_grown = any(added_to(source.parent(each) or each) in same for each in parents if each)
-        if is_updated or is_grown or contexts >= {ast.Load, ast.Store}:
-            raise StateError(
-                f"`{text}` is set at line {target.lineno}, after the State has restored it, so a resume would lose its "
-                "value. Move that line before the State is made, or put it under `if not state.restored:`"
-            )
 
 
 def _indices(loop: Loop, source: ScriptAnalysis) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ from types import FrameType
 from phalanx_train.errors import StateError
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.checks import loop_variables, loops, prefetchers, unset
+from phalanx_train.worker.checks.before_loop import BeforeLoop
 from phalanx_train.worker.checks.counters import Counters
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
@@ -36,7 +37,7 @@ class Checks:
         frames = list(filter(source.is_script, stack(maker)))
         inner = ((each.name, each.value) for each in source.inner(frames))
         self.variables = Variables(frames, (*source.variables(frames), *inner), source.is_own_object)
-        self._first_values = loop_variables.set_after_state(maker, source) if own_loop else []
+        self._before_loop = BeforeLoop(maker, source) if own_loop else None
         self._counters = Counters(source, self.variables, frames)
         self._source = source
         self._own_loop = own_loop
@@ -67,8 +68,9 @@ class Checks:
             prefetchers.check(around, self._source)
             loops.check(around, self._source)
             self.counts_microbatches |= loop_variables.check(around, self._source)
-            loop_variables.check_first_values(self._first_values, around, self._source)
             unset.check(around, self._source)
+        if self._before_loop and (is_new or count in EARLY):
+            self._before_loop.check(around)
         if around and count in EARLY:
             self.counts_microbatches |= self._counters.check(frames, around)
         return around
