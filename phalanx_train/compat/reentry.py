@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -112,6 +113,16 @@ def forget_meshes() -> None:
         meshes._mesh_resources.__init__()
     if states := sys.modules.get("torch.distributed._composable_state"):
         states._module_state_mapping.clear()
+
+
+def forget_leaked_specs() -> None:
+    """Part the sharding specs that torch 2.11 never frees from their meshes. A DTensor that is left may need them."""
+    if api := sys.modules.get("torch.distributed.tensor._api"):
+        schemas = sys.modules["torch.distributed.tensor._op_schema"]
+        kinds, objects = (api.DTensorSpec, getattr(schemas, "OpSpec", None)), gc.get_objects()
+        if not any(issubclass(type(each), api.DTensor) for each in objects):
+            for spec in (each for each in objects if type(each) in kinds):
+                vars(spec).pop("mesh", None)
 
 
 @functools.cache

@@ -85,6 +85,9 @@ class Entry:
             reentry.forget_compiled()
             gc.collect()
         if self._groups:
+            reentry.forget_leaked_specs()
+            gc.collect()
+        if self._groups:
             return "a process group outlived the function, so something outside the script's objects holds it"
         _free(backends)
         if torch.cuda.is_initialized():
