@@ -159,9 +159,11 @@ class Arena(contextlib.ExitStack):
         self.view = self.until(trains, "a further seal", _POLL)
         self._floors[self.view.job.epoch] = self.view.seals[0].checkpoint.step
         assert len(self.view.seals) <= 2, f"the store keeps {len(self.view.seals)} seals"
+        # A zygote that preloads a framework has a monitor, and reaps nothing, for as long as that takes.
+        patience = _WITH_IMPORTS if self.workload.has_framework else _TIDYING
         for find in (self._orphans, self._leaks):
             with contextlib.suppress(AssertionError):
-                eventually(lambda: not find(), "tidiness", _TIDYING, _POLL)  # noqa: B023
+                eventually(lambda: not find(), "tidiness", patience, _POLL)  # noqa: B023
                 continue
             assert not (found := find()), f"left behind: {found}"
 
@@ -234,7 +236,7 @@ class Arena(contextlib.ExitStack):
             for what, amount in self._usage(name, node).items():
                 self.peaks[what] = max(self.peaks.get(what, 0), amount)
                 if amount > _LIMITS[what]:
-                    found.append(f"{name}: {what} {amount}, with {_descriptors(node)}")
+                    found.append(f"{name}: {what} {amount}, with {node.agent.children(True)} and {_descriptors(node)}")
         return found
 
     def _usage(self, name, node):

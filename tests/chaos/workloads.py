@@ -14,7 +14,7 @@ class Workload:
     habits: tuple[str, ...] = ()
     resizes: bool = False  # it has no spares, and shrinks
     oldest: bool = False  # on the oldest torch
-    share: float = 1  # of --each. Each node that returns must import a framework, so its jobs get fewer faults
+    has_framework: bool = False  # which each node that returns must import
 
     def __str__(self):
         words = [self.script.removesuffix(".py").removeprefix("endless").strip("_") or "ddp", *self.habits]
@@ -30,6 +30,11 @@ class Workload:
         return entry
 
     @property
+    def share(self):
+        """Of --each. Jobs whose faults take long get fewer."""
+        return 0.3 if self.has_framework else 0.5 if self.resizes else 1
+
+    @property
     def names(self):
         return "abcd" if self.resizes else "abcde"
 
@@ -43,13 +48,13 @@ class Workload:
 
 
 def _framework(name, *habits):
-    return Workload(f"endless_{name}.py", habits, share=0.3)
+    return Workload(f"endless_{name}.py", habits, has_framework=True)
 
 
 RESTARTS, IN_PLACE = Workload("endless.py"), Workload("endless.py", ("in-place",))
 FALLBACKS = Workload("endless.py", ("in-place", "untidy"))
-RESIZES = Workload("endless_batches.py", resizes=True, share=0.5)
-RESIZES_IN_PLACE = Workload("endless_batches.py", ("in-place",), resizes=True, share=0.5)
+RESIZES = Workload("endless_batches.py", resizes=True)
+RESIZES_IN_PLACE = Workload("endless_batches.py", ("in-place",), resizes=True)
 
 TURNS = [
     *(RESTARTS, IN_PLACE, RESIZES, _framework("trainer", "in-place"), FALLBACKS),
