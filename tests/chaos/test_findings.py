@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.chaos.workloads import IN_PLACE
+from tests.chaos.workloads import IN_PLACE, RESTARTS
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually
 
@@ -53,3 +53,13 @@ def test_standbys_that_die_with_their_zygote_are_reaped(job):
     assert not [each for each in old if each.is_running()]
     second.release("end")
     assert node.exit_code() == 0
+
+
+@pytest.mark.slow(but=["in place"])
+@pytest.mark.parametrize("workload", [RESTARTS, IN_PLACE], ids=["restarts", "in place"])
+def test_a_worker_that_crashes_while_its_loop_is_watched_shows_only_its_own_traceback(job, workload):
+    job.points.hold("step", step=12).release("crash")
+    job.configure(workload.entry(job.folder), 0, max_restarts=0, snapshot_every=1, cold_dir=job.folder / "cold")
+    node = job.start("a")
+    assert node.exit_code() == 1
+    assert "the test ordered a crash" in node.log and "Exception ignored" not in node.log

@@ -272,6 +272,8 @@ class Deferral(Generic[T]):
         elif event == "return" and not _yields(frame):
             while self._stages and self._stages[0].loop.frame is frame:
                 self._leave()
+            if frame.f_trace and frame.f_trace not in (self._earlier_local, self._on_event):
+                frame.f_trace(frame, event, argument)  # `then` has begun to watch the frame, and would miss its end
 
     def _on_line(self, frame: FrameType) -> None:
         last = self._stages[-1]
