@@ -63,3 +63,19 @@ def test_a_worker_that_crashes_while_its_loop_is_watched_shows_only_its_own_trac
     node = job.start("a")
     assert node.exit_code() == 1
     assert "the test ordered a crash" in node.log and "Exception ignored" not in node.log
+
+
+@pytest.mark.slow
+def test_a_node_that_leaves_in_an_outage_does_not_wait_for_the_others_last_write(etcd_of_three, make_job):
+    job = make_job(etcd_of_three.endpoint)
+    job.configure("endless.py", 0.1, nnodes=3, lease_ttl=3, snapshot_every=2, cold_dir=job.folder / "cold")
+    _, leaver, _, spare = job.gang("abc", "d")
+    job.warm(spare)
+    job.sealed(2)
+    etcd_of_three.freeze(0, 1, 2)
+    leaver.says("etcd does not answer")
+    leaver.agent.terminate()
+    leaver.says("there is no handover")
+    etcd_of_three.thaw(0, 1, 2)
+    spare.says("recovered")
+    assert leaver.exit_code(20) == 75

@@ -150,6 +150,21 @@ def test_a_notice_does_not_stop_the_job_while_a_member_may_yet_come_back_from_an
     assert stage.job.phase is (Phase.RUN if returns else Phase.STOPPED)
 
 
+@pytest.mark.parametrize("returns", [True, False])
+def test_after_an_outage_a_notice_waits_for_the_spare_to_register_again(returns):
+    stage = running("abc")
+    stage.expire("c")
+    stage.say("b", leaving="SIGTERM")
+    stage.reachable_since = stage.now
+    stage.run()
+    assert not stage.job.stop
+    if returns:
+        stage.come_back("c")
+    stage.wait(TTL)
+    stage.run()
+    assert bool(stage.job.stop) is not returns
+
+
 @pytest.mark.parametrize(("nodes", "gang", "restarts"), [("abc", "ac", 0), ("ab", "ab", 1)])
 def test_a_suspects_crash_is_excused_only_if_the_next_try_is_on_another_node(nodes, gang, restarts):
     stage = running(nodes, max_restarts=1)

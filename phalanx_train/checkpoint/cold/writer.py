@@ -13,6 +13,7 @@ from phalanx_train.checkpoint.vault import Slot, Vault
 from phalanx_train.engine.job_view import JobView
 from phalanx_train.engine.reporter import Reporter
 from phalanx_train.errors import InfrastructureError
+from phalanx_train.protocol.lifecycle import is_replaced
 from phalanx_train.protocol.records import START, AgentRecord, Checkpoint, Phase, Seal, decode
 from phalanx_train.store.types import Store, StoreError
 from phalanx_train.util.aio import Tasks, in_background
@@ -243,6 +244,8 @@ class FinalWrite:
                 are_done = busy == 0 or time.monotonic() - heard_at > self._timeout
             if await self._test(is_saved):
                 return ""
+            if not self._view.outage and is_replaced(self._view.job, self._view.me):
+                return problem  # an outage had hidden that the job goes on, so no other node makes a last write
         if problem:  # its record goes when it leaves, and the others have yet to read it
             await asyncio.sleep(3 * self._longest_pause)
         return self._problem or _INCOMPLETE
