@@ -1,12 +1,18 @@
 """What the campaign has found in the product."""
 
 import os
+import signal
+import subprocess
+from unittest import mock
 
+import psutil
 import pytest
 
+from phalanx_launcher.workers.pool import Pooled, ProcessPool
+from phalanx_train.protocol.survivors import Process
 from tests.chaos.workloads import IN_PLACE, RESTARTS
 from tests.harness.job import SCRIPTS
-from tests.harness.machine import eventually
+from tests.harness.machine import TIMEOUT, eventually
 
 
 def test_a_zygote_that_dies_during_a_trial_import_leaves_no_zombie(job):
@@ -79,3 +85,14 @@ def test_a_node_that_leaves_in_an_outage_does_not_wait_for_the_others_last_write
     etcd_of_three.thaw(0, 1, 2)
     spare.says("recovered")
     assert leaver.exit_code(20) == 75
+
+
+def test_a_standby_that_is_dismissed_in_its_set_up_does_not_exit_at_low_priority():
+    """On a busy node that took many seconds, in which it kept its memory."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as child:
+        standby = Pooled(psutil.Process(child.pid), Process(pid=child.pid), mock.Mock())
+        standby.set_idle(True)
+        assert os.sched_getscheduler(child.pid) != os.sched_getscheduler(0)
+        ProcessPool(*(mock.Mock() for _ in range(4))).dismiss(standby)
+        assert os.sched_getscheduler(child.pid) == os.sched_getscheduler(0)
+        assert child.wait(TIMEOUT) == -signal.SIGKILL

@@ -151,6 +151,7 @@ class ProcessPool:
         if why and pooled.state.has_entered:
             self._why.setdefault(_local_rank(pooled), why)
         self._forget(pooled)
+        pooled.set_idle(False)  # or on a busy node its exit takes many seconds
         kill_tree(pooled.process)
 
     async def ask_to_leave(self, blamed: Mapping[int, str], hurry: Callable[[], object]) -> None:
