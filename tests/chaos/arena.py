@@ -159,7 +159,7 @@ class Arena(contextlib.ExitStack):
         self.view = self.until(trains, "a further seal", _POLL)
         self._floors[self.view.job.epoch] = self.view.seals[0].checkpoint.step
         assert len(self.view.seals) <= 2, f"the store keeps {len(self.view.seals)} seals"
-        # A zygote that preloads a framework has a monitor, and reaps nothing, for as long as that takes.
+        # A zygote reaps nothing while it preloads a framework.
         patience = _WITH_IMPORTS if self.workload.has_framework else _TIDYING
         for find in (self._orphans, self._leaks):
             with contextlib.suppress(AssertionError):

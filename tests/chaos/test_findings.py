@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 from unittest import mock
 
@@ -96,3 +97,13 @@ def test_a_standby_that_is_dismissed_in_its_set_up_does_not_exit_at_low_priority
         ProcessPool(*(mock.Mock() for _ in range(4))).dismiss(standby)
         assert os.sched_getscheduler(child.pid) == os.sched_getscheduler(0)
         assert child.wait(TIMEOUT) == -signal.SIGKILL
+
+
+def test_a_standby_that_is_slow_to_fork_is_asked_only_once():
+    pool, (ours, theirs) = ProcessPool(*(mock.Mock() for _ in range(4))), socket.socketpair(type=socket.SOCK_SEQPACKET)
+    pool.processes[1] = Pooled(mock.Mock(), Process(pid=1, local_rank=0), mock.Mock(), connection=ours)
+    for _ in range(3):
+        pool.fork_ahead()
+    ours.close()
+    with theirs:
+        assert theirs.recv(4096) and not theirs.recv(4096)

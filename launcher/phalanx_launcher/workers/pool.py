@@ -44,6 +44,7 @@ class Pooled:
     has_rank: bool = False
     needs_streams: bool = False  # its output still goes where it went before it had this rank
     may_be_forked: bool = True
+    is_forking: bool = False  # it was asked for a fork, which has yet to say that it waits
     is_idle: bool = False  # it runs at low priority
     waiting: link.Waiting | None = None  # what it has said at the call of its function
     connection: socket.socket | None = None
@@ -140,9 +141,11 @@ class ProcessPool:
 
     def fork_ahead(self) -> None:
         """Have a local rank's only standby fork a second. Whichever takes the rank then leaves the other behind."""
-        for local_rank in {each.state.local_rank for each in self.processes.values()} - {None}:
+        asked = {each.state.local_rank for each in self.processes.values() if each.is_forking}
+        for local_rank in {each.state.local_rank for each in self.processes.values()} - {None, *asked}:
             match self._standbys_for(local_rank):
-                case [Pooled(connection=socket.socket() as connection)]:
+                case [Pooled(connection=socket.socket() as connection) as standby]:
+                    standby.is_forking = True
                     with contextlib.suppress(OSError):
                         send(connection, link.Fork())
 
@@ -197,6 +200,8 @@ class ProcessPool:
     async def serve(self, connection: socket.socket, request: link.Reads | link.Waiting) -> None:
         """Serve a process that reads a variable in its set-up, or that has come to the call of its function."""
         parent = self.processes.get(request.forked_from) if isinstance(request, link.Waiting) else None
+        if parent:
+            parent.is_forking = False
         if (
             parent
             and parent.may_be_forked
