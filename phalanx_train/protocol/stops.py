@@ -47,9 +47,8 @@ def _needed_leaver(view: View) -> AgentRecord | None:
         return None
     if not view.leavers or any(not view.report(m) and not view.is_lost(m) for m in view.job.members):  # rule 8
         return None
-    ttl = view.job.spec.lease_ttl
     # After an outage in this epoch, the spares may have yet to register again.
-    may_lack_spares = view.epoch_since <= view.reachable_since and view.now < view.reachable_since + ttl
+    may_lack_spares = view.epoch_since <= view.reachable_since and view.agents_may_return
     if may_lack_spares and len(view.leavers) < len(view.job.members):
         return None
     return view.leavers[0] if isinstance(successor(view, view.hopefuls), Short) else None

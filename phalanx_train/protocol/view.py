@@ -116,8 +116,12 @@ class View:
             return Liveness.DEAD if stands else Liveness.IN_DOUBT
         if seen:
             return Liveness.LIVE
-        # Rule 8: an outage can expire every lease at once.
-        return Liveness.SILENT if self.now >= self.reachable_since + self.job.spec.lease_ttl else Liveness.IN_DOUBT
+        return Liveness.IN_DOUBT if self.agents_may_return else Liveness.SILENT
+
+    @property
+    def agents_may_return(self) -> bool:
+        """Rule 8: an outage can expire every lease at once, so an absence says nothing for a lease's time after it."""
+        return self.now < self.reachable_since + self.job.spec.lease_ttl
 
     def is_lost(self, peer: Peer) -> bool:
         """Whether the agent is dead, or has been silent for its lease."""
