@@ -8,6 +8,7 @@ import torch
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+needs_a_device = pytest.mark.skipif("TEST_DEVICE" not in os.environ, reason="other tests cover this on the CPU")
 
 
 def describe():

@@ -5,22 +5,26 @@ import signal
 
 import pytest
 
-from tests.in_place.conftest import bits_of  # noqa: F401
+from tests.gpu.device import needs_a_device
+from tests.in_place.conftest import base, bits_of  # noqa: F401
+from tests.in_place.frameworks import assert_survivors_stay
 from tests.in_place.jobs import assert_exact, launch, stayed
 
 # ruff: noqa: F811
 pytestmark = [pytest.mark.gpu, pytest.mark.campaign]
 
+GRIDS = {"ddp": {}, "fsdp": {}, "tp": {"tp": 2}, "pipeline": {"pp": 2}}
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+
+@pytest.mark.parametrize("kind", GRIDS)
 def test_survivors_stay_through_a_dead_worker_and_then_a_frozen_one(job, bits_of, kind):
     dead = job.points.hold("backward", epoch=1, step=5, rank=1)
     frozen = job.points.hold("step", epoch=2, step=9, rank=3)
-    a, b = launch(job, kind)
+    a, b = launch(job, kind, **GRIDS[kind])
     job.kill_worker(dead, sealed=3)
     os.kill(frozen.reached().pid, signal.SIGSTOP)
 
-    assert_exact(job, bits_of(kind), a, b)
+    assert_exact(job, bits_of(kind, **GRIDS[kind]), a, b)
     assert stayed(job) == {0, 2}
 
 
@@ -45,3 +49,18 @@ def test_an_error_that_only_the_watchdog_sees_ends_the_epoch(job, bits_of):
     assert_exact(job, bits_of("ddp"), a, b)
     assert "NCCL has lost another rank or its network" in b.says("recovered")
     assert len({point.pid for point in job.points.seen("entered")}) == 5
+
+
+@needs_a_device
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "dcp"])
+def test_survivors_of_a_framework_stay(job, tmp_path, request, framework):
+    pytest.importorskip({"trainer": "transformers", "dcp": "torchdata"}.get(framework, framework))
+    assert_survivors_stay(
+        job, tmp_path, framework, *[request.getfixturevalue("base")] if framework == "trainer" else []
+    )
+
+
+@needs_a_device
+@pytest.mark.parametrize("recipe", ["fp16", "inductor", "graphs"])
+def test_survivors_stay_with_what_makes_a_gpu_fast(job, tmp_path, recipe):
+    assert_survivors_stay(job, tmp_path, "transformer", recipe)

@@ -120,6 +120,8 @@ class Job:
             "TEST_POINTS": self.points.address,
             "TEST_NODE": name,
             "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_HOSTID": name,  # NCCL lets ranks share a GPU if it takes them for different hosts
             "OMP_NUM_THREADS": "1",
             "PYTHONDONTWRITEBYTECODE": "",
             "TMPDIR": self._scratch.name,

@@ -18,3 +18,13 @@ def bits_of(tmp_path_factory):
             return job.digests()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a small model."""
+    transformers = pytest.importorskip("transformers")
+    folder, sizes = tmp_path_factory.mktemp("base"), {"n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(vocab_size=50, bos_token_id=0, eos_token_id=0, **sizes)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder

@@ -69,7 +69,7 @@ def parallel():
 
         index = mesh["pp"].get_local_rank()
         del net[slice(4, None) if index == 0 else slice(4)]
-        stage = PipelineStage(net, index, 2, torch.device(device), group=mesh.get_group("pp"))
+        stage = PipelineStage(net.to(device), index, 2, torch.device(device), group=mesh.get_group("pp"))
         losses = []
         schedule = ScheduleGPipe(stage, 2, lambda outputs, _: losses[0](outputs))
 

@@ -2,7 +2,7 @@
 
 import torch
 from accelerate import Accelerator
-from in_place_digest import digest
+from in_place_digest import DEVICE, digest
 from probe import point
 from torch import nn
 from torch.utils.data import DataLoader
@@ -18,7 +18,7 @@ batches = DataLoader(torch.randn(48, 8), 2, shuffle=True)
 
 @phalanx.recoverable
 def train():
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=2)
     model, optim, loader = accelerator.prepare(net, adam, batches)
     state = phalanx.State(model=model, optim=optim)
     point("restored", step=state.step)

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from in_place_digest import digest
+from in_place_digest import DEVICE, digest
 from probe import point
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
@@ -21,10 +21,10 @@ data, own = torch.randn(24, 8), {"losses": 0.0}
 
 @phalanx.recoverable
 def train():
-    dist.init_process_group("gloo")
-    saving, future = dist.new_group(), None
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    saving, future = dist.new_group(backend="gloo"), None
     torch.manual_seed(dist.get_rank())
-    model, loader = nn.parallel.DistributedDataParallel(net), StatefulDataLoader(data, 4, shuffle=True)
+    model, loader = nn.parallel.DistributedDataParallel(net.to(DEVICE)), StatefulDataLoader(data, 4, shuffle=True)
 
     def state():
         return {"net": net, "optim": get_optimizer_state_dict(net, optim), "loader": loader, "own": own}
@@ -35,7 +35,7 @@ def train():
     point("restored", step=step)
     while step < 12:
         for x in loader:
-            loss = (model(x) - x).square().mean()
+            loss = (model(x) - x.to(DEVICE)).square().mean()
             optim.zero_grad()
             loss.backward()
             optim.step()

@@ -5,7 +5,7 @@ import os
 import lightning as L
 import torch
 import torchmetrics
-from in_place_digest import digest
+from in_place_digest import DEVICE, digest
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from probe import point
@@ -68,7 +68,7 @@ def train():
     point("ranks", ranks=ranks, wanted=[int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])])
     size, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     trainer = L.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
         strategy="ddp",
         devices=devices,
         num_nodes=size // devices,

@@ -6,7 +6,7 @@ It has dropout, accumulation, evaluation, saves, loader workers, a progress bar 
 import sys
 
 import torch
-from in_place_digest import digest
+from in_place_digest import DEVICE, digest
 from probe import point
 from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
 
@@ -39,7 +39,7 @@ def arguments():
         eval_strategy="steps",
         eval_steps=3,
         save_strategy="epoch",
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         ddp_find_unused_parameters=False,
         dataloader_num_workers=1,
         dataloader_persistent_workers=True,
