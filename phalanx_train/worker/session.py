@@ -87,8 +87,6 @@ class Session:
             lambda: not own_loop or source.mentions("zero_grad"),
             tracked.engines,
         )
-        inner = ((each.name, each.value) for each in source.inner(stack(maker)))
-        generators = random_state.Generators((*source.variables(stack(maker)), *inner), tracked.held)
         release(stack(maker))
         iterators = Iterators(objects, source.skips, self._rewind_same_launch if own_loop else None, own_loop)
         if link.resizable:
@@ -105,7 +103,7 @@ class Session:
             "attributes": ModuleAttributes(tracked.held),
             "copies": self._checks.copies,
             "variables": self._checks.variables,
-            "generators": generators,
+            "generators": self._checks.generators,
             "hooks": CommHooks(tracked.wrappers),
         }
         step = restore(tracked, link.saved) if link.saved else None

@@ -15,7 +15,8 @@ import torch
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import Found, ScriptAnalysis, called, key_of, walk
+from phalanx_train.worker.checks.objects import Found
+from phalanx_train.worker.checks.source import ScriptAnalysis, called, key_of, walk
 from phalanx_train.worker.checks.updates import (
     changed_in_place,
     mentions,
@@ -156,14 +157,14 @@ class Counters:
         owners: dict[int, Owner] = {}
         for frame in at.frames:
             yield _Namespace(None, frame.f_globals)
-            for name, value, holders in source.outer([frame]):
+            for name, value, holders in source.objects.outer([frame]):
                 if source.is_own_object(value) and hasattr(value, "__dict__"):
                     owner = owners.setdefault(id(value), Owner(value, name, holders=holders))
                     owner.keys.add(name[name.find(".") :] if "." in name else name)
                     owner.functions.add(frame.f_code.co_name)
         remade: set[ast.AST] = {each for each in walk(at.loops[0].node.body) if isinstance(each, ast.Assign)}
         outer = set(owners)
-        for each in source.inner(at.frames):
+        for each in source.objects.inner(at.frames):
             if source.is_own_object(each.value) and hasattr(each.value, "__dict__"):
                 owners[id(each.value)] = _inner_owner(each)
         remade |= set(filter(_is_reset, at.certain))

@@ -159,7 +159,7 @@ class LeftOut:
     def _check_changes(self, others: list[Any], known: set[int], unsaved: UnsavedWeights, step: int) -> None:
         """Refuse unsaved weights that change. Those that never do, as a teacher's, are made again at each start."""
         owners = [*_roots(others), *(each for each in others if not isinstance(each, _KINDS))]
-        owners += (value for _, value in self._source.variables(self._frames) if isinstance(value, dict | list))
+        owners += (value for _, value in self._source.objects.variables(self._frames) if isinstance(value, dict | list))
         samples: dict[int, tuple[object, Sample]] = {}
         for owner in owners:
             if id(owner) in known or (step > _SECOND_STEP and self._copies.covers(owner)):
@@ -175,7 +175,7 @@ class LeftOut:
         self._samples = samples
 
     def _name(self, obj: object) -> str | None:
-        return next((name for name, value in self._source.variables(self._frames) if value is obj), None)
+        return next((name for name, value in self._source.objects.variables(self._frames) if value is obj), None)
 
     def _describe(self, obj: object) -> str:
         name, kind = self._name(obj), type(obj).__name__

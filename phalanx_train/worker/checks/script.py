@@ -13,6 +13,7 @@ from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.source import ScriptAnalysis, stack
 from phalanx_train.worker.contents.copies import ModuleCopies
+from phalanx_train.worker.contents.random_state import Generators
 from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.variables import Variables
 
@@ -32,11 +33,13 @@ class Checks:
     def __init__(self, tracked: TrackedObjects, source: ScriptAnalysis, maker: FrameType, own_loop: bool) -> None:
         """`maker` is the frame that makes the State. Without `own_loop`, a framework runs and resumes the loop."""
         self.counts_microbatches = False
-        self.copies = ModuleCopies(source.variables(stack(maker)), tracked.held)
-        self.left_out = LeftOut(tracked, source, self.copies)
         frames = list(filter(source.is_script, stack(maker)))
-        inner = ((each.name, each.value) for each in source.inner(frames))
-        self.variables = Variables(frames, (*source.variables(frames), *inner), source.is_own_object)
+        outer = list(source.objects.variables(frames))
+        found = outer + [(each.name, each.value) for each in source.objects.inner(frames)]
+        self.copies = ModuleCopies(outer, tracked.held)
+        self.left_out = LeftOut(tracked, source, self.copies)
+        self.variables = Variables(frames, found, source.is_own_object)
+        self.generators = Generators(found, tracked.held)
         self._before_loop = BeforeLoop(maker, source) if own_loop else None
         self._counters = Counters(source, self.variables, frames)
         self._source = source

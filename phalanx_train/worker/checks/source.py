@@ -8,23 +8,23 @@ import ctypes
 import enum
 import functools
 import inspect
-import itertools
 import linecache
 import re
 import sys
 import sysconfig
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader
 
 from phalanx_train.compat.deepspeed import COUNTERS, is_engine
 from phalanx_train.compat.modules import submodule_slots
-from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
+from phalanx_train.worker.checks.objects import ScriptObjects
+from phalanx_train.worker.contents.holdings import SCALARS
 from phalanx_train.worker.contents.tensors import is_plain
 from phalanx_train.worker.contents.weights import tensors_in
 from phalanx_train.worker.exemptions import is_untracked
@@ -41,8 +41,6 @@ _SEEKS = re.compile(
 _CALLED_IMPLICITLY = re.compile(r"forward|__(call|iter|next|getitem)__")  # by Python or torch, and not by name
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _EVALUATED_BACKWARDS = (ast.Assign, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_DEPTH, _ITEMS = 6, 256  # how far the script's objects are looked for: in levels, and in each container
-_MOST_OBJECTS = 50_000
 UNKNOWN = object()
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -59,19 +57,6 @@ class ValueOrigin(enum.Flag):
     RESUMED = STEP | EPOCHS | BATCHES | SAVED
 
 
-class Found(NamedTuple):
-    """A value that the script's variables lead to.
-
-    Attributes:
-        name: an expression for it, such as `envs.all[0]`.
-        holders: the objects and containers on the way to it, outermost first, each with its own expression.
-    """
-
-    name: str
-    value: object
-    holders: tuple[tuple[str, object], ...] = ()
-
-
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
     """The frames from this one out to the script's top level, without the launcher's frames beyond that."""
     while frame:
@@ -80,6 +65,7 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = None if is_top else frame.f_back
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     """Whether the file is of the standard library or of an installed package."""
     return file.startswith((*_LIBRARIES, "<frozen")) or "-packages" in Path(file).parent.as_posix()
@@ -167,14 +153,19 @@ class ScriptAnalysis:
         """`maker` is the frame that makes the State, and `held` is all that the State saves."""
         self._package = maker.f_globals.get("__name__", "").partition(".")[0]
         self._state = state
-        self._objects = list(held)
-        self._held = set(map(id, self._objects))
+        self._saved = list(held)
+        self._held = set(map(id, self._saved))
         self._trees: dict[str, ast.Module] = {}
         self._origins: defaultdict[str, ValueOrigin] = defaultdict(lambda: ValueOrigin.NONE)
         self._states: set[str] = set()  # the State's names
         self._receivers: dict[ast.AST, set[tuple[ast.FunctionDef, str]]] = {}  # by argument: function and parameter
         self._parents: dict[ast.AST, ast.AST] = {}
         self._read([each for each in stack(maker) if self.is_script(each)])
+
+    @property
+    def objects(self) -> ScriptObjects:
+        """The search of what the script's variables hold."""
+        return ScriptObjects(self.is_script, self.is_own_object, self.is_saved)
 
     def is_script(self, frame: FrameType) -> bool:
         """Whether the frame runs the script's own code, and not a library's or Phalanx's."""
@@ -210,59 +201,13 @@ class ScriptAnalysis:
 
     def is_saved_memory(self, value: object) -> bool:
         """Whether the value is a view of a saved tensor, as `weight.data` is."""
-        return _storage(value) != 0 and _storage(value) in map(_storage, tensors_in(self._objects))
-
-    def variables(self, frames: Iterable[FrameType]) -> Iterator[tuple[str, object]]:
-        """The variables of the script's frames, and the attributes of its own objects as `name.attribute`."""
-        for frame in filter(self.is_script, frames):
-            for name, value in (frame.f_globals | dict(frame.f_locals)).items():
-                yield name, value
-                if self.is_own_object(value):
-                    yield from ((f"{name}.{key}", each) for key, each in getattr(value, "__dict__", {}).items())
-
-    def outer(self, frames: Iterable[FrameType]) -> Iterator[Found]:
-        """The same as `variables`, with the holder of each attribute."""
-        holder: tuple[str, object] = ("", None)
-        for name, value in self.variables(frames):
-            holder = holder if "." in name else (name, value)
-            yield Found(name, value, (holder,) if "." in name else ())
-
-    def inner(self, frames: Iterable[FrameType]) -> Iterator[Found]:
-        """The script's own objects and the random generators that lie deeper than `variables` looks.
-
-        Those are in containers, or in attributes of attributes. What a data set or a sampler holds is left out.
-        """
-        named = [each for each in self.outer(frames) if not each.name.startswith("__")]
-        seen, queue = {id(each.value) for each in named}, deque(named)
-        while queue and len(seen) < _MOST_OBJECTS:
-            name, holder, holders = queue.popleft()
-            for suffix, value in self._parts(holder) if len(holders) < _DEPTH else ():
-                if type(value) not in SCALARS and id(value) not in seen:
-                    seen.add(id(value))
-                    queue.append(found := Found(name + suffix, value, (*holders, (name, holder))))
-                    if type(value) in GENERATORS or self.is_own_object(value):
-                        yield found
-
-    def _parts(self, holder: Any) -> Iterable[tuple[str, object]]:
-        kind = type(holder)
-        if issubclass(kind, Dataset | Sampler) or self.is_saved(holder):
-            return ()
-        if self.is_own_object(holder):
-            attributes = getattr(holder, "__dict__", {}).items()
-            hidden = "_" if issubclass(kind, torch.nn.Module) else "__"
-            return [(f".{key}", each) for key, each in attributes if not str(key).startswith(hidden)]
-        if kind in (list, tuple, dict, defaultdict):
-            pairs = holder.items() if isinstance(holder, dict) else enumerate(holder)
-            items = list(itertools.islice(pairs, _ITEMS))
-            is_data = not isinstance(holder, dict) and len(holder) > _ITEMS and not self.is_own_object(holder[0])
-            return [] if is_data else [(f"[{key!r}]", each) for key, each in items if type(key) in (str, int)]
-        return ()
+        return _storage(value) != 0 and _storage(value) in map(_storage, tensors_in(self._saved))
 
     def learn(self, frames: list[FrameType]) -> None:
         """Read these frames' files and variables, and propagate origins through assignments and calls."""
         self._read(frames)
         held = self._held
-        for name, value in self.variables(frames):
+        for name, value in self.objects.variables(frames):
             key = name[name.find(".") :] if "." in name else name
             self._read_definition(value)
             if value is self._state:
@@ -279,7 +224,7 @@ class ScriptAnalysis:
                 self._origins[key] |= (
                     ValueOrigin.SAVED if any(id(part) in held for part in parts) else ValueOrigin.LOADER
                 )
-        for each in {type(each.value): each.value for each in self.inner(frames)}.values():
+        for each in {type(each.value): each.value for each in self.objects.inner(frames)}.values():
             self._read_definition(each)
         flows = list(self._flows())
         before = None
@@ -462,11 +407,11 @@ class ScriptAnalysis:
 
     def is_own_object(self, value: object) -> bool:
         """Whether the value is an instance of one of the script's own classes."""
-        if value is self._state:
-            return False
-        kind = type(value)
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        return kind.__module__ == "__main__" or (file is not None and self._is_own(kind.__module__, file))
+        return value is not self._state and self._is_own_module(type(value).__module__)
+
+    def _is_own_module(self, name: str) -> bool:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        return name == "__main__" or (file is not None and self._is_own(name, file))
 
     def _is_own(self, module: str, file: str) -> bool:
         package = module.partition(".")[0]

@@ -208,7 +208,7 @@ class Uses:
             ):
                 return [frame.f_locals.get(node.id)]
         if node.id == "self":
-            return [each for _, each in source.variables(frames) if _is_in_class_of(each, node, source)]
+            return [each for _, each in source.objects.variables(frames) if _is_in_class_of(each, node, source)]
         iterables = (each for each in walk(_taken_from(node, source)) if isinstance(each, ast.Name | ast.Attribute))
         origins = (*source.arguments(function, node.id), *iterables)
         return [value for each in origins for value in self._values(each, seen)]

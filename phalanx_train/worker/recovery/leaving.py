@@ -81,12 +81,10 @@ class Entry:
         if obstacle := self._left_running():
             return obstacle
         libraries.forget_defaults(default_group.formed)
-        if self._groups:  # compiled code may refer to them
-            reentry.forget_compiled()
-            gc.collect()
-        if self._groups:
-            reentry.forget_leaked_specs()
-            gc.collect()
+        for forget in (reentry.forget_compiled, reentry.forget_leaked_specs):  # each may refer to a group
+            if self._groups:
+                forget()
+                gc.collect()
         if self._groups:
             return "a process group outlived the function, so something outside the script's objects holds it"
         _free(backends)
