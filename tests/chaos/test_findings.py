@@ -107,3 +107,14 @@ def test_a_standby_that_is_slow_to_fork_is_asked_only_once():
     ours.close()
     with theirs:
         assert theirs.recv(4096) and not theirs.recv(4096)
+
+
+def test_a_fork_that_never_came_does_not_keep_a_later_standby_from_forking():
+    pool, (ours, theirs) = ProcessPool(*(mock.Mock() for _ in range(4))), socket.socketpair(type=socket.SOCK_SEQPACKET)
+    entered = Process(pid=1, local_rank=0, has_entered=True)
+    pool.processes[1] = Pooled(mock.Mock(), entered, mock.Mock(), has_rank=True, is_forking=True)
+    pool.processes[2] = Pooled(mock.Mock(), Process(pid=2, local_rank=0), mock.Mock(), connection=ours)
+    pool.fork_ahead()
+    ours.close()
+    with theirs:
+        assert theirs.recv(4096)

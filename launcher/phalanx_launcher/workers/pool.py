@@ -141,10 +141,9 @@ class ProcessPool:
 
     def fork_ahead(self) -> None:
         """Have a local rank's only standby fork a second. Whichever takes the rank then leaves the other behind."""
-        asked = {each.state.local_rank for each in self.processes.values() if each.is_forking}
-        for local_rank in {each.state.local_rank for each in self.processes.values()} - {None, *asked}:
+        for local_rank in {each.state.local_rank for each in self.processes.values()} - {None}:
             match self._standbys_for(local_rank):
-                case [Pooled(connection=socket.socket() as connection) as standby]:
+                case [Pooled(connection=socket.socket() as connection, is_forking=False) as standby]:
                     standby.is_forking = True
                     with contextlib.suppress(OSError):
                         send(connection, link.Fork())
