@@ -11,14 +11,15 @@ import sys
 from torch.distributed.run import get_args_parser
 
 from benchmarks.common import WORKLOADS, fresh_job, spread, verdict
-from benchmarks.peers.contenders import PHALANX, TUNED, Contender
-from benchmarks.peers.trials import NoResult, one_fault
+from benchmarks.peers.contenders import PHALANX, RECOVERABLE, TUNED, Contender
+from benchmarks.peers.trials import NoResult, race
+from benchmarks.peers.workloads import MLP
 from phalanx_train.checkpoint.vault import SLOTS_PER_RANK
 from tests.gpu.device import DEVICE, describe
 from tests.harness.machine import tool
 
 ON_GPU = DEVICE == "cuda"
-MIB, STEP_SECONDS, STEPS, ROUNDS, RECOVERIES = (4096, 1.0, 20, 4, 2) if ON_GPU else (12, 0.05, 5, 2, 1)
+MIB, STEP_SECONDS, STEPS, ROUNDS, RECOVERIES = (4096, 1.0, 20, 4, 3) if ON_GPU else (12, 0.05, 5, 2, 1)
 WARM_UP = SLOTS_PER_RANK + 1  # steps, in which the buffers are made and pinned
 PACE_TARGET = 0.99
 NEVER = 10**6  # steps between snapshots
@@ -69,18 +70,23 @@ def tuned_torchrun() -> Contender:
 
 
 def recovery() -> bool:
-    medians = []
-    for contender in (PHALANX, tuned_torchrun()):
+    """A job for each launcher, in which one worker after another is killed."""
+    medians, faults = {}, ["dead worker"] * RECOVERIES
+    for contender in (RECOVERABLE, PHALANX, tuned_torchrun()):
         try:
-            seconds = [one_fault(contender, "dead worker").value for _ in range(RECOVERIES)]
+            with race(contender, MLP, faults) as running:
+                found = [running.recover_from(fault) for fault in faults]
         except NoResult as error:
-            print(f"{contender.name}: {error}")
-            raise SystemExit(1) from None
+            return verdict(f"{contender.name}: {error}", False)
+        seconds = [each.value for each in found]
         print(f"{contender.name}: from a worker's death to the next step {spread(seconds, 's')}")
-        medians.append(statistics.median(seconds))
-    return verdict(
-        f"a recovery is {medians[1] / medians[0]:.1f}x faster than tuned torchrun's", medians[0] < medians[1]
-    )
+        for phase in found[0].phases:
+            print(f"    {phase}: {spread([each.phases[phase] for each in found], 's')}")
+        medians[contender.name] = statistics.median(seconds)
+    theirs = medians.pop(TUNED.name)
+    for name, ours in medians.items():
+        verdict(f"{name} is {theirs / ours:.1f}x as fast as tuned torchrun", ours < theirs)
+    return max(medians.values()) < theirs
 
 
 def main() -> int:

@@ -6,13 +6,16 @@ point("start")
 
 # ruff: noqa: E402
 import itertools
+import os
 
 import torch
 import torch.distributed as dist
+from one_gpu import join_group
 from workload import loss_of, network
 
 import phalanx_train as phalanx
 
+device = os.environ.get("TEST_DEVICE", "cpu")
 net = network()
 point("built")
 
@@ -20,9 +23,9 @@ point("built")
 @phalanx.recoverable
 def train():
     point("entered")
-    dist.init_process_group("gloo")
+    join_group(device)
     torch.manual_seed(dist.get_rank())
-    model = torch.nn.parallel.DistributedDataParallel(net)
+    model = torch.nn.parallel.DistributedDataParallel(net.to(device))
     optim = torch.optim.AdamW(model.parameters())
     point("grouped")
 
@@ -31,8 +34,10 @@ def train():
 
     for step in itertools.count(state.step + 1):
         optim.zero_grad()
-        loss_of(model).backward()
+        loss_of(model, device).backward()
         optim.step()
+        if device == "cuda":
+            torch.cuda.current_stream().synchronize()
         point("step", step=step, world=dist.get_world_size())
         state.commit()
 
