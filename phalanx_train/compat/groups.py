@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -55,6 +56,9 @@ def abort_all() -> None:
 
     TORCH_NCCL_ASYNC_ERROR_HANDLING must have been 0 when they were made.
     """
+    # torch aborts one after another, but an abort frees memory, which waits for the other groups' kernels.
+    with ThreadPoolExecutor(count() or 1, "phalanx-abort") as pool:
+        list(pool.map(lambda group: group.abort(), existing()))
     distributed_c10d._abort_process_group(distributed_c10d.GroupMember.WORLD)  # to torch 2.6, None is that group alone
 
 

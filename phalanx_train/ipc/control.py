@@ -238,10 +238,11 @@ class ControlPage:
 
     def begin(self) -> None:
         """Clear all but the fence, for a new epoch."""
-        rest = self._fields[_EFFORT:].cast("B")
-        rest[:] = bytes(len(rest))
-        os.ftruncate(self.fd, _SLOTS_START)  # which clears the slots and the stacks
-        os.ftruncate(self.fd, _SIZE)
+        on_gpus = [index for index, each in enumerate(self._fields[_LINE + _RUNS_AHEAD :: _LINE]) if each]
+        # The slots keep their pages, which a survivor's GPU has mapped.
+        for part in (self._fields[_EFFORT:], *(self.counters(index).slots for index in on_gpus)):
+            part.cast("B")[:] = bytes(part.nbytes)
+        os.ftruncate(self.fd, _SIZE)  # which clears the stacks
 
     def offer_stacks(self, local_rank: int) -> None:
         """Have `STACK_SIGNAL` append this process's stacks to the page. That needs no GIL and no thread."""

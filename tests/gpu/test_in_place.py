@@ -8,7 +8,7 @@ import pytest
 from tests.gpu.device import needs_a_device
 from tests.in_place.conftest import base, bits_of  # noqa: F401
 from tests.in_place.frameworks import assert_survivors_stay
-from tests.in_place.jobs import assert_exact, launch, stayed
+from tests.in_place.jobs import assert_exact, launch, set_ups, stayed
 
 # ruff: noqa: F811
 pytestmark = [pytest.mark.gpu, pytest.mark.campaign]
@@ -64,3 +64,4 @@ def test_survivors_of_a_framework_stay(job, tmp_path, request, framework):
 @pytest.mark.parametrize("recipe", ["fp16", "inductor", "graphs"])
 def test_survivors_stay_with_what_makes_a_gpu_fast(job, tmp_path, recipe):
     assert_survivors_stay(job, tmp_path, "transformer", recipe)
+    assert set(set_ups(job).values()) == {1}  # the set-up has not started CUDA, so forks took the dead workers' ranks

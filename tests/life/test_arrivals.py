@@ -1,6 +1,7 @@
 """A rank is as far as its GPU has come, however far its host has run ahead. The driver is a fake, in C."""
 
 import ctypes
+import os
 import subprocess
 import textwrap
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from phalanx_train.compat import streams
+from phalanx_train.ipc import control
 from phalanx_train.ipc.control import SLOTS, ControlPage
 from phalanx_train.worker.progress.fence import Arrivals, gpu_of
 from tests.harness.machine import ROOT, tool
@@ -150,3 +152,29 @@ def test_on_a_gpu_the_mark_waits_for_the_stream_and_a_capture_succeeds():
     assert counters.arrived == (0, 2)
     torch.cuda.synchronize()
     assert counters.arrived == (0, 3) and tensor.tolist() == [2] * 8
+
+
+def test_a_new_epoch_clears_the_slots_in_the_pages_that_a_survivors_gpu_has_mapped():
+    """A pipe holds on to a page that is spliced into it, as the driver does to one that is registered."""
+    page = ControlPage.create()
+    counters, (out, into) = page.counters(0), os.pipe()
+    counters.runs_ahead, counters.slots[0], counters.slots[1] = True, 7, 7
+    os.splice(page.fd, into, 8, offset_src=control._SLOTS_START)
+    page.begin()
+    counters.slots[1] = 9
+    with open(out, "rb") as reader, open(into, "wb"):
+        assert list(memoryview(reader.read(8)).cast("I")) == [0, 9]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_a_survivors_mark_moves_in_its_next_epoch():
+    page, tensor = ControlPage.create(), torch.ones(8, device="cuda")
+    for _ in range(2):
+        page.begin()
+        arrivals = Arrivals(counters := page.counters(0))
+        for _ in range(3):
+            arrivals.expect(gpu_of([[tensor]]))
+            counters.count_collective(True)
+        torch.cuda.synchronize()
+        assert counters.arrived == (0, 3)

@@ -118,11 +118,11 @@ def train(steps):
         subprocess.Popen(["sleep", "9999"])
     if "keeps-group" in habits:
         torch.kept = dist.group.WORLD
-    if "nccl-error" in habits and point("grouped") == "fail":
-        broken_gpu.fail_a_group()
     if "old-nccl" in habits and point("grouped") == "block":
         broken_gpu.block_on_old_nccl()
     model, run = parallel()
+    if "nccl-error" in habits and point("grouped") == "fail":
+        broken_gpu.fail_a_group()
     optim = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optim, [4, 11], 0.5)
     place = {"num_replicas": 2, "rank": dist.get_rank() // 2} if kind == "tp" else {}

@@ -9,6 +9,7 @@ from torch.distributed.elastic.utils import macros
 
 from phalanx_launcher.config.options import Options
 from phalanx_launcher.zygote.messages import WorkerLaunch
+from phalanx_launcher.zygote.preloaded import FORK_SAFE
 from phalanx_launcher.zygote.source import GENERATION_VARIABLE
 from phalanx_train.compat.cuda import ERROR_HANDLING, FOR_ABORTS, can_abort, hides_aborts
 from phalanx_train.ipc.link import EPOCH_VARIABLE, PP_VARIABLE, RECOVERABLE_VARIABLE, TP_VARIABLE
@@ -46,6 +47,7 @@ def environment(options: Options, job: Job, place: int, local_rank: int, workers
         variables |= {TP_VARIABLE: job.spec.tp, PP_VARIABLE: job.spec.pp}
     if options.is_recoverable:
         variables[RECOVERABLE_VARIABLE] = 1
+        variables |= {name: os.environ.get(name, value) for name, value in FORK_SAFE.items()}  # for its standbys
     if job.generation:
         variables[GENERATION_VARIABLE] = job.generation
     if options.devices:

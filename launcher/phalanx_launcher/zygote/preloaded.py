@@ -43,7 +43,7 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
 # This module, which Lightning imports, draws so many bits from Python's generator as it loads, to number its links.
 _DRAWS, _DRAWN_BITS = "rich.style", 24
 # Asking the CUDA runtime whether there is a GPU would make it unusable in a fork; asking NVML does not.
-_FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+FORK_SAFE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 class PreloadedModules:
@@ -70,7 +70,7 @@ class PreloadedModules:
             if on_read:
                 on_read(variable)
 
-        given = _FORK_SAFE | self.env | self.exports
+        given = FORK_SAFE | self.env | self.exports
         before = None if _DRAWS in sys.modules or "." in name else random.getstate()
         with frozen_afterwards(), self._capturing_output(), _environment(given, record_read) as left:
             importlib.import_module(name)
@@ -108,7 +108,8 @@ class PreloadedModules:
 
     def mismatch(self, env: Mapping[str, str], new_folders: Iterable[str]) -> str | None:
         """Why the imports would have differed in `env`, with `new_folders` first on `sys.path`; or None."""
-        for variable in sorted({variable for variable, _ in env.items() ^ self.env.items()}):
+        differences = {**FORK_SAFE, **env}.items() ^ (FORK_SAFE | self.env).items()
+        for variable in sorted({variable for variable, _ in differences}):
             if reader := self._reader_of(variable):
                 return f"{variable} is not as it was when {reader} was preloaded"
         for folder in new_folders:
