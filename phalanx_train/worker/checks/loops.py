@@ -60,7 +60,7 @@ def loops_around(frame: FrameType, source: ScriptAnalysis, outside: set[ast.AST]
     rest: list[tuple[ast.stmt, FrameType]] = []
     block_of_call: list[ast.stmt] = []
     for each in filter(source.is_script, stack(frame)):
-        for owner, block, index in reversed(list(_blocks_at(source.tree(each), each.f_lineno))):
+        for owner, block, index in reversed(list(blocks_at(source.tree(each), each.f_lineno))):
             rest += [(statement, each) for statement in block[index + 1 :]]
             block_of_call = block_of_call or block
             if isinstance(owner, ast.Try) and block is not owner.finalbody:
@@ -71,7 +71,7 @@ def loops_around(frame: FrameType, source: ScriptAnalysis, outside: set[ast.AST]
     return loops
 
 
-def _blocks_at(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.stmt], int]]:
+def blocks_at(tree: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.stmt], int]]:
     """Within the innermost function, outermost first: each block that holds the line, its owner, and where."""
     found: list[tuple[ast.AST, list[ast.stmt], int]] = []
     owners = [tree]
@@ -222,7 +222,7 @@ def has_next_phase(loops: list[Loop], source: ScriptAnalysis) -> bool:
     frames = list(filter(source.is_script, stack(loops[-1].frame)))
     trainers = {each.f_code for each in (*frames, *(loop.frame for loop in loops))}
     for frame in frames:
-        blocks = _blocks_at(source.tree(frame), frame.f_lineno)
+        blocks = blocks_at(source.tree(frame), frame.f_lineno)
         for node in walk(each for _, block, index in blocks for each in block[index + 1 :]):
             if isinstance(node, ast.For | ast.While) and "commit" in map(called, ast.walk(node)):
                 return True
