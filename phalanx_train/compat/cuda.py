@@ -9,11 +9,11 @@ import torch.distributed as dist
 from phalanx_train.compat import groups
 
 ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# A group's destructor waits for two threads. After any error, the watchdog sleeps for four times the wait for a dump;
-# after a dump, the heartbeat monitor sleeps for eight minutes.
+# A group's destructor waits for two threads. For each failed collective, the watchdog sleeps for four times the wait
+# for a dump; after a dump, the heartbeat monitor sleeps for eight minutes.
 FOR_ABORTS = {
     ERROR_HANDLING: "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }

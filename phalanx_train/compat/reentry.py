@@ -105,14 +105,30 @@ def forget_meshes() -> None:
             for clear in _caches(module):
                 clear()
     if api := sys.modules.get("torch.distributed.tensor._api"):
-        cache = api.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
-        getattr(cache, "cache", cache).cache_clear()  # in torch 2.6 only the inner one has it
-        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+        _in_each_training_thread(functools.partial(_forget_shardings, api))
         vars(sys.modules["torch.distributed.tensor._random"])["_rng_tracker"] = None
     if meshes := sys.modules.get("torch.distributed.device_mesh"):
         meshes._mesh_resources.__init__()
     if states := sys.modules.get("torch.distributed._composable_state"):
         states._module_state_mapping.clear()
+
+
+def _forget_shardings(api: Any) -> None:
+    """Empty the calling thread's caches of how operators are sharded."""
+    cache = api.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
+    getattr(cache, "cache", cache).cache_clear()  # in torch 2.6 only the inner one has it
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+
+
+def _in_each_training_thread(work: Callable[[], None]) -> None:
+    """Call it in this thread, and in the one in which autograd runs the backward passes of each GPU that is in use."""
+    work()
+    for gpu in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        if torch.cuda.memory_reserved(gpu):
+            with torch.inference_mode(False), torch.enable_grad():
+                leaf = torch.zeros(1, device=torch.device("cuda", gpu), requires_grad=True)
+                leaf.register_hook(lambda _: work())
+                leaf.sum().backward()
 
 
 def forget_leaked_specs() -> None:
@@ -160,7 +176,8 @@ def allow_recompiles(before: int) -> None:
 
 def forget_compiled() -> None:
     """Forget all compiled code. Compiling it again is quick, since the caches on disk stay."""
-    if config := sys.modules.get("torch._dynamo.config"):
+    if compiles():  # or else, on a GPU, the reset would take seconds to import inductor
+        config = sys.modules["torch._dynamo.config"]
         torch.compiler.reset()
         for name, limit in _original_limits.items():
             setattr(config, name, limit)

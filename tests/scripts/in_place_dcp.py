@@ -35,7 +35,8 @@ def train():
     point("restored", step=step)
     while step < 12:
         for x in loader:
-            loss = (model(x) - x.to(DEVICE)).square().mean()
+            x = x.to(DEVICE)
+            loss = (model(x) - x).square().mean()
             optim.zero_grad()
             loss.backward()
             optim.step()

@@ -106,10 +106,13 @@ class PreloadedModules:
                 return f"the script sets {variable}, which {reader} reads as it loads"
         return self.mismatch({**env, **script.prologue()}, [] if sys.flags.safe_path else [script.folder])
 
+    def changed_in(self, env: Mapping[str, str]) -> set[str]:
+        """The variables that are not as they were for the imports."""
+        return {variable for variable, _ in {**FORK_SAFE, **env}.items() ^ (FORK_SAFE | self.env).items()}
+
     def mismatch(self, env: Mapping[str, str], new_folders: Iterable[str]) -> str | None:
         """Why the imports would have differed in `env`, with `new_folders` first on `sys.path`; or None."""
-        differences = {**FORK_SAFE, **env}.items() ^ (FORK_SAFE | self.env).items()
-        for variable in sorted({variable for variable, _ in differences}):
+        for variable in sorted(self.changed_in(env)):
             if reader := self._reader_of(variable):
                 return f"{variable} is not as it was when {reader} was preloaded"
         for folder in new_folders:

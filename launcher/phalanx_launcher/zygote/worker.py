@@ -220,7 +220,7 @@ class PreloadFinder:
         entries: list[messages.TraceEntry] = []
         if (env := os.environ._data) != self._env:  # type: ignore[attr-defined]
             self._env = dict(env)
-            changed = {variable for variable, _ in os.environ.items() ^ self._preloaded.env.items()} - self._changed
+            changed = self._preloaded.changed_in(os.environ) - self._changed
             self._changed |= changed
             entries += [messages.ChangedVariable(variable) for variable in sorted(changed)]
         if is_top:

@@ -70,9 +70,9 @@ class Entry:
         dataloaders.end_workers({child.pid for child in processes.children() - self._children})
         resets.run()
         groups.destroy_all()
-        reentry.forget_meshes()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # which raises a sticky error
+        reentry.forget_meshes()
         if obstacle := self._set_up.put_back():
             return obstacle
         gc.collect()  # which takes DDP's hooks off the parameters
