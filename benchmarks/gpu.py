@@ -26,18 +26,18 @@ NEVER = 10**6  # steps between snapshots
 LONGEST_RUN = 120  # seconds
 
 
-def train(steps: int, snapshot_every: int, products: int, *mode: str) -> tuple[list, list]:
+def train(steps: int, snapshot_every: int, products: int, *mode: int) -> tuple[list, list]:
     """The points at the top of each step and those with timings, after the warm-up."""
     with fresh_job() as job:
         arguments = DEVICE, MIB, WARM_UP + steps, STEP_SECONDS, products, *mode
         job.configure(WORKLOADS / "large_step.py", *arguments, snapshot_every=snapshot_every, replicas=1)
         node = job.start("a")
         assert node.exit_code(LONGEST_RUN) == 0 and "phalanx: " not in node.log, "a run failed, or lost its side stream"
-        return job.points.seen("top")[WARM_UP:], job.points.seen("timed")[WARM_UP:]
+        return job.points.seen("top")[WARM_UP:], job.points.seen("timed")[1:]
 
 
 def stall() -> bool:
-    rounds = train(ROUNDS, 1, 0, "dcp")[1]
+    rounds = train(ROUNDS, 1, 0, WARM_UP - 1)[1]
     ours, theirs = [1000 * each.ours for each in rounds], [1000 * each.theirs for each in rounds]
     print(f"{MIB} MiB: commit() stalls training for {spread(ours, 'ms')}; async_save for {spread(theirs, 'ms')}")
     share = statistics.median(ours) / statistics.median(theirs)

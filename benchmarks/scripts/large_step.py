@@ -1,7 +1,7 @@
 """AdamW on a state of a given size, with matrix products to fill each step.
 
-`large_step.py DEVICE MIB STEPS SECONDS PRODUCTS [dcp]`. With 0 products, it finds how many take SECONDS. With `dcp`, it
-times `commit()` and `async_save` in turns, each until the training stream is free again.
+`large_step.py DEVICE MIB STEPS SECONDS PRODUCTS [FROM]`. With 0 products, it finds how many take SECONDS.
+From step FROM on, it times `commit()` and `async_save` in turns, each until the training stream is free again.
 """
 
 import sys
@@ -56,7 +56,7 @@ state = phalanx.State(model=model, optim=optim)
 while state.step < steps:
     point("top", step=state.step, products=products)
     timed(train, products)
-    if sys.argv[6:]:
+    if sys.argv[6:] and state.step >= int(sys.argv[6]):
         theirs, saving = timed(save)
         saving.result()
         point("timed", theirs=theirs, ours=timed(state.commit)[0])

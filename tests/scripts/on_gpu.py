@@ -57,6 +57,8 @@ def sum_gradients(step):
         each.grad.copy_(part.view_as(each))
 
 
+if SUMMED_AFTER:  # the first sum of this size loads a kernel, which waits for all streams
+    dist.all_reduce(torch.zeros_like(net[0].bias))
 state = phalanx.State(model=model, optim=optim)
 point("restored", step=state.step, error_handling=os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"])
 for step in range(state.step + 1, steps + 1):
