@@ -1,10 +1,10 @@
 """Whether a fork of this process could still use CUDA."""
 
+import contextlib
 import os
+from pathlib import Path
 
 import torch
-
-from phalanx_train.compat import streams
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
 
@@ -27,8 +27,17 @@ def has_started_cuda() -> bool:
 
 def holds_cuda() -> bool:
     """`has_started_cuda`, as far as it can be told without a fork."""
-    return torch.cuda.is_initialized() or streams.is_driver_started()
+    return torch.cuda.is_initialized() or _holds_the_driver()
 
 
 def _has_gpus() -> bool:
     return any(map(os.path.exists, _DRIVERS)) or torch.cuda.device_count() > 0
+
+
+def _holds_the_driver() -> bool:
+    """Whether the driver's device is open, as when a library has started it without torch. NVML may open it too."""
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if os.readlink(link).startswith("/dev/nvidia-uvm"):
+                return True
+    return False

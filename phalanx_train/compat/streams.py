@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
@@ -64,15 +63,6 @@ class StreamWriter:
             _check(result)
         _check(self._locate(byref(address), ctypes.addressof(start), 0))
         return address.value
-
-
-def is_driver_started() -> bool:
-    """Whether this process has called `cuInit`. NVML loads the driver and opens its devices without that."""
-    try:
-        driver = ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return not driver.cuDeviceGetCount(byref(c_int()))
 
 
 def relax_capture_mode() -> None:

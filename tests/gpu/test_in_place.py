@@ -64,4 +64,5 @@ def test_survivors_of_a_framework_stay(job, tmp_path, request, framework):
 @pytest.mark.parametrize("recipe", ["fp16", "inductor", "graphs"])
 def test_survivors_stay_with_what_makes_a_gpu_fast(job, tmp_path, recipe):
     assert_survivors_stay(job, tmp_path, "transformer", recipe)
-    assert set(set_ups(job).values()) == {1}  # the set-up has not started CUDA, so forks took the dead workers' ranks
+    if recipe == "fp16":  # `torch.compile` counts the GPUs, after which there may be no forks
+        assert set(set_ups(job).values()) == {1}

@@ -3,7 +3,6 @@
 #include <stdint.h>
 
 enum { SUCCESS, INVALID_VALUE, INVALID_CONTEXT = 201, ALREADY_REGISTERED = 712, NOT_SUPPORTED = 801, IN_CAPTURE = 900 };
-enum { NOT_INITIALIZED = 3 };
 enum { STREAMS = 4, DEPTH = 4096 };
 static const uint64_t ELSEWHERE = 1ULL << 60; /* so that a host's pointer does not do for the device's */
 
@@ -11,12 +10,6 @@ int capturing, refusing, depth; /* the last is that of the stack of contexts */
 static char contexts[8], *start;
 static size_t size;
 static struct { long done, queued; uint32_t *word[DEPTH], value[DEPTH]; } streams[STREAMS];
-
-static int started;
-
-int cuInit(unsigned flags) { started = 1; return SUCCESS; }
-
-int cuDeviceGetCount(int *count) { *count = sizeof contexts; return started ? SUCCESS : NOT_INITIALIZED; }
 
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return SUCCESS; }
 

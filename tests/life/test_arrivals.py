@@ -178,12 +178,3 @@ def test_on_a_gpu_a_survivors_mark_moves_in_its_next_epoch():
             counters.count_collective(True)
         torch.cuda.synchronize()
         assert counters.arrived == (0, 3)
-
-
-def test_a_driver_that_is_only_loaded_has_not_been_started(library, monkeypatch):
-    monkeypatch.setattr(streams, "_DRIVER", library)
-    assert not streams.is_driver_started()
-    driver = ctypes.CDLL(library)
-    assert not streams.is_driver_started()
-    driver.cuInit(0)
-    assert streams.is_driver_started()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 import sys
 import threading
@@ -14,7 +13,6 @@ import psutil
 # Libraries start these on first use and keep them. They run none of the script's code, and hold no group.
 _HELPER_THREADS = ("phalanx-signals", "phalanx-free", "torch._inductor.", "tqdm.", "concurrent.futures.")
 _HELPER_PROCESSES = ("compile_worker", "resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
-_DISPENSABLE_THREADS = re.compile(rb"(jemalloc_bg_thd|cuda[0-9a-f]{11})\n")
 
 
 def children() -> set[psutil.Process]:
@@ -41,12 +39,12 @@ def is_helper_thread(thread: threading.Thread) -> bool:
 
 
 def has_one_thread() -> bool:
-    """Whether it has no other, apart from those of pyarrow's allocator and of NVML, which a fork can do without."""
+    """Whether it has no other, apart from that of pyarrow's allocator, which is made to be forked."""
     names = []
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # it has ended
             names.append((task / "comm").read_bytes())
-    return sum(not _DISPENSABLE_THREADS.fullmatch(name) for name in names) <= 1
+    return sum(name != b"jemalloc_bg_thd\n" for name in names) <= 1
 
 
 def frame_of(thread: threading.Thread) -> FrameType | None:
