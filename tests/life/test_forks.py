@@ -6,6 +6,7 @@ import textwrap
 import pytest
 import torch
 
+from phalanx_launcher.zygote.preloaded import FORK_SAFE, PreloadedModules
 from phalanx_train.compat import forks
 from tests.harness.job import SCRIPTS
 
@@ -55,3 +56,11 @@ def test_workers_are_not_forked_from_a_process_that_has_counted_the_gpus(job, mo
     node.says(line)
     job.kill_worker(hold)
     assert node.exit_code() == 0 and [point.spoilt for point in job.points.seen("loaded")] == [False, False]
+
+
+def test_counting_gpus_with_nvml_as_the_preloading_did_is_no_change_of_the_environment(monkeypatch):
+    (variable,) = FORK_SAFE
+    monkeypatch.delenv(variable, raising=False)
+    preloaded = PreloadedModules({})
+    assert preloaded.changed_in(os.environ) == preloaded.changed_in(os.environ | FORK_SAFE) == set()
+    assert preloaded.changed_in(os.environ | {variable: "0"}) == {variable}
