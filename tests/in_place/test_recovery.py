@@ -187,3 +187,19 @@ def test_a_worker_that_is_still_in_its_set_up_goes_on_with_it(job, bits_of):
 
     assert_exact(job, bits_of("ddp"), a, b)
     assert set_ups(job) == {"a": 2, "b": 3}
+
+
+@pytest.mark.slow
+def test_the_recovery_line_names_standbys_that_train_before_a_busy_zygote_has_answered(job, bits_of):
+    hold = job.points.hold("step", epoch=1, step=6, rank=3)
+    a, b, c = launch(job, spares="c", lease_ttl=60)
+    c.says("standbys have run the set-up")
+    hold.reached()
+    (zygote,) = c.agent.children()
+    zygote.suspend()
+    b.kill()
+    line = c.says("recovered")
+    zygote.resume()
+
+    assert line.endswith("; ranks 2, 3 came from a standby")
+    assert_exact(job, bits_of("ddp"), a, c)

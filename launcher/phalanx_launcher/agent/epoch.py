@@ -98,6 +98,7 @@ class RunningEpoch:
             raised=self._workers.on_cold_error,
         )
         self._recovery.first_step = lambda: self._context.first_step
+        self._recovery.workers = lambda: parts.pool.starts(job.epoch, epoch.ranks)
         self._watchdog = HangWatchdog(
             view, reporter, parts.tasks, job, page, parts.zygote, self._has_state, parts.options.expects_state
         )
@@ -162,7 +163,6 @@ class RunningEpoch:
             await parts.ownership.confirmed(self._job)
         history.attempts += 1
         await workers.start(history.attempts - 1)
-        self._recovery.workers = parts.pool.starts(self._context.ranks)
         watching = self._tasks.spawn(self._watchdog.run())
         self._recovery.spawned()
         await notifier.until(lambda: self._checkpoints.has_shards)

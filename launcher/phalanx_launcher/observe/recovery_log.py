@@ -54,7 +54,7 @@ class RecoveryTimer:
         self.first_step: Callable[[], int] = lambda: 0
         self.on_phase: Callable[[Milestone], None] = lambda _: None  # once every rank here has passed it
         self.on_report: Callable[[Timing], None] = lambda _: None
-        self.workers: tuple[WorkerStart, ...] = ()
+        self.workers: Callable[[], tuple[WorkerStart, ...]] = tuple
         self._job = job
         self._ranks = ranks
         self._started = learnt_at
@@ -105,10 +105,10 @@ class RecoveryTimer:
             "%s %.2f s: RRP epoch %d%s, restart count %d; cause: %s [%s]%s",
             *(outcome, seconds, job.epoch, restored, job.restarts.count, job.cause),
             ", ".join(f"{phase} {took:.3f}" for phase, took in phases.items()),
-            "".join(f"; {each}" for each in describe_workers(self.workers)),
+            "".join(f"; {each}" for each in describe_workers(self.workers())),
             extra={HAS_EVENT: True},
         )
-        self.on_report(Timing(job, complete, seconds, phases, step if job.stateful else None, lost, self.workers))
+        self.on_report(Timing(job, complete, seconds, phases, step if job.stateful else None, lost, self.workers()))
 
 
 def describe_workers(workers: Iterable[WorkerStart]) -> list[str]:

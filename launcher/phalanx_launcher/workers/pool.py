@@ -70,7 +70,9 @@ class ProcessPool:
     def __post_init__(self) -> None:
         self.is_recoverable = self.options.is_recoverable  # by the script's source, or since a worker has said so
         self._launches: list[WorkerLaunch] = []  # of the last epoch's workers
+        self._epoch = 0
         self._origins: list[str] = []
+        self._reasons: dict[int, str] = {}  # `_why`, as it was when they got their ranks
         self._why: dict[int, str] = {}  # by local rank: why its last worker is gone
         self._spawning = 0
         self._generation = 0
@@ -88,7 +90,7 @@ class ProcessPool:
 
     async def start(self, job: Job, launches: list[WorkerLaunch]) -> None:
         """Give each local rank a survivor, a standby or a new process."""
-        self._launches, self._origins = launches, ["new"] * len(launches)
+        self._epoch, self._launches, self._origins, self._reasons = job.epoch, launches, [], {}
         self.refresh(job)
         self._note_stamps()  # a module that the script imports may have been made since
         with self.spawning():
@@ -97,11 +99,13 @@ class ProcessPool:
                 if self._origins[local_rank] == "new":
                     self.add(pid, launches[local_rank], local_rank, has_rank=True)
 
-    def starts(self, ranks: range) -> tuple[WorkerStart, ...]:
-        """Where each worker has come from; nothing for a script that is not recoverable."""
-        why, self._why = self._why, {}
-        starts = (WorkerStart(ranks[index], each, why.get(index, "")) for index, each in enumerate(self._origins))
-        return tuple(starts) if self.is_recoverable else ()
+    def starts(self, epoch: int, ranks: range) -> tuple[WorkerStart, ...]:
+        """Where each of the epoch's workers has come from; nothing for a script that is not recoverable.
+
+        It is known once the ranks are given out. Survivors and standbys may train before `start` has returned.
+        """
+        origins = self._origins if self.is_recoverable and epoch == self._epoch else []
+        return tuple(WorkerStart(ranks[i], each, self._reasons.get(i, "")) for i, each in enumerate(origins))
 
     @contextlib.contextmanager
     def spawning(self) -> Iterator[None]:
@@ -261,8 +265,8 @@ class ProcessPool:
         free = [each.state for each in self.processes.values() if is_alive(each.process)]
         envs = [launch.env for launch in self._launches]
         chosen = survivors.assign(free, envs)
+        self._origins = ["new" if not each else "survivor" if each.has_entered else "standby" for each in chosen]
         for local_rank, state in enumerate(chosen):
-            self._origins[local_rank] = "new" if not state else "survivor" if state.has_entered else "standby"
             if state and not (pooled := self.processes[state.pid]).has_rank:
                 pooled.launch, pooled.has_rank, pooled.needs_streams = self._launches[local_rank], True, True
                 pooled.state = replace(state, local_rank=local_rank)
@@ -272,6 +276,7 @@ class ProcessPool:
         for each in list(self.processes.values()):
             if not each.has_rank and (why := survivors.mismatch(each.state, envs[each.state.local_rank or 0])):
                 self.dismiss(each, why)
+        self._reasons, self._why = self._reasons | self._why, {}
         self.notifier.notify()
         return [state.pid if state else 0 for state in chosen]
 
