@@ -26,10 +26,10 @@ NEVER = 10**6  # steps between snapshots
 LONGEST_RUN = 120  # seconds
 
 
-def train(steps: int, snapshot_every: int, products: int, *mode: int) -> tuple[list, list]:
+def train(steps: int, snapshot_every: int, products: int, *timed_from: int) -> tuple[list, list]:
     """The points at the top of each step and those with timings, after the warm-up."""
     with fresh_job() as job:
-        arguments = DEVICE, MIB, WARM_UP + steps, STEP_SECONDS, products, *mode
+        arguments = DEVICE, MIB, WARM_UP + steps, STEP_SECONDS, products, *timed_from
         job.configure(WORKLOADS / "large_step.py", *arguments, snapshot_every=snapshot_every, replicas=1)
         node = job.start("a")
         assert node.exit_code(LONGEST_RUN) == 0 and "phalanx: " not in node.log, "a run failed, or lost its side stream"

@@ -8,15 +8,13 @@ import pytest
 from tests.gpu.device import needs_a_device
 from tests.in_place.conftest import base, bits_of  # noqa: F401
 from tests.in_place.frameworks import assert_survivors_stay
-from tests.in_place.jobs import assert_exact, launch, set_ups, stayed
+from tests.in_place.jobs import GRIDS, assert_exact, launch, set_ups, stayed
 
 # ruff: noqa: F811
 pytestmark = [pytest.mark.gpu, pytest.mark.campaign]
 
-GRIDS = {"ddp": {}, "fsdp": {}, "tp": {"tp": 2}, "pipeline": {"pp": 2}}
 
-
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", [kind for kind in GRIDS if kind != "compiled"])
 def test_survivors_stay_through_a_dead_worker_and_then_a_frozen_one(job, bits_of, kind):
     dead = job.points.hold("backward", epoch=1, step=5, rank=1)
     frozen = job.points.hold("step", epoch=2, step=9, rank=3)

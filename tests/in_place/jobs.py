@@ -3,6 +3,7 @@
 from collections import Counter
 
 STEPS = 14
+GRIDS = {"ddp": {}, "compiled": {}, "fsdp": {}, "tp": {"tp": 2}, "pipeline": {"pp": 2}}
 
 
 def launch(job, kind="ddp", *habits, members="ab", spares="", steps=STEPS, **flags):

@@ -10,9 +10,7 @@ import pytest
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import eventually, tool
 from tests.harness.releases import needs_fsdp_on_cpu
-from tests.in_place.jobs import STEPS, assert_exact, launch, pids, set_ups, stayed
-
-GRIDS = {"ddp": {}, "compiled": {}, "fsdp": {}, "tp": {"tp": 2}, "pipeline": {"pp": 2}}
+from tests.in_place.jobs import GRIDS, STEPS, assert_exact, launch, pids, set_ups, stayed
 
 
 def with_needs(kind):

@@ -31,6 +31,9 @@ torch.manual_seed(9)
 """
 FORKED = "def sample():\n    with torch.random.fork_rng(devices=[]):\n        torch.manual_seed(1)\n"
 NOISE = "noise = torch.randn(4, 8)\n"
+UNDOES = "g = torch.Generator()\ndef sample():\n    kept = {}\n    {}\n    {}\n" + STATE + "sample()\n" + STEPS
+UNDOES += "    torch.rand(1, generator=g), np.random.rand()\n" + COMMIT
+CROP = "class Crop:\n    def set_seed(self, seed): self.seed = seed\ncrop = Crop()\n"
 SEED, DRAW, VALUE = "manual_seed` is called", "draws at line", "is set at line"
 
 REFUSED = {
@@ -69,6 +72,55 @@ REFUSED = {
         DRAW,
     ),
     "a printed draw from the generator of training": (STATE + NOISE + "print(noise)\n" + LOOP, DRAW),
+    "a seed, and numpy's state put back": (
+        UNDOES.format("np.random.get_state()", "torch.manual_seed(1)", "np.random.set_state(kept)"),
+        SEED,
+    ),
+    "a saved generator's seed, and torch's state put back": (
+        UNDOES.format("torch.get_rng_state()", "g.manual_seed(1)", "torch.set_rng_state(kept)"),
+        SEED,
+    ),
+    "a seed, and a saved generator's state put back": (
+        UNDOES.format("g.get_state()", "torch.manual_seed(1)", "g.set_state(kept)"),
+        SEED,
+    ),
+    "numpy's seed within fork_rng": (
+        STATE + "with torch.random.fork_rng():\n    np.random.seed(1)\n" + STEPS + "    np.random.rand()\n" + COMMIT,
+        "random.seed` is called",
+    ),
+    "a library's set_seed beside a method of that name": (
+        "from engine import set_seed\n" + CROP + STATE + "set_seed(3)\n" + LOOP,
+        "set_seed` is called",
+    ),
+    "the same through its module": (
+        "import engine\n" + CROP + STATE + "engine.set_seed(3)\n" + LOOP,
+        "seed` is called",
+    ),
+    "the same in a helper that imports it": (
+        "def begin():\n    from engine import set_seed\n    set_seed(3)\n" + CROP + STATE + "begin()\n" + LOOP,
+        "set_seed` is called",
+    ),
+    "a seed that depends on the resume": (STATE + "torch.manual_seed(1 + state.restored)\n" + LOOP, SEED),
+    "a helper that is told of the resume, and seeds all the same": (
+        "def begin(fresh):\n    if fresh: print()\n    torch.manual_seed(1)\n"
+        + STATE
+        + "begin(not state.restored)\n"
+        + LOOP,
+        SEED,
+    ),
+    "a draw that is scaled only at the start": (
+        STATE + "noise = torch.randn(4, 8) * (1 if state.restored else 2)\n" + STEPS + "    train(noise)\n" + COMMIT,
+        DRAW,
+    ),
+    "a seed, and another behind an early return": (
+        "def reseed(n):\n    if n < 99: return\n    torch.manual_seed(n)\n"
+        + STATE
+        + "torch.manual_seed(1)\n"
+        + STEPS
+        + "    reseed(step)\n"
+        + COMMIT,
+        SEED,
+    ),
 }
 
 RUN = {
@@ -84,8 +136,14 @@ RUN = {
     "    torch.set_rng_state(kept)\n" + STATE + "sample()\n" + LOOP,
     "a helper that seeds only at the start": "def begin(fresh):\n    if fresh: torch.manual_seed(1)\n" + STATE
     + "begin(not state.restored)\n" + LOOP,
-    "a method that is called set_seed": "class Crop:\n    def set_seed(self, seed): self.seed = seed\ncrop = Crop()\n"
-    + STATE + "crop.set_seed(3)\n" + LOOP,
+    "a method that is called set_seed": CROP + STATE + "crop.set_seed(3)\n" + LOOP,
+    "such a method, in a helper": CROP + "def begin(it):\n    it.set_seed(3)\n" + STATE + "begin(crop)\n" + LOOP,
+    "a function that is called set_seed": "def set_seed(n): print(n)\n" + STATE + "set_seed(3)\n" + LOOP,
+    "numpy's seed, undone": UNDOES.format("np.random.get_state()", "np.random.seed(1)", "np.random.set_state(kept)"),
+    "a saved generator's seed, undone": UNDOES.format("g.get_state()", "g.manual_seed(1)", "g.set_state(kept)"),
+    "a helper that returns early in a resume": "def begin(resumed):\n    if resumed: return\n    torch.manual_seed(1)\n"
+    + STATE + "begin(state.restored)\n" + LOOP,
+    "a seed only at the start": STATE + "state.restored or torch.manual_seed(1)\n" + LOOP,
     "a helper that seeds each step": "def reseed(n):\n    torch.manual_seed(n)\n" + STATE + "reseed(0)\n"
     "for step in range(state.step, 12):\n    reseed(step)\n    train()\n" + COMMIT,
     "a printed draw from another generator": "import random\n" + STATE + "name = random.randint(0, 9)\nprint(name)\n"
@@ -101,6 +159,20 @@ RUN = {
 }  # fmt: skip
 
 
+@pytest.fixture(autouse=True)
+def engine(tmp_path, monkeypatch):
+    """A package of the user's with a loop, and an installed one's `set_seed`."""
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "seeds.py").write_text("import torch\ndef set_seed(n): torch.manual_seed(n)\n")
+    fit = FIT.format("pass", "train()").replace("(state)", "(state, train)")
+    (tmp_path / "engine.py").write_text("from seeds import set_seed\n" + fit)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(installed)
+    yield
+    sys.modules.pop("engine", None)
+    sys.modules.pop("seeds", None)
+
+
 @pytest.mark.parametrize(("body", "message"), REFUSED.values(), ids=REFUSED)
 def test_what_a_resume_would_do_again_is_refused(run, body, message):
     with pytest.raises(phalanx.StateError, match=f"{message}.*before the State"):
@@ -108,10 +180,5 @@ def test_what_a_resume_would_do_again_is_refused(run, body, message):
 
 
 @pytest.mark.parametrize("body", RUN.values(), ids=RUN)
-def test_what_is_the_same_in_a_resume_just_runs(run, body, tmp_path, monkeypatch):
-    (tmp_path / "engine.py").write_text(FIT.format("pass", "train()").replace("(state)", "(state, train)"))
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        run(body)
-    finally:
-        sys.modules.pop("engine", None)
+def test_what_is_the_same_in_a_resume_just_runs(run, body):
+    run(body)

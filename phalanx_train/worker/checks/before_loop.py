@@ -69,8 +69,8 @@ class BeforeLoop:
         for statement in found:
             if "commit" in map(called, source.reached_from([statement])):
                 return
-            is_guarded = ".restored" in map(key_of, ast.walk(statement))
-            if isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr) and statement.value and not is_guarded:
+            is_simple = isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr) and statement.value
+            if is_simple or isinstance(statement, ast.With):  # that is `fork_rng`, which puts back only torch's
                 yield statement
 
     def _saved_targets(self, statements: list[ast.stmt], frame: FrameType) -> Iterator[ast.expr]:
@@ -86,7 +86,7 @@ class BeforeLoop:
             for target in filter(self._saved.__contains__, _targets(statement)):
                 value = getattr(statement, "value", statement)
                 is_resumed = ValueOrigin.STEP in self._source.origin(value)
-                is_resumed |= not {".step", key_of(target)}.isdisjoint(map(key_of, ast.walk(value)))
+                is_resumed |= not {".step", ".restored", key_of(target)}.isdisjoint(map(key_of, ast.walk(value)))
                 if not is_resumed and self._is_carried(target, loops):
                     raise StateError(
                         f"`{ast.unparse(target)}` is set at line {target.lineno}, after the State has restored it, so "
@@ -111,13 +111,14 @@ class BeforeLoop:
         seeded: set[str] = set()  # what is drawn after a seed is the same in a resume
         trained = self._source.reached_from(loop.node.body)
         for statement in statements:
-            for name, call in self._random.seeds([statement], loop.frame).items():
+            is_guarded = ".restored" in map(key_of, ast.walk(statement))  # then any condition may be the guard
+            for name, call in self._random.seeds([statement], loop.frame, for_certain=is_guarded).items():
                 seeded.add(name)
                 self._suspects[name] = (
                     f"`{ast.unparse(call.func)}` is called at line {call.lineno}, after the State has restored the "
                     f"random state, so a resume would repeat the first steps' draws. {_FIX}"
                 )
-            for name, call in self._random.draws(statement, loop.frame):
+            for name, call in self._random.draws(statement, loop.frame, for_certain=is_guarded):
                 if name in seeded or not _targets(statement) or self._is_replaced(statement, trained):
                     continue
                 refusal = (

@@ -13,11 +13,9 @@ from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.source import ScriptAnalysis, stack
 from phalanx_train.worker.contents.copies import ModuleCopies
-from phalanx_train.worker.contents.holdings import GENERATORS
 from phalanx_train.worker.contents.random_state import Generators
 from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.variables import Variables
-from phalanx_train.worker.exemptions import is_untracked
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
 _TIME_SHARE = 0.002  # the share of the time that later snapshots may spend looking for unsaved objects
@@ -42,8 +40,7 @@ class Checks:
         self.left_out = LeftOut(tracked, source, self.copies)
         self.variables = Variables(frames, found, source.is_own_object)
         self.generators = Generators(found, tracked.held)
-        generators = {name: each for name, each in found if type(each) in GENERATORS and not is_untracked(each)}
-        self._before_loop = BeforeLoop(frames, source, generators) if own_loop and frames else None
+        self._before_loop = BeforeLoop(frames, source, self.generators.saved) if own_loop and frames else None
         self._counters = Counters(source, self.variables, frames)
         self._source = source
         self._own_loop = own_loop

@@ -175,6 +175,10 @@ class ScriptAnalysis:
         """The syntax tree of the frame's file, which is empty if the source cannot be read."""
         return self._trees[frame.f_code.co_filename]
 
+    def has_read(self, file: str) -> bool:
+        """Whether the file is one of those that are analysed."""
+        return file in self._trees
+
     def parent(self, node: ast.AST) -> ast.AST | None:
         """The node that directly contains this one."""
         return self._parents.get(node)
@@ -407,11 +411,9 @@ class ScriptAnalysis:
 
     def is_own_object(self, value: object) -> bool:
         """Whether the value is an instance of one of the script's own classes."""
-        return value is not self._state and self._is_own_module(type(value).__module__)
-
-    def _is_own_module(self, name: str) -> bool:
+        name = type(value).__module__
         file = getattr(sys.modules.get(name), "__file__", None)
-        return name == "__main__" or (file is not None and self._is_own(name, file))
+        return value is not self._state and (name == "__main__" or (file is not None and self._is_own(name, file)))
 
     def _is_own(self, module: str, file: str) -> bool:
         package = module.partition(".")[0]

@@ -90,15 +90,17 @@ class Generators:
     """The checkpoint's part for generators in the script's variables, which are saved without being given to State.
 
     They are known by the names that they have when the State is made.
+
+    Attributes:
+        saved: by name, these and the ones that were given to the State.
     """
 
     def __init__(self, variables: Iterable[tuple[str, object]], held: Iterable[object]) -> None:
-        saved = set(map(id, held))
-        self._by_name: dict[str, Any] = {
-            name: each
-            for name, each in variables
-            if type(each) in GENERATORS and id(each) not in saved and not is_untracked(each)
+        given = set(map(id, held))
+        self.saved: dict[str, Any] = {
+            name: each for name, each in variables if type(each) in GENERATORS and not is_untracked(each)
         }
+        self._by_name = {name: each for name, each in self.saved.items() if id(each) not in given}
 
     def capture(self) -> dict[str, Any]:
         """Each generator's state, by its variable's name."""
