@@ -43,13 +43,7 @@ _LOCAL: Variables = {
     **dict.fromkeys(("NCCL_DEBUG_FILE", "NCCL_TOPO_DUMP_FILE", "NCCL_GRAPH_DUMP_FILE")),
 }
 
-ABORT_VARIABLES: Variables = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or the watchdog would end the process
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # after an error the watchdog sleeps for four times this
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "NCCL_NVLS_ENABLE": "0",
-}
+ABORT_VARIABLES: Variables = {"TORCH_NCCL_BLOCKING_WAIT": "0", "NCCL_NVLS_ENABLE": "0"}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.cuda import nccl
 
 from phalanx_launcher.cli.doctor.findings import CheckError, CheckStage, CheckStatus, Finding, Reports, require
-from phalanx_train.compat import groups
+from phalanx_train.compat import cuda, groups
 from phalanx_train.errors import StaleEpochError
 from phalanx_train.ipc.control import ControlPage
 from phalanx_train.util.aio import in_thread
@@ -120,10 +120,11 @@ def check_rebuild(gpus: int) -> Reports:
 
 def check_abort(gpus: int) -> Reports:
     """Check that rank 0 can abort a collective that rank 1 never enters, and that a new group then forms."""
-    fix = "upgrade torch and NCCL, if your script aborts its groups; a recovery kills the workers, and needs no abort"
+    fix = "upgrade torch and NCCL, if your script is `recoverable` or aborts its groups; other recoveries need no abort"
     if gpus and (obstacle := groups.abort_obstacle(torch.__version__, nccl.version())):
         yield Finding("abort", CheckStatus.SKIPPED, obstacle, fix)
         return
+    os.environ.update(cuda.FOR_ABORTS)  # as a worker has them that may stay
     rank = _Rank(gpus)
     yield rank.first_group("abort")
     rank.form()  # its all_reduce also makes the connections, so that the next is stuck on the GPU and not before
