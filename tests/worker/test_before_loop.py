@@ -34,6 +34,21 @@ NOISE = "noise = torch.randn(4, 8)\n"
 UNDOES = "g = torch.Generator()\ndef sample():\n    kept = {}\n    {}\n    {}\n" + STATE + "sample()\n" + STEPS
 UNDOES += "    torch.rand(1, generator=g), np.random.rand()\n" + COMMIT
 CROP = "class Crop:\n    def set_seed(self, seed): self.seed = seed\ncrop = Crop()\n"
+NAMED_TRAIN = """
+one_step = train
+def train():
+    p = {{'n': 0}}
+    state = phalanx.State(model=model, optim=optim, p=p)
+    model.train()
+    {}
+    for step in range(state.step, 12):
+        p['n'] += 1
+        one_step({})
+        state.commit()
+train()
+"""
+SEEDS, DRAWS = "torch.manual_seed(1)\n", "    train(torch.randn(4, 8, generator=g))\n"
+LATE = "`g` was made after the State"
 SEED, DRAW, VALUE = "manual_seed` is called", "draws at line", "is set at line"
 
 REFUSED = {
@@ -121,6 +136,88 @@ REFUSED = {
         + COMMIT,
         SEED,
     ),
+    "a seed after model.train(), in a function of that name": (NAMED_TRAIN.format("torch.manual_seed(0)", ""), SEED),
+    "a draw there": (NAMED_TRAIN.format("z = torch.randn(4, 8)", "z"), DRAW),
+    "a first value there": (NAMED_TRAIN.format("p['n'] = 0", "data * p['n']"), VALUE),
+    "a seed after the definition of the loop": (STATE + FIT.format("pass", "train()") + SEEDS + "fit(state)", SEED),
+    "a seed, and a state put back in the loop": (
+        FIT.format(SEEDS.strip(), "train(); torch.set_rng_state(torch.get_rng_state())") + STATE + "fit(state)",
+        SEED,
+    ),
+    "a seed within a fork_rng around the loop": (
+        FIT.format("pass", "train()") + STATE + f"with torch.random.fork_rng():\n    {SEEDS}    fit(state)",
+        SEED,
+    ),
+    "a seed, and another after each step's draws": (
+        STATE + SEEDS + STEPS + "    torch.manual_seed(step)\n" + COMMIT,
+        SEED,
+    ),
+    "a seed, and another after a `continue`": (
+        STATE
+        + SEEDS
+        + "for step in range(state.step, 12):\n    if step < 99:\n        train()\n        state.commit()\n"
+        "        continue\n    torch.manual_seed(step)\n",
+        SEED,
+    ),
+    "a seed, and another in a loop that may not run": (
+        STATE
+        + SEEDS
+        + "for step in range(state.step, 12):\n    for n in range(0): torch.manual_seed(n)\n    train()\n"
+        + COMMIT,
+        SEED,
+    ),
+    "a seed under an option": (
+        "seed = 1\n" + STATE + "if seed is not None:\n    torch.manual_seed(seed)\n" + LOOP,
+        SEED,
+    ),
+    "a seed under a condition that is not known": (STATE + f"if os.getpid():\n    {SEEDS}" + LOOP, SEED),
+    "a seed through an alias": ("import torch as th\n" + STATE + "th.manual_seed(1)\n" + LOOP, SEED),
+    "numpy's seed, as `random`": (
+        "from numpy import random\n" + STATE + "random.seed(1)\n" + STEPS + "    np.random.rand()\n" + COMMIT,
+        "random.seed` is called",
+    ),
+    "a seed in a constructor that follows the State": (
+        f"class Noise:\n    def __init__(self): {SEEDS}" + STATE + "noise = Noise()\n" + LOOP,
+        SEED,
+    ),
+    "a seed of a generator that is passed on": (
+        "g = torch.Generator()\ndef begin(it): it.manual_seed(1)\n" + STATE + "begin(g)\n" + STEPS + DRAWS + COMMIT,
+        SEED,
+    ),
+    "a seed, and then a fork_rng": (FORKED + STATE + SEEDS + "sample()\n" + LOOP, SEED),
+    "a seed, and then a state that is kept and put back": (
+        STATE + SEEDS + "kept = torch.get_rng_state()\nmodel(data)\ntorch.set_rng_state(kept)\n" + LOOP,
+        SEED,
+    ),
+    "a shuffle": ("import random\nitems = [1, 2]\n" + STATE + "random.shuffle(items)\n" + LOOP, DRAW),
+    "a draw that is not kept": (STATE + "model(torch.randn(4, 8))\n" + LOOP, DRAW),
+    "a draw in a helper": (
+        f"def more():\n    {NOISE}    return noise\n" + STATE + "z = more()\n" + STEPS + "    train(z)\n" + COMMIT,
+        DRAW,
+    ),
+    "a draw within fork_rng, with no seed": (
+        STATE + f"with torch.random.fork_rng():\n    {NOISE}" + STEPS + "    train(noise)\n" + COMMIT,
+        DRAW,
+    ),
+    "a draw after a seed that is undone": (
+        FORKED + STATE + "sample()\n" + NOISE + STEPS + "    train(noise)\n" + COMMIT,
+        DRAW,
+    ),
+    "the second target's first value": (FIT.format("pass", COUNTS) + COUNTED + "n = p['n'] = 0\nfit(state)", VALUE),
+    "a generator that is made after the State": (STATE + "g = torch.Generator()\n" + STEPS + DRAWS + COMMIT, LATE),
+    "a generator that is made again": (
+        "g = torch.Generator()\n" + STATE + "g = torch.Generator()\n" + STEPS + DRAWS + COMMIT,
+        LATE,
+    ),
+    "a generator in an object that is made after the State": (
+        "class Noise:\n    def __init__(self): self.all = [np.random.default_rng(0)]\n"
+        + STATE
+        + "noise = Noise()\n"
+        + STEPS
+        + "    train(data * noise.all[0].normal())\n"
+        + COMMIT,
+        r"noise.all\[0\]` was made after the State",
+    ),
 }
 
 RUN = {
@@ -143,6 +240,46 @@ RUN = {
     "a saved generator's seed, undone": UNDOES.format("g.get_state()", "g.manual_seed(1)", "g.set_state(kept)"),
     "a helper that returns early in a resume": "def begin(resumed):\n    if resumed: return\n    torch.manual_seed(1)\n"
     + STATE + "begin(state.restored)\n" + LOOP,
+    "a helper with a guard of its own": f"def begin(it):\n    if not it.restored: {SEEDS}" + STATE + "begin(state)\n"
+    + LOOP,
+    "a guard on the step": TRAINER.format("pass", f"if self.state.step == 0: {SEEDS}", ""),
+    "a guard in a variable": STATE + f"fresh = not state.restored\nif fresh: {SEEDS}" + LOOP,
+    "a seed that a default turns off": "def test(seed=None):\n    if seed is not None: torch.manual_seed(seed)\n"
+    + STATE + "test()\n" + LOOP,
+    "a seed that an option turns off": "mode = 'fit'\n" + STATE + f"if mode == 'test' and os.getpid(): {SEEDS}" + LOOP,
+    "a seed in a branch that exits": STATE + f"if not os.getpid():\n    {SEEDS}    sys.exit()\n" + LOOP,
+    "a seed in a branch that returns": "def main():\n    " + STATE + f"    if not os.getpid():\n        {SEEDS}"
+    "        return\n    for step in range(state.step, 12):\n        train()\n        state.commit()\nmain()",
+    "a seed in a lambda": STATE + "loader = DataLoader(data, worker_init_fn=lambda n: torch.manual_seed(n))\n" + LOOP,
+    "a seed in a nested function": f"def make():\n    def begin(n): {SEEDS}    return begin\n" + STATE + "make()\n"
+    + LOOP,
+    "a seed in a generator function": f"def items():\n    {SEEDS}    yield\n" + STATE + "later = items()\n" + LOOP,
+    "a helper's seed within fork_rng": f"def begin(): {SEEDS}" + STATE + "with torch.random.fork_rng():\n    begin()\n"
+    + LOOP,
+    "a draw within a context manager that seeds": "@contextlib.contextmanager\ndef seeded():\n"
+    f"    kept = torch.get_rng_state()\n    {SEEDS}    try: yield\n    finally: torch.set_rng_state(kept)\n" + STATE
+    + f"with seeded():\n    {NOISE}" + STEPS + "    train(noise)\n" + COMMIT,
+    "a seed that the module undoes": STATE + "kept = torch.get_rng_state()\n" + SEEDS + NOISE
+    + "torch.set_rng_state(kept)\n" + STEPS + "    train(noise)\n" + COMMIT,
+    "another class's method of the same name": f"class Env:\n    def reset(self): {SEEDS}class Meter:\n"
+    "    def reset(self): pass\nenv, meter = Env(), Meter()\n" + STATE + "meter.reset()\n" + LOOP,
+    "a function with the name of a module's method": f"def eval(): {SEEDS}" + STATE + "model.eval()\nmodel.train()\n"
+    + LOOP,
+    "an object that is called random": "class Pool:\n    def sample(self): return 1\nrandom = Pool()\n" + STATE
+    + "by = random.sample()\n" + STEPS + "    train(data * by)\n" + COMMIT,
+    "a function that calls itself": "def down(n):\n    if n > 0: down(n - 1)\n" + STATE + "down(3)\n" + LOOP,
+    "a seed at the top of each step of a pass": "loader = DataLoader(data, 8)\n" + STATE + SEEDS
+    + "for epoch in state.epochs(2):\n    for x in state.batches(loader):\n        optim.zero_grad()\n"
+    "        torch.manual_seed(hash((epoch, state.step)) % 99)\n        train(x)\n        state.commit()",
+    "a late generator that training leaves alone": STATE + "g = torch.Generator()\nz = torch.randn(4, 8, generator=g)\n"
+    + STEPS + "    train(z)\n" + COMMIT,
+    "a late generator that each step seeds": STATE + "g = torch.Generator()\n" + STEPS + "    g.manual_seed(step)\n"
+    + DRAWS + COMMIT,
+    "a generator for each step": STATE + STEPS + "    g = torch.Generator().manual_seed(step)\n" + DRAWS + COMMIT,
+    "a late generator that is untracked": STATE + "g = phalanx.untracked(torch.Generator())\n" + STEPS + DRAWS + COMMIT,
+    "a late name for torch's generator": STATE + "g = torch.default_generator\n" + STEPS + DRAWS + COMMIT,
+    "a late loader's generator": STATE + "g = torch.Generator()\nloader = DataLoader(data, 24, True, generator=g)\n"
+    "for epoch in state.epochs(6):\n    for x in state.batches(loader):\n        train(x)\n        state.commit()",
     "a seed only at the start": STATE + "state.restored or torch.manual_seed(1)\n" + LOOP,
     "a helper that seeds each step": "def reseed(n):\n    torch.manual_seed(n)\n" + STATE + "reseed(0)\n"
     "for step in range(state.step, 12):\n    reseed(step)\n    train()\n" + COMMIT,

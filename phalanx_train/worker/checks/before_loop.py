@@ -1,13 +1,15 @@
 """Refuses code between the State and the training loop that a resume would run over what it has just restored."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 from phalanx_train.errors import StateError
+from phalanx_train.worker.checks.calls import Call, CallOrder, Scope
 from phalanx_train.worker.checks.loops import Loop, blocks_at
-from phalanx_train.worker.checks.random_calls import RandomCalls, plain_statements
+from phalanx_train.worker.checks.random_calls import RandomCalls
 from phalanx_train.worker.checks.source import (
     ScriptAnalysis,
     ValueOrigin,
@@ -22,17 +24,18 @@ from phalanx_train.worker.checks.source import (
 from phalanx_train.worker.checks.updates import added_to
 
 _FIX = "Move that line before the State is made"
+_Block = tuple[CodeType, list[ast.stmt]]  # some statements of one function
 
 
 class BeforeLoop:
-    """The plain statements that run after the State's, up to its first loop. Those under an `if` are left alone."""
+    """The statements that run after the State's, up to its first loop."""
 
     def __init__(self, makers: list[FrameType], source: ScriptAnalysis, generators: Mapping[str, Any]) -> None:
         """`makers` are the script's frames as it makes the State, and `generators` the script's own that are saved."""
-        self._source, self._random = source, RandomCalls(source, generators)
+        self._source, self._random = source, RandomCalls(generators)
         self._made_at = [(each.f_code, each.f_lineno) for each in reversed(makers)]
         after = [(frame, list(_after(source.tree(frame), frame.f_lineno))) for frame in makers]
-        self._after: list[ast.stmt] | None = [each for _, statements in after for each in statements]
+        self._after: list[_Block] | None = [(frame.f_code, statements) for frame, statements in after]
         # A function that makes the State may have returned by the first commit, so its variables are looked up now.
         self._saved = {each for frame, statements in after for each in self._saved_targets(statements, frame)}
         self._suspects: dict[str, str] = {}  # by generator: the refusal, if training turns out to draw from it
@@ -41,48 +44,53 @@ class BeforeLoop:
     def check(self, loops: list[Loop]) -> None:
         """Refuse what matters to these loops. A seed does once training is seen to draw from its generator."""
         if loops and self._after is not None:
-            statements, self._after = list(self._statements(self._after, loops[-1])), None
+            blocks, self._after = list(self._blocks(self._after, loops[-1])), None
+            statements, calls = self._up_to_training(blocks)
             self._check_first_values(statements, loops)
-            self._check_random_calls(statements, loops[-1])
+            self._check_random_calls(calls, loops)
         for name, state in self._random.states(self._suspects).items():
             if self._states.setdefault(name, state) != state:
                 raise StateError(self._suspects[name])
 
-    def _statements(self, after: list[ast.stmt], loop: Loop) -> Iterator[ast.stmt]:
-        """Those that have run since the State was made, in their order, up to any earlier training."""
+    def _blocks(self, after: list[_Block], loop: Loop) -> Iterator[tuple[list[ast.stmt], Scope]]:
+        """The statements that have run since the State was made, in their order, function by function."""
         source = self._source
         frames = list(filter(source.is_script, stack(loop.frame)))[::-1]
         lines = [frame.f_lineno for frame in frames[:-1]] + [loop.node.lineno]
         shared = _last_shared(self._made_at, [(frame.f_code, line) for frame, line in zip(frames, lines, strict=True)])
-        for frame, (_, made) in zip(frames[:shared], self._made_at, strict=False):  # they have yet to go on
-            to_come = set(_after(source.tree(frame), made))
-            after = [each for each in after if each not in to_come]
-        found = []
+        for _, statements in after[: len(after) - shared - 1]:  # these have returned, so their variables are gone
+            yield statements, Scope.of(loop.frame)
         for depth, (frame, line) in list(enumerate(zip(frames, lines, strict=True)))[shared:]:
             before = list(_before(source.tree(frame), line))
-            if depth == shared:
-                own = set(_after(source.tree(frame), self._made_at[depth][1]))
-                found = [each for each in after if each not in own or each.lineno < line]
-            else:
-                found += before
             self._saved.update(self._saved_targets(before, frame))
-        for statement in found:
-            if "commit" in map(called, source.reached_from([statement])):
-                return
-            is_simple = isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr) and statement.value
-            if is_simple or isinstance(statement, ast.With):  # that is `fork_rng`, which puts back only torch's
-                yield statement
+            if depth == shared:
+                ended = [each for each in after[-depth - 1][1] if (each.end_lineno or 0) < line]
+                later = [each for each in before if each.lineno > self._made_at[depth][1] and each not in ended]
+                before = ended + later
+            yield before, Scope.of(frame)
+
+    def _up_to_training(self, blocks: list[tuple[list[ast.stmt], Scope]]) -> tuple[list[ast.stmt], list[Call]]:
+        """The blocks' statements and calls, up to any that commits."""
+        order, statements, calls = CallOrder(self._source), list[ast.stmt](), list[Call]()
+        for block, scope in blocks:
+            for statement in block:
+                made = list(order.of([statement], scope))
+                if any(called(each.node) == "commit" for each in made):
+                    return statements, calls
+                statements.append(statement)
+                calls += made
+        return statements, calls
 
     def _saved_targets(self, statements: list[ast.stmt], frame: FrameType) -> Iterator[ast.expr]:
         """The items and attributes in State that the statements set."""
-        for target in (each for statement in statements for each in _targets(statement)):
+        for target in (each for statement in _plain(statements) for each in _targets(statement)):
             if isinstance(target, ast.Subscript | ast.Attribute):
                 holder = value_of(target.value, frame)
                 if (isinstance(holder, dict) or self._source.is_own_object(holder)) and self._source.is_trained(holder):
                     yield target
 
     def _check_first_values(self, statements: list[ast.stmt], loops: list[Loop]) -> None:
-        for statement in statements:
+        for statement in _plain(statements):
             for target in filter(self._saved.__contains__, _targets(statement)):
                 value = getattr(statement, "value", statement)
                 is_resumed = ValueOrigin.STEP in self._source.origin(value)
@@ -107,29 +115,41 @@ class BeforeLoop:
         is_set_first = loads <= set(walk(step[first + 1 :]))
         return is_updated or is_grown or (len(loads) < len(same) and not is_set_first)
 
-    def _check_random_calls(self, statements: list[ast.stmt], loop: Loop) -> None:
+    def _check_random_calls(self, calls: list[Call], loops: list[Loop]) -> None:
         seeded: set[str] = set()  # what is drawn after a seed is the same in a resume
-        trained = self._source.reached_from(loop.node.body)
-        for statement in statements:
-            is_guarded = ".restored" in map(key_of, ast.walk(statement))  # then any condition may be the guard
-            for name, call in self._random.seeds([statement], loop.frame, for_certain=is_guarded).items():
+        kept: defaultdict[str, list[tuple[set[str], dict[str, str]]]] = defaultdict(list)  # both, at each get_state
+        for call in calls:
+            for name in self._random.state_moved_by(call):
+                if not (call.is_exit or called(call.node).startswith("set")):
+                    kept[name].append((seeded & {name}, {k: v for k, v in self._suspects.items() if k == name}))
+                elif kept[name]:
+                    was_seeded, was_suspect = kept[name].pop()
+                    self._suspects.pop(name, None)
+                    seeded, self._suspects = seeded - {name} | was_seeded, self._suspects | was_suspect
+            for name in self._random.seeded_by(call):
                 seeded.add(name)
                 self._suspects[name] = (
-                    f"`{ast.unparse(call.func)}` is called at line {call.lineno}, after the State has restored the "
-                    f"random state, so a resume would repeat the first steps' draws. {_FIX}"
+                    f"`{ast.unparse(call.node.func)}` is called at line {call.node.lineno}, after the State has "
+                    f"restored the random state, so a resume would repeat the first steps' draws. {_FIX}"
                 )
-            for name, call in self._random.draws(statement, loop.frame, for_certain=is_guarded):
-                if name in seeded or not _targets(statement) or self._is_replaced(statement, trained):
-                    continue
-                refusal = (
-                    f"`{ast.unparse(call.func)}` draws at line {call.lineno}, after the State has restored the random "
-                    f"state, so a resume would draw other numbers. {_FIX}"
-                )
-                if not self._is_only_logged(statement):
-                    raise StateError(refusal)
-                self._suspects.setdefault(name, refusal)
-        for name in self._random.seeds(loop.node.body, loop.frame, for_certain=True):
-            self._suspects.pop(name, None)
+            for name in self._random.drawn_by(call):
+                if name not in seeded:
+                    self._check_draw(name, call.scope.site or call.node, loops[-1])
+        for loop in loops if self._suspects else ():
+            for name in self._random.seeded_first(CallOrder(self._source).of(loop.node.body, Scope.of(loop.frame))):
+                self._suspects.pop(name, None)
+
+    def _check_draw(self, name: str, call: ast.Call, loop: Loop) -> None:
+        statement = self._source.enclosing(call, ast.stmt)
+        if not statement or self._is_replaced(statement, self._source.reached_from(loop.node.body)):
+            return
+        refusal = (
+            f"`{ast.unparse(call.func)}` draws at line {call.lineno}, after the State has restored the random "
+            f"state, so a resume would draw other numbers. {_FIX}"
+        )
+        if called(call) == "shuffle" or not self._is_only_logged(statement):
+            raise StateError(refusal)
+        self._suspects.setdefault(name, refusal)
 
     def _is_replaced(self, statement: ast.stmt, trained: set[ast.AST]) -> bool:
         """Whether training sets the same variable, which is then a batch that is drawn one step ahead."""
@@ -158,19 +178,26 @@ def _last_shared(made_at: list[tuple[CodeType, int]], now: list[tuple[CodeType, 
 def _after(tree: ast.Module, line: int) -> Iterator[ast.stmt]:
     """The statements that follow a line in its function."""
     for _, block, index in reversed(list(blocks_at(tree, line))):
-        yield from plain_statements(block[index + 1 :])
+        yield from block[index + 1 :]
 
 
 def _before(tree: ast.Module, line: int) -> Iterator[ast.stmt]:
     """The statements that precede a line in its function."""
     for _, block, index in blocks_at(tree, line):
-        yield from plain_statements(block[:index])
+        yield from block[:index]
+
+
+def _plain(block: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
+    """The block's statements, with those in a `with` or a `try` in its place."""
+    for statement in block:
+        yield from _plain(statement.body) if isinstance(statement, ast.With | ast.Try) else [statement]
 
 
 def _targets(statement: ast.stmt) -> list[ast.expr]:
     if isinstance(statement, ast.AnnAssign):
-        return [statement.target]
-    return getattr(statement.targets[0], "elts", statement.targets) if isinstance(statement, ast.Assign) else []
+        return [statement.target] if statement.value else []
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return [each for target in targets for each in getattr(target, "elts", [target])]
 
 
 def _keys(statement: ast.stmt) -> set[str]:

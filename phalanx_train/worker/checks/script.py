@@ -9,6 +9,7 @@ from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker.checks import loop_variables, loops, prefetchers, unset
 from phalanx_train.worker.checks.before_loop import BeforeLoop
 from phalanx_train.worker.checks.counters import Counters
+from phalanx_train.worker.checks.late_generators import LateGenerators
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.source import ScriptAnalysis, stack
@@ -41,6 +42,7 @@ class Checks:
         self.variables = Variables(frames, found, source.is_own_object)
         self.generators = Generators(found, tracked.held)
         self._before_loop = BeforeLoop(frames, source, self.generators.saved) if own_loop and frames else None
+        self._late_generators = LateGenerators(source, self.generators.saved.values())
         self._counters = Counters(source, self.variables, frames)
         self._source = source
         self._own_loop = own_loop
@@ -76,6 +78,7 @@ class Checks:
             self._before_loop.check(around)
         if around and count in EARLY:
             self.counts_microbatches |= self._counters.check(frames, around)
+            self._late_generators.check(frames, around[0])
         return around
 
     def loops_around(self, caller: FrameType) -> list[Loop]:

@@ -13,10 +13,10 @@ import re
 import sys
 import sysconfig
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
@@ -55,6 +55,18 @@ class ValueOrigin(enum.Flag):
     SAVED = enum.auto()  # a counter, loader or scheduler that is in State; or something that is untracked
     LOADER = enum.auto()  # a DataLoader that is not in State
     RESUMED = STEP | EPOCHS | BATCHES | SAVED
+
+
+class Namespaces(Protocol):
+    """A frame, or what stands for one."""
+
+    @property
+    def f_locals(self) -> Mapping[str, Any]:
+        """Its local variables."""
+
+    @property
+    def f_globals(self) -> Mapping[str, Any]:
+        """Its global ones."""
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -113,7 +125,7 @@ def targets_in(target: ast.AST) -> list[str]:
     return [key] if (key := key_of(target)) else []
 
 
-def value_of(node: ast.AST, frame: FrameType) -> object:
+def value_of(node: ast.AST, frame: Namespaces) -> object:
     """The value in the frame of a variable or of its attribute, found without running any code; or `UNKNOWN`."""
     if isinstance(node, ast.Name):
         return frame.f_locals.get(node.id, frame.f_globals.get(node.id, UNKNOWN))
@@ -327,7 +339,7 @@ class ScriptAnalysis:
         if isinstance(node, ast.Call):
             function = value_of(node.func, frame)
             owner = value_of(node.func.value, frame) if isinstance(node.func, ast.Attribute) else None
-            if inspect.isfunction(function) and function.__code__.co_filename in self._trees:
+            if inspect.isfunction(function) and self.has_read(function.__code__.co_filename):
                 return True
             if self.is_own_object(owner) or self.is_own_object(function):
                 return not is_logging(node)
