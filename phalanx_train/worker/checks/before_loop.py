@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.calls import Call, CallOrder, Scope
@@ -24,7 +24,13 @@ from phalanx_train.worker.checks.source import (
 from phalanx_train.worker.checks.updates import added_to
 
 _FIX = "Move that line before the State is made"
-_Block = tuple[CodeType, list[ast.stmt]]  # some statements of one function
+
+
+class _Suspect(NamedTuple):
+    """What has been done to a generator, and is refused if training turns out to draw from it."""
+
+    refusal: str
+    is_seed: bool  # what is drawn after a seed is the same in a resume
 
 
 class BeforeLoop:
@@ -35,10 +41,10 @@ class BeforeLoop:
         self._source, self._random = source, RandomCalls(generators)
         self._made_at = [(each.f_code, each.f_lineno) for each in reversed(makers)]
         after = [(frame, list(_after(source.tree(frame), frame.f_lineno))) for frame in makers]
-        self._after: list[_Block] | None = [(frame.f_code, statements) for frame, statements in after]
+        self._after: list[list[ast.stmt]] | None = [statements for _, statements in after]  # innermost first
         # A function that makes the State may have returned by the first commit, so its variables are looked up now.
         self._saved = {each for frame, statements in after for each in self._saved_targets(statements, frame)}
-        self._suspects: dict[str, str] = {}  # by generator: the refusal, if training turns out to draw from it
+        self._suspects: dict[str, _Suspect] = {}  # by generator
         self._states: dict[str, str] = {}  # of those generators, as they were at the first check
 
     def check(self, loops: list[Loop]) -> None:
@@ -50,21 +56,21 @@ class BeforeLoop:
             self._check_random_calls(calls, loops)
         for name, state in self._random.states(self._suspects).items():
             if self._states.setdefault(name, state) != state:
-                raise StateError(self._suspects[name])
+                raise StateError(self._suspects[name].refusal)
 
-    def _blocks(self, after: list[_Block], loop: Loop) -> Iterator[tuple[list[ast.stmt], Scope]]:
+    def _blocks(self, after: list[list[ast.stmt]], loop: Loop) -> Iterator[tuple[list[ast.stmt], Scope]]:
         """The statements that have run since the State was made, in their order, function by function."""
         source = self._source
         frames = list(filter(source.is_script, stack(loop.frame)))[::-1]
         lines = [frame.f_lineno for frame in frames[:-1]] + [loop.node.lineno]
         shared = _last_shared(self._made_at, [(frame.f_code, line) for frame, line in zip(frames, lines, strict=True)])
-        for _, statements in after[: len(after) - shared - 1]:  # these have returned, so their variables are gone
+        for statements in after[: len(after) - shared - 1]:  # these have returned, so their variables are gone
             yield statements, Scope.of(loop.frame)
         for depth, (frame, line) in list(enumerate(zip(frames, lines, strict=True)))[shared:]:
             before = list(_before(source.tree(frame), line))
             self._saved.update(self._saved_targets(before, frame))
             if depth == shared:
-                ended = [each for each in after[-depth - 1][1] if (each.end_lineno or 0) < line]
+                ended = [each for each in after[-depth - 1] if (each.end_lineno or 0) < line]
                 later = [each for each in before if each.lineno > self._made_at[depth][1] and each not in ended]
                 before = ended + later
             yield before, Scope.of(frame)
@@ -116,24 +122,23 @@ class BeforeLoop:
         return is_updated or is_grown or (len(loads) < len(same) and not is_set_first)
 
     def _check_random_calls(self, calls: list[Call], loops: list[Loop]) -> None:
-        seeded: set[str] = set()  # what is drawn after a seed is the same in a resume
-        kept: defaultdict[str, list[tuple[set[str], dict[str, str]]]] = defaultdict(list)  # both, at each get_state
+        kept: defaultdict[str, list[_Suspect | None]] = defaultdict(list)  # as each state was got, to be put back
         for call in calls:
             for name in self._random.state_moved_by(call):
                 if not (call.is_exit or called(call.node).startswith("set")):
-                    kept[name].append((seeded & {name}, {k: v for k, v in self._suspects.items() if k == name}))
+                    kept[name].append(self._suspects.get(name))
                 elif kept[name]:
-                    was_seeded, was_suspect = kept[name].pop()
                     self._suspects.pop(name, None)
-                    seeded, self._suspects = seeded - {name} | was_seeded, self._suspects | was_suspect
+                    if earlier := kept[name].pop():
+                        self._suspects[name] = earlier
             for name in self._random.seeded_by(call):
-                seeded.add(name)
-                self._suspects[name] = (
+                refusal = (
                     f"`{ast.unparse(call.node.func)}` is called at line {call.node.lineno}, after the State has "
                     f"restored the random state, so a resume would repeat the first steps' draws. {_FIX}"
                 )
+                self._suspects[name] = _Suspect(refusal, is_seed=True)
             for name in self._random.drawn_by(call):
-                if name not in seeded:
+                if not (name in self._suspects and self._suspects[name].is_seed):
                     self._check_draw(name, call.scope.site or call.node, loops[-1])
         for loop in loops if self._suspects else ():
             for name in self._random.seeded_first(CallOrder(self._source).of(loop.node.body, Scope.of(loop.frame))):
@@ -149,7 +154,7 @@ class BeforeLoop:
         )
         if called(call) == "shuffle" or not self._is_only_logged(statement):
             raise StateError(refusal)
-        self._suspects.setdefault(name, refusal)
+        self._suspects.setdefault(name, _Suspect(refusal, is_seed=False))
 
     def _is_replaced(self, statement: ast.stmt, trained: set[ast.AST]) -> bool:
         """Whether training sets the same variable, which is then a batch that is drawn one step ahead."""
