@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.in_place.frameworks import PATIENCE, RANKS, assert_survivors_stay, configure, kill_at, undisturbed
-from tests.in_place.jobs import assert_exact, stayed
+from tests.in_place.jobs import assert_exact, set_ups, stayed
 
 pytestmark = pytest.mark.slow
 
@@ -17,6 +18,44 @@ def test_survivors_stay_through_dead_workers_and_a_dead_node(make_job, etcd, tmp
     pytest.importorskip({"trainer": "transformers", "dcp": "torchdata"}.get(framework, framework))
     arguments = [request.getfixturevalue("base")] if framework in ("trainer", "trl") else []
     assert_survivors_stay(make_job(etcd.endpoint), tmp_path, framework, *arguments)
+
+
+def arguments_for(framework, request):
+    pytest.importorskip({"trainer": "transformers"}.get(framework, framework))
+    return [request.getfixturevalue("base")] if framework == "trainer" else []
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_survivors_stay_through_a_drain(job, tmp_path, request, framework):
+    hold, arguments = job.points.hold("step", epoch=1, step=3), arguments_for(framework, request)
+    configure(job, framework, *arguments, nnodes=RANKS)
+    a, b, _, spare = job.gang("abc", "d")
+    job.points.wait("step", RANKS, PATIENCE, **hold.fields)
+    spare.says("standbys have run the set-up")
+    with ThreadPoolExecutor() as pool:
+        drain = pool.submit(job.operate, "drain", job.named("c"))
+        a.says("handing over")
+        hold.release()
+        assert drain.result().returncode == 0
+
+    assert_exact(job, undisturbed(tmp_path, framework, *arguments), a, b, spare)
+    steps = [each.step for each in job.points.seen("step", rank=0)]
+    assert stayed(job) == {0, 1} and set_ups(job)["a"] == 1 and len(steps) == len(set(steps))
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_survivors_stay_through_a_resize(job, request, framework):
+    hold = job.points.hold("step", epoch=1, step=3)
+    configure(job, framework, *arguments_for(framework, request), nnodes=f"2:{RANKS}")
+    a, b, c = job.gang("abc")
+    job.points.wait("step", RANKS, PATIENCE, **hold.fields)
+    job.sealed(2)
+    c.kill()
+    hold.release()
+
+    assert a.exit_code(PATIENCE) == b.exit_code() == 0 and len(job.digests()) == 2
+    assert {each.step for each in job.points.seen("restored", epoch=2)} == {2}
+    assert stayed(job) == {0, 1} and set_ups(job)["a"] == 1
 
 
 @pytest.mark.parametrize("framework", ["trainer", "deepspeed"])

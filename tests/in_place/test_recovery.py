@@ -89,11 +89,12 @@ def test_a_member_whose_workers_cannot_fork_has_one_standby_for_all_of_them(job,
 
 
 @pytest.mark.slow
-def test_a_drain_repeats_no_step_and_frees_the_node(job, bits_of):
-    hold, later = job.points.hold("step", epoch=1, step=6, rank=0), job.points.hold("step", epoch=2, step=STEPS, rank=0)
-    a, _, c = launch(job, spares="c")
+@pytest.mark.parametrize("kind", [with_needs(kind) for kind in GRIDS if kind != "compiled"])
+def test_a_drain_repeats_no_step_and_frees_the_node(job, bits_of, kind):
+    hold, later = job.points.hold("step", epoch=1, step=6), job.points.hold("step", epoch=2, step=STEPS, rank=0)
+    a, _, c = launch(job, kind, spares="c", **GRIDS[kind])
     c.says("standbys have run the set-up")
-    hold.reached()
+    hold.reached(4)  # or one pipeline would run to its end
     with ThreadPoolExecutor() as pool:
         drain = pool.submit(job.operate, "drain", job.named("b"))
         a.says("handing over")
@@ -103,7 +104,7 @@ def test_a_drain_repeats_no_step_and_frees_the_node(job, bits_of):
     eventually(lambda: not any(psutil.pid_exists(pids(job, 1)[rank]) for rank in (2, 3)), "the drained node's workers")
     later.release()
 
-    assert_exact(job, bits_of("ddp"), a, c)
+    assert_exact(job, bits_of(kind, **GRIDS[kind]), a, c)
     assert stayed(job) == {0, 1} and set_ups(job)["c"] == 2
     assert len(job.points.seen("step", rank=0)) == STEPS
 
