@@ -47,6 +47,16 @@ def train():
         state.commit()
 train()
 """
+CLASSES = """
+class Env:
+    def __init__(self): self.reset()
+    def reset(self): torch.manual_seed(1)
+class Meter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.reset()
+    def reset(self): pass
+"""
 SEEDS, DRAWS = "torch.manual_seed(1)\n", "    train(torch.randn(4, 8, generator=g))\n"
 LATE = "`g` was made after the State"
 SEED, DRAW, VALUE = "manual_seed` is called", "draws at line", "is set at line"
@@ -189,6 +199,14 @@ REFUSED = {
         STATE + SEEDS + "kept = torch.get_rng_state()\nmodel(data)\ntorch.set_rng_state(kept)\n" + LOOP,
         SEED,
     ),
+    "a seed in a base class's constructor": (
+        CLASSES + "class Noisy(Env):\n    def __init__(self): super().__init__()\n" + STATE + "Noisy()\n" + LOOP,
+        SEED,
+    ),
+    "a seed in a base class's method": (
+        CLASSES + "class Noisy(Env):\n    def __init__(self): self.reset()\n" + STATE + "Noisy()\n" + LOOP,
+        SEED,
+    ),
     "a shuffle": ("import random\nitems = [1, 2]\n" + STATE + "random.shuffle(items)\n" + LOOP, DRAW),
     "a draw that is not kept": (STATE + "model(torch.randn(4, 8))\n" + LOOP, DRAW),
     "a draw in a helper": (
@@ -280,6 +298,7 @@ RUN = {
     "a late name for torch's generator": STATE + "g = torch.default_generator\n" + STEPS + DRAWS + COMMIT,
     "a late loader's generator": STATE + "g = torch.Generator()\nloader = DataLoader(data, 24, True, generator=g)\n"
     "for epoch in state.epochs(6):\n    for x in state.batches(loader):\n        train(x)\n        state.commit()",
+    "a constructor that calls its base's and a method": CLASSES + STATE + "meter = Meter()\n" + LOOP,
     "a seed only at the start": STATE + "state.restored or torch.manual_seed(1)\n" + LOOP,
     "a helper that seeds each step": "def reseed(n):\n    torch.manual_seed(n)\n" + STATE + "reseed(0)\n"
     "for step in range(state.step, 12):\n    reseed(step)\n    train()\n" + COMMIT,

@@ -66,6 +66,7 @@ class CallOrder:
 
     def __init__(self, source: ScriptAnalysis) -> None:
         self._source, self._followed = source, 0
+        self._classes = {each.name: each for each in source.nodes() if isinstance(each, ast.ClassDef)}
         self._functions: dict[str, list[ast.FunctionDef]] = {}
         for node in source.nodes():
             if isinstance(node, ast.FunctionDef):
@@ -166,7 +167,19 @@ class CallOrder:
         if callee is not UNKNOWN or isinstance(owner, ModuleType):
             return []
         named = self._functions.get(called(node), [])
+        receiver, within = getattr(node.func, "value", node), self._source.enclosing(node, ast.ClassDef)
+        if within and (ast.unparse(receiver) == "self" or called(receiver) == "super"):
+            classes = self._lineage(within)[called(receiver) == "super" :]
+            return [each for kind in classes for each in named if each in kind.body][:1]
         return [each for each in named if self._is_method(each) == isinstance(node.func, ast.Attribute)]
+
+    def _lineage(self, kind: ast.ClassDef) -> list[ast.ClassDef]:
+        """The class, and those of the script's that it derives from, nearest first."""
+        found = [kind]
+        for each in found:
+            bases = (self._classes.get((key_of(base) or "").lstrip(".")) for base in each.bases)
+            found += [base for base in bases if base and base not in found]
+        return found
 
     def _scope_in(self, function: ast.FunctionDef, node: ast.Call, scope: Scope) -> Scope:
         arguments, callee = function.args, _function_of(node, scope)
