@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import time
 from pathlib import Path
@@ -236,7 +237,7 @@ class Arena(contextlib.ExitStack):
             for what, amount in self._usage(name, node).items():
                 self.peaks[what] = max(self.peaks.get(what, 0), amount)
                 if amount > _LIMITS[what]:
-                    found.append(f"{name}: {what} {amount}, with {node.agent.children(True)} and {_descriptors(node)}")
+                    found.append(f"{name}: {what} {amount}, with {_processes(node)} and {_descriptors(node)}")
         return found
 
     def _usage(self, name, node):
@@ -254,6 +255,15 @@ class Arena(contextlib.ExitStack):
             if zygote := self.zygote(name):
                 usage |= {"zygote's descriptors": zygote.num_fds(), "zygote's children": len(zygote.children())}
         return usage
+
+
+def _processes(node):
+    """What its agent has started, each with its parent, session and priority."""
+    found = []
+    for each in node.agent.children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            found.append(f"{each} of {each.ppid()}, in session {os.getsid(each.pid)}, nice {each.nice()}")
+    return "; ".join(found)
 
 
 def _descriptors(node):

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -118,3 +119,22 @@ def test_a_fork_that_never_came_does_not_keep_a_later_standby_from_forking():
     ours.close()
     with theirs:
         assert theirs.recv(4096)
+
+
+@pytest.mark.skipif(not Path("/proc/self/autogroup").exists(), reason="this kernel does not share the CPUs by session")
+def test_a_standby_that_is_slow_to_start_lowers_its_own_priority_and_not_its_zygotes(job, tmp_path):
+    def niceness(pid):
+        return int(Path(f"/proc/{pid}/autogroup").read_text().split()[-1])
+
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, time\nos.register_at_fork(after_in_child=lambda: time.sleep(1))"
+    )
+    job.points.hold("step", step=2)
+    set_up = job.points.hold("set-up", node="b")
+    job.configure("in_place.py", 9, "ddp", nnodes=1)
+    job.start("a", "--rdzv-conf=is_host=true")
+    job.points.wait("restored")
+    spare = job.start("b", "--rdzv-conf=is_host=false", PYTHONPATH=str(tmp_path))
+    standby, (zygote,) = set_up.reached(), spare.agent.children()
+    eventually(lambda: os.sched_getscheduler(standby.pid) != os.SCHED_OTHER, "a low priority")
+    assert (niceness(zygote.pid), niceness(standby.pid)) == (0, 19)

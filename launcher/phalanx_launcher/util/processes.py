@@ -63,7 +63,8 @@ def set_idle(process: psutil.Process, is_idle: bool) -> None:
     """Lower the priority of a process and its descendants, or make it this one's again."""
     policy = _low_policy() if is_idle else os.sched_getscheduler(0)
     with contextlib.suppress(OSError):  # where the kernel shares the CPUs between sessions first
-        Path(f"/proc/{process.pid}/autogroup").write_text("19" if is_idle else "0")
+        if os.getsid(process.pid) == process.pid:  # or else it would be its parent's session
+            Path(f"/proc/{process.pid}/autogroup").write_text("19" if is_idle else "0")
     for each in _tree(process):
         with contextlib.suppress(psutil.Error, OSError):
             for thread in each.threads():

@@ -32,6 +32,7 @@ from phalanx_train.ipc.link import RECOVERABLE_VARIABLE
 
 # Slurm and Kubernetes signal every process of a job. It is the agent's part to act on that.
 _LEFT_TO_THE_AGENT = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_SESSION_TIMEOUT = 2.0  # seconds
 _READING_INTERVAL = 0.5  # seconds between reads of the workers' reports
 
 
@@ -70,6 +71,13 @@ def main() -> None:
 def _wait_for_end(child: int, timeout: float) -> None:
     with contextlib.suppress(OSError), open(linux.pidfd_open(child)) as ended:  # old kernels have no pidfd
         select.select([ended], [], [], timeout)
+
+
+def _wait_for_session(child: int) -> None:
+    """Wait until a fork has its own session, whose priority the agent can lower. One that has died never will."""
+    deadline = time.monotonic() + _SESSION_TIMEOUT
+    while os.getsid(child) != child and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 class _Zygote:
@@ -124,6 +132,7 @@ class _Zygote:
                 pid, reports = self._fork(self.config.warm and not self._why_cold([launch]))
                 if pid == 0:
                     return _ForkedWorker(0, launch, reports, 0)
+                _wait_for_session(pid)
                 self._send(messages.StandingBy(pid))
             case messages.Signal(number):
                 self._signal(number)
