@@ -13,7 +13,8 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from phalanx_train.compat import dataloaders, features
 from phalanx_train.errors import StateError
-from phalanx_train.worker.loaders import kinds, rng
+from phalanx_train.worker.contents import rng
+from phalanx_train.worker.loaders import kinds
 from phalanx_train.worker.loaders.registry import may_be_lost
 
 _UNSAVED_ORDERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)

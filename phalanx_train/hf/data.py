@@ -16,7 +16,8 @@ from phalanx_train.hf.draws import END, DrawLog, LoaderGenerators, States, Worke
 from phalanx_train.hf.passes import LoaderForm, PassRecord, resize_error
 from phalanx_train.worker.batches.order import is_a
 from phalanx_train.worker.batches.seeding import hash_index
-from phalanx_train.worker.loaders import kinds, rng, sampler_state
+from phalanx_train.worker.contents import rng
+from phalanx_train.worker.loaders import kinds, sampler_state
 from phalanx_train.worker.loaders.registry import exempt
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,8 @@ import torch
 from phalanx_train.hf.data_attributes import DataAttributes
 from phalanx_train.hf.owners import Owner
 from phalanx_train.worker.batches.order import is_a
-from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents import random_state, rng
 from phalanx_train.worker.contents.holdings import is_stateful
-from phalanx_train.worker.loaders import rng
 
 States = dict[str, Any]  # by a generator's name
 

@@ -18,7 +18,7 @@ from phalanx_train.lightning.progress import TrainerProgress, unpack
 from phalanx_train.lightning.refusals import check_supported
 from phalanx_train.lightning.saves import Saves
 from phalanx_train.worker import resets, session
-from phalanx_train.worker.loaders import rng
+from phalanx_train.worker.contents import rng
 from phalanx_train.worker.state import State
 
 log = logging.getLogger(__name__)

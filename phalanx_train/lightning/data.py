@@ -23,9 +23,9 @@ from phalanx_train.errors import StateError
 from phalanx_train.lightning import internals
 from phalanx_train.lightning.attributes import Attributes
 from phalanx_train.shards.tree import flatten, unflatten
-from phalanx_train.worker.contents import random_state
+from phalanx_train.worker.contents import random_state, rng
 from phalanx_train.worker.contents.holdings import is_stateful
-from phalanx_train.worker.loaders import kinds, rng, sampler_state, streams
+from phalanx_train.worker.loaders import kinds, sampler_state, streams
 from phalanx_train.worker.loaders.registry import exempt
 from phalanx_train.worker.loaders.sampler_state import SamplerAttributes
 

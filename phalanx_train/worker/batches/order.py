@@ -12,8 +12,8 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 from phalanx_train.errors import StateError
 from phalanx_train.worker.batches.seeding import RandomStream, derive_seed, handle_of, hash_index, seed_of
 from phalanx_train.worker.contents.holdings import GENERATORS
+from phalanx_train.worker.contents.rng import is_own
 from phalanx_train.worker.loaders.kinds import length as length_of
-from phalanx_train.worker.loaders.rng import is_own
 
 _CHUNK = 64  # batches whose indices are worked out at a time
 

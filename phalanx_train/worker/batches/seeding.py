@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from phalanx_train.worker.loaders.rng import generators_in
+from phalanx_train.worker.contents.rng import generators_in
 
 T = TypeVar("T")
 

@@ -24,8 +24,9 @@ from phalanx_train.worker.batches.order import (
     stream_for,
 )
 from phalanx_train.worker.batches.seeding import RandomStream, SampleSeeder
+from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.holdings import is_stateful
-from phalanx_train.worker.loaders import rng, streams
+from phalanx_train.worker.loaders import streams
 from phalanx_train.worker.loaders.kinds import length as length_of
 from phalanx_train.worker.loaders.registry import exempt
 from phalanx_train.worker.loaders.sampler_state import SamplerAttributes

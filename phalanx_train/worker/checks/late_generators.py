@@ -12,8 +12,8 @@ from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.objects import Found
 from phalanx_train.worker.checks.random_calls import RandomCalls
 from phalanx_train.worker.checks.source import ScriptAnalysis
+from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.holdings import GENERATORS
-from phalanx_train.worker.loaders import rng
 
 
 class LateGenerators:

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from phalanx_train.compat import dataloaders
+from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.holdings import GENERATORS, is_stateful
-from phalanx_train.worker.loaders import kinds, rng
+from phalanx_train.worker.loaders import kinds
 from phalanx_train.worker.loaders.frames import Path, ScriptFrames, variables_at_start
 from phalanx_train.worker.loaders.passes import LoaderPass, PassUsage, running
 from phalanx_train.worker.loaders.registry import LoaderRegistry

@@ -13,7 +13,8 @@ import torch
 from phalanx_train.compat import dataloaders, features
 from phalanx_train.errors import StateError
 from phalanx_train.worker import resets
-from phalanx_train.worker.loaders import frames, kinds, rng, sampler_state
+from phalanx_train.worker.contents import rng
+from phalanx_train.worker.loaders import frames, kinds, sampler_state
 from phalanx_train.worker.loaders.carried_state import CarriedState
 from phalanx_train.worker.loaders.passes import (
     LoaderPass,

@@ -13,8 +13,9 @@ from torch.utils.data import IterableDataset, RandomSampler
 
 from phalanx_train.compat.dataloaders import adopter_of, base, index_sampler
 from phalanx_train.util import garbage
+from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.holdings import GENERATORS
-from phalanx_train.worker.loaders import rng, sampler_state
+from phalanx_train.worker.loaders import sampler_state
 
 ENDLESS_LOOP = "`while True: yield from state.batches(loader)` in a generator function"
 

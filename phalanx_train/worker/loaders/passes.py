@@ -17,8 +17,9 @@ from typing import Any, Literal
 import torch
 
 from phalanx_train.compat import dataloaders
+from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.holdings import is_stateful
-from phalanx_train.worker.loaders import kinds, rng, sampler_state
+from phalanx_train.worker.loaders import kinds, sampler_state
 
 # What brings a resumed pass to its position: a stateful loader; its data set or sampler; the script; or Phalanx.
 Seeker = Literal["loader", "data", "script", "phalanx"]

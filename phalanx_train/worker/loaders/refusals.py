@@ -7,7 +7,8 @@ from typing import Any
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import LOOP_HEADERS
-from phalanx_train.worker.loaders import kinds, rng, sampler_state, streams
+from phalanx_train.worker.contents import rng
+from phalanx_train.worker.loaders import kinds, sampler_state, streams
 from phalanx_train.worker.loaders.carried_state import CarriedState
 from phalanx_train.worker.loaders.passes import LoaderPass, PassUsage, is_beside_another
 from phalanx_train.worker.loaders.registry import LoaderRegistry, LoaderUsage, may_be_lost

@@ -12,7 +12,8 @@ import torch
 from phalanx_train.compat import dataloaders
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import LOOP_HEADERS
-from phalanx_train.worker.loaders import kinds, rng, sampler_state
+from phalanx_train.worker.contents import rng
+from phalanx_train.worker.loaders import kinds, sampler_state
 from phalanx_train.worker.loaders.passes import LoaderPass, PassPosition, PassUsage, Replay, running
 from phalanx_train.worker.loaders.registry import LoaderRegistry, may_be_lost
 

@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from phalanx_train.worker.loaders import rng
+from phalanx_train.worker.contents import rng
 
 # The stages of a Hugging Face stream that hold no rows or draws back between two of its examples.
 _WHOLE_STAGES = {
