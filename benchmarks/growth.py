@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 import time
-from types import SimpleNamespace as Point
 
 from benchmarks.common import WORKLOADS, fresh_job, spread
 from tests.harness.job import Job, Node
@@ -19,17 +18,18 @@ class Stepper:
 
     def __init__(self, job: Job, ranks: int) -> None:
         self._job, self._ranks = job, ranks
-        self._holds = {step: job.points.hold("committed", step=step) for step in range(1, 100)}
+        self._holds = {step: job.points.hold("idle", step=step + 1) for step in range(1, 100)}
         self.step = 0
 
-    def advance(self) -> tuple[list[Point], float]:
-        """Returns the ranks' commits, and the seconds from the last one's end to the seal."""
+    def advance(self) -> tuple[float, float]:
+        """Returns the seconds from the first rank's commit to the end of the last one's, and from then to the seal."""
         if self.step:
             self._holds[self.step].release()
         self.step += 1
-        commits = self._job.points.wait("committed", self._ranks, PATIENCE, step=self.step)
+        ended = max(each.time for each in self._job.points.wait("idle", self._ranks, PATIENCE, step=self.step + 1))
         self._job.sealed(self.step)
-        return commits, time.monotonic() - max(each.time for each in commits)
+        sealed = time.monotonic()
+        return ended - min(each.time for each in self._job.points.seen("commits", step=self.step)), sealed - ended
 
     def recover(self, struck_at: float) -> float:
         """The seconds to the end of the first new step, on the slowest rank."""
@@ -52,12 +52,10 @@ def measure(ranks: int, layers: int, faults: int) -> None:
         flags = {"nnodes": 2, "nproc_per_node": ranks // 2, "snapshot_every": 1, "lease_ttl": 30, "max_restarts": 99}
         job.configure(WORKLOADS / "layers.py", layers, **flags)
         first, victim = job.gang("ab")
-        rounds = [stepper.advance() for _ in range(FIRST_TOUCHES + SNAPSHOTS)][FIRST_TOUCHES:]
+        pauses, seals = zip(*[stepper.advance() for _ in range(FIRST_TOUCHES + SNAPSHOTS)][FIRST_TOUCHES:], strict=True)
         steps = [each.seconds for each in job.points.seen("step", rank=0)][FIRST_TOUCHES:]
-        pauses = [max(each.time for each in commits) - min(each.began for each in commits) for commits, _ in rounds]
-        cpu = [max(each.cpu for each in commits) for commits, _ in rounds]
-        print(f"  a step: {spread(steps, 's')}\n  a snapshot: {spread(pauses, 's')}; a rank's CPU {spread(cpu, 's')}")
-        print(f"  its seal: {spread([seal for _, seal in rounds], 's')}\n  a node: {memory(first)}")
+        print(f"  a step: {spread(steps, 's')}\n  a snapshot: {spread(pauses, 's')}")
+        print(f"  its seal: {spread(seals, 's')}\n  a node: {memory(first)}")
 
         workers, nodes = [], []
         for name in itertools.islice("cdefghij", faults):
@@ -68,7 +66,7 @@ def measure(ranks: int, layers: int, faults: int) -> None:
             victim.kill()
             nodes.append(stepper.recover(struck_at))
             victim = spare
-            worker, struck_at = job.points.seen("committed", node=victim.name)[-1], time.monotonic()
+            worker, struck_at = job.points.seen("idle", node=victim.name)[-1], time.monotonic()
             os.kill(worker.pid, signal.SIGKILL)
             workers.append(stepper.recover(struck_at))
         print(f"  a dead worker: {spread(workers, 's')}\n  a dead node: {spread(nodes, 's')}")

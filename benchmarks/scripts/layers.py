@@ -1,4 +1,4 @@
-"""`ddp_recoverable.py` with as many layers as its argument says. It stands still after each commit, which it times."""
+"""`ddp_recoverable.py` with as many layers as its argument says. It can be held before each step."""
 
 import itertools
 import sys
@@ -23,15 +23,15 @@ def train():
     state = phalanx.State(model=model, optim=optim)
     point("restored")
     for step in itertools.count(state.step + 1):
+        point("idle", step=step)
         began = time.monotonic()
         optim.zero_grad()
         loss_of(model).backward()
         optim.step()
         point("step", step=step, seconds=time.monotonic() - began)
         dist.barrier()
-        began, cpu = time.monotonic(), time.thread_time()
+        point("commits", step=step)
         state.commit()
-        point("committed", step=step, began=began, cpu=time.thread_time() - cpu)
 
 
 train()

@@ -24,9 +24,9 @@ from phalanx_train.errors import StateError
 from phalanx_train.shards.layout import OWN
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import checkpointer, resets
-from phalanx_train.worker.checks.source import is_scripts_code, is_scripts_module, stack
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.drill import digests, hook
+from phalanx_train.worker.script_code import is_scripts_code, is_scripts_module, stack
 from phalanx_train.worker.snapshot.snapshotter import Snapshotter
 
 log = logging.getLogger(__name__)

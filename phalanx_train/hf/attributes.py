@@ -18,12 +18,12 @@ from phalanx_train.errors import StateError
 from phalanx_train.hf.owners import Owner, is_data, is_holder
 from phalanx_train.shards.tree import flatten, unflatten
 from phalanx_train.worker import resets
-from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents.copies import sample
 from phalanx_train.worker.contents.holdings import SCALARS, items_of
 from phalanx_train.worker.contents.tensors import version
 from phalanx_train.worker.contents.tracked import merged
 from phalanx_train.worker.exemptions import is_untracked, untracked
+from phalanx_train.worker.script_code import is_scripts_code
 
 _DEPTH, MAX_MEMBERS = 8, 1024  # of the search for owners
 _MAX_ACTIVATION = 1 << 16  # a larger tensor with a gradient is an output that is kept for inspection

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainerCallback
 
-from phalanx_train.worker.checks.source import is_scripts_code
+from phalanx_train.worker.script_code import is_scripts_code
 
 _CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "now", "utcnow", "getpid"}
 _HOOK = re.compile("register_.*hook")

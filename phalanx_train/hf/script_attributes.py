@@ -15,12 +15,12 @@ from phalanx_train.errors import StateError
 from phalanx_train.hf.attributes import ABSENT, COLLECTIONS, Attributes, Encoded, First, Key, encode, take
 from phalanx_train.hf.owners import is_holder
 from phalanx_train.shards.kinds import find_class, is_record, name_of
-from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.copies import Sample, differs, sample
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful
 from phalanx_train.worker.contents.tracked import load_into, state_of
 from phalanx_train.worker.contents.weights import address, tensors_in
+from phalanx_train.worker.script_code import is_scripts_code
 
 _LEFT_TO_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)  # which refuses one that is left out
 

@@ -23,13 +23,13 @@ from phalanx_train.lightning import internals, values
 from phalanx_train.lightning.values import COLLECTIONS, MAX_DEPTH, MAX_ITEMS, OF_LIGHTNING, NotPlainError
 from phalanx_train.lightning.variables import Variables
 from phalanx_train.shards.tree import flatten
-from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful, items_of
 from phalanx_train.worker.contents.tensors import is_plain, version
 from phalanx_train.worker.contents.tracked import state_of
 from phalanx_train.worker.contents.weights import address
 from phalanx_train.worker.exemptions import is_untracked, untracked
+from phalanx_train.worker.script_code import is_scripts_code
 
 _OF_THIS_PROCESS = (ProgressBar, Timer, ThroughputMonitor, LearningRateMonitor)  # they hold displays and clocks
 # The settings that hooks change in mid-run, as GradientAccumulationScheduler does.

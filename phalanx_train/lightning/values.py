@@ -21,11 +21,11 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from phalanx_train.errors import StateError
 from phalanx_train.shards.kinds import find_class, name_of
 from phalanx_train.shards.tree import flatten
-from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.copies import sample
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS, is_stateful
 from phalanx_train.worker.contents.tensors import fill, version
+from phalanx_train.worker.script_code import is_scripts_code
 
 COLLECTIONS = (dict, list, tuple, set, deque)
 OF_LIGHTNING = (Trainer, Callback, LightningDataModule, Logger, DataLoader, Dataset, Sampler, torch.optim.Optimizer)

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
-from phalanx_train.worker.checks.source import is_installed, is_scripts_code
+from phalanx_train.worker.script_code import is_installed, is_scripts_code
 
 
 class Variables(MutableMapping[str, Any]):

@@ -12,7 +12,7 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker import checkpointer, resets
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.script import Checks
-from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.attributes import ModuleAttributes
 from phalanx_train.worker.contents.comm_hooks import CommHooks
@@ -26,6 +26,7 @@ from phalanx_train.worker.restore.reader import CheckpointReader
 from phalanx_train.worker.restore.rewind import rewind
 from phalanx_train.worker.scheduling.last_step import LastStep
 from phalanx_train.worker.scheduling.schedule import Schedule
+from phalanx_train.worker.script_code import release, stack
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from phalanx_launcher.workers.pool import Pooled, ProcessPool
-from phalanx_train.protocol.survivors import Process
+from phalanx_train.protocol.survivors import Process, Stage
 from tests.chaos.workloads import IN_PLACE, RESTARTS
 from tests.harness.job import SCRIPTS
 from tests.harness.machine import TIMEOUT, eventually
@@ -108,6 +108,19 @@ def test_a_standby_that_is_slow_to_fork_is_asked_only_once():
     ours.close()
     with theirs:
         assert theirs.recv(4096) and not theirs.recv(4096)
+
+
+def test_a_standby_that_gets_a_rank_while_its_fork_is_on_the_way_makes_no_second():
+    pool, (ours, theirs) = ProcessPool(*(mock.Mock() for _ in range(4))), socket.socketpair(type=socket.SOCK_SEQPACKET)
+    state = Process(pid=1, local_rank=0, stage=Stage.QUIET)
+    pool.processes[1] = standby = Pooled(mock.Mock(), state, mock.Mock(env={}), connection=ours)
+    with ours, theirs, mock.patch("phalanx_launcher.workers.pool.send") as send:
+        pool.fork_ahead()
+        standby.has_rank = True
+        for _ in range(2):  # by its next epoch, that fork will never come
+            standby.state = state
+            pool._enter(standby)
+    assert [each.args[1].has_standby for each in send.call_args_list[1:]] == [True, False]
 
 
 def test_a_fork_that_never_came_does_not_keep_a_later_standby_from_forking():

@@ -45,6 +45,11 @@ class Own(Noisy, Jitter):
         return self(index)
 
 
+class Spawning(Own):
+    def __getitem__(self, index):
+        return index, self.rng.spawn(1)[0].random()
+
+
 class Transformed(Noisy):
     def __init__(self):
         super().__init__(5)
@@ -99,6 +104,7 @@ OWN = {
     "in a transform": lambda: loader_of(Subset(ConcatDataset([Transformed(), Transformed()]), range(1, 9))),
     "in a collator": lambda: loader_of(collate_fn=Jitter()),
     "no loader": Own,
+    "children of its generator": lambda: loader_of(Spawning(), shuffle=True),
     "iterable": lambda: loader_of(TransformedFlow(), collate_fn=Jitter()),
     "iterable with state": lambda: loader_of(KeptWithGenerator(), collate_fn=Jitter()),
     "sampler with nested state": lambda: loader_of(sampler=Rotating()),

@@ -61,7 +61,16 @@ SEEDS, DRAWS = "torch.manual_seed(1)\n", "    train(torch.randn(4, 8, generator=
 LATE = "`g` was made after the State"
 SEED, DRAW, VALUE = "manual_seed` is called", "draws at line", "is set at line"
 
+MANY_CALLS = "".join(f"def f{n}(): f{n + 1}(), f{n + 1}()\n" for n in range(12)) + "def f12(): pass\n"
+UNDECIDED = "len(data) > 99"
+
 REFUSED = {
+    "a seed that may be undone": (
+        UNDOES.format("torch.get_rng_state()", "torch.manual_seed(1)", f"if {UNDECIDED}: torch.set_rng_state(kept)"),
+        SEED,
+    ),
+    "a helper's seed after many calls": (MANY_CALLS + f"def begin(): {SEEDS}" + STATE + "f0()\nbegin()\n" + LOOP, SEED),
+    "a seed of the default generator": (STATE + "torch.default_generator.manual_seed(1)\n" + LOOP, SEED),
     "a seed in the loop's function": (FIT.format("torch.manual_seed(3)", "train()") + STATE + "fit(state)", SEED),
     "a first value in the loop's function": (FIT.format("p['n'] = 0", COUNTS) + COUNTED + "fit(state)", VALUE),
     "a seed in the constructor": (TRAINER.format("torch.manual_seed(3)", "pass", ""), SEED),
@@ -239,6 +248,12 @@ REFUSED = {
 }
 
 RUN = {
+    "a state that is kept and put back under one condition": UNDOES.format(
+        "torch.get_rng_state() if len(data) else None", SEEDS.strip(), "if len(data): torch.set_rng_state(kept)"
+    ),
+    "a seed that is made and undone under one condition": UNDOES.format(
+        "torch.get_rng_state()", "pass", "if len(data): torch.manual_seed(1); torch.set_rng_state(kept)"
+    ),
     "a draw and a seed after an imported loop": "from engine import fit\n" + STATE + "fit(state, train)\n"
     "samples = model(torch.randn(2, 8))\ntorch.manual_seed(0)",
     "a seed after a method's loop": TRAINER.format("pass", "pass", ""),

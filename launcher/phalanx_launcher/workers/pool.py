@@ -295,7 +295,9 @@ class ProcessPool:
             may_stay = pooled.state.stage is Stage.INSIDE and not pooled.why
             variables = launch.env | (nccl_for_aborts() if may_stay else {})
             env = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
-            send(connection, link.Launch(env, has_standby=bool(self._standbys_for(pooled.state.local_rank))), streams)
+            has_standby = pooled.is_forking or bool(self._standbys_for(pooled.state.local_rank))
+            pooled.is_forking = False  # that fork may never come, and the next epoch must not count on it
+            send(connection, link.Launch(env, has_standby=has_standby), streams)
 
     def _standbys_for(self, local_rank: int | None) -> list[Pooled]:
         """The standbys that wait at the call for this local rank in particular."""

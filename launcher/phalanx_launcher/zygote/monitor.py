@@ -21,7 +21,7 @@ _STATE, _THREADS, _EXIT_STATUS = 0, 17, 49  # in /proc/PID/stat, after the name
 def exit_code(pid: int) -> int | None:
     """The exit code of an ended, unreaped process; None if it runs, or if its code cannot be read."""
     with contextlib.suppress(OSError, IndexError, psutil.Error):
-        if _has_ended(pid):
+        if has_ended(pid):
             status = int(_stat(pid)[_EXIT_STATUS])
             # Another user's process shows 0, and under gVisor every process does.
             if status or (_shows_exit_codes() and _is_same_user(psutil.Process(pid))):
@@ -34,7 +34,7 @@ def kill_workers(zygote: int, workers: Collection[int], keep: Collection[int] = 
 
     def is_alive(process: psutil.Process) -> bool:
         with contextlib.suppress(OSError):
-            return (process.pid in workers or os.getsid(process.pid) != zygote) and not _has_ended(process.pid)
+            return (process.pid in workers or os.getsid(process.pid) != zygote) and not has_ended(process.pid)
         return False
 
     while alive := list(filter(is_alive, descendants(zygote, keep))):
@@ -46,7 +46,7 @@ def _stat(pid: int) -> list[bytes]:
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
-def _has_ended(pid: int) -> bool:
+def has_ended(pid: int) -> bool:
     """Whether all of a process's threads have ended. It shows as a zombie as soon as its first has."""
     fields = _stat(pid)
     return fields[_STATE] == b"Z" and int(fields[_THREADS]) <= 1

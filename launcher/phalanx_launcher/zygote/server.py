@@ -74,9 +74,9 @@ def _wait_for_end(child: int, timeout: float) -> None:
 
 
 def _wait_for_session(child: int) -> None:
-    """Wait until a fork has its own session, whose priority the agent can lower. One that has died never will."""
+    """Wait until a fork has its own session, whose priority the agent can lower, or has died."""
     deadline = time.monotonic() + _SESSION_TIMEOUT
-    while os.getsid(child) != child and time.monotonic() < deadline:
+    while os.getsid(child) != child and not monitor.has_ended(child) and time.monotonic() < deadline:
         time.sleep(0.002)
 
 

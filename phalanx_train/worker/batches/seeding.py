@@ -3,6 +3,7 @@
 import _random
 import copy
 import ctypes
+import functools
 import hashlib
 import operator
 import pickle
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.rng import generators_in
 
 T = TypeVar("T")
@@ -100,22 +102,16 @@ def handle_of(generator: Any) -> GeneratorHandle:
         return _torch(generator)
     if isinstance(generator, random.Random):
         return _python(generator)
-    if isinstance(generator, np.random.RandomState):  # pickled, since its state has arrays, which `==` cannot take
-        return GeneratorHandle(
-            lambda: pickle.dumps(generator.get_state(legacy=False)),
-            lambda state: generator.set_state(pickle.loads(state)),
-            generator.seed,
-        )
-    bits = generator.bit_generator
-
-    def load(state: Any) -> None:
-        bits.state = state
-
-    return GeneratorHandle(
-        lambda: pickle.dumps(bits.state),
-        lambda state: load(pickle.loads(state)),
-        lambda seed: load(type(bits)(seed).state),
+    return GeneratorHandle(  # pickled, since NumPy's states have arrays, which `==` cannot take
+        lambda: pickle.dumps(random_state.of(generator)),
+        lambda state: random_state.put(generator, pickle.loads(state)),
+        generator.seed if isinstance(generator, np.random.RandomState) else functools.partial(_reseed, generator),
     )
+
+
+def _reseed(generator: np.random.Generator, seed: int) -> None:
+    generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    random_state.reset_seed_sequence(generator, entropy=seed)
 
 
 def seed_of(generator: Any) -> int:

@@ -10,18 +10,10 @@ from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.calls import Call, CallOrder, Scope
 from phalanx_train.worker.checks.loops import Loop, blocks_at
 from phalanx_train.worker.checks.random_calls import RandomCalls
-from phalanx_train.worker.checks.source import (
-    ScriptAnalysis,
-    ValueOrigin,
-    called,
-    is_logging,
-    key_of,
-    stack,
-    targets_in,
-    value_of,
-    walk,
-)
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import called, is_logging, key_of, targets_in, value_of, walk
 from phalanx_train.worker.checks.updates import added_to
+from phalanx_train.worker.script_code import stack
 
 _FIX = "Move that line before the State is made"
 
@@ -31,6 +23,14 @@ class _Suspect(NamedTuple):
 
     refusal: str
     is_seed: bool  # what is drawn after a seed is the same in a resume
+    is_certain: bool  # it is under no condition that is not known
+
+
+class _Kept(NamedTuple):
+    """A generator's state that the script has got, and may put back."""
+
+    suspect: _Suspect | None  # as it was then
+    is_certain: bool
 
 
 class BeforeLoop:
@@ -122,31 +122,38 @@ class BeforeLoop:
         return is_updated or is_grown or (len(loads) < len(same) and not is_set_first)
 
     def _check_random_calls(self, calls: list[Call], loops: list[Loop]) -> None:
-        kept: defaultdict[str, list[_Suspect | None]] = defaultdict(list)  # as each state was got, to be put back
+        kept: defaultdict[str, list[_Kept]] = defaultdict(list)
+        trained = self._source.reached_from(loops[-1].node.body)
         for call in calls:
             for name in self._random.state_moved_by(call):
                 if not (call.is_exit or called(call.node).startswith("set")):
-                    kept[name].append(self._suspects.get(name))
+                    kept[name].append(_Kept(self._suspects.get(name), call.scope.is_certain))
                 elif kept[name]:
-                    self._suspects.pop(name, None)
-                    if earlier := kept[name].pop():
-                        self._suspects[name] = earlier
+                    self._put_back(name, kept[name].pop(), call.scope.is_certain)
             for name in self._random.seeded_by(call):
                 refusal = (
                     f"`{ast.unparse(call.node.func)}` is called at line {call.node.lineno}, after the State has "
                     f"restored the random state, so a resume would repeat the first steps' draws. {_FIX}"
                 )
-                self._suspects[name] = _Suspect(refusal, is_seed=True)
+                self._suspects[name] = _Suspect(refusal, is_seed=True, is_certain=call.scope.is_certain)
             for name in self._random.drawn_by(call):
                 if not (name in self._suspects and self._suspects[name].is_seed):
-                    self._check_draw(name, call.scope.site or call.node, loops[-1])
+                    self._check_draw(name, call, trained)
         for loop in loops if self._suspects else ():
             for name in self._random.seeded_first(CallOrder(self._source).of(loop.node.body, Scope.of(loop.frame))):
                 self._suspects.pop(name, None)
 
-    def _check_draw(self, name: str, call: ast.Call, loop: Loop) -> None:
+    def _put_back(self, name: str, kept: _Kept, is_certain: bool) -> None:
+        """Under a condition, this counts only if what it undoes is under one too, which is taken to be the same."""
+        if name in self._suspects and (is_certain or not (kept.is_certain and self._suspects[name].is_certain)):
+            del self._suspects[name]
+            if kept.suspect:
+                self._suspects[name] = kept.suspect
+
+    def _check_draw(self, name: str, draw: Call, trained: set[ast.AST]) -> None:
+        call = draw.scope.site or draw.node
         statement = self._source.enclosing(call, ast.stmt)
-        if not statement or self._is_replaced(statement, self._source.reached_from(loop.node.body)):
+        if not statement or self._is_replaced(statement, trained):
             return
         refusal = (
             f"`{ast.unparse(call.func)}` draws at line {call.lineno}, after the State has restored the random "
@@ -154,7 +161,7 @@ class BeforeLoop:
         )
         if called(call) == "shuffle" or not self._is_only_logged(statement):
             raise StateError(refusal)
-        self._suspects.setdefault(name, _Suspect(refusal, is_seed=False))
+        self._suspects.setdefault(name, _Suspect(refusal, is_seed=False, is_certain=draw.scope.is_certain))
 
     def _is_replaced(self, statement: ast.stmt, trained: set[ast.AST]) -> bool:
         """Whether training sets the same variable, which is then a batch that is drawn one step ahead."""

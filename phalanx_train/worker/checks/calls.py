@@ -2,24 +2,17 @@
 
 import ast
 import inspect
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from phalanx_train.worker.checks.source import (
-    UNKNOWN,
-    ScriptAnalysis,
-    ValueOrigin,
-    called,
-    key_of,
-    targets_in,
-    value_of,
-    walk,
-)
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import UNKNOWN, called, key_of, targets_in, value_of, walk
 from phalanx_train.worker.contents.holdings import SCALARS
 
-_MOST_FOLLOWED = 2000  # calls of the script's functions; those beyond are taken for a library's
+_MOST_FOLLOWED = 64  # calls of any one function of the script's; the rest are taken for a library's
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 
 
@@ -65,7 +58,7 @@ class CallOrder:
     """
 
     def __init__(self, source: ScriptAnalysis) -> None:
-        self._source, self._followed = source, 0
+        self._source, self._followed = source, Counter[ast.FunctionDef]()
         self._classes = {each.name: each for each in source.nodes() if isinstance(each, ast.ClassDef)}
         self._functions: dict[str, list[ast.FunctionDef]] = {}
         for node in source.nodes():
@@ -142,9 +135,8 @@ class CallOrder:
         for child in ast.iter_child_nodes(node):
             yield from self._expression(child, scope)
         callees = [each for each in self._callees(node, scope) if each not in scope.callers]
-        if self._followed >= _MOST_FOLLOWED:
-            callees = []
-        self._followed += len(callees)
+        callees = [each for each in callees if self._followed[each] < _MOST_FOLLOWED]
+        self._followed.update(callees)
         managers = [each for each in callees if self._yields(each)]
         if not callees:
             yield Call(node, scope)

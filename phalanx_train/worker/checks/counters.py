@@ -16,7 +16,8 @@ import torch
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.objects import Found
-from phalanx_train.worker.checks.source import ScriptAnalysis, called, key_of, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis
+from phalanx_train.worker.checks.syntax import called, key_of, walk
 from phalanx_train.worker.checks.updates import (
     changed_in_place,
     mentions,
@@ -50,12 +51,14 @@ class _Commit:
     """Where in the script a commit is made.
 
     Attributes:
+        inner: the objects that lie deeper than the frames' variables and their attributes.
         reached: the nodes that its outermost loop may run.
         certain: those that each step runs, in its own body or in a function that it calls.
     """
 
     frames: list[FrameType]
     loops: list[Loop]
+    inner: list[Found]
     reached: set[ast.AST]
     certain: set[ast.AST]
 
@@ -73,10 +76,10 @@ class Counters:
         self._fingerprints: dict[tuple[int, str], object] = {}  # by the place's id and the name
         self._checked: set[tuple[str, ast.AST, bool]] = set()
 
-    def check(self, frames: list[FrameType], loops: list[Loop]) -> bool:
+    def check(self, frames: list[FrameType], loops: list[Loop], inner: list[Found]) -> bool:
         """Refuse or save each that training depends on. Return whether one only counts micro-batches."""
         source, counts_microbatches = self._source, False
-        at = _Commit(frames, loops, source.reached_from(loops[-1].node.body), self._certain(loops[0]))
+        at = _Commit(frames, loops, inner, source.reached_from(loops[-1].node.body), self._certain(loops[0]))
         updates = [(target, node) for node in source.nodes() for target in self._targets(node, node in at.reached)]
         for namespace in self._namespaces(at, {_name(target) for target, _ in updates}):
             for target, update in updates:
@@ -164,7 +167,7 @@ class Counters:
                     owner.functions.add(frame.f_code.co_name)
         remade: set[ast.AST] = {each for each in walk(at.loops[0].node.body) if isinstance(each, ast.Assign)}
         outer = set(owners)
-        for each in source.objects.inner(at.frames):
+        for each in at.inner:
             if source.is_own_object(each.value) and hasattr(each.value, "__dict__"):
                 owners[id(each.value)] = _inner_owner(each)
         remade |= set(filter(_is_reset, at.certain))

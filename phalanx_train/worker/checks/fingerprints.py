@@ -22,10 +22,10 @@ import numpy as np
 import torch
 import xxhash
 
-from phalanx_train.worker.checks.source import is_scripts_code
 from phalanx_train.worker.contents import random_state
 from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 from phalanx_train.worker.exemptions import is_untracked
+from phalanx_train.worker.script_code import is_scripts_code
 
 MAX_ITEMS = 1000  # of a container are put back by a recovery in place. The rest is taken for data
 _MAX_VALUES = 1 << 22  # of one tensor or array. Of a larger one, so many are sampled

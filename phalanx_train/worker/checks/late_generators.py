@@ -1,7 +1,6 @@
 """Refuses a random generator that training draws from, and that was made too late for the State to save it."""
 
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -23,9 +22,8 @@ class LateGenerators:
         self._source, self._saved = source, set(map(id, saved))
         self._before: dict[str, tuple[Any, str]] = {}  # by variable: the generator, and its state
 
-    def check(self, frames: list[FrameType], loop: Loop) -> None:
+    def check(self, found: list[Found], loop: Loop) -> None:
         """Refuse one that has changed since the last check, unless the step seeds it. `loop` is the innermost."""
-        found = [*self._source.objects.outer(frames), *self._source.objects.inner(frames)]
         late = {each.name: each.value for each in found if self._is_late(each)}
         calls = RandomCalls(late)
         states = calls.states([f"${name}" for name in late])

@@ -10,15 +10,8 @@ import torch
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop, leaves
-from phalanx_train.worker.checks.source import (
-    ScriptAnalysis,
-    ValueOrigin,
-    called,
-    names_in_order,
-    targets_in,
-    value_of,
-    walk,
-)
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import called, names_in_order, targets_in, value_of, walk
 from phalanx_train.worker.checks.updates import (
     added_to,
     assigned,

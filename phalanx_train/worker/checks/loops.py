@@ -7,17 +7,10 @@ from dataclasses import dataclass
 from types import FrameType
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.checks.source import (
-    ScriptAnalysis,
-    ValueOrigin,
-    called,
-    key_of,
-    stack,
-    targets_in,
-    value_of,
-    walk,
-)
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import called, key_of, targets_in, value_of, walk
 from phalanx_train.worker.checks.uses import Uses
+from phalanx_train.worker.script_code import stack
 
 LOOP_HEADERS = "`for epoch in state.epochs(N):` and, inside it, `for batch in state.batches(loader):`"
 _ENDLESS = 10**8  # a range this long stands for `while True`

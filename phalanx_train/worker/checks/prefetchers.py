@@ -7,7 +7,8 @@ import ast
 
 from phalanx_train.errors import StateError
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin, called, key_of, targets_in, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import called, key_of, targets_in, walk
 from phalanx_train.worker.checks.updates import assigned
 
 

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from phalanx_train.worker.checks.calls import Call, Scope
-from phalanx_train.worker.checks.source import UNKNOWN, called, is_logging
+from phalanx_train.worker.checks.syntax import UNKNOWN, called, is_logging
 from phalanx_train.worker.contents import random_state
 
 _SEEDS_ALL = ("set_seed", "seed_everything")
 _SEEDS = {  # by the keys of `random_state.capture`
     "python": re.compile(r"random\.seed"),
     "numpy": re.compile(r"(np|numpy)\.random\.seed"),
-    "torch": re.compile(r"(torch\.(random\.)?)?manual_seed"),
+    "torch": re.compile(r"(torch\.(random\.|default_generator\.)?)?manual_seed"),
     "cuda": re.compile(r"(torch\.(random\.|cuda\.)?)?manual_seed(_all)?"),
 }
 _METHODS = r"rand\w*|normal|uniform|choices?|sample|shuffle|permutation|standard_normal|gauss|integers"
@@ -31,7 +31,7 @@ _DRAWS = {
 _STATES = {  # the calls that get and set them
     "python": re.compile(r"random\.[gs]etstate"),
     "numpy": re.compile(r"(np|numpy)\.random\.[gs]et_state"),
-    "torch": re.compile(r"(torch\.(random\.)?)?[gs]et_rng_state"),
+    "torch": re.compile(r"(torch\.(random\.)?)?[gs]et_rng_state|torch\.default_generator\.[gs]et_state"),
     "cuda": re.compile(r"(torch\.)?cuda\.(random\.)?[gs]et_rng_state(_all)?"),
 }
 _NEVER_DRAWS = re.compile(r"\w*seed\w*|zero_grad|set_epoch|train|to|cuda|time|perf_counter|get_rank|is_\w+")
@@ -95,13 +95,16 @@ class RandomCalls:
 
 
 def _matching(patterns: Mapping[str, re.Pattern[str]], call: Call) -> list[str]:
-    return [name for name, pattern in patterns.items() if pattern.fullmatch(_full_name(call))]
+    callee = _full_name(call)
+    return [name for name, pattern in patterns.items() if pattern.fullmatch(callee)]
 
 
 def _full_name(call: Call) -> str:
     """The callee's name with its module's, whatever it was imported as."""
     function, name = call.node.func, called(call.node)
     if isinstance(function, ast.Attribute) and (owner := call.scope.value(function.value)) is not UNKNOWN:
+        if owner is torch.default_generator:
+            return f"torch.default_generator.{name}"
         return f"{owner.__name__}.{name}" if isinstance(owner, ModuleType) else ""
     modules = (each for each in (random, np.random, torch) if vars(each).get(name) is call.scope.value(function))
     return next((f"{each.__name__}.{name}" for each in modules), ast.unparse(function))

@@ -12,11 +12,12 @@ from phalanx_train.worker.checks.counters import Counters
 from phalanx_train.worker.checks.late_generators import LateGenerators
 from phalanx_train.worker.checks.left_out import LeftOut
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import ScriptAnalysis, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis
 from phalanx_train.worker.contents.copies import ModuleCopies
 from phalanx_train.worker.contents.random_state import Generators
 from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.contents.variables import Variables
+from phalanx_train.worker.script_code import stack
 
 EARLY = (1, 2, 3, 10)  # the commits of a process at which it is checked, besides those with a snapshot
 _TIME_SHARE = 0.002  # the share of the time that later snapshots may spend looking for unsaved objects
@@ -77,8 +78,9 @@ class Checks:
         if self._before_loop and (is_new or count in EARLY):
             self._before_loop.check(around)
         if around and count in EARLY:
-            self.counts_microbatches |= self._counters.check(frames, around)
-            self._late_generators.check(frames, around[0])
+            inner = list(self._source.objects.inner(frames))
+            self.counts_microbatches |= self._counters.check(frames, around, inner)
+            self._late_generators.check([*self._source.objects.outer(frames), *inner], around[0])
         return around
 
     def loops_around(self, caller: FrameType) -> list[Loop]:

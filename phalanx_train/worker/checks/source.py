@@ -4,44 +4,36 @@ It goes by names and ignores control flow, so it errs towards believing that a v
 """
 
 import ast
-import ctypes
 import enum
 import functools
 import inspect
 import linecache
 import re
 import sys
-import sysconfig
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterable, Iterator
+from types import FrameType, FunctionType
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
 from phalanx_train.compat.deepspeed import COUNTERS, is_engine
-from phalanx_train.compat.modules import submodule_slots
 from phalanx_train.worker.checks.objects import ScriptObjects
+from phalanx_train.worker.checks.syntax import UNKNOWN, called, is_logging, key_of, targets_in, value_of, walk
 from phalanx_train.worker.contents.holdings import SCALARS
 from phalanx_train.worker.contents.tensors import is_plain
 from phalanx_train.worker.contents.weights import tensors_in
 from phalanx_train.worker.exemptions import is_untracked
+from phalanx_train.worker.script_code import is_installed, stack
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _COUNTS = re.compile(r"t?range|count|epochs")
-_LOGS = re.compile(
-    r"_?(print\w*|log|log_\w+|display)|debug|info|warn(ing)?|write|add_\w*(scalar|text)s?|set_(description|postfix)\w*"
-)
 _EFFECTS = re.compile(r"\w*save\w*|dump|open|write_(text|bytes)|backward|\w*seed\w*|rand\w*|shuffle|choice|multinomial")
 _SEEKS = re.compile(
     r"(?i).*(skip|seek|start|resume|offset|advance|consume|forward|subset|select|sampler|dataset|loader).*"
 )
 _CALLED_IMPLICITLY = re.compile(r"forward|__(call|iter|next|getitem)__")  # by Python or torch, and not by name
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-_EVALUATED_BACKWARDS = (ast.Assign, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-UNKNOWN = object()
 Node = TypeVar("Node", bound=ast.AST)
 
 
@@ -55,104 +47,6 @@ class ValueOrigin(enum.Flag):
     SAVED = enum.auto()  # a counter, loader or scheduler that is in State; or something that is untracked
     LOADER = enum.auto()  # a DataLoader that is not in State
     RESUMED = STEP | EPOCHS | BATCHES | SAVED
-
-
-class Namespaces(Protocol):
-    """A frame, or what stands for one."""
-
-    @property
-    def f_locals(self) -> Mapping[str, Any]:
-        """Its local variables."""
-
-    @property
-    def f_globals(self) -> Mapping[str, Any]:
-        """Its global ones."""
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frames from this one out to the script's top level, without the launcher's frames beyond that."""
-    while frame:
-        yield frame
-        is_top = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
-        frame = None if is_top else frame.f_back
-
-
-@functools.cache
-def is_installed(file: str) -> bool:
-    """Whether the file is of the standard library or of an installed package."""
-    return file.startswith((*_LIBRARIES, "<frozen")) or "-packages" in Path(file).parent.as_posix()
-
-
-def is_scripts_module(name: str, file: str | None) -> bool:
-    """Whether the module of this name and file is the script's, and not an installed package's."""
-    return name == "__main__" or not (file is None or is_installed(file) or name.startswith("phalanx_"))
-
-
-def belongs_with(function: Any, name: str) -> bool:
-    """Whether the loaded module of this name is the script's own Python code, or of this function's package."""
-    module, package = sys.modules.get(name), name.partition(".")[0]
-    if not issubclass(type(module), ModuleType) or package == "torch" or name in ("__mp_main__", "sitecustomize"):
-        return False
-    file = object.__getattribute__(module, "__dict__").get("__file__")  # which does not make a lazy module load
-    is_source = isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute()
-    is_functions = package == str(getattr(function, "__module__", "")).partition(".")[0]
-    return name == "__main__" or (is_source and (is_functions or is_scripts_module(name, file)))
-
-
-def is_scripts_code(code: Any) -> bool:
-    """Whether a class or a function is defined in one of the script's modules."""
-    name = str(code.__module__)
-    return is_scripts_module(name, getattr(sys.modules.get(name), "__file__", None))
-
-
-def called(node: ast.AST) -> str:
-    """The name of the function or method, if the node is a call; else an empty string."""
-    function = node.func if isinstance(node, ast.Call) else None
-    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
-
-
-def key_of(node: ast.AST) -> str | None:
-    """The name by which a value is tracked: `x` for a variable, `.x` for an attribute, its container's for an item."""
-    if isinstance(node, ast.Subscript | ast.Starred):
-        return key_of(node.value)
-    return f".{node.attr}" if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
-
-
-def targets_in(target: ast.AST) -> list[str]:
-    """The keys of what an assignment's or a loop's target sets, through any unpacking."""
-    if isinstance(target, ast.Tuple | ast.List):
-        return [key for each in target.elts for key in targets_in(each)]
-    return [key] if (key := key_of(target)) else []
-
-
-def value_of(node: ast.AST, frame: Namespaces) -> object:
-    """The value in the frame of a variable or of its attribute, found without running any code; or `UNKNOWN`."""
-    if isinstance(node, ast.Name):
-        return frame.f_locals.get(node.id, frame.f_globals.get(node.id, UNKNOWN))
-    if isinstance(node, ast.Attribute) and (owner := value_of(node.value, frame)) is not UNKNOWN:
-        if isinstance(owner, torch.nn.Module) and node.attr in submodule_slots(owner):
-            return submodule_slots(owner)[node.attr]
-        return inspect.getattr_static(owner, node.attr, UNKNOWN)
-    return UNKNOWN
-
-
-def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """`ast.walk` of several nodes."""
-    return (each for node in nodes for each in ast.walk(node))
-
-
-def names_in_order(nodes: list[ast.stmt] | list[ast.AST]) -> Iterator[ast.Name]:
-    """The names as they are evaluated: a value before its target, and a comprehension's `for` before its item."""
-    for node in nodes:
-        if isinstance(node, ast.Name):
-            yield node
-        children = list(ast.iter_child_nodes(node))
-        yield from names_in_order(children[::-1] if isinstance(node, _EVALUATED_BACKWARDS) else children)
-
-
-def is_logging(node: ast.AST) -> bool:
-    """Whether the node is a call that, by its name, only prints or logs."""
-    return bool(_LOGS.fullmatch(called(node)))
 
 
 class ScriptAnalysis:
@@ -443,16 +337,3 @@ def _assignments(target: ast.AST, value: ast.AST) -> Iterator[tuple[list[str], a
             yield from _assignments(each, item)
     else:
         yield targets_in(target), value
-
-
-def release(frames: Iterable[FrameType]) -> None:
-    """Clear the copies of their variables that reading `f_locals` has left in these frames.
-
-    Before Python 3.13, a frame keeps that copy, which would keep a step's tensors alive.
-    """
-    for frame in frames:
-        is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(frame.f_locals) is dict
-        if is_copy and not frame.f_trace and sys.getrefcount(frame.f_locals) <= 2:  # else the script has `locals()`
-            frame.f_locals.clear()
-            # Having been read, it would be filled again at the next trace event. This takes that request back.
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)

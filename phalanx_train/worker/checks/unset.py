@@ -7,15 +7,8 @@ import math
 from phalanx_train.errors import StateError
 from phalanx_train.worker import resets
 from phalanx_train.worker.checks.loops import Loop, has_next_phase
-from phalanx_train.worker.checks.source import (
-    UNKNOWN,
-    ScriptAnalysis,
-    ValueOrigin,
-    key_of,
-    names_in_order,
-    value_of,
-    walk,
-)
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import UNKNOWN, key_of, names_in_order, value_of, walk
 from phalanx_train.worker.checks.updates import assigned, trigger_of
 
 

@@ -5,7 +5,8 @@ import builtins
 import re
 from collections.abc import Iterator
 
-from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin, called, key_of, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import called, key_of, walk
 
 _ADDS = ("append", "appendleft", "extend")
 _OVERWRITES = re.compile(r"(copy|zero|fill|(log_)?normal|uniform|random|bernoulli|exponential)_|fill|clear")

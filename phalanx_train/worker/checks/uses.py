@@ -7,17 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
-from phalanx_train.worker.checks.source import (
-    ScriptAnalysis,
-    called,
-    is_logging,
-    key_of,
-    stack,
-    targets_in,
-    value_of,
-    walk,
-)
+from phalanx_train.worker.checks.source import ScriptAnalysis
+from phalanx_train.worker.checks.syntax import called, is_logging, key_of, targets_in, value_of, walk
 from phalanx_train.worker.checks.updates import added_to, assigned, changed_in_place
+from phalanx_train.worker.script_code import stack
 
 _TESTS = (ast.Compare, ast.If, ast.IfExp, ast.UnaryOp, ast.BoolOp)
 _SAVES = re.compile(r"\w*save\w*|(safe_)?dump|write_(text|bytes)")

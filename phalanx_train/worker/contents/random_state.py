@@ -65,8 +65,8 @@ def of(generator: Any) -> Any:
     """The state of a generator of Python, NumPy or torch."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    if isinstance(generator, np.random.Generator):  # `spawn` draws on the count of children, not on the state
-        return generator.bit_generator.state, getattr(generator.bit_generator.seed_seq, "n_children_spawned", 0)
+    if isinstance(generator, np.random.Generator):  # `spawn` draws on the seed sequence, not on the state
+        return generator.bit_generator.state, getattr(generator.bit_generator.seed_seq, "state", None)
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     version, words, gauss = generator.getstate()
@@ -78,12 +78,18 @@ def put(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator | np.random.RandomState):
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state, children = state
-        if children:
-            generator.spawn(max(0, children - getattr(generator.bit_generator.seed_seq, "n_children_spawned", 0)))
+        generator.bit_generator.state, sequence = state
+        if sequence:
+            reset_seed_sequence(generator, **sequence)
     else:
         version, words, gauss = state
         generator.setstate((version, tuple(words.tolist()), gauss))
+
+
+def reset_seed_sequence(generator: np.random.Generator, **arguments: Any) -> None:
+    """Make the generator's `SeedSequence` anew from these arguments, in place, since it has no setters."""
+    if isinstance(sequence := generator.bit_generator.seed_seq, np.random.SeedSequence):
+        np.random.SeedSequence.__init__(sequence, **arguments)
 
 
 class Generators:

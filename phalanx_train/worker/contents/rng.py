@@ -72,26 +72,13 @@ def is_own(generator: object) -> bool:
 
 def states(generators: Sequence[Any]) -> list[Any]:
     """The state of each generator, whatever its library."""
-    return [_state(each) for each in generators]
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    return [random_state.of(each) for each in generators]
 
 
 def set_states(generators: Sequence[Any], saved: Sequence[Any]) -> None:
     """Give each generator its state from `states`."""
     for generator, state in zip(generators, saved, strict=False):  # a sampler may make its own at its first pass
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state
-        elif isinstance(generator, random.Random):
-            generator.setstate(state)
-        else:
-            generator.set_state(state)
+        random_state.put(generator, state)
 
 
 def capture(generators: Sequence[Any]) -> list[Any]:

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from phalanx_train.worker.checks.fingerprints import CODE, GOES_ON, Node, attributes_of, is_private_name, walk
-from phalanx_train.worker.checks.source import belongs_with, stack
 from phalanx_train.worker.drill.hook import Leak, Place, tell_leaks
+from phalanx_train.worker.script_code import belongs_with, stack
 
 _MAX_OBJECTS = 200_000  # that are looked at for one variable
 _MAX_LEAKS, _MAX_NAME = 20, 200

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from phalanx_train.worker.checks.source import release, stack
 from phalanx_train.worker.contents.holdings import SCALARS, items_of
+from phalanx_train.worker.script_code import release, stack
 
 Path = tuple[str, ...]  # a variable, and the attributes and keys that lead on from it
 

@@ -21,11 +21,11 @@ from phalanx_train.ipc.link import SOCKET_VARIABLE, AgentLink, CannotStay, Caugh
 from phalanx_train.util import garbage
 from phalanx_train.util.stamps import stamp_of
 from phalanx_train.worker import checkpointer, cold_start
-from phalanx_train.worker.checks.source import stack
 from phalanx_train.worker.drill import hook, leaks
 from phalanx_train.worker.recovery import standby, variables
 from phalanx_train.worker.recovery.leaving import MAX_MESSAGE, Entry
 from phalanx_train.worker.recovery.set_up import SetUp, private_bytes
+from phalanx_train.worker.script_code import stack
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -20,11 +20,11 @@ from phalanx_train.compat import features, libraries, reentry
 from phalanx_train.protocol.survivors import MEMORY_SHARE
 from phalanx_train.util.garbage import uncollected
 from phalanx_train.worker import exemptions
-from phalanx_train.worker.checks.source import belongs_with, stack
 from phalanx_train.worker.recovery.objects import Objects
 from phalanx_train.worker.recovery.processes import frame_of
 from phalanx_train.worker.recovery.settings import Settings
 from phalanx_train.worker.recovery.tensors import CannotPutBackError
+from phalanx_train.worker.script_code import belongs_with, stack
 
 
 def share_of_memory() -> int:

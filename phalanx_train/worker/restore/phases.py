@@ -8,8 +8,10 @@ from collections.abc import Callable
 from types import FrameType
 
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import ScriptAnalysis, key_of, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis
+from phalanx_train.worker.checks.syntax import key_of
 from phalanx_train.worker.checks.updates import assigned
+from phalanx_train.worker.script_code import stack
 
 
 class Phases:

@@ -16,7 +16,8 @@ from types import FrameType
 from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 from phalanx_train.worker.checks.loops import Loop
-from phalanx_train.worker.checks.source import UNKNOWN, ScriptAnalysis, ValueOrigin, called, is_logging, value_of, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import UNKNOWN, called, is_logging, value_of, walk
 from phalanx_train.worker.checks.unset import is_read_after
 
 T = TypeVar("T")

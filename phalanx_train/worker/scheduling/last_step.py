@@ -16,12 +16,14 @@ from typing import NamedTuple
 from phalanx_train.errors import StateError
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.loops import Loop, has_break
-from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin, called, release, stack, walk
+from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
+from phalanx_train.worker.checks.syntax import called, walk
 from phalanx_train.worker.checks.unset import is_read_after
 from phalanx_train.worker.contents.gradients import Gradients
 from phalanx_train.worker.scheduling import loop_exit
 from phalanx_train.worker.scheduling.deferral import last_lines
 from phalanx_train.worker.scheduling.loop_exit import Bounds
+from phalanx_train.worker.script_code import release, stack
 from phalanx_train.worker.snapshot.snapshotter import Snapshotter
 
 log = logging.getLogger(__name__)

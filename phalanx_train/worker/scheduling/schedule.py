@@ -9,13 +9,14 @@ from phalanx_train.compat.modules import class_names
 from phalanx_train.worker.batches.position import Position
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.script import EARLY, Checks
-from phalanx_train.worker.checks.source import ScriptAnalysis, release, stack
+from phalanx_train.worker.checks.source import ScriptAnalysis
 from phalanx_train.worker.contents.gradients import Gradients
 from phalanx_train.worker.contents.tracked import TrackedObjects
 from phalanx_train.worker.loaders.iterators import Iterators
 from phalanx_train.worker.scheduling import deferral
 from phalanx_train.worker.scheduling.deferral import DataPosition, Deferral, OpenLoop
 from phalanx_train.worker.scheduling.last_step import LastStep
+from phalanx_train.worker.script_code import release, stack
 from phalanx_train.worker.snapshot.snapshotter import Captured, Snapshotter
 
 log = logging.getLogger(__name__)
