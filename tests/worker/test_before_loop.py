@@ -63,8 +63,61 @@ SEED, DRAW, VALUE = "manual_seed` is called", "draws at line", "is set at line"
 
 MANY_CALLS = "".join(f"def f{n}(): f{n + 1}(), f{n + 1}()\n" for n in range(12)) + "def f12(): pass\n"
 UNDECIDED = "len(data) > 99"
+EVALUATE = "def evaluate(): return float(data[torch.randint(len(data), (4,))].mean())\n"
+NOISY = "class Noisy(nn.Module):\n    def forward(self, x):\n        {}\nnoisy = Noisy()\n"
+ONLY_EVALUATES = EVALUATE + "def main():\n    " + STATE + "    {}\n            evaluate()\n            return\n"
+ONLY_EVALUATES += "    for step in range(state.step, 12):\n        train()\n        state.commit()\nmain()"
+FORK = "with torch.random.fork_rng(devices=[]):\n"
+METERS = "class Env:\n    def reset(self): np.random.rand()\nclass Meter:\n    def reset(self): pass\nenv = Env()\n"
+RESETS = STEPS + "    env.reset()\n" + COMMIT
 
 REFUSED = {
+    "an evaluation that the loop repeats": (
+        EVALUATE + STATE + "score = evaluate()\n" + STEPS + "    if step % 5 == 0: score = evaluate()\n" + COMMIT,
+        DRAW,
+    ),
+    "a warm-up with the name of the loop's batch": (
+        STATE + "x = torch.randn(4, 8)\nmodel(x)\n" + STEPS + "    x = data[:4]\n    train(x)\n" + COMMIT,
+        DRAW,
+    ),
+    "a seed in a module that is imported whole": ("import helpers\n" + STATE + "helpers.begin(0)\n" + LOOP, SEED),
+    "a seed in a function that has returned, by its own variable": (
+        "def begin(seed):\n    " + STATE + "    if seed is not None: torch.manual_seed(seed)\n    return state\n"
+        "seed = None\nstate = begin(1)\n" + LOOP,
+        SEED,
+    ),
+    "a seed under a name that is the step's elsewhere": (
+        "def show(n): pass\nn = 1\n" + STATE + f"if n: {SEEDS}" + STEPS + "    show(step)\n" + COMMIT,
+        SEED,
+    ),
+    "a seed under a condition that it changes": (
+        "seed = None\n" + STATE + "if seed is None: seed = 1; torch.manual_seed(seed)\n" + LOOP,
+        SEED,
+    ),
+    "a draw with no generator": (STATE + "z = torch.randn(4, 8, generator=None)\n" + LOOP, DRAW),
+    "a draw in place": (STATE + "z = torch.empty(4, 8).normal_()\n" + LOOP, DRAW),
+    "a draw in a module": (NOISY.format("return torch.randn_like(x)") + STATE + "noisy(data)\n" + LOOP, DRAW),
+    "a seed of a generator in a dict": (
+        "gens = {'g': torch.Generator()}\n"
+        + STATE
+        + "gens['g'].manual_seed(0)\n"
+        + STEPS
+        + "    torch.rand(1, generator=gens['g'])\n"
+        + COMMIT,
+        SEED,
+    ),
+    "a draw within fork_rng that a buffer keeps": (
+        "kept = []\n" + STATE + FORK + f"    {NOISE}    kept.append(noise)\n" + STEPS + "    train(kept[0])\n" + COMMIT,
+        DRAW,
+    ),
+    "a draw under an option that is on": (
+        EVALUATE + "cfg = {'n': 2}\n" + STATE + "if cfg['n'] > 0: evaluate()\n" + LOOP,
+        DRAW,
+    ),
+    "a draw by one of several objects": (
+        METERS + "every = [Meter(), env, Meter()]\n" + STATE + "for each in every: each.reset()\n" + RESETS,
+        DRAW,
+    ),
     "a seed that may be undone": (
         UNDOES.format("torch.get_rng_state()", "torch.manual_seed(1)", f"if {UNDECIDED}: torch.set_rng_state(kept)"),
         SEED,
@@ -248,6 +301,39 @@ REFUSED = {
 }
 
 RUN = {
+    "a lambda on the way to the loop": FIT.format("pass", "train()") + STATE + "(lambda: fit(state))()",
+    "a comprehension on the way to the loop": FIT.format("pass", "train()") + STATE + "[fit(state) for _ in 'a']",
+    **{
+        f"a draw under `{test}`": EVALUATE + f"cfg = {config}\n" + STATE + f"if {test}: evaluate()\n" + LOOP
+        for test, config in {
+            "cfg['first']": "{'first': False}",
+            "cfg.get('first')": "{}",
+            "cfg['steps'] > 0": "{'steps': 0}",
+            "cfg.eval.first": "__import__('omegaconf').OmegaConf.create({'on': False, 'eval': {'first': '${on}'}})",
+            "cfg.first": "type('Config', (dict,), {'__getattr__': dict.get})(first=False)",
+        }.items()
+    },
+    "a warm-up within fork_rng": STATE + FORK + f"    {NOISE}    model(noise)\n" + LOOP,
+    "an evaluation within fork_rng": EVALUATE + "def report(x): pass\n" + STATE + FORK + "    score = evaluate()\n"
+    "report(score)\n" + LOOP,
+    "a context manager in a module that is imported whole": EVALUATE + "import helpers\n" + STATE
+    + "with helpers.seeded(0): evaluate()\n" + LOOP,
+    "a context manager that is a class": EVALUATE + "class Seeded:\n    def __enter__(self):\n"
+    f"        self.kept = torch.get_rng_state()\n        {SEEDS}"
+    "    def __exit__(self, *_): torch.set_rng_state(self.kept)\n" + STATE + "with Seeded(): evaluate()\n" + LOOP,
+    "fork_rng as a decorator": f"@torch.random.fork_rng(devices=[])\ndef sample(): {SEEDS}" + STATE + "sample()\n"
+    + LOOP,
+    "a method of an item": METERS + "meters = {'a': Meter()}\n" + STATE + "meters['a'].reset()\n" + RESETS,
+    "a method of each item": METERS + "def clear(every):\n    for each in every: each.reset()\nmeters = [Meter()]\n"
+    + STATE + "clear(meters)\n" + RESETS,
+    "a branch that returns from a with": ONLY_EVALUATES.format(f"if {UNDECIDED}:\n        with torch.no_grad():"),
+    "a case that returns": ONLY_EVALUATES.format("match len(data):\n        case 0:"),
+    "a module that draws only in training": NOISY.format("if self.training: torch.rand(1)") + STATE
+    + "noisy.eval()\nnoisy(data)\nnoisy.train()\n" + LOOP,
+    "a late generator in a dict, which each step seeds": STATE + "gens = {'g': torch.Generator()}\n" + STEPS
+    + "    gens['g'].manual_seed(step)\n" + COMMIT,
+    "a late generator that a module seeds": STATE + NOISY.format("self.g.manual_seed(x)")
+    + "noisy.g = torch.Generator()\n" + STEPS + "    noisy(step)\n" + COMMIT,
     "a state that is kept and put back under one condition": UNDOES.format(
         "torch.get_rng_state() if len(data) else None", SEEDS.strip(), "if len(data): torch.set_rng_state(kept)"
     ),
@@ -332,16 +418,20 @@ RUN = {
 
 @pytest.fixture(autouse=True)
 def engine(tmp_path, monkeypatch):
-    """A package of the user's with a loop, and an installed one's `set_seed`."""
+    """The user's modules with a loop and with helpers, and an installed one's `set_seed`."""
     (installed := tmp_path / "site-packages").mkdir()
     (installed / "seeds.py").write_text("import torch\ndef set_seed(n): torch.manual_seed(n)\n")
     fit = FIT.format("pass", "train()").replace("(state)", "(state, train)")
     (tmp_path / "engine.py").write_text("from seeds import set_seed\n" + fit)
+    (tmp_path / "helpers.py").write_text(
+        "import contextlib, torch\ndef begin(n): torch.manual_seed(n)\n@contextlib.contextmanager\ndef seeded(n):\n"
+        "    with torch.random.fork_rng(devices=[]):\n        begin(n)\n        yield\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(installed)
     yield
-    sys.modules.pop("engine", None)
-    sys.modules.pop("seeds", None)
+    for name in ("engine", "seeds", "helpers"):
+        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize(("body", "message"), REFUSED.values(), ids=REFUSED)

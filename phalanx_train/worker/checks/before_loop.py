@@ -7,12 +7,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.checks.calls import Call, CallOrder, Scope
+from phalanx_train.worker.checks.calls import CallOrder
 from phalanx_train.worker.checks.loops import Loop, blocks_at
 from phalanx_train.worker.checks.random_calls import RandomCalls
+from phalanx_train.worker.checks.scopes import Call, Scope
 from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
-from phalanx_train.worker.checks.syntax import called, is_logging, key_of, targets_in, value_of, walk
+from phalanx_train.worker.checks.syntax import UNKNOWN, called, is_logging, key_of, targets_in, value_of, walk
 from phalanx_train.worker.checks.updates import added_to
+from phalanx_train.worker.contents.holdings import SCALARS
 from phalanx_train.worker.script_code import stack
 
 _FIX = "Move that line before the State is made"
@@ -40,9 +42,10 @@ class BeforeLoop:
         """`makers` are the script's frames as it makes the State, and `generators` the script's own that are saved."""
         self._source, self._random = source, RandomCalls(generators)
         self._made_at = [(each.f_code, each.f_lineno) for each in reversed(makers)]
-        after = [(frame, list(_after(source.tree(frame), frame.f_lineno))) for frame in makers]
+        after = [(frame, list(_after(source.tree(frame), frame))) for frame in makers]
         self._after: list[list[ast.stmt]] | None = [statements for _, statements in after]  # innermost first
         # A function that makes the State may have returned by the first commit, so its variables are looked up now.
+        self._scalars = [_scalars(frame, statements) for frame, statements in after]
         self._saved = {each for frame, statements in after for each in self._saved_targets(statements, frame)}
         self._suspects: dict[str, _Suspect] = {}  # by generator
         self._states: dict[str, str] = {}  # of those generators, as they were at the first check
@@ -64,10 +67,10 @@ class BeforeLoop:
         frames = list(filter(source.is_script, stack(loop.frame)))[::-1]
         lines = [frame.f_lineno for frame in frames[:-1]] + [loop.node.lineno]
         shared = _last_shared(self._made_at, [(frame.f_code, line) for frame, line in zip(frames, lines, strict=True)])
-        for statements in after[: len(after) - shared - 1]:  # these have returned, so their variables are gone
-            yield statements, Scope.of(loop.frame)
+        for statements, scalars in zip(after[: len(after) - shared - 1], self._scalars, strict=False):  # have returned
+            yield statements, Scope(dict(loop.frame.f_locals) | scalars, loop.frame.f_globals)
         for depth, (frame, line) in list(enumerate(zip(frames, lines, strict=True)))[shared:]:
-            before = list(_before(source.tree(frame), line))
+            before = [] if _is_expression(frame) else list(_before(source.tree(frame), line))
             self._saved.update(self._saved_targets(before, frame))
             if depth == shared:
                 ended = [each for each in after[-depth - 1] if (each.end_lineno or 0) < line]
@@ -153,28 +156,39 @@ class BeforeLoop:
     def _check_draw(self, name: str, draw: Call, trained: set[ast.AST]) -> None:
         call = draw.scope.site or draw.node
         statement = self._source.enclosing(call, ast.stmt)
-        if not statement or self._is_replaced(statement, trained):
+        if not statement:
             return
         refusal = (
             f"`{ast.unparse(call.func)}` draws at line {call.lineno}, after the State has restored the random "
             f"state, so a resume would draw other numbers. {_FIX}"
         )
-        if called(call) == "shuffle" or not self._is_only_logged(statement):
+        if called(call) == "shuffle" or not (
+            self._is_replaced(statement, trained) or self._is_unused(statement, trained)
+        ):
             raise StateError(refusal)
         self._suspects.setdefault(name, _Suspect(refusal, is_seed=False, is_certain=draw.scope.is_certain))
 
     def _is_replaced(self, statement: ast.stmt, trained: set[ast.AST]) -> bool:
-        """Whether training sets the same variable, which is then a batch that is drawn one step ahead."""
+        """Whether training sets the same variable, and so does not go on with this value."""
         source, keys = self._source, _keys(statement)
         scope = source.enclosing(statement, ast.FunctionDef)
         named = (each for each in trained if key_of(each) in keys)
         stores = (each for each in named if isinstance(getattr(each, "ctx", None), ast.Store))
         return any(type(each) is not ast.Name or source.enclosing(each, ast.FunctionDef) is scope for each in stores)
 
-    def _is_only_logged(self, statement: ast.stmt) -> bool:
+    def _is_unused(self, statement: ast.stmt, trained: set[ast.AST]) -> bool:
+        """Whether what it sets is only logged, or is the one argument of a call with no result, as in a warm-up."""
         source, keys = self._source, _keys(statement)
+
+        def is_dropped(read: ast.AST) -> bool:
+            match source.enclosing(read, ast.stmt):
+                case ast.Expr(ast.Call(ast.Name(), [_], []) as call) if read not in trained:
+                    return "commit" not in map(called, source.reached_from([call]))
+            return False
+
         reads = (each for each in source.nodes() if isinstance(getattr(each, "ctx", None), ast.Load))
-        return all(any(map(is_logging, source.ancestors(each))) for each in reads if key_of(each) in keys)
+        named = (each for each in reads if key_of(each) in keys)
+        return all(any(map(is_logging, source.ancestors(each))) or is_dropped(each) for each in named)
 
 
 def _last_shared(made_at: list[tuple[CodeType, int]], now: list[tuple[CodeType, int]]) -> int:
@@ -187,9 +201,21 @@ def _last_shared(made_at: list[tuple[CodeType, int]], now: list[tuple[CodeType, 
     return depth
 
 
-def _after(tree: ast.Module, line: int) -> Iterator[ast.stmt]:
-    """The statements that follow a line in its function."""
-    for _, block, index in reversed(list(blocks_at(tree, line))):
+def _scalars(frame: FrameType, later: list[ast.stmt]) -> dict[str, object]:
+    """The frame's variables that a condition may test, but for those that later statements set."""
+    stored = {key for each in walk(later) if isinstance(each, ast.stmt) for key in _keys(each)}
+    scalars = ((name, value) for name, value in frame.f_locals.items() if type(value) in SCALARS)
+    return {name: UNKNOWN if name in stored else value for name, value in scalars}
+
+
+def _is_expression(frame: FrameType) -> bool:
+    """Whether it runs a lambda or a comprehension, which has no statements."""
+    return frame.f_code.co_name.startswith("<") and frame.f_code.co_name != "<module>"
+
+
+def _after(tree: ast.Module, frame: FrameType) -> Iterator[ast.stmt]:
+    """The statements that follow the frame's line in its function."""
+    for _, block, index in () if _is_expression(frame) else reversed(list(blocks_at(tree, frame.f_lineno))):
         yield from block[index + 1 :]
 
 

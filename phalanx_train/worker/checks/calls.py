@@ -4,47 +4,18 @@ import ast
 import inspect
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from dataclasses import replace
+from types import FunctionType, ModuleType
 
+import torch
+
+from phalanx_train.worker.checks.scopes import Call, Scope
 from phalanx_train.worker.checks.source import ScriptAnalysis, ValueOrigin
-from phalanx_train.worker.checks.syntax import UNKNOWN, called, key_of, targets_in, value_of, walk
-from phalanx_train.worker.contents.holdings import SCALARS
+from phalanx_train.worker.checks.syntax import UNKNOWN, attribute_of, called, key_of, targets_in, walk
+from phalanx_train.worker.contents.holdings import GENERATORS, SCALARS
 
 _MOST_FOLLOWED = 64  # calls of any one function of the script's; the rest are taken for a library's
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
-
-
-@dataclass(frozen=True)
-class Scope:
-    """Where a statement runs. A function that is only followed has the values of its parameters, as far as known."""
-
-    f_locals: dict[str, Any]
-    f_globals: dict[str, Any]
-    guards: set[str] = field(default_factory=lambda: {".restored"})  # the keys of what differs in a resume
-    is_certain: bool = True  # it is under no condition that is not known
-    callers: tuple[ast.FunctionDef, ...] = ()  # the functions that have been followed to get here
-    site: ast.Call | None = None  # the call of the first of those
-    at_yield: Callable[[], Iterator["Call"]] | None = None  # in a context manager: the calls of the `with`'s body
-
-    @classmethod
-    def of(cls, frame: FrameType) -> "Scope":
-        """The scope of a running frame."""
-        return cls(dict(frame.f_locals), frame.f_globals)
-
-    def value(self, node: ast.AST) -> object:
-        """The value of a constant, a variable or its attribute; or `UNKNOWN`."""
-        return node.value if isinstance(node, ast.Constant) else value_of(node, self)
-
-
-@dataclass(frozen=True)
-class Call:
-    """A call of something that is not followed; or, with `is_exit`, the end of the `with` that has entered it."""
-
-    node: ast.Call
-    scope: Scope
-    is_exit: bool = False
 
 
 # Its result is whether what follows is reached; None if that is not known.
@@ -59,11 +30,6 @@ class CallOrder:
 
     def __init__(self, source: ScriptAnalysis) -> None:
         self._source, self._followed = source, Counter[ast.FunctionDef]()
-        self._classes = {each.name: each for each in source.nodes() if isinstance(each, ast.ClassDef)}
-        self._functions: dict[str, list[ast.FunctionDef]] = {}
-        for node in source.nodes():
-            if isinstance(node, ast.FunctionDef):
-                self._functions.setdefault(node.name, []).append(node)
 
     def of(self, block: Iterable[ast.stmt], scope: Scope) -> _Calls:
         """The calls that the block makes."""
@@ -79,6 +45,11 @@ class CallOrder:
     def _statement(self, node: ast.stmt, scope: Scope) -> _Calls:
         if isinstance(node, ast.If):
             return (yield from self._if(node, scope))
+        if isinstance(node, ast.Match):
+            yield from self._expression(node.subject, scope)
+            if not self._is_guard(node.subject, scope):
+                yield from self._any_of([case.body for case in node.cases], scope)
+            return None if _may_leave([node]) else True
         if isinstance(node, ast.With):
             yield from self._with(node.items, node.body, scope)
             return None if _may_leave(node.body) else True
@@ -89,7 +60,8 @@ class CallOrder:
         if isinstance(node, ast.For | ast.While):
             yield from self._expression(header := node.iter if isinstance(node, ast.For) else node.test, scope)
             if not self._is_guard(header, scope):
-                yield from self.of(node.body, replace(scope, is_certain=False))
+                for bound in _bindings(node, scope):
+                    yield from self.of(node.body, replace(scope, f_locals=scope.f_locals | bound, is_certain=False))
             return None if any(isinstance(each, ast.Return) for each in walk(node.body)) else True
         if isinstance(node, ast.Assign) and self._is_guard(node.value, scope):
             scope.guards.update(key for target in node.targets for key in targets_in(target))
@@ -100,13 +72,20 @@ class CallOrder:
         yield from self._expression(node.test, scope)
         if self._is_guard(node.test, scope):
             return not _may_leave([node])
-        if (holds := _truth(node.test, scope)) is not None:
+        is_changed = not _stored([*node.body, *node.orelse]).isdisjoint(map(key_of, ast.walk(node.test)))
+        if (holds := scope.truth(node.test)) is not None and not is_changed:
             return (yield from self.of(node.body if holds else node.orelse, scope))
-        for branch in (node.body, node.orelse):
-            returns = branch and isinstance(branch[-1], ast.Return) and not scope.callers
-            if not (returns or (branch and _exits(branch[-1]))):  # or else the loop would not have been reached
-                yield from self.of(branch, replace(scope, is_certain=False))
+        yield from self._any_of([node.body, node.orelse], scope)
         return None if _may_leave([node]) else True
+
+    def _any_of(self, branches: list[list[ast.stmt]], scope: Scope) -> Iterator[Call]:
+        """The calls of these branches, but for those after which the loop would not have been reached."""
+        for branch in filter(None, branches):
+            last = branch[-1]
+            while isinstance(last, ast.With):
+                last = last.body[-1]
+            if not (_exits(last) or (isinstance(last, ast.Return) and not scope.callers)):
+                yield from self.of(branch, replace(scope, is_certain=False))
 
     def _with(self, items: list[ast.withitem], body: list[ast.stmt], scope: Scope) -> Iterator[Call]:
         if not items:
@@ -141,36 +120,57 @@ class CallOrder:
         if not callees:
             yield Call(node, scope)
         for function in (each for each in callees if each not in managers):
-            yield from self.of(function.body, self._scope_in(function, node, scope))
+            around = [ast.withitem(each) for each in function.decorator_list if self._is_manager(each, scope)]
+            yield from self._with(around, function.body, self._scope_in(function, node, scope))
         if body and managers:
             yield from self.of(managers[0].body, replace(self._scope_in(managers[0], node, scope), at_yield=body))
         elif body:
+            yield from self._method_of_manager(node, "__enter__", scope)
             yield from body()
+            yield from self._method_of_manager(node, "__exit__", scope)
             yield Call(node, scope, is_exit=True)
+
+    def _is_manager(self, decorator: ast.expr, scope: Scope) -> bool:
+        """Whether it is a context manager that may keep the random state."""
+        callees = self._callees(decorator, scope) if isinstance(decorator, ast.Call) else []
+        return called(decorator) == "fork_rng" or any(map(self._yields, callees))
+
+    def _method_of_manager(self, node: ast.Call, name: str, scope: Scope) -> Iterator[Call]:
+        """The calls of this method, if `node` makes an instance of one of the script's classes."""
+        for function in self._definitions(attribute_of(scope.value(node.func), name)):
+            if function not in scope.callers:
+                inner = self._scope_in(function, ast.Call(node.func, [], []), scope)
+                yield from self.of(function.body, replace(inner, site=scope.site or node))
 
     def _callees(self, node: ast.Call, scope: Scope) -> list[ast.FunctionDef]:
         """The script's functions that the call may mean: all of its name and kind, if the scope has no value for it."""
         callee = _function_of(node, scope)
         if isinstance(callee, FunctionType):
-            code = callee.__code__
-            named = self._functions.get(code.co_name, []) if self._source.has_read(code.co_filename) else []
-            return [each for each in named if _first_line(each) == code.co_firstlineno]
+            if "." not in callee.__qualname__:  # a method's file may be a model's, which is left unread
+                self._source.read_definition(callee)
+            return self._definitions(callee)
         owner = scope.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
         if callee is not UNKNOWN or isinstance(owner, ModuleType):
             return []
-        named = self._functions.get(called(node), [])
+        named = self._source.definitions(called(node), ast.FunctionDef)
         receiver, within = getattr(node.func, "value", node), self._source.enclosing(node, ast.ClassDef)
         if within and (ast.unparse(receiver) == "self" or called(receiver) == "super"):
             classes = self._lineage(within)[called(receiver) == "super" :]
             return [each for kind in classes for each in named if each in kind.body][:1]
         return [each for each in named if self._is_method(each) == isinstance(node.func, ast.Attribute)]
 
+    def _definitions(self, function: object) -> list[ast.FunctionDef]:
+        if not isinstance(function, FunctionType) or not self._source.has_read((code := function.__code__).co_filename):
+            return []
+        named = self._source.definitions(code.co_name, ast.FunctionDef)
+        return [each for each in named if _first_line(each) == code.co_firstlineno]
+
     def _lineage(self, kind: ast.ClassDef) -> list[ast.ClassDef]:
         """The class, and those of the script's that it derives from, nearest first."""
         found = [kind]
         for each in found:
-            bases = (self._classes.get((key_of(base) or "").lstrip(".")) for base in each.bases)
-            found += [base for base in bases if base and base not in found]
+            for name in ((key_of(base) or "").lstrip(".") for base in each.bases):
+                found += [base for base in self._source.definitions(name, ast.ClassDef) if base not in found]
         return found
 
     def _scope_in(self, function: ast.FunctionDef, node: ast.Call, scope: Scope) -> Scope:
@@ -185,8 +185,7 @@ class CallOrder:
         given: dict[str, ast.AST] = {name: each for name, each in defaults if each and not is_spread}
         positional = list(node.args)
         if self._is_method(function) and "staticmethod" not in map(key_of, function.decorator_list):
-            is_bound = isinstance(node.func, ast.Attribute) and function.name != "__init__"
-            positional.insert(0, getattr(node.func, "value", node) if is_bound else node)
+            positional.insert(0, _receiver(function, node))
         given |= dict(zip(names, positional, strict=False)) | {k.arg: k.value for k in node.keywords if k.arg}
         stored = (each.id for each in walk([function]) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store)
         values = dict.fromkeys(names + keywords, UNKNOWN) | {name: scope.value(each) for name, each in given.items()}
@@ -203,7 +202,23 @@ class CallOrder:
 
     def _is_guard(self, node: ast.AST, scope: Scope) -> bool:
         mentioned = map(key_of, ast.walk(node))
-        return not scope.guards.isdisjoint(mentioned) or bool(self._source.origin(node) & ValueOrigin.RESUMED)
+        return not scope.guards.isdisjoint(mentioned) or self._is_resumed(node, scope)
+
+    def _is_resumed(self, node: ast.AST, scope: Scope) -> bool:
+        """Whether the value depends on the checkpoint, and not only that of a parameter elsewhere with its name."""
+        source = self._source
+        if not source.origin(node) & ValueOrigin.RESUMED:
+            return False
+        if not isinstance(node, ast.Name):
+            parts = [each for each in ast.iter_child_nodes(node) if source.origin(each) & ValueOrigin.RESUMED]
+            return not parts or any(self._is_resumed(each, scope) for each in parts)
+        around = [each.args for each in source.ancestors(node) if isinstance(each, ast.FunctionDef | ast.Lambda)]
+        if source.is_saved(scope.value(node)) or node.id in (getattr(each, "arg", "") for each in walk(around)):
+            return True
+        stores = (each for each in source.nodes() if key_of(each) == node.id and _is_store(each))
+        statements = (source.enclosing(each, ast.stmt) for each in stores)
+        values = (getattr(each, "value", None) or getattr(each, "iter", each) for each in statements)
+        return any(each and source.origin(each) & ValueOrigin.RESUMED for each in values)
 
     def _is_method(self, function: ast.FunctionDef) -> bool:
         return isinstance(self._source.parent(function), ast.ClassDef)
@@ -214,30 +229,42 @@ class CallOrder:
 
 
 def _function_of(node: ast.Call, scope: Scope) -> object:
-    """What is called, without its decorators; for a class, its constructor."""
+    """What is called, without its decorators; for a class its constructor, and for a module its `forward`."""
     callee = scope.value(node.func)
     if issubclass(type(callee), type):
         callee = inspect.getattr_static(callee, "__init__")
+    elif issubclass(type(callee), torch.nn.Module):
+        callee = inspect.getattr_static(callee, "forward")
     return inspect.unwrap(callee) if type(callee) in (FunctionType, staticmethod, classmethod) else callee  # type: ignore[arg-type]
+
+
+def _receiver(method: ast.FunctionDef, node: ast.Call) -> ast.expr:
+    """The expression for `self`, or one whose value is not known."""
+    if method.name == "forward" and called(node) != "forward":
+        return node.func
+    return node.func.value if isinstance(node.func, ast.Attribute) and not method.name.startswith("__") else node
+
+
+def _bindings(loop: ast.For | ast.While, scope: Scope) -> list[dict[str, object]]:
+    """The loop's variable with an object of each type in the list that it goes through, if that is known."""
+    if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name):
+        items = scope.value(loop.iter)
+        by_type = {type(each): each for each in items[:_MOST_FOLLOWED]} if isinstance(items, list | tuple) else {}
+        if by_type and by_type.keys().isdisjoint((*SCALARS, *GENERATORS, dict)):
+            return [{loop.target.id: each} for each in by_type.values()]
+    return [{}]
+
+
+def _is_store(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def _stored(block: list[ast.stmt]) -> set[str | None]:
+    return {key_of(each) for each in walk(block) if _is_store(each)} - {None}
 
 
 def _first_line(function: ast.FunctionDef) -> int:
     return function.decorator_list[0].lineno if function.decorator_list else function.lineno
-
-
-def _truth(node: ast.expr, scope: Scope) -> bool | None:
-    """Whether a condition on plain values holds; None for any other."""
-    match node:
-        case ast.UnaryOp(ast.Not(), operand):
-            return None if (holds := _truth(operand, scope)) is None else not holds
-        case ast.BoolOp(op, values):
-            found, decisive = {_truth(each, scope) for each in values}, isinstance(op, ast.Or)
-            return decisive if decisive in found else None if None in found else not decisive
-        case ast.Compare(left, [ast.Eq() | ast.Is() | ast.NotEq() | ast.IsNot() as op], [right]):
-            one, other = scope.value(left), scope.value(right)
-            if type(one) in SCALARS and type(other) in SCALARS:
-                return (one == other) == isinstance(op, ast.Eq | ast.Is)
-    return bool(value) if type(value := scope.value(node)) in SCALARS else None
 
 
 def _may_leave(block: list[ast.stmt]) -> bool:

@@ -6,10 +6,11 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from phalanx_train.errors import StateError
-from phalanx_train.worker.checks.calls import CallOrder, Scope
+from phalanx_train.worker.checks.calls import CallOrder
 from phalanx_train.worker.checks.loops import Loop
 from phalanx_train.worker.checks.objects import Found
 from phalanx_train.worker.checks.random_calls import RandomCalls
+from phalanx_train.worker.checks.scopes import Scope
 from phalanx_train.worker.checks.source import ScriptAnalysis
 from phalanx_train.worker.contents import rng
 from phalanx_train.worker.contents.holdings import GENERATORS
@@ -37,7 +38,8 @@ class LateGenerators:
             if not (is_seeded or any(each is generator for each in rng.generators_in(*loaders))):
                 raise StateError(
                     f"the random generator `{name}` was made after the State, which cannot save it, so a resume would "
-                    f"repeat its draws. Make it before the State; or, if it may be lost, say phalanx.untracked({name})"
+                    "repeat its draws. Make it only once, before the State (the loop may seed it again); or, if it may "
+                    f"be lost, say phalanx.untracked({name})"
                 )
 
     def _is_late(self, found: Found) -> bool:

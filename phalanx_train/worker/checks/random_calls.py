@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from phalanx_train.worker.checks.calls import Call, Scope
+from phalanx_train.worker.checks.scopes import Call, Scope
 from phalanx_train.worker.checks.syntax import UNKNOWN, called, is_logging
 from phalanx_train.worker.contents import random_state
 
@@ -28,6 +28,7 @@ _DRAWS = {
     "numpy": re.compile(rf"(np|numpy)\.random\.({_METHODS})"),
     "torch": re.compile(r"torch\.(rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial)"),
 }
+_DRAWS_IN_PLACE = re.compile(r"(\w*normal|\w*uniform|bernoulli|random|exponential)_")  # a tensor's, or `nn.init`'s
 _STATES = {  # the calls that get and set them
     "python": re.compile(r"random\.[gs]etstate"),
     "numpy": re.compile(r"(np|numpy)\.random\.[gs]et_state"),
@@ -54,7 +55,9 @@ class RandomCalls:
     def drawn_by(self, call: Call) -> list[str]:
         """The generators that the call draws from."""
         names = _matching(_DRAWS, call)
-        if given := [each.value for each in call.node.keywords if each.arg == "generator"]:
+        names += ["torch"] if _DRAWS_IN_PLACE.fullmatch(called(call.node)) else []
+        given = [each.value for each in call.node.keywords if each.arg == "generator"]
+        if given and call.scope.value(given[0]) is not None:
             return self._named(given[0], call.scope) if names else []
         return (self._owners(call) or names) if re.fullmatch(_METHODS, called(call.node)) else names
 

@@ -65,6 +65,7 @@ class ScriptAnalysis:
         self._origins: defaultdict[str, ValueOrigin] = defaultdict(lambda: ValueOrigin.NONE)
         self._states: set[str] = set()  # the State's names
         self._receivers: dict[ast.AST, set[tuple[ast.FunctionDef, str]]] = {}  # by argument: function and parameter
+        self._definitions: defaultdict[str, list[ast.AST]] = defaultdict(list)  # functions and classes, by name
         self._parents: dict[ast.AST, ast.AST] = {}
         self._read([each for each in stack(maker) if self.is_script(each)])
 
@@ -93,6 +94,10 @@ class ScriptAnalysis:
         """Every node of the files that have been read, but for the modules themselves."""
         return self._parents.keys()
 
+    def definitions(self, name: str, kind: type[Node]) -> list[Node]:
+        """The functions, or the classes, of this name."""
+        return [each for each in self._definitions.get(name, ()) if isinstance(each, kind)]
+
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The nodes that contain this one, innermost first."""
         while node in self._parents:
@@ -119,7 +124,7 @@ class ScriptAnalysis:
         held = self._held
         for name, value in self.objects.variables(frames):
             key = name[name.find(".") :] if "." in name else name
-            self._read_definition(value)
+            self.read_definition(value)
             if value is self._state:
                 self._states.add(key)
             elif is_engine(value) and id(value) in held:
@@ -135,7 +140,7 @@ class ScriptAnalysis:
                     ValueOrigin.SAVED if any(id(part) in held for part in parts) else ValueOrigin.LOADER
                 )
         for each in {type(each.value): each.value for each in self.objects.inner(frames)}.values():
-            self._read_definition(each)
+            self.read_definition(each)
         flows = list(self._flows())
         before = None
         while before != (before := dict(self._origins)):
@@ -264,7 +269,8 @@ class ScriptAnalysis:
         for frame in frames:
             self._read_file(frame.f_code.co_filename, frame.f_globals)
 
-    def _read_definition(self, value: object) -> None:
+    def read_definition(self, value: object) -> None:
+        """Read the file that defines this function or this object's class, if it is the script's and no model's."""
         if type(value) is FunctionType and self._is_own(value.__module__ or "", value.__code__.co_filename):
             self._read_file(value.__code__.co_filename, value.__globals__)
         elif self.is_own_object(value) and not issubclass(type(value), torch.nn.Module):
@@ -280,6 +286,9 @@ class ScriptAnalysis:
                 tree = ast.Module([], [])
             self._trees[file] = tree
             self._parents |= {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+            for node in ast.walk(tree):
+                if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                    self._definitions[node.name].append(node)
             made = (node for node in ast.walk(tree) if isinstance(node, ast.Assign) and called(node.value) == "State")
             self._states |= {key for node in made for key in targets_in(node.targets[0])}
 

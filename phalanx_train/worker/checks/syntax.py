@@ -53,11 +53,14 @@ def value_of(node: ast.AST, frame: Namespaces) -> object:
     """The value in the frame of a variable or of its attribute, found without running any code; or `UNKNOWN`."""
     if isinstance(node, ast.Name):
         return frame.f_locals.get(node.id, frame.f_globals.get(node.id, UNKNOWN))
-    if isinstance(node, ast.Attribute) and (owner := value_of(node.value, frame)) is not UNKNOWN:
-        if isinstance(owner, torch.nn.Module) and node.attr in submodule_slots(owner):
-            return submodule_slots(owner)[node.attr]
-        return inspect.getattr_static(owner, node.attr, UNKNOWN)
-    return UNKNOWN
+    return attribute_of(value_of(node.value, frame), node.attr) if isinstance(node, ast.Attribute) else UNKNOWN
+
+
+def attribute_of(owner: object, name: str) -> object:
+    """An attribute or a submodule, found without running any code; or `UNKNOWN`."""
+    if isinstance(owner, torch.nn.Module) and name in submodule_slots(owner):
+        return submodule_slots(owner)[name]
+    return UNKNOWN if owner is UNKNOWN else inspect.getattr_static(owner, name, UNKNOWN)
 
 
 def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
