@@ -1,10 +1,13 @@
 """How recoveries, snapshots and memory grow with ten times the state, and with 16 ranks."""
 
 import argparse
+import contextlib
 import itertools
 import os
 import signal
 import time
+
+import psutil
 
 from benchmarks.common import WORKLOADS, fresh_job, spread
 from tests.harness.job import Job, Node
@@ -41,9 +44,12 @@ class Stepper:
 
 def memory(node: Node) -> str:
     vault = sum(path.stat().st_blocks for path in node.shard_buffers()) >> 11
-    processes = [node.agent, *node.agent.children(recursive=True)]
-    total = sum(each.memory_full_info().pss for each in processes) >> 20
-    return f"a vault of {vault} MiB; the agent's own {node.agent.memory_full_info().uss >> 20} MiB; {total} MiB of PSS"
+    pss = 0
+    for each in (node.agent, *node.agent.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):  # the zygote's trial import
+            pss += each.memory_full_info().pss
+    agent = node.agent.memory_info()
+    return f"a vault of {vault} MiB; the agent's own {agent.rss - agent.shared >> 20} MiB; {pss >> 20} MiB of PSS"
 
 
 def measure(ranks: int, layers: int, faults: int) -> None:

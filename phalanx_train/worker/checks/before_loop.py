@@ -162,9 +162,8 @@ class BeforeLoop:
             f"`{ast.unparse(call.func)}` draws at line {call.lineno}, after the State has restored the random "
             f"state, so a resume would draw other numbers. {_FIX}"
         )
-        if called(call) == "shuffle" or not (
-            self._is_replaced(statement, trained) or self._is_unused(statement, trained)
-        ):
+        is_trained_on = not (self._is_replaced(statement, trained) or self._is_unused(statement, trained))
+        if is_trained_on or called(call) == "shuffle":
             raise StateError(refusal)
         self._suspects.setdefault(name, _Suspect(refusal, is_seed=False, is_certain=draw.scope.is_certain))
 
