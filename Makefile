@@ -97,6 +97,7 @@ bench-parts: .venv/installed .tools/peers/installed $(ETCD) $(MINIO) .tools/k8s/
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.losses
 	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.checkpoints
