@@ -91,7 +91,7 @@ slurm: .venv/installed
 	$(BIN)/pytest -m slurm tests/slurm
 
 bench: .venv/installed .tools/peers/installed
-	$(BIN)/python -m benchmarks.peers --out docs
+	$(BIN)/python -m benchmarks.peers --out docs $(BENCH)
 
 bench-parts: .venv/installed .tools/peers/installed $(ETCD) $(MINIO) .tools/k8s/bin/kube-apiserver
 	$(BIN)/python -m benchmarks.recovery

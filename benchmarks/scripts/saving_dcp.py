@@ -12,6 +12,15 @@ from turns import FOLDER, STEPS, TURNS, Clock, Transformer, samples, state_of
 
 from phalanx_train import dcp as ram
 
+
+class NoStorage(ram.Writer):
+    """With this, `dcp.save` does only its own work: a plan for each tensor, and its collectives."""
+
+    def write_data(self, plan, planner):
+        (done := torch.futures.Future()).set_result([])
+        return done
+
+
 warnings.simplefilter("ignore")
 dist.init_process_group("gloo")
 mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
@@ -35,6 +44,8 @@ for step in range(1, STEPS + 1):
     match clock.begin(step, lambda: state_of(model, optim)):
         case "dcp.save":
             dcp.save(state, checkpoint_id=f"{FOLDER}/sync")
+        case "dcp.save to nowhere":
+            dcp.save(state, storage_writer=NoStorage(step))
         case "dcp.async_save":
             saving = dcp.async_save(state, checkpoint_id=f"{FOLDER}/async", async_stager=stager)
             clock.end()

@@ -1,4 +1,4 @@
-"""What the `saving_*.py` scripts share: a model, and the clock. They are run as `saving_NAME.py WIDTH STEPS TURN...`.
+"""The model and the clock of the `saving_*.py` scripts, which are run as `saving_NAME.py WIDTH LAYERS STEPS TURN...`.
 
 The pause after each step is one turn, in which the job does nothing, saves as its framework does, or takes a snapshot.
 The whole pause is timed, so it does not matter in which of the framework's hooks an adapter works.
@@ -11,14 +11,15 @@ from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
+import xxhash
 from probe import point
 from torch import nn
 
 from phalanx_train.compat.dtensors import local
 
-WIDTH, STEPS, TURNS = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+(WIDTH, LAYERS, STEPS), TURNS = map(int, sys.argv[1:4]), sys.argv[4:]
 FOLDER = "saved"  # for the framework's own files
-LAYERS, HEADS, TOKENS = 24, 4, 2
+HEADS, TOKENS = 4, 2
 
 
 class Transformer(nn.Module):
@@ -50,7 +51,7 @@ class Clock:
     """Times the pauses. Before each snapshot it also times plain copies of the state, into memory that is touched."""
 
     def __init__(self) -> None:
-        self._running: tuple[int, str, float] | None = None
+        self._running: tuple[int, str, float, float] | None = None
         self._copies: dict[str, Callable[[], object]] = {}
 
     def begin(self, step: int, state: Callable[[], Iterable[torch.Tensor]]) -> str:
@@ -71,20 +72,25 @@ class Clock:
     def end(self) -> None:
         """End the pause, if one has begun."""
         if self._running:
-            (step, what, began), self._running = self._running, None
-            point("timed", step=step, what=what, seconds=time.perf_counter() - began)
+            (step, what, began, cpu), self._running = self._running, None
+            point("timed", step=step, what=what, seconds=time.perf_counter() - began, cpu=time.thread_time() - cpu)
 
     def _start(self, step: int, what: str) -> None:
         dist.barrier()
-        self._running = step, what, time.perf_counter()
+        self._running = step, what, time.perf_counter(), time.thread_time()
 
 
 def _plain_copies(tensors: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
     size = sum(each.nbytes for each in tensors)
     point("state", bytes=size, tensors=len(tensors))
     source, target = torch.ones(size // 4), torch.ones(size // 4)
+    share = slice(len(source) // dist.get_world_size())  # of what DDP keeps identical
     pairs = [(each.clone(), each) for each in tensors]
     return {
         "one copy_": lambda: target.copy_(source),
         "a copy_ for each tensor": lambda: [into.copy_(each) for into, each in pairs],
+        "a digest and a share's copy": lambda: (
+            xxhash.xxh3_64(source.numpy().data),
+            target[share].copy_(source[share]),
+        ),
     }

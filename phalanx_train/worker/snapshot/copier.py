@@ -23,6 +23,8 @@ from phalanx_train.worker.snapshot.gpu import CudaGpu, Event, Gpu, Stream
 
 log = logging.getLogger(__name__)
 
+_SMALL_BYTES = 1 << 20  # below this, `memmove` takes a quarter less time than `copy_`; far above it, more
+
 Pair = tuple[torch.Tensor, torch.Tensor]  # the view to fill, and its source
 Copies = Mapping[str, Pair]  # by path
 
@@ -296,8 +298,7 @@ def _queue(pairs: Collection[Pair]) -> None:
 
 
 def _copy(view: torch.Tensor, source: torch.Tensor) -> None:
-    if is_flat_in_ram(source):
-        # For tensors of ordinary size this takes a quarter less time than `copy_`.
+    if view.nbytes < _SMALL_BYTES and is_flat_in_ram(source):
         ctypes.memmove(view.data_ptr(), source.data_ptr(), view.nbytes)
     else:
         view.copy_(source)
