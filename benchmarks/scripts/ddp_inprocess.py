@@ -13,6 +13,7 @@ import gc
 import itertools
 import os
 import socket
+import stat
 import sys
 from datetime import timedelta
 
@@ -34,8 +35,10 @@ gloo_sockets = []
 def connections():
     found = {}
     for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(int(name))) as each:
-            found[each.getsockname(), each.getpeername()] = int(name)
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                with socket.socket(fileno=os.dup(int(name))) as each:
+                    found[each.getsockname(), each.getpeername()] = int(name)
     return found
 
 
