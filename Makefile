@@ -98,6 +98,7 @@ bench-parts: .venv/installed .tools/peers/installed $(ETCD) $(MINIO) .tools/k8s/
 	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.losses
+	$(BIN)/python -m benchmarks.pace
 	$(BIN)/python -m benchmarks.silence
 	$(BIN)/python -m benchmarks.commit
 	$(BIN)/python -m benchmarks.checkpoints

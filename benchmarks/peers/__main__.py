@@ -21,7 +21,7 @@ import psutil
 from benchmarks.common import verdict
 from benchmarks.peers import chart, results, trials
 from benchmarks.peers.contenders import BARE, CONTENDERS, DEFAULT, INPROCESS, NVRX, Contender, peer_versions
-from benchmarks.peers.results import CHURN, FAULTS, OURS, PACE
+from benchmarks.peers.results import CHURN, FAULTS, OURS
 from benchmarks.peers.workloads import WORKLOADS, Workload
 from tests.harness.machine import ROOT
 
@@ -71,19 +71,13 @@ class Round:
             while left:
                 self._one_job(contender, left)
 
-    def pace(self) -> None:
-        ours = [each for each in self._contenders if each.name in OURS]
-        others = [each for each in self._contenders if each not in (*ours, DEFAULT) and self._number == 0]
-        for contender in (*((*ours, BARE) if self._number % 2 else (BARE, *ours)), *others):
-            self._pace_of(contender, PACE)
-
     def churn(self, before: float | None) -> float | None:
         """The runs are set against the mean pace of the bare jobs before them and after. Returns the latter's."""
-        seconds, before, runs = self._flags.churn_seconds, before or self._pace_of(BARE, "baseline"), []
+        seconds, before, runs = self._flags.churn_seconds, before or self._baseline(), []
         for contender in self._contenders:
             run = self._try(CHURN, contender, trials.many_faults, contender, self._workload, seconds, _CHURN_INTERVAL)
             runs.append(run)
-        after = self._pace_of(BARE, "baseline")
+        after = self._baseline()
         for run in runs:
             if "kept_steps" in run and before and after:
                 run["baseline"] = statistics.mean([before, after])
@@ -109,10 +103,8 @@ class Round:
                     return
                 del left[0]
 
-    def _pace_of(self, contender: Contender, kind: str) -> float | None:
-        return self._try(kind, contender, trials.no_fault, contender, self._workload, self._flags.pace_seconds).get(
-            "value"
-        )
+    def _baseline(self) -> float | None:
+        return self._try("baseline", BARE, trials.no_fault, BARE, self._workload, self._flags.pace_seconds).get("value")
 
     def _try(self, kind: str, contender: Contender, trial: Callable[..., Any], *arguments: Any, job: str = "") -> Trial:
         record: Trial = {"workload": self._workload.key, "trial": kind, "contender": contender.name}
@@ -145,7 +137,7 @@ def _rounded(value: Any) -> Any:
 
 
 def _parse() -> argparse.Namespace:
-    kinds = [fault.replace(" ", "-") for fault in FAULTS] + ["pace", "churn"]
+    kinds = [fault.replace(" ", "-") for fault in FAULTS] + ["churn"]
     keys, workloads = [each.key for each in CONTENDERS], [each.key for each in WORKLOADS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
@@ -154,7 +146,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, help="with 0 and --add, it only gives the figures")
     parser.add_argument("--worker-faults", type=int, default=2, help="in one job; Phalanx has twice as many")
     parser.add_argument("--node-faults", type=int, default=1, help="the same, of each kind")
-    parser.add_argument("--pace-seconds", type=float, default=8)
+    parser.add_argument("--pace-seconds", type=float, default=8, help="of each baseline")
     parser.add_argument("--churn-seconds", type=float, default=80)
     parser.add_argument("--out", type=Path, default=ROOT / "build", help="the folder for peers.json and peers.svg")
     parser.add_argument("--add", action="store_true", help="keep the trials that are in peers.json")
@@ -178,8 +170,6 @@ def main() -> int:
         rounds, baseline = [Round(flags, workload, number, found) for number in range(flags.rounds)], None
         for each in rounds:
             each.faults()
-        for each in rounds if "pace" in flags.trials else ():
-            each.pace()
         for each in rounds if "churn" in flags.trials else ():
             baseline = each.churn(baseline)
     summaries = found.save()

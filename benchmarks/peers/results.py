@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.peers.contenders import BARE, INPROCESS, PHALANX, RECOVERABLE, TORCHFT, TUNED
+from benchmarks.peers.contenders import INPROCESS, PHALANX, RECOVERABLE, TORCHFT, TUNED
 from benchmarks.peers.workloads import GPT2, MLP, Workload
 
 DEATHS = ("dead worker", "dead node")
 FAULTS = (*DEATHS, "frozen node", "drain")
 UNSTARTED = "did not start"  # which says nothing of a contender
-PACE, CHURN = "steps a second", "effective training time"
+CHURN = "effective training time"
 OURS = (RECOVERABLE.name, PHALANX.name)
 _RESAMPLES = 2000
 
@@ -27,14 +27,13 @@ class Targets:
 
     ratios: dict[str, tuple[float, float]]  # by peer: how many times faster, after each of DEATHS
     other_ratio: float
-    pace: float
     effective_time: float
 
 
 TARGETS = {
-    (MLP, RECOVERABLE.name): Targets({TUNED.name: (30, 25)}, 0, 0.98, 0.93),
-    (GPT2, RECOVERABLE.name): Targets({TUNED.name: (40, 30)}, 1, 0.98, 0),
-    (MLP, PHALANX.name): Targets({TUNED.name: (15, 12), TORCHFT.name: (10, 10), INPROCESS.name: (0, 0)}, 4, 0.97, 0.92),
+    (MLP, RECOVERABLE.name): Targets({TUNED.name: (30, 25)}, 0, 0.93),
+    (GPT2, RECOVERABLE.name): Targets({TUNED.name: (40, 30)}, 1, 0),
+    (MLP, PHALANX.name): Targets({TUNED.name: (15, 12), TORCHFT.name: (10, 10), INPROCESS.name: (0, 0)}, 4, 0.92),
 }
 
 
@@ -119,8 +118,6 @@ def _judge(
                 yield _against(f"as fast as {name}", target, "{:.3g}x", theirs, ours["by_job"])
             else:
                 yield f"{name} never recovered", True
-    elif kind == PACE and (bare := peers.get(BARE.name)):
-        yield _against("of bare torchrun's", targets.pace, "{:.1%}", ours["by_job"], bare)
     elif kind == CHURN:
         yield _against("of bare torchrun's steps", targets.effective_time, "{:.3f}", ours["by_job"])
         if rivals := [name for name, theirs in peers.items() if theirs and figures[name]["median"]]:
