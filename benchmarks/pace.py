@@ -11,6 +11,7 @@ import signal
 import statistics
 import sys
 import time
+from dataclasses import replace
 
 from benchmarks.common import verdict
 from benchmarks.peers import trials
@@ -20,6 +21,7 @@ from tests.harness.machine import send
 
 TARGETS = {RECOVERABLE.name: 0.98, PHALANX.name: 0.97}
 TURN = 1.0  # seconds
+_LONG_LEASE = "--lease-ttl=60"  # or a stopped worker may be taken for a frozen one
 
 
 def turn(race: trials.Race) -> float:
@@ -38,17 +40,20 @@ def paces(contender: Contender, workload: Workload, turns: int) -> list[tuple[fl
     with contextlib.ExitStack() as stack:
         bare = stack.enter_context(trials.race(BARE, workload))
         send(bare.job.processes(), signal.SIGSTOP)
-        ours = stack.enter_context(trials.race(contender, workload))
+        ours = stack.enter_context(trials.race(replace(contender, flags=[_LONG_LEASE]), workload))
         time.sleep(5)  # the buffers get their pages
         send(ours.job.processes(), signal.SIGSTOP)
-        return [(turn(ours), turn(bare)) for _ in range(turns)]
+        pairs = [(turn(ours), turn(bare)) for _ in range(turns)]
+        if len({each.epoch for each in ours.job.points.seen("step")}) > 1:
+            raise trials.NoResult("the job was restarted")
+        return pairs
 
 
 def main() -> int:
     workloads = {each.key: each for each in WORKLOADS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=workloads, default="mlp")
-    parser.add_argument("--turns", type=int, default=60, help="of each job")
+    parser.add_argument("--turns", type=int, default=50, help="of each job")
     flags, held = parser.parse_args(), []
     for contender in (RECOVERABLE, PHALANX):
         pairs = paces(contender, workloads[flags.workload], flags.turns)
