@@ -11,7 +11,6 @@ import signal
 import statistics
 import sys
 import time
-from dataclasses import replace
 
 from benchmarks.common import verdict
 from benchmarks.peers import trials
@@ -21,7 +20,6 @@ from tests.harness.machine import send
 
 TARGETS = {RECOVERABLE.name: 0.98, PHALANX.name: 0.97}
 TURN = 1.0  # seconds
-_LONG_LEASE = "--lease-ttl=60"  # or a stopped worker may be taken for a frozen one
 
 
 def turn(race: trials.Race) -> float:
@@ -40,7 +38,7 @@ def paces(contender: Contender, workload: Workload, turns: int) -> list[tuple[fl
     with contextlib.ExitStack() as stack:
         bare = stack.enter_context(trials.race(BARE, workload))
         send(bare.job.processes(), signal.SIGSTOP)
-        ours = stack.enter_context(trials.race(replace(contender, flags=[_LONG_LEASE]), workload))
+        ours = stack.enter_context(trials.race(contender, workload))
         time.sleep(5)  # the buffers get their pages
         send(ours.job.processes(), signal.SIGSTOP)
         pairs = [(turn(ours), turn(bare)) for _ in range(turns)]

@@ -144,10 +144,15 @@ class HangWatchdog:
             ]
 
     async def _find_stopped(self, pause: float) -> None:
+        """A worker that makes progress between two stops, as in a node that is suspended in turns, is left alone."""
         polls = [0] * len(self._ranks)
+        last: list[object] = [None] * len(self._ranks)
         while max(polls) < _POLLS_STOPPED:
             await asyncio.sleep(pause)
-            polls = [(count + 1) * any(map(is_stopped, self._pids(index))) for index, count in enumerate(polls)]
+            for index, counters in enumerate(self._counters):
+                stopped, progress = any(map(is_stopped, self._pids(index))), counters.progress
+                polls[index] = (polls[index] + 1 if progress == last[index] else 1) if stopped else 0
+                last[index] = progress
         rank = self._ranks[polls.index(max(polls))]
         detail = f"rank {rank} is stopped, as by SIGSTOP"
         self.reporter.blame(Failure(rank, 1, time.time(), message=detail), detail, Fault.HANG)
