@@ -47,6 +47,14 @@ def paces(contender: Contender, workload: Workload, turns: int) -> list[tuple[fl
         return pairs
 
 
+def judge(contender: Contender, pairs: list[tuple[float, float]]) -> tuple[str, bool]:
+    bare, target = statistics.mean(theirs for _, theirs in pairs), TARGETS[contender.name]
+    gaps = [(ours - theirs) / bare for ours, theirs in pairs]
+    share, error = 1 + statistics.mean(gaps), statistics.stdev(gaps) / math.sqrt(len(gaps))
+    claim = f"{contender.name}: {share:.1%} of torchrun's pace, with a standard error of {error:.1%}"
+    return f"{claim}; the target is {target:.0%}", share >= target
+
+
 def main() -> int:
     workloads = {each.key: each for each in WORKLOADS}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -55,11 +63,7 @@ def main() -> int:
     flags, held = parser.parse_args(), []
     for contender in (RECOVERABLE, PHALANX):
         pairs = paces(contender, workloads[flags.workload], flags.turns)
-        bare = statistics.mean(theirs for _, theirs in pairs)
-        gaps = [(ours - theirs) / bare for ours, theirs in pairs]
-        share, error = 1 + statistics.mean(gaps), statistics.stdev(gaps) / math.sqrt(len(gaps))
-        claim = f"{contender.name}: {share:.1%} of torchrun's pace, with a standard error of {error:.1%}"
-        held.append(verdict(f"{claim}; the target is {TARGETS[contender.name]:.0%}", share >= TARGETS[contender.name]))
+        held.append(verdict(*judge(contender, pairs)))
     return 0 if all(held) else 1
 
 

@@ -4,9 +4,10 @@ from types import SimpleNamespace as Point
 
 import pytest
 
+from benchmarks import pace
 from benchmarks.peers import chart, readings, results
-from benchmarks.peers.contenders import BARE, DEFAULT, INPROCESS, NVRX, PHALANX, RANKS, RECOVERABLE, TORCHFT, TUNED
-from benchmarks.peers.results import CHURN, PACE
+from benchmarks.peers.contenders import DEFAULT, INPROCESS, NVRX, PHALANX, RANKS, RECOVERABLE, TORCHFT, TUNED
+from benchmarks.peers.results import CHURN
 from benchmarks.peers.workloads import GPT2, MLP
 
 
@@ -94,8 +95,6 @@ def trials(kind, figures):
         ("dead node", [(PHALANX, [1]), (TUNED, [12]), (DEFAULT, ["ended"])], [True, True]),
         ("dead node", [(PHALANX, [1]), (TUNED, [f"{results.UNSTARTED}: no such file"])], [False]),
         ("drain", [(PHALANX, [1, "ended"])], [False]),
-        (PACE, [(PHALANX, [9.8]), (BARE, [10])], [True]),
-        (PACE, [(PHALANX, [9.6]), (BARE, [10])], [False]),
         (CHURN, [(PHALANX, [0.91]), (TUNED, [0.4]), (DEFAULT, ["ended"])], [False, True]),
         (CHURN, [(PHALANX, [0.93]), (TORCHFT, [0.94])], [True, False]),
     ],
@@ -112,7 +111,6 @@ def test_each_target_can_be_met_and_missed(kind, figures, held):
         (MLP, "dead node", 0.5, [(TUNED, [12])], [False]),
         (GPT2, "dead worker", 1, [(TUNED, [39]), (INPROCESS, [1.1])], [False, True]),
         (GPT2, "dead node", 1, [(TUNED, [30]), (INPROCESS, [0.9])], [True, False]),
-        (MLP, PACE, 9.75, [(BARE, [10])], [False]),
         (MLP, CHURN, 0.925, [], [False]),
         (GPT2, CHURN, 0.8, [(INPROCESS, [0.81]), (TUNED, [0.0])], [True, False]),
     ],
@@ -120,6 +118,13 @@ def test_each_target_can_be_met_and_missed(kind, figures, held):
 def test_the_decorator_has_targets_of_its_own_on_each_workload(workload, kind, ours, theirs, held):
     summary = results.summarize(trials(kind, [(RECOVERABLE, [ours]), *theirs]))
     assert [holds for _, holds in results.verdicts(workload, summary)] == held
+
+
+@pytest.mark.parametrize(
+    ("contender", "ours", "holds"), [(PHALANX, 9.75, True), (PHALANX, 9.6, False), (RECOVERABLE, 9.75, False)]
+)
+def test_the_pace_can_be_met_and_missed(contender, ours, holds):
+    assert pace.judge(contender, [(ours - 1, 9), (ours + 1, 11)])[1] == holds
 
 
 def test_the_chart_shows_a_failure_to_recover_as_that(tmp_path):
